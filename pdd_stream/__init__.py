@@ -1,0 +1,47 @@
+"""Condense a table of normal rows into a few prototypes that tell normal rows from novel ones.
+
+Public names are resolved on first use, so importing the package loads neither Numba nor h5py.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pdd_stream.audit.verification import verify as verify
+    from pdd_stream.condensing.api import condense as condense
+    from pdd_stream.condensing.updating import update as update
+    from pdd_stream.model import Model as Model
+    from pdd_stream.model import load as load
+    from pdd_stream.runtime.errors import DataWarning as DataWarning
+    from pdd_stream.runtime.errors import InputError as InputError
+    from pdd_stream.search.neighbours import knn as knn
+    from pdd_stream.search.outliers import distance_outliers as distance_outliers
+    from pdd_stream.tables import Table as Table
+    from pdd_stream.tables import open_table as open_table
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "DataWarning": "runtime.errors",
+    "InputError": "runtime.errors",
+    "Model": "model",
+    "Table": "tables",
+    "condense": "condensing.api",
+    "distance_outliers": "search.outliers",
+    "knn": "search.neighbours",
+    "load": "model",
+    "open_table": "tables",
+    "update": "condensing.updating",
+    "verify": "audit.verification",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,0 +1,1 @@
+"""What every job needs: threads and executors, the memory budget, files, progress and errors."""

@@ -1,0 +1,38 @@
+"""The memory budget: reading it, printing it, and refusing one that is too small."""
+
+import math
+from numbers import Real
+
+from pdd_stream.runtime.errors import InputError
+
+DEFAULT_MEMORY = "1GB"
+MEGABYTE = 10**6
+
+
+def parse_memory(memory: str | float) -> int:
+    """Return the bytes in a budget such as "512MB", "2GiB" or 10**9."""
+    from dask.utils import parse_bytes
+
+    try:
+        size = int(memory) if isinstance(memory, Real) else parse_bytes(memory)
+    except (ValueError, TypeError, AttributeError, OverflowError):
+        size = 0
+    if size <= 0:
+        raise InputError(f"memory must be a size such as '512MB' or '2GB', not {memory!r}.")
+    return size
+
+
+def format_size(size: float) -> str:
+    """Write a byte count in the units that `parse_memory` reads, rounded up."""
+    if size >= 10_000 * MEGABYTE:
+        return f"{math.ceil(size / (1000 * MEGABYTE))}GB"
+    return f"{math.ceil(size / MEGABYTE)}MB"
+
+
+def require_memory(memory: int, least: int, job: str) -> None:
+    """Refuse a budget below `least`, naming the smallest that works."""
+    if memory < least:
+        raise InputError(
+            f"A memory budget of {memory / MEGABYTE:.3g}MB is too small for {job}; "
+            f"give at least {format_size(least)}."
+        )

@@ -1,0 +1,59 @@
+"""The errors and warnings that users see, and the checks on plain parameters."""
+
+import math
+from collections.abc import Collection
+from importlib import import_module
+from numbers import Integral, Real
+from types import ModuleType
+
+
+class InputError(ValueError):
+    """Bad input or usage. The message is one sentence with the cause and the remedy."""
+
+
+class MissingFileError(InputError, FileNotFoundError):
+    """A path that the user gave leads nowhere."""
+
+
+class MissingExtraError(InputError, ImportError):
+    """An optional package is needed but not installed."""
+
+
+class DataWarning(UserWarning):
+    """The job can go on, but something about the data deserves a look."""
+
+
+def optional_module(name: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional package, or say which extra installs it."""
+    try:
+        return import_module(name)
+    except ImportError as error:
+        raise MissingExtraError(
+            f"{purpose} needs the package {name.partition('.')[0]}; "
+            f"install pdd-stream with its [{extra}] extra."
+        ) from error
+
+
+def whole_number(name: str, value: object, least: int = 1) -> int:
+    """Return `value` as an int, refusing other types and anything below `least`."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return int(value)
+
+
+def number_in(name: str, value: object, interval: str) -> float:
+    """Return `value` as a float, refusing it outside an interval written like "(0, 1]"."""
+    low, high = (float(end) for end in interval[1:-1].split(","))
+    number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+    above = number >= low if interval[0] == "[" else number > low
+    below = number <= high if interval[-1] == "]" else number < high
+    if not (above and below):
+        raise InputError(f"{name} must be a number in {interval}, not {value!r}.")
+    return number
+
+
+def one_of(name: str, value: object, choices: Collection[str]) -> str:
+    """Return `value` if it is among `choices`."""
+    if not isinstance(value, str) or value not in choices:
+        raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
+    return value

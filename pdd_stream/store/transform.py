@@ -1,0 +1,63 @@
+"""The one fixed transform that every row passes on the way in: scaling, then unit length."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from pdd_stream.runtime.errors import InputError, one_of
+
+METRICS = ("euclidean", "manhattan", "chebyshev", "angular")
+
+# Beyond this a sum of squared differences can overflow float64.
+LARGEST_VALUE = 1e150
+
+
+@dataclass(frozen=True, eq=False)
+class Transform:
+    """Maps rows to points: `(row - centre) / divisor`, scaled to unit length under `angular`."""
+
+    metric: str = "euclidean"
+    centre: np.ndarray | None = None
+    divisor: np.ndarray | None = None
+
+    def __post_init__(self) -> None:
+        one_of("metric", self.metric, METRICS)
+
+    @property
+    def is_identity(self) -> bool:
+        return self.divisor is None and self.metric != "angular"
+
+    def apply(self, rows: np.ndarray, describe: Callable[[int], str] = "row {}".format) -> np.ndarray:
+        """Return finite `rows` (n, width) as C-ordered points, float32 only where that is exact.
+
+        `describe` names a row, given its number in `rows`, for error messages.
+        """
+        if self.is_identity and np.can_cast(rows.dtype, np.float32):
+            return np.require(rows, np.float32, "CA")
+        points = np.require(rows, np.float64, "CA")
+        if self.divisor is not None:
+            points = points - self.centre
+            points /= self.divisor
+        if self.metric == "angular":
+            return _unit_length(points, describe)
+        if points.size and max(points.max(), -points.min()) > LARGEST_VALUE:
+            row = int(np.abs(points).max(axis=1).argmax())
+            raise InputError(
+                f"A value in {describe(row)} is beyond {LARGEST_VALUE:g}, where distances "
+                "overflow; rescale the column or mark the value as missing."
+            )
+        return points
+
+
+def _unit_length(points: np.ndarray, describe: Callable[[int], str]) -> np.ndarray:
+    peak = np.maximum(points.max(axis=1), -points.min(axis=1))
+    if not peak.all():
+        raise InputError(
+            f"The angular metric needs a direction, but {describe(int(peak.argmin()))} is all "
+            "zeros; leave that row out or choose another metric."
+        )
+    # A power of two changes no digit, and keeps the squares from overflowing or vanishing.
+    unit = np.ldexp(points, -np.frexp(peak)[1][:, None])
+    unit /= np.sqrt(np.square(unit).sum(axis=1, keepdims=True))
+    return unit
