@@ -1,0 +1,112 @@
+"""Work on coverage bitmaps and on balls: marking, drawing rows at random, and pruning.
+
+Balls are in compressed rows: ball b is the pairs `starts[b]` to `starts[b + 1]`.
+"""
+
+import numpy as np
+
+from pdd_stream.kernels.jit import inline, kernel
+from pdd_stream.kernels.lanes import drop_first_bit, first_bit
+from pdd_stream.kernels.tree import LEAF
+
+
+@inline
+def _scramble(number: int) -> np.int64:
+    """A bijection on 64-bit words that looks random (the SplitMix64 finaliser)."""
+    word = np.uint64(number)
+    word = (word ^ word >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    word = (word ^ word >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return np.int64(word ^ word >> np.uint64(31))
+
+
+@kernel
+def draw_shuffled(
+    live: np.ndarray, bits: int, keys: np.ndarray, cursor: np.ndarray, slots: np.ndarray
+) -> int:
+    """Fill `slots` with the next live ones in a shuffle of 2**bits, and return how many.
+
+    The shuffle is a bijection made from the uint64 `keys`, so it is never stored. `cursor[0]` is
+    the place reached in it.
+    """
+    mask, half = np.uint64((1 << bits) - 1), np.uint64((bits + 1) // 2)
+    place, count = cursor[0], 0
+    while count < len(slots) and place < 1 << bits:
+        word = np.uint64(place)
+        for turn in range(4):
+            word = (word * (keys[turn] | np.uint64(1)) + keys[turn + 4]) & mask
+            word ^= word >> half
+        slot = np.int64(word)
+        leaf = min(slot >> 6, len(live) - 1)
+        slots[count] = slot
+        count += (live[leaf] >> (slot & (LEAF - 1)) & 1) & (leaf == slot >> 6)
+        place += 1
+    cursor[0] = place
+    return count
+
+
+@kernel
+def draw_by_lot(
+    live: np.ndarray, key: int, after: int, up_to: int, slots: np.ndarray, lots: np.ndarray
+) -> int:
+    """List the live slots whose lot is in (after, up_to]. Return how many are above `after`.
+
+    A slot's lot is a hash of `key` and its number. The list ends with -1.
+    """
+    count = remaining = 0
+    for leaf in range(len(live)):
+        word = live[leaf]
+        while word:
+            slot = leaf * LEAF + first_bit(word)
+            word = drop_first_bit(word)
+            lot = _scramble(key ^ slot)
+            remaining += lot > after
+            slots[count], lots[count] = slot, lot
+            count += (lot > after) & (lot <= up_to)
+    slots[count] = -1
+    return remaining
+
+
+@kernel
+def move_pairs(
+    leaves: np.ndarray, words: np.ndarray, starts: np.ndarray, lengths: np.ndarray, to: int
+) -> None:
+    """Close the gaps between balls, given in the order in which they lie, from `to` on."""
+    for ball in range(len(starts)):
+        for pair in range(starts[ball], starts[ball] + lengths[ball]):
+            leaves[to], words[to] = leaves[pair], words[pair]
+            to += 1
+
+
+@kernel
+def note_cover(leaves: np.ndarray, words: np.ndarray, once: np.ndarray, twice: np.ndarray) -> None:
+    """Add balls to the bitmaps of rows covered at least once and at least twice."""
+    for pair in range(len(leaves)):
+        twice[leaves[pair]] |= once[leaves[pair]] & words[pair]
+        once[leaves[pair]] |= words[pair]
+
+
+@kernel
+def add_coverers(leaves: np.ndarray, words: np.ndarray, step: int, coverers: np.ndarray) -> None:
+    """Add `step` to the count, by slot, of each row in the balls."""
+    for pair in range(len(leaves)):
+        word = words[pair]
+        while word:
+            coverers[leaves[pair] * LEAF + first_bit(word)] += step
+            word = drop_first_bit(word)
+
+
+@kernel
+def drop_redundant(
+    starts: np.ndarray, leaves: np.ndarray, words: np.ndarray, coverers: np.ndarray, kept: np.ndarray
+) -> None:
+    """In order, drop each ball whose rows all have another coverer; flag the others in `kept`."""
+    for ball in range(len(kept)):
+        first, last = starts[ball], starts[ball + 1]
+        kept[ball] = False
+        for pair in range(first, last):
+            word = words[pair]
+            while word:
+                kept[ball] |= coverers[leaves[pair] * LEAF + first_bit(word)] == 1
+                word = drop_first_bit(word)
+        if not kept[ball]:
+            add_coverers(leaves[first:last], words[first:last], np.int64(-1), coverers)

@@ -1,0 +1,236 @@
+"""Building a tree: ordering rows into leaves, packing panels, and measuring boxes.
+
+Boxes are measured after the rows are placed, so a split need only be good, not exact. That
+allows a counting sort on coarse keys in place of finding medians.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from pdd_stream.kernels.jit import kernel, routine
+from pdd_stream.kernels.lanes import (
+    LANES,
+    absolute,
+    highest,
+    load,
+    lowest,
+    maximum,
+    minimum,
+    multiply_add,
+    splat,
+    store,
+)
+from pdd_stream.kernels.tree import LEAF, PANELS
+
+BINS = 256
+MOST_CUTS = 8
+
+
+class Sorter(NamedTuple):
+    """Scratch space for one thread. Threads share the first three, each in its own range."""
+
+    order: np.ndarray  # (size,) int32: the rows in leaf order, once all splits are made
+    moved: np.ndarray  # (size,) int32
+    keys: np.ndarray  # (size,) uint8
+    ends: np.ndarray  # (BINS,) int64
+    crowds: np.ndarray  # (MOST_CUTS, 2) int64
+    columns: np.ndarray  # (4, width) float64
+    stack: np.ndarray  # (32 * MOST_CUTS, 2) int64
+
+
+@routine
+def _sort(
+    rows: np.ndarray, sorter: Sorter, start: int, stop: int, column: int, low: float, high: float
+) -> int:
+    """Sort a range into bins of one column, and return how many; `sorter.ends` gets their ends."""
+    order, moved, keys = sorter.order[start:stop], sorter.moved[start:stop], sorter.keys[start:stop]
+    ends, bins = sorter.ends, min(BINS, (stop - start) // 4 + 2)
+    per_unit = min(bins / (high - low), 1e300)
+    for key in range(bins):
+        ends[key] = 0
+    for at in range(len(order)):
+        moved[at] = order[at]
+        place = (np.float64(rows[np.uint32(order[at]), column]) - low) * per_unit
+        keys[at] = int(min(max(place, 0.0), bins - 1.0))
+    for at in range(len(order)):
+        ends[keys[at]] += 1
+    total = 0
+    for key in range(bins):
+        ends[key], total = total, total + ends[key]
+    for at in range(len(order)):
+        key = keys[at]
+        order[np.uint64(ends[key])] = moved[at]
+        ends[key] += 1
+    return bins
+
+
+@routine
+def _find_crowd(sorter: Sorter, bins: int, start: int, cut: int, number: int) -> None:
+    """Note the range of the bin in which `cut` falls."""
+    key = 0
+    while key < bins - 1 and start + sorter.ends[key] <= cut:
+        key += 1
+    sorter.crowds[number, 0] = start + (sorter.ends[key - 1] if key else 0)
+    sorter.crowds[number, 1] = start + sorter.ends[key]
+
+
+@routine
+def _widest(rows: np.ndarray, sorter: Sorter, start: int, stop: int, stride: int) -> int:
+    """Measure every `stride`-th row, and return the column of the greatest spread."""
+    mean, spread = sorter.columns[0], sorter.columns[1]
+    low, high = sorter.columns[2], sorter.columns[3]
+    for column in range(len(mean)):
+        mean[column], spread[column], low[column], high[column] = 0.0, 0.0, np.inf, -np.inf
+    share = 1 / len(range(start, stop, stride))
+    for at in range(start, stop, stride):
+        row = rows[sorter.order[at]]
+        for column in range(len(mean)):
+            value = np.float64(row[column])
+            mean[column] += value * share
+            low[column], high[column] = min(low[column], value), max(high[column], value)
+    for at in range(start, stop, stride):
+        row = rows[sorter.order[at]]
+        for column in range(len(mean)):
+            spread[column] += abs(row[column] - mean[column])
+    widest = 0
+    for column in range(len(mean)):
+        if low[column] == high[column]:
+            spread[column] = 0.0
+        if spread[column] > spread[widest]:
+            widest = column
+    return widest
+
+
+@routine
+def _split(rows: np.ndarray, sorter: Sorter, start: int, stop: int) -> int:
+    """Sort a range along its widest column. Return the length of its parts, or 0 if it is final."""
+    if stop - start <= LEAF:
+        return 0
+    spread = sorter.columns[1]
+    column = _widest(rows, sorter, start, stop, max((stop - start) // 48, 11))
+    if spread[column] == 0:
+        column = _widest(rows, sorter, start, stop, np.int64(1))
+        if spread[column] == 0:
+            return 0
+    # Parts are a power of two of leaves, so that every sixteen of them are one subtree.
+    halvings = rivals = 0
+    while LEAF << halvings < stop - start:
+        halvings += 1
+    for other in range(len(spread)):
+        rivals += 2 * spread[other] > spread[column]
+    fair_share = halvings // rivals
+    step = LEAF << (halvings - (3 if fair_share > 3 else 2 if fair_share > 1 else 1))
+    low, high = sorter.columns[2, column], sorter.columns[3, column]
+    bins = _sort(rows, sorter, start, stop, column, low, high)
+    cuts = (stop - start - 1) // step
+    for number in range(cuts):
+        _find_crowd(sorter, bins, start, start + (number + 1) * step, number)
+    # Heavy tails crowd most rows into one bin, which then needs sorting on its own range.
+    sorted_up_to = start
+    for number in range(cuts):
+        if sorter.crowds[number, 1] <= sorted_up_to:
+            continue
+        sorted_up_to = sorter.crowds[number, 1]
+        for _ in range(3):
+            first, last = sorter.crowds[number, 0], sorter.crowds[number, 1]
+            if last - first <= step // 4:
+                break
+            low, high = np.inf, -np.inf
+            for at in range(first, last, (last - first) // 32 + 1):
+                value = np.float64(rows[sorter.order[at], column])
+                low, high = min(low, value), max(high, value)
+            if low == high:
+                break
+            bins = _sort(rows, sorter, first, last, column, low, high)
+            _find_crowd(sorter, bins, first, start + (number + 1) * step, number)
+    return step
+
+
+@kernel
+def arrange(rows: np.ndarray, sorter: Sorter, start: int, stop: int, once: bool) -> int:
+    """Split a range down to leaves; or split it `once` and return the length of its parts."""
+    stack, size = sorter.stack, 1
+    stack[0, 0], stack[0, 1] = start, stop
+    while size:
+        size -= 1
+        start, stop = stack[size, 0], stack[size, 1]
+        step = _split(rows, sorter, start, stop)
+        if once:
+            return step
+        if step > LEAF:
+            for first in range(start, stop, step):
+                stack[size, 0], stack[size, 1] = first, min(first + step, stop)
+                size += 1
+    return 0
+
+
+@kernel
+def pack(
+    rows: np.ndarray,
+    order: np.ndarray,
+    origin: np.ndarray,
+    scale: float,
+    panels: np.ndarray,
+    first: int,
+    last: int,
+) -> None:
+    """Fill the panels from `first` to `last` with rows in the tree's frame."""
+    for panel in range(first, last):
+        target = panels[panel]
+        for lane in range(LANES):
+            row = rows[order[min(panel * LANES + lane, len(order) - 1)]]
+            for column in range(len(origin)):
+                target[column, lane] = (row[column] - origin[column]) * scale
+
+
+@kernel
+def measure(
+    panels: np.ndarray, norms: np.ndarray, boxes: np.ndarray, first: int, last: int
+) -> float:
+    """Fill `norms` and `boxes`, unless empty, for a range of leaves. Return their peak value."""
+    width, peak = panels.shape[1], splat(0.0)
+    for leaf in range(first, last):
+        for panel in range(leaf * PANELS, (leaf + 1) * PANELS):
+            squares = splat(0.0)
+            for column in range(width):
+                values = load(panels, (panel * width + column) * LANES)
+                squares = multiply_add(values, values, squares)
+                peak = maximum(peak, absolute(values))
+            if len(norms):
+                store(norms, panel * LANES, squares)
+        for column in range(width if len(boxes) else 0):
+            low = high = load(panels, (leaf * PANELS * width + column) * LANES)
+            for panel in range(leaf * PANELS + 1, (leaf + 1) * PANELS):
+                values = load(panels, (panel * width + column) * LANES)
+                low, high = minimum(low, values), maximum(high, values)
+            boxes[leaf >> 4, 0, column, leaf & (LANES - 1)] = lowest(low)
+            boxes[leaf >> 4, 1, column, leaf & (LANES - 1)] = highest(high)
+    return highest(peak)
+
+
+@kernel
+def fits_float32(values: np.ndarray) -> bool:
+    """Whether float32 holds each of the flat float64 `values` exactly."""
+    for start in range(0, len(values), 4096):
+        lost = False
+        for value in values[start : start + 4096]:
+            lost |= np.float64(np.float32(value)) != value
+        if lost:
+            return False
+    return True
+
+
+@kernel
+def route(
+    rows: np.ndarray, positions: np.ndarray, splits: np.ndarray, cells: np.ndarray
+) -> None:
+    """Send each row down `splits` to its cell. Equal values are told apart by position."""
+    for number in range(len(rows)):
+        node = 0
+        while node >= 0:
+            split = splits[node]
+            value = np.float64(rows[number, split["column"]])
+            tied = (value == split["value"]) & (positions[number] >= split["position"])
+            node = split["children"][np.int64((value > split["value"]) | tied)]
+        cells[number] = ~node

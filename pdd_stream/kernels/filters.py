@@ -1,0 +1,137 @@
+"""The float32 arithmetic: a query against a leaf or a node, and a tile of queries against a leaf."""
+
+from typing import Any
+
+from pdd_stream.kernels.jit import inline, routine
+from pdd_stream.kernels.lanes import (
+    LANES,
+    absolute,
+    add,
+    at_most,
+    broadcast,
+    load,
+    maximum,
+    minimum,
+    multiply_add,
+    splat,
+    store,
+    subtract,
+)
+from pdd_stream.kernels.margins import Work
+from pdd_stream.kernels.tree import CHEBYSHEV, EUCLIDEAN, LEAF, MANHATTAN, PANELS, Tree
+
+# Six queries by sixteen rows take twelve of AVX2's sixteen registers, leaving room for operands.
+TILE = 6
+
+
+@inline
+def _extend(metric: int, total: Any, gap: Any) -> Any:
+    if metric == EUCLIDEAN:
+        return multiply_add(gap, gap, total)
+    if metric == MANHATTAN:
+        return add(total, absolute(gap))
+    return maximum(total, absolute(gap))
+
+
+@inline
+def leaf_values(tree: Tree, work: Work, lane: int, leaf: int) -> None:
+    """Fill the first row of `work.values` by direct differences."""
+    metric, panels, width = tree.metric, tree.panels, len(tree.origin)
+    step = width * LANES
+    a = b = c = d = splat(0.0)
+    for column in range(width):
+        query = broadcast(work.queries, lane * width + column)
+        at = leaf * PANELS * step + column * LANES
+        a = _extend(metric, a, subtract(query, load(panels, at)))
+        b = _extend(metric, b, subtract(query, load(panels, at + step)))
+        c = _extend(metric, c, subtract(query, load(panels, at + 2 * step)))
+        d = _extend(metric, d, subtract(query, load(panels, at + 3 * step)))
+    store(work.values, 0, a)
+    store(work.values, LANES, b)
+    store(work.values, 2 * LANES, c)
+    store(work.values, 3 * LANES, d)
+
+
+@inline
+def box_values(tree: Tree, work: Work, lane: int, node: int) -> tuple[Any, Any]:
+    """The values of the nearest and the farthest point in each child's box."""
+    width = len(tree.origin)
+    near = far = zero = splat(0.0)
+    for column in range(width):
+        query = broadcast(work.queries, lane * width + column)
+        at = (2 * node * width + column) * LANES
+        before = subtract(load(tree.boxes, at), query)
+        after = subtract(query, load(tree.boxes, at + width * LANES))
+        near = _extend(tree.metric, near, maximum(maximum(before, after), zero))
+        far = _extend(tree.metric, far, minimum(before, after))
+    return near, far
+
+
+@inline
+def _step(metric: int, total: Any, query: Any, rows: Any) -> Any:
+    if metric == EUCLIDEAN:
+        return multiply_add(query, rows, total)  # the tile holds -2q
+    return _extend(metric, total, subtract(query, rows))
+
+
+@inline
+def _tile(metric: int, tree: Tree, work: Work, group: int, leaf: int) -> None:
+    width, tile = len(tree.origin), work.tile
+    for part in range(PANELS):
+        panel = leaf * PANELS + part
+        start = load(tree.norms, panel * LANES) if metric == EUCLIDEAN else splat(0.0)
+        a = b = c = d = e = f = start
+        for column in range(width):
+            rows = load(tree.panels, (panel * width + column) * LANES)
+            at = (group * width + column) * TILE
+            a = _step(metric, a, broadcast(tile, at), rows)
+            b = _step(metric, b, broadcast(tile, at + 1), rows)
+            c = _step(metric, c, broadcast(tile, at + 2), rows)
+            d = _step(metric, d, broadcast(tile, at + 3), rows)
+            e = _step(metric, e, broadcast(tile, at + 4), rows)
+            f = _step(metric, f, broadcast(tile, at + 5), rows)
+        store(work.values, part * LANES, a)
+        store(work.values, part * LANES + LEAF, b)
+        store(work.values, part * LANES + 2 * LEAF, c)
+        store(work.values, part * LANES + 3 * LEAF, d)
+        store(work.values, part * LANES + 4 * LEAF, e)
+        store(work.values, part * LANES + 5 * LEAF, f)
+
+
+@inline
+def tile_values(tree: Tree, work: Work, group: int, leaf: int) -> None:
+    """Fill `work.values` for a group of lanes. Euclidean values still lack the query's norm."""
+    if tree.metric == EUCLIDEAN:
+        _tile(EUCLIDEAN, tree, work, group, leaf)
+    elif tree.metric == MANHATTAN:
+        _tile(MANHATTAN, tree, work, group, leaf)
+    else:
+        _tile(CHEBYSHEV, tree, work, group, leaf)
+
+
+@routine
+def fill_tiles(tree: Tree, work: Work, lanes: int) -> None:
+    """Interleave the queries of each group. A short last group repeats its last query."""
+    width = len(tree.origin)
+    factor = -2.0 if tree.metric == EUCLIDEAN else 1.0
+    for lane in range(-(-lanes // TILE) * TILE):
+        at = lane // TILE * width * TILE + lane % TILE
+        query = work.queries[min(lane, lanes - 1)]
+        for column in range(width):
+            work.tile[at + column * TILE] = factor * query[column]
+
+
+@inline
+def finish_tile_row(tree: Tree, work: Work, lane: int, member: int) -> bool:
+    """If a member of the tile has a value within its bound, move its values to the first row."""
+    probe, at = work.probes[lane], member * LEAF
+    norm = splat(probe["norm"] if tree.metric == EUCLIDEAN else 0.0)
+    a, b = load(work.values, at), load(work.values, at + LANES)
+    c, d = load(work.values, at + 2 * LANES), load(work.values, at + 3 * LANES)
+    if not at_most(add(minimum(minimum(a, b), minimum(c, d)), norm), splat(probe["outer"])):
+        return False
+    store(work.values, 0, add(a, norm))
+    store(work.values, LANES, add(b, norm))
+    store(work.values, 2 * LANES, add(c, norm))
+    store(work.values, 3 * LANES, add(d, norm))
+    return True

@@ -1,0 +1,208 @@
+"""Greedy set cover on sparse bitmaps, with the sampling rhythm of Fast CPDD.
+
+Gains only fall, so a candidate's last known gain is an upper bound, and only the candidate at the
+top of the heap is ever recounted. There is no geometry here.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from pdd_stream.kernels.jit import inline, kernel, routine
+from pdd_stream.kernels.lanes import count_bits
+from pdd_stream.kernels.tree import LEAF
+
+CANDIDATE = np.dtype(
+    [
+        ("gain", np.int64),  # an upper bound; 0 once the candidate is chosen or dropped
+        ("radius", np.float64),
+        ("position", np.int64),
+        ("slot", np.int64),  # among the witnesses
+        ("born", np.int64),  # the iteration that drew it
+        ("start", np.int64),  # of its ball in the pool; -1 if the ball is not there
+        ("length", np.int64),
+    ]
+)
+CLOCK = np.dtype(
+    [
+        ("queued", np.int64),  # the size of the heap
+        ("drawn", np.int64),  # candidates from here on wait to be drawn
+        ("chosen", np.int64),  # the length of the list of picks
+        ("covered", np.int64),  # witnesses covered by all picks
+        ("skipped", np.int64),  # candidates that were covered before their turn
+        ("iteration", np.int64),
+        ("wanted", np.int64),  # rows still missing from this iteration's sample
+        ("best_gain", np.float64),  # the paper's count*
+    ]
+)
+EXHAUSTED, NEEDS_BALL, NO_GAIN, PAUSED = range(4)
+# The paper's a: the least share of `sample_size` that an iteration draws.
+LEAST_SAMPLE = 0.1
+
+
+class Queue(NamedTuple):
+    candidates: np.ndarray  # CANDIDATE
+    heap: np.ndarray  # int64 numbers of candidates
+    clock: np.ndarray  # (1,) CLOCK
+    leaves: np.ndarray  # the pool of balls
+    words: np.ndarray
+    live: np.ndarray  # the uncovered witnesses
+    picks: np.ndarray  # (len(candidates), 2) int64, out: a candidate's number and its gain
+    floor: float  # a gain must be above this
+
+
+@inline
+def _beats(a: np.void, b: np.void) -> bool:
+    if a["gain"] != b["gain"]:
+        return a["gain"] > b["gain"]
+    if a["radius"] != b["radius"]:
+        return a["radius"] < b["radius"]
+    return a["position"] < b["position"]
+
+
+@routine
+def _sink(queue: Queue, parent: int) -> None:
+    heap, candidates, size = queue.heap, queue.candidates, queue.clock[0]["queued"]
+    number = heap[parent]
+    while 2 * parent + 1 < size:
+        child = 2 * parent + 1
+        if child + 1 < size and _beats(candidates[heap[child + 1]], candidates[heap[child]]):
+            child += 1
+        if not _beats(candidates[heap[child]], candidates[number]):
+            break
+        heap[parent], parent = heap[child], child
+    heap[parent] = number
+
+
+@inline
+def _push(queue: Queue, number: int) -> None:
+    heap, at = queue.heap, queue.clock[0]["queued"]
+    queue.clock[0]["queued"] += 1
+    while at and _beats(queue.candidates[number], queue.candidates[heap[(at - 1) // 2]]):
+        heap[at], at = heap[(at - 1) // 2], (at - 1) // 2
+    heap[at] = number
+
+
+@inline
+def _pop(queue: Queue) -> None:
+    queue.candidates[queue.heap[0]]["gain"] = 0
+    queue.clock[0]["queued"] -= 1
+    queue.heap[0] = queue.heap[queue.clock[0]["queued"]]
+    _sink(queue, np.int64(0))
+
+
+@routine
+def _recount(queue: Queue, candidate: np.void) -> None:
+    """Make a candidate's gain exact, and drop the covered part of its ball."""
+    start = candidate["start"]
+    leaves = queue.leaves[start : start + candidate["length"]]
+    words = queue.words[start : start + candidate["length"]]
+    gain = length = 0
+    for pair in range(len(leaves)):
+        word = words[pair] & queue.live[np.uint32(leaves[pair])]
+        leaves[np.uint64(length)], words[np.uint64(length)] = leaves[pair], word
+        length += word != 0
+        gain += count_bits(word)
+    candidate["gain"], candidate["length"] = gain, length
+
+
+@routine
+def _settle(queue: Queue) -> bool:
+    """Bring the truly best candidate to the top, or empty the heap. False if a ball is missing."""
+    while queue.clock[0]["queued"]:
+        top = queue.candidates[queue.heap[0]]
+        if top["start"] < 0:
+            return False
+        known = top["gain"]
+        _recount(queue, top)
+        if top["gain"] <= queue.floor:
+            _pop(queue)
+        elif top["gain"] < known:
+            _sink(queue, np.int64(0))
+        else:
+            break
+    return True
+
+
+@routine
+def _pick(queue: Queue) -> None:
+    clock, top = queue.clock[0], queue.candidates[queue.heap[0]]
+    for pair in range(top["start"], top["start"] + top["length"]):
+        queue.live[queue.leaves[pair]] &= ~queue.words[pair]
+    queue.picks[clock["chosen"], 0], queue.picks[clock["chosen"], 1] = queue.heap[0], top["gain"]
+    clock["chosen"] += 1
+    clock["covered"] += top["gain"]
+    _pop(queue)
+
+
+@kernel
+def requeue(queue: Queue, recount: bool) -> None:
+    """Rebuild the heap from the drawn candidates, after recounting those with a ball if asked."""
+    queue.clock[0]["queued"] = 0
+    for number in range(queue.clock[0]["drawn"]):
+        candidate = queue.candidates[number]
+        if recount and candidate["gain"] and candidate["start"] >= 0:
+            _recount(queue, candidate)
+        if candidate["gain"] > queue.floor:
+            _push(queue, number)
+        else:
+            candidate["gain"] = 0
+
+
+@kernel
+def drain(queue: Queue, rival: np.ndarray, most_chosen: int, most_covered: float) -> int:
+    """Pick the best while it beats `rival[0]` and neither of the clock's limits is reached."""
+    clock = queue.clock[0]
+    while clock["chosen"] < most_chosen and clock["covered"] < most_covered:
+        if not _settle(queue):
+            return NEEDS_BALL
+        if not clock["queued"]:
+            return EXHAUSTED
+        if not _beats(queue.candidates[queue.heap[0]], rival[0]):
+            break
+        _pick(queue)
+    return PAUSED
+
+
+@kernel
+def iterate(queue: Queue, end: int, sample_size: int, weight: float, stop_early: bool) -> int:
+    """Run step 2 of the paper's Figure 3 until the candidates before `end` are all drawn.
+
+    A witness stands for `weight` rows. With `stop_early`, an iteration without gain ends the run.
+    """
+    clock = queue.clock[0]
+    while True:
+        while clock["wanted"]:
+            if clock["drawn"] == end:
+                return EXHAUSTED
+            number = clock["drawn"]
+            clock["drawn"] += 1
+            candidate = queue.candidates[number]
+            if not queue.live[candidate["slot"] >> 6] >> (candidate["slot"] & (LEAF - 1)) & 1:
+                candidate["gain"] = 0
+                clock["skipped"] += 1
+                continue
+            clock["wanted"] -= 1
+            candidate["born"] = clock["iteration"]
+            if candidate["gain"]:
+                _push(queue, number)
+
+        count = 0.0
+        while count == 0:
+            if not _settle(queue):
+                return NEEDS_BALL
+            if not clock["queued"]:
+                break
+            top = queue.candidates[queue.heap[0]]
+            gain = 1 + (top["gain"] - 1) * weight
+            clock["best_gain"] = max(clock["best_gain"], gain)
+            if top["born"] == clock["iteration"]:
+                count = gain
+            _pick(queue)
+
+        shrink = math.log(count) / math.log(clock["best_gain"]) if count > 1 else 0.0
+        clock["wanted"] = max(round(((1 - LEAST_SAMPLE) * shrink + LEAST_SAMPLE) * sample_size), 1)
+        clock["iteration"] += 1
+        if stop_early and count == 0:
+            return NO_GAIN

@@ -1,0 +1,115 @@
+"""The job that finds a query's anomaly score: the least d + r over the rows of a tree."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pdd_stream.kernels import traversal
+from pdd_stream.kernels.jit import inline
+from pdd_stream.kernels.lanes import (
+    LANES,
+    add,
+    at_most,
+    first_bit,
+    load,
+    lowest,
+    maximum,
+    minimum,
+    multiply_add,
+    only,
+    splat,
+    square_root,
+    store,
+    subtract,
+)
+from pdd_stream.kernels.margins import (
+    ROUNDOFF,
+    SUM_ROUNDING,
+    Work,
+    outer_value,
+    reach,
+    relative_error,
+)
+from pdd_stream.kernels.tree import EUCLIDEAN, LEAF, PANELS, Tree, distance
+
+
+class Least(NamedTuple):
+    """Floors are radii in the tree's frame, rounded down to float32."""
+
+    least_radius: float
+    radii: np.ndarray  # (size,) float64, by slot
+    floors: np.ndarray  # (leaves * LEAF,) float32
+    node_floors: np.ndarray  # (nodes, LANES) float32: the least floor below each child
+    scores: np.ndarray  # (queries,) float64, out
+    winners: np.ndarray  # (queries,) int64, out: the earliest row that gives the score
+    guesses: np.ndarray  # (LEAF,) float32
+
+
+@inline
+def _may_win(job: Least, tree: Tree, probe: np.void, values: Any, floors: Any) -> int:
+    """`outer_value` of the best score less each radius, sixteen at a time."""
+    best = splat(reach(tree, probe, job.scores[probe["query"]]) * (1 + 4 * ROUNDOFF))
+    room = maximum(subtract(best, floors), splat(0.0))
+    widened = multiply_add(room, splat(2 * relative_error(tree)), room)
+    factor = room if tree.metric == EUCLIDEAN else splat(1.0)
+    return at_most(values, multiply_add(widened, factor, splat(probe["noise"])))
+
+
+@traversal.shrinks.register(Least)
+def _shrinks(job: Least) -> bool:
+    return True
+
+
+@traversal.wanted_children.register(Least)
+def _wanted_children(job: Least, tree: Tree, work: Work, lane: int, node: int, near: Any) -> int:
+    return _may_win(job, tree, work.probes[lane], near, load(job.node_floors, node * LANES))
+
+
+@traversal.begin.register(Least)
+def _begin(job: Least, tree: Tree, work: Work, lane: int) -> None:
+    probe = work.probes[lane]
+    probe["outer"] = job.scores[probe["query"]] = np.inf
+    job.winners[probe["query"]] = tree.size
+
+
+@traversal.visit.register(Least)
+def _visit(
+    job: Least,
+    tree: Tree,
+    work: Work,
+    lane: int,
+    point: np.ndarray,
+    leaf: int,
+    sure: int,
+    maybe: int,
+) -> None:
+    probe = work.probes[lane]
+    query = probe["query"]
+    while maybe:
+        hopeful = 0
+        for part in range(PANELS):
+            values = load(work.values, part * LANES)
+            floors = load(job.floors, leaf * LEAF + part * LANES)
+            hopeful |= _may_win(job, tree, probe, values, floors) << part * LANES
+        maybe &= hopeful
+        if not maybe:
+            return
+        # Trying the most promising row first usually rules out all the others.
+        least = splat(np.inf)
+        for part in range(PANELS):
+            gaps = maximum(load(work.values, part * LANES), splat(0.0))
+            if tree.metric == EUCLIDEAN:
+                gaps = square_root(gaps)
+            guesses = add(gaps, load(job.floors, leaf * LEAF + part * LANES))
+            store(job.guesses, part * LANES, guesses)
+            least = minimum(least, only(guesses, maybe >> part * LANES))
+        least, promising = splat(lowest(least)), 0
+        for part in range(PANELS):
+            promising |= at_most(load(job.guesses, part * LANES), least) << part * LANES
+        row = first_bit(promising & maybe)
+        maybe ^= 1 << row
+        slot = leaf * LEAF + row
+        score, best = distance(tree, slot, point) + job.radii[slot], job.scores[query]
+        if score < best or (score == best and tree.row_of[slot] < job.winners[query]):
+            job.scores[query], job.winners[query] = score, tree.row_of[slot]
+            probe["outer"] = outer_value(tree, probe, score * (1 + SUM_ROUNDING) - job.least_radius)

@@ -1,0 +1,156 @@
+"""The two ways to offer leaves to a job: walking the boxes, and scanning in tiles.
+
+A job is a named tuple of arrays with its own versions of the hooks below. It steers the search
+through the `outer` and `inner` values of each lane's probe.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from pdd_stream.kernels.filters import (
+    TILE,
+    box_values,
+    fill_tiles,
+    finish_tile_row,
+    leaf_values,
+    tile_values,
+)
+from pdd_stream.kernels.jit import hook, inline, kernel
+from pdd_stream.kernels.lanes import (
+    LANES,
+    at_most,
+    below,
+    first_bit,
+    load,
+    lowest,
+    only,
+    splat,
+    store,
+)
+from pdd_stream.kernels.margins import Work, aim
+from pdd_stream.kernels.tree import LEAF, PANELS, Tree, low_bits
+
+
+@hook
+def begin(job: Any, tree: Tree, work: Work, lane: int) -> None:
+    """Start on the lane's query: set `outer`, and `inner` if the job has a use for it."""
+
+
+@hook
+def visit(
+    job: Any, tree: Tree, work: Work, lane: int, point: np.ndarray, leaf: int, sure: int, maybe: int
+) -> None:
+    """Take a leaf's rows: `sure` ones are below `inner`, `maybe` ones have a value to check."""
+
+
+@hook
+def finish(job: Any, tree: Tree, work: Work, lane: int, point: np.ndarray) -> None:
+    """Write the result for the lane's query."""
+
+
+@hook
+def shrinks(job: Any) -> bool:
+    """Whether the job lowers `outer` as it goes. If not, it may use `inner`."""
+    return False
+
+
+@hook
+def wanted_rows(job: Any, tree: Tree, leaf: int) -> int:
+    return low_bits(tree.size - leaf * LEAF)
+
+
+@hook
+def wanted_children(job: Any, tree: Tree, work: Work, lane: int, node: int, near: Any) -> int:
+    return -1
+
+
+@inline
+def _offer(
+    job: Any, tree: Tree, work: Work, lane: int, point: np.ndarray, leaf: int, enclosed: bool
+) -> None:
+    probe, wanted = work.probes[lane], wanted_rows(job, tree, leaf)
+    within = sure = -1 if enclosed else 0
+    if not enclosed:
+        for part in range(PANELS):
+            values = load(work.values, part * LANES)
+            within |= at_most(values, splat(probe["outer"])) << part * LANES
+            if not shrinks(job):
+                sure |= below(values, splat(probe["inner"])) << part * LANES
+    if within & wanted:
+        visit(job, tree, work, lane, point, leaf, sure & wanted, within & ~sure & wanted)
+
+
+@kernel
+def walk(job: Any, tree: Tree, work: Work, points: np.ndarray, first: int) -> None:
+    """Run `job` for `points`, its queries from `first` on, skipping the boxes out of reach."""
+    top, path, probe = len(tree.levels) - 2, work.path, work.probes[0]
+    lane = np.int64(0)
+    for query in range(len(points)):
+        point = points[query]
+        probe["query"] = first + query
+        aim(tree, point, work.queries[lane], probe)
+        begin(job, tree, work, lane)
+        level, entering = top, True
+        path[top, 0] = 0
+        while level <= top:
+            index = path[level, 0]
+            node = tree.levels[level] + index
+            if entering:
+                near, far = box_values(tree, work, lane, node)
+                store(work.near, level * LANES, near)
+                siblings = tree.levels[level] - tree.levels[level - 1]
+                if level == 0:
+                    siblings = len(tree.panels) // PANELS
+                path[level, 1] = low_bits(min(siblings - index * LANES, LANES))
+                path[level, 2] = 0 if shrinks(job) else below(far, splat(probe["inner"]))
+            left = path[level, 1]
+            near = load(work.near, level * LANES)
+            if entering or shrinks(job):
+                left &= at_most(near, splat(probe["outer"]))
+                left &= wanted_children(job, tree, work, lane, node, near)
+            entering = False
+            if not left:
+                level += 1
+                continue
+            nearest = left
+            if shrinks(job):
+                nearest &= at_most(near, splat(lowest(only(near, left))))
+            child = first_bit(nearest)
+            path[level, 1] = left ^ (1 << child)
+            if level:
+                level, entering = level - 1, True
+                path[level, 0] = index * LANES + child
+                continue
+            enclosed = path[0, 2] >> child & 1 != 0
+            if not enclosed:
+                leaf_values(tree, work, lane, index * LANES + child)
+            _offer(job, tree, work, lane, point, index * LANES + child, enclosed)
+        finish(job, tree, work, lane, point)
+
+
+@kernel
+def scan(job: Any, tree: Tree, work: Work, points: np.ndarray, first: int) -> None:
+    """Run `job` for `points`, its queries from `first` on, on every leaf, many at a time."""
+    for start in range(0, len(points), len(work.probes)):
+        lanes = min(len(work.probes), len(points) - start)
+        for lane in range(lanes):
+            work.probes[lane]["query"] = first + start + lane
+            aim(tree, points[start + lane], work.queries[lane], work.probes[lane])
+            begin(job, tree, work, lane)
+        fill_tiles(tree, work, lanes)
+        for leaf in range(len(tree.panels) // PANELS):
+            if not wanted_rows(job, tree, leaf):
+                continue
+            for group in range(-(-lanes // TILE)):
+                members = min(TILE, lanes - group * TILE)
+                if members > 1:
+                    tile_values(tree, work, group, leaf)
+                else:
+                    leaf_values(tree, work, group * TILE, leaf)
+                for member in range(members):
+                    lane = group * TILE + member
+                    if members == 1 or finish_tile_row(tree, work, lane, member):
+                        _offer(job, tree, work, lane, points[start + lane], leaf, members == 0)
+        for lane in range(lanes):
+            finish(job, tree, work, lane, points[start + lane])

@@ -1,0 +1,74 @@
+"""The layout that all searches run on, and the distance that defines every result."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from pdd_stream.kernels.jit import inline, kernel, routine
+from pdd_stream.kernels.lanes import LANES
+
+EUCLIDEAN, MANHATTAN, CHEBYSHEV = 0, 1, 2
+
+# A leaf is one word of a bitmap, and four panels of SIMD width.
+LEAF = 64
+PANELS = LEAF // LANES
+
+
+class Tree(NamedTuple):
+    """Rows in leaves under a 16-way tree of boxes. With no levels it is a plain scan.
+
+    A *slot* is a row's place in leaf order. The last leaf is padded with copies of its last row.
+    The panels hold `(row - origin) * scale` in float32, and only filter. Exact values are in
+    `rows32` or `rows64`; if both are empty, the panels lost nothing and serve for that too.
+    """
+
+    metric: int
+    size: int
+    scale: float
+    origin: np.ndarray  # (width,) float64
+    panels: np.ndarray  # (leaves * PANELS, width, LANES) float32
+    norms: np.ndarray  # (leaves * LEAF,) float32 squared lengths; only for a Euclidean scan
+    boxes: np.ndarray  # (nodes, 2, width, LANES) float32: the corners of each node's children
+    levels: np.ndarray  # (depth + 1,) int64: the first node of each level, leaves' parents first
+    row_of: np.ndarray  # (size,) int32: slot to row; rows are in the order of their positions
+    rows32: np.ndarray  # (size or 0, width)
+    rows64: np.ndarray  # (size or 0, width)
+
+
+@inline
+def exact_value(tree: Tree, slot: int, column: int) -> np.float64:
+    if len(tree.rows64):
+        return np.float64(tree.rows64[tree.row_of[slot], column])
+    if len(tree.rows32):
+        return np.float64(tree.rows32[tree.row_of[slot], column])
+    return np.float64(tree.panels[slot >> 4, column, slot & (LANES - 1)])
+
+
+@routine
+def distance(tree: Tree, slot: int, point: np.ndarray) -> float:
+    """The defining distance: direct differences in float64, summed in column order."""
+    total = 0.0
+    for column in range(len(point)):
+        gap = abs(point[column] - exact_value(tree, slot, column))
+        if tree.metric == EUCLIDEAN:
+            total += gap * gap
+        elif tree.metric == MANHATTAN:
+            total += gap
+        else:
+            total = max(total, gap)
+    return math.sqrt(total) if tree.metric == EUCLIDEAN else total
+
+
+@inline
+def low_bits(count: int) -> int:
+    """A word with its lowest `count` bits set; any count from 64 up sets them all."""
+    return -1 if count >= LEAF else ~(-1 << count)
+
+
+@kernel
+def gather(tree: Tree, slots: np.ndarray, points: np.ndarray) -> None:
+    """Fill `points` with the exact rows at `slots`."""
+    for number in range(len(slots)):
+        for column in range(points.shape[1]):
+            points[number, column] = exact_value(tree, slots[number], column)

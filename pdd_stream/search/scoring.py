@@ -1,0 +1,44 @@
+"""The least-score reduction over a set of prototypes."""
+
+import numpy as np
+
+from pdd_stream.kernels.lanes import LANES
+from pdd_stream.kernels.least import Least
+from pdd_stream.kernels.margins import ROUNDOFF
+from pdd_stream.kernels.tree import LEAF
+from pdd_stream.runtime.threads import Threads
+from pdd_stream.search.route import boxes_prune
+from pdd_stream.search.searcher import Searcher
+from pdd_stream.store.partition import build_partition, fill_upper_levels, frozen, narrowest
+
+SCRATCH_BYTES = 8 * 2**20
+
+
+class Scorer:
+    """Prototypes, indexed once. It never changes, so threads and forked processes can share it."""
+
+    def __init__(self, points: np.ndarray, radii: np.ndarray, metric: str) -> None:
+        self._partition = None
+        if not len(points):
+            return
+        points = narrowest(np.ascontiguousarray(points))
+        self._partition = build_partition(points, 0, metric, boxes_prune(points, metric), Threads(1))
+        tree = self._partition.tree
+        by_slot = np.asarray(radii, np.float64)[tree.row_of]
+        floors = np.full(self._partition.leaves * LEAF, 1e38, np.float32)
+        floors[: tree.size] = np.minimum(by_slot * tree.scale * (1 - 2 * ROUNDOFF), 1e38)
+        node_floors = np.full((len(tree.boxes), LANES), 1e38, np.float32)
+        if self._partition.has_boxes:
+            node_floors.flat[: self._partition.leaves] = floors.reshape(-1, LEAF).min(axis=1)
+            fill_upper_levels(node_floors, tree.levels, np.minimum)
+        self._radii = float(by_slot.min()), frozen(by_slot), frozen(floors), frozen(node_floors)
+
+    def least(self, points: np.ndarray, threads: Threads) -> tuple[np.ndarray, np.ndarray]:
+        """Each point's least d + r, and the earliest prototype that gives it (inf and -1 if none)."""
+        if self._partition is None:
+            return np.full(len(points), np.inf), np.full(len(points), -1, np.int64)
+        scores, winners = np.empty(len(points)), np.empty(len(points), np.int64)
+        Searcher(self._partition, threads, SCRATCH_BYTES).run(
+            points, lambda lanes: Least(*self._radii, scores, winners, np.empty(LEAF, np.float32))
+        )
+        return scores, winners

@@ -1,0 +1,89 @@
+"""Each job, on the tree and on the scan, gives the oracle's bits."""
+
+import numpy as np
+import oracle
+import pytest
+from numpy.testing import assert_array_equal
+from shapes import SHAPES
+
+from pdd_stream.runtime.threads import Threads
+from pdd_stream.search import scoring
+from pdd_stream.search.searcher import Searcher, all_rows
+from pdd_stream.store.partition import build_partition
+
+SIZES = [(1, 1), (70, 2), (1500, 3), (700, 40)]
+
+
+@pytest.fixture(params=[True, False], ids=["tree", "scan"])
+def boxes(request):
+    return request.param
+
+
+@pytest.fixture(params=["euclidean", "manhattan", "chebyshev"])
+def metric(request):
+    return request.param
+
+
+@pytest.fixture(params=SHAPES)
+def cases(request, rng, metric, boxes):
+    """For each size: a searcher, its rows, queries (one very far), and their distances."""
+    found = []
+    for n, width in SIZES:
+        table = SHAPES[request.param](rng, n + 12, width)
+        rows = np.ascontiguousarray(table[:n])
+        queries = np.vstack([rows[:12], table[n:] * (1 + 1e-9), np.full((1, width), -1e60)])
+        searcher = Searcher(build_partition(rows, 0, metric, boxes, Threads(2)), Threads(2), 10**6)
+        found.append((searcher, rows, queries, oracle.distances(queries, rows, metric)))
+    return found
+
+
+def test_nearest_and_kth_distance(cases):
+    for searcher, rows, queries, d in cases:
+        order = np.argsort(d, axis=1, kind="stable")
+        ranked = np.take_along_axis(d, order, axis=1)
+        for k in {min(k, len(rows)) for k in (1, 5, 130, 2000)}:
+            found, slots = searcher.nearest(queries, k)
+            assert_array_equal(found, ranked[:, :k])
+            assert_array_equal(searcher.partition.positions_at(slots), order[:, :k])
+            kth = ranked[:, k - 1]
+            assert_array_equal(searcher.kth_distance(queries, k), kth)
+            bound = np.sort(kth)[len(kth) // 2]
+            assert_array_equal(
+                searcher.kth_distance(queries, k, bound), np.where(kth <= bound, kth, np.inf)
+            )
+
+
+def test_balls_hold_the_rows_that_pass_the_defining_test(cases, rng):
+    for searcher, rows, queries, d in cases:
+        radii = rng.random(len(queries)) * np.median(d)
+        for limit in (0.0, (d + radii[:, None])[0, len(rows) // 3], np.median(d)):
+            expected = (d + radii[:, None] <= limit)[:, searcher.partition.tree.row_of]
+            found = np.zeros((len(queries), searcher.partition.leaves), np.int64)
+            for batch in searcher.balls(queries, radii, limit, all_rows(len(rows))):
+                owners = np.repeat(np.arange(len(queries))[batch.queries], np.diff(batch.starts))
+                found[owners, batch.leaves] = batch.words
+            bits = np.unpackbits(found.view(np.uint8), axis=1, bitorder="little")
+            assert_array_equal(bits[:, : len(rows)], expected)
+            assert not bits[:, len(rows) :].any()
+
+
+@pytest.mark.parametrize("room", [0, 2000])
+def test_shell_counts_are_exact(cases, room):
+    for searcher, rows, queries, d in cases:
+        shells = np.sort(d, axis=1)[:, [len(rows) // 4, len(rows) // 2]]
+        counts, histograms, collected = searcher.count_shells(queries, shells, 16, room)
+        inside = (d >= shells[:, :1]) & (d <= shells[:, 1:])
+        assert_array_equal(counts["before"], (d < shells[:, :1]).sum(axis=1))
+        assert_array_equal(counts["inside"], inside.sum(axis=1))
+        assert_array_equal(histograms.sum(axis=1), inside.sum(axis=1))
+        if room:
+            assert_array_equal(np.sort(collected[0, : inside[0].sum()]), np.sort(d[0, inside[0]]))
+
+
+def test_least_score_and_its_earliest_prototype(cases, rng, metric, boxes, monkeypatch):
+    monkeypatch.setattr(scoring, "boxes_prune", lambda *_: boxes)
+    for _, rows, queries, d in cases:
+        for radii in (np.zeros(len(rows)), rng.integers(0, 4, len(rows)) * np.median(d) / 4):
+            scores, winners = scoring.Scorer(rows, radii, metric).least(queries, Threads(2))
+            assert_array_equal(scores, (d + radii).min(axis=1))
+            assert_array_equal(winners, (d + radii).argmin(axis=1))
