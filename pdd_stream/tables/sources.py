@@ -1,0 +1,154 @@
+"""What every format is opened as: fields of columns, read in batches of rows."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pdd_stream.tables.arrays import RowArray
+from pdd_stream.tables.stamps import Stamp
+
+TEXT = np.dtype(str)
+OTHER = np.dtype(object)
+
+
+@dataclass(slots=True, eq=False)
+class Field:
+    """Adjacent columns of one type: a whole matrix, or a single column."""
+
+    names: Sequence[str] | None
+    width: int
+    # Of the decoded values: numbers, datetime64, TEXT, or OTHER for what cannot be used at all.
+    dtype: np.dtype
+    array: RowArray | None = None
+    # Turns stored rows into values; the result is a masked array if `nullable` and any is missing.
+    decode: Callable[[np.ndarray], np.ndarray] | None = None
+    nullable: bool = False
+    # A side field (labels beside a matrix, a frame's index) is read only when asked for by name.
+    side: bool = False
+    # Why the field, though not numeric, may not be left out without the user's word.
+    doubt: str | None = None
+
+    @property
+    def numeric(self) -> bool:
+        return self.dtype.kind in "biuf"
+
+
+Batch = dict[Field, np.ndarray]
+
+
+class Source:
+    """One file or object. This class reads fields that have arrays; streams override it."""
+
+    path: str | None = None
+    dataset: str | None = None
+    stamps: Sequence[Stamp] = ()
+    notes: Sequence[str] = ()
+
+    def __init__(self, kind: str, fields: list[Field], rows: int | None) -> None:
+        self.kind, self.fields, self.rows = kind, fields, rows
+
+    @property
+    def label(self) -> str:
+        return self.path or f"the {self.kind}"
+
+    def access(self, fields: Sequence[Field]) -> str:
+        """Say how `fields` are read."""
+        return ", ".join(dict.fromkeys(array.access for array in arrays_of(fields)))
+
+    def least_memory(self, fields: Sequence[Field]) -> int:
+        return sum(array.least_memory for array in arrays_of(fields))
+
+    def batches(self, fields: Sequence[Field], rows: int, memory: int) -> Iterator[Batch]:
+        """Yield the decoded `fields`, at most `rows` rows at a time."""
+        assert self.rows is not None
+        arrays = arrays_of(fields)
+        spare = memory - self.least_memory(fields)
+        row_bytes = sum(array.row_bytes for array in arrays)
+        with ExitStack() as stack:
+            readers = {
+                array: stack.enter_context(
+                    array.reader(array.least_memory + spare * 3 // 4 * array.row_bytes // row_bytes)
+                )
+                for array in arrays
+            }
+            for start in range(0, self.rows, rows):
+                stop = min(start + rows, self.rows)
+                yield decoded(fields, {array: read(start, stop) for array, read in readers.items()})
+
+
+def arrays_of(fields: Sequence[Field]) -> list[RowArray]:
+    """Return the arrays behind `fields`, each once: the fields of a record share theirs."""
+    return list({field.array: None for field in fields if field.array is not None})
+
+
+def decoded(fields: Sequence[Field], stored: dict[Any, np.ndarray]) -> Batch:
+    """Turn the rows read from each array into (rows, width) values for each field."""
+    batch = {}
+    for field in fields:
+        values = stored[field.array]
+        if field.decode is not None:
+            values = field.decode(values)
+        batch[field] = values if values.ndim == 2 else values.reshape(len(values), field.width)
+    return batch
+
+
+def fields_of(array: RowArray, names: Sequence[str] | None = None) -> list[Field]:
+    """Return the fields of a plain array (one) or of an array of records (one per member)."""
+    if array.dtype.names is None:
+        return [_field(array, array.dtype, names, None)]
+    return [
+        _field(array, dtype, spread(".".join(path), array.shape[1:] + dtype.shape), path)
+        for path, dtype in _members(array.dtype, ())
+    ]
+
+
+def spread(name: str, shape: tuple[int, ...]) -> list[str]:
+    """Name the columns of a member that holds an array of this shape in each row."""
+    width = math.prod(shape)
+    return [name] if width == 1 else [f"{name}[{number}]" for number in range(width)]
+
+
+def as_text(values: Any) -> np.ndarray:
+    """Return bytes or objects as an array of str."""
+    values = np.asarray(values)
+    texts = [
+        one.decode(errors="replace") if isinstance(one, bytes) else "" if one is None else str(one)
+        for one in values.ravel().tolist()
+    ]
+    return np.array(texts, TEXT).reshape(values.shape)
+
+
+@dataclass(frozen=True)
+class _Member:
+    """Takes one member, perhaps nested, out of records."""
+
+    path: tuple[str, ...]
+    text: bool
+
+    def __call__(self, values: np.ndarray) -> np.ndarray:
+        for name in self.path:
+            values = values[name]
+        return as_text(values) if self.text else values
+
+
+def _members(dtype: np.dtype, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], np.dtype]]:
+    if dtype.names is None:
+        yield path, dtype
+    for name in dtype.names or ():
+        yield from _members(dtype[name], (*path, name))
+
+
+def _field(
+    array: RowArray, dtype: np.dtype, names: Sequence[str] | None, path: tuple[str, ...] | None
+) -> Field:
+    width = math.prod(array.shape[1:] + dtype.shape)
+    dtype = dtype.base
+    if dtype.kind in "biufMm":
+        native = dtype if dtype.isnative else dtype.newbyteorder("=")
+        return Field(names, width, native, array, (path and _Member(path, False)) or None)
+    text = dtype.kind in "SUOT"
+    return Field(names, width, TEXT if text else OTHER, array, _Member(path or (), text))
