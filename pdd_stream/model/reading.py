@@ -51,16 +51,18 @@ class Reading(NamedTuple):
     @classmethod
     def within(cls, table: Table, memory: int, job: str, reserved: int = 0) -> Reading:
         """Plan passes for a job that holds `reserved` bytes itself, or refuse the budget."""
-        # The caller still holds one block while the next is read. Beside those come a copy of
-        # the usable rows, the float64 arrays of the transform, and results and ids for each row.
-        row_bytes = table.width * (3 * table.dtype.itemsize + 32) + 128
-        row_bytes += 512 if table.index_name else 0
-        fixed = FIXED_BYTES + reserved + table.resident_bytes
-        least = fixed + table.least_memory + LEAST_BLOCK_ROWS * row_bytes
+        least, row_bytes = cls.least_memory(table) + reserved, _row_bytes(table)
         require_memory(memory, least, job)
         spare = min((memory - least) // 2, BLOCK_BYTES)
-        rows = min(LEAST_BLOCK_ROWS + spare // row_bytes, MOST_BLOCK_ROWS)
-        return cls(table, rows, memory - fixed - rows * row_bytes)
+        more = min(spare // row_bytes, MOST_BLOCK_ROWS - LEAST_BLOCK_ROWS)
+        reader_memory = table.least_memory + memory - least - more * row_bytes
+        return cls(table, LEAST_BLOCK_ROWS + more, reader_memory)
+
+    @staticmethod
+    def least_memory(table: Table) -> int:
+        """Return the smallest budget for a pass over the table."""
+        reader = table.least_memory + table.resident_bytes
+        return FIXED_BYTES + reader + LEAST_BLOCK_ROWS * _row_bytes(table)
 
     def blocks(self, progress: Progress, phase: str) -> Iterator[Block]:
         """Make one pass, reporting it as `phase`."""
@@ -70,6 +72,12 @@ class Reading(NamedTuple):
                 reach(block.start + len(block.values))
 
 
+def _row_bytes(table: Table) -> int:
+    # The caller still holds one block while the next is read. Beside those come a copy of the
+    # usable rows, the float64 arrays of the transform, and results and ids for each row.
+    return table.width * (3 * table.dtype.itemsize + 32) + (640 if table.index_name else 128)
+
+
 def points_of(model: Model, table: Table, block: Block, chosen: np.ndarray | None) -> np.ndarray:
     """Transform the rows of a block that the mask `chosen` picks; None picks all."""
 
@@ -77,7 +85,8 @@ def points_of(model: Model, table: Table, block: Block, chosen: np.ndarray | Non
         offset = row if chosen is None else int(np.flatnonzero(chosen)[row])
         return table.describe_row(block.start + offset)
 
-    return model.transform.apply(block.values if chosen is None else block.values[chosen], describe)
+    everything = chosen is None or chosen.all()
+    return model.transform.apply(block.values if everything else block.values[chosen], describe)
 
 
 def prototypes_in(model: Model, block: Block, eligible: np.ndarray | None) -> np.ndarray:

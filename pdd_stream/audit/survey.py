@@ -1,0 +1,127 @@
+"""One bounded pass over data that gathers everything the report shows about it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pdd_stream.model import Explanation, Model
+from pdd_stream.model.explanation import explain_rows
+from pdd_stream.model.reading import Reading
+from pdd_stream.model.sampling import LowestKeys, row_keys
+from pdd_stream.model.scoring import score_chunks
+from pdd_stream.runtime.budget import MEGABYTE
+from pdd_stream.runtime.progress import Progress
+from pdd_stream.runtime.threads import Threads
+from pdd_stream.tables import Table
+
+WORST_ROWS = 20
+ROWS_DRAWN = 4000
+DRAWING_BYTES = 24 * MEGABYTE
+
+
+class Histogram:
+    """Exact counts of scores up to three times the threshold, and one more for all beyond.
+
+    Bins include their right edge and the threshold is an edge, so no bin mixes the two labels.
+    """
+
+    BINS_ACCEPTED = 30
+
+    def __init__(self, model: Model) -> None:
+        unit = model.threshold or _spread(model) / 3
+        self.edges = unit * (np.arange(3 * self.BINS_ACCEPTED + 1) / self.BINS_ACCEPTED)
+        if not model.threshold:  # only an exact match is accepted, so 0 gets a bin of its own
+            self.edges = np.concatenate([-self.edges[1:2], self.edges])
+        self.counts = np.zeros(len(self.edges), np.int64)
+
+    def add(self, scores: np.ndarray) -> None:
+        bins = np.searchsorted(self.edges[1:], scores)
+        self.counts += np.bincount(bins, minlength=len(self.counts))
+
+
+def _spread(model: Model) -> float:
+    points = model.transform.apply(model.prototypes)
+    return (float(np.ptp(points.astype(np.float64), axis=0).max()) if len(points) else 0.0) or 1.0
+
+
+class View:
+    """A plane to draw rows on: their own columns if there are at most two, else the two
+    directions in which the prototypes spread most."""
+
+    def __init__(self, model: Model) -> None:
+        self._transform = model.transform
+        self.projected = model.width > 2
+        if self.projected:
+            most = max(250_000 // model.width, 16)
+            spaced = model.prototypes[:: len(model) // most + 1]
+            points = model.transform.apply(spaced).astype(np.float64)
+            self._centre = points.mean(axis=0) if len(points) else np.zeros(model.width)
+            self._axes = np.eye(2, model.width)
+            if len(points) > 2:
+                self._axes = np.linalg.svd(points - self._centre, full_matrices=False).Vh[:2]
+
+    def place(self, rows: np.ndarray, scores: np.ndarray) -> np.ndarray:
+        """Return (rows, 2) coordinates. A single column is drawn against the scores."""
+        if not self.projected:
+            return np.column_stack([rows, scores])[:, :2]
+        places = np.empty((len(rows), 2))
+        step = max(100_000 // rows.shape[1], 1)
+        for start in range(0, len(rows), step):
+            points = self._transform.apply(rows[start : start + step])
+            places[start : start + step] = (points - self._centre) @ self._axes.T
+        return places
+
+
+@dataclass(frozen=True)
+class Survey:
+    """Counts over all rows, a uniform sample to draw, and the rows that score highest."""
+
+    accepted: int
+    rejected: int
+    skipped: int
+    histogram: Histogram
+    places: np.ndarray
+    labels: np.ndarray
+    worst: Explanation
+    worst_positions: np.ndarray
+    worst_ids: np.ndarray | None
+    worst_places: np.ndarray
+
+
+def survey(
+    model: Model, table: Table, view: View, memory: int, threads: Threads, progress: Progress
+) -> Survey:
+    """Score every row of the table once."""
+    reserved = DRAWING_BYTES + 5 * WORST_ROWS * 8 * model.width
+    reading = Reading.within(table, memory, "the report", reserved)
+    histogram, tally = Histogram(model), np.zeros(3, np.int64)
+    drawn, highest = LowestKeys(ROWS_DRAWN), LowestKeys(WORST_ROWS)
+    for chunk in score_chunks(model, reading, threads, progress):
+        usable = chunk.label != 0
+        tally += np.bincount(chunk.label + 1, minlength=3)
+        histogram.add(chunk.score[usable])
+        keys = row_keys(chunk.start, len(chunk))
+        chosen = usable & (keys < drawn.cutoff)
+        places = view.place(chunk.values[chosen], chunk.score[chosen])
+        drawn.offer(keys[chosen], places, chunk.label[chosen])
+        positions = np.arange(chunk.start, chunk.start + len(chunk))
+        ids = positions if chunk.index is None else chunk.index
+        highest.offer(-chunk.score, positions, ids, chunk.values, chunk.prototype)
+
+    nothing = np.empty(0, np.int64)
+    _, places, labels = drawn.result() or (nothing, np.empty((0, 2)), nothing)
+    found = highest.result() or (np.empty(0), nothing, nothing, model.prototypes[:0], nothing)
+    keys, positions, ids, values, prototype = found
+    rejected, skipped, accepted = tally.tolist()
+    return Survey(
+        accepted=accepted,
+        rejected=rejected,
+        skipped=skipped,
+        histogram=histogram,
+        places=places,
+        labels=labels,
+        worst=explain_rows(model, values, -keys, prototype),
+        worst_positions=positions,
+        worst_ids=None if table.index_name is None else ids,
+        worst_places=view.place(values, -keys),
+    )
