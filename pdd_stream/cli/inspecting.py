@@ -1,0 +1,83 @@
+"""The commands that look at a model or a data file: verify, info and report."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+import pdd_stream as ps
+from pdd_stream.cli import options as shared
+from pdd_stream.cli.options import check_writable, open_inputs, run_options
+from pdd_stream.cli.printing import aligned, model_lines, name_list, show
+from pdd_stream.cli.process import CHECK_FAILED, DONE
+
+
+@click.command()
+@shared.model_argument
+@shared.inputs_argument()
+@click.option(
+    "--max-distances",
+    type=float,
+    metavar="N",
+    help="The work limit, beyond which a sample is checked; inf checks everything.",
+)
+@click.option("--seed", type=int, metavar="N", help="Draws the sample.  [default: 0]")
+@shared.together(shared.reading, shared.resources, shared.printing)
+def verify(model_path: str, inputs: tuple[str, ...], **options: Any) -> int:
+    """Check a model against the data that it was made from."""
+    model, table = ps.load(model_path), open_inputs(inputs, options)
+    limits = shared.given(options, ("max_distances", "seed"))
+    found = ps.verify(model, table, **limits, **run_options(options))
+    show(
+        options | {"quiet": options["quiet"] and found.ok}, found.summary(), str(found).split("\n")
+    )
+    return DONE if found.ok else CHECK_FAILED
+
+
+@click.command()
+@click.argument("path", metavar="FILE")
+@shared.together(shared.reading, shared.printing)
+def info(path: str, **options: Any) -> None:
+    """Describe a model, or a data file and how it would be read."""
+    if _is_model(path):
+        summary = ps.load(path).summary()
+        show(options, {"type": "model", **summary}, model_lines(summary))
+    else:
+        from pdd_stream.tables import describe
+
+        found = describe(path, **shared.table_options(options))
+        show(options, {"type": "data", **found}, _data_lines(found))
+
+
+@click.command()
+@shared.model_argument
+@shared.inputs_argument(required=False)
+@shared.output_option("The HTML file to write.")
+@shared.together(shared.reading, shared.resources, shared.printing)
+def report(model_path: str, inputs: tuple[str, ...], output: str, **options: Any) -> None:
+    """Write a page about a model and how it scores some rows."""
+    from pdd_stream.audit.report import write_report
+
+    model, table = ps.load(model_path), open_inputs(inputs, options) if inputs else None
+    check_writable(output, [model_path, *(table.paths if table else ())])
+    write_report(model, output, table, **run_options(options))
+    show(options, {"output": output}, [f"Wrote {output}."])
+
+
+def _is_model(path: str) -> bool:
+    import h5py
+
+    from pdd_stream.model.formats import MODEL_FORMAT
+
+    try:
+        with h5py.File(path, "r") as file:
+            found = file.attrs.get("format")
+    except OSError:
+        return False  # reading it as data will name the cause
+    return isinstance(found, bytes) and found == MODEL_FORMAT.encode()
+
+
+def _data_lines(found: dict[str, Any]) -> Iterator[str]:
+    yield from aligned(
+        {name: name_list(v) if isinstance(v, list) else v for name, v in found.items()}
+    )

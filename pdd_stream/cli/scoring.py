@@ -1,0 +1,56 @@
+"""The score command."""
+
+import time
+from dataclasses import asdict
+from typing import Any
+
+import click
+
+import pdd_stream as ps
+from pdd_stream.cli import options as shared
+from pdd_stream.cli.printing import aligned, count_of, show
+from pdd_stream.cli.process import CHECK_FAILED, DONE
+
+
+@click.command()
+@shared.model_argument
+@shared.inputs_argument()
+@shared.output_option("The results; the name ends in .h5, .csv or .parquet.")
+@click.option("--only-rejected", is_flag=True, help="Write only the rows that are alarms.")
+@click.option(
+    "--min-run",
+    type=click.IntRange(1),
+    default=1,
+    metavar="N",
+    help="Count rejected rows as alarms only in runs of at least N.  [default: 1]",
+)
+@click.option(
+    "--reasons",
+    type=click.IntRange(0),
+    default=3,
+    metavar="N",
+    help="Columns to blame for each rejected row, in CSV and Parquet.  [default: 3]",
+)
+@click.option("--locate", is_flag=True, help="Add each row's file and its row in that file.")
+@click.option("--fail-on-alarm", is_flag=True, help="Exit with status 1 if there is an alarm.")
+@shared.together(shared.reading, shared.resources, shared.printing)
+def score(model_path: str, inputs: tuple[str, ...], output: str, **options: Any) -> int:
+    """Score every row of some files against a model."""
+    from pdd_stream.results import check_format, write_scores
+
+    started = time.perf_counter()
+    check_format(output)
+    model, table = ps.load(model_path), shared.open_inputs(inputs, options)
+    shared.check_writable(output, [model_path, *table.paths])
+    choices = shared.given(options, ("only_rejected", "min_run", "reasons", "locate"))
+    tally = write_scores(model, table, output, **choices, **shared.run_options(options))
+    seconds, min_run = time.perf_counter() - started, options["min_run"]
+    facts = {
+        "rejected": count_of(tally.rejected, tally.accepted + tally.rejected) + " scored rows",
+        "alarms": f"{tally.alarms:,}, in runs of {min_run:,} or more" if min_run > 1 else None,
+        "skipped": f"{tally.skipped:,} rows" if tally.skipped else None,
+        "threshold": f"{model.threshold:.6g}",
+    }
+    result = {"output": output, "seconds": seconds, "threshold": model.threshold, **asdict(tally)}
+    show(options, result, [f"Wrote {output} in {seconds:.1f} s.", *aligned(facts)])
+    return CHECK_FAILED if options["fail_on_alarm"] and tally.alarms else DONE

@@ -1,0 +1,172 @@
+"""The configuration file: one table of keys for each job, all checked before any job runs."""
+
+import difflib
+import os
+import tomllib
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from pdd_stream.runtime.budget import DEFAULT_MEMORY, parse_memory
+from pdd_stream.runtime.errors import InputError, MissingFileError, number_in, one_of, whole_number
+from pdd_stream.runtime.files import PathLike
+from pdd_stream.store.transform import METRICS
+from pdd_stream.tables.options import parse_options
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """One job. docs/nightly.md explains its keys."""
+
+    name: str
+    base: Path  # the folder of the configuration, where relative patterns start
+    input: list[str]
+    output: Path
+    workdir: Path
+    reading: dict[str, Any]  # for open_table
+    settings: dict[str, Any]  # for condense
+    window: int | None = None
+    settle_seconds: float = 0
+    min_run: int = 1
+    drift_limit: float | None = None
+    learn_alarms: bool = False
+    max_updates: int = 30
+    keep: int = 7
+    report: bool = True
+    memory: int = parse_memory(DEFAULT_MEMORY)
+    threads: int | None = None
+    scheduler: str | None = None
+
+    @property
+    def resources(self) -> dict[str, Any]:
+        return {"memory": self.memory, "threads": self.threads}
+
+
+def _text(name: str, value: Any) -> str:
+    if not isinstance(value, str) or not value:
+        raise InputError(f"{name} must be text in quotes, not {value!r}.")
+    return value
+
+
+def _texts(name: str, value: Any) -> list[str]:
+    return [_text(name, one) for one in (value if value and isinstance(value, list) else [value])]
+
+
+def _flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise InputError(f"{name} must be true or false, not {value!r}.")
+    return value
+
+
+def _tolerance(name: str, value: Any) -> float | None:
+    return None if value == "none" else number_in(name, value, "[0, 1)")
+
+
+Check = Callable[[str, Any], Any]
+
+_READING = ("dataset", "columns", "exclude", "index", "where", "missing", "decimal", "header")
+_SETTINGS: dict[str, Check] = {
+    "k": whole_number,
+    "theta": partial(number_in, interval="[0, inf)"),
+    "false_alarm_rate": partial(number_in, interval="(0, 1)"),
+    "max_prototypes": whole_number,
+    "calibration": partial(one_of, choices=("auto", "random", "blocks")),
+    "method": partial(one_of, choices=("fcpdd", "cpdd")),
+    "rho": partial(number_in, interval="(0, 1]"),
+    "eta": partial(number_in, interval="(0, 1]"),
+    "sample_size": whole_number,
+    "tolerance": _tolerance,
+    "prune": _flag,
+    "metric": partial(one_of, choices=METRICS),
+    "scale": partial(one_of, choices=("standard", "robust", "minmax")),
+    "seed": partial(whole_number, least=0),
+}
+_OWN: dict[str, Check] = {
+    "input": _texts,
+    "output": _text,
+    "workdir": _text,
+    "window": whole_number,
+    "settle_seconds": partial(number_in, interval="[0, inf)"),
+    "min_run": whole_number,
+    "drift_limit": partial(number_in, interval="(0, 1]"),
+    "learn_alarms": _flag,
+    "max_updates": partial(whole_number, least=0),
+    "keep": whole_number,
+    "report": _flag,
+    "memory": lambda name, value: parse_memory(value),
+    "threads": whole_number,
+    "scheduler": _text,
+}
+
+
+def read_config(path: PathLike, names: Sequence[str] = ()) -> list[Job]:
+    """Return the jobs in a TOML file, or those called `names`."""
+    try:
+        document = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+    except FileNotFoundError:
+        raise MissingFileError(
+            f"The configuration {path} does not exist; check the path."
+        ) from None
+    except ValueError as error:
+        raise InputError(f"{path} is not valid TOML in UTF-8: {error}; correct it.") from None
+    tables = document.pop("jobs", None)
+    if document:
+        raise InputError(
+            f"{path} has the unknown key {next(iter(document))!r}; "
+            "put every key under a heading such as [jobs.pumps]."
+        )
+    if not (isinstance(tables, dict) and tables) or not all(
+        isinstance(keys, dict) for keys in tables.values()
+    ):
+        raise InputError(f"{path} names no job; start each with a heading such as [jobs.pumps].")
+    jobs = []
+    for name, keys in tables.items():
+        try:
+            jobs.append(_job(name, keys, Path(path).parent.resolve()))
+        except InputError as error:
+            raise InputError(f"Job {name!r} in {path}: {error}") from None
+    folders = [folder for job in jobs for folder in (job.output, job.workdir)]
+    if shared := next((folder for folder in folders if folders.count(folder) > 1), None):
+        raise InputError(f"{path} names the folder {shared} twice; give each use its own folder.")
+    for name in names:
+        one_of("The job", name, list(tables))
+    return [job for job in jobs if job.name in names or not names]
+
+
+def _job(name: str, keys: dict[str, Any], base: Path) -> Job:
+    _refuse_unknown(keys, [*_OWN, *_READING, *_SETTINGS])
+    for key in ("input", "output"):
+        if key not in keys:
+            raise InputError(f"the key {key!r} is missing; add it.")
+    own, settings = (
+        {key: check(key, keys[key]) for key, check in checks.items() if key in keys}
+        for checks in (_OWN, _SETTINGS)
+    )
+    reading = {key: keys[key] for key in _READING if key in keys}
+    if not isinstance(reading.get("where", {}), dict):
+        raise InputError('where must be a table, such as { state = "running" }.')
+    parse_options(**reading)
+    if "theta" in settings:
+        for key in ("false_alarm_rate", "max_prototypes", "calibration"):
+            if key in settings:
+                raise InputError(f"theta and {key} exclude each other; remove one.")
+        if "drift_limit" not in own:
+            raise InputError(
+                "with theta there is no calibrated rate to judge drift by; set drift_limit to the "
+                "share of a file's rows that may be rejected."
+            )
+    own["output"] = (base / os.path.expanduser(own["output"])).resolve()
+    own["workdir"] = (
+        base / os.path.expanduser(own.get("workdir", own["output"] / "work"))
+    ).resolve()
+    return Job(name=name, base=base, reading=reading, settings=settings, **own)
+
+
+def _refuse_unknown(keys: Collection[str], known: list[str]) -> None:
+    for key in keys:
+        if key not in known:
+            close = difflib.get_close_matches(key, known, 1)
+            remedy = f"did you mean {close[0]!r}?" if close else f"use only {', '.join(known)}."
+            raise InputError(f"the key {key!r} is unknown; {remedy}")

@@ -1,0 +1,117 @@
+"""A job's output folder: its lock, what is published there, and what is thrown away."""
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from pdd_stream.model import Model, load
+from pdd_stream.nightly.state import State
+from pdd_stream.runtime.errors import InputError
+from pdd_stream.runtime.files import atomic_path
+from pdd_stream.runtime.messages import strict_json
+
+SUFFIXES = {"models": ".h5", "reports": ".html", "alarms": ".csv", "runs": ".json"}
+_RUN = re.compile(r"\d{6,}_\d{4}-\d\d-\d\d")
+
+
+class Folder:
+    """The paths under one output folder. Only the holder of its lock may change them."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.model, self.report = root / "model.h5", root / "report.html"
+        self.state, self.last_run = root / "state.json", root / "last-run.json"
+
+    def of_run(self, kind: str, run: str) -> Path:
+        return self.root / kind / f"{run}{SUFFIXES[kind]}"
+
+    def name_of(self, path: str) -> str:
+        """Return the name that the state knows an input by."""
+        return os.path.relpath(path, self.root)
+
+    def path_of(self, name: str) -> str:
+        return os.path.normpath(self.root / name)
+
+    def owns(self, path: str) -> bool:
+        """Say whether a wide input pattern has matched something that the job wrote."""
+        found = Path(path)
+        own = (self.model, self.report, self.state, self.last_run, self.root / "lock")
+        return found in own or any(found.is_relative_to(self.root / kind) for kind in SUFFIXES)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Hold the lock, which the system frees if we are killed, or raise filelock.Timeout."""
+        self.root.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.root / "lock", timeout=0):
+            for kind in SUFFIXES:
+                (self.root / kind).mkdir(exist_ok=True)
+            yield
+
+    def new_run(self, state: State, day: str) -> str:
+        """Return a name that sorts after every earlier run's, even if the state was deleted."""
+        earlier = [_number(path) for kind in ("runs", "models") for path in self._kept(kind)]
+        state.runs = max([state.runs, *earlier]) + 1
+        return f"{state.runs:06}_{day}"
+
+    def recover(self, state: State) -> str | None:
+        """Finish or undo what a killed run left half done, and return that run's name."""
+        for folder in (self.root, *(self.root / kind for kind in SUFFIXES)):
+            for leftover in folder.glob(".*.partial"):
+                leftover.unlink()
+        if state.published:
+            for model in self._kept("models"):
+                if _number(model) > _number(Path(state.published.run)):
+                    model.unlink()
+        for path in self._kept("runs")[-1:]:
+            try:
+                record = json.loads(path.read_bytes())
+            except ValueError:
+                break
+            if record.get("status") == "running":
+                self.write_record(record | {"status": "killed", "message": "It never finished."})
+                return path.stem
+        return None
+
+    def current_model(self, state: State) -> Model | None:
+        """Load the model that the state names, and see to it that it is the one published."""
+        if state.published is None:
+            return None
+        path = self.of_run("models", state.published.run)
+        if not path.exists():
+            raise InputError(
+                f"The current model {path} is gone; restore it, for instance from {self.model}."
+            )
+        model = load(path)
+        if not self.model.exists() or self.model.read_bytes() != path.read_bytes():
+            replace_with_copy(self.model, path)
+        return model
+
+    def write_record(self, record: dict[str, Any]) -> None:
+        for path in (self.of_run("runs", record["run"]), self.last_run):
+            with atomic_path(path) as partial:
+                partial.write_text(strict_json(record, indent=1) + "\n")
+
+    def keep_last(self, kind: str, count: int) -> None:
+        for path in self._kept(kind)[:-count]:
+            path.unlink()
+
+    def _kept(self, kind: str) -> list[Path]:
+        """Return the files of earlier runs, oldest first. Files that others put here are spared."""
+        found = (self.root / kind).glob(f"*{SUFFIXES[kind]}")
+        return sorted((path for path in found if _RUN.fullmatch(path.stem)), key=_number)
+
+
+def replace_with_copy(target: Path, source: Path) -> None:
+    with atomic_path(target) as partial:
+        shutil.copyfile(source, partial)
+
+
+def _number(path: Path) -> int:
+    return int(path.name.partition("_")[0])

@@ -1,0 +1,64 @@
+"""The account of one run of one job, kept as JSON and logged as it grows."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from datetime import UTC, datetime
+from typing import Any
+
+FORMAT, VERSION = "pdd-stream nightly record", 1
+
+# Takes a line, and whether it reports a failure.
+Log = Callable[[str, bool], None]
+
+EXIT_STATUS = {
+    **dict.fromkeys(("published", "scored", "unchanged"), 0),
+    **dict.fromkeys(("drift", "failed_verification"), 1),
+    **dict.fromkeys(("bad_file", "busy", "error", "running", "interrupted", "killed"), 2),
+}
+
+
+def now() -> str:
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+@dataclass(kw_only=True)
+class Record:
+    """docs/nightly.md explains the fields. `run` stays None if there was nothing to do."""
+
+    log: Log = field(repr=False)
+    job: str
+    run: str | None = None
+    status: str = "running"
+    message: str = ""
+    started: str = field(default_factory=now)
+    finished: str | None = None
+    warnings: list[str] = field(default_factory=list)
+    new_files: list[dict[str, Any]] = field(default_factory=list)
+    left_out: list[dict[str, Any]] = field(default_factory=list)
+    alarms: int | None = None
+    alarm_list: str | None = None
+    training: str | None = None
+    training_files: list[str] = field(default_factory=list)
+    model: dict[str, Any] | None = None
+    verification: dict[str, Any] | None = None
+    report: str | None = None
+
+    @property
+    def exit_status(self) -> int:
+        return EXIT_STATUS[self.status]
+
+    def say(self, line: str) -> None:
+        self.log(f"{self.job}: {line}", False)
+
+    def warn(self, line: str) -> None:
+        if line not in self.warnings:
+            self.warnings.append(line)
+            self.say(f"warning: {line}")
+
+    def finish(self, status: str, message: str) -> None:
+        self.status, self.message, self.finished = status, message, now()
+        self.log(f"{self.job}: {status}: {message}", bool(self.exit_status))
+
+    def summary(self) -> dict[str, Any]:
+        facts = {one.name: getattr(self, one.name) for one in fields(self) if one.name != "log"}
+        return {"format": FORMAT, "format_version": VERSION, **facts}

@@ -1,0 +1,98 @@
+"""Score files in CSV and Parquet, both written by Arrow."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import compute, csv, parquet
+
+from pdd_stream.results.columns import TEXT, Batch, Coded, Columns
+from pdd_stream.runtime.budget import MEGABYTE
+
+# Parquet keeps every row group's metadata in memory until the end, so they must not be tiny.
+ROW_GROUP_BYTES = 8 * MEGABYTE
+
+# Arrow's default allocator keeps freed memory, which would count against the budget.
+POOL = pa.system_memory_pool()
+
+# A spreadsheet set to split at semicolons or tabs ignores our quotes and starts new cells there.
+_FORMULA = r"""(^|[;\t\r\n])([\s\p{Z}"]*[=+\-@\x{ff1d}\x{ff0b}\x{ff0d}\x{ff20}])"""
+_NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
+
+
+@contextmanager
+def open_csv(path: Path, columns: Columns) -> Iterator[Callable[[Batch], None]]:
+    """Yield a function that appends a batch to a new CSV file."""
+    names = _defused(pa.array(list(columns.types))).to_pylist()
+    schema = _schema(names, columns)
+    with path.open("wb") as file, csv.CSVWriter(file, schema, memory_pool=POOL) as writer:
+        yield lambda batch: writer.write(_record_batch(batch, schema, _defused))
+
+
+@contextmanager
+def open_parquet(path: Path, columns: Columns) -> Iterator[Callable[[Batch], None]]:
+    """Yield a function that appends a batch to a new Parquet file."""
+    schema = _schema(list(columns.types), columns)
+    varied = [name for name in columns.types if name != columns.index_name]
+    repeating = [name for name in varied if columns.types[name].kind in "Ub" or name == "label"]
+    options = {"use_dictionary": repeating, "memory_pool": POOL}
+    held: list[pa.RecordBatch] = []
+    held_bytes = 0
+    with path.open("wb") as file, parquet.ParquetWriter(file, schema, **options) as writer:
+
+        def flush() -> None:
+            nonlocal held_bytes
+            if held:
+                writer.write_table(pa.Table.from_batches(held))
+            held.clear()
+            held_bytes = 0
+
+        def write(batch: Batch) -> None:
+            nonlocal held_bytes
+            held.append(_record_batch(batch, schema, lambda text: text))
+            # A batch of a few rows costs more in bookkeeping than in values.
+            held_bytes += held[-1].nbytes + 1000 * len(schema)
+            if held_bytes >= ROW_GROUP_BYTES:
+                flush()
+
+        yield write
+        flush()
+
+
+def _schema(names: list[str], columns: Columns) -> pa.Schema:
+    types = [
+        pa.string() if dtype == TEXT else pa.from_numpy_dtype(dtype)
+        for dtype in columns.types.values()
+    ]
+    return pa.schema(zip(names, types, strict=True))
+
+
+def _record_batch(batch: Batch, schema: pa.Schema, protect: Callable[[Any], Any]) -> pa.RecordBatch:
+    def plain(values: np.ndarray) -> pa.Array:
+        if values.dtype.kind == "U":
+            return protect(pa.array(values, pa.string(), mask=values == "", memory_pool=POOL))
+        absent = values != values
+        return pa.array(values, mask=absent if absent.any() else None, memory_pool=POOL)
+
+    # The reasons all share one array of codes.
+    codes: dict[int, pa.Array] = {}
+    arrays = []
+    for column in batch.values():
+        if isinstance(column, Coded):
+            key = id(column.codes)
+            if key not in codes:
+                codes[key] = pa.array(column.codes, mask=column.codes < 0, memory_pool=POOL)
+            arrays.append(compute.take(plain(column.values), codes[key], memory_pool=POOL))
+        else:
+            arrays.append(plain(column))
+    return pa.RecordBatch.from_arrays(arrays, schema=schema)
+
+
+def _defused(text: pa.Array) -> pa.Array:
+    """Put an apostrophe before whatever a spreadsheet would run as a formula, but not numbers."""
+    marked = compute.replace_substring_regex(text, _FORMULA, r"\1'\2", memory_pool=POOL)
+    is_number = compute.match_substring_regex(text, _NUMBER, memory_pool=POOL)
+    return compute.if_else(is_number, text, marked, memory_pool=POOL)

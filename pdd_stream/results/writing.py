@@ -1,0 +1,144 @@
+"""Scoring a table into a file, within a memory budget."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pdd_stream.model import Model, ScoreChunk
+from pdd_stream.model.reading import Reading, table_for
+from pdd_stream.model.scoring import score_chunks
+from pdd_stream.results.columns import Batch, Columns
+from pdd_stream.results.hdf5 import open_hdf5
+from pdd_stream.results.runs import rows_of, with_alarms
+from pdd_stream.runtime.budget import DEFAULT_MEMORY, MEGABYTE, parse_memory
+from pdd_stream.runtime.errors import InputError, optional_module, whole_number
+from pdd_stream.runtime.files import PathLike, atomic_path
+from pdd_stream.runtime.progress import Progress, ProgressOption
+from pdd_stream.runtime.threads import Threads, slices
+
+Opener = Callable[[Path, Columns], AbstractContextManager[Callable[[Batch], None]]]
+
+_FORMATS = {".h5": "hdf5", ".hdf5": "hdf5", ".csv": "csv", ".parquet": "parquet"}
+# What each library holds while writing, the code that it loads included.
+_WRITER_BYTES = {"hdf5": 6 * MEGABYTE, "csv": 40 * MEGABYTE, "parquet": 56 * MEGABYTE}
+_BATCH_BYTES = 8 * MEGABYTE
+
+
+@dataclass
+class Tally:
+    """How many input rows there were of each kind. The alarms are among the rejected."""
+
+    rows: int = 0
+    accepted: int = 0
+    rejected: int = 0
+    skipped: int = 0
+    alarms: int = 0
+
+    def add(self, label: np.ndarray, alarm: np.ndarray) -> None:
+        self.rows += len(label)
+        self.accepted += int(np.count_nonzero(label > 0))
+        self.rejected += int(np.count_nonzero(label < 0))
+        self.skipped = self.rows - self.accepted - self.rejected
+        self.alarms += int(np.count_nonzero(alarm))
+
+
+def check_format(path: PathLike) -> str:
+    """Return the format that the name of a score file asks for, if it can be written."""
+    kind = _FORMATS.get(Path(path).suffix.lower())
+    if kind is None:
+        raise InputError(
+            f"The name {path} does not say which format to write; "
+            "end it with .h5, .csv or .parquet."
+        )
+    if kind != "hdf5":
+        optional_module("pyarrow", kind, f"Writing {path}")
+    return kind
+
+
+def write_scores(
+    model: Model,
+    data: Any,
+    path: PathLike,
+    *,
+    only_rejected: bool = False,
+    min_run: int = 1,
+    reasons: int = 3,
+    locate: bool = False,
+    observe: Callable[[ScoreChunk, np.ndarray], None] | None = None,
+    memory: str | float = DEFAULT_MEMORY,
+    threads: int | None = None,
+    progress: ProgressOption = None,
+) -> Tally:
+    """Score `data` into a file that appears whole or not at all.
+
+    An alarm is a rejected row in a run of at least `min_run`; `only_rejected` writes those alone.
+    `locate` adds each row's file. `observe` is shown every chunk with the mask of its alarms.
+    """
+    kind, table = check_format(path), table_for(model, data)
+    min_run, reasons = whole_number("min_run", min_run), whole_number("reasons", reasons, 0)
+    columns = Columns(
+        model,
+        table,
+        only_alarms=only_rejected,
+        marks_alarms=min_run > 1 and not only_rejected,
+        locates=locate,
+        reasons=0 if kind == "hdf5" else reasons,
+        positions=only_rejected or kind != "hdf5",
+    )
+    row_bytes, reason_bytes = _bytes_for_each_row(columns)
+    reserved = _WRITER_BYTES[kind] + 2 * max(_BATCH_BYTES, reason_bytes)
+    reading = Reading.within(table, parse_memory(memory), "scoring", reserved)
+    chunks = score_chunks(model, reading, Threads(threads), Progress(progress))
+    tally = Tally()
+    # A second thread writes one chunk while the next is scored. Ctrl-C never lands on that
+    # thread, and so never inside a library's write.
+    with (
+        atomic_path(path, table.paths) as partial,
+        _opener(kind)(partial, columns) as write,
+        ThreadPoolExecutor(1) as writer,
+    ):
+
+        def write_chunk(chunk: ScoreChunk, alarm: np.ndarray) -> None:
+            written = np.count_nonzero(alarm) if only_rejected else len(chunk)
+            size = written * row_bytes + np.count_nonzero(chunk.label < 0) * reason_bytes
+            if size > _BATCH_BYTES and len(chunk) > 1:
+                for half in slices(len(chunk), -(-len(chunk) // 2)):
+                    write_chunk(rows_of(chunk, half), alarm[half])
+            elif written:
+                write(columns.batch(chunk, alarm))
+
+        writing: Future[None] | None = None
+        for chunk, alarm in with_alarms(chunks, min_run, partial.parent):
+            if writing:
+                writing.result()
+            writing = writer.submit(write_chunk, chunk, alarm)
+            tally.add(chunk.label, alarm)
+            if observe:
+                observe(chunk, alarm)
+        if writing:
+            writing.result()
+    return tally
+
+
+def _bytes_for_each_row(columns: Columns) -> tuple[int, int]:
+    """Estimate what writing a row takes, and what explaining a rejected one adds."""
+    row_bytes = sum(160 if dtype.kind == "U" else 16 for dtype in columns.types.values())
+    if not columns.reasons:
+        return row_bytes, 0
+    name_bytes = 4 * max(map(len, columns.model.feature_names or ["column 1000000"]))
+    # Accepted rows have no reasons, so their text is charged to the rejected ones.
+    text_bytes = columns.reasons * (160 + 3 * name_bytes)
+    return row_bytes - columns.reasons * 144, 64 * columns.model.width + text_bytes
+
+
+def _opener(kind: str) -> Opener:
+    if kind == "hdf5":
+        return open_hdf5
+    from pdd_stream.results import arrow
+
+    return arrow.open_csv if kind == "csv" else arrow.open_parquet

@@ -1,0 +1,25 @@
+"""Reaching a dask scheduler from its address."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from pdd_stream.runtime.errors import InputError, optional_module
+
+
+@contextmanager
+def connected(address: str | None) -> Iterator[Any]:
+    """Yield a client of the scheduler at `address`, or None if there is no address."""
+    if address is None:
+        yield None
+        return
+    distributed = optional_module("distributed", "cluster", "Using a scheduler")
+    try:
+        client = distributed.Client(address, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"No dask scheduler answers at {address!r}; check that it is running, and give its "
+            "address as tcp://HOST:PORT."
+        ) from error
+    with client:
+        yield client

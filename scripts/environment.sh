@@ -1,0 +1,24 @@
+# Sourced by scripts that have set $root to the checkout. `environment EXTRAS` makes sure that
+# $root/.venv holds the package with those extras, as pyproject.toml describes it today.
+
+environment() {
+    extras=$1
+    venv=$root/.venv
+    wanted="$root $(cksum <"$root/pyproject.toml")"
+    # A virtual environment holds absolute paths, so it breaks when the checkout or Python moves.
+    if [ "$(cat "$venv/location" 2>/dev/null)" != "$root" ] ||
+        ! "$venv/bin/python" -c '' 2>/dev/null; then
+        python3 -c 'import sys; sys.exit(sys.version_info < (3, 11))' || {
+            echo "pdd-stream needs Python 3.11 or later as python3." >&2
+            exit 2
+        }
+        python3 -m venv --clear "$venv" >&2
+        echo "$root" >"$venv/location"
+    fi
+    if [ "$(cat "$venv/installed-$extras" 2>/dev/null)" != "$wanted" ]; then
+        echo "Installing pdd-stream${extras:+[$extras]} into $venv" >&2
+        "$venv/bin/python" -m pip install --quiet --disable-pip-version-check \
+            --editable "$root${extras:+[$extras]}" >&2
+        echo "$wanted" >"$venv/installed-$extras"
+    fi
+}

@@ -1,0 +1,9 @@
+#!/usr/bin/env python3
+"""Run the jobs in a configuration file: the same as `pdd-stream nightly`. See docs/nightly.md."""
+
+import sys
+
+from pdd_stream.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main(["nightly", *sys.argv[1:]]))
