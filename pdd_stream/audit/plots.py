@@ -5,6 +5,7 @@ import io
 import textwrap
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import matplotlib
 import matplotlib.style
@@ -100,7 +101,7 @@ def draw_view(axes: Axes, model: Model, view: View, seen: Survey | None, threads
         draw_boundary(axes, model, low, high, threads.count)
     draw_rows(axes, places, labels, centres)
     if len(worst):
-        axes.scatter(*worst.T, s=60, facecolors="none", edgecolors=REJECTED, label="highest scores")
+        axes.plot(*worst.T, "o", markersize=8, mfc="none", color=REJECTED, label="highest scores")
     names = ["first direction", "second direction"] if view.projected else column_names(model)
     across, up = (_printable(name) for name in [*names, "anomaly score"][:2])
     axes.set(xlabel=across, ylabel=up, xlim=(low[0], high[0]), ylim=(low[1], high[1]))
@@ -112,14 +113,16 @@ def draw_view(axes: Axes, model: Model, view: View, seen: Survey | None, threads
 def draw_rows(axes: Axes, places: np.ndarray, labels: np.ndarray, centres: np.ndarray) -> None:
     """Draw accepted rows, rejected rows and prototypes, each given as (n, 2) coordinates."""
     size = 22 if len(centres) < 200 else 7
-    layers = [
+    layers: list[tuple[np.ndarray, str, dict[str, Any]]] = [
         (places[labels > 0], "accepted", {"s": 6, "color": ACCEPTED, "alpha": 0.5}),
         (places[labels < 0], "rejected", {"s": 11, "color": REJECTED}),
         (centres, "prototypes", {"s": size, "color": PROTOTYPE, "marker": "D"}),
     ]
     for points, label, style in layers:
         if len(points):
-            axes.scatter(*points.T, label=label, linewidths=0, rasterized=True, **style)
+            axes.scatter(
+                points[:, 0], points[:, 1], label=label, linewidths=0, rasterized=True, **style
+            )
 
 
 def draw_boundary(
@@ -140,7 +143,7 @@ def draw_boundary(
 
 
 def _frame(core: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return corners around the core, and around the others unless they would shrink it to a dot."""
+    """Return corners around the core and those of the others that would not shrink it to a dot."""
     core, others = (points[np.isfinite(points).all(axis=1)] for points in (core, others))
     if not len(core):
         core = others if len(others) else np.zeros((1, 2))

@@ -37,7 +37,7 @@ def write_report(
     seen = None if table is None else survey(model, table, view, budget, pool, Progress(progress))
 
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    environment.filters.update(count="{:,}".format, number="{:.4g}".format, percent=_percent)
+    environment.filters.update(count="{:,}".format, number=_number, percent=_percent)
     template = files(__package__).joinpath("report.html").read_text(encoding="utf-8")
     page = environment.from_string(template).render(
         model=model.summary(),
@@ -78,7 +78,7 @@ def _figures(model: Model, view: View, seen: Survey | None, threads: Threads) ->
 
 def _worst_rows(model: Model, table: Table, seen: Survey) -> list[dict[str, Any]]:
     worst, reasons = seen.worst, seen.worst.top()
-    p_values = model.calibration and model.calibration.p_value(worst.score)
+    p_values = model.calibration.p_value(worst.score) if model.calibration else None
     return [
         {
             "where": table.describe_row(int(position)),
@@ -89,13 +89,17 @@ def _worst_rows(model: Model, table: Table, seen: Survey) -> list[dict[str, Any]
             "prototype": None if worst.prototype[row] < 0 else int(worst.position[row]),
             "prototype_id": None if worst.id is None else str(worst.id[row]),
             "reasons": [
-                (str(name), f"{difference:+.4g}", share)
+                (str(name), _number(difference, "+"), share)
                 for name, difference, share in zip(*(part[row] for part in reasons), strict=True)
-                if share > 0
+                if share >= 0.02 * reasons.share[row, 0]
             ],
         }
         for row, position in enumerate(seen.worst_positions)
     ]
+
+
+def _number(value: float, sign: str = "") -> str:
+    return format(value, sign + (",.0f" if 1000 <= abs(value) < 1e9 else ".4g"))
 
 
 def _percent(share: float) -> str:

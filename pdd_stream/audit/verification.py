@@ -22,7 +22,7 @@ from pdd_stream.audit.verdict import Verification
 from pdd_stream.model import Model
 from pdd_stream.model.reading import Reading, points_of, prototypes_in, table_for
 from pdd_stream.model.sampling import LowestKeys, row_keys
-from pdd_stream.runtime.budget import DEFAULT_MEMORY, parse_memory
+from pdd_stream.runtime.budget import DEFAULT_MEMORY, parse_memory, require_memory
 from pdd_stream.runtime.errors import InputError, number_in, whole_number
 from pdd_stream.runtime.progress import Progress, ProgressOption
 from pdd_stream.runtime.threads import Threads
@@ -34,6 +34,7 @@ DEFAULT_WORK = 2e11
 LEAST_DISTANCES_PER_ROW = 200
 
 SCORING_SHARE = 1 / 3
+LEAST_HELD = 64
 
 
 def verify(
@@ -64,17 +65,25 @@ def verify(
             def folder() -> Path:
                 return Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="pdd_stream")))
 
-            _plan(table, budget // 2)  # refuse a small budget before using up the iterator
+            # Half may hold the rows. Refuse a small budget before using up the iterator.
+            require_memory(budget, 2 * _least_memory(table), "verifying an iterator")
             table = table.spool(folder, budget // 2)
         return _Audit(model, table, seed, budget, pool, Progress(progress)).run(max_distances)
 
 
+def _held_row_bytes(table: Table) -> int:
+    # While rejected rows are gathered, up to twice as many are held, and trimming copies them.
+    return 5 * 8 * (table.width + 4)
+
+
+def _least_memory(table: Table) -> int:
+    return Reading.least_memory(table) + LEAST_HELD * _held_row_bytes(table)
+
+
 def _plan(table: Table, memory: int) -> tuple[Reading, int]:
     """Return how to read the table, and how many rejected rows can be held at a time."""
-    # While they are being gathered, up to twice as many are held, and trimming copies them.
-    row_bytes = 5 * 8 * (table.width + 4)
-    least = Reading.least_memory(table) + 64 * row_bytes
-    held = 64 + max(memory - least, 0) // 3 // row_bytes
+    row_bytes = _held_row_bytes(table)
+    held = LEAST_HELD + max(memory - _least_memory(table), 0) // 3 // row_bytes
     return Reading.within(table, memory, "verifying", held * row_bytes), held
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, fields, replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -140,7 +140,7 @@ def _distance_and_shares(gaps: np.ndarray, metric: str) -> tuple[np.ndarray, np.
 
 def joined(parts: list[Explanation]) -> Explanation:
     """Put the explanations of consecutive chunks together."""
-    arrays = {
+    arrays: dict[str, Any] = {
         one.name: np.concatenate([getattr(part, one.name) for part in parts])
         for one in fields(Explanation)
         if isinstance(getattr(parts[0], one.name), np.ndarray)

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 # Arrays of up to this many values need under 4 MB to score, and skip the table machinery.
 SMALL_ARRAY = 2**15
+_ONE_THREAD = Threads(1)
+_FLOAT32 = np.dtype(np.float32)
 
 # With this many rows a 1% rate is known to within a tenth of itself; more only swell the model.
 MOST_CALIBRATION_ROWS = 100_000
@@ -35,7 +37,8 @@ class ScoreChunk:
     """Results for consecutive input rows, the first of which has position `start`.
 
     A skipped row has score NaN, label 0 and prototype -1. `index` is the table's index column,
-    or None. `values` holds the rows as read, with their columns in the model's order.
+    or None. The results last for ever, but `values` and `explain` need the rows themselves, which
+    are let go when the next chunk is asked for: they may be mapped from a file, and lock it.
     """
 
     start: int
@@ -43,12 +46,21 @@ class ScoreChunk:
     label: np.ndarray
     prototype: np.ndarray
     index: np.ndarray | None
-    values: np.ndarray = field(repr=False)
+    _values: np.ndarray | None = field(repr=False)
     _model: Model = field(repr=False)
     _p_value: np.ndarray | None = field(default=None, repr=False)
 
     def __len__(self) -> int:
         return len(self.score)
+
+    @property
+    def values(self) -> np.ndarray:
+        """The rows as read, with their columns in the model's order."""
+        if self._values is None:
+            raise InputError(
+                "This chunk's rows are gone; use values or explain before taking the next chunk."
+            )
+        return self._values
 
     @property
     def p_value(self) -> np.ndarray | None:
@@ -70,7 +82,11 @@ def score_chunks(
     for block in reading.blocks(progress, "scoring"):
         score, prototype = _score_block(model, reading.table, block, threads)
         label = model._label(score)
-        yield ScoreChunk(block.start, score, label, prototype, block.index, block.values, model)
+        # An index column can be a view of the same mapping.
+        index = None if block.index is None else block.index.copy()
+        chunk = ScoreChunk(block.start, score, label, prototype, index, block.values, model)
+        yield chunk
+        chunk._values = None
 
 
 def _score_block(
@@ -95,9 +111,10 @@ def score_whole(
     """Return `finish(scores)` for all rows: lazily for a dask array, else as one array."""
     if type(data) is np.ndarray:
         if data.size <= SMALL_ARRAY and memory == DEFAULT_MEMORY and not progress:
-            rows = data[None] if data.ndim == 1 else data
-            if _is_plain(rows, model.width):
-                return finish(model._scorer.least(model.transform.apply(rows), Threads(threads))[0])
+            points = _plain_points(model, data[None] if data.ndim == 1 else data)
+            if points is not None:
+                pool = _ONE_THREAD if threads is None and len(points) == 1 else Threads(threads)
+                return finish(model._scorer.least(points, pool)[0])
     elif hasattr(data, "__dask_graph__") and hasattr(data, "map_blocks"):
         from pdd_stream.model.lazy import score_lazily
 
@@ -114,13 +131,17 @@ def score_whole(
     return results
 
 
-def _is_plain(rows: np.ndarray, width: int) -> bool:
-    """Say whether rows need no conversion and no complaint; all others go through a table."""
-    if rows.shape[1:] != (width,):
-        return False
-    if rows.dtype.char in "fd":
-        return np.count_nonzero(np.isfinite(rows)) == rows.size
-    return rows.dtype.kind in "iub" and rows.dtype.itemsize < 8
+def _plain_points(model: Model, rows: np.ndarray) -> np.ndarray | None:
+    """Transform rows that call for no complaint. All others are left to a table, which words it."""
+    dtype, transform = rows.dtype, model.transform
+    if rows.shape[1:] != model.prototypes.shape[1:]:
+        return None
+    if dtype.char not in "fd":
+        return transform.apply(rows) if dtype.kind in "iub" and dtype.itemsize < 8 else None
+    if b"\0" in np.isfinite(rows).tobytes():  # quicker than all(), which shows on a single row
+        return None
+    ready = dtype is _FLOAT32 and transform.is_identity and rows.flags.carray
+    return rows if ready else transform.apply(rows)
 
 
 def calibration_from(

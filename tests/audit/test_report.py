@@ -1,0 +1,129 @@
+import base64
+import os
+import re
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from html import unescape
+from xml.etree import ElementTree
+
+import matplotlib.image
+import numpy as np
+import oracle
+import pandas as pd
+import pytest
+from model.handmade import METRICS, cover, model_of, write_table
+from numpy.testing import assert_array_equal
+
+import pdd_stream as ps
+from pdd_stream.audit.report import write_report
+from pdd_stream.audit.survey import View, survey
+from pdd_stream.runtime.progress import Progress
+from pdd_stream.runtime.threads import Threads
+
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")
+
+NAMES = ["<b>cost</b> $\\x{ & $", "温度 {{ 7*7 }}"]
+WORST_ID = "<i id='odd'>pump & 7</i>"
+
+
+@pytest.fixture(scope="module")
+def page(tmp_path_factory):
+    rng = np.random.default_rng(0)
+    model = cover(rng.normal(size=(600, 2)), 5, 0.8, feature_names=NAMES)
+    frame = pd.DataFrame(rng.normal(size=(500, 2)), columns=NAMES)
+    frame["<unit>"] = [f"pump {number}" for number in range(500)]
+    frame.loc[77] = [0.0, 12.0, WORST_ID]
+    path = tmp_path_factory.mktemp("report") / "report.html"
+    table = ps.open_table(frame, index="<unit>")
+    write_report(model.calibrate(rng.normal(size=(400, 2))), path, table)
+    return path
+
+
+def figures(text):
+    found = re.findall(r'<img id="(\w+)"[^>]*base64,([^"]+)"', text)
+    return {name: ElementTree.fromstring(base64.b64decode(image)) for name, image in found}
+
+
+def test_the_page_is_self_contained_and_names_stay_text_in_its_plots(page):
+    text = page.read_text(encoding="utf-8")
+    assert set(re.findall(r'(?:src|href)="(\w+):', text)) == {"data"}
+    assert list(figures(text)) == ["histogram", "coverage", "view"]
+    assert set(NAMES) <= set(figures(text)["view"].itertext())
+
+
+def test_chromium_shows_the_plots_and_the_worst_row(page, tmp_path):
+    browser = shutil.which("chromium") or shutil.which("chromium-browser")
+    if not browser:
+        pytest.skip("Chromium is not installed")
+    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-sync".split()  # noqa: SIM905
+    flags += ["--disable-background-networking", "--disable-component-update"]
+    flags += ["--no-sandbox"] * (os.geteuid() == 0)
+    flags += [f"--user-data-dir={tmp_path / 'profile'}", "--window-size=1000,2000"]
+    flags += [f"--screenshot={tmp_path / 'page.png'}", "--dump-dom"]
+    done = subprocess.run([browser, *flags, page.as_uri()], capture_output=True, timeout=120)
+    document = done.stdout.decode()
+    cells = re.findall(r"<td.*?>(.*?)</td>", document.partition('id="worst"')[2], re.DOTALL)
+    assert [unescape(cell) for cell in cells[:2]] == ["row 77", WORST_ID]
+    assert re.search(r"<bdi>(.*?)</bdi>", cells[6])[1] == NAMES[1]
+    assert not re.search(r"<i |<b>cost|<unit|<script", document)
+    pixels = matplotlib.image.imread(tmp_path / "page.png")[..., :3] * 255
+    for colour in ((0x4C, 0x86, 0xB8), (0xE3, 0xEE, 0xF7)):  # accepted bars, accepted region
+        assert (np.abs(pixels - colour).max(axis=2) < 2).sum() > 10_000
+
+
+def test_the_survey_is_exact_and_the_same_under_any_budget(rng):
+    rows = rng.integers(-9, 10, (40_000, 3)).astype(np.float32)
+    model = model_of(rows[:9], np.ones(9), 4.0)
+    scores = oracle.scores(rows, rows[:9], np.ones(9))
+    rows[::1000], scores[::1000] = np.nan, np.nan
+    table = ps.open_table(rows, missing="skip")
+    small, large = (
+        survey(model, table, View(model), memory, Threads(), Progress())
+        for memory in (29 * 10**6, 10**9)
+    )
+    assert (small.accepted, small.rejected, small.skipped) == (
+        sum(scores <= 4),
+        sum(scores > 4),
+        40,
+    )
+    assert small.histogram.counts[:30].sum() == small.accepted
+    assert small.histogram.counts[-1] == sum(scores > 12) > 0
+    assert_array_equal(small.worst_positions, np.argsort(-scores, kind="stable")[:20])
+    assert_array_equal(small.labels, large.labels)
+
+
+@pytest.mark.parametrize(("width", "metric"), [*zip((1, 5, 300, 2), METRICS, strict=True)])
+def test_any_width_with_and_without_data(rng, tmp_path, width, metric):
+    rows, path = rng.normal(size=(150, width)), tmp_path / "report.html"
+    model = cover(rows, 3, 0.5 * width**0.5 + (width > 2) * 3, metric)
+    write_report(model, path)
+    assert list(figures(path.read_text("utf-8"))) == ["coverage", "view"]
+    write_report(replace(model, gains=None), path, iter([rows]))
+    assert list(figures(path.read_text("utf-8"))) == ["histogram", "view"]
+    assert f"{sum(model.predict(rows) < 0)} of 150 rows" in path.read_text("utf-8")
+
+
+@pytest.mark.parametrize("width", [1, 2, 3])
+def test_degenerate_models_and_data(tmp_path, width):
+    rows, path = np.ones((9, width)), tmp_path / "report.html"
+    write_report(model_of(rows[:0], [], 1.0), path, rows)
+    assert "no prototypes" in path.read_text("utf-8")
+    constant = replace(cover(rows, 4, 0.0), feature_names=[f"a\x01{n}" for n in range(width)])
+    write_report(constant, path, rows)
+    assert len(figures(path.read_text("utf-8"))) == 3
+    write_report(constant, path, rows[:0])
+    assert "no usable rows" in path.read_text("utf-8")
+
+
+def test_refusals_write_nothing(tmp_path, monkeypatch):
+    model, data = model_of([[0.0]], [0.0], 1), write_table(tmp_path / "rows.h5", np.ones((5, 1)))
+    with pytest.raises(ps.InputError, match="also an input"):
+        write_report(model, data, data)
+    with pytest.raises(ps.InputError, match="give at least"):
+        write_report(model, tmp_path / "report.html", data, memory="1MB")
+    monkeypatch.setitem(sys.modules, "jinja2", None)
+    with pytest.raises(ps.InputError, match=r"\[report\] extra"):
+        write_report(model, tmp_path / "report.html")
+    assert list(tmp_path.iterdir()) == [data]

@@ -1,0 +1,215 @@
+import json
+import math
+import re
+import subprocess
+import sys
+import tracemalloc
+from dataclasses import replace
+
+import numpy as np
+import oracle
+import pytest
+from model.handmade import METRICS, cover, model_of, write_table
+from numpy.testing import assert_array_equal
+from shapes import SHAPES
+
+import pdd_stream as ps
+from pdd_stream.audit.brute_force import Points
+from pdd_stream.runtime.threads import Threads
+
+
+def without(model, dropped):
+    kept = np.delete(np.arange(len(model)), dropped)
+    parts = {name: getattr(model, name)[kept] for name in ("prototypes", "radii", "rows")}
+    return replace(model, **parts)
+
+
+def with_radius(model, radius):
+    return replace(model, radii=[radius, *model.radii[1:]])
+
+
+def missed_by(model, rows):
+    inlier = oracle.kth_distances(rows, rows, model.k, model.metric) <= model.theta
+    scores = oracle.scores(rows, model.prototypes, model.radii, model.metric)
+    return np.count_nonzero(inlier & (scores > model.theta))
+
+
+@pytest.fixture(scope="module")
+def rows():
+    return np.random.default_rng(1).normal(size=(1500, 2))
+
+
+@pytest.fixture(scope="module")
+def model(rows):
+    return cover(rows, 6, 0.3)
+
+
+@pytest.mark.parametrize("metric", METRICS[:3])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_plain_counts_are_exact_at_ties(rng, shape, metric):
+    for width in (3, 130):
+        points = SHAPES[shape](rng, 300, width)
+        distances = oracle.distances(points[:40], points, metric)
+        reach = np.column_stack([distances[:, 7], np.nextafter(distances[:, 7], -np.inf)])
+        counts = Points(points, metric).count_within(points[:40], reach, Threads(2))
+        assert_array_equal(counts, (distances[:, None, :] <= reach[:, :, None]).sum(axis=2))
+
+
+@pytest.mark.parametrize("metric", METRICS[:3])
+@pytest.mark.parametrize("scaled", [False, True])
+def test_a_right_model_passes_and_any_fault_in_it_is_counted(rng, metric, scaled):
+    rows = rng.integers(0, 12, (400, 3)).astype(np.int16)
+    model = cover(rows, 5, 0.7 if scaled else 2, metric, scaled=scaled)
+    result = ps.verify(model, rows)
+    assert result.ok and result.exhaustive and result.confidence == 1
+    assert (result.rows_checked, result.radii_checked) == (400, len(model))
+    for dropped in range(0, len(model), 9):
+        result = ps.verify(without(model, dropped), rows)
+        assert not result.ok and result.missed_inliers > 0
+        assert scaled or result.missed_inliers == missed_by(without(model, dropped), rows)
+    for direction in (0, np.inf):
+        result = ps.verify(with_radius(model, np.nextafter(model.radii[0], direction)), rows)
+        assert (result.ok, result.bad_radii) == (False, 1)
+
+
+def test_angular(rng):
+    rows = rng.normal(size=(400, 3))
+    model = cover(rows, 5, 0.3, "angular")
+    assert ps.verify(model, rows).ok
+    assert (
+        ps.verify(without(model, 0), rows).missed_inliers == missed_by(without(model, 0), rows) > 0
+    )
+
+
+def test_rounding():
+    rows = np.array([[0.1], [0.3], [0.8]])
+    model = model_of([[0.3]], [0.5], 0.7, rows=[1], k=3, n_rows=3, n_training=3)
+    assert model.predict(rows)[0] == 1 and oracle.kth_distances(rows, rows, 3)[0] > 0.7
+    assert ps.verify(model, rows).ok
+    rows = np.array([[0.1], [0.3], [0.8], [0.9]])
+    model = cover(rows, 3, 0.6)
+    assert ps.verify(model, rows).ok
+    assert not ps.verify(without(model, 0), rows).ok
+
+
+def test_zero_theta_one_row_and_no_prototypes():
+    assert ps.verify(cover([[1.0, 2.0]], 1, 0), np.array([[1.0, 2.0]])).ok
+    rows = np.repeat(np.eye(3), [4, 4, 1], axis=0)
+    assert ps.verify(cover(rows, 4, 0), rows).rejected_rows == 1
+    empty = cover(rows, 5, 0.5)
+    assert len(empty) == 0 and ps.verify(empty, rows).ok
+    assert ps.verify(replace(empty, k=4), rows).missed_inliers == 8
+
+
+def test_held_out_and_unusable_rows_are_no_neighbours(rng):
+    rows, position = rng.normal(size=(900, 2)), np.arange(900)
+    rows[::50], keep = np.nan, position % 7 > 0
+    held = (position < 100) | ((position >= 450) & (position < 777))
+    training = keep & ~held & (position % 50 > 0)
+    model = cover(rows, 4, 0.5, training=training, held_out=[[0, 100], [450, 777]])
+
+    def chunks():
+        return iter(np.array_split(rows, 13))
+
+    assert ps.verify(model, ps.open_table(chunks(), where=keep, missing="skip")).ok
+    result = ps.verify(model, ps.open_table(chunks(), missing="skip"))
+    assert result.bad_radii and "same filters" in result.problems[0]
+
+
+def test_prototypes_must_be_the_rows_they_claim(model, rows):
+    swapped = replace(model, rows=[*model.rows[1::-1], *model.rows[2:]])
+    assert ps.verify(swapped, rows).bad_prototypes == 2
+    assert ps.verify(replace(model, rows=[5000, *model.rows[1:]]), rows).bad_prototypes == 1
+    held = replace(model, held_out=[[model.rows[0], model.rows[0] + 1]])
+    assert ps.verify(held, rows).bad_prototypes == 1
+    assert not ps.verify(model, rows[:0])
+
+
+def test_upper_bounds_pass_only_when_the_model_says_that_they_are_bounds(model, rows):
+    loose = replace(model, exact_radii=False, complete=False)
+    assert ps.verify(with_radius(loose, 1.1 * model.radii[0]), rows).ok
+    assert ps.verify(with_radius(loose, 0.9 * model.radii[0]), rows).bad_radii == 1
+
+
+def test_tolerance_and_completeness(model, rows):
+    thinned = without(model, [0, 1, 2])
+    missed = missed_by(thinned, rows)
+    assert ps.verify(replace(thinned, settings={"tolerance": missed / 1500}), rows).ok
+    assert not ps.verify(replace(thinned, settings={"tolerance": (missed - 0.5) / 1500}), rows).ok
+    result = ps.verify(replace(thinned, complete=False), rows)
+    assert (result.ok, result.missed_inliers) == (True, missed)
+
+
+def test_inliers_are_judged_at_theta_even_when_calibrated(model, rows, rng):
+    calibrated = without(model, 0).calibrate(9 * rng.normal(size=(99, 2)))
+    assert ps.verify(calibrated, rows).missed_inliers == missed_by(calibrated, rows) > 0
+
+
+def test_samples_bound_the_misses_and_never_fail_a_model_within_tolerance(model, rows):
+    thinned = without(model, range(0, len(model), 4))
+    share = missed_by(thinned, rows) / 1500
+    honest = replace(thinned, settings={"tolerance": share})
+    results = [ps.verify(honest, rows, max_distances=150_000, seed=seed) for seed in range(60)]
+    assert all(one.ok and not one.exhaustive and one.confidence == 0.99 for one in results)
+    assert sum(one.missed_share_at_most >= share for one in results) >= 58
+    found = np.mean([one.missed_inliers / one.rows_checked for one in results])
+    assert found == pytest.approx(share, rel=0.1)
+    for one in results:
+        assert (one.rejected_rows + one.radii_checked) * 1500 <= 150_000
+    assert "99% confidence" in str(results[0])
+    assert not ps.verify(
+        replace(thinned, settings={"tolerance": 1e-4}), rows, max_distances=150_000
+    )
+    assert not ps.verify(replace(model, radii=model.radii * 0.99), rows, max_distances=1)
+
+
+@pytest.mark.parametrize("max_distances", [400_000, math.inf])
+def test_the_result_is_the_same_for_any_layout_budget_and_threads(
+    model, rows, tmp_path, max_distances
+):
+    thinned = without(model, range(0, len(model), 2))
+    right = ps.verify(thinned, rows, max_distances=max_distances, threads=1)
+    shards = [
+        write_table(tmp_path / f"{n}.h5", x) for n, x in enumerate(np.split(rows, [3, 3, 998]))
+    ]
+    events = []
+    options = {"max_distances": max_distances, "threads": 3, "progress": events.append}
+    assert ps.verify(thinned, shards, memory=4_030_000, **options) == right
+    assert sum(event.done == 0 for event in events) > 2, "so small a budget needs extra rounds"
+    assert json.loads(json.dumps(right.summary()))["missed_inliers"] == right.missed_inliers
+
+
+def test_a_stream_larger_than_the_budget_is_checked_within_it(model, rows):
+    def chunks():
+        return (np.tile(rows, (10, 1)) for _ in range(150))
+
+    copies = 1500
+    large = replace(model, k=6 * copies, n_rows=1500 * copies, n_training=1500 * copies)
+    ps.verify(model, iter([rows]))
+    tracemalloc.start()
+    result = ps.verify(large, chunks(), memory="12MB", max_distances=1e8)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert result.ok and result.radii_checked >= 10 and result.rejected_rows >= 10
+    assert peak < 12e6
+
+
+def test_bad_options(model, rows):
+    with pytest.raises(ps.InputError, match="give at least") as refusal:
+        ps.verify(model, iter([rows]), memory="1MB")
+    assert ps.verify(model, iter([rows]), memory=re.search(r"least (\w+)", str(refusal.value))[1])
+    with pytest.raises(ps.InputError, match="max_distances"):
+        ps.verify(model, rows, max_distances=0)
+    with pytest.raises(ps.InputError, match="needs a Model"):
+        ps.verify("model.h5", rows)
+
+
+def test_verify_never_loads_the_search_code(model, rows, tmp_path):
+    model.save(tmp_path / "model.h5")
+    write_table(tmp_path / "rows.h5", rows)
+    script = (
+        "import sys, pdd_stream as ps; assert ps.verify(ps.load('model.h5'), 'rows.h5').ok;"
+        "print(*sys.modules)"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
+    assert re.findall(r"pdd_stream\.(search\S*|kernels\.\S+)", printed) == ["kernels.jit"]

@@ -1,0 +1,64 @@
+"""Models built from the definitions alone, so that these tests do not lean on `condense`."""
+
+import h5py
+import numpy as np
+import oracle
+
+from pdd_stream.model import Model
+from pdd_stream.store.transform import METRICS, Transform
+
+__all__ = ["METRICS", "cover", "model_of", "write_table"]
+
+
+def model_of(prototypes, radii, theta, metric="euclidean", **fields):
+    """A model with exactly these prototypes."""
+    prototypes = np.asarray(prototypes)
+    defaults = {
+        "rows": np.arange(len(prototypes)),
+        "ids": None,
+        "k": 1,
+        "transform": Transform(metric),
+        "feature_names": None,
+        "index_name": None,
+        "n_rows": 1000,
+        "n_training": 1000,
+        "held_out": [],
+        "settings": {"tolerance": 0},
+        "stats": {},
+    }
+    return Model(prototypes=prototypes, radii=radii, theta=theta, **defaults | fields)
+
+
+def cover(rows, k, theta, metric="euclidean", training=None, scaled=False, **fields):
+    """A correct model in which every prototype is needed: inliers, less the redundant ones."""
+    rows = np.asarray(rows)
+    positions = np.arange(len(rows)) if training is None else np.flatnonzero(training)
+    points = rows[positions].astype(np.float64)
+    if scaled:
+        centre, divisor = points.mean(axis=0), points.std(axis=0)
+        points = (points - centre) / divisor
+        fields["transform"] = Transform(metric, centre, divisor)
+    radii = oracle.kth_distances(points, points, k, metric)
+    covers = oracle.distances(points, points, metric) + radii[:, None] <= theta
+    covers[:, radii > theta] = False
+    chosen, times = [], covers.sum(axis=0)
+    for row in np.argsort(-radii, kind="stable"):
+        if (times[covers[row]] > 1).all():
+            times -= covers[row]
+        else:
+            chosen.insert(0, row)
+    first_cover = covers[chosen].cumsum(axis=0) == 1
+    facts = {
+        "rows": positions[chosen],
+        "gains": (first_cover & covers[chosen]).sum(axis=1),
+        "k": k,
+        "n_rows": len(rows),
+        "n_training": len(positions),
+    }
+    return model_of(rows[positions[chosen]], radii[chosen], theta, metric, **facts | fields)
+
+
+def write_table(path, rows, **options):
+    with h5py.File(path, "w") as file:
+        file.create_dataset("X", data=rows, **options)
+    return path
