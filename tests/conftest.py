@@ -26,3 +26,34 @@ def real_data():
     if not folder or not Path(folder).is_dir():
         pytest.skip("set PDD_STREAM_DATA to the folder of real data sets")
     return Path(folder)
+
+
+@pytest.fixture(params=["tree", "scan"])
+def route(request, monkeypatch):
+    """Force each kernel in turn, whatever the width of the rows."""
+    from pdd_stream.store import route
+
+    columns = 10**9 if request.param == "tree" else 0
+    monkeypatch.setattr(route, "ALWAYS_BOXES", columns)
+    monkeypatch.setattr(route, "NEVER_BOXES", columns)
+    return request.param
+
+
+@pytest.fixture
+def tiny_partitions(monkeypatch):
+    """Shrink the plan, so that a table small enough for the oracle is beyond memory."""
+    from pdd_stream.condensing import regions
+    from pdd_stream.store.plan import Plan
+
+    sizes = {"resident_rows": 100, "partition_rows": 300, "block_rows": 260}
+    sizes |= {"sample_rows": 400, "batch_rows": 90, "scratch_bytes": 20_000, "merge_bytes": 60_000}
+    for name, size in sizes.items():
+        monkeypatch.setattr(Plan, name, size)
+    monkeypatch.setattr(regions, "ROWS_PER_NEIGHBOUR", 20)
+    monkeypatch.setattr(regions, "ROWS_PER_GAIN", 10)
+
+
+@pytest.fixture(params=["in memory", "beyond memory"])
+def anywhere(request):
+    if request.param == "beyond memory":
+        request.getfixturevalue("tiny_partitions")

@@ -59,7 +59,14 @@ def _begin(job: Ball, tree: Tree, work: Work, lane: int) -> None:
 
 @traversal.visit.register(Ball)
 def _visit(
-    job: Ball, tree: Tree, work: Work, lane: int, point: np.ndarray, leaf: int, sure: int, maybe: int
+    job: Ball,
+    tree: Tree,
+    work: Work,
+    lane: int,
+    point: np.ndarray,
+    leaf: int,
+    sure: int,
+    maybe: int,
 ) -> None:
     query = work.probes[lane]["query"]
     while maybe:

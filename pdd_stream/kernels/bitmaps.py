@@ -20,14 +20,15 @@ def _scramble(number: int) -> np.int64:
 
 
 @kernel
-def draw_shuffled(
-    live: np.ndarray, bits: int, keys: np.ndarray, cursor: np.ndarray, slots: np.ndarray
-) -> int:
-    """Fill `slots` with the next live ones in a shuffle of 2**bits, and return how many.
+def draw_shuffled(live: np.ndarray, keys: np.ndarray, cursor: np.ndarray, slots: np.ndarray) -> int:
+    """Fill `slots` with the next live ones in a shuffle of all slots, and return how many.
 
     The shuffle is a bijection made from the uint64 `keys`, so it is never stored. `cursor[0]` is
     the place reached in it.
     """
+    bits = 6
+    while 1 << bits < len(live) * LEAF:
+        bits += 1
     mask, half = np.uint64((1 << bits) - 1), np.uint64((bits + 1) // 2)
     place, count = cursor[0], 0
     while count < len(slots) and place < 1 << bits:
@@ -46,17 +47,23 @@ def draw_shuffled(
 
 @kernel
 def draw_by_lot(
-    live: np.ndarray, key: int, after: int, up_to: int, slots: np.ndarray, lots: np.ndarray
+    live: np.ndarray,
+    first: int,
+    key: int,
+    after: int,
+    up_to: int,
+    slots: np.ndarray,
+    lots: np.ndarray,
 ) -> int:
     """List the live slots whose lot is in (after, up_to]. Return how many are above `after`.
 
-    A slot's lot is a hash of `key` and its number. The list ends with -1.
+    `live` starts at leaf `first`. A lot is a hash of `key` and the slot. The list ends with -1.
     """
     count = remaining = 0
     for leaf in range(len(live)):
         word = live[leaf]
         while word:
-            slot = leaf * LEAF + first_bit(word)
+            slot = (first + leaf) * LEAF + first_bit(word)
             word = drop_first_bit(word)
             lot = _scramble(key ^ slot)
             remaining += lot > after
@@ -97,7 +104,11 @@ def add_coverers(leaves: np.ndarray, words: np.ndarray, step: int, coverers: np.
 
 @kernel
 def drop_redundant(
-    starts: np.ndarray, leaves: np.ndarray, words: np.ndarray, coverers: np.ndarray, kept: np.ndarray
+    starts: np.ndarray,
+    leaves: np.ndarray,
+    words: np.ndarray,
+    coverers: np.ndarray,
+    kept: np.ndarray,
 ) -> None:
     """In order, drop each ball whose rows all have another coverer; flag the others in `kept`."""
     for ball in range(len(kept)):

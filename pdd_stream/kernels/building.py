@@ -222,9 +222,7 @@ def fits_float32(values: np.ndarray) -> bool:
 
 
 @kernel
-def route(
-    rows: np.ndarray, positions: np.ndarray, splits: np.ndarray, cells: np.ndarray
-) -> None:
+def route(rows: np.ndarray, positions: np.ndarray, splits: np.ndarray, cells: np.ndarray) -> None:
     """Send each row down `splits` to its cell. Equal values are told apart by position."""
     for number in range(len(rows)):
         node = 0
@@ -234,3 +232,11 @@ def route(
             tied = (value == split["value"]) & (positions[number] >= split["position"])
             node = split["children"][np.int64((value > split["value"]) | tied)]
         cells[number] = ~node
+
+
+@kernel
+def group_by_cell(cells: np.ndarray, starts: np.ndarray, order: np.ndarray) -> None:
+    """Fill `order` with the row numbers, cell after cell. `starts` advance to the cells' ends."""
+    for number in range(len(cells)):
+        order[starts[cells[number]]] = number
+        starts[cells[number]] += 1

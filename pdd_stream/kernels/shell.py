@@ -24,16 +24,18 @@ COUNTS = np.dtype(
 
 
 class Shell(NamedTuple):
-    """Counts are exact. `table` gets a histogram of the shell, or with `collect` its distances.
+    """Counts are exact. Unless `exact` is set, a row may land next to its true bin.
 
-    The histogram is of filter values, so a row may land next to its true bin.
+    A query with room in `collected` gets the distances inside its shell instead of a histogram.
     """
 
-    collect: bool
+    exact: bool
     shells: np.ndarray  # (queries, 2) float64
     counts: np.ndarray  # (queries,) COUNTS, out
-    histograms: np.ndarray  # (queries, bins) uint32, zeroed, out
-    collected: np.ndarray  # (queries, room) float64, out: the first distances found inside
+    histograms: np.ndarray  # (queries without room, bins) uint32, zeroed, out
+    histogram_of: np.ndarray  # (queries,) int64
+    starts: np.ndarray  # (queries + 1,) int64: each query's room in `collected`
+    collected: np.ndarray  # float64, out: the first distances found inside
 
 
 @traversal.begin.register(Shell)
@@ -64,15 +66,16 @@ def _visit(
     if not maybe:
         return
     low, high = job.shells[query, 0], job.shells[query, 1]
-    histogram, collected = job.histograms[query], job.collected[query]
-    per_unit = len(histogram) / (high - low) if high > low else 0.0
+    collected = job.collected[job.starts[query] : job.starts[query + 1]]
+    histogram, bins = job.histograms[job.histogram_of[query]], job.histograms.shape[1]
+    per_unit = min(bins / (high - low), 1e300)
     clear_low, clear_high = outer_value(tree, probe, low), inner_value(tree, probe, high)
     unscale, inside = 1 / tree.scale, counts["inside"]
     while maybe:
         row = first_bit(maybe)
         maybe = drop_first_bit(maybe)
         value = work.values[0, row]
-        if clear_low < value < clear_high and not job.collect:
+        if clear_low < value < clear_high and not job.exact:
             found = (math.sqrt(value) if tree.metric == EUCLIDEAN else value) * unscale
         else:
             found = distance(tree, leaf * LEAF + row, point)
@@ -83,7 +86,7 @@ def _visit(
             counts["most"] = max(counts["most"], found)
             if inside < len(collected):
                 collected[inside] = found
-        if len(histogram):
-            histogram[int(min(max((found - low) * per_unit, 0.0), len(histogram) - 1.0))] += 1
+        if not len(collected):
+            histogram[int(min(max((found - low) * per_unit, 0.0), bins - 1.0))] += 1
         inside += 1
     counts["inside"] = inside

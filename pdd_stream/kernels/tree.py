@@ -45,18 +45,19 @@ def exact_value(tree: Tree, slot: int, column: int) -> np.float64:
     return np.float64(tree.panels[slot >> 4, column, slot & (LANES - 1)])
 
 
+@inline
+def _include(metric: int, total: float, gap: float) -> float:
+    if metric == EUCLIDEAN:
+        return total + gap * gap
+    return total + gap if metric == MANHATTAN else max(total, gap)
+
+
 @routine
 def distance(tree: Tree, slot: int, point: np.ndarray) -> float:
     """The defining distance: direct differences in float64, summed in column order."""
     total = 0.0
     for column in range(len(point)):
-        gap = abs(point[column] - exact_value(tree, slot, column))
-        if tree.metric == EUCLIDEAN:
-            total += gap * gap
-        elif tree.metric == MANHATTAN:
-            total += gap
-        else:
-            total = max(total, gap)
+        total = _include(tree.metric, total, abs(point[column] - exact_value(tree, slot, column)))
     return math.sqrt(total) if tree.metric == EUCLIDEAN else total
 
 
@@ -72,3 +73,19 @@ def gather(tree: Tree, slots: np.ndarray, points: np.ndarray) -> None:
     for number in range(len(slots)):
         for column in range(points.shape[1]):
             points[number, column] = exact_value(tree, slots[number], column)
+
+
+@kernel
+def box_distances(metric: int, points: np.ndarray, box: np.ndarray, gaps: np.ndarray) -> None:
+    """Fill `gaps` with `distance` to the nearest point of `box` (2, width).
+
+    Rounding is monotone, so no row in the box has a smaller defining distance.
+    """
+    for number in range(len(points)):
+        total = 0.0
+        for column in range(points.shape[1]):
+            value = points[number, column]
+            total = _include(
+                metric, total, max(box[0, column] - value, value - box[1, column], 0.0)
+            )
+        gaps[number] = math.sqrt(total) if metric == EUCLIDEAN else total

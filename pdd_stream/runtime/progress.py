@@ -42,14 +42,14 @@ class Progress:
             tqdm.write(message, file=sys.stderr)
 
     @contextmanager
-    def phase(self, name: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
-        """Time a phase, yielding a function to call with the amount done so far."""
+    def phase(self, name: str, total: int | None = None) -> Iterator[Callable[..., None]]:
+        """Time a phase, yielding a function to call with the amount done and any new total."""
         outer, self._phase = self._phase, name
         started = time.perf_counter()
         try:
             with self._display(name, total) as show:
 
-                def reach(done: int) -> None:
+                def reach(done: int, total: int | None = total) -> None:
                     elapsed = time.perf_counter() - started
                     left = elapsed * max(total - done, 0) / done if total and done else None
                     show(Event(name, done, total, left))
@@ -71,7 +71,12 @@ class Progress:
             from tqdm import tqdm
 
             with tqdm(desc=name, total=total, unit="", unit_scale=True, leave=False) as bar:
-                yield lambda event: bar.update(event.done - bar.n)
+
+                def show(event: Event) -> None:
+                    bar.total = event.total
+                    bar.update(event.done - bar.n)
+
+                yield show
         else:
             yield _line_printer()
 

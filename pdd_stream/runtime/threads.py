@@ -39,6 +39,11 @@ class Threads:
         self.count = available_cores() if count is None else whole_number("threads", count)
         self.stop = stop
 
+    def check(self) -> None:
+        """Raise if the work has been abandoned."""
+        if self.stop is not None and self.stop.is_set():
+            raise CancelledError
+
     def map(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         """Return `work(item)` for each item, in order. An error or Ctrl-C drops the rest."""
         results: list[Any] = [None] * len(items)
@@ -47,8 +52,7 @@ class Threads:
         def take_turns() -> None:
             try:
                 for number in waiting:
-                    if self.stop is not None and self.stop.is_set():
-                        raise CancelledError
+                    self.check()
                     results[number] = work(items[number])
             finally:
                 for _ in waiting:

@@ -7,9 +7,9 @@ from pdd_stream.kernels.least import Least
 from pdd_stream.kernels.margins import ROUNDOFF
 from pdd_stream.kernels.tree import LEAF
 from pdd_stream.runtime.threads import Threads
-from pdd_stream.search.route import boxes_prune
 from pdd_stream.search.searcher import Searcher
 from pdd_stream.store.partition import build_partition, fill_upper_levels, frozen, narrowest
+from pdd_stream.store.route import boxes_prune
 
 SCRATCH_BYTES = 8 * 2**20
 
@@ -22,7 +22,9 @@ class Scorer:
         if not len(points):
             return
         points = narrowest(np.ascontiguousarray(points))
-        self._partition = build_partition(points, 0, metric, boxes_prune(points, metric), Threads(1))
+        self._partition = build_partition(
+            points, 0, metric, boxes_prune(points, metric), Threads(1)
+        )
         tree = self._partition.tree
         by_slot = np.asarray(radii, np.float64)[tree.row_of]
         floors = np.full(self._partition.leaves * LEAF, 1e38, np.float32)

@@ -59,15 +59,20 @@ class Searcher:
         return distances[:, 0]
 
     def count_shells(
-        self, points: np.ndarray, shells: np.ndarray, bins: int, room: int
+        self, points: np.ndarray, shells: np.ndarray, rooms: np.ndarray, bins: int, exact: bool
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Counts, histograms, and up to `room` distances of the rows inside each shell."""
-        counts = np.empty(len(points), COUNTS)
-        histograms = np.zeros((len(points), bins), np.uint32)
-        collected = np.empty((len(points), room))
-        job = Shell(room > 0, frozen(np.ascontiguousarray(shells)), counts, histograms, collected)
+        """Count the rows before and inside each shell. Room is for `exact` counts only.
+
+        Also return a histogram for each query without room, and for the others, one query after
+        another, as many of the distances inside as there is room for.
+        """
+        counts, starts = np.empty(len(points), COUNTS), np.concatenate([[0], np.cumsum(rooms)])
+        histograms = np.zeros((np.count_nonzero(rooms == 0), bins), np.uint32)
+        collected = np.full(starts[-1], np.nan)
+        shells, numbers = frozen(np.ascontiguousarray(shells)), np.cumsum(rooms == 0) - (rooms == 0)
+        job = Shell(exact, shells, counts, histograms, numbers, starts, collected)
         self.run(points, lambda lanes: job)
-        return counts, histograms, collected
+        return counts, histograms, collected[~np.isnan(collected)]
 
     def write_balls(
         self,
@@ -141,7 +146,9 @@ class Searcher:
             most = max(min(PRODUCTS_PER_CALL // products, 4096), 4)
             parts = threads.split(len(points), min(16, most), most)
         else:
-            lanes = min(affordable // threads.count, MOST_LANES, PRODUCTS_PER_CALL // products + TILE)
+            lanes = min(
+                affordable // threads.count, MOST_LANES, PRODUCTS_PER_CALL // products + TILE
+            )
             lanes = lanes - lanes % TILE if lanes > TILE else lanes
             rounds = -(-len(points) // (lanes * threads.count))
             share = max(-(-len(points) // max(rounds * threads.count, 1)), 1)
@@ -203,15 +210,3 @@ def new_work(lanes: int, width: int) -> Work:
         np.empty((depth, LANES), np.float32),
         np.empty((depth, 3), np.int64),
     )
-
-
-def all_rows(size: int) -> np.ndarray:
-    """A bitmap with every one of `size` slots live."""
-    live = np.full(-(-size // LEAF), -1, np.int64)
-    if size % LEAF:
-        live[-1] = (1 << size % LEAF) - 1
-    return live
-
-
-def count_live(live: np.ndarray) -> int:
-    return int(np.bitwise_count(live.view(np.uint64)).sum())

@@ -4,10 +4,20 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from pdd_stream.kernels import building
 from pdd_stream.kernels.lanes import LANES
-from pdd_stream.kernels.tree import CHEBYSHEV, EUCLIDEAN, LEAF, MANHATTAN, PANELS, Tree, gather
+from pdd_stream.kernels.tree import (
+    CHEBYSHEV,
+    EUCLIDEAN,
+    LEAF,
+    MANHATTAN,
+    PANELS,
+    Tree,
+    box_distances,
+    gather,
+)
 from pdd_stream.runtime.threads import Threads
 
 METRIC_CODES = {
@@ -18,7 +28,6 @@ METRIC_CODES = {
 }
 # Panel values whose peak is in this range can be squared and summed in float32 as they are.
 SAFE_PEAKS = (2.0**-10, 2.0**40)
-MOST_ROWS = 2**31 - LEAF
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,14 +48,22 @@ class Partition:
     def has_boxes(self) -> bool:
         return len(self.tree.boxes) > 0
 
-    def points_at(self, slots: np.ndarray) -> np.ndarray:
-        points = np.empty((len(slots), len(self.tree.origin)))
+    def points_at(self, slots: np.ndarray, dtype: DTypeLike = np.float64) -> np.ndarray:
+        points = np.empty((len(slots), len(self.tree.origin)), dtype)
         gather(self.tree, np.require(slots, np.int64, "CW"), points)
         return points
 
     def positions_at(self, slots: np.ndarray) -> np.ndarray:
         rows = self.tree.row_of[slots].astype(np.int64)
         return rows + self.positions if isinstance(self.positions, int) else self.positions[rows]
+
+    def box(self) -> np.ndarray:
+        """Corners (2, width) around all the rows."""
+        tree = self.tree
+        rows = tree.rows64 if len(tree.rows64) else tree.rows32
+        if len(rows):
+            return np.array([rows.min(axis=0), rows.max(axis=0)], np.float64)
+        return np.array([tree.boxes[-1, 0].min(axis=1), tree.boxes[-1, 1].max(axis=1)], np.float64)
 
     def slots_of_rows(self) -> np.ndarray:
         slots = np.empty(len(self), np.int32)
@@ -109,6 +126,14 @@ def fill_upper_levels(nodes: np.ndarray, levels: np.ndarray, fold: np.ufunc) -> 
         nodes[above + children // LANES, ..., children % LANES] = fold.reduce(
             nodes[below:above], axis=-1
         )
+
+
+def distances_to_box(points: np.ndarray, box: ArrayLike, metric: str) -> np.ndarray:
+    """A lower bound on each point's distance to any row in `box`: its two corners, (2, width)."""
+    gaps = np.empty(len(points))
+    corners = np.array(box, np.float64)
+    box_distances(METRIC_CODES[metric], frozen(np.ascontiguousarray(points)), corners, gaps)
+    return gaps
 
 
 def narrowest(points: np.ndarray) -> np.ndarray:

@@ -28,7 +28,9 @@ class Transform:
     def is_identity(self) -> bool:
         return self.divisor is None and self.metric != "angular"
 
-    def apply(self, rows: np.ndarray, describe: Callable[[int], str] = "row {}".format) -> np.ndarray:
+    def apply(
+        self, rows: np.ndarray, describe: Callable[[int], str] = "row {}".format
+    ) -> np.ndarray:
         """Return finite `rows` (n, width) as C-ordered points, float32 only where that is exact.
 
         `describe` names a row, given its number in `rows`, for error messages.

@@ -8,7 +8,8 @@ from shapes import SHAPES
 
 from pdd_stream.runtime.threads import Threads
 from pdd_stream.search import scoring
-from pdd_stream.search.searcher import Searcher, all_rows
+from pdd_stream.search.live import all_rows
+from pdd_stream.search.searcher import Searcher
 from pdd_stream.store.partition import build_partition
 
 SIZES = [(1, 1), (70, 2), (1500, 3), (700, 40)]
@@ -71,13 +72,15 @@ def test_balls_hold_the_rows_that_pass_the_defining_test(cases, rng):
 def test_shell_counts_are_exact(cases, room):
     for searcher, rows, queries, d in cases:
         shells = np.sort(d, axis=1)[:, [len(rows) // 4, len(rows) // 2]]
-        counts, histograms, collected = searcher.count_shells(queries, shells, 16, room)
+        rooms = np.full(len(queries), room)
+        counts, histograms, collected = searcher.count_shells(queries, shells, rooms, 16, room > 0)
         inside = (d >= shells[:, :1]) & (d <= shells[:, 1:])
         assert_array_equal(counts["before"], (d < shells[:, :1]).sum(axis=1))
         assert_array_equal(counts["inside"], inside.sum(axis=1))
-        assert_array_equal(histograms.sum(axis=1), inside.sum(axis=1))
         if room:
-            assert_array_equal(np.sort(collected[0, : inside[0].sum()]), np.sort(d[0, inside[0]]))
+            assert_array_equal(np.sort(collected), np.sort(d[inside]))
+        else:
+            assert_array_equal(histograms.sum(axis=1), inside.sum(axis=1))
 
 
 def test_least_score_and_its_earliest_prototype(cases, rng, metric, boxes, monkeypatch):

@@ -1,0 +1,112 @@
+"""Fast CPDD: the loop of the paper's Figure 3, with its repairs.
+
+The paper draws ten to a hundred rows an iteration. Here a *round* draws a batch for many
+iterations, finds its radii and balls in parallel, and then replays the iterations in order,
+skipping the rows that were covered before their turn.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from pdd_stream.condensing.drawing import Draw
+from pdd_stream.condensing.greedy import Greedy
+from pdd_stream.condensing.prototypes import Prototypes, Rule
+from pdd_stream.condensing.tolerance import most_inliers
+from pdd_stream.store.plan import Plan
+
+
+@dataclass
+class Pace:
+    """How far the rounds have come. All of it follows from the rows, never from timing."""
+
+    batch: int
+    rounds: int = 0
+    candidates: int = 0
+    inliers_left: float = np.inf  # an estimate
+    rows_per_candidate: float = 1.0  # newly covered in the last round
+    mean_gain: float = 1.0
+    done: bool = False
+
+    def candidates_left(self, allowed: float) -> float:
+        return max(self.inliers_left - allowed, 0) / self.rows_per_candidate
+
+
+@dataclass(frozen=True)
+class Batches:
+    """A batch grows while few of its rows are wasted, by being covered before their turn."""
+
+    first: int
+    most: int
+    growth: int
+    waste: float
+
+    def after(self, pace: Pace, wasted: float, allowed: float) -> int:
+        size = pace.batch
+        if wasted < self.waste:
+            size *= self.growth
+        elif wasted > 2 * self.waste:
+            size //= 2
+        # Going far beyond the tolerance would only add prototypes.
+        enough = 1.5 * pace.candidates_left(0.6 * allowed) if allowed else size
+        return int(min(max(min(size, max(enough, 4096)), self.first), self.most))
+
+
+def in_memory_batches(plan: Plan) -> Batches:
+    most = min(4096, plan.batch_rows)
+    return Batches(first=min(128, most), most=most, growth=2, waste=0.15)
+
+
+def on_disk_batches(plan: Plan) -> Batches:
+    """Every round costs sweeps, so more waste is worth fewer rounds."""
+    return Batches(first=min(4096, plan.batch_rows), most=plan.batch_rows, growth=4, waste=0.7)
+
+
+def new_greedy(limit: float, k: int, rule: Rule, plan: Plan) -> Greedy:
+    # Rounded, because (1 - 0.9) * 10 is a hair below 1.
+    return Greedy(limit, round((1 - rule.eta) * k, 9), rule.sample_size, plan)
+
+
+def rounds(
+    draw: Draw,
+    radii_of: Callable[[np.ndarray, float], np.ndarray],
+    allowed: float | None,
+    batches: Batches,
+    pace: Pace,
+) -> Iterator[Prototypes]:
+    """Yield each round's prototypes, until at most `allowed` inliers can be left uncovered.
+
+    With None, stop as the paper does, at the first iteration without gain.
+    """
+    greedy = draw.greedy
+    while not pace.done:
+        slots, undrawn = draw.candidates(pace.batch)
+        radii = radii_of(greedy.searcher.partition.points_at(slots), greedy.limit)
+        useful = greedy.offer(slots, radii)
+        pace.rounds += 1
+        pace.candidates += len(slots)
+
+        within_tolerance = bool(allowed) and (
+            most_inliers(useful, len(slots), undrawn, pace.rounds) <= (allowed or 0)
+        )
+        skipped = int(greedy.clock["skipped"][0])
+        pace.done = within_tolerance or len(slots) == undrawn
+        # The first batch is always used, so that a loose tolerance does not give an empty model.
+        if not within_tolerance or pace.rounds == 1:
+            pace.done |= not greedy.iterate(stop_early=allowed is None)
+        if pace.done:
+            greedy.drain()
+        else:
+            greedy.shrink_queue()
+
+        chosen = greedy.take_chosen()
+        draw.record(chosen, int(np.count_nonzero(radii > greedy.limit)))
+        if not pace.done:
+            covered = max(float(chosen.gains.sum()), 1.0)
+            pace.inliers_left = max(undrawn * useful / len(slots) - covered, 0)
+            pace.rows_per_candidate = covered / len(slots)
+            pace.mean_gain = covered / max(len(chosen), 1)
+            wasted = (greedy.clock["skipped"][0] - skipped) / len(slots)
+            pace.batch = batches.after(pace, wasted, allowed or 0)
+        yield chosen

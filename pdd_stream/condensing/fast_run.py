@@ -1,0 +1,112 @@
+"""Running Fast CPDD on a store: picking the draw, covering by regions, and resuming."""
+
+from dataclasses import asdict
+
+import numpy as np
+
+from pdd_stream.condensing.coverage import Coverage
+from pdd_stream.condensing.drawing import Draw, SampledDraw, WholeDraw
+from pdd_stream.condensing.fast import Pace, in_memory_batches, new_greedy, on_disk_batches, rounds
+from pdd_stream.condensing.prototypes import Prototypes, Task, TooManyPrototypes
+from pdd_stream.condensing.regions import WAVES, cover_wave, regions_pay, with_exact_radii
+from pdd_stream.search.searcher import Searcher
+
+NOT_STARTED, FINISHED = -1, WAVES + 1
+
+
+class FastCover:
+    """One cover at one limit. Its whole state is the arrays that `_checkpoint` saves."""
+
+    def __init__(self, task: Task, coverage: Coverage, start: Prototypes, stage: int) -> None:
+        self._task, self._coverage, self._store = task, coverage, coverage.store
+        store, plan, rule = coverage.store, coverage.store.plan, task.rule
+        self._name, self._seeds = task.name(f"stage-{stage}"), [rule.seed, stage, *task.salt]
+        self._allowed = rule.allowed(store.size)
+        self._batches = on_disk_batches(plan) if store.resident is None else in_memory_batches(plan)
+
+        saved = store.run.checkpoints.load(self._name) or {}
+        self._chosen = [Prototypes.restored(saved, "chosen") if saved else start]
+        self._count = len(self._chosen[0])
+        self._unconfirmed = Prototypes.restored(saved, "unconfirmed") if saved else start[:0]
+        self._wave = int(saved.get("wave", NOT_STARTED))
+        self._pace = Pace(self._batches.first)
+        greedy = new_greedy(coverage.limit, task.k, rule, plan)
+        if saved:
+            store.run.progress.say(f"Resuming with {self._count:,} prototypes from the workdir.")
+            self._pace = Pace(**{name: saved[f"pace.{name}"].item() for name in vars(self._pace)})
+            greedy.clock[:] = saved["clock"]
+        coverage.add(self._chosen[0])
+        coverage.add(self._unconfirmed)
+
+        self._draw: Draw
+        if store.resident is None:
+            self._draw = SampledDraw(greedy, coverage, self._seeds, saved)
+        else:
+            searcher = Searcher(store.resident, store.run.threads, plan.scratch_bytes)
+            live = coverage.marking(0).apply(searcher)
+            self._draw = WholeDraw(greedy, searcher, live, self._seeds, saved)
+
+    def run(self) -> Prototypes:
+        """Return the prototypes that it started with, followed by the new ones."""
+        run, pace, allowed = self._store.run, self._pace, self._allowed
+        with run.progress.phase("choosing prototypes") as reach:
+            self._cover_regions()
+            for chosen in rounds(self._draw, self._task.radii_of, allowed, self._batches, pace):
+                self._add(chosen)
+                left = 0 if pace.done else pace.candidates_left(allowed or 0)
+                if self._wave == NOT_STARTED and not pace.done and self._regions_pay():
+                    self._wave = 0
+                self._checkpoint()
+                reach(pace.candidates, pace.candidates + int(left))
+                self._cover_regions()
+        run.candidates += pace.candidates
+        run.rounds += pace.rounds
+        return Prototypes.joined(self._chosen)
+
+    def _regions_pay(self) -> bool:
+        store, allowed = self._store, self._allowed or 0
+        return regions_pay(store, self._task.k, self._pace, self._batches, allowed)
+
+    def _add(self, chosen: Prototypes) -> None:
+        self._chosen.append(chosen)
+        self._count += len(chosen)
+        if self._count > self._task.ceiling:
+            left = 0 if self._pace.done else self._pace.inliers_left - (self._allowed or 0)
+            raise TooManyPrototypes(self._count + max(left, 0) / self._pace.mean_gain)
+
+    def _cover_regions(self) -> None:
+        if self._wave in (NOT_STARTED, FINISHED):
+            return
+        task, store, coverage = self._task, self._store, self._coverage
+        with store.run.progress.phase("covering region by region", WAVES + 1) as reach:
+            while self._wave < WAVES:
+                wave = cover_wave(coverage, self._wave, task.k, task.rule, self._seeds)
+                chosen = Prototypes.joined([self._unconfirmed[:0], *wave])
+                coverage.add(chosen)
+                self._unconfirmed = Prototypes.joined([self._unconfirmed, chosen])
+                self._wave += 1
+                if self._count + len(self._unconfirmed) > task.ceiling:
+                    raise TooManyPrototypes(
+                        self._count + len(self._unconfirmed) * WAVES / self._wave
+                    )
+                self._checkpoint()
+                reach(self._wave)
+            confirmed = with_exact_radii(self._unconfirmed, task.radii_of)
+        coverage.withdraw(len(confirmed))
+        coverage.add(confirmed)
+        self._add(confirmed)
+        assert isinstance(self._draw, SampledDraw)
+        self._draw.forget_waiting()
+        self._unconfirmed, self._wave = Prototypes.none(store.plan), FINISHED
+        self._checkpoint()
+
+    def _checkpoint(self) -> None:
+        run = self._store.run
+        if not run.checkpoints.due:
+            return
+        run.check_inputs()
+        self._chosen = [Prototypes.joined(self._chosen)]
+        state = self._chosen[0].saved("chosen") | self._unconfirmed.saved("unconfirmed")
+        state |= {f"pace.{name}": np.array(value) for name, value in asdict(self._pace).items()}
+        state |= {"wave": np.array(self._wave), "clock": self._draw.greedy.clock}
+        run.checkpoints.save(self._name, state | self._draw.save())

@@ -1,0 +1,63 @@
+"""From a store and a theta to prototypes, and from prototypes to a model."""
+
+from dataclasses import asdict
+from typing import Any
+
+from pdd_stream.condensing.coverage import Coverage
+from pdd_stream.condensing.cpdd import cover_exactly
+from pdd_stream.condensing.fast_run import FastCover
+from pdd_stream.condensing.prototypes import Prototypes, Task
+from pdd_stream.condensing.pruning import prune
+from pdd_stream.model import Model
+from pdd_stream.store.ledger import fresh_ledger
+from pdd_stream.store.rows import TrainingRows
+
+
+def choose_prototypes(task: Task, start: Prototypes | None = None) -> Prototypes:
+    """Cover the inliers at each limit in turn, adding to `start`, and prune if the rule says so."""
+    store, checkpoints = task.store, task.store.run.checkpoints
+    if saved := checkpoints.load(task.name("result")):
+        return Prototypes.restored(saved, "chosen")
+    chosen = Prototypes.none(store.plan) if start is None else start
+    limits = task.rule.limits(task.theta)
+    for stage, limit in enumerate(limits):
+        with fresh_ledger(store) as ledger:
+            coverage = Coverage(store, ledger, limit)
+            if task.rule.method == "cpdd":
+                chosen = cover_exactly(task, coverage, chosen, stage)
+            else:
+                chosen = FastCover(task, coverage, chosen, stage).run()
+    if task.rule.prune:
+        chosen = prune(store, chosen, limits)
+    store.run.check_inputs()
+    checkpoints.save(task.name("result"), chosen.saved("chosen"))
+    return chosen
+
+
+def assemble(task: Task, chosen: Prototypes, rows: TrainingRows, **settings: Any) -> Model:
+    """The uncalibrated model of `chosen`, with the prototypes in their original units."""
+    table, run = rows.table, task.store.run
+    if rows.transform.is_identity and table.index_name is None:
+        values, ids = chosen.points.astype(table.dtype, copy=False), None
+    else:
+        values, ids = table.take(chosen.positions, task.store.plan.reader_bytes)
+        run.bytes_read += values.nbytes
+    run.check_inputs()
+    return Model(
+        prototypes=values,
+        radii=chosen.radii,
+        rows=chosen.positions,
+        ids=ids,
+        gains=chosen.gains,
+        k=task.k,
+        theta=task.theta,
+        transform=rows.transform,
+        feature_names=table.feature_names,
+        index_name=table.index_name,
+        n_rows=rows.span.stop,
+        n_training=task.store.size,
+        held_out=rows.held_out,
+        settings=asdict(task.rule) | settings,
+        stats=run.stats() | {"partitions": len(task.store.parts)},
+        complete=task.rule.is_complete,
+    )

@@ -1,0 +1,118 @@
+"""What a cover is asked to do, and the prototypes that it yields."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+import numpy as np
+
+from pdd_stream.runtime.errors import number_in, one_of, whole_number
+from pdd_stream.runtime.workdir import digest
+from pdd_stream.search.radii import RadiusFinder
+from pdd_stream.store.plan import Plan
+from pdd_stream.store.store import Store
+
+METHODS = ("fcpdd", "cpdd")
+
+
+@dataclass(frozen=True)
+class Rule:
+    """The options of `condense` that decide which rows are chosen, other than k and theta."""
+
+    method: str = "fcpdd"
+    rho: float = 1.0
+    eta: float = 1.0
+    sample_size: int = 100
+    tolerance: float | None = 1e-4
+    prune: bool = True
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        one_of("method", self.method, METHODS)
+        vars(self).update(
+            rho=number_in("rho", self.rho, "(0, 1]"),
+            eta=number_in("eta", self.eta, "(0, 1]"),
+            sample_size=whole_number("sample_size", self.sample_size),
+            prune=bool(self.prune),
+            seed=whole_number("seed", self.seed, least=0),
+        )
+        if self.tolerance is not None:
+            vars(self)["tolerance"] = number_in("tolerance", self.tolerance, "[0, 1)")
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether the model will accept every inlier, within the tolerance."""
+        return self.eta == 1 and (self.method == "cpdd" or self.tolerance is not None)
+
+    def allowed(self, rows: int) -> float | None:
+        """How many inliers among `rows` may stay uncovered; None for the paper's stopping rule."""
+        return None if self.tolerance is None else self.tolerance * rows
+
+    def limits(self, theta: float) -> list[float]:
+        """An inlier with r > ρθ covers nothing at ρθ, so a second cover follows at θ."""
+        return [self.rho * theta, theta] if self.rho * theta < theta else [theta]
+
+
+@dataclass(frozen=True, eq=False)
+class Prototypes:
+    """Transformed rows in the order chosen. `gains` are the rows that each newly covered."""
+
+    points: np.ndarray
+    radii: np.ndarray
+    positions: np.ndarray
+    gains: np.ndarray
+
+    @classmethod
+    def none(cls, plan: Plan) -> Self:
+        points = np.empty((0, plan.width), f"f{plan.itemsize}")
+        return cls(points, np.empty(0), np.empty(0, np.int64), np.empty(0))
+
+    @classmethod
+    def joined(cls, pieces: Iterable["Prototypes"]) -> Self:
+        columns = zip(*(vars(piece).values() for piece in pieces), strict=True)
+        return cls(*map(np.concatenate, columns))
+
+    @classmethod
+    def restored(cls, saved: dict[str, np.ndarray], name: str) -> Self:
+        return cls(*(saved[f"{name}.{field.name}"] for field in fields(cls)))
+
+    def saved(self, name: str) -> dict[str, np.ndarray]:
+        return {f"{name}.{field}": array for field, array in vars(self).items()}
+
+    def __len__(self) -> int:
+        return len(self.radii)
+
+    def __getitem__(self, which: Any) -> Self:
+        return type(self)(*(array[which] for array in vars(self).values()))
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """One condensing of a store at one theta. It is given up on passing `ceiling` prototypes."""
+
+    radii_of: RadiusFinder
+    theta: float
+    rule: Rule
+    ceiling: float = math.inf
+    salt: tuple[int, ...] = ()  # further seeds, for a task that must not repeat an earlier draw
+
+    @property
+    def store(self) -> Store:
+        return self.radii_of.store
+
+    @property
+    def k(self) -> int:
+        return self.radii_of.k
+
+    def name(self, step: str) -> str:
+        """The name of a step's checkpoint, apart from those of any other task in the run."""
+        return f"{step}-{digest(self.k, self.theta, self.rule, self.ceiling, self.salt)}"
+
+
+class TooManyPrototypes(Exception):
+    """A cover passed its ceiling and was given up. `expected` estimates its final size."""
+
+    def __init__(self, expected: float) -> None:
+        super().__init__(expected)
+        self.expected = expected

@@ -1,0 +1,70 @@
+"""Dropping the prototypes that later ones made redundant, in two sweeps.
+
+The first keeps every prototype that is some row's only coverer. The second goes through the rest,
+latest first, and drops each whose rows all have another coverer still standing. It works within
+each partition, so beyond memory a few redundant prototypes survive along the borders.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from pdd_stream.condensing.prototypes import Prototypes
+from pdd_stream.kernels import bitmaps
+from pdd_stream.kernels.tree import LEAF
+from pdd_stream.search.live import all_rows
+from pdd_stream.search.searcher import Searcher
+from pdd_stream.search.sweep import Visit, ball_reach, reaching, sweep
+from pdd_stream.store.store import Store
+
+
+def prune(store: Store, chosen: Prototypes, limits: list[float]) -> Prototypes:
+    """Keep a subset that covers the same rows at each of `limits`."""
+    kept = np.zeros(len(chosen), bool)
+
+    def visits(limit: float, flags: np.ndarray) -> Iterator[Visit]:
+        reach = ball_reach(chosen.radii, limit)
+        for part in range(len(store.parts)):
+            near = reaching(store, part, chosen.points, reach)[::-1]
+            if not flags[near].all():
+                yield Visit(
+                    part, (chosen.points[near], chosen.radii[near], limit, flags[near]), near
+                )
+
+    total = 2 * len(limits) * len(store.parts)
+    with store.run.progress.phase("pruning", total) as progress:
+        steps = [(limit, step) for limit in limits for step in (_sole_coverers, _still_needed)]
+        for number, (limit, step) in enumerate(steps):
+            # Partitions see the flags as they were, so the order of their results is free.
+            for visit, needed in sweep(store, step, visits(limit, kept.copy())):
+                kept[visit.note[needed]] = True
+                progress(number * len(store.parts) + visit.part + 1)
+    return chosen[kept]
+
+
+def _sole_coverers(
+    searcher: Searcher, points: np.ndarray, radii: np.ndarray, limit: float, kept: np.ndarray
+) -> np.ndarray:
+    everything = all_rows(len(searcher.partition))
+    once, twice = np.zeros((2, len(everything)), np.int64)
+    for batch in searcher.balls(points, radii, limit, everything):
+        bitmaps.note_cover(batch.leaves, batch.words, once, twice)
+        everything &= ~twice  # these rows can tell us nothing more
+    return searcher.gains(points, radii, limit, once & ~twice)[0] > 0
+
+
+def _still_needed(
+    searcher: Searcher, points: np.ndarray, radii: np.ndarray, limit: float, kept: np.ndarray
+) -> np.ndarray:
+    live = all_rows(len(searcher.partition))
+    searcher.mark(points[kept][::-1], radii[kept][::-1], limit, live)
+    others = np.flatnonzero(~kept)
+    doubtful = (points[others], radii[others], limit, live)
+    coverers, needed = np.zeros(len(live) * LEAF, np.int32), np.zeros(len(others), bool)
+    for batch in searcher.balls(*doubtful):
+        bitmaps.add_coverers(batch.leaves, batch.words, 1, coverers)
+    for batch in searcher.balls(*doubtful):
+        bitmaps.drop_redundant(
+            batch.starts, batch.leaves, batch.words, coverers, needed[batch.queries]
+        )
+    return others[needed]

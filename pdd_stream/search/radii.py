@@ -1,0 +1,97 @@
+"""The k-th distance over a whole store: by merging lists for a small k, by counting otherwise."""
+
+from functools import cached_property
+
+import numpy as np
+
+from pdd_stream.runtime.threads import slices
+from pdd_stream.search.counting import BYTES_PER_QUERY, kth_by_counting
+from pdd_stream.search.sampling import sample_rows
+from pdd_stream.search.searcher import Searcher, nearest_bytes
+from pdd_stream.search.sweep import query_visits, sweep
+from pdd_stream.store.partition import build_partition
+from pdd_stream.store.store import Store
+
+# Counting takes two sweeps, which cost a scan far more than they cost a tree.
+LONGEST_LIST = {True: 48, False: 4096}
+LARGEST_DISTANCE = 1e160  # no two points are this far apart
+# A bracket spans this many standard deviations of the sample's count on each side.
+DEVIATIONS = 3.5
+BRACKET_RANK = 2000
+
+
+class RadiusFinder:
+    """Exact k-th distances from any points to the rows of a store."""
+
+    def __init__(self, store: Store, k: int) -> None:
+        self.store, self.k = store, k
+
+    def __call__(self, points: np.ndarray, bounds: np.ndarray | float = np.inf) -> np.ndarray:
+        """Distances beyond `bounds` are infinity. A tight bound saves much of the work."""
+        store, plan = self.store, self.store.plan
+        lists_fit = nearest_bytes(self.k) <= plan.scratch_bytes
+        if store.resident is not None and lists_fit:
+            searcher = Searcher(store.resident, store.run.threads, plan.scratch_bytes)
+            return searcher.kth_distance(points, self.k, bounds)
+        find, each = self._by_counting, BYTES_PER_QUERY
+        if lists_fit and self.k <= LONGEST_LIST[store.is_regrouped]:
+            find, each = self._by_lists, 8 * self.k + 32
+        limits, radii = np.full(len(points), bounds, np.float64), np.empty(len(points))
+        # Batches of equal size, since each costs a sweep however small it is.
+        batches = -(-len(points) * (each + 8 * plan.width) // plan.merge_bytes)
+        for batch in slices(len(points), -(-len(points) // max(batches, 1))):
+            radii[batch] = find(points[batch], limits[batch])
+        return radii
+
+    def _by_lists(self, points: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+        k, best, reach = self.k, np.full((len(points), self.k), np.inf), bounds.copy()
+        visits = query_visits(self.store, points, reach, 20 * k, lambda which: (k, reach[which]))
+        for visit, (hit, found) in sweep(self.store, _nearest_distances, visits):
+            which = visit.note[hit]
+            merged = np.concatenate([best[which], found], axis=1)
+            merged.partition(k - 1, axis=1)
+            best[which] = merged[:, :k]
+            reach[which] = np.minimum(reach[which], merged[:, k - 1])
+        return best[:, -1]
+
+    def _by_counting(self, points: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+        ceilings = np.minimum(bounds, LARGEST_DISTANCE)
+        return kth_by_counting(
+            self.store, points, self.k, self._bracket(points, ceilings), ceilings
+        )
+
+    def _bracket(self, points: np.ndarray, ceilings: np.ndarray) -> np.ndarray:
+        """Shells that very likely hold the k-th distances, judging by a sample."""
+        searcher = self._reference
+        size = len(searcher.partition)
+        rank = self.k * size / self.store.size
+        spread = DEVIATIONS * rank**0.5
+        low, high = int(rank - spread), int(rank + spread + DEVIATIONS**2)
+        shells = np.zeros((len(points), 2))
+        shells[:, 1] = np.minimum(
+            searcher.kth_distance(points, min(high, size), ceilings), ceilings
+        )
+        if low > 0:
+            nearer = searcher.kth_distance(points, low, shells[:, 1])
+            shells[:, 0] = np.minimum(nearer, 0.99 * ceilings)
+        return shells
+
+    @cached_property
+    def _reference(self) -> Searcher:
+        store, plan = self.store, self.store.plan
+        rank = max(min(BRACKET_RANK, plan.scratch_bytes // 200), 1)
+        size = max(min(plan.sample_rows // 2, rank * store.size // self.k), 1)
+        sample = sample_rows(store, size, seed=0)
+        boxes = store.is_regrouped or (store.resident is not None and store.resident.has_boxes)
+        partition = build_partition(sample.points, 0, store.metric, boxes, store.run.threads)
+        return Searcher(partition, store.run.threads, plan.scratch_bytes)
+
+
+def _nearest_distances(
+    searcher: Searcher, points: np.ndarray, k: int, bounds: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Which points have rows within their bounds, and the distances to up to k of those."""
+    distances, _ = searcher.nearest(points, min(k, len(searcher.partition)), bounds)
+    found = np.isfinite(distances)
+    hit = np.flatnonzero(found[:, 0])
+    return hit, distances[hit, : found.any(axis=0).sum()]

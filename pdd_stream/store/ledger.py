@@ -1,0 +1,50 @@
+"""Arrays that belong to partitions, such as coverage bitmaps: in memory, or on disk beside them."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from pdd_stream.runtime.files import atomic_path
+from pdd_stream.store.store import Store
+
+PREFIX = "ledger-"
+
+
+class Ledger:
+    """Named arrays. With a folder it can be sent to workers, and each `put` is atomic."""
+
+    def __init__(self, folder: Path | None, durable: bool = False) -> None:
+        self._folder, self._durable = folder, durable
+        self._arrays: dict[str, np.ndarray] = {}
+
+    def get(self, name: str) -> np.ndarray | None:
+        if self._folder is None:
+            return self._arrays.get(name)
+        path = self._folder / f"{name}.npy"
+        return np.load(path) if path.exists() else None
+
+    def put(self, name: str, array: np.ndarray) -> None:
+        if self._folder is None:
+            self._arrays[name] = array
+            return
+        path = self._folder / f"{name}.npy"
+        with atomic_path(path, durable=self._durable) as partial, open(partial, "wb") as file:
+            np.save(file, array)
+
+
+@contextmanager
+def fresh_ledger(store: Store) -> Iterator[Ledger]:
+    """An empty ledger. Its contents follow from a checkpoint, so a resumed run makes them anew."""
+    if store.resident is not None:
+        yield Ledger(None)
+        return
+    store.run.workdir.keep_only(PREFIX, [])
+    folder = Path(tempfile.mkdtemp(prefix=PREFIX, dir=store.run.workdir.root))
+    try:
+        yield Ledger(folder)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)

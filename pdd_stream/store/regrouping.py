@@ -1,0 +1,181 @@
+"""Regrouping rows by region into partition files, in sequential passes.
+
+A sample gives a tree of splits. One pass counts the rows of each cell, so that its file can be
+reserved and every task knows where to write; the next scatters them. Each cell then becomes a
+partition, or is regrouped in turn if it is too large.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from pdd_stream.kernels import building
+from pdd_stream.runtime.files import reserve
+from pdd_stream.runtime.run import Run
+from pdd_stream.runtime.threads import Threads
+from pdd_stream.store.partition import build_partition, frozen
+from pdd_stream.store.parts import StoredPart
+from pdd_stream.store.plan import LANES, Plan
+from pdd_stream.store.rows import RowSource, Survey, listed, read_blocks, stripes_of, survey
+
+SPLIT = np.dtype(
+    [("value", np.float64), ("position", np.int64), ("column", np.int64), ("children", np.int64, 2)]
+)
+MOST_CELLS = 1024
+# Cells aim at this share of a partition, and get enough of the sample to stay below a whole one.
+FILL, LEAST_SAMPLE_PER_CELL = 0.8, 100
+
+
+@dataclass(frozen=True)
+class Cell:
+    """A scratch file of rows with their positions, in the order of those."""
+
+    path: Path
+    span: range
+    record: np.dtype
+
+    @property
+    def row_bytes(self) -> int:
+        return self.record.itemsize
+
+    def read(self, span: range) -> tuple[np.ndarray, np.ndarray]:
+        records = np.fromfile(self.path, self.record, len(span), offset=span.start * self.row_bytes)
+        return np.ascontiguousarray(records["point"]), records["position"].copy()
+
+
+def regroup(
+    source: RowSource, found: Survey, stem: Path, metric: str, plan: Plan, run: Run
+) -> list[StoredPart]:
+    """Write the rows of `source` as partitions whose file names begin with `stem`."""
+    size = int(found.counts.sum())
+    wanted = min(int(np.ceil(size / (FILL * plan.partition_rows))), MOST_CELLS)
+    if len(found.sample) < min(LEAST_SAMPLE_PER_CELL * wanted, plan.sample_rows // 4, size // 4):
+        found = survey(source, plan.block_rows, sample_rate(size, plan), run, run.executor)
+    count = max(min(wanted, len(found.sample) // LEAST_SAMPLE_PER_CELL), 2)
+    cells = _scatter(source, _choose_splits(found, count), stem, plan, run)
+    del found
+
+    parts: dict[Path, list[StoredPart]] = {}
+    small = [cell for cell in cells if 0 < len(cell.span) <= plan.partition_rows]
+    with run.progress.phase("building partitions", len(small)) as reach:
+        calls = ((cell, metric, run.workdir.kept) for cell in small)
+        for cell, part in zip(small, run.executor.map(_build, calls, LANES), strict=True):
+            cell.path.unlink()
+            parts[cell.path] = [part]
+            run.bytes_read += len(cell.span) * cell.row_bytes
+            reach(len(parts))
+    run.tasks += len(small)
+    for cell in cells:
+        if len(cell.span) > plan.partition_rows:
+            rate = sample_rate(len(cell.span), plan)
+            inside = survey(cell, plan.block_rows, rate, run, run.executor)
+            parts[cell.path] = regroup(cell, inside, cell.path.with_suffix(""), metric, plan, run)
+        cell.path.unlink(missing_ok=True)
+    return [part for cell in cells for part in parts.get(cell.path, [])]
+
+
+def sample_rate(size: int, plan: Plan) -> float:
+    """The share of `size` rows that a survey should sample for `regroup`."""
+    return min(1000 * (size // plan.partition_rows + 4), plan.sample_rows, size) / size
+
+
+def _choose_splits(found: Survey, cells: int) -> np.ndarray:
+    """Halve the sample along its widest column, again and again. A child ~c is cell c."""
+    splits: list[tuple[float, int, int, tuple[int, int]]] = []
+
+    def split(members: np.ndarray, first: int, count: int) -> int:
+        if count == 1:
+            return ~first
+        glance = found.sample[members[:: len(members) // 512 + 1]]
+        column = int(np.abs(glance - glance.mean(axis=0)).sum(axis=0).argmax())
+        # Members are in the order of their positions, and a stable sort keeps ties so.
+        members = members[np.argsort(found.sample[members, column], kind="stable")]
+        left, cut = count // 2, len(members) * (count // 2) // count
+        node, pivot = len(splits), members[cut]
+        splits.append((0.0, 0, 0, (0, 0)))
+        children = (
+            split(np.sort(members[:cut]), first, left),
+            split(np.sort(members[cut:]), first + left, count - left),
+        )
+        splits[node] = (
+            found.sample[pivot, column],
+            found.sample_positions[pivot],
+            column,
+            children,
+        )
+        return node
+
+    split(np.arange(len(found.sample)), 0, cells)
+    return np.array(splits, SPLIT)
+
+
+def _scatter(source: RowSource, splits: np.ndarray, stem: Path, plan: Plan, run: Run) -> list[Cell]:
+    record = np.dtype([("position", np.int64), ("point", f"f{plan.itemsize}", (plan.width,))])
+    stripes = stripes_of(source.span, plan.block_rows)
+    calls = [(source, stripe, plan.block_rows, splits) for stripe in stripes]
+    with run.progress.phase("regrouping the rows", 2 * len(stripes)) as reach:
+        starts = [np.zeros(len(splits) + 1, np.int64)]
+        for counts in run.executor.map(_count_stripe, calls, LANES):
+            starts.append(starts[-1] + counts)
+            reach(len(starts) - 1)
+        cells = [
+            Cell(stem.with_name(f"{stem.name}-{number}.cell"), range(size), record)
+            for number, size in enumerate(starts[-1])
+        ]
+        for cell in cells:
+            reserve(cell.path, len(cell.span) * record.itemsize)
+        placed = ((*call, cells, start) for call, start in zip(calls, starts, strict=False))
+        for done, _ in enumerate(run.executor.map(_scatter_stripe, placed, LANES), 1):
+            reach(len(stripes) + done)
+    run.bytes_read += 2 * len(source.span) * source.row_bytes
+    run.tasks += 2 * len(stripes)
+    return cells
+
+
+def _routed(
+    threads: Threads, source: RowSource, stripe: range, rows: int, splits: np.ndarray
+) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    for points, where in read_blocks(threads, source, stripe, rows):
+        positions, cells = listed(where, len(points)), np.empty(len(points), np.int64)
+        building.route(frozen(points), positions, frozen(splits), cells)
+        yield points, positions, cells
+
+
+def _count_stripe(
+    threads: Threads, source: RowSource, stripe: range, rows: int, splits: np.ndarray
+) -> np.ndarray:
+    counts = np.zeros(len(splits) + 1, np.int64)
+    for _, _, cells in _routed(threads, source, stripe, rows, splits):
+        counts += np.bincount(cells, minlength=len(counts))
+    return counts
+
+
+def _scatter_stripe(
+    threads: Threads,
+    source: RowSource,
+    stripe: range,
+    rows: int,
+    splits: np.ndarray,
+    cells: list[Cell],
+    starts: np.ndarray,
+) -> None:
+    record, written = cells[0].record, starts.copy()
+    for points, positions, numbers in _routed(threads, source, stripe, rows, splits):
+        counts = np.bincount(numbers, minlength=len(cells))
+        ends, order = np.cumsum(counts) - counts, np.empty(len(points), np.int64)
+        building.group_by_cell(numbers, ends, order)
+        records = np.empty(len(points), record)
+        records["position"], records["point"] = positions[order], points.take(order, axis=0)
+        for number in np.flatnonzero(counts):
+            with open(cells[number].path, "r+b") as file:
+                file.seek(written[number] * record.itemsize)
+                file.write(records[ends[number] - counts[number] : ends[number]].view(np.uint8))
+        written += counts
+
+
+def _build(threads: Threads, cell: Cell, metric: str, durable: bool) -> StoredPart:
+    points, positions = cell.read(cell.span)
+    partition = build_partition(points, positions, metric, True, threads)
+    return StoredPart.write(cell.path.with_suffix(".part"), partition, durable)

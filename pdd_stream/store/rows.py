@@ -1,0 +1,159 @@
+"""Training rows as they come from a table: filtered, held out, transformed, and surveyed."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from pdd_stream.runtime.budget import require_memory
+from pdd_stream.runtime.executors import Executor
+from pdd_stream.runtime.run import Run
+from pdd_stream.runtime.threads import Threads, slices
+from pdd_stream.store.partition import fits_float32
+from pdd_stream.store.plan import FIXED_BYTES, LANES, Plan
+from pdd_stream.store.transform import Transform
+from pdd_stream.tables import Block, Table
+
+MOST_STRIPES = 64
+
+
+class RowSource(Protocol):
+    """Something to read rows from, by ranges of `span`."""
+
+    @property
+    def span(self) -> range: ...
+
+    @property
+    def row_bytes(self) -> int: ...
+
+    def read(self, span: range) -> tuple[np.ndarray, np.ndarray | int]:
+        """The points in a range, and their positions as `Partition` takes them."""
+
+
+@dataclass(frozen=True, eq=False)
+class TrainingRows:
+    """The usable rows of a seekable table, less those held out.
+
+    The table's row 0 has position `offset`; `held_out` ranges are in positions, ascending.
+    Its rows before `start` are left out, being in another part of the store.
+    """
+
+    table: Table
+    transform: Transform
+    held_out: np.ndarray = field(default_factory=lambda: np.empty((0, 2), np.int64))
+    offset: int = 0
+    start: int = 0
+
+    @property
+    def span(self) -> range:
+        return range(self.offset + self.start, self.offset + (self.table.known_rows or 0))
+
+    @property
+    def row_bytes(self) -> int:
+        return self.table.width * self.table.dtype.itemsize
+
+    def read(self, span: range) -> tuple[np.ndarray, np.ndarray | int]:
+        block = self.table.read(span.start - self.offset, span.stop - self.offset)
+        edges = self.held_out.ravel()
+        first, last = np.searchsorted(edges, [span.start, span.stop - 1], side="right")
+        if first % 2 or last > first:
+            runs = np.diff(edges[first:last], prepend=span.start, append=span.stop)
+            kept = np.repeat(np.arange(first, last + 1) % 2 == 0, runs)
+            block = block._replace(usable=kept if block.usable is None else kept & block.usable)
+        points, positions = usable_points(self.table, block, self.transform)
+        return points, positions + self.offset
+
+
+def usable_points(
+    table: Table, block: Block, transform: Transform
+) -> tuple[np.ndarray, np.ndarray | int]:
+    """The transformed usable rows of a block, and their positions as `Partition` takes them."""
+    if block.usable is None:
+        points = transform.apply(block.values, lambda row: table.describe_row(block.start + row))
+        return points, block.start
+    positions = np.flatnonzero(block.usable) + block.start
+    values = block.values[block.usable]
+    return transform.apply(values, lambda row: table.describe_row(positions[row])), positions
+
+
+def listed(positions: np.ndarray | int, count: int) -> np.ndarray:
+    return np.arange(positions, positions + count) if isinstance(positions, int) else positions
+
+
+def settle(table: Table, run: Run, role: str = "input") -> Table:
+    """A table that is cheap to read many times: the same one if it is mapped, else a spool."""
+    least = max(Plan.least_memory(table.width), FIXED_BYTES + 4 * table.least_memory)
+    require_memory(run.memory, least, "this table")
+    run.guards.append(table.check_unchanged)
+    if run.cluster:
+        run.cluster.check_visible([run.workdir.root, *(table.paths if table.portable else [])])
+    if table.seekable and (table.portable or not run.cluster):
+        return table
+    with run.progress.phase(f"reading the {role}"):
+        spool = table.spool(
+            lambda: run.workdir.folder(f"spool-{role.replace(' ', '-')}"),
+            Plan(run.memory, table.width).reader_bytes,
+            to_disk=run.cluster is not None,
+        )
+    run.bytes_read += (spool.known_rows or 0) * spool.width * spool.dtype.itemsize
+    return spool
+
+
+def blocks_of(span: range, rows: int) -> list[range]:
+    return [span[part] for part in slices(len(span), rows)]
+
+
+def stripes_of(span: range, rows: int) -> list[range]:
+    """At most `MOST_STRIPES` ranges of whole blocks: the tasks of one pass."""
+    blocks = -(-len(span) // rows)
+    return blocks_of(span, -(-blocks // MOST_STRIPES) * rows)
+
+
+def read_blocks(
+    threads: Threads, source: RowSource, stripe: range, rows: int
+) -> Iterator[tuple[np.ndarray, np.ndarray | int]]:
+    for block in blocks_of(stripe, rows):
+        threads.check()
+        yield source.read(block)
+
+
+class Survey(NamedTuple):
+    counts: np.ndarray  # training rows in each block
+    itemsize: int
+    sample: np.ndarray  # float64 points
+    sample_positions: np.ndarray
+
+
+def survey(source: RowSource, rows: int, rate: float, run: Run, executor: Executor) -> Survey:
+    """Check and count the rows in blocks of `rows`, and sample about a share `rate` of them."""
+    stripes = stripes_of(source.span, rows)
+    found: list[Survey] = []
+    with run.progress.phase("checking the rows", len(stripes)) as reach:
+        calls = ((source, stripe, rows, rate) for stripe in stripes)
+        for one in executor.map(_survey_stripe, calls, LANES):
+            found.append(one)
+            reach(len(found))
+    run.bytes_read += len(source.span) * source.row_bytes
+    run.tasks += len(stripes)
+    return join_surveys(found)
+
+
+def join_surveys(found: list[Survey]) -> Survey:
+    counts, itemsizes, samples, positions = zip(*found, strict=True)
+    return Survey(
+        np.concatenate(counts), max(itemsizes), np.concatenate(samples), np.concatenate(positions)
+    )
+
+
+def _survey_stripe(
+    threads: Threads, source: RowSource, stripe: range, rows: int, rate: float
+) -> Survey:
+    found = []
+    rng = np.random.default_rng(stripe.start)
+    for points, positions in read_blocks(threads, source, stripe, rows):
+        picks = np.unique(rng.integers(len(points) or 1, size=rng.binomial(len(points), rate)))
+        picked = picks + positions if isinstance(positions, int) else positions[picks]
+        itemsize = 4 if fits_float32(points) else 8
+        found.append(Survey(np.array([len(points)]), itemsize, points[picks].astype(float), picked))
+    return join_surveys(found)

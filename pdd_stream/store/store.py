@@ -1,0 +1,187 @@
+"""The store: all the training rows as partitions, and how one is opened or found again."""
+
+import json
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from pdd_stream.runtime.budget import format_size
+from pdd_stream.runtime.executors import Executor
+from pdd_stream.runtime.files import atomic_path
+from pdd_stream.runtime.run import Run
+from pdd_stream.runtime.workdir import digest
+from pdd_stream.store.partition import Partition, build_partition
+from pdd_stream.store.parts import InPlacePart, Part, ResidentPart, StoredPart
+from pdd_stream.store.plan import LANES, Plan
+from pdd_stream.store.regrouping import regroup, sample_rate
+from pdd_stream.store.route import boxes_prune
+from pdd_stream.store.rows import Survey, TrainingRows, blocks_of, listed, survey
+from pdd_stream.store.transform import Transform
+
+# A kept store of another layout is simply rebuilt.
+LAYOUT_VERSION = 1
+PREFIX = "store-"
+
+
+@dataclass(frozen=True, eq=False)
+class Store:
+    parts: list[Part]
+    metric: str
+    plan: Plan
+    run: Run
+
+    @property
+    def size(self) -> int:
+        return sum(part.size for part in self.parts)
+
+    @property
+    def resident(self) -> Partition | None:
+        """All the rows, if they are one partition in memory."""
+        only = self.parts[0] if len(self.parts) == 1 else None
+        return only.partition if isinstance(only, ResidentPart) else None
+
+    @property
+    def is_regrouped(self) -> bool:
+        """Whether partitions are regions of space, and not ranges of the input."""
+        return all(part.box is not None for part in self.parts)
+
+    @property
+    def executor(self) -> Executor:
+        return self.run.local if self.resident is not None else self.run.executor
+
+    @property
+    def lanes(self) -> int:
+        most = self.plan.block_rows if not self.is_regrouped else self.plan.partition_rows
+        return LANES if len(self.parts) > 1 and max(p.size for p in self.parts) <= most else 1
+
+
+@dataclass(frozen=True)
+class Segment:
+    """The partitions of some input files, kept in a workdir. `files` are their fingerprints."""
+
+    name: str
+    files: list[str]
+    start: int
+    stop: int
+    itemsize: int
+    parts: list[StoredPart]
+
+
+def open_store(rows: TrainingRows, run: Run) -> Store:
+    """Index the rows: in memory if they fit, else regrouped on disk or scanned in place."""
+    metric, plan = rows.transform.metric, Plan(run.memory, rows.table.width)
+    files = rows.table.fingerprint() if run.workdir.kept else []
+    segment = None
+    if run.workdir.kept:
+        name = segment_name(files, rows.span, rows.transform, rows.held_out, run)
+        segment = kept_segments(run).get(name)
+        run.workdir.keep_only(PREFIX, [name] if segment else [])
+    if segment:
+        run.progress.say("Reusing the store in the workdir.")
+    else:
+        found = survey_rows(rows, run)
+        plan, size = replace(plan, itemsize=found.itemsize), int(found.counts.sum())
+        if size == 0:
+            return Store([], metric, plan, run)
+        if size <= plan.resident_rows:
+            partition = gather_rows([rows], size, plan, run)
+            if run.workdir.kept and partition.has_boxes:
+                write_segment(rows, files, partition, plan, run)
+            return Store([ResidentPart(partition)], metric, plan, run)
+        if not boxes_prune(found.sample, metric):
+            return Store(in_place_parts(rows, found, plan), metric, plan, run)
+        segment = write_segment(rows, files, found, plan, run)
+    plan = replace(plan, itemsize=segment.itemsize)
+    if len(segment.parts) == 1:
+        run.bytes_read += segment.parts[0].length
+        return Store([ResidentPart(segment.parts[0].load(run.threads))], metric, plan, run)
+    return Store(list(segment.parts), metric, plan, run)
+
+
+def survey_rows(rows: TrainingRows, run: Run) -> Survey:
+    plan, extent = Plan(run.memory, rows.table.width), len(rows.span)
+    if extent == 0:
+        return Survey(np.zeros(0, np.int64), 4, np.empty((0, plan.width)), np.empty(0, np.int64))
+    if extent <= plan.resident_rows and not run.workdir.kept:
+        return survey(rows, plan.block_rows, 0.0, run, run.local)
+    return survey(rows, plan.block_rows, sample_rate(extent, plan), run, run.executor)
+
+
+def in_place_parts(rows: TrainingRows, found: Survey, plan: Plan) -> list[Part]:
+    blocks = zip(blocks_of(rows.span, plan.block_rows), found.counts.tolist(), strict=True)
+    return [InPlacePart(rows, span, count) for span, count in blocks if count]
+
+
+def gather_rows(
+    sources: list[TrainingRows], size: int, plan: Plan, run: Run, boxes: bool = False
+) -> Partition:
+    """The `size` training rows of `sources` as one partition, under boxes if asked or useful."""
+    first, dtype = sources[0], np.dtype(f"f{plan.itemsize}")
+    with run.progress.phase("indexing the rows"):
+        whole = len(sources) == 1 and size == len(first.span)
+        if whole and first.transform.is_identity and first.table.dtype == dtype:
+            points, positions = first.read(first.span)  # a view of the user's array or file
+        else:
+            points, positions = np.empty((size, plan.width), dtype), np.empty(size, np.int64)
+            done = 0
+            for rows in sources:
+                for span in blocks_of(rows.span, plan.block_rows):
+                    block, where = rows.read(span)
+                    points[done : done + len(block)] = block
+                    positions[done : done + len(block)] = listed(where, len(block))
+                    done += len(block)
+        run.bytes_read += sum(len(rows.span) * rows.row_bytes for rows in sources)
+        metric = first.transform.metric
+        boxes = boxes or boxes_prune(points, metric)
+        return build_partition(points, positions, metric, boxes, run.threads)
+
+
+def segment_name(
+    files: list[str], span: range, transform: Transform, held_out: np.ndarray, run: Run
+) -> str:
+    held_out = held_out[(held_out[:, 0] < span.stop) & (held_out[:, 1] > span.start)]
+    frame = (transform.metric, transform.centre, transform.divisor)
+    return PREFIX + digest(LAYOUT_VERSION, files, span, *frame, held_out, run.memory)
+
+
+def write_segment(
+    rows: TrainingRows, files: list[str], content: Survey | Partition, plan: Plan, run: Run
+) -> Segment:
+    """Store a partition as it is, or regroup surveyed rows. The manifest comes last."""
+    name = segment_name(files, rows.span, rows.transform, rows.held_out, run)
+    folder = run.workdir.folder(name)
+    if isinstance(content, Partition):
+        parts = [StoredPart.write(folder / "all.part", content, durable=run.workdir.kept)]
+    else:
+        exact_copy = 0 if plan.itemsize == 4 else 8 * plan.width
+        scratch = int(content.counts.sum() * (4.2 * plan.width + exact_copy + 12))
+        scratch += 2 * LANES * plan.partition_rows * plan.row_bytes
+        run.progress.say(
+            f"The rows do not fit in {format_size(run.memory)}; regrouping them into about "
+            f"{format_size(scratch)} of scratch files in {run.workdir.root.parent}."
+        )
+        run.workdir.require_space(scratch)
+        parts = regroup(rows, content, folder / "rows", rows.transform.metric, plan, run)
+    run.check_inputs()
+    segment = Segment(name, files, rows.span.start, rows.span.stop, plan.itemsize, parts)
+    with atomic_path(folder / "manifest.json", durable=run.workdir.kept) as partial:
+        partial.write_text(json.dumps(asdict(segment)))
+    return segment
+
+
+def kept_segments(run: Run) -> dict[str, Segment]:
+    """The segments in the workdir that are whole, by name."""
+    segments = {}
+    for manifest in run.workdir.root.glob(f"{PREFIX}*/manifest.json"):
+        try:
+            fields = json.loads(manifest.read_text())
+            parts = [
+                StoredPart(**part | {"path": str(manifest.with_name(Path(part["path"]).name))})
+                for part in fields.pop("parts")
+            ]
+            if all(Path(part.path).stat().st_size == part.length for part in parts):
+                segments[manifest.parent.name] = Segment(**fields, parts=parts)
+        except (OSError, ValueError, TypeError, KeyError):
+            continue  # a workdir is a cache, so what is damaged is rebuilt
+    return segments
