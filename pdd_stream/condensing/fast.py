@@ -42,14 +42,15 @@ class Batches:
     growth: int
     waste: float
 
-    def after(self, pace: Pace, wasted: float, allowed: float) -> int:
+    def after(self, pace: Pace, wasted: float, undrawn: int, allowed: float) -> int:
         size = pace.batch
         if wasted < self.waste:
             size *= self.growth
         elif wasted > 2 * self.waste:
             size //= 2
         # Going far beyond the tolerance would only add prototypes.
-        enough = 1.5 * pace.candidates_left(0.6 * allowed) if allowed else size
+        surplus = 1 - 0.6 * allowed / max(pace.inliers_left, 1)
+        enough = 0.8 * surplus * undrawn if allowed else size
         return int(min(max(min(size, max(enough, 4096)), self.first), self.most))
 
 
@@ -82,7 +83,9 @@ def rounds(
     greedy = draw.greedy
     while not pace.done:
         slots, undrawn = draw.candidates(pace.batch)
-        radii = radii_of(greedy.searcher.partition.points_at(slots), greedy.limit)
+        # In leaf order, consecutive searches read the same rows while they are in the cache.
+        radii, nearby = np.empty(len(slots)), np.argsort(slots)
+        radii[nearby] = radii_of(greedy.searcher.partition.points_at(slots[nearby]), greedy.limit)
         useful = greedy.offer(slots, radii)
         pace.rounds += 1
         pace.candidates += len(slots)
@@ -104,9 +107,11 @@ def rounds(
         draw.record(chosen, int(np.count_nonzero(radii > greedy.limit)))
         if not pace.done:
             covered = max(float(chosen.gains.sum()), 1.0)
-            pace.inliers_left = max(undrawn * useful / len(slots) - covered, 0)
+            inliers = undrawn * useful / len(slots)
+            # Gains chosen as the best of a sample are too high, so they are not trusted fully.
+            pace.inliers_left = max(inliers - covered, inliers / 16)
             pace.rows_per_candidate = covered / len(slots)
             pace.mean_gain = covered / max(len(chosen), 1)
             wasted = (greedy.clock["skipped"][0] - skipped) / len(slots)
-            pace.batch = batches.after(pace, wasted, allowed or 0)
+            pace.batch = batches.after(pace, wasted, undrawn, allowed or 0)
         yield chosen

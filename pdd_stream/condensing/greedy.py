@@ -140,6 +140,7 @@ class Greedy:
         """Count the gains of candidates, keeping the balls that fit a guess at their length."""
         spread, leaves = min(len(self._pool[0]) // 2, SPREAD_PAIRS), self.searcher.partition.leaves
         self._candidates["start"][numbers] = -1
+        numbers = numbers[np.argsort(self._candidates["slot"][numbers])]  # for the cache
         while len(numbers):
             batch, numbers = np.split(numbers, [max(spread // self._room, 256)])
             self._write_balls(batch, np.full(len(batch), min(self._room, spread // len(batch))))

@@ -7,12 +7,13 @@ It keeps no state and may be run twice, so a lost worker costs only time.
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import wait
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Protocol
 
+from pdd_stream.runtime.allocator import prompt_freeing
 from pdd_stream.runtime.errors import InputError, optional_module
-from pdd_stream.runtime.threads import Threads, shared_pool
+from pdd_stream.runtime.threads import Threads
 
 Task = Callable[..., Any]
 WORKER_WAIT_SECONDS = 60
@@ -34,17 +35,11 @@ class LocalExecutor:
                 yield task(self.threads, *call)
             return
         share = Threads(self.threads.count // lanes, threading.Event())
-        gate = threading.Semaphore(lanes)
-
-        def take_a_lane(call: tuple[Any, ...]) -> Any:
-            with gate:
-                share.check()
-                return task(share, *call)
-
+        pool = ThreadPoolExecutor(lanes, thread_name_prefix="pdd_stream-lane")
         running: deque[Any] = deque()
         try:
             for call in calls:
-                running.append(shared_pool().submit(take_a_lane, call))
+                running.append(pool.submit(task, share, *call))
                 # Calls beyond the lanes keep them busy while an earlier, slower one finishes.
                 if len(running) >= 2 * lanes:
                     yield _first_result(running)
@@ -53,13 +48,13 @@ class LocalExecutor:
         finally:
             assert share.stop is not None
             share.stop.set()
-            wait(running)
+            pool.shutdown(cancel_futures=True)
 
 
 class DaskExecutor:
     """Runs tasks on a dask.distributed client whose workers share our file system."""
 
-    def __init__(self, client: Any) -> None:
+    def __init__(self, client: Any, memory: int) -> None:
         distributed = optional_module("distributed", "cluster", "Running on a cluster")
         if not isinstance(client, distributed.Client):
             raise InputError(f"client must be a dask.distributed Client, not {client!r}.")
@@ -67,7 +62,7 @@ class DaskExecutor:
             client.wait_for_workers(1, timeout=WORKER_WAIT_SECONDS)
         except TimeoutError:
             raise InputError("The dask scheduler has no workers; start some first.") from None
-        self.client = client
+        self.client, self.memory = client, memory
 
     def check_visible(self, paths: Iterable[str | Path]) -> None:
         """Refuse paths that some worker cannot see."""
@@ -84,7 +79,9 @@ class DaskExecutor:
         try:
             for call in calls:
                 # Wrapped, so that dask does not search the arguments for tasks of its own.
-                running.append(self.client.submit(_Call(task, call, lanes), pure=False))
+                running.append(
+                    self.client.submit(_Call(task, call, lanes, self.memory), pure=False)
+                )
                 if len(running) >= window:
                     yield _first_result(running)
             while running:
@@ -95,13 +92,14 @@ class DaskExecutor:
 
 
 class _Call:
-    def __init__(self, task: Task, call: tuple[Any, ...], lanes: int) -> None:
-        self.task, self.call, self.lanes = task, call, lanes
+    def __init__(self, task: Task, call: tuple[Any, ...], lanes: int, memory: int) -> None:
+        self.task, self.call, self.lanes, self.memory = task, call, lanes, memory
         self.__name__ = task.__name__
 
     def __call__(self) -> Any:
         # However many threads a worker has, its budget pays for only so many tasks at once.
-        with _worker_gates.setdefault(self.lanes, threading.Semaphore(self.lanes)):
+        gate = _worker_gates.setdefault(self.lanes, threading.Semaphore(self.lanes))
+        with gate, prompt_freeing(self.memory):
             return self.task(Threads(1), *self.call)
 
 

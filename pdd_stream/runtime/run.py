@@ -1,8 +1,10 @@
 """What one call of the library runs with, and what it has cost so far."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any, Self
 
+from pdd_stream.runtime.allocator import prompt_freeing
 from pdd_stream.runtime.budget import parse_memory
 from pdd_stream.runtime.executors import DaskExecutor, Executor, LocalExecutor
 from pdd_stream.runtime.files import PathLike
@@ -26,7 +28,7 @@ class Run:
         self.threads = Threads(threads)
         self.progress = Progress(progress)
         self.local = LocalExecutor(self.threads)
-        self.cluster = None if client is None else DaskExecutor(client)
+        self.cluster = None if client is None else DaskExecutor(client, self.memory)
         self.workdir = Workdir(workdir)
         self.checkpoints = Checkpoints()
         self.bytes_read = self.tasks = self.candidates = self.rounds = 0
@@ -34,10 +36,13 @@ class Run:
         self.guards: list[Callable[[], None]] = []
 
     def __enter__(self) -> Self:
+        self._cleanup = ExitStack()
+        self._cleanup.callback(self.workdir.close)
+        self._cleanup.enter_context(prompt_freeing(self.memory))
         return self
 
     def __exit__(self, *error: object) -> None:
-        self.workdir.close()
+        self._cleanup.close()
 
     @property
     def executor(self) -> Executor:
