@@ -32,17 +32,18 @@ def distance_outliers(
     threads: int | None = None,
     progress: ProgressOption = None,
 ) -> np.ndarray:
-    """Return, ascending, the positions with at least ⌈fraction·n⌉ rows strictly beyond `distance`."""
-    fraction = number_in("fraction", fraction, "(0, 1]")
+    """Return the positions with at least ⌈fraction·n⌉ rows strictly beyond `distance`, ascending.
+
+    n counts the usable rows. A row is at distance 0 from itself, so a fraction of 1 finds nothing.
+    """
+    number_in("fraction", fraction, "(0, 1]")
     distance = number_in("distance", distance, "[0, inf)")
     with Run(memory, threads, progress) as run:
         transform = Transform(metric)
         store = open_store(TrainingRows(settle(as_table(data), run), transform), run)
         if not store.size:
             raise InputError("The data has no usable rows; check the input and its filters.")
-        # The fraction as it was written: 0.07 of 100 rows is 7, though 0.07 * 100 > 7 in floats.
-        far_rows = math.ceil(Fraction(fraction).limit_denominator(10**12) * store.size)
-        radii_of = RadiusFinder(store, store.size - max(far_rows, 1) + 1)
+        radii_of = RadiusFinder(store, store.size - _rows_in(fraction, store.size) + 1)
         outliers, done = [], 0
         with run.progress.phase("finding outliers", store.size) as reach:
             for part in store.parts:
@@ -51,6 +52,12 @@ def distance_outliers(
                 reach(done := done + part.size)
         run.check_inputs()
     return np.sort(np.concatenate(outliers))
+
+
+def _rows_in(fraction: float, rows: int) -> int:
+    """⌈fraction·rows⌉ as it was meant: 0.07 of 100 is 7, though 0.07 * 100 > 7 in floats."""
+    # Through text, so that a float32 is read to its own precision.
+    return max(math.ceil(Fraction(str(fraction)).limit_denominator(10**12) * rows), 1)
 
 
 def _outliers_of(
