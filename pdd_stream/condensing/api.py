@@ -1,21 +1,29 @@
 """`condense`: the user's options in, a model out."""
 
 import warnings
+from dataclasses import replace
 from typing import Any
 
 from pdd_stream import __version__
+from pdd_stream.condensing import holdout
+from pdd_stream.condensing.choosing import default_k, default_theta
 from pdd_stream.condensing.fitting import assemble, choose_prototypes
+from pdd_stream.condensing.preparing import NO_ROWS, Prepared, Request, open_calibration, prepare
 from pdd_stream.condensing.prototypes import Rule, Task
+from pdd_stream.condensing.sizing import DEFAULT_CEILING, cover_within, guess_theta
 from pdd_stream.model import Model
+from pdd_stream.model.calibration import Calibration
+from pdd_stream.model.scoring import calibration_from
 from pdd_stream.runtime.budget import DEFAULT_MEMORY
-from pdd_stream.runtime.errors import DataWarning, InputError, number_in, whole_number
+from pdd_stream.runtime.errors import DataWarning, InputError
 from pdd_stream.runtime.files import PathLike
 from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.runtime.run import Run
 from pdd_stream.search.radii import RadiusFinder
-from pdd_stream.store.rows import TrainingRows, settle
+from pdd_stream.search.sampling import sample_rows
+from pdd_stream.search.scoring import Scorer
+from pdd_stream.store.rows import settle
 from pdd_stream.store.store import open_store
-from pdd_stream.store.transform import Transform
 from pdd_stream.tables import as_table
 
 
@@ -42,31 +50,106 @@ def condense(
     client: Any = None,
     progress: ProgressOption = None,
 ) -> Model:
-    """Condense normal rows into a model."""
+    """Condense normal rows into a few of them, the prototypes, that tell novel rows from normal.
+
+    A row's radius is the distance to its k-th nearest training row, counting itself, and it is an
+    inlier if that is at most theta. The prototypes give every inlier a score of at most theta.
+
+    Unless theta is given, two sets of rows are kept out of training. The first chooses theta. The
+    second sets the threshold, so that new rows like them raise at most `false_alarm_rate` alarms.
+
+    Args:
+        data: A Table, or anything that `open_table` takes. It may be larger than memory.
+        k: The smallest group of rows that counts as normal. The default is a thousandth of the
+            training rows, kept within 4 to 1,000.
+        theta: The largest radius of an inlier, after scaling. If given, it is also the threshold,
+            no row is held out, and the next three options are refused.
+        false_alarm_rate: The share of new normal rows that may be rejected; 0.01 by default.
+        max_prototypes: A hard ceiling on the model's size, 100,000 by default. If given, the
+            model is filled up to it, as far as there are distinct inliers.
+        calibration: "random" holds out single rows, and "blocks" long runs of them, as rows in
+            time order need. "auto" picks one by comparing neighbouring rows. Anything else is
+            opened as separate normal data, on which the threshold is then set.
+        method: "fcpdd" draws candidates at random. "cpdd" tries every row, which is far slower.
+        rho: Cover rows at rho × theta where that can be done. Below 1, more prototypes accept
+            more of the new rows at theta.
+        eta: Below 1, stop early: "cpdd" on covering this share of the inliers, and "fcpdd" when
+            no candidate newly covers more than (1 − eta) × k rows.
+        sample_size: The most candidates in one iteration of "fcpdd".
+        tolerance: The share of the rows that "fcpdd" may leave as rejected inliers, with 99%
+            confidence. 0 decides every row; None stops at the first sample without gain.
+        prune: Drop the prototypes that later ones made redundant.
+        metric: "euclidean", "manhattan", "chebyshev", or "angular" (Euclidean between rows
+            brought to unit length).
+        scale: Bring the columns to one scale by "standard" (mean and standard deviation),
+            "robust" (median and interquartile range) or "minmax". The model stores it.
+        seed: The same rows, options, seed and `memory` always give the same model.
+        memory: The most that the call adds to the process, beside the model, such as "512MB".
+        threads: All available cores by default.
+        workdir: A folder for scratch files and checkpoints. The same call resumes from it.
+        client: A dask.distributed Client whose workers see the input and the workdir.
+        progress: True to report on stderr, or a function that receives each event.
+
+    Returns:
+        A Model. Its `settings` hold the options, and its `stats` what was chosen and its cost.
+
+    Raises:
+        InputError: Bad data or options, or too few rows for the rate: 198 for the default.
+
+    Warns:
+        DataWarning: A column only rises or falls, one column dominates the distance, many rows
+            lie far from all the others, or no row is an inlier.
+    """
     rule = Rule(method, rho, eta, sample_size, tolerance, prune, seed)
-    k = None if k is None else whole_number("k", k)
-    theta = number_in("theta", theta, "[0, inf)")
-    transform = Transform(metric)
+    kind = calibration if isinstance(calibration, str) and calibration in holdout.KINDS else None
+    request = Request(k, theta, false_alarm_rate, max_prototypes, kind or "separate", metric, scale)
     with Run(memory, threads, progress, workdir, client) as run:
         table = settle(as_table(data), run)
+        separate = None if kind else open_calibration(calibration, table, request.rate, run)
         if run.workdir.kept:
-            run.resume(__version__, table.fingerprint(), k, theta, rule, metric, scale)
-        rows = TrainingRows(table, transform)
-        store = open_store(rows, run)
-        if not store.size:
-            raise InputError("The data has no usable rows; check the input and its filters.")
-        k = k or min(max(store.size // 1000, 4), 1000, store.size)
-        if k > store.size:
-            raise InputError(
-                f"k is {k:,} but there are only {store.size:,} training rows; lower k."
-            )
-        task = Task(RadiusFinder(store, k), theta, rule)
-        model = assemble(task, choose_prototypes(task), rows, scale=scale, max_prototypes=None)
+            # Separate rows only set the threshold, of which no checkpoint knows.
+            run.resume(__version__, table.fingerprint(), request, rule)
+        prepared = prepare(table, request, rule.seed, run)
+        model, doubts = _fit(prepared, request, rule, run)
+        found = None
+        if len(model) and separate is not None:
+            limits = (run.memory // 2, run.threads, run.progress)
+            found = calibration_from(model, separate, request.rate, *limits)
+        elif len(model) and request.theta is None:
+            scorer = Scorer(model.transform.apply(model.prototypes), model.radii, model.metric)
+            positions = prepared.held.for_threshold
+            scores = holdout.score_rows(table, positions, model.transform, scorer, run)
+            found = Calibration(scores, request.rate, prepared.kind)
+        run.check_inputs()
+        model = replace(model, calibration=found, stats=model.stats | run.stats())
     if not len(model):
-        warnings.warn(
-            f"No prototype was found with {k:,} rows within theta = {theta:g}, so the model "
-            "rejects everything; raise theta or lower k.",
-            DataWarning,
-            stacklevel=2,
+        doubts.append(
+            f"No prototype was found with {model.k:,} rows within theta = {model.theta:g}, so the "
+            "model rejects everything; raise theta or lower k."
         )
+    for doubt in doubts:
+        warnings.warn(doubt, DataWarning, stacklevel=2)
     return model
+
+
+def _fit(prepared: Prepared, request: Request, rule: Rule, run: Run) -> tuple[Model, list[str]]:
+    """The uncalibrated model, and what the user should be warned of."""
+    rows = prepared.rows
+    store = open_store(rows, run)
+    if not store.size:
+        raise InputError(NO_ROWS)
+    k = request.k or default_k(store.size, request.max_prototypes)
+    if k > store.size:
+        raise InputError(f"k is {k:,} but there are only {store.size:,} training rows; lower k.")
+    radii_of = RadiusFinder(store, k)
+    if request.theta is not None:
+        task = Task(radii_of, request.theta, rule)
+        chosen = choose_prototypes(task)
+    else:
+        theta = default_theta(radii_of, rows, prepared.held.for_theta, request.rate)
+        task, most = Task(radii_of, theta, rule), request.max_prototypes or DEFAULT_CEILING
+        points = sample_rows(store, min(store.plan.sample_rows, most + 500), rule.seed).points
+        guess = guess_theta(task, points, radii_of(points[: min(500, len(points) // 2 + 1)]), most)
+        task, chosen, _ = cover_within(task, most, guess, theta)
+    settings = {"scale": request.scale, "max_prototypes": request.max_prototypes}
+    return assemble(task, chosen, rows, **settings), []

@@ -1,0 +1,110 @@
+"""Finding a theta whose complete cover fits under a ceiling, in few trials.
+
+The size of a cover rises with theta while rows turn into inliers, and then falls as balls grow.
+The search stays on the falling side, by never going below a floor at which most rows are inliers.
+"""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from pdd_stream.condensing.fitting import choose_prototypes
+from pdd_stream.condensing.prototypes import Prototypes, Task, TooManyPrototypes
+from pdd_stream.search.scoring import Scorer
+
+DEFAULT_CEILING = 100_000
+# A cover is aimed at this share of the ceiling, and is good enough from that share up.
+AIM, ENOUGH = 0.7, 0.4
+# Pruning seldom halves a cover, so one this far above the ceiling is given up.
+BEFORE_PRUNING = 1.8
+# Once a cover fits, the search ends after this many trials.
+MOST_TRIALS = 4
+
+
+class Trial(NamedTuple):
+    theta: float
+    size: float  # an estimate, if it was given up
+
+
+class Guess(NamedTuple):
+    """Around `theta`, the size is thought to fall as theta to the power `-steepness`."""
+
+    theta: float
+    steepness: float
+
+
+def guess_theta(task: Task, points: np.ndarray, radii: np.ndarray, most: int) -> Guess:
+    """Judge by how well random rows would serve as prototypes. `radii` are of the first points."""
+    store = task.store
+    probes, others = np.split(points, [len(radii)])
+    others = others if len(others) else probes[:1]
+
+    def theta_for(size: int) -> float:
+        scorer = Scorer(others[:size], np.zeros(size), store.metric)
+        scores = scorer.least(probes, store.run.threads)[0] + radii
+        return float(np.quantile(scores, 0.98) or scores.max())
+
+    size = min(max(most, 8), len(others))
+    tight, loose = theta_for(size), theta_for(max(size // 8, 1))
+    steepness = math.log(8) / math.log(loose / tight) if loose > tight > 0 else 4
+    steepness = min(max(steepness, 1), 16)
+    return Guess(tight * (size / most) ** (1 / steepness), steepness)
+
+
+def cover_within(
+    task: Task, most: int, guess: Guess, first: float
+) -> tuple[Task, Prototypes, list[Trial]]:
+    """A cover of at most `most` prototypes, at `task.theta` or as little above it as is found."""
+    floor, trials, best = task.theta, [], None
+    ceiling = BEFORE_PRUNING * most + 8 if task.rule.prune else most
+    theta = max(first, floor)
+    while True:
+        attempt = replace(task, theta=theta, ceiling=ceiling)
+        chosen, size = _try(attempt)
+        trials.append(Trial(theta, size))
+        if size <= most:
+            assert chosen is not None
+            best = attempt, chosen
+        del chosen
+        if best and (
+            best[0].theta == floor or len(best[1]) >= ENOUGH * most or len(trials) >= MOST_TRIALS
+        ):
+            return *best, trials
+        theta = max(_next_theta(trials, most, guess), floor)
+        task.store.run.progress.say(
+            f"Theta = {trials[-1].theta:.6g} takes about {size:,.0f} prototypes, with room for "
+            f"{most:,}; trying {theta:.6g}."
+        )
+
+
+def _try(task: Task) -> tuple[Prototypes | None, float]:
+    checkpoints, name = task.store.run.checkpoints, task.name("given-up")
+    if saved := checkpoints.load(name):
+        return None, float(saved["size"])
+    try:
+        chosen = choose_prototypes(task)
+    except TooManyPrototypes as error:
+        checkpoints.save(name, {"size": np.array(error.expected)})
+        return None, float(error.expected)
+    return chosen, len(chosen)
+
+
+def _next_theta(trials: list[Trial], most: int, guess: Guess) -> float:
+    """Follow a power law through the trials nearest to the aim."""
+    aim = max(AIM * most, 1)
+    over = max((trial for trial in trials if trial.size > most), default=None)
+    under = min((trial for trial in trials if trial.size <= most), default=None)
+    if over and under and over.theta > 0:
+        share = math.log(over.size / aim) / math.log(over.size / max(under.size, 0.5))
+        return over.theta * (under.theta / over.theta) ** min(max(share, 0.15), 0.85)
+    last, steepness = under or trials[-1], guess.steepness
+    if last.theta == 0:
+        return guess.theta or math.ulp(0.0) ** 0.5
+    if len(trials) > 1 and not (over and under) and min(trials[-2]) > 0 and last.size > 0:
+        before = trials[-2]
+        seen = math.log(before.size / last.size) / math.log(last.theta / before.theta)
+        steepness = min(max(seen, steepness / 2 ** (len(trials) - 1)), 2 * steepness)
+    step = math.log(max(last.size, 0.5) / aim) / steepness
+    return last.theta * math.exp(min(max(step, -5), 5))
