@@ -168,6 +168,8 @@ class ChunkedArray(RowArray):
     # The rows of one chunk, and the bytes that the library holds while decoding one.
     chunk_rows = 1
     overhead = 0
+    # How many times over a band is held while it is made.
+    band_copies = 1
 
     def open(self) -> AbstractContextManager[Reader]:
         raise NotImplementedError
@@ -177,7 +179,7 @@ class ChunkedArray(RowArray):
         chunk_bytes = math.prod(chunks) * self.dtype.itemsize
         self.chunk_rows = max(1, min(chunks[0], self.shape[0]))
         self.overhead = int(copies * chunk_bytes)
-        self.least_memory = self.overhead + max(chunk_bytes, self.row_bytes)
+        self.least_memory = self.overhead + self.band_copies * max(chunk_bytes, self.row_bytes)
 
     def band_end(self, start: int, room: int) -> int:
         """Return where the band from `start` ends, if `room` rows fit in memory."""
@@ -187,7 +189,7 @@ class ChunkedArray(RowArray):
 
     @contextmanager
     def reader(self, memory: int) -> Iterator[Reader]:
-        room = max(1, (memory - self.overhead) // self.row_bytes)
+        room = max(1, (memory - self.overhead) // (self.band_copies * self.row_bytes))
         band: Any = None
         low = high = 0
 

@@ -68,12 +68,14 @@ class Columns:
             return picks, []
         dropped.update(used)
         rest = [pick for pick in self.numbered if pick not in dropped]
-        others = [pick for pick in rest if not pick[0].numeric]
+        others = [pick for pick in rest if pick[0].label or not pick[0].numeric]
         for field, _ in others:
             if field.doubt:
                 raise InputError(field.doubt)
-        note = f"Columns that are not numeric were left out: {listing(map(self.name, others))}."
-        return [pick for pick in rest if pick[0].numeric], [note] if others else []
+        names = listing(map(self.name, others))
+        note = f"Columns that are not numeric features were left out: {names}."
+        picks = [pick for pick in rest if pick[0].numeric and not pick[0].label]
+        return picks, [note] if others else []
 
     def name(self, pick: Pick) -> str:
         field, at = pick

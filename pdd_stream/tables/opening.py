@@ -10,7 +10,7 @@ import numpy as np
 
 from pdd_stream.runtime.errors import DataWarning, InputError, MissingFileError
 from pdd_stream.tables.files import open_file
-from pdd_stream.tables.objects import open_object
+from pdd_stream.tables.objects import is_a, open_object
 from pdd_stream.tables.options import DEFAULTS, Options, parse_options
 from pdd_stream.tables.parts import Part, StreamPart
 from pdd_stream.tables.table import Table
@@ -78,6 +78,8 @@ def _parts(source: Any, options: Options) -> list[Part]:
             if any(part.one_shot for part in parts):
                 raise InputError("A list cannot hold an iterator; chain them into one iterator.")
             return parts
+    elif is_a(source, "dask.dataframe", "DataFrame"):
+        return _stream((part.compute() for part in source.partitions), options)
     elif isinstance(source, Iterator) or _only_iterable(source):
         return _stream(iter(source), options)
     return [Part(open_object(source, options), options)]

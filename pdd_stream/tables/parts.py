@@ -33,7 +33,8 @@ class Part:
         self.notes = list(source.notes)
         main = [field for field in source.fields if not field.side]
         chosen = options.columns is not None or options.exclude or options.where
-        if len(main) == 1 and main[0].numeric and not chosen and options.index is None:
+        plain = len(main) == 1 and main[0].numeric and not main[0].label
+        if plain and not chosen and options.index is None:
             check_width(source.label, main[0].width)
             self._set_runs([(main[0], slice(0, main[0].width))])
         else:
@@ -61,8 +62,8 @@ class Part:
             pick = columns.find(column)
             if pick[0].dtype == OTHER:
                 raise InputError(
-                    f"Column {column!r} of {self.source.label} holds neither numbers, dates nor "
-                    "plain text; choose another."
+                    f"Column {column!r} of {self.source.label} holds objects that are never "
+                    "loaded; choose another, or save it as plain text, numbers or dates."
                 )
             return pick
 
@@ -215,6 +216,9 @@ def _side_by_side(pieces: list[np.ndarray], width: int, dtype: np.dtype) -> np.n
 
 
 def _labels(column: np.ndarray) -> np.ndarray:
+    if np.ma.is_masked(column) and column.dtype.kind in "UMm":
+        blank = "" if column.dtype.kind == "U" else "NaT"
+        return np.ma.filled(column, np.array(blank, column.dtype))
     if np.ma.is_masked(column):
         return np.ma.filled(column.astype(np.float64), np.nan)
     return np.array(column, column.dtype.newbyteorder("="))

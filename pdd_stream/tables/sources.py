@@ -29,6 +29,10 @@ class Field:
     nullable: bool = False
     # A side field (labels beside a matrix, a frame's index) is read only when asked for by name.
     side: bool = False
+    # Flags stored apart, true where a value is missing.
+    mask: RowArray | None = None
+    # Numbers that only name things (categories, row numbers) are no feature unless asked for.
+    label: bool = False
     # Why the field, though not numeric, may not be left out without the user's word.
     doubt: str | None = None
 
@@ -67,7 +71,7 @@ class Source:
         assert self.rows is not None
         arrays = arrays_of(fields)
         spare = memory - self.least_memory(fields)
-        row_bytes = sum(array.row_bytes for array in arrays)
+        row_bytes = sum(array.row_bytes for array in arrays) or 1
         with ExitStack() as stack:
             readers = {
                 array: stack.enter_context(
@@ -82,7 +86,7 @@ class Source:
 
 def arrays_of(fields: Sequence[Field]) -> list[RowArray]:
     """Return the arrays behind `fields`, each once: the fields of a record share theirs."""
-    return list({field.array: None for field in fields if field.array is not None})
+    return list({one: None for field in fields for one in (field.array, field.mask) if one})
 
 
 def decoded(fields: Sequence[Field], stored: dict[Any, np.ndarray]) -> Batch:
@@ -92,6 +96,8 @@ def decoded(fields: Sequence[Field], stored: dict[Any, np.ndarray]) -> Batch:
         values = stored[field.array]
         if field.decode is not None:
             values = field.decode(values)
+        if field.mask is not None:
+            values = np.ma.MaskedArray(values, stored[field.mask])
         batch[field] = values if values.ndim == 2 else values.reshape(len(values), field.width)
     return batch
 
@@ -110,6 +116,11 @@ def spread(name: str, shape: tuple[int, ...]) -> list[str]:
     """Name the columns of a member that holds an array of this shape in each row."""
     width = math.prod(shape)
     return [name] if width == 1 else [f"{name}[{number}]" for number in range(width)]
+
+
+def column_name(label: Any) -> str:
+    """Write a frame's column label as text, joining the levels of a nested one with dots."""
+    return ".".join(map(str, label)) if isinstance(label, tuple) else str(label)
 
 
 def as_text(values: Any) -> np.ndarray:
@@ -150,5 +161,7 @@ def _field(
     if dtype.kind in "biufMm":
         native = dtype if dtype.isnative else dtype.newbyteorder("=")
         return Field(names, width, native, array, (path and _Member(path, False)) or None)
-    text = dtype.kind in "SUOT"
+    # h5py marks references and ragged arrays, which are objects too, in the metadata.
+    plain = not dtype.metadata or dtype.metadata.get("vlen") in (str, bytes)
+    text = dtype.kind in "SUT" or (dtype.kind == "O" and plain)
     return Field(names, width, TEXT if text else OTHER, array, _Member(path or (), text))

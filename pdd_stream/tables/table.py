@@ -152,11 +152,16 @@ class Table:
             for block in self.blocks(self.block_rows(), max(self.least_memory, 4 * WINDOW)):
                 content.add(block)
             return content.tokens()
-        sources = [(part.stamps[0].path, part.source.dataset) for part in self.parts]
-        reading = hashlib.sha256(repr((self.options, self.feature_names, sources)).encode())
-        if self._mask is not None:
-            reading.update(np.packbits(self._mask).data)
-        return [f"{path}:{state}:{reading.hexdigest()[:16]}" for path, state in self.stamps]
+        # One token for each file, independent of the others, so that a store can grow by files.
+        tokens, masked = [], self._mask is not None and self.shape[0]
+        for number, part in enumerate(self.parts):
+            how = (self.options, self.feature_names, part.source.dataset, list(part.stamps))
+            reading = hashlib.sha256(repr(how).encode())
+            if masked and self._mask is not None:
+                own = self._mask[self.layout.starts[number] : self.layout.starts[number + 1]]
+                reading.update(b"" if own.all() else np.packbits(own).data)
+            tokens.append(f"{part.stamps[0].path}:{reading.hexdigest()[:32]}")
+        return tokens
 
     @property
     def on_disk(self) -> bool:

@@ -1,0 +1,72 @@
+"""Arrays that give up their rows when sliced: Zarr, dask, SciPy's sparse matrices and the like."""
+
+import math
+from bisect import bisect_right
+from contextlib import AbstractContextManager, nullcontext
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from pdd_stream.runtime.errors import InputError
+from pdd_stream.tables.arrays import WINDOW, ChunkedArray, Reader
+
+
+class SlicedArray(ChunkedArray):
+    access = "read in slices"
+
+    def __init__(self, array: Any) -> None:
+        self.array, self.shape = array, tuple(array.shape)
+        self.dtype = self._dtype()
+
+    def _dtype(self) -> np.dtype:
+        # A wrapper may unpack its values, so its own dtype need not be that of its slices.
+        return self.fetch(0, min(1, self.shape[0])).dtype
+
+    def open(self) -> AbstractContextManager[Reader]:
+        return nullcontext(self.fetch)
+
+    def fetch(self, start: int, stop: int) -> np.ndarray:
+        rows = self.array[start:stop]
+        if isinstance(rows, np.ma.MaskedArray):
+            return rows.astype(np.promote_types(rows.dtype, np.float32)).filled(np.nan)
+        return rows.toarray() if hasattr(rows, "toarray") else np.asarray(rows)
+
+
+class DaskArray(SlicedArray):
+    access = "computed chunk by chunk"
+
+    def __init__(self, array: Any) -> None:
+        if any(math.isnan(size) for size in array.shape):
+            raise InputError(
+                "The dask array has chunks of unknown size; call its compute_chunk_sizes() first."
+            )
+        super().__init__(array)
+        self.ends = list(accumulate(array.chunks[0]))
+        # The chunks of a band are all held while they are joined.
+        self.band_copies = 2 if math.prod(array.numblocks[1:]) > 1 else 1
+        self.set_chunks(array.chunksize, 2)
+
+    def _dtype(self) -> np.dtype:
+        masked = isinstance(self.array._meta, np.ma.MaskedArray)
+        return np.promote_types(self.array.dtype, np.float32) if masked else self.array.dtype
+
+    def band_end(self, start: int, room: int) -> int:
+        """End at a chunk's end, though chunks may differ in length."""
+        reach = start + min(room, 2 * WINDOW // self.row_bytes)
+        last = max(bisect_right(self.ends, start), bisect_right(self.ends, reach) - 1)
+        return min(self.ends[last], start + room)
+
+    def fetch(self, start: int, stop: int) -> np.ndarray:
+        from dask.base import get_scheduler
+
+        # One chunk at a time, for the budget's sake, unless the user has chosen a scheduler.
+        rows = self.array[start:stop].compute(scheduler=get_scheduler() or "synchronous")
+        if rows.dtype != self.array.dtype and not np.can_cast(rows.dtype, self.dtype):
+            raise InputError(
+                f"The dask array claims to be {self.array.dtype} but computes {rows.dtype}; "
+                "give it the right dtype."
+            )
+        if isinstance(rows, np.ma.MaskedArray):
+            return rows.astype(self.dtype).filled(np.nan)
+        return rows.toarray() if hasattr(rows, "toarray") else np.asarray(rows)

@@ -1,0 +1,74 @@
+"""Compressed sparse matrices on disk, read as dense bands of rows."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
+
+from pdd_stream.runtime.errors import InputError
+from pdd_stream.tables.arrays import WINDOW, ChunkedArray, Reader, RowArray
+
+# Stored entries handled at a time; each takes about 50 bytes of temporaries.
+ENTRIES = 1 << 15
+
+
+class SparseArray(ChunkedArray):
+    """CSR or CSC. Every band of a CSC matrix takes a pass over all its entries."""
+
+    def __init__(
+        self,
+        data: RowArray,
+        indices: RowArray,
+        starts: RowArray,
+        shape: tuple[int, int],
+        by_column: bool,
+    ) -> None:
+        self.members, self.by_column = (data, indices, starts), by_column
+        self.shape, self.dtype = shape, data.dtype.newbyteorder("=")
+        self.access = f"expanded from sparse {'columns' if by_column else 'rows'}"
+        self.stamps = [stamp for member in self.members for stamp in member.stamps]
+        self.notes = [note for member in self.members for note in member.notes]
+        self.problem = next((one.problem for one in self.members if one.problem), None)
+        self.overhead = 2 * WINDOW + sum(map(_share, self.members)) + 16 * shape[1] * by_column
+        self.least_memory = self.overhead + max(WINDOW, self.row_bytes)
+
+    def band_end(self, start: int, room: int) -> int:
+        return min(start + room, self.shape[0]) if self.by_column else super().band_end(start, room)
+
+    @contextmanager
+    def open(self) -> Iterator[Reader]:
+        with ExitStack() as stack:
+            readers = [stack.enter_context(one.reader(_share(one))) for one in self.members]
+            yield lambda start, stop: self._dense(start, stop, *readers)
+
+    def _dense(
+        self, start: int, stop: int, data: Reader, indices: Reader, pointers: Reader
+    ) -> np.ndarray:
+        band = np.zeros((stop - start, self.shape[1]), self.dtype)
+        lines = (0, self.shape[1]) if self.by_column else (start, stop)
+        if lines[1] >= self.members[2].shape[0]:
+            raise _damaged()
+        starts = pointers(lines[0], lines[1] + 1).astype(np.int64)
+        entries = min(member.shape[0] for member in self.members[:2])
+        if starts[0] < 0 or starts[-1] > entries or (np.diff(starts) < 0).any():
+            raise _damaged()
+        for low in range(int(starts[0]), int(starts[-1]), ENTRIES):
+            high = min(low + ENTRIES, int(starts[-1]))
+            line = np.searchsorted(starts, np.arange(low, high), side="right") - 1
+            within, values = indices(low, high).astype(np.int64), data(low, high)
+            if within.min() < 0 or within.max() >= self.shape[0 if self.by_column else 1]:
+                raise _damaged()
+            if self.by_column:
+                inside = (start <= within) & (within < stop)
+                line, within, values = within[inside] - start, line[inside], values[inside]
+            # Repeated entries add up, as they do in SciPy.
+            np.add.at(band.reshape(-1), line * self.shape[1] + within, values)
+        return band
+
+
+def _share(member: RowArray) -> int:
+    return member.least_memory + WINDOW // 2
+
+
+def _damaged() -> InputError:
+    return InputError("The sparse matrix has indices that do not fit its shape; use a good copy.")
