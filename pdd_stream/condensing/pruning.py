@@ -18,9 +18,11 @@ from pdd_stream.search.sweep import Visit, ball_reach, reaching, sweep
 from pdd_stream.store.store import Store
 
 
-def prune(store: Store, chosen: Prototypes, limits: list[float]) -> Prototypes:
-    """Keep a subset that covers the same rows at each of `limits`."""
-    kept = np.zeros(len(chosen), bool)
+def prune(
+    store: Store, chosen: Prototypes, limits: list[float], kept: np.ndarray | None = None
+) -> Prototypes:
+    """Keep a subset that covers the same rows at each of `limits`, with all flagged as `kept`."""
+    kept = np.zeros(len(chosen), bool) if kept is None else kept.copy()
 
     def visits(limit: float, flags: np.ndarray) -> Iterator[Visit]:
         reach = ball_reach(chosen.radii, limit)

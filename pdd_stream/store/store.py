@@ -99,11 +99,12 @@ def open_store(rows: TrainingRows, run: Run) -> Store:
     return Store(list(segment.parts), metric, plan, run)
 
 
-def survey_rows(rows: TrainingRows, run: Run) -> Survey:
+def survey_rows(rows: TrainingRows, run: Run, alone: bool = True) -> Survey:
+    """Rows that are `alone` in the store and surely fit in memory need no sample."""
     plan, extent = Plan(run.memory, rows.table.width), len(rows.span)
     if extent == 0:
         return Survey(np.zeros(0, np.int64), 4, np.empty((0, plan.width)), np.empty(0, np.int64))
-    if extent <= plan.resident_rows and not run.workdir.kept:
+    if alone and extent <= plan.resident_rows:
         return survey(rows, plan.block_rows, 0.0, run, run.local)
     return survey(rows, plan.block_rows, sample_rate(extent, plan), run, run.executor)
 

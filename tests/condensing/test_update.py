@@ -1,0 +1,86 @@
+"""Updates keep promise 1 always, and promise 2 with the previous data."""
+
+import h5py
+import numpy as np
+import oracle
+import pytest
+from numpy.testing import assert_array_equal
+
+import pdd_stream as ps
+from pdd_stream.condensing import updating
+
+
+@pytest.fixture
+def days(tmp_path, rng):
+    """Four files whose rows drift, and those rows."""
+    tables = [rng.standard_normal((n, 2)) + day / 2 for day, n in enumerate([900, 40, 500, 30])]
+    for day, rows in enumerate(tables):
+        with h5py.File(tmp_path / f"{day}.h5", "w") as file:
+            file["X"] = rows
+    return sorted(tmp_path.glob("*.h5")), tables
+
+
+@pytest.mark.parametrize("kept", [False, True], ids=["no workdir", "workdir"])
+@pytest.mark.parametrize("options", [{"k": 5, "rho": 0.8}, {"k": 60, "method": "cpdd"}])
+def test_promises_hold_on_all_rows(days, tmp_path, kept, options, route, anywhere, monkeypatch):
+    monkeypatch.setattr(updating, "CHEAP_REMEASURING", 0)
+    (paths, tables), workdir = days, tmp_path if kept else None
+    model = ps.condense(paths[0], theta=0.6, tolerance=0, workdir=workdir, **options)
+    for day in range(1, len(paths)):
+        model = ps.update(model, paths[day], previous=paths[:day], workdir=workdir)
+        rows = np.vstack(tables[: day + 1])
+        radii = oracle.kth_distances(rows, rows, model.k)
+        assert_array_equal(model.prototypes, rows[model.rows])
+        assert (model.radii >= radii[model.rows]).all()
+        assert not model.exact_radii or (model.radii == radii[model.rows]).all()
+        assert (oracle.scores(rows[radii <= 0.6], model.prototypes, model.radii) <= 0.6).all()
+    assert ps.verify(model, paths).ok
+
+
+def test_new_files_join_a_kept_store(days, tmp_path, tiny_partitions):
+    paths, _ = days
+    model = ps.condense(paths[0], k=5, theta=0.6, workdir=tmp_path)
+    for day in range(1, len(paths)):
+        before = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.part")}
+        model = ps.update(model, paths[day], previous=paths[:day], workdir=tmp_path)
+        after = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.part")}
+        assert before.items() < after.items()
+
+
+def test_an_old_outlier_becomes_an_inlier_only_with_history():
+    old, new = np.array([[0.0], [10.0]]), np.array([[1.0]])
+    with pytest.warns(ps.DataWarning):
+        model = ps.condense(old, k=2, theta=1)
+    with_history = ps.update(model, new, previous=old)
+    assert_array_equal(with_history.predict(np.array([[0.0], [1.0], [10.0]])), [1, 1, -1])
+    assert with_history.complete
+    assert not ps.update(model, new).complete
+
+
+def test_without_history_nothing_is_forgotten_and_radii_stay_sound(days, anywhere):
+    _, tables = days
+    model = ps.condense(tables[0], k=5, theta=0.6)
+    updated, rows = ps.update(model, iter([tables[2]])), np.vstack([tables[0], tables[2]])
+    assert set(updated.rows) > set(model.rows)
+    assert_array_equal(updated.prototypes, rows[updated.rows])
+    assert (updated.radii >= oracle.kth_distances(updated.prototypes, rows, 5)).all()
+
+
+def test_scaling_and_ids_carry_over(rng):
+    old, new = (
+        np.column_stack([np.arange(n, n + 400), rng.random((400, 2)) + n / 800]) for n in (0, 400)
+    )
+    model = ps.condense(ps.open_table(old, index=0), k=4, theta=0.4, scale="standard")
+    updated = ps.update(model, ps.open_table(new, index=0), ps.open_table(old, index=0))
+    assert_array_equal(updated.ids, updated.rows)
+    assert_array_equal(updated.prototypes, np.vstack([old, new])[updated.rows, 1:])
+    assert_array_equal(updated.transform.divisor, model.transform.divisor)
+    assert updated.rows.max() >= 400
+
+
+def test_other_data_is_refused_as_previous(days):
+    _, tables = days
+    model = ps.condense(tables[0], k=5, theta=0.6)
+    for wrong in (tables[2], tables[0][::-1]):
+        with pytest.raises(ps.InputError, match="previous is not the data"):
+            ps.update(model, tables[1], previous=wrong)
