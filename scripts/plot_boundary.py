@@ -32,8 +32,9 @@ def main():
     output = parser.parse_args().output
 
     rng = np.random.default_rng(0)
-    model = ps.condense(normal_rows(rng, 100_000))
-    new_rows = np.vstack([normal_rows(rng, 3000), rng.uniform(LOW, HIGH, (60, 2))])
+    model = ps.condense(normal_rows(rng, 100_000), k=20, theta=0.3)
+    model = model.calibrate(normal_rows(rng, 5000), false_alarm_rate=0.01)
+    new_rows = np.vstack([normal_rows(rng, 3000), rng.uniform(LOW + 0.1, HIGH - 0.1, (60, 2))])
 
     def draw(axes):
         draw_boundary(axes, model, LOW, HIGH)

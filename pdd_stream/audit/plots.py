@@ -66,16 +66,15 @@ def draw_histogram(axes: Axes, model: Model, histogram: Histogram) -> None:
     _legend(axes)
 
 
-def draw_coverage(axes: Axes, covered: np.ndarray) -> None:
-    """Draw the share of training rows that the first 1, 2, ... prototypes cover."""
-    counts = np.unique(np.geomspace(1, len(covered), 400).round().astype(int))
-    axes.plot(counts, covered[counts - 1], color=ACCEPTED, marker="o", markevery=[-1])
-    axes.set(xlabel="prototypes, in the order chosen", ylabel="training rows covered")
+def draw_coverage(axes: Axes, counts: np.ndarray, shares: np.ndarray, label: str) -> None:
+    """Draw the share of rows that the first so many prototypes account for."""
+    axes.plot(counts, shares, color=ACCEPTED, marker="o", markevery=[-1])
+    axes.set(xlabel="prototypes, in the order chosen", ylabel=label)
     axes.set_ylim(0, 1.03)
-    if len(covered) > 30:
+    if counts[-1] > 30:
         axes.set_xscale("log")
     else:
-        axes.set_xlim(0, len(covered) + 1)
+        axes.set_xlim(0, counts[-1] + 1)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
     axes.xaxis.set_minor_formatter(NullFormatter())

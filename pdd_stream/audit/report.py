@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from pdd_stream import __version__
-from pdd_stream.audit.survey import Histogram, Survey, View, survey
+from pdd_stream.audit.survey import Histogram, Survey, View, accepted_by_first, curve_steps, survey
 from pdd_stream.model import Model
 from pdd_stream.model.reading import table_for
 from pdd_stream.runtime.budget import DEFAULT_MEMORY, parse_memory
@@ -63,17 +63,31 @@ def _figures(model: Model, view: View, seen: Survey | None, threads: Threads) ->
         found["histogram"] = plots.inline_image(
             lambda axes: plots.draw_histogram(axes, model, histogram), (9, 3.2)
         )
-    if model.gains is not None and len(model.gains):
-        covered = np.minimum(np.cumsum(model.gains) / model.n_training, 1)
-        found["covered"] = covered[-1]
+    if curve := _coverage_curve(model, seen, threads):
+        found["covered"] = curve[1][-1]
         found["coverage"] = plots.inline_image(
-            lambda axes: plots.draw_coverage(axes, covered), (9, 3)
+            lambda axes: plots.draw_coverage(axes, *curve), (9, 3)
         )
     found["view"] = plots.inline_image(
         lambda axes: found.update(off_plot=plots.draw_view(axes, model, view, seen, threads)),
         (9, 5.5),
     )
     return found
+
+
+def _coverage_curve(
+    model: Model, seen: Survey | None, threads: Threads
+) -> tuple[np.ndarray, np.ndarray, str] | None:
+    """Measure the curve on the data if there is any, else take the one that the fit recorded."""
+    if not len(model):
+        return None
+    steps = curve_steps(len(model))
+    if seen and len(seen.sample):
+        return steps, accepted_by_first(model, seen.sample, threads), "rows accepted"
+    if model.gains is None or len(model.gains) != len(model):
+        return None
+    covered = np.cumsum(model.gains)[steps - 1] / model.n_training
+    return steps, np.minimum(covered, 1), "training rows covered"
 
 
 def _worst_rows(model: Model, table: Table, seen: Survey) -> list[dict[str, Any]]:

@@ -1,6 +1,6 @@
 """One bounded pass over data that gathers everything the report shows about it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -16,6 +16,8 @@ from pdd_stream.tables import Table
 
 WORST_ROWS = 20
 ROWS_DRAWN = 4000
+# The coverage curve is measured on whole rows, so wide ones make for a smaller sample.
+CURVE_VALUES = 400_000
 DRAWING_BYTES = 24 * MEGABYTE
 
 
@@ -86,6 +88,7 @@ class Survey:
     worst_positions: np.ndarray
     worst_ids: np.ndarray | None
     worst_places: np.ndarray
+    sample: np.ndarray
 
 
 def survey(
@@ -96,6 +99,7 @@ def survey(
     reading = Reading.within(table, memory, "the report", reserved)
     histogram, tally = Histogram(model), np.zeros(3, np.int64)
     drawn, highest = LowestKeys(ROWS_DRAWN), LowestKeys(WORST_ROWS)
+    kept = LowestKeys(min(ROWS_DRAWN, CURVE_VALUES // model.width + 1))
     for chunk in score_chunks(model, reading, threads, progress):
         usable = chunk.label != 0
         tally += np.bincount(chunk.label + 1, minlength=3)
@@ -104,6 +108,7 @@ def survey(
         chosen = usable & (keys < drawn.cutoff)
         places = view.place(chunk.values[chosen], chunk.score[chosen])
         drawn.offer(keys[chosen], places, chunk.label[chosen])
+        kept.offer(np.where(usable, keys, np.inf), chunk.values)
         positions = np.arange(chunk.start, chunk.start + len(chunk))
         ids = positions if chunk.index is None else chunk.index
         highest.offer(-chunk.score, positions, ids, chunk.values, chunk.prototype)
@@ -112,6 +117,7 @@ def survey(
     _, places, labels = drawn.result() or (nothing, np.empty((0, 2)), nothing)
     found = highest.result() or (np.empty(0), nothing, nothing, model.prototypes[:0], nothing)
     keys, positions, ids, values, prototype = found
+    _, sample = kept.result() or (nothing, model.prototypes[:0])
     rejected, skipped, accepted = tally.tolist()
     return Survey(
         accepted=accepted,
@@ -124,4 +130,24 @@ def survey(
         worst_positions=positions,
         worst_ids=None if table.index_name is None else ids,
         worst_places=view.place(values, -keys),
+        sample=sample,
     )
+
+
+def curve_steps(prototypes: int) -> np.ndarray:
+    """Return the numbers of prototypes at which the coverage curve has a point."""
+    return np.unique(np.geomspace(1, prototypes, 60).round().astype(int))
+
+
+def accepted_by_first(model: Model, rows: np.ndarray, threads: Threads) -> np.ndarray:
+    """Return the share of `rows` that the first prototypes accept, for each of `curve_steps`."""
+    accepted, shares, start = np.zeros(len(rows), bool), [], 0
+    for stop in curve_steps(len(model)):
+        arrays = {
+            name: getattr(model, name)[start:stop] for name in ("prototypes", "radii", "rows")
+        }
+        part = replace(model, ids=None, **arrays)
+        accepted[~accepted] = part.predict(rows[~accepted], threads=threads.count) > 0
+        shares.append(accepted.mean())
+        start = stop
+    return np.array(shares)

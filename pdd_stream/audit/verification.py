@@ -9,10 +9,8 @@ few enough to count, so the rows checked are always a uniform sample of the trai
 """
 
 import math
-import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack
-from pathlib import Path
+from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -26,6 +24,7 @@ from pdd_stream.runtime.budget import DEFAULT_MEMORY, parse_memory, require_memo
 from pdd_stream.runtime.errors import InputError, number_in, whole_number
 from pdd_stream.runtime.progress import Progress, ProgressOption
 from pdd_stream.runtime.threads import Threads
+from pdd_stream.runtime.workdir import Workdir
 from pdd_stream.tables import Block, Table
 
 # The default work limit, counted in column differences with two more for each distance. On huge
@@ -59,15 +58,11 @@ def verify(
         max_distances = number_in("max_distances", max_distances, "[1, inf]")
     seed, budget, pool = whole_number("seed", seed, 0), parse_memory(memory), Threads(threads)
     table = table_for(model, data)
-    with ExitStack() as cleanup:
+    with closing(Workdir(None)) as scratch:
         if table.one_shot:
-
-            def folder() -> Path:
-                return Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="pdd_stream")))
-
             # Half may hold the rows. Refuse a small budget before using up the iterator.
             require_memory(budget, 2 * _least_memory(table), "verifying an iterator")
-            table = table.spool(folder, budget // 2)
+            table = table.spool(lambda: scratch.folder("spool"), budget // 2)
         return _Audit(model, table, seed, budget, pool, Progress(progress)).run(max_distances)
 
 
@@ -95,7 +90,6 @@ class _Audit:
     ) -> None:
         self.model, self.seed, self.threads, self.progress = model, seed, threads, shown
         self.reading, self.most_held = _plan(table, memory)
-        self.centres = model.transform.apply(model.prototypes)
         self.genuine = np.zeros(len(model), bool)
         self.n_rows = self.n_training = self.rows_checked = 0
 
@@ -147,7 +141,7 @@ class _Audit:
     ) -> tuple[np.ndarray, float]:
         """Return the `size` rejected rows with the lowest keys in a range, and where they end."""
         model = self.model
-        prototypes = Points(self.centres, model.metric)
+        prototypes = Points(model.transform.apply(model.prototypes), model.metric)
         sample = LowestKeys(size, last_key)
         self.n_rows = self.n_training = 0
         for block, training, keys in self._training_blocks("finding rejected rows"):
@@ -166,7 +160,7 @@ class _Audit:
     ) -> tuple[np.ndarray, np.ndarray]:
         """Count rows within theta of each suspect, and at d < r and d <= r of chosen prototypes."""
         model = self.model
-        centres, radii = self.centres[chosen], model.radii[chosen]
+        centres, radii = model.transform.apply(model.prototypes[chosen]), model.radii[chosen]
         radius_reach = np.column_stack([np.nextafter(radii, -np.inf), radii])
         theta_reach = np.full((len(suspects), 1), model.theta)
         near, around = np.zeros((len(suspects), 1), np.int64), np.zeros((len(chosen), 2), np.int64)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -115,7 +116,7 @@ def score_whole(
             if points is not None:
                 pool = _ONE_THREAD if threads is None and len(points) == 1 else Threads(threads)
                 return finish(model._scorer.least(points, pool)[0])
-    elif hasattr(data, "__dask_graph__") and hasattr(data, "map_blocks"):
+    elif isinstance(data, getattr(sys.modules.get("dask.array"), "Array", ())):
         from pdd_stream.model.lazy import score_lazily
 
         return score_lazily(model, data, finish, memory, threads)

@@ -18,7 +18,7 @@ from numpy.testing import assert_array_equal
 
 import pdd_stream as ps
 from pdd_stream.audit.report import write_report
-from pdd_stream.audit.survey import View, survey
+from pdd_stream.audit.survey import View, accepted_by_first, curve_steps, survey
 from pdd_stream.runtime.progress import Progress
 from pdd_stream.runtime.threads import Threads
 
@@ -92,6 +92,7 @@ def test_the_survey_is_exact_and_the_same_under_any_budget(rng):
     assert small.histogram.counts[-1] == sum(scores > 12) > 0
     assert_array_equal(small.worst_positions, np.argsort(-scores, kind="stable")[:20])
     assert_array_equal(small.labels, large.labels)
+    assert np.isfinite(small.sample).all() and small.sample.shape == (4000, 3)
 
 
 @pytest.mark.parametrize(("width", "metric"), [*zip((1, 5, 300, 2), METRICS, strict=True)])
@@ -101,7 +102,7 @@ def test_any_width_with_and_without_data(rng, tmp_path, width, metric):
     write_report(model, path)
     assert list(figures(path.read_text("utf-8"))) == ["coverage", "view"]
     write_report(replace(model, gains=None), path, iter([rows]))
-    assert list(figures(path.read_text("utf-8"))) == ["histogram", "view"]
+    assert list(figures(path.read_text("utf-8"))) == ["histogram", "coverage", "view"]
     assert f"{sum(model.predict(rows) < 0)} of 150 rows" in path.read_text("utf-8")
 
 
@@ -115,6 +116,15 @@ def test_degenerate_models_and_data(tmp_path, width):
     assert len(figures(path.read_text("utf-8"))) == 3
     write_report(constant, path, rows[:0])
     assert "no usable rows" in path.read_text("utf-8")
+
+
+def test_the_coverage_curve_counts_what_the_first_prototypes_accept(rng):
+    rows = rng.normal(size=(500, 3))
+    model = model_of(rows[:200], rng.random(200), 1.0)
+    within = oracle.distances(rows, rows[:200]) + model.radii <= 1
+    right = [within[:, :count].any(axis=1).mean() for count in curve_steps(200)]
+    assert_array_equal(accepted_by_first(model, rows, Threads()), right)
+    assert right[-1] == np.mean(model.predict(rows) > 0)
 
 
 def test_refusals_write_nothing(tmp_path, monkeypatch):

@@ -5,7 +5,9 @@ import subprocess
 import sys
 import tracemalloc
 from dataclasses import replace
+from importlib.resources import files
 
+import h5py
 import numpy as np
 import oracle
 import pytest
@@ -70,6 +72,16 @@ def test_a_right_model_passes_and_any_fault_in_it_is_counted(rng, metric, scaled
     for direction in (0, np.inf):
         result = ps.verify(with_radius(model, np.nextafter(model.radii[0], direction)), rows)
         assert (result.ok, result.bad_radii) == (False, 1)
+
+
+def test_a_condensed_shuttle_is_checked_exhaustively_by_default():
+    with h5py.File(files("pdd_stream") / "data" / "shuttle.h5") as file:
+        rows = file["X"][...][file["y"][...] == 0]
+    model = ps.condense(rows, k=8, theta=20, tolerance=0)
+    result = ps.verify(model, rows)
+    assert result.ok and result.exhaustive
+    assert not ps.verify(without(model, len(model) - 1), rows).ok
+    assert not ps.verify(with_radius(model, 0.999 * model.radii[0]), rows).ok
 
 
 def test_angular(rng):

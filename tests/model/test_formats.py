@@ -1,3 +1,4 @@
+import hashlib
 import resource
 import shutil
 from dataclasses import replace
@@ -61,6 +62,15 @@ def test_the_frozen_model_loads_and_scores():
     rows = [[22, 1000], [30, 1000]]
     assert (model.threshold, model.anomaly_score(rows).tolist()) == (2.5, [2.5, 3.5])
     assert (model.predict(rows).tolist(), model.p_value(rows).tolist()) == ([1, -1], [0.6, 0.2])
+
+
+def test_the_checksum_is_the_documented_one():
+    attributes, arrays = contents(FROZEN / "model_v1.h5")
+    stream = b"".join(
+        f"{name} {dtype} {'x'.join(map(str, array.shape))}\n".encode() + array.tobytes()
+        for name, (array, dtype, _) in sorted(arrays.items())
+    )
+    assert attributes["sha256"].decode() == hashlib.sha256(stream).hexdigest()
 
 
 def test_files_are_still_written_as_the_frozen_ones(tmp_path):
