@@ -84,7 +84,7 @@ class SampledDraw:
             Visit(part, (self.coverage.marking(part), order.ticket(part), panel.ticket(part)))
             for part in range(len(store.parts))
         )
-        for _, (for_order, for_panel) in sweep(store, _mark_and_draw, visits, positions=True):
+        for _, (for_order, for_panel) in sweep(store, mark_and_draw, visits, positions=True):
             order.add(for_order)
             panel.add(for_panel)
         self.coverage.all_marked()
@@ -134,7 +134,7 @@ class SampledDraw:
         return slots
 
 
-def _mark_and_draw(
+def mark_and_draw(
     searcher: Searcher, marking: Marking, *tickets: Ticket
 ) -> list[tuple[Sample, int]]:
     live = marking.apply(searcher)
