@@ -78,6 +78,31 @@ def _is_model(path: str) -> bool:
 
 
 def _data_lines(found: dict[str, Any]) -> Iterator[str]:
-    yield from aligned(
-        {name: name_list(v) if isinstance(v, list) else v for name, v in found.items()}
-    )
+    from pdd_stream.runtime.budget import format_size
+
+    names, others = found["feature_names"], found["other_columns"]
+    facts = {
+        "format": found["format"],
+        "files": f"{found['files']:,}" if found["files"] > 1 else None,
+        "data set": found["dataset"],
+    }
+    if found["rows"] is not None:
+        facts |= {
+            "rows": f"{found['rows']:,}",
+            "features": f"{found['columns']:,} of type {found['dtype']}"
+            + (f": {name_list(names)}" if names else ""),
+            "index": found["index"],
+            "other columns": name_list(others) or None,
+            "read as": found["access"],
+            "reader needs": format_size(found["least_memory"]) if found["least_memory"] else None,
+        }
+    yield from aligned(facts)
+    if found["contents"]:
+        yield "contents:"
+        yield from aligned(
+            {
+                f"  {entry['name']}": f"{entry['kind']}, shape {tuple(entry['shape'])}"
+                for entry in found["contents"]
+            }
+        )
+    yield from found["notes"]

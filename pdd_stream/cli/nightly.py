@@ -29,7 +29,7 @@ def nightly(config: str, names: tuple[str, ...], accept: tuple[str, ...], **opti
             now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
             click.echo(f"{now} {one_line(line)}", err=True)
 
-    records = run_jobs(read_config(config, names), log, accept, progress=not options["quiet"])
+    records = run_jobs(read_config(config, names), log, accept)
     status = max(record.exit_status for record in records)
     show(options, {"exit_status": status, "jobs": [record.summary() for record in records]}, [])
     return status

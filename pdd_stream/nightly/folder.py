@@ -4,7 +4,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -60,26 +60,22 @@ class Folder:
         state.runs = max([state.runs, *earlier]) + 1
         return f"{state.runs:06}_{day}"
 
-    def recover(self, state: State) -> str | None:
-        """Finish or undo what a killed run left half done, and return that run's name."""
+    def recover(self) -> str | None:
+        """Clear up after a run that was killed, if the last one was, and return that run's name."""
         for folder in (self.root, *(self.root / kind for kind in SUFFIXES)):
             for leftover in folder.glob(".*.partial"):
                 leftover.unlink()
-        if state.published:
-            for model in self._kept("models"):
-                if _number(model) > _number(Path(state.published.run)):
-                    model.unlink()
         for path in self._kept("runs")[-1:]:
             try:
                 record = json.loads(path.read_bytes())
             except ValueError:
                 break
             if record.get("status") == "running":
-                self.write_record(record | {"status": "killed", "message": "It never finished."})
+                self.write_record(record | {"status": "killed", "message": "It did not finish."})
                 return path.stem
         return None
 
-    def current_model(self, state: State) -> Model | None:
+    def current_model(self, state: State, warn: Callable[[str], None]) -> Model | None:
         """Load the model that the state names, and see to it that it is the one published."""
         if state.published is None:
             return None
@@ -91,10 +87,12 @@ class Folder:
         model = load(path)
         if not self.model.exists() or self.model.read_bytes() != path.read_bytes():
             replace_with_copy(self.model, path)
+            warn(f"{self.model} was not the job's current model, and is now a copy of {path}.")
         return model
 
     def write_record(self, record: dict[str, Any]) -> None:
-        for path in (self.of_run("runs", record["run"]), self.last_run):
+        # `recover` goes by the second file, so it also notices a kill between the two.
+        for path in (self.last_run, self.of_run("runs", record["run"])):
             with atomic_path(path) as partial:
                 partial.write_text(strict_json(record, indent=1) + "\n")
 

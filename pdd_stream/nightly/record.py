@@ -1,11 +1,15 @@
 """The account of one run of one job, kept as JSON and logged as it grows."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime
 from typing import Any
 
+from pdd_stream.runtime.progress import Event
+
 FORMAT, VERSION = "pdd-stream nightly record", 1
+SECONDS_BETWEEN_LINES = 30.0
 
 # Takes a line, and whether it reports a failure.
 Log = Callable[[str, bool], None]
@@ -43,12 +47,24 @@ class Record:
     verification: dict[str, Any] | None = None
     report: str | None = None
 
+    def __post_init__(self) -> None:
+        self._last_line = time.monotonic()
+
     @property
     def exit_status(self) -> int:
         return EXIT_STATUS[self.status]
 
     def say(self, line: str) -> None:
         self.log(f"{self.job}: {line}", False)
+        self._last_line = time.monotonic()
+
+    def progress(self, event: Event) -> None:
+        """Log the library's remarks, and where it has got to if the log has been still a while."""
+        if event.message:
+            self.say(event.message)
+        elif time.monotonic() - self._last_line > SECONDS_BETWEEN_LINES:
+            share = f", {event.done / event.total:.0%}" if event.total else ""
+            self.say(event.phase + share)
 
     def warn(self, line: str) -> None:
         if line not in self.warnings:

@@ -19,7 +19,6 @@ from pdd_stream.nightly.state import GOOD, HELD, UNREADABLE, State
 from pdd_stream.nightly.training import Training, as_stored
 from pdd_stream.runtime.errors import DataWarning, InputError, optional_module
 from pdd_stream.runtime.messages import explain_failure
-from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.tables import open_table
 from pdd_stream.tables.stamps import changed
 
@@ -27,9 +26,7 @@ from pdd_stream.tables.stamps import changed
 Outcome = tuple[str, str]
 
 
-def run_jobs(
-    jobs: Sequence[Job], log: Log, accept: Sequence[str] = (), progress: ProgressOption = None
-) -> list[Record]:
+def run_jobs(jobs: Sequence[Job], log: Log, accept: Sequence[str] = ()) -> list[Record]:
     """Run every job, whether or not the others fail. `accept` are inputs declared normal."""
     wanted = {os.path.realpath(path): path for path in accept}
     accepted = [
@@ -40,16 +37,16 @@ def run_jobs(
     for real, path in wanted.items():
         if real not in claimed:
             raise InputError(f"{path} is not an input of any job; accept only files that are.")
-    return [_run_job(job, log, paths, progress) for job, paths in zip(jobs, accepted, strict=True)]
+    return [_run_job(job, log, paths) for job, paths in zip(jobs, accepted, strict=True)]
 
 
-def _run_job(job: Job, log: Log, accept: list[str], progress: ProgressOption) -> Record:
+def _run_job(job: Job, log: Log, accept: list[str]) -> Record:
     record, folder = Record(job=job.name, log=log), Folder(job.output)
     try:
         with folder.locked(), warnings.catch_warnings():
             warnings.simplefilter("always", DataWarning)
             warnings.showwarning = lambda message, *more: record.warn(str(message))  # type: ignore[assignment]
-            _Run(job, folder, record, progress).recorded(accept)
+            _Run(job, folder, record).recorded(accept)
     except Timeout:
         record.finish("busy", f"Another run is at work in {job.output}; let it finish.")
     except OSError as error:
@@ -61,8 +58,8 @@ def _run_job(job: Job, log: Log, accept: list[str], progress: ProgressOption) ->
 class _Run:
     """The steps of one job, taken while its folder is locked."""
 
-    def __init__(self, job: Job, folder: Folder, record: Record, progress: ProgressOption) -> None:
-        self.job, self.folder, self.record, self.progress = job, folder, record, progress
+    def __init__(self, job: Job, folder: Folder, record: Record) -> None:
+        self.job, self.folder, self.record, self.progress = job, folder, record, record.progress
         self.state = State()
 
     def recorded(self, accept: list[str]) -> None:
@@ -84,9 +81,9 @@ class _Run:
         for package in ("jinja2", "matplotlib") * self.job.report:
             optional_module(package, "report", "The report, unless a job sets report = false,")
         self.state = state = State.load(self.folder.state)
-        if killed := self.folder.recover(state):
+        if killed := self.folder.recover():
             self.record.warn(f"Run {killed} was killed before it finished.")
-        current = self._if_it_fits(self.folder.current_model(state))
+        current = self._if_it_fits(self.folder.current_model(state, self.record.warn))
         self.intake = intake = Intake(self.job, self.folder, state)
         intake.survey(current)
         if intake.new or accept:

@@ -19,7 +19,7 @@ ROW_GROUP_BYTES = 8 * MEGABYTE
 POOL = pa.system_memory_pool()
 
 # A spreadsheet set to split at semicolons or tabs ignores our quotes and starts new cells there.
-_FORMULA = r"""(^|[;\t\r\n])([\s\p{Z}"]*[=+\-@\x{ff1d}\x{ff0b}\x{ff0d}\x{ff20}])"""
+_FORMULA = r"""(^|[;\t\r\n])([\f\v\p{Z}"]*[=+\-@\x{ff1d}\x{ff0b}\x{ff0d}\x{ff20}])"""
 _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 
 
@@ -94,5 +94,6 @@ def _record_batch(batch: Batch, schema: pa.Schema, protect: Callable[[Any], Any]
 def _defused(text: pa.Array) -> pa.Array:
     """Put an apostrophe before whatever a spreadsheet would run as a formula, but not numbers."""
     marked = compute.replace_substring_regex(text, _FORMULA, r"\1'\2", memory_pool=POOL)
+    marked = compute.replace_substring_regex(marked, r"^([\t\r])", r"'\1", memory_pool=POOL)
     is_number = compute.match_substring_regex(text, _NUMBER, memory_pool=POOL)
     return compute.if_else(is_number, text, marked, memory_pool=POOL)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from pdd_stream.model import Model, ScoreChunk
 from pdd_stream.runtime.errors import InputError
@@ -48,7 +49,7 @@ class Columns:
         self.index_name = self.table.index_name
         if self.index_name is not None and self.index_name.lower() in (*_OWN_NAMES, *why):
             self.index_name = f"index_{self.index_name}"
-        wanted = [
+        wanted: list[tuple[str | None, DTypeLike, bool]] = [
             ("position", np.int64, self.positions),
             (self.index_name, _index_type(self.table), self.index_name is not None),
             ("file", TEXT, self.locates),
@@ -64,7 +65,7 @@ class Columns:
         self._files = np.array([path.decode(errors="replace") for path in paths], TEXT)
 
     def batch(self, chunk: ScoreChunk, alarm: np.ndarray) -> Batch:
-        """Return the columns for the rows of `chunk` that are written. NaN and NaT mean no value."""
+        """Return the columns for the rows that are written. NaN and NaT stand for no value."""
         rows = np.flatnonzero(alarm) if self.only_alarms else slice(None)
         position = np.arange(chunk.start, chunk.start + len(chunk))[rows]
         score, label = chunk.score[rows], chunk.label[rows]

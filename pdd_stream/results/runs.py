@@ -12,7 +12,7 @@ import numpy as np
 from pdd_stream.model import ScoreChunk
 from pdd_stream.runtime.budget import MEGABYTE
 
-_ARRAYS = ("score", "label", "prototype", "index", "values")
+_ARRAYS = ("score", "label", "prototype", "index", "_values")
 
 
 def with_alarms(
@@ -25,9 +25,10 @@ def with_alarms(
     moves to the folder `scratch` when it grows.
     """
     if min_run == 1:
-        yield from ((chunk, chunk.label < 0) for chunk in chunks)
+        # A view keeps its rows for the writer, whereas the chunk lets them go at the next step.
+        yield from ((rows_of(chunk, slice(0, len(chunk))), chunk.label < 0) for chunk in chunks)
         return
-    with tempfile.SpooledTemporaryFile(MEGABYTE, dir=scratch) as file:
+    with tempfile.SpooledTemporaryFile(MEGABYTE, dir=str(scratch)) as file:
         waiting, run = _Waiting(file), 0
         for chunk in chunks:
             rejected, runs, lengths = _runs(chunk.label, run)

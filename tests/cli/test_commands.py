@@ -1,0 +1,226 @@
+"""Real commands on small files."""
+
+import os
+import shlex
+import socket
+from dataclasses import replace
+from pathlib import Path
+
+import dask
+import h5py
+import numpy as np
+import oracle
+import pandas as pd
+import pytest
+from cli.running import run as run_arguments
+from model.handmade import model_of, write_table
+
+import pdd_stream as ps
+
+ROWS = np.random.default_rng(0).normal(size=(400, 3))
+
+
+def run(line):
+    return run_arguments(*shlex.split(line))
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_table("rows.h5", ROWS)
+    done = run("condense rows.h5 -o model.h5 -k 4 --theta 1.5 --tolerance 0 -q")
+    assert (done.status, done.out) == (0, ""), done.err
+
+
+def test_condense_then_score_agrees_with_brute_force():
+    done = run("condense rows.h5 -o m.h5 --k 4 --theta 1.5 --method cpdd --no-prune --json")
+    chosen = oracle.cpdd(ROWS, 4, 1.5)
+    assert (done.status, done.json["prototypes"], done.json["output"]) == (0, len(chosen), "m.h5")
+    assert sorted(ps.load("m.h5").rows) == sorted(chosen)
+
+    write_table("new.h5", 2 * ROWS)
+    done = run("score m.h5 new.h5 -o out.h5 --json --memory 64MB --threads 1")
+    expected = oracle.scores(2 * ROWS, ROWS[chosen], oracle.kth_distances(ROWS[chosen], ROWS, 4))
+    with h5py.File("out.h5") as file:
+        np.testing.assert_array_equal(file["score"], expected)
+    assert (done.status, done.json["rejected"]) == (0, (expected > 1.5).sum())
+
+
+def test_every_setting_reaches_the_model():
+    line = "-k 5 --theta 2 --rho 0.9 --eta 0.8 --sample-size 30 --tolerance none --no-prune "
+    line += "--metric manhattan --scale robust --seed 3 --workdir work"
+    found = run(f"condense rows.h5 -o m.h5 {line} --json").json
+    expected = {"rho": 0.9, "eta": 0.8, "sample_size": 30, "tolerance": None, "prune": False}
+    assert (expected | {"scale": "robust", "seed": 3}).items() <= found["settings"].items()
+    assert (found["k"], found["theta"], found["metric"]) == (5, 2, "manhattan")
+    assert any(Path("work").iterdir())
+
+
+def test_calibration_may_be_a_file():
+    write_table("other.h5", np.random.default_rng(1).normal(size=(500, 3)))
+    line = "--calibration other.h5 --false-alarm-rate 0.1 --max-prototypes 20"
+    found = run(f"condense rows.h5 -o m.h5 {line} --json").json
+    assert (found["calibration"]["kind"], found["false_alarm_rate"]) == ("separate", 0.1)
+    assert 0 < found["prototypes"] <= 20
+    assert "set for 10%" in run("info m.h5").out
+
+
+def test_reading_options_work_in_every_command():
+    frame = pd.DataFrame(ROWS.copy(), columns=["a", "b, c", "junk"])
+    frame.insert(0, "id", [f"r{row}" for row in range(400)])
+    frame["y"] = np.arange(400) % 3
+    frame.loc[0, "a"] = np.nan
+    frame.to_csv("in.csv", index=False)
+    options = """--columns 'a,"b, c"' --columns junk --exclude junk --index id --where y=0,1"""
+    options += " --missing skip --json"
+    kept = (frame.y < 2) & frame.a.notna()
+
+    made = run(f"condense in.csv -o m.h5 -k 3 --theta 1 {options}").json
+    assert (made["feature_names"], made["n_training"]) == (["a", "b, c"], kept.sum())
+    assert run(f"info in.csv {options}").json["feature_names"] == ["a", "b, c"]
+    assert run(f"verify m.h5 in.csv {options}").json["ok"]
+    assert run(f"score m.h5 in.csv -o out.csv {options}").status == 0
+    found = pd.read_csv("out.csv")
+    assert (list(found.id), list(found.label != 0)) == (list(frame.id), list(kept))
+    assert run(f"export m.h5 in.csv -o export.h5 {options}").status == 0
+    with h5py.File("export.h5") as file:
+        assert file["weights"][:].sum() == kept.sum()
+    assert run(f"report m.h5 in.csv -o report.html {options}").status == 0
+    assert "b, c" in Path("report.html").read_text()
+    frame.to_csv("new.csv", index=False)
+    updated = run(f"update m.h5 new.csv --previous in.csv -o m.h5 {options}").json
+    assert (updated["n_rows"], updated["n_training"]) == (800, 2 * kept.sum())
+
+
+def test_the_boundary_is_accepted_and_alarms_fail_only_on_request():
+    model_of([[0.0]], [0.25], 1.0).save("m.h5")
+    write_table("new.h5", np.array([[0.0], [9.0], [0.75]]))
+    assert run("score m.h5 new.h5 -o out.csv").status == 0
+    assert list(pd.read_csv("out.csv").label) == [1, -1, 1]
+    assert run("score m.h5 new.h5 -o out.csv --fail-on-alarm --only-rejected").status == 1
+    assert list(pd.read_csv("out.csv").position) == [1]
+    assert run("score m.h5 new.h5 -o out.csv --fail-on-alarm --min-run 2").status == 0
+
+
+def test_verify_fails_on_a_shrunken_radius():
+    assert run("verify model.h5 rows.h5 -q") == (0, "", "")
+    model = ps.load("model.h5")
+    replace(model, radii=model.radii / 2).save("bad.h5")
+    done = run("verify bad.h5 rows.h5 -q --max-distances inf")
+    assert done.status == 1
+    assert "radii checked are wrong" in done.out
+
+
+def test_update_may_replace_its_model():
+    write_table("old.h5", np.array([[0.0], [10.0]]))
+    write_table("new.h5", np.array([[1.0]]))
+    run("condense old.h5 -o m.h5 -k 2 --theta 1")
+    assert "may reject training inliers" in run("update m.h5 new.h5 -o partial.h5").out
+    assert run("update m.h5 new.h5 --previous old.h5 -o m.h5").status == 0
+    assert list(ps.load("m.h5").predict(np.array([[0.0], [10.0], [1.0]]))) == [1, -1, 1]
+
+
+def test_info_tells_a_model_from_data_and_lists_tables():
+    assert run("info model.h5 --json").json["type"] == "model"
+    assert run("info rows.h5 --json").json["rows"] == 400
+    with h5py.File("rows.h5", "a") as file:
+        file["other\x1b[2J"] = np.zeros((7, 2))
+    done = run("info rows.h5")
+    assert done.status == 0
+    assert "(400, 3)" in done.out
+    assert "other\\x1b[2J" in done.out
+
+
+def test_json_has_no_infinity():
+    model_of([[0.0]], [0.0], 1.0, stats={"ratio": np.inf, "mean": np.nan}).save("m.h5")
+    assert run("info m.h5 --json").json["stats"] == {"ratio": None, "mean": None}
+
+
+@pytest.mark.filterwarnings("default")
+def test_a_warning_is_one_plain_line():
+    done = run("condense rows.h5 -o m.h5 -k 4 --theta 0 -q")
+    assert done.status == 0
+    assert done.err.startswith("warning: ")
+    assert done.err.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("condense gone.h5 -o out.h5", "gone.h5 does not exist"),
+        ("condense rows.h5 -o out.h5 --dataset Y", "'Y'"),
+        ("condense nan.h5 -o out.h5 --theta 1", "row 399"),
+        ("condense rows.h5 -o out.h5 --theta 1 -k 401", "400"),
+        ("condense rows.h5 -o out.h5 --theta 1 --rho 2", "rho"),
+        ("condense rows.h5 -o out.h5 --theta nan", "theta"),
+        ("condense rows.h5 -o out.h5 --theta 1 --false-alarm-rate 0.1", "theta"),
+        ("condense rows.h5 -o out.h5 --tolerance some", "--tolerance"),
+        ("condense rows.h5 -o out.h5 --memory lots", "memory"),
+        ("condense rows.h5 -o out.h5 --memory 1KB", "at least"),
+        ("condense rows.h5 -o out.h5 --where 'y>=1'", "COLUMN=VALUE"),
+        ("condense rows.h5 -o out.h5 --thetta 1", "--theta"),
+        ("condense rows.h5", "--output"),
+        ("condense nan.h5 -o nan.h5", "also an input"),
+        ("condense rows.h5 -o nan.h5 --calibration nan.h5", "also an input"),
+        ("condense nan.h5 -o nowhere/out.h5", "nowhere"),
+        ("condense nan.h5 -o .", "folder"),
+        ("condense nan.h5 -o pipe", "ordinary file"),
+        ("score model.h5 nan.h5 -o out.h5", "row 399"),
+        ("score model.h5 wide.h5 -o out.csv", "5 columns"),
+        ("score model.h5 rows.h5 -o out.xlsx", ".parquet"),
+        ("score model.h5 rows.h5 -o model.h5", "also an input"),
+        ("score model.h5 'r*.h5' -o ./rows.h5", "also an input"),
+        ("score cut.h5 rows.h5 -o out.h5", "damaged"),
+        ("score rows.h5 model.h5 -o out.h5", "not a pdd-stream model"),
+        ("score model.h5 rows.h5 -o out.h5 --min-run 0", "--min-run"),
+        ("export model.h5 rows.h5 -o model.h5", "also an input"),
+        ("report model.h5 -o model.h5", "also an input"),
+        ("update model.h5 nan.h5 --previous rows.h5 -o rows.h5", "also an input"),
+        ("info cut.h5", "cut.h5"),
+        ("nightly gone.toml", "gone.toml"),
+        ("condence", "condence"),
+    ],
+)
+def test_bad_input_gets_one_line_and_changes_nothing(line, cause):
+    write_table("nan.h5", np.vstack([ROWS[:-1], [0, np.nan, 0]]))
+    write_table("wide.h5", np.zeros((4, 5)))
+    Path("cut.h5").write_bytes(Path("model.h5").read_bytes()[:1500])
+    os.mkfifo("pipe")
+
+    def contents():
+        return {path: path.is_file() and path.read_bytes() for path in Path().iterdir()}
+
+    before = contents()
+    done = run(f"{line} --quiet")
+    assert (done.status, done.out) == (2, "")
+    assert done.err.startswith("error: ")
+    assert done.err.count("\n") == 1
+    assert cause in done.err
+    assert contents() == before
+
+
+def test_a_scheduler_gives_the_local_model():
+    from distributed import LocalCluster
+
+    options = {"host": "127.0.0.1", "dashboard_address": None, "protocol": "tcp"}
+    with LocalCluster(n_workers=1, processes=False, **options) as cluster:
+        line = f"-k 4 --theta 1.5 --tolerance 0 --scheduler {cluster.scheduler_address}"
+        assert run(f"condense rows.h5 -o m.h5 {line} --workdir work").status == 0
+    assert list(ps.load("m.h5").rows) == list(ps.load("model.h5").rows)
+
+
+def test_a_scheduler_that_does_not_answer_is_bad_input():
+    with socket.socket() as silent, dask.config.set({"distributed.comm.timeouts.connect": "0.2s"}):
+        silent.bind(("127.0.0.1", 0))
+        address = f"tcp://127.0.0.1:{silent.getsockname()[1]}"
+        done = run(f"condense rows.h5 -o m.h5 --scheduler {address}")
+    assert (done.status, done.err.count("\n")) == (2, 1)
+    assert f"No dask scheduler answers at '{address}'" in done.err
+
+
+def test_the_demo_detects_anomalies_at_about_the_rate_it_asks_for():
+    found = run("demo --json").json
+    assert (found["normal_rows"], found["anomalous_rows"]) == (11_478, 3_022)
+    assert 0 < found["prototypes"] < found["training_rows"] / 10
+    assert found["false_alarms"] < 0.02 * found["normal_rows"]
+    assert found["detections"] > 0.7 * found["anomalous_rows"]

@@ -1,0 +1,97 @@
+"""The configuration and the state file."""
+
+import json
+import os
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+from cli.running import run
+from nightly.plant import Plant
+
+from pdd_stream.nightly import config, read_config
+
+ROOT = Path(__file__).resolve().parents[2]
+FROZEN = Path(__file__).with_name("frozen") / "state-1"
+JOB = '[jobs.a]\ninput = "*.h5"\noutput = "out"\n'
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (JOB + "windwo = 3", "did you mean 'window'"),
+        (JOB + '[jobs.b]\ninput = "x"\noutput = "y"\nzzz = 1', "'zzz' is unknown"),
+        ("keep = 3\n" + JOB, "unknown key 'keep'"),
+        ('[job.a]\ninput = "x"', "unknown key 'job'"),
+        ('[jobs]\ninput = "x"', "names no job"),
+        ("", "names no job"),
+        ("[jobs.a]\ninput = *.h5", "line 2"),
+        ('[jobs.a]\ninput = "x"', "'output' is missing"),
+        ('[jobs.a]\ninput = []\noutput = "y"', "input must be text"),
+        (JOB + "keep = 0", "keep must be"),
+        (JOB + 'learn_alarms = "false"', "true or false"),
+        (JOB + "drift_limit = 5", "drift_limit must be"),
+        (JOB + 'memory = "lots"', "memory must be"),
+        (JOB + 'where = "y=0"', "where must be a table"),
+        (JOB + 'missing = "drop"', "missing must be"),
+        (JOB + "theta = 2", "set drift_limit"),
+        (JOB + "theta = 2\nfalse_alarm_rate = 0.1", "exclude each other"),
+        (JOB + JOB.replace(".a", ".b").replace('"out"', '"./out/"'), "twice"),
+    ],
+)
+def test_a_bad_configuration_is_refused_before_any_job_runs(tmp_path, text, cause):
+    (tmp_path / "jobs.toml").write_text(text)
+    done = run("nightly", tmp_path / "jobs.toml")
+    assert (done.status, done.err.count("\n")) == (2, 1)
+    assert cause in done.err
+    assert os.listdir(tmp_path) == ["jobs.toml"]
+
+
+def test_a_configuration_saved_on_windows_reads_the_same(tmp_path):
+    (tmp_path / "plain.toml").write_text(JOB)
+    (tmp_path / "windows.toml").write_text(JOB, encoding="utf-8-sig", newline="\r\n")
+    assert read_config(tmp_path / "windows.toml") == read_config(tmp_path / "plain.toml")
+
+
+def test_the_example_is_valid_and_every_key_is_documented():
+    assert len(read_config(ROOT / "docs" / "nightly.example.toml")) == 2
+    documented = set(re.findall(r"`(\w+)`", (ROOT / "docs" / "nightly.md").read_text()))
+    assert {*config._OWN, *config._READING, *config._SETTINGS} <= documented
+
+
+@pytest.fixture
+def frozen(tmp_path):
+    """A folder that format 1 left after two good days, a held one and an unreadable one."""
+    shutil.copytree(FROZEN, tmp_path, dirs_exist_ok=True)
+    for name, entry in json.loads((tmp_path / "out/state.json").read_text())["files"].items():
+        modified = int(entry["stamps"][name].partition(":")[2])
+        os.utime(tmp_path / "out" / name, ns=(modified, modified))
+    return Plant(tmp_path, rows=120, k=3, theta=2.0, drift_limit=0.5)
+
+
+def test_a_state_in_format_1_is_carried_on(frozen):
+    record = frozen.night()
+    assert record["status"] == "unchanged"
+    assert [file["status"] for file in record["left_out"]] == ["held", "unreadable"]
+    frozen.log(5)
+    record = frozen.night()
+    assert (record["run"][:6], record["training"]) == ("000005", "update")
+    frozen.check_model([frozen.root / f"data/day-{day}.parquet" for day in (1, 2, 5)])
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda text: text[:200], "damaged"),
+        (lambda text: "[]", "damaged"),
+        (lambda text: text.replace('"format_version": 1', '"format_version": 2'), "upgrade"),
+    ],
+)
+def test_a_state_that_cannot_be_read_is_left_alone(frozen, spoil, cause):
+    state, before = frozen.out / "state.json", frozen.model_bytes
+    state.write_text(text := spoil(state.read_text()))
+    frozen.log(5)
+    record = frozen.night()
+    assert (record["exit"], state.read_text(), frozen.model_bytes) == (2, text, before)
+    assert cause in record["message"]
