@@ -1,16 +1,18 @@
 """`condense`: the user's options in, a model out."""
 
 import warnings
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
+
+import numpy as np
 
 from pdd_stream import __version__
 from pdd_stream.condensing import holdout
-from pdd_stream.condensing.choosing import default_k, default_theta
+from pdd_stream.condensing.choosing import choose, default_k, probe
+from pdd_stream.condensing.diagnostics import doubts_about, say_scan_cost
 from pdd_stream.condensing.fitting import assemble, choose_prototypes
 from pdd_stream.condensing.preparing import NO_ROWS, Prepared, Request, open_calibration, prepare
 from pdd_stream.condensing.prototypes import Rule, Task
-from pdd_stream.condensing.sizing import DEFAULT_CEILING, cover_within, guess_theta
 from pdd_stream.model import Model
 from pdd_stream.model.calibration import Calibration
 from pdd_stream.model.scoring import calibration_from
@@ -20,7 +22,6 @@ from pdd_stream.runtime.files import PathLike
 from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.runtime.run import Run
 from pdd_stream.search.radii import RadiusFinder
-from pdd_stream.search.sampling import sample_rows
 from pdd_stream.search.scoring import Scorer
 from pdd_stream.store.rows import settle
 from pdd_stream.store.store import open_store
@@ -61,7 +62,8 @@ def condense(
     Args:
         data: A Table, or anything that `open_table` takes. It may be larger than memory.
         k: The smallest group of rows that counts as normal. The default is a thousandth of the
-            training rows, kept within 4 to 1,000.
+            training rows, kept within 4 to 1,000, and at most a thousandth of a given
+            `max_prototypes`, down to 3.
         theta: The largest radius of an inlier, after scaling. If given, it is also the threshold,
             no row is held out, and the next three options are refused.
         false_alarm_rate: The share of new normal rows that may be rejected; 0.01 by default.
@@ -110,7 +112,7 @@ def condense(
             # Separate rows only set the threshold, of which no checkpoint knows.
             run.resume(__version__, table.fingerprint(), request, rule)
         prepared = prepare(table, request, rule.seed, run)
-        model, doubts = _fit(prepared, request, rule, run)
+        model = _fit(prepared, request, rule, run)
         found = None
         if len(model) and separate is not None:
             limits = (run.memory // 2, run.threads, run.progress)
@@ -121,19 +123,11 @@ def condense(
             scores = holdout.score_rows(table, positions, model.transform, scorer, run)
             found = Calibration(scores, request.rate, prepared.kind)
         run.check_inputs()
-        model = replace(model, calibration=found, stats=model.stats | run.stats())
-    if not len(model):
-        doubts.append(
-            f"No prototype was found with {model.k:,} rows within theta = {model.theta:g}, so the "
-            "model rejects everything; raise theta or lower k."
-        )
-    for doubt in doubts:
-        warnings.warn(doubt, DataWarning, stacklevel=2)
-    return model
+        return replace(model, calibration=found, stats=model.stats | run.stats())
 
 
-def _fit(prepared: Prepared, request: Request, rule: Rule, run: Run) -> tuple[Model, list[str]]:
-    """The uncalibrated model, and what the user should be warned of."""
+def _fit(prepared: Prepared, request: Request, rule: Rule, run: Run) -> Model:
+    """The uncalibrated model. Warnings come before the long work, while they can still save it."""
     rows = prepared.rows
     store = open_store(rows, run)
     if not store.size:
@@ -141,15 +135,28 @@ def _fit(prepared: Prepared, request: Request, rule: Rule, run: Run) -> tuple[Mo
     k = request.k or default_k(store.size, request.max_prototypes)
     if k > store.size:
         raise InputError(f"k is {k:,} but there are only {store.size:,} training rows; lower k.")
+    say_scan_cost(store)
     radii_of = RadiusFinder(store, k)
-    if request.theta is not None:
-        task = Task(radii_of, request.theta, rule)
-        chosen = choose_prototypes(task)
+    if request.theta is None:
+        probes = probe(radii_of, prepared, request, rule.seed)
+        _warn(doubts_about(rows, store, k, probes.radii))
+        task, chosen, stats = choose(radii_of, probes, request, rule)
     else:
-        theta = default_theta(radii_of, rows, prepared.held.for_theta, request.rate)
-        task, most = Task(radii_of, theta, rule), request.max_prototypes or DEFAULT_CEILING
-        points = sample_rows(store, min(store.plan.sample_rows, most + 500), rule.seed).points
-        guess = guess_theta(task, points, radii_of(points[: min(500, len(points) // 2 + 1)]), most)
-        task, chosen, _ = cover_within(task, most, guess, theta)
-    settings = {"scale": request.scale, "max_prototypes": request.max_prototypes}
-    return assemble(task, chosen, rows, **settings), []
+        _warn(doubts_about(rows, store, k, np.empty(0)))
+        task = Task(radii_of, request.theta, rule)
+        chosen, stats = choose_prototypes(task), {}
+    if not len(chosen):
+        _warn(
+            [
+                f"No prototype was found with {k:,} rows within theta = {task.theta:g}, so the "
+                "model rejects everything; raise theta or lower k."
+            ]
+        )
+    held_out_as = prepared.kind if len(rows.held_out) else None
+    model = assemble(task, chosen, rows, **asdict(request))
+    return replace(model, stats=model.stats | stats | {"held_out_as": held_out_as})
+
+
+def _warn(doubts: list[str]) -> None:
+    for doubt in doubts:
+        warnings.warn(doubt, DataWarning, stacklevel=4)

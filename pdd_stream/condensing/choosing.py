@@ -1,39 +1,95 @@
-"""The defaults for k and theta. docs/quality.md has the measurements behind them."""
+"""Choosing k and theta, and with them the prototypes, when the user gives no theta.
+
+docs/quality.md has the measurements behind the defaults.
+"""
+
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from pdd_stream.condensing.filling import fill
 from pdd_stream.condensing.holdout import points_at
+from pdd_stream.condensing.preparing import Prepared, Request
+from pdd_stream.condensing.prototypes import Prototypes, Rule, Task
+from pdd_stream.condensing.sizing import DEFAULT_CEILING, cover_within, guess_theta
 from pdd_stream.search.neighbours import nearest_in_store
 from pdd_stream.search.radii import RadiusFinder
+from pdd_stream.search.sampling import sample_rows
+from pdd_stream.search.scoring import Scorer
 from pdd_stream.store.rows import TrainingRows
 
 ROWS_PER_K, LEAST_K, MOST_K = 1000, 4, 1000
+# Few prototypes need wide balls, and a ball's width is what the radius leaves of theta.
+PROTOTYPES_PER_K, LEAST_TIGHT_K = 1000, 3
 # Theta leaves at least this share of held-out rows above it.
 SHARE_ABOVE_THETA = 0.05
 NEIGHBOURS_SCORED = 3
+DEFAULT_SAMPLE = 4096
+
+
+class Probes(NamedTuple):
+    """What the first held-out set shows, a value for each row."""
+
+    radii: np.ndarray  # distances to the k-th nearest training row
+    near: np.ndarray  # distances to the nearest of `sampled` random training rows
+    far: np.ndarray  # the same for an eighth of those
+    scores: np.ndarray  # against all training rows; not measured under `max_prototypes`
+    sampled: np.ndarray
+
+
+class Choice(NamedTuple):
+    task: Task
+    chosen: Prototypes
+    stats: dict[str, Any]
 
 
 def default_k(rows: int, max_prototypes: int | None) -> int:
-    return min(max(rows // ROWS_PER_K, LEAST_K), MOST_K, rows)
+    k = min(max(rows // ROWS_PER_K, LEAST_K), MOST_K, rows)
+    if max_prototypes is None:
+        return k
+    return min(k, max(max_prototypes // PROTOTYPES_PER_K, LEAST_TIGHT_K))
 
 
-def default_theta(
-    radii_of: RadiusFinder, rows: TrainingRows, positions: np.ndarray, rate: float
-) -> float:
-    """A quantile of the scores that the rows at `positions` get from all other training rows.
+def choose(radii_of: RadiusFinder, probes: Probes, request: Request, rule: Rule) -> Choice:
+    store, most = radii_of.store, request.max_prototypes or DEFAULT_CEILING
+    # Well below the threshold that the rate calls for, so that calibration has the last word.
+    level = max(min(1 - SHARE_ABOVE_THETA, 1 - 2 * request.rate), (1 - request.rate) / 2)
+    tight, loose = probes.radii + probes.near, probes.radii + probes.far
+    guess = guess_theta(tight, loose, int(probes.sampled), most, store.size)
+    if request.max_prototypes is None:
+        first = floor = float(np.quantile(probes.scores, level, method="lower"))
+    else:
+        level = max(level, min(most / store.size, 1))
+        floor = float(np.quantile(probes.radii, level, method="higher"))
+        first = max(guess.theta, floor)
+    task, chosen, trials = cover_within(Task(radii_of, floor, rule), most, guess, first)
+    stats = {"trials": [{"theta": one.theta, "prototypes": round(one.size)} for one in trials]}
+    if request.max_prototypes is not None:
+        chosen = fill(task, chosen, most)
+    return Choice(task, chosen, stats)
 
-    It lies well below the threshold that `rate` calls for, so that calibration has the last word.
-    """
-    run = radii_of.store.run
-    if saved := run.checkpoints.load("theta"):
-        return float(saved["theta"])
+
+def probe(radii_of: RadiusFinder, prepared: Prepared, request: Request, seed: int) -> Probes:
+    store, rows, run = radii_of.store, prepared.rows, radii_of.store.run
+    if saved := run.checkpoints.load("probes"):
+        return Probes(**saved)
+    size = max(min(request.max_prototypes or DEFAULT_SAMPLE, store.plan.sample_rows // 2), 8)
+    found = []
     with run.progress.phase("choosing theta"):
-        batches = points_at(rows.table, positions, rows.transform, run)
-        scores = np.concatenate([_scores(radii_of, rows, *batch) for batch in batches])
-    level = max(min(1 - SHARE_ABOVE_THETA, 1 - 2 * rate), (1 - rate) / 2)
-    theta = np.quantile(scores, level, method="lower")
-    run.checkpoints.save("theta", {"theta": np.array(theta)})
-    return float(theta)
+        sample = sample_rows(store, size, seed).points
+        scorers = [
+            Scorer(some, np.zeros(len(some)), store.metric)
+            for some in (sample, sample[: -(-len(sample) // 8)])
+        ]
+        for points, own in points_at(rows.table, prepared.held.for_theta, rows.transform, run):
+            gaps = [scorer.least(points, run.threads)[0] for scorer in scorers]
+            scores = np.empty(0) if request.max_prototypes else _scores(radii_of, rows, points, own)
+            found.append((radii_of(points), *gaps, scores))
+    radii, near, far, scores = map(np.concatenate, zip(*found, strict=True))
+    probes = Probes(radii, near, far, scores, np.array(len(sample)))
+    run.check_inputs()
+    run.checkpoints.save("probes", probes._asdict())
+    return probes
 
 
 def _scores(
@@ -41,11 +97,11 @@ def _scores(
 ) -> np.ndarray:
     """The least d + r over a few nearest rows, which is seldom far above that over all rows."""
     store = radii_of.store
-    if store.size == 1:
-        return nearest_in_store(store, points, 1)[0][:, 0]
     distances, positions = nearest_in_store(store, points, min(NEIGHBOURS_SCORED, store.size))
     distinct, which = np.unique(positions, return_inverse=True)
     batches = points_at(rows.table, distinct, rows.transform, store.run)
     radii = np.concatenate([radii_of(neighbours) for neighbours, _ in batches])
     scores = distances + radii[which].reshape(distances.shape)
-    return np.where(positions == own[:, None], np.inf, scores).min(axis=1)
+    if store.size > 1:
+        scores[positions == own[:, None]] = np.inf
+    return scores.min(axis=1)

@@ -12,11 +12,10 @@ import numpy as np
 
 from pdd_stream.condensing.fitting import choose_prototypes
 from pdd_stream.condensing.prototypes import Prototypes, Task, TooManyPrototypes
-from pdd_stream.search.scoring import Scorer
 
 DEFAULT_CEILING = 100_000
 # A cover is aimed at this share of the ceiling, and is good enough from that share up.
-AIM, ENOUGH = 0.7, 0.4
+AIM, ENOUGH = 0.8, 0.55
 # Pruning seldom halves a cover, so one this far above the ceiling is given up.
 BEFORE_PRUNING = 1.8
 # Once a cover fits, the search ends after this many trials.
@@ -35,22 +34,19 @@ class Guess(NamedTuple):
     steepness: float
 
 
-def guess_theta(task: Task, points: np.ndarray, radii: np.ndarray, most: int) -> Guess:
-    """Judge by how well random rows would serve as prototypes. `radii` are of the first points."""
-    store = task.store
-    probes, others = np.split(points, [len(radii)])
-    others = others if len(others) else probes[:1]
+def guess_theta(tight: np.ndarray, loose: np.ndarray, sampled: int, most: int, rows: int) -> Guess:
+    """Judge by the scores that random prototypes give to held-out rows.
 
-    def theta_for(size: int) -> float:
-        scorer = Scorer(others[:size], np.zeros(size), store.metric)
-        scores = scorer.least(probes, store.run.threads)[0] + radii
-        return float(np.quantile(scores, 0.98) or scores.max())
-
-    size = min(max(most, 8), len(others))
-    tight, loose = theta_for(size), theta_for(max(size // 8, 1))
-    steepness = math.log(8) / math.log(loose / tight) if loose > tight > 0 else 4
+    `tight` are from `sampled` of the `rows`, and `loose` from an eighth as many.
+    """
+    # The more prototypes there is room for, the more of the remote rows can have their own.
+    level = min(max(1 - 6 * most / rows, 0.3), 0.98)
+    low, high = (float(np.quantile(scores, level)) for scores in (tight, loose))
+    steepness = math.log(8) / math.log(high / low) if high > low > 0 else 4
     steepness = min(max(steepness, 1), 16)
-    return Guess(tight * (size / most) ** (1 / steepness), steepness)
+    # With copies everywhere, all scores can be 0 and yet some rare rows need a positive theta.
+    low = low or float(loose.max()) / 8 or 1.0
+    return Guess(low * (sampled / most) ** (1 / steepness), steepness)
 
 
 def cover_within(
@@ -101,7 +97,7 @@ def _next_theta(trials: list[Trial], most: int, guess: Guess) -> float:
         return over.theta * (under.theta / over.theta) ** min(max(share, 0.15), 0.85)
     last, steepness = under or trials[-1], guess.steepness
     if last.theta == 0:
-        return guess.theta or math.ulp(0.0) ** 0.5
+        return guess.theta
     if len(trials) > 1 and not (over and under) and min(trials[-2]) > 0 and last.size > 0:
         before = trials[-2]
         seen = math.log(before.size / last.size) / math.log(last.theta / before.theta)

@@ -1,0 +1,104 @@
+"""Signs in the data that a model will not do what its user hopes, and the cost of a plain scan."""
+
+import numpy as np
+
+from pdd_stream.store.rows import TrainingRows
+from pdd_stream.store.store import Store
+
+SAMPLE_ROWS, LEAST_ROWS = 96, 30
+# A label by which the rows are sorted takes a few steps too, but a counter takes many.
+LEAST_STEPS = 8
+# One column dominates if it spreads this many times wider than all the others together.
+DOMINANCE = 10
+# A radius is far out at this multiple of the 90% quantile, if it also spans the bulk of the data.
+FAR, MANY_FAR, LEAST_FAR = 5, 0.007, 3
+NORMS = {"manhattan": 1, "chebyshev": np.inf}
+# A round figure for one thread of the fused tile.
+PRODUCTS_PER_SECOND = 25e9
+LONG_SECONDS = 30
+
+
+def doubts_about(rows: TrainingRows, store: Store, k: int, radii: np.ndarray) -> list[str]:
+    """The warnings that a small sample calls for. `radii` are of any number of held-out rows."""
+    values = _rows_in_order(rows, store)
+    if len(values) < LEAST_ROWS:
+        return []
+    points = np.random.default_rng(0).permutation(rows.transform.apply(values)).astype(np.float64)
+    gaps = np.abs(np.diff(points, axis=0))
+    names = rows.table.feature_names or range(rows.table.width)
+    doubts = [
+        f"Column {names[column]!r} only {'rises' if rises else 'falls'} from row to row, like a "
+        "time or a counter, so later rows will all look novel; make it the index or exclude it, "
+        "unless the rows are merely sorted by it."
+        for column, rises in _monotone(values).items()
+    ][:3]
+    if not doubts and (found := _dominant(gaps)):
+        remedy = (
+            "set scale to 'standard'" if rows.transform.divisor is None else "try another scale"
+        )
+        doubts.append(
+            f"Column {names[found[0]]!r} dominates the distance, spreading {found[1]:,.0f} times "
+            f"wider than all others together, so faults in those will go unseen; {remedy}."
+        )
+    spread = np.quantile(np.linalg.norm(gaps, NORMS.get(store.metric), axis=1), 0.5)
+    if spread and len(radii):
+        far = np.count_nonzero(radii > max(FAR * np.quantile(radii, 0.9), spread))
+        if far >= max(MANY_FAR * len(radii), LEAST_FAR):
+            doubts.append(
+                f"About {far / len(radii):.1%} of the rows have radii far above the rest, which "
+                "can raise the threshold and hide real anomalies; remove them if they are "
+                f"anomalies, or lower k from {k:,} if they are small normal groups."
+            )
+    return doubts
+
+
+def say_scan_cost(store: Store) -> None:
+    """Give notice when boxes do not prune and there are enough rows for that to take long."""
+    if store.is_regrouped or (store.resident is not None and store.resident.has_boxes):
+        return
+    # A candidate takes one scan for its radius and up to another for its ball.
+    each = 2 * store.size * store.plan.width / (PRODUCTS_PER_SECOND * store.run.threads.count)
+    if each * store.size > LONG_SECONDS:
+        store.run.progress.say(
+            f"No index prunes these rows, so each candidate is compared with all {store.size:,}: "
+            f"about {_duration(1000 * each)} for 1,000 candidates, and "
+            f"{_duration(each * store.size)} if every row is tried. A small model needs the fewest."
+        )
+
+
+def _rows_in_order(rows: TrainingRows, store: Store) -> np.ndarray:
+    """A usable row from each equal stretch of the input, found without a pass over it."""
+    table, extent = rows.table, len(rows.span)
+    count = min(SAMPLE_ROWS, extent)
+    edges = np.arange(count + 1) * extent // count
+    starts = np.random.default_rng(0).integers(edges[:-1], edges[1:])
+    window = min(4 * (extent // store.size) - 3, store.plan.block_rows)
+    found = []
+    for start, stop in zip(starts.tolist(), edges[1:].tolist(), strict=True):
+        block = table.read(start, min(start + window, stop))
+        usable = block.values if block.usable is None else block.values[block.usable]
+        found.append(usable[:1].astype(np.float64))
+    return np.concatenate(found)
+
+
+def _monotone(values: np.ndarray) -> dict[int, bool]:
+    """The columns that never turn back, and whether each rises."""
+    rises = np.count_nonzero(values[1:] > values[:-1], axis=0)
+    falls = np.count_nonzero(values[1:] < values[:-1], axis=0)
+    one_way = (np.minimum(rises, falls) == 0) & (rises + falls >= LEAST_STEPS)
+    columns = np.flatnonzero(one_way).tolist() if values.shape[1] > 1 else []
+    return {column: bool(rises[column]) for column in columns}
+
+
+def _dominant(gaps: np.ndarray) -> tuple[int, float] | None:
+    """A column that dominates in most pairs of rows, not just through outliers, and by how much."""
+    typical = np.quantile(gaps, 0.75, axis=0)
+    column = int(typical.argmax())
+    others = np.hypot.reduce(np.delete(gaps, column, axis=1), axis=None) / len(gaps) ** 0.5
+    return (column, typical[column] / others) if 0 < DOMINANCE * others < typical[column] else None
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.2g} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:,.0f} h"
