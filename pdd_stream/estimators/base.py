@@ -1,0 +1,137 @@
+"""What all the detectors share: scikit-learn's conventions, and input of any size."""
+
+import os
+from collections.abc import Callable
+from numbers import Integral
+from typing import Any, Self
+
+import numpy as np
+from scipy.sparse import issparse
+from sklearn.base import BaseEstimator, OutlierMixin
+from sklearn.utils import Tags, check_random_state
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from pdd_stream.model.reading import Reading
+from pdd_stream.runtime.budget import require_memory
+from pdd_stream.runtime.errors import InputError, whole_number
+from pdd_stream.runtime.run import Run
+from pdd_stream.store.plan import Plan
+from pdd_stream.store.rows import usable_points
+from pdd_stream.store.transform import Transform
+from pdd_stream.tables import Table, as_table
+from pdd_stream.tables.objects import is_a
+
+
+class Detector(OutlierMixin, BaseEstimator):
+    """Accepts a row whose anomaly score is at most `threshold_`.
+
+    A subclass gives `_fit(table)`, which sets that, and `_anomaly_scores(table)`.
+    """
+
+    threshold_: float
+    feature_names_in_: np.ndarray
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Learn from normal rows: an array, or anything that `open_table` takes. `y` is ignored."""
+        self._fit(self._training_table(X))
+        return self
+
+    def fit_predict(self, X: Any, y: Any = None, **fit_parameters: Any) -> np.ndarray:
+        """Fit, then label the same rows. Each counts as its own neighbour, as in the paper."""
+        if not _is_array(X) and (X := as_table(X)).one_shot:
+            raise InputError("fit_predict reads its rows twice; give it a file, not an iterator.")
+        return self.fit(X, **fit_parameters).predict(X)
+
+    def score_samples(self, X: Any) -> np.ndarray:
+        """Return minus each row's anomaly score, so higher is more normal; NaN if skipped."""
+        check_is_fitted(self)
+        if _is_array(X):
+            table = as_table(validate_data(self, X, reset=False, accept_sparse="csr"))
+        else:
+            names = getattr(self, "feature_names_in_", None)
+            table = as_table(X).matched(
+                names if names is None else list(names), self.n_features_in_
+            )
+        scores = self._anomaly_scores(table)
+        return np.negative(scores, out=scores)
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        """Return `score_samples(X) - offset_`, which is negative for a rejected row."""
+        scores = self.score_samples(X)
+        scores -= self.offset_
+        return scores
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Return +1 for each accepted row, -1 for each rejected one, and 0 for a skipped one."""
+        scores = self.score_samples(X)
+        return (scores >= self.offset_).astype(np.int64) - (scores < self.offset_)
+
+    @property
+    def offset_(self) -> float:
+        """The lowest `score_samples` that is accepted."""
+        return -self.threshold_
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "threshold_")
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    def _training_table(self, X: Any) -> Table:
+        # If this fit fails, the last one must not go on answering under the new column names.
+        for name in [name for name in vars(self) if name.endswith("_") and name[0] != "_"]:
+            delattr(self, name)
+        if _is_array(X):
+            table = as_table(validate_data(self, X, accept_sparse="csr"))
+            if hasattr(self, "feature_names_in_"):
+                table.feature_names = list(self.feature_names_in_)
+            return table
+        table = as_table(X)
+        self.n_features_in_ = table.width
+        if table.feature_names is not None:
+            self.feature_names_in_ = np.array(table.feature_names, object)
+        return table
+
+    def _seed(self) -> int:
+        """A whole `random_state` is the library's `seed` itself; from any other, one is drawn."""
+        if isinstance(self.random_state, Integral):
+            return whole_number("random_state", self.random_state, least=0)
+        return int(check_random_state(self.random_state).randint(2**31))
+
+    def _fit(self, table: Table) -> None:
+        raise NotImplementedError
+
+    def _anomaly_scores(self, table: Table) -> np.ndarray:
+        raise NotImplementedError
+
+
+def scores_by_block(
+    table: Table,
+    transform: Transform,
+    score: Callable[[np.ndarray], np.ndarray],
+    run: Run,
+) -> np.ndarray:
+    """Return `score(points)` for the usable rows, in one pass, and NaN for the others."""
+    least = Reading.least_memory(table)
+    require_memory(run.memory, max(least, Plan.least_memory(table.width)), "scoring")
+    # Most of the budget is left to `score`.
+    reading = Reading.within(table, least + (run.memory - least) // 6, "scoring")
+    pieces = [np.empty(0)]
+    for block in reading.blocks(run.progress, "scoring"):
+        points, _ = usable_points(table, block, transform)
+        pieces.append(np.full(len(block.values), np.nan))
+        if len(points):
+            pieces[-1][slice(None) if block.usable is None else block.usable] = score(points)
+    return np.concatenate(pieces)
+
+
+def _is_array(X: Any) -> bool:
+    """Whether scikit-learn should check `X`. It would load anything else whole, or lose a mask."""
+    if isinstance(X, list | tuple):
+        first = X[0] if X else None
+        return not (isinstance(first, str | os.PathLike) or len(getattr(first, "shape", ())) > 1)
+    if isinstance(X, np.ndarray):
+        return type(X) is np.ndarray and X.dtype.names is None
+    return issparse(X) or is_a(X, "pandas", "DataFrame", "Series")

@@ -1,0 +1,123 @@
+"""FS-EOCC's two rounds of clusters: their centres, and the rows that belong to each."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from scipy.sparse import csr_array
+from scipy.sparse.csgraph import minimum_spanning_tree
+from sklearn.cluster import KMeans
+from threadpoolctl import threadpool_limits
+
+from pdd_stream.estimators.training import Training
+from pdd_stream.model.sampling import LowestKeys, row_keys
+from pdd_stream.search.neighbours import knn
+from pdd_stream.search.scoring import Scorer
+
+# K-means sees a uniform sample: this many rows for each cluster, and no fewer in all.
+ROWS_PER_CLUSTER, LEAST_SAMPLE = 100, 10_000
+# The centres only share out the rows, so they need not converge.
+ITERATIONS = 30
+# The distances between centres, as lists, as a matrix and as a graph.
+PAIR_BYTES = 64
+# Clusters stay in memory if together they take at most one part in this many of the budget.
+HELD_SHARE = 12
+
+
+def cluster_count(rows: int, complexity: float, least_rows: int) -> int:
+    """The clusters of the first round, for a base learner that costs rows ** complexity."""
+    cheapest = (complexity - 1) ** (1 / complexity) * rows ** (1 - 1 / complexity)
+    # Clusters are uneven, so the mean must be well above the least that a learner can use.
+    return max(min(round(cheapest), math.isqrt(rows), rows // (2 * least_rows)), 1)
+
+
+class Clustering:
+    """Passes over the training rows, each within the budget."""
+
+    def __init__(self, training: Training) -> None:
+        self.blocks, self.rows = training.blocks, training.rows
+        self.run, self.plan = training.run, training.plan
+
+    def two_rounds(
+        self, count: int, least_rows: int, seed: int
+    ) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The centres and sizes of each round. One cluster leaves no gap for a second round."""
+        size = min(max(ROWS_PER_CLUSTER * count, LEAST_SAMPLE), self.plan.sample_rows)
+        sample = self.sample(size, seed).astype(np.float64, copy=False)
+        distinct = len(np.unique(sample, axis=0))
+        count = min(count, distinct, math.isqrt(self.plan.share(4) // PAIR_BYTES))
+        first = self._settled(_k_means(sample, count, "k-means++", seed), least_rows)
+        if len(first[0]) == 1:
+            return [first]
+        starts = self._midpoints(first[0])
+        return [first, self._settled(_k_means(sample, len(starts), starts, seed), least_rows)]
+
+    def sample(self, size: int, seed: int) -> np.ndarray:
+        """Up to `size` points, drawn uniformly."""
+        lottery = LowestKeys(size)
+        for points, where in self.blocks("sampling"):
+            keys = row_keys(int(where[0]), int(where[-1] - where[0]) + 1, seed)
+            lottery.offer(keys[where - where[0]], points)
+        return lottery.result()[1]
+
+    def nearest(self, centres: np.ndarray, points: np.ndarray) -> np.ndarray:
+        """The number of each point's nearest centre, the earliest on a tie."""
+        scorer = Scorer(centres, np.zeros(len(centres)), "euclidean")
+        return scorer.least(points, self.run.threads)[1]
+
+    def gather(self, centres: np.ndarray, sizes: np.ndarray, name: str) -> list[np.ndarray | Path]:
+        """Each cluster's points in input order: arrays if they all fit, else .npy files."""
+        width = self.plan.width
+        dtype = self.rows.transform.apply(np.empty((0, width), self.rows.table.dtype)).dtype
+        space = int(sizes.sum()) * width * dtype.itemsize
+        if space <= self.plan.share(HELD_SHARE):
+            pieces: list[list[np.ndarray]] = [[] for _ in centres]
+            for cluster, points in self._pieces(centres):
+                pieces[cluster].append(points)
+            return [np.concatenate(some) for some in pieces]
+        self.run.workdir.require_space(space)
+        paths = [self.run.workdir.folder(name) / f"{number}.npy" for number in range(len(centres))]
+        for path, size in zip(paths, sizes.tolist(), strict=True):
+            with path.open("wb") as file:
+                header = {"descr": dtype.str, "fortran_order": False, "shape": (size, width)}
+                np.lib.format.write_array_header_1_0(file, header)
+        for cluster, points in self._pieces(centres):
+            with paths[cluster].open("ab") as file:
+                file.write(points.data)
+        return list(paths)
+
+    def _midpoints(self, centres: np.ndarray) -> np.ndarray:
+        """The middle of each edge of the centres' minimum spanning tree."""
+        count = len(centres)
+        distances, others = knn(centres, centres, count, memory=self.run.memory, threads=1)
+        # Sparse, because SciPy reads a dense distance below 1e-8 as a missing edge.
+        graph = csr_array((distances.ravel(), others.ravel(), np.arange(count + 1) * count))
+        ends = minimum_spanning_tree(graph).nonzero()
+        return (centres[ends[0]] + centres[ends[1]]) / 2
+
+    def _settled(self, centres: np.ndarray, least_rows: int) -> tuple[np.ndarray, np.ndarray]:
+        """Drop the centres with too few rows, which go to their next nearest. Return sizes too."""
+        sizes = self._sizes(centres)
+        kept = sizes >= min(least_rows, sizes.max())
+        return (centres, sizes) if kept.all() else self._settled(centres[kept], least_rows)
+
+    def _sizes(self, centres: np.ndarray) -> np.ndarray:
+        sizes = np.zeros(len(centres), np.int64)
+        for points, _ in self.blocks("measuring clusters"):
+            sizes += np.bincount(self.nearest(centres, points), minlength=len(centres))
+        return sizes
+
+    def _pieces(self, centres: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+        for points, _ in self.blocks("sharing out the rows"):
+            labels = self.nearest(centres, points)
+            ends = np.cumsum(np.bincount(labels, minlength=len(centres)))
+            pieces = np.split(points[np.argsort(labels, kind="stable")], ends[:-1])
+            yield from ((number, piece) for number, piece in enumerate(pieces) if len(piece))
+
+
+def _k_means(sample: np.ndarray, count: int, start: np.ndarray | str, seed: int) -> np.ndarray:
+    # One thread, because the order of its sums, and so the centres, would depend on the number.
+    with threadpool_limits(1):
+        k_means = KMeans(count, init=start, n_init=1, max_iter=ITERATIONS, random_state=seed)
+        return k_means.fit(sample).cluster_centers_

@@ -1,0 +1,173 @@
+"""Preparing rows as `condense` does, so that the shared parameters mean the same in every class."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from pdd_stream.condensing import holdout
+from pdd_stream.condensing.census import Census
+from pdd_stream.condensing.preparing import (
+    DEFAULT_RATE,
+    NO_ROWS,
+    Prepared,
+    Request,
+    open_calibration,
+    prepare,
+)
+from pdd_stream.model.calibration import Calibration
+from pdd_stream.model.scoring import MOST_CALIBRATION_ROWS
+from pdd_stream.runtime.errors import DataWarning, InputError
+from pdd_stream.runtime.run import Run
+from pdd_stream.store.plan import Plan
+from pdd_stream.store.rows import TrainingRows, blocks_of, listed, settle
+from pdd_stream.tables import Table
+
+# A fifth of the rows set the threshold, so a rate of this many rows in all rests on two alarms.
+ALARMS_IN_ALL = 10
+
+PointScorer = Callable[[np.ndarray], np.ndarray]
+
+
+def request_for(options: dict[str, Any]) -> Request:
+    """Check an estimator's parameters."""
+    kind = options["calibration"]
+    return Request(
+        k=options.get("k"),
+        theta=options["theta"],
+        false_alarm_rate=options["false_alarm_rate"],
+        max_prototypes=options.get("max_prototypes"),
+        calibration=kind if isinstance(kind, str) and kind in holdout.KINDS else "separate",
+        metric=options.get("metric", "euclidean"),
+        scale=options["scale"],
+    )
+
+
+def default_rate(rows: int) -> float:
+    return min(max(DEFAULT_RATE, ALARMS_IN_ALL / rows), 0.5)
+
+
+def suited_to(table: Table, request: Request, run: Run) -> Request:
+    """Raise the default rate and lower k, with a warning, where the table is too small for them."""
+    enough = max(round(ALARMS_IN_ALL / DEFAULT_RATE), 3 * (request.k or 0))
+    rows = _usable_rows(table, enough, run)
+    if not rows:
+        raise InputError(NO_ROWS)
+    if rows >= enough:
+        return request
+    if request.theta is None and request.calibration == "separate":
+        rows = max(rows - holdout.theta_rows(rows, "blocks"), 1)
+    elif request.theta is None:
+        if rows < holdout.least_rows(0.5):
+            raise InputError(f"No threshold can be chosen with n_samples={rows}; give theta.")
+        if request.false_alarm_rate is None and default_rate(rows) > DEFAULT_RATE:
+            request = replace(request, false_alarm_rate=default_rate(rows))
+            warn(
+                f"With only {rows:,} rows the threshold is set for {request.rate:.1%} false "
+                f"alarms, not {DEFAULT_RATE:.0%}; give false_alarm_rate or theta to choose."
+            )
+        rows -= sum(holdout.set_sizes(rows, request.rate, "blocks"))
+    if request.k is not None and request.k > rows:
+        warn(f"k is {request.k:,} but only {rows:,} rows are left to train on, so k is lowered.")
+        request = replace(request, k=rows)
+    return request
+
+
+@dataclass(frozen=True, eq=False)
+class Training:
+    """The training rows of one fit, and the rows kept out of it. `request.theta` means none are."""
+
+    request: Request
+    prepared: Prepared
+    separate: Table | None
+    seed: int
+    run: Run
+
+    @property
+    def rows(self) -> TrainingRows:
+        return self.prepared.rows
+
+    @property
+    def rate(self) -> float | None:
+        return self.request.rate if self.request.theta is None else None
+
+    @property
+    def plan(self) -> Plan:
+        return Plan(self.run.memory, self.rows.table.width)
+
+    def size(self) -> int:
+        """Count the training rows, and check them, in one pass."""
+        return sum(len(points) for points, _ in self.blocks("checking the rows"))
+
+    def blocks(self, phase: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """One pass over the training points, with their positions. No block is empty."""
+        with self.run.progress.phase(phase, len(self.rows.span)) as reach:
+            for span in blocks_of(self.rows.span, self.plan.block_rows):
+                points, where = self.rows.read(span)
+                if len(points):
+                    yield points, listed(where, len(points))
+                reach(span.stop)
+
+    def values_at(self, positions: np.ndarray) -> np.ndarray:
+        """Rows in the units of the source."""
+        return self.rows.table.take(positions, self.plan.reader_bytes)[0]
+
+    def without_theta_rows(self) -> "Training":
+        """For a method whose theta is its threshold, so that one held-out set is enough."""
+        rows, held = self.rows, self.prepared.held
+        if self.separate is not None:
+            rows = replace(rows, held_out=held.ranges[:0])
+        elif self.prepared.kind == "random":
+            held = held._replace(for_threshold=np.union1d(held.for_theta, held.for_threshold))
+        return replace(self, prepared=self.prepared._replace(rows=rows, held=held))
+
+    def theta_scores(self, score: PointScorer) -> np.ndarray:
+        return self._scores(self.rows.table, self.prepared.held.for_theta, score)
+
+    def threshold(self, score: PointScorer) -> float:
+        """The score that at most the requested share of new normal rows will exceed."""
+        table, positions = self.rows.table, self.prepared.held.for_threshold
+        if self.separate is not None:
+            table, census = self.separate, Census.of(self.separate, self.run)
+            most = max(MOST_CALIBRATION_ROWS, round(holdout.FEWEST_ALARMS / self.request.rate))
+            rng = np.random.default_rng(self.seed)
+            ranks = rng.choice(census.size, min(most, census.size), replace=False)
+            positions = census.positions(np.sort(ranks))
+        scores = self._scores(table, positions, score)
+        return Calibration(scores, self.request.rate, self.prepared.kind).threshold(-np.inf)
+
+    def _scores(self, table: Table, positions: np.ndarray, score: PointScorer) -> np.ndarray:
+        with self.run.progress.phase("calibrating"):
+            batches = holdout.points_at(table, positions, self.rows.transform, self.run)
+            return np.concatenate([score(points) for points, _ in batches])
+
+
+@contextmanager
+def training_on(table: Table, options: dict[str, Any], seed: int) -> Iterator[Training]:
+    """Hold rows out and fit the scale, as an estimator's `options` ask."""
+    request = request_for(options)
+    with Run(options["memory"], options["threads"], options["progress"], options["workdir"]) as run:
+        table = settle(table, run)
+        request, separate = suited_to(table, request, run), None
+        if request.calibration == "separate":
+            separate = open_calibration(options["calibration"], table, request.rate, run)
+        yield Training(request, prepare(table, request, seed, run), separate, seed, run)
+        run.check_inputs()
+
+
+def _usable_rows(table: Table, enough: int, run: Run) -> int:
+    """Count no further than `enough`, so that a large table costs next to nothing."""
+    plan, rows = Plan(run.memory, table.width), 0
+    memory = max(plan.reader_bytes, table.least_memory)
+    for block in table.blocks(max(min(enough, plan.block_rows), 1), memory):
+        rows += len(block.values) if block.usable is None else int(block.usable.sum())
+        if rows >= enough:
+            break
+    return rows
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, DataWarning, stacklevel=2)

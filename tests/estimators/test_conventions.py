@@ -1,0 +1,157 @@
+"""scikit-learn's conventions, and input beyond arrays, for every detector."""
+
+import pickle
+import subprocess
+import sys
+
+import h5py
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_array_equal
+from sklearn.exceptions import NotFittedError
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import check_dataframe_column_names_consistency, check_estimator
+
+import pdd_stream as ps
+from pdd_stream.estimators import CNNDD, CPDD, FSEOCC, NNDD, PDD, FastCPDD
+
+SINGLE = [CPDD, FastCPDD, PDD, NNDD, CNNDD]
+each_detector = pytest.mark.parametrize("detector", [*SINGLE, FSEOCC])
+each_single = pytest.mark.parametrize("detector", SINGLE)
+
+
+@each_detector
+@pytest.mark.filterwarnings("ignore::pdd_stream.DataWarning")
+def test_scikit_learns_own_checks_pass(detector):
+    check_estimator(detector(), on_skip=None)
+    check_dataframe_column_names_consistency(detector.__name__, detector())
+
+
+def test_the_package_does_not_import_scikit_learn():
+    code = "import sys, pdd_stream; pdd_stream.condense; assert 'sklearn' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@each_single
+def test_a_point_scoring_exactly_theta_is_accepted(detector):
+    fitted = detector(k=1, theta=2.0).fit([[0.0]])
+    points = [[0.0], [9.0], [2.0], [np.nextafter(2, 3)]]
+    assert_array_equal(fitted.predict(points), [1, -1, 1, -1])
+    assert_array_equal(fitted.score_samples(points[:3]), [0, -9, -2])
+    assert_array_equal(fitted.decision_function(points[:3]), [2, -7, 0])
+
+
+@each_detector
+def test_the_false_alarm_rate_holds_on_new_rows(detector):
+    rates = []
+    for seed in range(4):
+        rows, fresh = np.random.default_rng(seed).standard_normal((2, 1500, 3))
+        fitted = detector(false_alarm_rate=0.1, random_state=seed).fit(rows)
+        rates.append(np.mean(fitted.predict(fresh) == -1))
+        assert (fitted.predict(fresh + 8) == -1).all()
+    assert 0.07 < np.mean(rates) < 0.125
+
+
+@each_detector
+def test_separate_rows_set_the_threshold(detector, rng):
+    rows, other = rng.standard_normal((600, 2)), 2 * rng.standard_normal((199, 2))
+    fitted = detector(false_alarm_rate=0.05, calibration=other).fit(rows)
+    assert fitted.offset_ == np.sort(fitted.score_samples(other))[9]
+
+
+@each_detector
+def test_a_small_table_raises_the_default_rate_and_says_so(detector, rng):
+    rows = rng.standard_normal((200, 2))
+    with pytest.warns(ps.DataWarning, match="5.0% false alarms"):
+        assert detector().fit(rows).false_alarm_rate_ == 0.05
+    with pytest.raises(ps.InputError, match="needs at least"):
+        detector(false_alarm_rate=0.001).fit(rows)
+
+
+@each_single
+def test_k_is_lowered_to_the_rows_there_are(detector, rng):
+    with pytest.warns(ps.DataWarning, match="k is lowered"):
+        assert detector(k=20, theta=9.0).fit(rng.standard_normal((7, 2))).k_ == 7
+    with pytest.warns(ps.DataWarning, match="k is lowered"):
+        assert detector(k=50, false_alarm_rate=0.2).fit(rng.standard_normal((50, 2))).k_ < 50
+
+
+@each_detector
+def test_files_and_iterators_give_what_arrays_do(detector, rng, tmp_path):
+    rows, points = rng.standard_normal((2, 1100, 3))
+    for name, values in (("rows", rows), ("points", points)):
+        with h5py.File(tmp_path / f"{name}.h5", "w") as file:
+            file.create_dataset("X", data=values, compression="gzip")
+    expected = detector(scale="standard", threads=1).fit(rows).decision_function(points)
+    for source in (tmp_path / "rows.h5", iter(np.split(rows, 11))):
+        fitted = detector(scale="standard", threads=3, workdir=tmp_path / "work").fit(source)
+        fitted = pickle.loads(pickle.dumps(fitted))
+        assert_array_equal(fitted.decision_function(tmp_path / "points.h5"), expected)
+    assert_array_equal(fitted.decision_function(iter(np.split(points, [1, 20]))), expected)
+
+
+@each_detector
+def test_names_and_skipped_rows_come_from_a_table(detector, rng, tmp_path):
+    frame = pd.DataFrame(rng.standard_normal((1100, 2)) * [1, 3], columns=["a", "b"])
+    frame.loc[5, "a"] = np.nan
+    frame.to_parquet(tmp_path / "rows.parquet")
+    table = ps.open_table(tmp_path / "rows.parquet", missing="skip")
+    fitted = detector().fit(table)
+    assert_array_equal(fitted.feature_names_in_, ["a", "b"])
+    swapped = ps.open_table(frame[["b", "a"]], missing="skip")
+    scores = fitted.score_samples(swapped)
+    assert_array_equal(scores, np.insert(fitted.score_samples(frame.dropna()), 5, np.nan))
+    assert_array_equal(np.flatnonzero(fitted.predict(swapped) == 0), [5])
+    with pytest.raises(ps.InputError, match="'c'"):
+        fitted.predict(ps.open_table(frame.rename(columns={"b": "c"})))
+
+
+@each_detector
+def test_scale_makes_the_units_of_a_column_irrelevant(detector, rng):
+    rows, points = rng.standard_normal((2, 1100, 2))
+    plain = detector(scale="minmax").fit(rows).score_samples(points)
+    stretched = detector(scale="minmax").fit(rows * [1, 1024])
+    assert_array_equal(stretched.score_samples(points * [1, 1024]), plain)
+
+
+@each_detector
+def test_identical_rows_accept_only_their_like(detector):
+    fitted = detector().fit(np.ones((1200, 2)))
+    assert_array_equal(fitted.predict([[1, 1], [1, 1.001]]), [1, -1])
+
+
+@each_detector
+def test_a_failed_fit_leaves_no_stale_model(detector, rng):
+    fitted = detector(theta=1.0).fit(rng.standard_normal((60, 2)))
+    with pytest.raises(ps.InputError, match="cannot both be given"):
+        fitted.set_params(false_alarm_rate=0.1).fit(rng.standard_normal((60, 3)))
+    with pytest.raises(NotFittedError):
+        fitted.predict(np.zeros((1, 3)))
+
+
+def test_fit_predict_refuses_an_iterator_before_fitting(rng):
+    with pytest.raises(ps.InputError, match="twice"):
+        NNDD().fit_predict(iter(rng.standard_normal((2, 600, 2))))
+
+
+@pytest.mark.parametrize(("detector", "method"), [(CPDD, "cpdd"), (FastCPDD, "fcpdd")])
+def test_the_model_is_that_of_condense(detector, method, rng):
+    frame = pd.DataFrame(rng.standard_normal((1500, 2)), columns=["a", "b"])
+    options = {"k": 3, "rho": 0.9, "max_prototypes": 40, "metric": "manhattan"}
+    fitted = detector(random_state=5, **options).fit(frame)
+    model = ps.condense(frame, method=method, seed=5, **options)
+    assert_array_equal(fitted.support_, model.rows)
+    assert_array_equal(fitted.predict(frame), model.predict(frame))
+    assert fitted.model_.feature_names == ["a", "b"]
+
+
+def test_a_pipeline_is_tuned_by_grid_search(rng):
+    def acceptance(pipeline, rows, y=None):
+        return -abs(np.mean(pipeline.predict(rows) == 1) - 0.85)
+
+    pipeline = make_pipeline(StandardScaler(), FastCPDD(k=4))
+    search = GridSearchCV(pipeline, {"fastcpdd__theta": [0.1, 0.5, 20]}, scoring=acceptance, cv=3)
+    assert search.fit(1000 * rng.standard_normal((900, 2))).best_params_ == {"fastcpdd__theta": 0.5}
