@@ -12,6 +12,9 @@ from pdd_stream.condensing.regions import WAVES, cover_wave, regions_pay, with_e
 from pdd_stream.search.searcher import Searcher
 
 NOT_STARTED, FINISHED = -1, WAVES + 1
+# Gains only fall, so a cover is given up early when a round of at least TELLING prototypes
+# points to this multiple of its ceiling.
+HOPELESS, TELLING = 2, 32
 
 
 class FastCover:
@@ -70,9 +73,11 @@ class FastCover:
     def _add(self, chosen: Prototypes) -> None:
         self._chosen.append(chosen)
         self._count += len(chosen)
-        if self._count > self._task.ceiling:
-            left = 0 if self._pace.done else self._pace.inliers_left - (self._allowed or 0)
-            raise TooManyPrototypes(self._count + max(left, 0) / self._pace.mean_gain)
+        left = 0 if self._pace.done else self._pace.inliers_left - (self._allowed or 0)
+        expected = self._count + max(left, 0) / self._pace.mean_gain
+        hopeless = len(chosen) >= TELLING and expected > HOPELESS * self._task.ceiling
+        if hopeless or self._count > self._task.ceiling:
+            raise TooManyPrototypes(expected)
 
     def _cover_regions(self) -> None:
         if self._wave in (NOT_STARTED, FINISHED):
@@ -85,10 +90,10 @@ class FastCover:
                 coverage.add(chosen)
                 self._unconfirmed = Prototypes.joined([self._unconfirmed, chosen])
                 self._wave += 1
-                if self._count + len(self._unconfirmed) > task.ceiling:
-                    raise TooManyPrototypes(
-                        self._count + len(self._unconfirmed) * WAVES / self._wave
-                    )
+                to_go = max(min(WAVES, len(store.parts)) / self._wave, 1)
+                expected = self._count + len(self._unconfirmed) * to_go
+                if expected > task.ceiling * min(to_go, HOPELESS):
+                    raise TooManyPrototypes(expected)
                 self._checkpoint()
                 reach(self._wave)
             confirmed = with_exact_radii(self._unconfirmed, task.radii_of)
