@@ -26,7 +26,7 @@ _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 @contextmanager
 def open_csv(path: Path, columns: Columns) -> Iterator[Callable[[Batch], None]]:
     """Yield a function that appends a batch to a new CSV file."""
-    names = _defused(pa.array(list(columns.types))).to_pylist()
+    names = _defused(_text_array(list(columns.types))).to_pylist()
     schema = _schema(names, columns)
     with path.open("wb") as file, csv.CSVWriter(file, schema, memory_pool=POOL) as writer:
         yield lambda batch: writer.write(_record_batch(batch, schema, _defused))
@@ -36,8 +36,8 @@ def open_csv(path: Path, columns: Columns) -> Iterator[Callable[[Batch], None]]:
 def open_parquet(path: Path, columns: Columns) -> Iterator[Callable[[Batch], None]]:
     """Yield a function that appends a batch to a new Parquet file."""
     schema = _schema(list(columns.types), columns)
-    varied = [name for name in columns.types if name != columns.index_name]
-    repeating = [name for name in varied if columns.types[name].kind in "Ub" or name == "label"]
+    results = [name for name in columns.types if name != columns.index_name]
+    repeating = [name for name in results if columns.types[name] in (TEXT, np.int8, np.int32)]
     options = {"use_dictionary": repeating, "memory_pool": POOL}
     held: list[pa.RecordBatch] = []
     held_bytes = 0
@@ -73,9 +73,8 @@ def _schema(names: list[str], columns: Columns) -> pa.Schema:
 def _record_batch(batch: Batch, schema: pa.Schema, protect: Callable[[Any], Any]) -> pa.RecordBatch:
     def plain(values: np.ndarray) -> pa.Array:
         if values.dtype.kind == "U":
-            return protect(pa.array(values, pa.string(), mask=values == "", memory_pool=POOL))
-        absent = values != values
-        return pa.array(values, mask=absent if absent.any() else None, memory_pool=POOL)
+            return protect(_text_array(values.tolist()))
+        return _array(values, values == values)
 
     # The reasons all share one array of codes.
     codes: dict[int, pa.Array] = {}
@@ -84,11 +83,29 @@ def _record_batch(batch: Batch, schema: pa.Schema, protect: Callable[[Any], Any]
         if isinstance(column, Coded):
             key = id(column.codes)
             if key not in codes:
-                codes[key] = pa.array(column.codes, mask=column.codes < 0, memory_pool=POOL)
+                codes[key] = _array(column.codes, column.codes >= 0)
             arrays.append(compute.take(plain(column.values), codes[key], memory_pool=POOL))
         else:
             arrays.append(plain(column))
     return pa.RecordBatch.from_arrays(arrays, schema=schema)
+
+
+def _array(values: np.ndarray, present: np.ndarray) -> pa.Array:
+    # Not pa.array, which imports pandas and so takes 36 MB of the budget.
+    data = _bits(values) if values.dtype == bool else np.ascontiguousarray(values).view(np.uint8)
+    buffers = [None if present.all() else pa.py_buffer(_bits(present)), pa.py_buffer(data)]
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), buffers)
+
+
+def _text_array(texts: list[str]) -> pa.Array:
+    encoded = [text.encode(errors="replace") for text in texts]
+    offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
+    buffers = (_bits(np.diff(offsets) > 0), offsets, b"".join(encoded))
+    return pa.Array.from_buffers(pa.string(), len(texts), [pa.py_buffer(one) for one in buffers])
+
+
+def _bits(mask: np.ndarray) -> np.ndarray:
+    return np.packbits(mask, bitorder="little")
 
 
 def _defused(text: pa.Array) -> pa.Array:

@@ -1,5 +1,6 @@
 """Scoring a table into a file, within a memory budget."""
 
+import sys
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
@@ -24,8 +25,9 @@ from pdd_stream.runtime.threads import Threads, slices
 Opener = Callable[[Path, Columns], AbstractContextManager[Callable[[Batch], None]]]
 
 _FORMATS = {".h5": "hdf5", ".hdf5": "hdf5", ".csv": "csv", ".parquet": "parquet"}
-# What each library holds while writing, the code that it loads included.
-_WRITER_BYTES = {"hdf5": 6 * MEGABYTE, "csv": 40 * MEGABYTE, "parquet": 56 * MEGABYTE}
+# What each library holds while writing, and what Arrow's code takes once it is loaded.
+_WRITER_BYTES = {"hdf5": 6 * MEGABYTE, "csv": 16 * MEGABYTE, "parquet": 32 * MEGABYTE}
+_ARROW_BYTES = 46 * MEGABYTE
 _BATCH_BYTES = 8 * MEGABYTE
 
 
@@ -92,6 +94,8 @@ def write_scores(
     )
     row_bytes, reason_bytes = _bytes_for_each_row(columns)
     reserved = _WRITER_BYTES[kind] + 2 * max(_BATCH_BYTES, reason_bytes)
+    if kind != "hdf5" and "pyarrow.compute" not in sys.modules:
+        reserved += _ARROW_BYTES
     reading = Reading.within(table, parse_memory(memory), "scoring", reserved)
     chunks = score_chunks(model, reading, Threads(threads), Progress(progress))
     tally = Tally()

@@ -123,22 +123,22 @@ def test_scoring_a_large_file_stays_within_the_budget(tmp_path, rng, suffix):
     block = rng.standard_normal((50_000, 40), np.float32)
     model_of(block[:3], [0.0] * 3, 9.0).save(tmp_path / "model.h5")
     write_table(tmp_path / "small.h5", block[:9])
-    paths = [write_table(tmp_path / "rows.h5", block)] * 15
+    paths = [write_table(tmp_path / "rows.h5", block)] * 20
     script = """
 import re, sys
 from pathlib import Path
 from pdd_stream.cli import main
 def size(name):
     return 1024 * int(re.search(name + r":\\s+(\\d+)", Path("/proc/self/status").read_text())[1])
-main(["score", "model.h5", "small.h5", "-q", "-o", sys.argv[-1]])
+main(["score", "model.h5", "small.h5", "-q", "-o", "warm.h5"])
 Path("/proc/self/clear_refs").write_text("5")
 before = size("VmRSS")
-assert main(["score", "model.h5", "-q", "--memory", "80MB", *sys.argv[1:]]) == 0
+assert main(["score", "model.h5", "-q", "--memory", "110MB", *sys.argv[1:]]) == 0
 print(size("VmHWM") - before)
 """
     done = finished(sys.executable, "-c", script, *paths, "-o", f"out.{suffix}", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
-    assert int(done.stdout) < 80e6
+    assert int(done.stdout) < 110e6
     (tmp_path / f"out.{suffix}").unlink()
 
 
