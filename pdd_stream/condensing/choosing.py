@@ -62,9 +62,10 @@ def choose(radii_of: RadiusFinder, probes: Probes, request: Request, rule: Rule)
         level = max(level, min(most / store.size, 1))
         floor = float(np.quantile(probes.radii, level, method="higher"))
         first = max(guess.theta, floor)
-    task, chosen, trials = cover_within(Task(radii_of, floor, rule), most, guess, first)
+    filling = request.max_prototypes is not None
+    task, chosen, trials = cover_within(Task(radii_of, floor, rule), most, guess, first, filling)
     stats = {"trials": [{"theta": one.theta, "prototypes": round(one.size)} for one in trials]}
-    if request.max_prototypes is not None:
+    if filling:
         chosen = fill(task, chosen, most)
     return Choice(task, chosen, stats)
 

@@ -16,7 +16,7 @@ from pdd_stream.search.scoring import Scorer
 from pdd_stream.search.sweep import Visit, sweep
 from pdd_stream.store.ledger import fresh_ledger
 
-LEAST_POOL, POOL_PER_PICK = 8192, 8
+LEAST_POOL, POOL_PER_PICK = 2048, 8
 # Picks within one step do not see each other.
 STEPS = 8
 

@@ -12,14 +12,15 @@ import numpy as np
 
 from pdd_stream.condensing.fitting import choose_prototypes
 from pdd_stream.condensing.prototypes import Prototypes, Task, TooManyPrototypes
+from pdd_stream.condensing.pruning import prune
 
 DEFAULT_CEILING = 100_000
 # A cover is aimed at this share of the ceiling, and is good enough from that share up.
 AIM, ENOUGH = 0.8, 0.55
-# Pruning seldom halves a cover, so one this far above the ceiling is given up.
-BEFORE_PRUNING = 1.8
-# Once a cover fits, the search ends after this many trials.
-MOST_TRIALS = 4
+# Pruning seldom drops more than a tenth, so a cover this far above the ceiling is given up.
+BEFORE_PRUNING = 1.25
+# With each trial beyond this many, half as much is good enough.
+PATIENCE = 3
 
 
 class Trial(NamedTuple):
@@ -40,7 +41,7 @@ def guess_theta(tight: np.ndarray, loose: np.ndarray, sampled: int, most: int, r
     `tight` are from `sampled` of the `rows`, and `loose` from an eighth as many.
     """
     # The more prototypes there is room for, the more of the remote rows can have their own.
-    level = min(max(1 - 6 * most / rows, 0.3), 0.98)
+    level = min(max(1 - 2.3 * most / rows, 0.3), 0.98)
     low, high = (float(np.quantile(scores, level)) for scores in (tight, loose))
     steepness = math.log(8) / math.log(high / low) if high > low > 0 else 4
     steepness = min(max(steepness, 1), 16)
@@ -50,23 +51,25 @@ def guess_theta(tight: np.ndarray, loose: np.ndarray, sampled: int, most: int, r
 
 
 def cover_within(
-    task: Task, most: int, guess: Guess, first: float
+    task: Task, most: int, guess: Guess, first: float, filling: bool
 ) -> tuple[Task, Prototypes, list[Trial]]:
-    """A cover of at most `most` prototypes, at `task.theta` or as little above it as is found."""
+    """A cover of at most `most` prototypes, at `task.theta` or as little above it as is found.
+
+    If `filling` is to follow, pruning would make room only to refill it, so it waits for a need.
+    """
     floor, trials, best = task.theta, [], None
     ceiling = BEFORE_PRUNING * most + 8 if task.rule.prune else most
     theta = max(first, floor)
     while True:
         attempt = replace(task, theta=theta, ceiling=ceiling)
-        chosen, size = _try(attempt)
+        chosen, size = _try(attempt, most if filling else 0)
         trials.append(Trial(theta, size))
         if size <= most:
             assert chosen is not None
             best = attempt, chosen
         del chosen
-        if best and (
-            best[0].theta == floor or len(best[1]) >= ENOUGH * most or len(trials) >= MOST_TRIALS
-        ):
+        enough = ENOUGH * most / 2 ** max(len(trials) - PATIENCE, 0)
+        if best and (best[0].theta == floor or len(best[1]) >= enough):
             return *best, trials
         theta = max(_next_theta(trials, most, guess), floor)
         task.store.run.progress.say(
@@ -75,15 +78,20 @@ def cover_within(
         )
 
 
-def _try(task: Task) -> tuple[Prototypes | None, float]:
-    checkpoints, name = task.store.run.checkpoints, task.name("given-up")
+def _try(task: Task, prune_above: int) -> tuple[Prototypes | None, float]:
+    checkpoints, name = task.store.run.checkpoints, task.name("trial")
     if saved := checkpoints.load(name):
-        return None, float(saved["size"])
+        whole = "chosen.radii" in saved
+        return Prototypes.restored(saved, "chosen") if whole else None, float(saved["size"])
     try:
-        chosen = choose_prototypes(task)
+        chosen = choose_prototypes(replace(task, rule=replace(task.rule, prune=False)))
     except TooManyPrototypes as error:
         checkpoints.save(name, {"size": np.array(error.expected)})
         return None, float(error.expected)
+    if task.rule.prune and len(chosen) > prune_above:
+        chosen = prune(task.store, chosen, task.rule.limits(task.theta))
+        task.store.run.check_inputs()
+        checkpoints.save(name, chosen.saved("chosen") | {"size": np.array(len(chosen))})
     return chosen, len(chosen)
 
 
@@ -101,6 +109,6 @@ def _next_theta(trials: list[Trial], most: int, guess: Guess) -> float:
     if len(trials) > 1 and not (over and under) and min(trials[-2]) > 0 and last.size > 0:
         before = trials[-2]
         seen = math.log(before.size / last.size) / math.log(last.theta / before.theta)
-        steepness = min(max(seen, steepness / 2 ** (len(trials) - 1)), 2 * steepness)
+        steepness = min(max(seen, steepness / 3 ** (len(trials) - 1)), 2 * steepness)
     step = math.log(max(last.size, 0.5) / aim) / steepness
     return last.theta * math.exp(min(max(step, -5), 5))
