@@ -1,4 +1,4 @@
-"""Stored arrays that are read by ranges of rows: in memory, flat in a file, or in chunks."""
+"""Stored arrays that are read by ranges of rows: in memory, or flat in a file."""
 
 import math
 import mmap
@@ -7,7 +7,6 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from io import FileIO
-from typing import Any
 
 import numpy as np
 
@@ -156,56 +155,3 @@ class FileArray(RowArray):
             if not count:
                 raise changed(self.stamps[0].path)
             rest = rest[count:]
-
-
-class ChunkedArray(RowArray):
-    """An array whose library decodes whole chunks, so it is read in bands of whole chunks.
-
-    A band too large for the memory is read in as few slices as fit, each decoding it again.
-    """
-
-    access = "read along its chunks"
-    # The rows of one chunk, and the bytes that the library holds while decoding one.
-    chunk_rows = 1
-    overhead = 0
-    # How many times over a band is held while it is made.
-    band_copies = 1
-
-    def open(self) -> AbstractContextManager[Reader]:
-        raise NotImplementedError
-
-    def set_chunks(self, chunks: Sequence[int], copies: float) -> None:
-        """Record the chunk shape, and how many chunks' worth of memory decoding one takes."""
-        chunk_bytes = math.prod(chunks) * self.dtype.itemsize
-        self.chunk_rows = max(1, min(chunks[0], self.shape[0]))
-        self.overhead = int(copies * chunk_bytes)
-        self.least_memory = self.overhead + self.band_copies * max(chunk_bytes, self.row_bytes)
-
-    def band_end(self, start: int, room: int) -> int:
-        """Return where the band from `start` ends, if `room` rows fit in memory."""
-        step = self.chunk_rows
-        chunks = max(1, min(room, 2 * WINDOW // self.row_bytes) // step)
-        return min((start // step + chunks) * step, start + room, self.shape[0])
-
-    @contextmanager
-    def reader(self, memory: int) -> Iterator[Reader]:
-        room = max(1, (memory - self.overhead) // (self.band_copies * self.row_bytes))
-        band: Any = None
-        low = high = 0
-
-        def read(start: int, stop: int) -> np.ndarray:
-            nonlocal band, low, high
-            rows = np.empty((stop - start, *self.shape[1:]), self.dtype)
-            at = start
-            while at < stop:
-                if not low <= at < high:
-                    band = None  # freed before the next one is made
-                    low, high = at, self.band_end(at, room)
-                    band = fetch(low, high)
-                end = min(stop, high)
-                rows[at - start : end - start] = band[at - low : end - low]
-                at = end
-            return rows
-
-        with self.open() as fetch:
-            yield read

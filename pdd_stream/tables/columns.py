@@ -35,6 +35,9 @@ class Columns:
 
     def find(self, column: Column) -> Pick:
         label = self.source.label
+        if isinstance(column, str) and column not in self.named:
+            alike = [name for name in self.named if name.casefold() == column.casefold()]
+            column = alike[0] if len(alike) == 1 else column
         if isinstance(column, str) and column in self.named:
             if len(self.named[column]) > 1:
                 raise InputError(f"{label} has several columns named {column!r}; give a number.")
@@ -110,6 +113,9 @@ def order_like(
     if list(names) == list(wanted):
         return None
     have, want = Counter(names), Counter(wanted)
+    folded = [name.casefold() for name in names], [name.casefold() for name in wanted]
+    if have != want and sorted(folded[0]) == sorted(folded[1]):
+        return order_like(folded[0], width, label, folded[1], wanted_width, owner)
     if have != want:
         lacks, extra = want - have, have - want
         faults = [f"lacks {listing(lacks)}"] * bool(lacks)

@@ -74,7 +74,7 @@ def open_file(path: str, options: Options) -> Source:
         source = open_npy(path)
     elif kind == "Parquet":
         optional_module("pyarrow", "parquet", f"Reading {path}")
-        from pdd_stream.tables.formats.arrow import Parquet
+        from pdd_stream.tables.formats.parquet import Parquet
 
         source = Parquet(path)
     elif kind == "CSV":

@@ -1,6 +1,7 @@
 """`open_table`: from whatever the user gives to a table."""
 
 import glob
+import io
 import os
 import warnings
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from pdd_stream.tables.files import open_file
 from pdd_stream.tables.objects import is_a, open_object
 from pdd_stream.tables.options import DEFAULTS, Options, parse_options
 from pdd_stream.tables.parts import Part, StreamPart
+from pdd_stream.tables.sources import Source
 from pdd_stream.tables.table import Table
 
 
@@ -68,21 +70,27 @@ def _announced(table: Table) -> Table:
 def _parts(source: Any, options: Options) -> list[Part]:
     if type(source) is np.ndarray:
         return [Part(open_object(source, options), options)]
+    if isinstance(source, io.IOBase):
+        raise InputError("An open file cannot be read as a table; give its path instead.")
+    if is_a(source, "dask.dataframe", "DataFrame"):
+        return _stream((part.compute() for part in source.partitions), options)
+    if isinstance(source, Iterator) or _only_iterable(source):
+        return _stream(iter(source), options)
+    shards = _shards(source, options)
+    for shard in shards:
+        shard.learn_from(shards)
+    return [Part(shard, options) for shard in shards]
+
+
+def _shards(source: Any, options: Options) -> list[Source]:
     if _is_path(source):
-        return [Part(open_file(path, options), options) for path in expand(source)]
+        return [open_file(path, options) for path in expand(source)]
     if isinstance(source, list | tuple):
         if not source:
-            return [Part(open_object(np.empty((0, 0)), DEFAULTS), DEFAULTS)]
+            return [open_object(np.empty((0, 0)), options)]
         if _is_path(source[0]) or len(getattr(source[0], "shape", ())) > 1 or _is_node(source[0]):
-            parts = [part for item in source for part in _parts(item, options)]
-            if any(part.one_shot for part in parts):
-                raise InputError("A list cannot hold an iterator; chain them into one iterator.")
-            return parts
-    elif is_a(source, "dask.dataframe", "DataFrame"):
-        return _stream((part.compute() for part in source.partitions), options)
-    elif isinstance(source, Iterator) or _only_iterable(source):
-        return _stream(iter(source), options)
-    return [Part(open_object(source, options), options)]
+            return [shard for item in source for shard in _shards(item, options)]
+    return [open_object(source, options)]
 
 
 def _stream(chunks: Iterator[Any], options: Options) -> list[Part]:
@@ -93,7 +101,7 @@ def _stream(chunks: Iterator[Any], options: Options) -> list[Part]:
     for chunk in chunks:
         if _is_path(chunk):
             return _parts([chunk, *chunks], options)
-        if (first := opener(chunk)).width:
+        if (first := opener(chunk)).width and (first.rows or len(np.shape(chunk)) > 1):
             return [StreamPart(first, chunks, opener)]
         empty = [first]
     return empty or _parts([], options)
@@ -110,7 +118,7 @@ def _is_node(source: Any) -> bool:
 
 def _only_iterable(source: Any) -> bool:
     """Whether this yields chunks, like a data loader, rather than being an array or a group."""
-    arraylike = ("__getitem__", "__array__", "__arrow_c_stream__")
+    arraylike = ("__getitem__", "__array__", "__fspath__")
     ordered = hasattr(source, "__iter__") and not isinstance(source, set | frozenset)
     return ordered and not any(hasattr(source, name) for name in arraylike)
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -10,20 +11,22 @@ import numpy as np
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.tables.columns import Columns, Pick, check_width, order_like
 from pdd_stream.tables.options import Options
-from pdd_stream.tables.sources import OTHER, Batch, Field, Source, arrays_of, decoded
+from pdd_stream.tables.sources import OTHER, TEXT, Batch, Field, Source, arrays_of, decoded
 from pdd_stream.tables.values import coerce, feature_dtype, first_inexact, may_round
 
 
 class Rows(NamedTuple):
     values: np.ndarray
     keep: np.ndarray | None
-    index: np.ndarray | None
+    index: np.ndarray | None  # type: ignore[assignment]
 
 
 class Part:
     """Turns the batches of one source into rows of features."""
 
     one_shot = False
+    # The type that the index is given in, where the parts of a table differ.
+    index_dtype: np.dtype | None = None
 
     def __init__(self, source: Source, options: Options) -> None:
         self.source, self.rows = source, source.rows
@@ -37,6 +40,11 @@ class Part:
         if plain and not chosen and options.index is None:
             check_width(source.label, main[0].width)
             self._set_runs([(main[0], slice(0, main[0].width))])
+        elif self.rows == 0:
+            # An empty shard often lacks the columns that the options name.
+            self._set_runs([])
+            with suppress(InputError):
+                self._choose(options)
         else:
             self._choose(options)
         if not self.width and self.rows != 0:
@@ -129,17 +137,19 @@ class Part:
             equal = np.isin(np.asarray(column), wanted) & ~np.ma.getmaskarray(column)
             keep = equal if keep is None else keep & equal
         pieces = [batch[field][:, within] for field, within in self.runs]
-        column = 0
+        before = 0
         for piece in pieces:
             if may_round(piece.dtype) and (cell := first_inexact(np.ma.filled(piece, 0))):
-                name = self.names[column + cell[1]] if self.names else column + cell[1]
+                name = self.names[before + cell[1]] if self.names else before + cell[1]
                 raise InputError(
                     f"Column {name!r} holds {piece[cell]!s} in row {numbers[cell[0]]} of "
                     f"{self.source.label}, which float64 cannot hold exactly; make that column "
                     "the index, exclude it, or convert it yourself."
                 )
-            column += piece.shape[1]
+            before += piece.shape[1]
         index = None if self.index is None else _labels(batch[self.index[0]][:, self.index[1]])
+        if index is not None and self.index_dtype is not None:
+            index = index.astype(self.index_dtype)
         return Rows(_side_by_side(pieces, self.width, dtype), keep, index)
 
 
@@ -187,6 +197,16 @@ class StreamPart(Part):
             chunk = self._opener(following)
 
 
+def share_index_type(parts: Sequence[Part]) -> None:
+    """Give all parts' indexes one type: the widest if they are of a kind, else text."""
+    dtypes = {part.index[0].dtype for part in parts if part.index}
+    if len(dtypes) > 1:
+        kinds = {"f" if dtype.kind in "biu" else dtype.kind for dtype in dtypes}
+        shared = np.result_type(*dtypes) if len(kinds) == 1 else TEXT
+        for part in parts:
+            part.index_dtype = shared
+
+
 def _numbers(within: slice | list[int]) -> Sequence[int]:
     return range(within.start, within.stop) if isinstance(within, slice) else within
 
@@ -218,7 +238,7 @@ def _side_by_side(pieces: list[np.ndarray], width: int, dtype: np.dtype) -> np.n
 def _labels(column: np.ndarray) -> np.ndarray:
     if np.ma.is_masked(column) and column.dtype.kind in "UMm":
         blank = "" if column.dtype.kind == "U" else "NaT"
-        return np.ma.filled(column, np.array(blank, column.dtype))
+        return np.ma.filled(column, np.array(blank, column.dtype)[()])
     if np.ma.is_masked(column):
         return np.ma.filled(column.astype(np.float64), np.nan)
     return np.array(column, column.dtype.newbyteorder("="))

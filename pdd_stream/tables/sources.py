@@ -59,6 +59,9 @@ class Source:
     def label(self) -> str:
         return self.path or f"the {self.kind}"
 
+    def learn_from(self, shards: Sequence["Source"]) -> None:
+        """Settle what this source leaves in doubt by the others that are read with it."""
+
     def access(self, fields: Sequence[Field]) -> str:
         """Say how `fields` are read."""
         return ", ".join(dict.fromkeys(array.access for array in arrays_of(fields)))

@@ -19,7 +19,7 @@ from pdd_stream.tables.parts import Part
 from pdd_stream.tables.positions import Layout
 from pdd_stream.tables.sources import Source, fields_of
 from pdd_stream.tables.stamps import Stamp
-from pdd_stream.tables.table import ContentHash, Table
+from pdd_stream.tables.table import Table
 
 # Part of a spool's name, so that a spool in another layout is never picked up.
 VERSION = 1
@@ -65,7 +65,7 @@ def spool(table: Table, folder: Callable[[], Path], memory: int, to_disk: bool) 
     reader_memory = max(table.least_memory, memory // 3)
     room = 0 if to_disk else min(memory // 2, memory - reader_memory)
     tokens = table.fingerprint() if table.on_disk else table.tokens
-    content = ContentHash(table)
+    content = table.content_hash()
     columns = {"values": _Column(table.dtype, (table.width,)), "usable": _Column(np.dtype(bool))}
     if table.index_name is not None:
         columns["index"] = _Column(np.dtype(np.int64))
@@ -94,7 +94,7 @@ def spool(table: Table, folder: Callable[[], Path], memory: int, to_disk: bool) 
             if block.index is not None:
                 columns["index"].append(block.index)
             if tokens is None:
-                content.add(block)
+                content.add(*block)
             rows, filtered = rows + count, filtered or block.usable is not None
             del block
         tokens = tokens or content.tokens()

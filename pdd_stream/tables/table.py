@@ -14,8 +14,9 @@ from pdd_stream.runtime.errors import InputError, whole_number
 from pdd_stream.tables.arrays import WINDOW
 from pdd_stream.tables.columns import order_like
 from pdd_stream.tables.options import Options
-from pdd_stream.tables.parts import Part, Rows
+from pdd_stream.tables.parts import Part, Rows, share_index_type
 from pdd_stream.tables.positions import Layout, checked_positions
+from pdd_stream.tables.stamps import ContentHash
 from pdd_stream.tables.values import finite_rows
 
 # What a reader may hold when the caller names no limit.
@@ -51,6 +52,7 @@ class Table:
         if len(parts) > 1:
             parts = [part.like(first.names, first.width, first.source.label) for part in parts]
             self.dtype = np.result_type(*{part.dtype for part in parts})
+            share_index_type(parts)
         self.parts = parts
         self.layout = Layout([part.source.path for part in parts], [part.rows for part in parts])
         # Where positions came from; a spool keeps those of its original.
@@ -110,6 +112,9 @@ class Table:
         """Return exactly these positions of a seekable table."""
         if not (self.seekable and 0 <= start <= stop <= (self.known_rows or 0)):
             raise IndexError(f"cannot read rows {start} to {stop} of {self!r}")
+        if not self.known_rows:
+            values, index = self.take([])
+            return Block(0, values, None, index)
         found = [
             self.parts[number].read(low, high, self.dtype)
             for number, low, high in self.layout.spans(start, stop)
@@ -148,9 +153,9 @@ class Table:
         if self.one_shot:
             return [f"unread iterator {secrets.token_hex(16)}"]
         if not self.on_disk:
-            content = ContentHash(self)
+            content = self.content_hash()
             for block in self.blocks(self.block_rows(), max(self.least_memory, 4 * WINDOW)):
-                content.add(block)
+                content.add(*block)
             return content.tokens()
         # One token for each file, independent of the others, so that a store can grow by files.
         tokens, masked = [], self._mask is not None and self.shape[0]
@@ -162,6 +167,9 @@ class Table:
                 reading.update(b"" if own.all() else np.packbits(own).data)
             tokens.append(f"{part.stamps[0].path}:{reading.hexdigest()[:32]}")
         return tokens
+
+    def content_hash(self) -> ContentHash:
+        return ContentHash((self.width, self.dtype.str, self.feature_names, self.index_name))
 
     @property
     def on_disk(self) -> bool:
@@ -175,9 +183,9 @@ class Table:
     def matched(self, names: Sequence[str] | None, width: int) -> "Table":
         """Return the table with a model's columns, by name if both sides have names."""
         table = self
-        if self.width == 0:
+        if self.known_rows == 0:
             table = copy.copy(self)
-            table.width = width
+            table.width, table.feature_names = width, list(names) if names else None
         elif self.width != width or (names and self.feature_names not in (None, list(names))):
             lead = next((part for part in self.parts if part.names), self.parts[0])
             label = lead.source.label
@@ -241,7 +249,7 @@ class Table:
                 name = self.feature_names[column] if self.feature_names else column
                 raise InputError(
                     f"There is {fault} in column {name!r}, {self.describe_row(start + row)}; "
-                    "repair it, or set missing to 'skip' to leave such rows out."
+                    "repair it, exclude the column, or set missing to 'skip' to drop such rows."
                 )
         return Block(start, values, None if usable is None or usable.all() else usable, index)
 
@@ -263,28 +271,6 @@ class Table:
                 yield found.values[rows], None if found.index is None else found.index[rows]
             if high == len(ascending):
                 return self.check_unchanged()
-
-
-class ContentHash:
-    """A fingerprint of rows that does not depend on how they were cut into blocks."""
-
-    def __init__(self, table: Table) -> None:
-        shape = repr((table.width, table.feature_names, table.index_name)).encode()
-        self.values, self.skipped, self.index = (hashlib.sha256(shape) for _ in range(3))
-        self.dtype = table.dtype
-
-    def add(self, block: Block) -> None:
-        self.values.update(block.values.data)
-        if block.usable is not None:
-            self.skipped.update((np.flatnonzero(~block.usable) + block.start).data)
-        if block.index is not None and block.index.dtype.kind == "U":
-            self.index.update("\0".join([*block.index.tolist(), ""]).encode(errors="replace"))
-        elif block.index is not None:
-            self.index.update(block.index.tobytes())
-
-    def tokens(self) -> list[str]:
-        parts = self.values.digest() + self.skipped.digest() + self.index.digest()
-        return [f"content:{self.dtype}:{hashlib.sha256(parts).hexdigest()}"]
 
 
 def _joined(found: list[Rows]) -> Rows:

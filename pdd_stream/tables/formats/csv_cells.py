@@ -43,6 +43,7 @@ class Kind(NamedTuple):
 
     dtype: np.dtype
     read: Callable[[pa.Array], np.ndarray]
+    spelling: str = ""
 
 
 def _cleaned(cells: pa.Array) -> pa.Array:
@@ -156,7 +157,7 @@ def _spelt_kind(days: list[str]) -> Kind:
             raise CellError(int(wrong.argmax()), *_UNLIKE)
         return dates
 
-    return Kind(np.dtype("M8[us]"), read)
+    return Kind(np.dtype("M8[us]"), read, days[0])
 
 
 def _fitting(kinds: Iterable[Kind], cells: pa.Array) -> list[Kind]:

@@ -41,11 +41,14 @@ class Csv(Source):
         )
         # For each field, its column's number in the file and how to read it.
         self.columns: dict[Field, tuple[int, Kind]] = {}
+        # Date columns that can be read in several ways, each with its warning.
+        self.undecided: dict[Field, tuple[list[Kind], str]] = {}
         for at in range(layout.width):
             self._add(at)
         super().__init__("CSV file", list(self.columns), None if layout.sample else 0)
         self.texts = [at for at, kind in self.columns.values() if kind is TEXT_KIND]
         if not layout.sample:
+            layout.notes.append(f"{path} has no rows.")
             return
         finder = Columns(self)
         for column, _ in options.where:
@@ -77,10 +80,12 @@ class Csv(Source):
             kinds = csv_cells.date_kinds(present, (batch.column(at) for batch in self._parsed()))
             kind = kinds[0] if len(kinds) == 1 else kind
             if len(kinds) > 1:
-                self.layout.notes.append(
+                note = (
                     f"In dates such as {present[0]!r} in {self.path} the day could be the month, "
                     "so they are kept as text."
                 )
+                self.undecided[field] = kinds, note
+                self.layout.notes.append(note)
         elif any(map(is_word, present)):
             kind = TEXT_KIND
         elif index and csv_cells.are_whole(sample):
@@ -88,6 +93,21 @@ class Csv(Source):
         elif index and all(map(str.isdecimal, present)):
             kind = TEXT_KIND  # codes with leading zeros, with gaps, or too long for a number
         field.dtype, self.columns[field] = kind.dtype, (at, kind)
+
+    def learn_from(self, shards: Sequence[Source]) -> None:
+        """Let the 13th of a month in one day's file tell how to read 01/02 in another's."""
+        for field, (kinds, note) in self.undecided.items():
+            known = {
+                kind.spelling
+                for shard in shards
+                if isinstance(shard, Csv)
+                for other, (_, kind) in shard.columns.items()
+                if other.names == field.names
+            }
+            if len(agreed := [kind for kind in kinds if kind.spelling in known]) == 1:
+                self.columns[field] = self.columns[field][0], agreed[0]
+                field.dtype = agreed[0].dtype
+                self.layout.notes.remove(note)
 
     def access(self, fields: Sequence[Field]) -> str:
         header = "without" if self.layout.names is None else "with"
@@ -206,7 +226,7 @@ class Csv(Source):
                     lambda cells: len(cells) == ragged[0] and not is_comment(cells[0])
                 )
                 raise InputError(
-                    f"{line} has {ragged[0]} cells where the others have {layout.width}; "
+                    f"{line} does not have {layout.width} cells like the others, but {ragged[0]}; "
                     "repair or delete that line."
                 ) from None
             if "straddl" in str(error):

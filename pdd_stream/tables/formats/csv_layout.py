@@ -182,7 +182,9 @@ def _find_rows(layout: CsvLayout, records: list[Record], header: bool | None) ->
         while len(records) > 1 and _is_units(records[0].cells, numeric, body[-1]):
             layout.notes.append(f"Line {records[0].line} of {layout.path} was skipped as units.")
             layout.skip, records = records[0].end, records[1:]
+    # Too short or long a line is reported when it is read, so it must not pass for no rows.
     layout.sample = [record.cells for record in records if len(record.cells) == width]
+    layout.sample = layout.sample or [[""] * width] * bool(records)
 
 
 def is_comment(line: str) -> bool:

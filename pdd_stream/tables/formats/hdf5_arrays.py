@@ -4,12 +4,14 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from typing import Any
 
 import h5py
 import numpy as np
 
 from pdd_stream.runtime.errors import InputError, MissingFileError, optional_module
-from pdd_stream.tables.arrays import WINDOW, ChunkedArray, FileArray, Reader, RowArray
+from pdd_stream.tables.arrays import WINDOW, FileArray, RowArray
+from pdd_stream.tables.chunks import ChunkedArray, Fetch
 from pdd_stream.tables.stamps import Stamp
 
 # An uncompressed chunk of whole rows above this size is read in pieces rather than cached.
@@ -35,7 +37,7 @@ def array_of(dataset: h5py.Dataset, transposed: bool, keep_open: bool) -> RowArr
     """Return a data set's rows; with `keep_open`, the caller's own handle does the reading."""
     file = dataset.file
     # Otherwise the bytes on the disk may lag behind what the handle sees.
-    settled = file.mode == "r" and file.driver in ("sec2", "windows") and not file.swmr_mode
+    settled = file.mode == "r" and not file.swmr_mode and _is_at_its_path(file)
     if settled and _lies_flat(dataset):
         shape, order = (dataset.shape[::-1], "F") if transposed else (dataset.shape, "C")
         stamp = Stamp.of(file.filename)
@@ -52,6 +54,15 @@ def array_of(dataset: h5py.Dataset, transposed: bool, keep_open: bool) -> RowArr
     if storage.chunks:
         array.follow(storage.chunks, storage.filtered, dataset.is_virtual)
     return array
+
+
+def _is_at_its_path(file: h5py.File) -> bool:
+    """Whether the file's name still leads to it, and not to one that has replaced it."""
+    if file.driver != "sec2" or not os.path.exists(file.filename):
+        return False
+    if os.name == "nt":
+        return True  # where an open file cannot be replaced
+    return os.path.samestat(os.fstat(file.id.get_vfd_handle()), os.stat(file.filename))
 
 
 def _lies_flat(dataset: h5py.Dataset) -> bool:
@@ -75,7 +86,8 @@ class DatasetArray(ChunkedArray):
 
     def __init__(self, dataset: h5py.Dataset, transposed: bool, keep_open: bool) -> None:
         self.path, self.name = os.path.abspath(dataset.file.filename), dataset.name
-        self.dataset = dataset if keep_open else None
+        self.dataset: Any = dataset if keep_open else None
+        self.external = dataset.external and _external_folder(dataset)
         self.way, self.cell = -1 if transposed else 1, dataset.dtype.shape
         self.shape, self.dtype = dataset.shape[:: self.way] + self.cell, dataset.dtype.base
 
@@ -91,13 +103,14 @@ class DatasetArray(ChunkedArray):
             self.cache = 0 if filtered or virtual else size
 
     @contextmanager
-    def open(self) -> Iterator[Reader]:
+    def open(self) -> Iterator[Fetch]:
         with opened(self.path) if self.dataset is None else nullcontext() as file:
             dataset = self.dataset if file is None else self._reopened(file)
 
-            def fetch(start: int, stop: int) -> np.ndarray:
+            def fetch(start: int, stop: int, *within: slice) -> np.ndarray:
+                key = (slice(start, stop), *within[: dataset.ndim - 1], ...)[:: self.way]
                 try:
-                    return dataset[start:stop] if self.way > 0 else dataset[..., start:stop].T
+                    return dataset[key] if self.way > 0 else dataset[key].T
                 except (OSError, RuntimeError, ValueError) as error:
                     raise InputError(
                         f"Rows {start} to {stop - 1} of {self.name} in {self.path} cannot be read "
@@ -109,8 +122,8 @@ class DatasetArray(ChunkedArray):
     def _reopened(self, file: h5py.File) -> h5py.Dataset:
         access = h5py.h5p.create(h5py.h5p.DATASET_ACCESS)
         access.set_chunk_cache(1, self.cache, 1.0)
-        if not os.environ.get("HDF5_EXTFILE_PREFIX"):
-            access.set_efile_prefix(os.fsencode(os.path.dirname(self.path)))
+        if self.external:
+            access.set_efile_prefix(os.fsencode(self.external))
         return h5py.Dataset(h5py.h5d.open(file.id, self.name.encode(), access), readonly=True)
 
 
@@ -160,9 +173,7 @@ class _Storage:
             )
 
     def _external(self, dataset: h5py.Dataset, label: str) -> None:
-        home = os.path.dirname(os.path.abspath(dataset.file.filename))
-        folder = os.environ.get("HDF5_EXTFILE_PREFIX", home).replace("${ORIGIN}", home)
-        left = dataset.nbytes
+        folder, left = _external_folder(dataset), dataset.nbytes
         for name, offset, size in dataset.external:
             path, needed = os.path.join(folder, name), min(size, left)
             if needed and not (os.path.isfile(path) and os.path.getsize(path) >= offset + needed):
@@ -199,6 +210,14 @@ class _Storage:
                 f"Parts of the virtual data set {label} have no source, "
                 f"so they read as the fill value {dataset.fillvalue}."
             )
+
+
+def _external_folder(dataset: h5py.Dataset) -> str:
+    """Find the raw files of a data set: beside its file, or else where HDF5 would look."""
+    home = os.path.dirname(os.path.abspath(dataset.file.filename))
+    beside = os.path.exists(os.path.join(home, dataset.external[0][0]))
+    prefix = os.environ.get("HDF5_EXTFILE_PREFIX") or (home if beside else os.getcwd())
+    return prefix.replace("${ORIGIN}", home)
 
 
 def _source_path(dataset: h5py.Dataset, name: str, label: str) -> str | None:

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from pdd_stream.runtime.errors import InputError
-from pdd_stream.tables.arrays import WINDOW, ChunkedArray, Reader
+from pdd_stream.tables.arrays import WINDOW
+from pdd_stream.tables.chunks import ChunkedArray, Fetch
 
 
 class SlicedArray(ChunkedArray):
@@ -23,13 +24,13 @@ class SlicedArray(ChunkedArray):
         # A wrapper may unpack its values, so its own dtype need not be that of its slices.
         return self.fetch(0, min(1, self.shape[0])).dtype
 
-    def open(self) -> AbstractContextManager[Reader]:
+    def open(self) -> AbstractContextManager[Fetch]:
         return nullcontext(self.fetch)
 
-    def fetch(self, start: int, stop: int) -> np.ndarray:
-        rows = self.array[start:stop]
+    def fetch(self, start: int, stop: int, *within: slice) -> np.ndarray:
+        rows = self.array[start:stop, *within] if within else self.array[start:stop]
         if isinstance(rows, np.ma.MaskedArray):
-            return rows.astype(np.promote_types(rows.dtype, np.float32)).filled(np.nan)
+            return np.ma.filled(rows.astype(np.promote_types(rows.dtype, np.float32)), np.nan)
         return rows.toarray() if hasattr(rows, "toarray") else np.asarray(rows)
 
 
@@ -57,16 +58,16 @@ class DaskArray(SlicedArray):
         last = max(bisect_right(self.ends, start), bisect_right(self.ends, reach) - 1)
         return min(self.ends[last], start + room)
 
-    def fetch(self, start: int, stop: int) -> np.ndarray:
+    def fetch(self, start: int, stop: int, *within: slice) -> np.ndarray:
         from dask.base import get_scheduler
 
         # One chunk at a time, for the budget's sake, unless the user has chosen a scheduler.
-        rows = self.array[start:stop].compute(scheduler=get_scheduler() or "synchronous")
+        rows = self.array[start:stop, *within].compute(scheduler=get_scheduler() or "synchronous")
         if rows.dtype != self.array.dtype and not np.can_cast(rows.dtype, self.dtype):
             raise InputError(
                 f"The dask array claims to be {self.array.dtype} but computes {rows.dtype}; "
                 "give it the right dtype."
             )
         if isinstance(rows, np.ma.MaskedArray):
-            return rows.astype(self.dtype).filled(np.nan)
+            return np.ma.filled(rows.astype(self.dtype), np.nan)
         return rows.toarray() if hasattr(rows, "toarray") else np.asarray(rows)

@@ -6,7 +6,8 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 
 from pdd_stream.runtime.errors import InputError
-from pdd_stream.tables.arrays import WINDOW, ChunkedArray, Reader, RowArray
+from pdd_stream.tables.arrays import WINDOW, Reader, RowArray
+from pdd_stream.tables.chunks import ChunkedArray
 
 # Stored entries handled at a time; each takes about 50 bytes of temporaries.
 ENTRIES = 1 << 15
@@ -54,15 +55,20 @@ class SparseArray(ChunkedArray):
             raise _damaged()
         for low in range(int(starts[0]), int(starts[-1]), ENTRIES):
             high = min(low + ENTRIES, int(starts[-1]))
-            line = np.searchsorted(starts, np.arange(low, high), side="right") - 1
-            within, values = indices(low, high).astype(np.int64), data(low, high)
+            within = indices(low, high)
             if within.min() < 0 or within.max() >= self.shape[0 if self.by_column else 1]:
                 raise _damaged()
             if self.by_column:
-                inside = (start <= within) & (within < stop)
-                line, within, values = within[inside] - start, line[inside], values[inside]
+                wanted = np.flatnonzero((start <= within) & (within < stop))
+            else:
+                wanted = np.arange(high - low)
+            if not len(wanted):
+                continue
+            line = np.searchsorted(starts, wanted + low, side="right") - 1
+            across = within[wanted].astype(np.int64)
+            row, column = (across - start, line) if self.by_column else (line, across)
             # Repeated entries add up, as they do in SciPy.
-            np.add.at(band.reshape(-1), line * self.shape[1] + within, values)
+            np.add.at(band.reshape(-1), row * self.shape[1] + column, data(low, high)[wanted])
         return band
 
 

@@ -1,13 +1,13 @@
 """Zarr arrays and groups."""
 
-import itertools
+import math
 import os
 from typing import Any
 
 import numpy as np
 
 from pdd_stream.runtime.errors import InputError, optional_module
-from pdd_stream.tables.arrays import RowArray
+from pdd_stream.tables.arrays import WINDOW, RowArray
 from pdd_stream.tables.formats.hierarchy import Hierarchy
 from pdd_stream.tables.formats.lazy import SlicedArray
 from pdd_stream.tables.sources import Source
@@ -63,14 +63,16 @@ class ZarrArray(SlicedArray):
 
     def __init__(self, array: Any) -> None:
         super().__init__(array)
-        self.set_chunks(array.chunks, 4)
+        # Zarr's threads each keep freed memory of their own, a few chunks' worth.
+        size = math.prod(array.chunks) * self.dtype.itemsize
+        self.set_chunks(array.chunks, 4, extra=min(16 * size, 96 * WINDOW))
         folder = getattr(array.store, "root", None)
         self.label = os.path.join(folder or "", array.path).rstrip("/") or "the Zarr array"
         if folder is None or not os.path.isdir(self.label):
             return
         self.stamps = [Stamp.of(self.label)]
         grid = zip(array.shape, array.shards or array.chunks, strict=True)
-        chunks = int(np.prod([-(-size // step) for size, step in grid]))
+        chunks = math.prod(-(-length // step) for length, step in grid)
         stored = sum(
             name[0] != "." and name != "zarr.json"
             for _, _, names in os.walk(self.label)
@@ -85,16 +87,14 @@ class ZarrArray(SlicedArray):
     def _dtype(self) -> np.dtype:
         return np.dtype(self.array.dtype)
 
-    def fetch(self, start: int, stop: int) -> np.ndarray:
-        """Read one column of chunks at a time: Zarr decodes all it is asked for at once."""
-        band = np.empty((stop - start, *self.shape[1:]), self.dtype)
-        axes = [
-            [slice(at, at + step) for at in range(0, size, step)]
-            for size, step in zip(self.shape[1:], self.array.chunks[1:], strict=True)
-        ]
+    def fetch(self, start: int, stop: int, *within: slice) -> np.ndarray:
         try:
-            for within in itertools.product(*axes):
-                band[:, *within] = self.array[start:stop, *within]
+            if within:
+                return np.asarray(self.array[start:stop, *within])
+            band = np.empty((stop - start, *self.shape[1:]), self.dtype)
+            # One column of chunks at a time, since Zarr decodes all it is asked for at once.
+            for columns in self.columns_of_chunks():
+                band[:, *columns] = self.array[start:stop, *columns]
         except Exception as error:  # each codec has errors of its own
             if isinstance(error, MemoryError):
                 raise
