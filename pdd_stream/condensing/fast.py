@@ -23,7 +23,8 @@ class Pace:
 
     batch: int
     rounds: int = 0
-    candidates: int = 0
+    candidates: int = 0  # rows whose radii were found
+    sampled: int = 0  # those of them that iterations drew
     inliers_left: float = np.inf  # an estimate
     rows_per_candidate: float = 1.0  # newly covered in the last round
     mean_gain: float = 1.0
@@ -98,6 +99,8 @@ def rounds(
         # The first batch is always used, so that a loose tolerance does not give an empty model.
         if not within_tolerance or pace.rounds == 1:
             pace.done |= not greedy.iterate(stop_early=allowed is None)
+        wasted = int(greedy.clock["skipped"][0]) - skipped
+        pace.sampled += len(slots) - wasted - greedy.undrawn
         if pace.done:
             greedy.drain()
         else:
@@ -112,6 +115,5 @@ def rounds(
             pace.inliers_left = max(inliers - covered, inliers / 16)
             pace.rows_per_candidate = covered / len(slots)
             pace.mean_gain = covered / max(len(chosen), 1)
-            wasted = (greedy.clock["skipped"][0] - skipped) / len(slots)
-            pace.batch = batches.after(pace, wasted, undrawn, allowed or 0)
+            pace.batch = batches.after(pace, wasted / len(slots), undrawn, allowed or 0)
         yield chosen

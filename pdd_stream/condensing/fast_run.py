@@ -62,7 +62,7 @@ class FastCover:
                 self._checkpoint()
                 reach(pace.candidates, pace.candidates + int(left))
                 self._cover_regions()
-        run.candidates += pace.candidates
+        run.candidates += pace.sampled
         run.rounds += pace.rounds
         return Prototypes.joined(self._chosen)
 

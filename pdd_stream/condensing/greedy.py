@@ -57,6 +57,11 @@ class Greedy:
         del self.searcher, self.live, self._pool
         return waiting
 
+    @property
+    def undrawn(self) -> int:
+        """How many of the rows offered no iteration has reached."""
+        return self._end - int(self.clock["drawn"][0])
+
     def waiting(self) -> np.ndarray:
         """The drawn candidates that may still have a gain."""
         drawn = self._candidates[: self.clock["drawn"][0]]

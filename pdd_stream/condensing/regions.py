@@ -65,4 +65,4 @@ def _cover_region(
     draw = WholeDraw(new_greedy(marking.limit, k, rule, plan), searcher, live, seeds, {})
     batches = in_memory_batches(plan)
     pace, allowed = Pace(batches.first), rule.allowed(len(searcher.partition))
-    return Prototypes.joined(rounds(draw, radii_of, allowed, batches, pace)), pace.candidates
+    return Prototypes.joined(rounds(draw, radii_of, allowed, batches, pace)), pace.sampled

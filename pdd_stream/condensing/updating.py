@@ -8,16 +8,19 @@ from typing import Any
 import numpy as np
 
 from pdd_stream import __version__
+from pdd_stream.condensing import holdout
+from pdd_stream.condensing.census import Census
 from pdd_stream.condensing.fitting import choose_prototypes
 from pdd_stream.condensing.prototypes import Prototypes, Rule, Task
 from pdd_stream.condensing.pruning import prune
-from pdd_stream.model import Model
+from pdd_stream.model import Calibration, Model
 from pdd_stream.runtime.budget import DEFAULT_MEMORY
 from pdd_stream.runtime.errors import DataWarning, InputError
 from pdd_stream.runtime.files import PathLike
 from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.runtime.run import Run
 from pdd_stream.search.radii import RadiusFinder
+from pdd_stream.search.scoring import Scorer
 from pdd_stream.store.joining import join_store, kept_prefix
 from pdd_stream.store.partition import narrowest
 from pdd_stream.store.plan import Plan
@@ -57,7 +60,8 @@ def update(
     rule = Rule(**{one.name: model.settings.get(one.name, one.default) for one in fields(Rule)})
     with Run(memory, threads, progress, workdir, client) as run:
         table = settle(_matched(model, new), run, "new rows")
-        held_out = model.held_out
+        ranges, for_threshold, kind = _hold_out(model, table, rule.seed, run)
+        held_out = np.concatenate([model.held_out, ranges + model.n_rows])
         new_rows = TrainingRows(table, model.transform, held_out, offset=model.n_rows)
         old_table = None if previous is None else _matched(model, previous)
         store, old_table = _open(model, old_table, new_rows, run)
@@ -89,14 +93,53 @@ def update(
             n_rows=new_rows.span.stop,
             n_training=store.size + (model.n_training if previous is None else 0),
             held_out=held_out,
-            stats=run.stats() | {"partitions": len(store.parts)},
+            stats={"partitions": len(store.parts)},
             complete=rule.is_complete and previous is not None,
             exact_radii=exact,
         )
-    if model.calibration is not None:
-        updated = replace(updated, calibration=replace(model.calibration, lapsed=True))
-        warnings.warn("The false-alarm rate has lapsed.", DataWarning, stacklevel=2)
-    return updated
+        updated = _recalibrated(updated, table, for_threshold, kind, run)
+    ceiling = model.settings.get("max_prototypes")
+    if ceiling and len(updated) > ceiling:
+        warnings.warn(
+            f"The update keeps theta, and so has {len(updated):,} prototypes, more than the "
+            f"max_prototypes of {ceiling:,}; condense again to get back under it.",
+            DataWarning,
+            stacklevel=2,
+        )
+    return replace(updated, stats=updated.stats | run.stats())
+
+
+def _hold_out(model: Model, new: Table, seed: int, run: Run) -> tuple[np.ndarray, np.ndarray, str]:
+    """The ranges and the rows of `new` to calibrate on, if the model needs them and they suffice."""
+    nothing = np.empty(0, np.int64)
+    if model.calibration is None:
+        return nothing.reshape(0, 2), nothing, ""
+    rate, census = model.calibration.false_alarm_rate, Census.of(new, run)
+    if census.size < holdout.least_rows(rate):
+        return nothing.reshape(0, 2), nothing, ""
+    kind, scaled = model.calibration.kind, model.transform.divisor is not None
+    if kind == "separate":
+        kind = "blocks" if holdout.looks_ordered(census, scaled, seed) else "random"
+    sizes = (0, holdout.set_sizes(census.size, rate, kind)[1])
+    held = holdout.hold_out(census, sizes, rate, kind, seed)
+    return held.ranges, held.for_threshold, kind
+
+
+def _recalibrated(model: Model, new: Table, rows: np.ndarray, kind: str, run: Run) -> Model:
+    if model.calibration is None:
+        return model
+    rate = model.calibration.false_alarm_rate
+    if len(rows):
+        scorer = Scorer(model.transform.apply(model.prototypes), model.radii, model.metric)
+        scores = holdout.score_rows(new, rows, model.transform, scorer, run)
+        return replace(model, calibration=Calibration(scores, rate, kind))
+    warnings.warn(
+        f"The model's false-alarm rate has lapsed, because calibrating at {rate:g} takes "
+        f"{holdout.least_rows(rate):,} new rows; it keeps its threshold until it is calibrated.",
+        DataWarning,
+        stacklevel=3,
+    )
+    return replace(model, calibration=replace(model.calibration, lapsed=True))
 
 
 def _matched(model: Model, data: Any) -> Table:

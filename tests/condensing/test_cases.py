@@ -153,8 +153,8 @@ def test_positions_count_skipped_and_filtered_rows(rng, anywhere, route):
 
 def test_pruning_leaves_no_redundant_prototype(rng):
     rows = rng.standard_normal((3000, 2))
-    full, pruned = (ps.condense(rows, k=5, theta=0.5, prune=prune) for prune in (False, True))
-    covers = oracle.distances(pruned.prototypes, rows) + pruned.radii[:, None] <= 0.5
+    full, pruned = (ps.condense(rows, k=5, theta=0.25, prune=prune) for prune in (False, True))
+    covers = oracle.distances(pruned.prototypes, rows) + pruned.radii[:, None] <= 0.25
     assert set(pruned.rows) < set(full.rows)
     assert_array_equal(covers.any(axis=0), full.predict(rows) == 1)
     assert (covers & (covers.sum(axis=0) == 1)).any(axis=1).all()

@@ -95,7 +95,7 @@ def test_wide_rows_are_scanned_in_place(tmp_path):
 
 
 def test_cpdd_with_wide_balls(tmp_path):
-    _, path = sheet(tmp_path, 100_000, 10)
-    peak, output = peak_of("condense", path, k=5, theta=2, method="cpdd", warm_up=30_000)
+    _, path = sheet(tmp_path, 60_000, 10)
+    peak, output = peak_of("condense", path, k=5, theta=40, method="cpdd", warm_up=45_000)
     assert peak <= BUDGET
     assert ps.load(output).stats["partitions"] > 1

@@ -84,3 +84,24 @@ def test_other_data_is_refused_as_previous(days):
     for wrong in (tables[2], tables[0][::-1]):
         with pytest.raises(ps.InputError, match="previous is not the data"):
             ps.update(model, tables[1], previous=wrong)
+
+
+@pytest.mark.parametrize("calibration", ["random", "blocks"])
+def test_a_calibrated_model_is_calibrated_on_held_out_new_rows(rng, calibration):
+    old, new = rng.standard_normal((2, 3000, 3))
+    model = ps.condense(old, false_alarm_rate=0.05, calibration=calibration)
+    updated = ps.update(model, new, previous=old)
+    held = np.concatenate([np.arange(*span) for span in updated.held_out if span[0] >= 3000])
+    assert not np.isin(updated.rows, held).any()
+    assert_array_equal(updated.calibration.scores, np.sort(updated.anomaly_score(new[held - 3000])))
+    assert updated.false_alarm_rate == 0.05
+    assert ps.verify(updated, np.vstack([old, new])).ok
+
+
+def test_too_few_new_rows_let_the_rate_lapse(rng):
+    old = rng.standard_normal((3000, 3))
+    model = ps.condense(old)
+    with pytest.warns(ps.DataWarning, match="lapsed"):
+        updated = ps.update(model, old[:20] + 0.1, previous=old)
+    assert updated.false_alarm_rate is None
+    assert updated.threshold == model.threshold
