@@ -16,22 +16,21 @@ from pdd_stream.store.rows import TrainingRows
 def choose_prototypes(task: Task, start: Prototypes | None = None) -> Prototypes:
     """Cover the inliers at each limit in turn, adding to `start`, and prune if the rule says so."""
     store, checkpoints = task.store, task.store.run.checkpoints
-    if saved := checkpoints.load(task.name("result")):
-        return Prototypes.restored(saved, "chosen")
     chosen = Prototypes.none(store.plan) if start is None else start
     limits = task.rule.limits(task.theta)
     for stage, limit in enumerate(limits):
+        if saved := checkpoints.load(task.name(f"covered-{stage}")):
+            chosen = Prototypes.restored(saved, "chosen")
+            continue
         with fresh_ledger(store) as ledger:
             coverage = Coverage(store, ledger, limit)
             if task.rule.method == "cpdd":
                 chosen = cover_exactly(task, coverage, chosen, stage)
             else:
                 chosen = FastCover(task, coverage, chosen, stage).run()
-    if task.rule.prune:
-        chosen = prune(store, chosen, limits)
-    store.run.check_inputs()
-    checkpoints.save(task.name("result"), chosen.saved("chosen"))
-    return chosen
+        store.run.check_inputs()
+        checkpoints.save(task.name(f"covered-{stage}"), chosen.saved("chosen"))
+    return prune(store, chosen, limits) if task.rule.prune else chosen
 
 
 def assemble(task: Task, chosen: Prototypes, rows: TrainingRows, **settings: Any) -> Model:

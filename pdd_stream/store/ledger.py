@@ -15,10 +15,14 @@ PREFIX = "ledger-"
 
 
 class Ledger:
-    """Named arrays. With a folder it can be sent to workers, and each `put` is atomic."""
+    """Named arrays. With a folder it can be sent to workers.
 
-    def __init__(self, folder: Path | None, durable: bool = False) -> None:
-        self._folder, self._durable = folder, durable
+    An array keeps its size, and any mix of its old and new values must be valid, as it is for
+    bitmaps and upper bounds. Then a task killed while writing can simply be run again.
+    """
+
+    def __init__(self, folder: Path | None) -> None:
+        self._folder = folder
         self._arrays: dict[str, np.ndarray] = {}
 
     def get(self, name: str) -> np.ndarray | None:
@@ -32,8 +36,13 @@ class Ledger:
             self._arrays[name] = array
             return
         path = self._folder / f"{name}.npy"
-        with atomic_path(path, durable=self._durable) as partial, open(partial, "wb") as file:
-            np.save(file, array)
+        if path.exists():
+            # Renaming over a file would make ext4 wait for the disk.
+            with open(path, "r+b") as file:
+                np.save(file, array)
+        else:
+            with atomic_path(path, durable=False) as partial, open(partial, "wb") as file:
+                np.save(file, array)
 
 
 @contextmanager

@@ -42,7 +42,7 @@ def data(tmp_path, rng):
     [
         {"k": 3, "theta": 0.4, "rho": 0.9},
         {"k": 60, "theta": 1.0},
-        {"k": 3, "theta": 1.5, "method": "cpdd"},
+        {"k": 3, "theta": 3.0, "method": "cpdd"},
     ],
     ids=["regions", "counting", "cpdd"],
 )
@@ -67,7 +67,7 @@ def test_cut_short_again_and_again(data, tmp_path, options, anywhere, monkeypatc
     assert cuts["choosing prototypes"] and cuts["pruning"]
     assert_same(model, whole)
     # The last run found the choosing done.
-    assert seen["choosing prototypes"] <= 6
+    assert not seen["choosing prototypes"]
 
 
 KILLED = """
