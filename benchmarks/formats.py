@@ -1,6 +1,6 @@
 """Stream a table ten times the budget in each format, and show the memory and the time it takes.
 
-    python benchmarks/formats.py [--memory 64MB] [--folder DIR] [FORMAT ...]
+    python benchmarks/formats.py [--memory 32MB] [--folder DIR] [FORMAT ...]
 
 Each format is read in a process of its own. That process first reads a small file of the same
 format, so that imports are not counted, and then reports how far VmHWM rose above its resident
@@ -141,6 +141,7 @@ WRITERS = {
     "hdf5": hdf5(),
     "hdf5-gzip": hdf5(chunks=(CHUNK_ROWS, WIDTH), compression="gzip", compression_opts=1),
     "hdf5-column-chunks": hdf5(chunks=(4 * CHUNK_ROWS, 1)),
+    "hdf5-tiny-chunks": hdf5(chunks=(16, WIDTH)),
     "hdf5-blosc": blosc,
     "hdf5-records": records,
     "hdf5-columns": columns,
@@ -189,7 +190,7 @@ def measure(name, small, large, budget):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("formats", nargs="*", help=f"any of {', '.join(WRITERS)}")
-    parser.add_argument("--memory", default="64MB")
+    parser.add_argument("--memory", default="32MB")
     parser.add_argument("--folder", help="where to write the files")
     parser.add_argument("--measure", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()

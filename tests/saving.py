@@ -93,6 +93,7 @@ WRITERS = {
     "commas.csv": lambda path, rows: frame_of(rows).to_csv(path, index=False),
     "tabs.tsv": lambda path, rows: frame_of(rows).to_csv(path, index=False, sep="\t"),
     "packed.csv.gz": lambda path, rows: frame_of(rows).to_csv(path, index=False),
+    "packed.csv.bz2": lambda path, rows: frame_of(rows).to_csv(path, index=False),
     "savetxt.txt": np.savetxt,
 }
 

@@ -14,6 +14,9 @@ from pdd_stream.tables.staging import Staging, Strip, staging
 # Takes a start, a stop, and perhaps a slice for each further axis.
 Fetch = Callable[..., np.ndarray]
 
+# Libraries keep some kilobytes for each chunk that one read touches.
+MOST_CHUNKS = 256
+
 
 class ChunkedArray(RowArray):
     """Read in bands: the rows of whole chunks, across all columns."""
@@ -45,6 +48,9 @@ class ChunkedArray(RowArray):
         """Return where the band from `start` ends, if `room` rows fit in memory."""
         step = self.chunks[0]
         count = max(1, min(room, 2 * WINDOW // self.row_bytes) // step)
+        if len(self.chunks) > 1 or step > 1:
+            across = math.prod(self.shape[1:]) // math.prod(self.chunks[1:])
+            count = max(1, min(count, MOST_CHUNKS // max(1, across)))
         return min((start // step + count) * step, start + room, self.shape[0])
 
     @contextmanager

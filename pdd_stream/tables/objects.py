@@ -25,7 +25,7 @@ def open_object(data: Any, options: Options) -> Source:
         return zarr_stores.open_node(data, options.dataset)
     if is_a(data, "pandas", "DataFrame", "Series"):
         return frames.open_frame(data)
-    if hasattr(data, "__arrow_c_stream__") and hasattr(data, "schema"):
+    if hasattr(data, "__arrow_c_stream__") and hasattr(type(data), "columns"):
         optional_module("pyarrow", "parquet", f"Reading a {type(data).__name__}")
         from pdd_stream.tables.formats import arrow
 
@@ -56,8 +56,8 @@ def _open_array(data: Any) -> Source:
         raise InputError("The rows differ in length; give every row the same columns.") from None
     if array.ndim == 0:
         raise InputError(
-            f"A {type(data).__name__} cannot be read as a table; give a path, an array, "
-            "a data frame or an iterator of arrays."
+            f"An object of type {type(data).__name__} cannot be read as a table; give a path, "
+            "an array, a data frame or an iterator of arrays."
         )
     if array is not data:
         if (

@@ -101,7 +101,14 @@ def _stream(chunks: Iterator[Any], options: Options) -> list[Part]:
     for chunk in chunks:
         if _is_path(chunk):
             return _parts([chunk, *chunks], options)
-        if (first := opener(chunk)).width and (first.rows or len(np.shape(chunk)) > 1):
+        first = opener(chunk)
+        flat = first.width == 1 and np.ndim(chunk) == 1
+        if flat and (first.rows or 0) > 1 and first.names is None:
+            first.notes.append(
+                "The iterator's 1-D chunks are read as one column; if each is a row, "
+                "give it the shape (1, columns)."
+            )
+        if first.width and (first.rows or not flat):
             return [StreamPart(first, chunks, opener)]
         empty = [first]
     return empty or _parts([], options)

@@ -237,8 +237,8 @@ def _side_by_side(pieces: list[np.ndarray], width: int, dtype: np.dtype) -> np.n
 
 def _labels(column: np.ndarray) -> np.ndarray:
     if np.ma.is_masked(column) and column.dtype.kind in "UMm":
-        blank = "" if column.dtype.kind == "U" else "NaT"
-        return np.ma.filled(column, np.array(blank, column.dtype)[()])
+        blank = np.array("" if column.dtype.kind == "U" else "NaT", column.dtype)
+        return np.where(np.ma.getmaskarray(column), blank, np.asarray(column))
     if np.ma.is_masked(column):
         return np.ma.filled(column.astype(np.float64), np.nan)
     return np.array(column, column.dtype.newbyteorder("="))

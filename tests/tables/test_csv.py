@@ -41,6 +41,7 @@ SAVED = {
     "title": "Boiler 3\n\n" + CLEAN,
     "title with a number": "Report, 2024\n" + CLEAN,
     "title with a comma": "Boiler 3, north, daily\n" + SEMICOLONS,
+    "title as wide as the header": "Boiler,north,daily\n\n" + CLEAN,
     "padded titles": "Boiler 3,,\nYear,2024,\n,,\n" + CLEAN,
     "comments": "# made by logger\n# at 1 Hz\n" + CLEAN + "# end\n",
     "separator hint": "sep=;\n" + SEMICOLONS,
@@ -82,6 +83,8 @@ def test_as_people_save_it(opened, name):
     [
         ("a;b\n1,5;1.200,25\n", "Line 2 .*'1,5'.*set decimal", {"decimal": ","}, [[1.5, 1200.25]]),
         ("1,5;2,5\n3,5;4,5\n", "set decimal", {"decimal": ","}, [[1.5, 2.5], [3.5, 4.5]]),
+        ("a\n1,5\n2,5\n", "decimal to ','", {"decimal": ","}, [[1.5], [2.5]]),
+        ("Boiler\n1,5\n2,5\n", "header to false", {"header": False}, [[1, 5], [2, 5]]),
         ('a,b\n"1,200",2\n', "set decimal", {"decimal": "."}, [[1200, 2]]),
         ("a;b\n980;1\n1.250;2\n", "thousands", {"decimal": ","}, [[980, 1], [1250, 2]]),
         ("0,1\n0.5,1.5\n", "set header", {"header": True}, [[0.5, 1.5]]),
@@ -106,6 +109,7 @@ FAULTS = {
     "rows that grow": ("a,b\n1,2\n" + "3,4,5\n" * 9, "Line 1 .*names 2 columns"),
     "unquoted decimal commas": ("a,b\n1,5,2,5\n3,5,4,5\n", "names 2 columns"),
     "repeated header": ("a,b\n1,2\n3,4\na,b\n5,6\n", "Line 4 .*'a'"),
+    "aligned with spaces": (" 1.0   2.0\n10.0  20.0\n", "runs of spaces"),
     "percentages": ("a,b\n1,5%\n2,7%\n", "'5%'"),
     "rounded integer": ("a,b\n1,9007199254740993\n", "cannot hold exactly"),
     "total": (CLEAN + "Total,19.75,3211.25\n", "Line 5 .*summary"),
@@ -129,6 +133,17 @@ def test_a_wrong_decimal_mark_or_encoding_is_refused(opened, tmp_path):
         (tmp_path / "a.csv").write_bytes("°C,b\n1,2\n".encode(encoding))
         with pytest.raises(ps.InputError, match="save it as UTF-8"):
             ps.open_table(tmp_path / "a.csv")
+
+
+def test_spaces_between_whole_numbers_are_no_thousands_marks(opened):
+    assert values_of(opened("100 200\n300 400\n")).tolist() == [[100, 200], [300, 400]]
+    assert values_of(opened("a;b\n100 200;1\n")).tolist() == [[100_200, 1]]
+
+
+def test_an_excluded_column_is_not_parsed(opened):
+    table = opened("a,b,c,d\n1,2,3,4\n5,ERR,7,8\n9,1,2,3\n", exclude="b")
+    assert table.feature_names == ["a", "c", "d"]
+    assert values_of(table)[1].tolist() == [5, 7, 8]
 
 
 def test_a_fraction_far_down_is_not_rounded(opened):

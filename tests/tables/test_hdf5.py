@@ -181,6 +181,19 @@ def test_matlab_variables(path, layout):
     assert_array_equal(index, LABELS)
 
 
+def test_matlab_structs_and_sparse_matrices(path):
+    matlab(path, {"log/a": ROWS[:, :1], "log/b": ROWS[:, 1]})
+    assert_array_equal(values_of(ps.open_table(path)), ROWS[:, :2])
+    matrix = scipy.sparse.csc_matrix(ROWS * (ROWS % 5 == 0))
+    with h5py.File(path, "r+") as file:
+        group = file.create_group("S")
+        group.attrs.update(MATLAB_class=np.bytes_("double"), MATLAB_sparse=np.uint64(60))
+        group.update(
+            data=matrix.data, ir=matrix.indices.astype("u8"), jc=matrix.indptr.astype("u8")
+        )
+    assert_array_equal(values_of(ps.open_table(path, dataset="S")), matrix.toarray())
+
+
 @pytest.mark.parametrize(
     ("dtype", "fill", "attributes"),
     [

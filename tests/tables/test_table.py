@@ -204,6 +204,11 @@ def test_columns_are_matched_by_name():
         ps.open_table(ROWS).matched(["a", "b"], 2)
 
 
+def test_flat_chunks_are_one_column_with_a_warning():
+    with pytest.warns(ps.DataWarning, match="1-D chunks are read as one column"):
+        assert values_of(ps.open_table(iter(ROWS[:2]))).shape == (6, 1)
+
+
 def test_an_iterator_is_lazy_and_read_once():
     given = []
 

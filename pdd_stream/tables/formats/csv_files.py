@@ -51,10 +51,13 @@ class Csv(Source):
             layout.notes.append(f"{path} has no rows.")
             return
         finder = Columns(self)
-        for column, _ in options.where:
-            self._retype(finder.find(column)[0], index=False)
+        labels = {finder.find(column)[0]: False for column, _ in options.where}
         if options.index is not None:
-            self._retype(finder.find(options.index)[0], index=True)
+            labels[finder.find(options.index)[0]] = True
+        for field, index in labels.items():
+            self._retype(field, index)
+        if options.columns is None:
+            self._join_numbers({*labels, *(finder.find(one)[0] for one in options.exclude)})
         self.decimal_in_doubt = options.decimal is None and layout.delimiter == ";"
 
     def _sample(self, at: int) -> list[str]:
@@ -77,7 +80,9 @@ class Csv(Source):
         sample = self._sample(at)
         present = [cell for cell in sample if not is_missing(cell)]
         if kind is TEXT_KIND and present[0][:1].isalnum() and re.search(r"\d", present[0]):
-            kinds = csv_cells.date_kinds(present, (batch.column(at) for batch in self._parsed()))
+            kinds = csv_cells.date_kinds(
+                present, (batch.column(at) for batch in self._parsed(self.block))
+            )
             kind = kinds[0] if len(kinds) == 1 else kind
             if len(kinds) > 1:
                 note = (
@@ -93,6 +98,29 @@ class Csv(Source):
         elif index and all(map(str.isdecimal, present)):
             kind = TEXT_KIND  # codes with leading zeros, with gaps, or too long for a number
         field.dtype, self.columns[field] = kind.dtype, (at, kind)
+
+    def _join_numbers(self, apart: set[Field]) -> None:
+        """Make one field of adjacent features, since each field has its cost in every block."""
+        joined: list[Field] = []
+        end = None
+        for field in self.fields:
+            at, kind = self.columns[field]
+            plain = kind is self.number_kind and not field.label and field not in apart
+            if plain and at == end:
+                joined[-1].width += 1
+                del self.columns[field]
+            else:
+                joined.append(field)
+            end = at + 1 if plain else None
+        for field in joined:
+            if field.width > 1 and (names := self.layout.names):
+                numbers = self._numbers(field)
+                field.names = [names[at] or f"column{at}" for at in numbers]
+        self.fields = joined
+
+    def _numbers(self, field: Field) -> range:
+        """Return the numbers of a field's columns in the file."""
+        return range(self.columns[field][0], self.columns[field][0] + field.width)
 
     def learn_from(self, shards: Sequence[Source]) -> None:
         """Let the 13th of a month in one day's file tell how to read 01/02 in another's."""
@@ -122,43 +150,39 @@ class Csv(Source):
     def batches(self, fields: Sequence[Field], rows: int, memory: int) -> Iterator[Batch]:
         if self.rows == 0:
             return
-        plain = [field for field in fields if self.columns[field][1] is self.number_kind]
-        others = [[field] for field in fields if self.columns[field][1] is not self.number_kind]
         if self.decimal_in_doubt:
-            self._check_points(plain)
-        for parsed in self._without_blanks():
-            batch: Batch = {}
-            # All the numbers are converted in one call, which matters when there are many columns.
-            for group in filter(None, [plain, *others]):
-                values = self._converted(parsed, group).reshape(len(group), len(parsed), 1)
-                batch.update(zip(group, values, strict=True))
+            self._check_points([one for one in fields if self.columns[one][1] is self.number_kind])
+        block = min(
+            4 * self.block, self.block + (memory - self.least_memory(fields)) // BLOCKS_HELD
+        )
+        for parsed in self._without_blanks(block):
+            batch = {field: self._converted(parsed, field) for field in fields}
             for start in range(0, len(parsed), rows):
                 yield {field: values[start : start + rows] for field, values in batch.items()}
 
-    def _converted(self, parsed: pa.RecordBatch, fields: list[Field]) -> np.ndarray:
-        cells = pa.concat_arrays([parsed.column(self.columns[field][0]) for field in fields])
+    def _converted(self, parsed: pa.RecordBatch, field: Field) -> np.ndarray:
+        numbers = self._numbers(field)
+        cells = pa.concat_arrays([parsed.column(at) for at in numbers])
         try:
-            return self.columns[fields[0]][1].read(cells)
+            return self.columns[field][1].read(cells).reshape(field.width, len(parsed)).T
         except CellError as error:
             number, cause, remedy = error.args
-            field = fields[number // len(parsed)]
-            raise self._fault(
-                self.columns[field][0], cells[number].as_py(), cause, remedy
-            ) from None
+            at = numbers[number // len(parsed)]
+            raise self._fault(at, cells[number].as_py(), cause, remedy) from None
 
     def _check_points(self, fields: list[Field]) -> None:
         """Refuse a semicolon file in which 980 and 1.250 suggest that points mark thousands."""
-        columns = {at: self._sample(at) for at, _ in map(self.columns.__getitem__, fields)}
+        columns = {at: self._sample(at) for field in fields for at in self._numbers(field)}
         pointed = [(at, cell) for at, cells in columns.items() for cell in cells if "." in cell]
         if pointed and all(_THOUSANDS.fullmatch(cell) for _, cell in pointed):
             at, cell = pointed[0]
             remedy = "set decimal to '.' if that is the decimal mark, or to ',' if it is not"
             raise self._fault(at, cell, "has a point that may mark thousands", remedy)
 
-    def _without_blanks(self) -> Iterator[pa.RecordBatch]:
+    def _without_blanks(self, block: int) -> Iterator[pa.RecordBatch]:
         """Drop a spreadsheet's empty rows. Amid nothing but numbers, such a row is a dropout."""
         held, last = 0, None
-        for parsed in self._parsed():
+        for parsed in self._parsed(block):
             self._check_quotes(parsed)
             blank = _blank_rows(parsed)
             filled = np.flatnonzero(~blank)
@@ -194,7 +218,7 @@ class Csv(Source):
                 line = self._line(lambda cells: any(re.search(row, cell) for cell in cells))
                 raise InputError(f"{line} opens a quote that runs into other rows; repair it.")
 
-    def _parsed(self) -> Iterator[pa.RecordBatch]:
+    def _parsed(self, block: int) -> Iterator[pa.RecordBatch]:
         layout = self.layout
         names = [str(at) for at in range(layout.width)]
         ragged = []
@@ -206,7 +230,7 @@ class Csv(Source):
             return "error"
 
         reading = csv.ReadOptions(
-            use_threads=False, block_size=self.block, skip_rows=layout.skip, column_names=names
+            use_threads=False, block_size=block, skip_rows=layout.skip, column_names=names
         )
         parsing = csv.ParseOptions(
             delimiter=layout.delimiter,

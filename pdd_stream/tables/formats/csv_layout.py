@@ -133,7 +133,7 @@ def find_layout(path: str, options: Options) -> CsvLayout:
     layout = CsvLayout(path, longest=max((len(line.encode()) for line in lines), default=0))
     if any(line.strip() for line in lines):
         try:
-            _find_dialect(layout, lines)
+            _find_dialect(layout, lines, options.decimal)
             _find_rows(layout, list(layout.records(iter(lines))), options.header)
         except duckdb.Error as error:
             raise InputError(
@@ -143,18 +143,28 @@ def find_layout(path: str, options: Options) -> CsvLayout:
     return layout
 
 
-def _find_dialect(layout: CsvLayout, lines: list[str]) -> None:
+def _find_dialect(layout: CsvLayout, lines: list[str], decimal: str | None) -> None:
     filled = [line for line in lines if line.strip()]
     # The lower half is clear of titles, which often have a delimiter of their own.
     body = filled[len(filled) // 2 :]
-    delimiter = _sniff(body)[0]
+    delimiter = _sniff(body, all_varchar=True)[0]
     # To the sniffer, 1,5;2,5 is three cells, and it never splits at a space.
     for other in ";\t":
         if delimiter == "," and all(other in re.sub('"[^"]*"', "", line) for line in body):
             delimiter = other
-    if all(delimiter not in line and len(line.split()) > 1 and is_word(line) for line in body):
+    names_two = "," in filled[0] and is_word(filled[0])
+    if decimal == delimiter and all(map(is_number, body)) and not names_two:
+        delimiter = ";"  # a single column of decimal commas
+    elif all(delimiter not in line and len(line.split()) > 1 for line in body):
         delimiter = " "
-    _, quote, escape, _ = _sniff(filled, delim=delimiter)
+        if any("  " in line for line in body):
+            raise InputError(
+                f"{layout.path} lines its columns up with runs of spaces; "
+                "separate its cells with commas, semicolons or tabs."
+            )
+    quote = escape = None
+    if any('"' in line or "'" in line for line in filled):
+        _, quote, escape, _ = _sniff(filled, delim=delimiter, all_varchar=True)
     layout.delimiter, layout.quote = delimiter, quote or '"'
     layout.escape = escape if escape == "\\" else None
 
@@ -173,9 +183,16 @@ def _find_rows(layout: CsvLayout, records: list[Record], header: bool | None) ->
 
     top = _titles(records, numeric, body[-1])
     layout.skip = records[top].line - 1
+    titles = [record for record in records[:top] if not is_comment(record.cells[0])]
     records = records[top:]
     if header is None:
         header = _has_header(layout, records, numeric)
+        if titles and not header:
+            raise InputError(
+                f"Line {titles[-1].line} of {layout.path} has text, but not a name for each of "
+                f"{width} columns; set header to false if it is a title, or decimal to ',' if the "
+                "numbers have decimal commas."
+            )
     if header:
         _take_names(layout, records[0], columns)
         layout.skip, records = records[0].end, records[1:]
@@ -193,15 +210,23 @@ def is_comment(line: str) -> bool:
 
 def _titles(records: list[Record], numeric: list[int], row: list[str]) -> int:
     """Count the lines above the header, or above the first row; `row` is a typical one."""
+
+    def could_name(cells: list[str]) -> bool:
+        # A delimiter at the end of lines may be on the header or the rows alone.
+        fits = abs(len(cells) - len(row)) <= 1 and sum(map(bool, cells)) >= min(2, len(row))
+        # The first column may go without a name.
+        needed = [at for at in numeric if at or cells[0]]
+        return fits and all(at < len(cells) and is_word(cells[at]) for at in needed)
+
     lone = None
-    for number, (_, _, cells) in enumerate(records):
+    for number, (_, end, cells) in enumerate(records):
         filled = [cell.strip() for cell in cells if cell.strip()]
         over_numbers = [cells[at] if at < len(cells) else "" for at in numeric]
-        # A delimiter at the end of lines may be on the header or the rows alone.
-        fits = abs(len(cells) - len(row)) <= 1 and (len(filled) > 1 or len(row) == 1)
-        # The first column may go without a name.
-        if fits and all(map(is_word, over_numbers[numeric[:1] == [0] and not cells[0] :])):
-            return number
+        if could_name(cells):
+            below = records[min(number + 1, len(records) - 1)]
+            # A blank line sets a title off from the header, but not the header from its units.
+            if not (numeric and below.line > end + 1 and could_name(below.cells)):
+                return number
         if lone is None and len(filled) > 1 and not is_comment(cells[0]):
             lone = number
         dated = filled[0][0].isdigit() and row[0].strip()[:1].isdigit() and len(cells) > 1
@@ -224,22 +249,24 @@ def _has_header(layout: CsvLayout, records: list[Record], numeric: list[int]) ->
     over_numbers = [first[at] for at in numeric if at < len(first)]
     if not any(map(is_number, over_numbers)):
         return any(map(is_word, over_numbers)) or not numeric
-    sample = io.StringIO()
-    csv.writer(sample, lineterminator="\n").writerows([first, *rows[:100]])
-    sniffed = _sniff(sample.getvalue().splitlines(True), delim=",", quote='"', skip=0)[3]
     words = sum(map(is_word, over_numbers))
+    sniffed = False
+    if any(map(is_word, first)):
+        sample = io.StringIO()
+        csv.writer(sample, lineterminator="\n").writerows([first, *rows[:100]])
+        sniffed = _sniff(sample.getvalue().splitlines(True), delim=",", quote='"', skip=0)[3]
     if sniffed and words > 1:
         return True
     # pandas writes 0, 1, 2, ... for the names of columns that have none.
     counting = first[1:] if first[0] == "" else first
     counts = len(first) > 1 and counting == [str(at) for at in range(len(counting))]
     whole = first[0] != "" and all(cell.strip().isdigit() for row in rows for cell in row)
-    if words or (sniffed and any(map(is_word, first))) or (counts and not whole):
+    if words or sniffed or (counts and not whole):
         raise InputError(
             f"Line {records[0].line} of {layout.path} could be column names or a row of values; "
             "set header to true or false."
         )
-    if counts or any(map(is_word, first)):
+    if counts or any(is_word(cell) and not cell[0].isdigit() for cell in first):
         layout.notes.append(
             f"Line {records[0].line} of {layout.path} was read as values; "
             "if it holds column names, set header to true."

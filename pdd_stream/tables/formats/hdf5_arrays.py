@@ -16,6 +16,7 @@ from pdd_stream.tables.stamps import Stamp
 
 # An uncompressed chunk of whole rows above this size is read in pieces rather than cached.
 LARGEST_CACHED = 4 * WINDOW
+METADATA_CACHE = 1 << 17
 
 
 @contextmanager
@@ -30,6 +31,11 @@ def opened(path: str) -> Iterator[h5py.File]:
             ) from error
         raise InputError(f"{path} cannot be opened as HDF5 ({error}); use a good copy.") from error
     with file:
+        # The cached index of many small chunks takes over ten times the size that is set here.
+        cache = file.id.get_mdc_config()
+        cache.set_initial_size = True
+        cache.initial_size = cache.min_size = cache.max_size = METADATA_CACHE
+        file.id.set_mdc_config(cache)
         yield file
 
 
