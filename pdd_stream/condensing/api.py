@@ -139,10 +139,10 @@ def _fit(prepared: Prepared, request: Request, rule: Rule, run: Run) -> Model:
     radii_of = RadiusFinder(store, k)
     if request.theta is None:
         probes = probe(radii_of, prepared, request, rule.seed)
-        _warn(doubts_about(rows, store, k, probes.radii))
+        _warn(doubts_about(rows, radii_of, probes.radii))
         task, chosen, stats = choose(radii_of, probes, request, rule)
     else:
-        _warn(doubts_about(rows, store, k, np.empty(0)))
+        _warn(doubts_about(rows, radii_of, np.empty(0)))
         task = Task(radii_of, request.theta, rule)
         chosen, stats = choose_prototypes(task), {}
     if not len(chosen):

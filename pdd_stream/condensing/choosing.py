@@ -61,7 +61,7 @@ def choose(radii_of: RadiusFinder, probes: Probes, request: Request, rule: Rule)
     else:
         level = max(level, min(most / store.size, 1))
         floor = float(np.quantile(probes.radii, level, method="higher"))
-        first = max(guess.theta, floor)
+        first = max(guess.theta, floor) if tight.any() else floor
     filling = request.max_prototypes is not None
     task, chosen, trials = cover_within(Task(radii_of, floor, rule), most, guess, first, filling)
     stats = {"trials": [{"theta": one.theta, "prototypes": round(one.size)} for one in trials]}

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from pdd_stream.search.radii import RadiusFinder
+from pdd_stream.search.sampling import sample_rows
 from pdd_stream.store.rows import TrainingRows
 from pdd_stream.store.store import Store
 
@@ -10,16 +12,19 @@ SAMPLE_ROWS, LEAST_ROWS = 96, 30
 LEAST_STEPS = 8
 # One column dominates if it spreads this many times wider than all the others together.
 DOMINANCE = 10
-# A radius is far out at this multiple of the 90% quantile, if it also spans the bulk of the data.
-FAR, MANY_FAR, LEAST_FAR = 5, 0.007, 3
+# A radius is far out beyond these multiples of the 90% quantile and of a typical pair's distance.
+FAR_QUANTILES, FAR_SPREADS = 5, 2
+# Clean real tables have up to half a percent of such rows.
+MANY_FAR, LEAST_FAR, FAR_SAMPLE = 0.007, 5, 8000
 NORMS = {"manhattan": 1, "chebyshev": np.inf}
 # A round figure for one thread of the fused tile.
 PRODUCTS_PER_SECOND = 25e9
 LONG_SECONDS = 30
 
 
-def doubts_about(rows: TrainingRows, store: Store, k: int, radii: np.ndarray) -> list[str]:
+def doubts_about(rows: TrainingRows, radii_of: RadiusFinder, radii: np.ndarray) -> list[str]:
     """The warnings that a small sample calls for. `radii` are of any number of held-out rows."""
+    store = radii_of.store
     values = _rows_in_order(rows, store)
     if len(values) < LEAST_ROWS:
         return []
@@ -41,14 +46,12 @@ def doubts_about(rows: TrainingRows, store: Store, k: int, radii: np.ndarray) ->
             f"wider than all others together, so faults in those will go unseen; {remedy}."
         )
     spread = np.quantile(np.linalg.norm(gaps, NORMS.get(store.metric), axis=1), 0.5)
-    if spread and len(radii):
-        far = np.count_nonzero(radii > max(FAR * np.quantile(radii, 0.9), spread))
-        if far >= max(MANY_FAR * len(radii), LEAST_FAR):
-            doubts.append(
-                f"About {far / len(radii):.1%} of the rows have radii far above the rest, which "
-                "can raise the threshold and hide real anomalies; remove them if they are "
-                f"anomalies, or lower k from {k:,} if they are small normal groups."
-            )
+    if spread and len(radii) and (share := _far_share(radii_of, radii, spread)) >= MANY_FAR:
+        doubts.append(
+            f"About {share:.1%} of the rows have radii far above the rest, which can raise the "
+            "threshold and hide real anomalies; remove them if they are anomalies, or lower k "
+            f"from {radii_of.k:,} if they are small normal groups."
+        )
     return doubts
 
 
@@ -96,6 +99,18 @@ def _dominant(gaps: np.ndarray) -> tuple[int, float] | None:
     column = int(typical.argmax())
     others = np.hypot.reduce(np.delete(gaps, column, axis=1), axis=None) / len(gaps) ** 0.5
     return (column, typical[column] / others) if 0 < DOMINANCE * others < typical[column] else None
+
+
+def _far_share(radii_of: RadiusFinder, radii: np.ndarray, spread: float) -> float:
+    """The share of training rows that are far out. It is measured only if `radii` hint at some."""
+    store = radii_of.store
+    limit = max(FAR_QUANTILES * np.quantile(radii, 0.9), FAR_SPREADS * spread)
+    if np.mean(radii > limit) < MANY_FAR / 2:
+        return 0.0
+    with store.run.progress.phase("looking at remote rows"):
+        points = sample_rows(store, min(FAR_SAMPLE, store.plan.sample_rows), seed=0).points
+        far = np.count_nonzero(radii_of(points, limit) > limit)
+    return far / len(points) if far >= LEAST_FAR else 0.0
 
 
 def _duration(seconds: float) -> str:

@@ -1,6 +1,7 @@
 """What is settled before any row is indexed: which rows are held out, and the transform."""
 
 from dataclasses import dataclass
+from numbers import Number
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,12 +65,13 @@ class Prepared(NamedTuple):
 
 def open_calibration(data: Any, table: Table, rate: float, run: Run) -> Table:
     """Open separate calibration rows, and refuse unfit ones before the long work starts."""
+    choices = f"calibration must be {', '.join(holdout.KINDS)} or normal data"
+    if data is None or isinstance(data, Number):
+        raise InputError(f"{choices}, not {data!r}.")
     try:
         other = as_table(data).matched(table.feature_names, table.width)
     except MissingFileError as error:
-        raise MissingFileError(
-            f"calibration must be {', '.join(holdout.KINDS)} or normal data: {error}"
-        ) from None
+        raise MissingFileError(f"{choices}: {error}") from None
     other = settle(other, run, "calibration rows")
     if (size := Census.of(other, run).size) < rows_needed(rate):
         raise InputError(

@@ -102,7 +102,9 @@ def _next_theta(trials: list[Trial], most: int, guess: Guess) -> float:
     under = min((trial for trial in trials if trial.size <= most), default=None)
     if over and under and over.theta > 0:
         share = math.log(over.size / aim) / math.log(over.size / max(under.size, 0.5))
-        return over.theta * (under.theta / over.theta) ** min(max(share, 0.15), 0.85)
+        # A cover of one or two stays so at any larger theta, which says nothing of the slope.
+        share = min(max(share, 0.15), 0.85 if under.size > 2 else 0.5)
+        return over.theta * (under.theta / over.theta) ** share
     last, steepness = under or trials[-1], guess.steepness
     if last.theta == 0:
         return guess.theta
@@ -111,4 +113,6 @@ def _next_theta(trials: list[Trial], most: int, guess: Guess) -> float:
         seen = math.log(before.size / last.size) / math.log(last.theta / before.theta)
         steepness = min(max(seen, steepness / 3 ** (len(trials) - 1)), 2 * steepness)
     step = math.log(max(last.size, 0.5) / aim) / steepness
-    return last.theta * math.exp(min(max(step, -5), 5))
+    # Sizes can be rough or flat, so long strides are earned by short ones that fell short.
+    stride = min(0.5 * 1.6 ** len(trials), 20)
+    return last.theta * math.exp(min(max(step, -stride), stride))
