@@ -44,7 +44,7 @@ class Coverage:
         self._unmarked = Prototypes.joined([self._unmarked, chosen]) if self._unmarked else chosen
 
     def withdraw(self, count: int) -> None:
-        """Forget the last `count` prototypes added, which are about to come back with wider balls."""
+        """Forget the last `count` prototypes added, which will come back with wider balls."""
         self._unmarked = self._unmarked[: len(self._unmarked) - count]
 
     def marking(self, part: int) -> Marking:

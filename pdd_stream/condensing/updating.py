@@ -110,7 +110,7 @@ def update(
 
 
 def _hold_out(model: Model, new: Table, seed: int, run: Run) -> tuple[np.ndarray, np.ndarray, str]:
-    """The ranges and the rows of `new` to calibrate on, if the model needs them and they suffice."""
+    """The ranges and rows of `new` to calibrate on, if they are needed and are enough."""
     nothing = np.empty(0, np.int64)
     if model.calibration is None:
         return nothing.reshape(0, 2), nothing, ""

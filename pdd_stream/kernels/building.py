@@ -18,6 +18,7 @@ from pdd_stream.kernels.lanes import (
     maximum,
     minimum,
     multiply_add,
+    prefetch,
     splat,
     store,
 )
@@ -25,6 +26,7 @@ from pdd_stream.kernels.tree import LEAF, PANELS
 
 BINS = 256
 MOST_CUTS = 8
+MOST_RESORTS = 6
 
 
 class Sorter(NamedTuple):
@@ -51,10 +53,11 @@ def _sort(
         ends[key] = 0
     for at in range(len(order)):
         moved[at] = order[at]
+        prefetch(rows, order[min(at + 24, len(order) - 1)] * rows.shape[1] + column)
         place = (np.float64(rows[np.uint32(order[at]), column]) - low) * per_unit
-        keys[at] = int(min(max(place, 0.0), bins - 1.0))
-    for at in range(len(order)):
-        ends[keys[at]] += 1
+        key = np.uint8(min(max(place, 0.0), bins - 1.0))
+        keys[at] = key
+        ends[key] += 1
     total = 0
     for key in range(bins):
         ends[key], total = total, total + ends[key]
@@ -126,23 +129,24 @@ def _split(rows: np.ndarray, sorter: Sorter, start: int, stop: int) -> int:
     cuts = (stop - start - 1) // step
     for number in range(cuts):
         _find_crowd(sorter, bins, start, start + (number + 1) * step, number)
-    # Heavy tails crowd most rows into one bin, which then needs sorting on its own range.
+    # Heavy tails and ties crowd many rows into the bin of a cut. Sort those on their own range,
+    # and then by other columns, so that copies of a row stay together.
     sorted_up_to = start
     for number in range(cuts):
         if sorter.crowds[number, 1] <= sorted_up_to:
             continue
         sorted_up_to = sorter.crowds[number, 1]
-        for _ in range(3):
+        along = column
+        for _ in range(MOST_RESORTS):
             first, last = sorter.crowds[number, 0], sorter.crowds[number, 1]
             if last - first <= step // 4:
                 break
-            low, high = np.inf, -np.inf
-            for at in range(first, last, (last - first) // 32 + 1):
-                value = np.float64(rows[sorter.order[at], column])
-                low, high = min(low, value), max(high, value)
-            if low == high:
+            widest = _widest(rows, sorter, first, last, (last - first) // 24 + 1)
+            along = along if spread[along] else widest
+            if not spread[along]:
                 break
-            bins = _sort(rows, sorter, first, last, column, low, high)
+            low, high = sorter.columns[2, along], sorter.columns[3, along]
+            bins = _sort(rows, sorter, first, last, along, low, high)
             _find_crowd(sorter, bins, first, start + (number + 1) * step, number)
     return step
 
@@ -179,7 +183,9 @@ def pack(
     for panel in range(first, last):
         target = panels[panel]
         for lane in range(LANES):
-            row = rows[order[min(panel * LANES + lane, len(order) - 1)]]
+            slot = panel * LANES + lane
+            prefetch(rows, order[min(slot + 2 * LANES, len(order) - 1)] * len(origin))
+            row = rows[order[min(slot, len(order) - 1)]]
             for column in range(len(origin)):
                 target[column, lane] = (row[column] - origin[column]) * scale
 

@@ -1,4 +1,4 @@
-"""The float32 arithmetic: a query against a leaf or a node, and a tile of queries against a leaf."""
+"""The float32 arithmetic: one query against a leaf or a node, and a tile against a leaf."""
 
 from typing import Any
 
@@ -34,9 +34,8 @@ def _extend(metric: int, total: Any, gap: Any) -> Any:
 
 
 @inline
-def leaf_values(tree: Tree, work: Work, lane: int, leaf: int) -> None:
-    """Fill the first row of `work.values` by direct differences."""
-    metric, panels, width = tree.metric, tree.panels, len(tree.origin)
+def _leaf(metric: int, tree: Tree, work: Work, lane: int, leaf: int) -> None:
+    panels, width = tree.panels, len(tree.origin)
     step = width * LANES
     a = b = c = d = splat(0.0)
     for column in range(width):
@@ -53,8 +52,17 @@ def leaf_values(tree: Tree, work: Work, lane: int, leaf: int) -> None:
 
 
 @inline
-def box_values(tree: Tree, work: Work, lane: int, node: int) -> tuple[Any, Any]:
-    """The values of the nearest and the farthest point in each child's box."""
+def leaf_values(tree: Tree, work: Work, lane: int, leaf: int) -> None:
+    """Fill the first row of `work.values` by direct differences."""
+    # A constant metric gives the commonest case a loop without branches.
+    if tree.metric == EUCLIDEAN:
+        _leaf(EUCLIDEAN, tree, work, lane, leaf)
+    else:
+        _leaf(tree.metric, tree, work, lane, leaf)
+
+
+@inline
+def _box(metric: int, tree: Tree, work: Work, lane: int, node: int) -> tuple[Any, Any]:
     width = len(tree.origin)
     near = far = zero = splat(0.0)
     for column in range(width):
@@ -62,9 +70,17 @@ def box_values(tree: Tree, work: Work, lane: int, node: int) -> tuple[Any, Any]:
         at = (2 * node * width + column) * LANES
         before = subtract(load(tree.boxes, at), query)
         after = subtract(query, load(tree.boxes, at + width * LANES))
-        near = _extend(tree.metric, near, maximum(maximum(before, after), zero))
-        far = _extend(tree.metric, far, minimum(before, after))
+        near = _extend(metric, near, maximum(maximum(before, after), zero))
+        far = _extend(metric, far, minimum(before, after))
     return near, far
+
+
+@inline
+def box_values(tree: Tree, work: Work, lane: int, node: int) -> tuple[Any, Any]:
+    """The values of the nearest and the farthest point in each child's box."""
+    if tree.metric == EUCLIDEAN:
+        return _box(EUCLIDEAN, tree, work, lane, node)
+    return _box(tree.metric, tree, work, lane, node)
 
 
 @inline

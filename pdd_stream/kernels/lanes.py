@@ -102,6 +102,13 @@ def store(builder: Any, data: Any, offset: Any, vector: Any) -> None:
     builder.store(vector, _address(builder, data, offset), align=4)
 
 
+@_operation(types.void, _ARRAY, types.int64)
+def prefetch(builder: Any, data: Any, offset: Any) -> None:
+    """Start loading an element that will be read soon."""
+    address = builder.bitcast(builder.gep(data, [offset]), cgutils.voidptr_t)
+    _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _INT32(0), _INT32(3), _INT32(1))
+
+
 @_operation(_lanes, types.float32)
 def splat(builder: Any, value: Any) -> Any:
     return _splat(builder, value)

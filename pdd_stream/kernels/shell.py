@@ -3,15 +3,29 @@
 Narrowing such shells finds the k-th distance in memory that does not grow with k.
 """
 
-import math
 from typing import NamedTuple
 
 import numpy as np
 
 from pdd_stream.kernels import traversal
-from pdd_stream.kernels.lanes import count_bits, drop_first_bit, first_bit
+from pdd_stream.kernels.jit import inline
+from pdd_stream.kernels.lanes import (
+    LANES,
+    below,
+    count_bits,
+    drop_first_bit,
+    first_bit,
+    load,
+    maximum,
+    minimum,
+    multiply_add,
+    splat,
+    square_root,
+    store,
+    subtract,
+)
 from pdd_stream.kernels.margins import Work, inner_value, outer_value
-from pdd_stream.kernels.tree import EUCLIDEAN, LEAF, Tree, distance
+from pdd_stream.kernels.tree import EUCLIDEAN, LEAF, PANELS, Tree, distance
 
 COUNTS = np.dtype(
     [
@@ -48,6 +62,34 @@ def _begin(job: Shell, tree: Tree, work: Work, lane: int) -> None:
     counts["before"], counts["inside"], counts["least"], counts["most"] = 0, 0, np.inf, -np.inf
 
 
+@inline
+def _bin_clear_rows(
+    job: Shell, tree: Tree, work: Work, lane: int, rows: int, per_unit: float
+) -> int:
+    """Bin, by their values alone, those of `rows` that are surely inside. Return which they are."""
+    probe = work.probes[lane]
+    query, zero = probe["query"], splat(0.0)
+    low, high = job.shells[query, 0], job.shells[query, 1]
+    after, before = splat(outer_value(tree, probe, low)), splat(inner_value(tree, probe, high))
+    start, factor = splat(low * tree.scale), splat(min(per_unit / tree.scale, 1e30))
+    histogram = job.histograms[job.histogram_of[query]]
+    clear, last_bin = 0, splat(len(histogram) - 1)
+    for part in range(PANELS):
+        values = load(work.values, part * LANES)
+        clear |= (below(after, values) & below(values, before)) << part * LANES
+        gaps = subtract(square_root(values) if tree.metric == EUCLIDEAN else values, start)
+        store(
+            work.values,
+            part * LANES,
+            minimum(maximum(multiply_add(gaps, factor, zero), zero), last_bin),
+        )
+    clear = rows = clear & rows
+    while rows:
+        histogram[np.uint32(work.values[0, np.uint64(first_bit(rows))])] += 1
+        rows = drop_first_bit(rows)
+    return clear
+
+
 @traversal.visit.register(Shell)
 def _visit(
     job: Shell,
@@ -66,27 +108,22 @@ def _visit(
     if not maybe:
         return
     low, high = job.shells[query, 0], job.shells[query, 1]
-    collected = job.collected[job.starts[query] : job.starts[query + 1]]
     histogram, bins = job.histograms[job.histogram_of[query]], job.histograms.shape[1]
     per_unit = min(bins / (high - low), 1e300)
-    clear_low, clear_high = outer_value(tree, probe, low), inner_value(tree, probe, high)
-    unscale, inside = 1 / tree.scale, counts["inside"]
+    if not job.exact:
+        clear = _bin_clear_rows(job, tree, work, lane, maybe, per_unit)
+        counts["inside"] += count_bits(clear)
+        maybe ^= clear
+    collected = job.collected[job.starts[query] : job.starts[query + 1]]
     while maybe:
-        row = first_bit(maybe)
+        found = distance(tree, leaf * LEAF + first_bit(maybe), point)
         maybe = drop_first_bit(maybe)
-        value = work.values[0, row]
-        if clear_low < value < clear_high and not job.exact:
-            found = (math.sqrt(value) if tree.metric == EUCLIDEAN else value) * unscale
-        else:
-            found = distance(tree, leaf * LEAF + row, point)
-            counts["before"] += found < low
-            if not low <= found <= high:
-                continue
+        counts["before"] += found < low
+        if low <= found <= high:
             counts["least"] = min(counts["least"], found)
             counts["most"] = max(counts["most"], found)
-            if inside < len(collected):
-                collected[inside] = found
-        if not len(collected):
-            histogram[int(min(max((found - low) * per_unit, 0.0), bins - 1.0))] += 1
-        inside += 1
-    counts["inside"] = inside
+            if counts["inside"] < len(collected):
+                collected[counts["inside"]] = found
+            elif not len(collected):
+                histogram[int(min((found - low) * per_unit, bins - 1.0))] += 1
+            counts["inside"] += 1

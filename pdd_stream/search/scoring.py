@@ -36,7 +36,7 @@ class Scorer:
         self._radii = float(by_slot.min()), frozen(by_slot), frozen(floors), frozen(node_floors)
 
     def least(self, points: np.ndarray, threads: Threads) -> tuple[np.ndarray, np.ndarray]:
-        """Each point's least d + r, and the earliest prototype that gives it (inf and -1 if none)."""
+        """Each point's least d + r and the earliest prototype that gives it; else inf and -1."""
         if self._partition is None:
             return np.full(len(points), np.inf), np.full(len(points), -1, np.int64)
         scores, winners = np.empty(len(points)), np.empty(len(points), np.int64)

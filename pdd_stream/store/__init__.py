@@ -1,1 +1,1 @@
-"""Training rows as the kernels need them: transformed, in leaves and partitions, in memory or on disk."""
+"""Training rows as the kernels need them: in leaves and partitions, in memory or on disk."""

@@ -41,7 +41,7 @@ def kept_prefix(rows: TrainingRows, run: Run) -> list[Segment]:
 
 
 def join_store(kept: list[Segment], sources: list[TrainingRows], run: Run) -> Store:
-    """A store of the `kept` segments and of `sources`, the first of which may follow on from them."""
+    """A store of the `kept` segments and of `sources`, the first of which may continue them."""
     metric, plan = sources[0].transform.metric, Plan(run.memory, sources[0].table.width)
     surveys = [survey_rows(rows, run, alone=False) for rows in sources]
     found = join_surveys(surveys)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -121,7 +122,7 @@ def build_partition(
 
 def fill_upper_levels(nodes: np.ndarray, levels: np.ndarray, fold: np.ufunc) -> None:
     """Fold each node's children, along the last axis of `nodes`, into its place in its parent."""
-    for below, above in zip(levels[:-2], levels[1:-1], strict=True):
+    for below, above in pairwise(levels[:-1]):
         children = np.arange(above - below)
         nodes[above + children // LANES, ..., children % LANES] = fold.reduce(
             nodes[below:above], axis=-1
@@ -168,7 +169,7 @@ def _levels(leaves: int) -> np.ndarray:
 
 
 def _arrange(points: np.ndarray, threads: Threads) -> np.ndarray:
-    """The rows in leaf order. Each split depends on its own range only, so threads change nothing."""
+    """The rows in leaf order. A split depends only on its range, so threads change nothing."""
     size, width = points.shape
     shared = np.arange(size, dtype=np.int32), np.empty(size, np.int32), np.empty(size, np.uint8)
     longest_task = min(max(size // (4 * threads.count), 2**14), 2**20)
