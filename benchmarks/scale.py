@@ -76,10 +76,9 @@ def cold_read(path):
 
 
 def _score(model, data, output):
-    try:
-        command(["score", str(model), str(data), "-o", str(output), "--memory", "128MB", "--quiet"])
-    except SystemExit as end:
-        assert not end.code
+    arguments = ["score", model, data, "-o", output, "--memory", "128MB", "--quiet"]
+    if command(list(map(str, arguments))):
+        raise RuntimeError("scoring failed")
 
 
 def wide_balls(folder):
@@ -160,7 +159,7 @@ def _verify(model, path):
 
 def ram(folder):
     n = int(1.03 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 40)
-    model, _, _ = fit(folder, "cover10", n, k=1000, theta=1000, memory="2GB")
+    model, _, _ = fit(folder, "cover10", n, k=32, theta=1000, memory="2GB")
     path = workloads.written("cover10", n, folder)
     summary, seconds, _ = measured(_verify, model, path)
     print(f"{n:,} rows, {path.stat().st_size / 1e9:.1f} GB; verify in {seconds:.0f} s: {summary}")

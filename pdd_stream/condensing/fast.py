@@ -27,7 +27,7 @@ class Pace:
     sampled: int = 0  # those of them that iterations drew
     inliers_left: float = np.inf  # an estimate
     rows_per_candidate: float = 1.0  # newly covered in the last round
-    mean_gain: float = 1.0
+    mean_gain: float = np.inf  # in the last round that chose any
     done: bool = False
 
     def candidates_left(self, allowed: float) -> float:
@@ -60,9 +60,11 @@ def in_memory_batches(plan: Plan) -> Batches:
     return Batches(first=min(128, most), most=most, growth=2, waste=0.15)
 
 
-def on_disk_batches(plan: Plan) -> Batches:
-    """Every round costs sweeps, so more waste is worth fewer rounds."""
-    return Batches(first=min(4096, plan.batch_rows), most=plan.batch_rows, growth=4, waste=0.7)
+def on_disk_batches(plan: Plan, boxes: bool) -> Batches:
+    """Every round costs sweeps, so more waste is worth fewer rounds; less so if nothing prunes."""
+    if boxes:
+        return Batches(first=min(4096, plan.batch_rows), most=plan.batch_rows, growth=4, waste=0.7)
+    return Batches(first=min(512, plan.batch_rows), most=plan.batch_rows, growth=2, waste=0.3)
 
 
 def new_greedy(limit: float, k: int, rule: Rule, plan: Plan) -> Greedy:
@@ -114,6 +116,6 @@ def rounds(
             # Gains chosen as the best of a sample are too high, so they are not trusted fully.
             pace.inliers_left = max(inliers - covered, inliers / 16)
             pace.rows_per_candidate = covered / len(slots)
-            pace.mean_gain = covered / max(len(chosen), 1)
+            pace.mean_gain = covered / len(chosen) if len(chosen) else pace.mean_gain
             pace.batch = batches.after(pace, wasted / len(slots), undrawn, allowed or 0)
         yield chosen

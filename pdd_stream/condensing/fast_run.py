@@ -25,7 +25,9 @@ class FastCover:
         store, plan, rule = coverage.store, coverage.store.plan, task.rule
         self._name, self._seeds = task.name(f"stage-{stage}"), [rule.seed, stage, *task.salt]
         self._allowed = rule.allowed(store.size)
-        self._batches = on_disk_batches(plan) if store.resident is None else in_memory_batches(plan)
+        self._batches = in_memory_batches(plan)
+        if store.resident is None:
+            self._batches = on_disk_batches(plan, store.is_regrouped)
 
         saved = store.run.checkpoints.load(self._name) or {}
         self._chosen = [Prototypes.restored(saved, "chosen") if saved else start]
