@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import csv
-import os
+import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -130,5 +130,10 @@ def check_writable(path: str, inputs: Iterable[str]) -> None:
     target = check_output(path, inputs)
     if target.exists() and not target.is_file():
         raise InputError(f"The output {target} is not an ordinary file; name a file.")
-    if not os.access(target.parent, os.W_OK | os.X_OK):
-        raise InputError(f"The folder {target.parent} cannot be written; choose another output.")
+    try:
+        tempfile.TemporaryFile(dir=target.parent).close()
+    except OSError as error:
+        raise InputError(
+            f"No file can be made in the folder {target.parent} ({error.strerror}); "
+            "choose another output."
+        ) from None

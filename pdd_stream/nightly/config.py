@@ -32,7 +32,7 @@ class Job:
     min_run: int = 1
     drift_limit: float | None = None
     learn_alarms: bool = False
-    max_updates: int = 30
+    max_updates: int = 7
     keep: int = 7
     report: bool = True
     memory: int = parse_memory(DEFAULT_MEMORY)

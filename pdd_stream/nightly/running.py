@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from filelock import Timeout
 
@@ -180,6 +181,9 @@ class _Run:
         except InputError:
             self._next_afresh()
             raise
+        # An update keeps theta, so it can only stay under a ceiling by luck.
+        if training.old and len(model) > (model.settings.get("max_prototypes") or len(model)):
+            return self._train(replace(training, old=[], new=sorted(names)), current)
         record.model = model.summary()
         found = verify(model, training.table(names), progress=self.progress, **self.job.resources)
         record.verification = found.summary()

@@ -14,6 +14,7 @@ from filelock import FileLock
 from nightly.plant import SENSORS, Plant
 
 import pdd_stream as ps
+from pdd_stream.store.store import PREFIX
 
 
 @pytest.fixture
@@ -55,7 +56,7 @@ def test_only_long_runs_are_alarms_under_min_run(plant):
     plant.check_model(plant.history)
 
 
-@pytest.mark.parametrize("keys", [{"window": 3}, {}], ids=["afresh", "updated"])
+@pytest.mark.parametrize("keys", [{"window": 3}, {"max_updates": 99}], ids=["afresh", "updated"])
 def test_leaving_alarms_out_does_not_drive_the_false_alarm_rate_up(tmp_path, keys):
     plant = Plant(tmp_path, false_alarm_rate=0.05, **keys)
     plant.log(1), plant.log(2)
@@ -64,6 +65,39 @@ def test_leaving_alarms_out_does_not_drive_the_false_alarm_rate_up(tmp_path, key
         plant.log(day)
         alarms.append(plant.night()["alarms"])
     assert 0.01 < np.mean(alarms[-6:]) / plant.rows < 0.075
+
+
+def test_updates_add_to_the_store_in_the_workdir_despite_the_alarms_left_out(plant):
+    def store():
+        files = plant.out.glob(f"work/*/{PREFIX}*/*")
+        return {(path, path.stat().st_mtime_ns) for path in files}
+
+    for day in (3, 4, 5):
+        before = store()
+        plant.log(day, fault=[day])
+        assert plant.night()["training"] == "update"
+        assert set() < before < store()
+
+
+def test_a_quiet_day_does_not_lower_the_threshold(tmp_path):
+    plant = Plant(tmp_path, rows=4000)
+    plant.log(1), plant.night()
+    before = plant.model
+    assert before.threshold > before.theta
+    quiet = plant.frame(2)
+    quiet[SENSORS] /= 3
+    plant.log(2, frame=quiet)
+    assert plant.night()["training"] == "update"
+    assert (plant.model.threshold, plant.model.false_alarm_rate) == (before.threshold, 0.01)
+
+
+def test_max_prototypes_stays_a_ceiling(plant):
+    plant.configure(max_prototypes=40)
+    for day in (3, 4, 5):
+        plant.history.append(plant.log(day))
+        assert plant.night()["status"] == "published"
+        assert len(plant.model) <= 40
+    plant.check_model(plant.history)
 
 
 def test_a_real_change_is_held_until_the_operator_accepts_it(plant):
