@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from typing import Any
 
 import numpy as np
@@ -221,36 +221,21 @@ class Csv(Source):
     def _parsed(self, block: int) -> Iterator[pa.RecordBatch]:
         layout = self.layout
         names = [str(at) for at in range(layout.width)]
-        ragged = []
-
-        def on_ragged(row: Any) -> str:
-            if is_comment(row.text) or not row.text.replace(layout.delimiter, "").strip():
-                return "skip"
-            ragged.append(row.actual_columns)
-            return "error"
-
         reading = csv.ReadOptions(
             use_threads=False, block_size=block, skip_rows=layout.skip, column_names=names
         )
-        parsing = csv.ParseOptions(
-            delimiter=layout.delimiter,
-            quote_char=layout.quote,
-            escape_char=layout.escape or False,
-            newlines_in_values=True,
-            invalid_row_handler=on_ragged,
-        )
+        parsing = _parsing(layout.delimiter, layout.quote, layout.escape)
         as_text = csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()))
         try:
             stream = pa.input_stream(self.stamps[0].path)
             with csv.open_csv(stream, reading, parsing, as_text) as reader:
                 yield from filter(len, reader)
         except (pa.ArrowInvalid, OSError) as error:
-            if ragged:
-                line = self._line(
-                    lambda cells: len(cells) == ragged[0] and not is_comment(cells[0])
-                )
+            if ragged := re.search(r"Expected \d+ columns, got (\d+)", str(error)):
+                count = int(ragged[1])
+                line = self._line(lambda cells: len(cells) == count and not is_comment(cells[0]))
                 raise InputError(
-                    f"{line} does not have {layout.width} cells like the others, but {ragged[0]}; "
+                    f"{line} does not have {layout.width} cells like the others, but {count}; "
                     "repair or delete that line."
                 ) from None
             if "straddl" in str(error):
@@ -273,6 +258,27 @@ class Csv(Source):
                 if record.line > self.layout.skip and matches(record.cells):
                     return f"Line {record.line} of {self.path}"
         return f"A line of {self.path}"
+
+
+@cache
+def _parsing(delimiter: str, quote: str, escape: str | None) -> csv.ParseOptions:
+    """Return options that live as long as the process.
+
+    Otherwise one of Arrow's threads may be the last to let go of the Python callback, and it
+    aborts the process if it asks for the interpreter while that is shutting down.
+    """
+
+    def on_ragged(row: Any) -> str:
+        blank = not row.text.replace(delimiter, "").strip()
+        return "skip" if blank or is_comment(row.text) else "error"
+
+    return csv.ParseOptions(
+        delimiter=delimiter,
+        quote_char=quote,
+        escape_char=escape or False,
+        newlines_in_values=True,
+        invalid_row_handler=on_ragged,
+    )
 
 
 def _blank_rows(parsed: pa.RecordBatch) -> np.ndarray:

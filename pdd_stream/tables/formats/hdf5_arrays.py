@@ -209,7 +209,7 @@ class _Storage:
                 self.inspect(source)
                 mapped += source.size if count is None else count
             self.stamps += [Stamp.of(path)] if path else []
-        if len(self.chunks) != dataset.ndim:
+        if self.chunks and len(self.chunks) != dataset.ndim:
             self.chunks = (1,) * (dataset.ndim - 1) + (math.prod(self.chunks),)
         if mapped < dataset.size:
             self.notes.append(
