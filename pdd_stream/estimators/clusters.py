@@ -17,6 +17,8 @@ from pdd_stream.search.scoring import Scorer
 
 # K-means sees a uniform sample: this many rows for each cluster, and no fewer in all.
 ROWS_PER_CLUSTER, LEAST_SAMPLE = 100, 10_000
+# Drawing the sample holds up to twice its rows, and then a copy of those.
+SAMPLE_COPIES = 4
 # The centres only share out the rows, so they need not converge.
 ITERATIONS = 30
 # The distances between centres, as lists, as a matrix and as a graph.
@@ -43,7 +45,8 @@ class Clustering:
         self, count: int, least_rows: int, seed: int
     ) -> list[tuple[np.ndarray, np.ndarray]]:
         """The centres and sizes of each round. One cluster leaves no gap for a second round."""
-        size = min(max(ROWS_PER_CLUSTER * count, LEAST_SAMPLE), self.plan.sample_rows)
+        room = self.plan.share(2) // (SAMPLE_COPIES * (8 * self.plan.width + 16))
+        size = min(max(ROWS_PER_CLUSTER * count, LEAST_SAMPLE), room)
         sample = self.sample(size, seed).astype(np.float64, copy=False)
         distinct = len(np.unique(sample, axis=0))
         count = min(count, distinct, math.isqrt(self.plan.share(4) // PAIR_BYTES))

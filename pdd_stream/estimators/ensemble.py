@@ -81,7 +81,10 @@ class FSEOCC(Detector):
         seed = self._seed()
         # scikit-learn takes no larger seed.
         learner = BaseLearner(self.estimator, self.negatives, seed % 2**32)
-        with training_on(table, self.get_params(deep=False), seed) as training:
+        # Here theta is a margin and not a distance, so it may be negative.
+        theta = None if self.theta is None else number_in("theta", self.theta, "(-inf, inf)")
+        options = self.get_params(deep=False) | {"theta": None if theta is None else 0.0}
+        with training_on(table, options, seed) as training:
             training = training.without_theta_rows()
             with warnings.catch_warnings():
                 # These would speak of single clusters, hundreds of times.
@@ -93,7 +96,6 @@ class FSEOCC(Detector):
                 ]
             self.estimators_ = [member for member, _ in fitted]
             self.units_ = with_zeros_filled(np.array([unit for _, unit in fitted]))
-            theta = training.request.theta
             if theta is None:
                 theta = training.threshold(partial(self._union_scores, training.run))
         self.cluster_centers_, self.cluster_sizes_ = map(np.concatenate, zip(*rounds, strict=True))

@@ -19,6 +19,8 @@ from pdd_stream.tables import open_table
 # The default rate of our own members. At 1%, one cluster with a few remote rows gets so wide a
 # threshold that it accepts the anomalies of all the others.
 MEMBER_RATE = 0.1
+# Their default size on a large cluster. At that rate they would keep about a third of its rows.
+MEMBER_PROTOTYPES = 500
 LEAST_CLUSTER_ROWS = 50
 # A member's sign and scale are judged on this many of its own rows.
 PROBE_ROWS = 256
@@ -105,6 +107,9 @@ class BaseLearner:
             member.set_params(memory=memory, threads=threads, workdir=None, progress=None)
             if member.theta is None and member.false_alarm_rate is None:
                 member.set_params(false_alarm_rate=max(MEMBER_RATE, default_rate(size)))
+            unsized = member.theta is None and getattr(member, "max_prototypes", 0) is None
+            if unsized and size > 4 * MEMBER_PROTOTYPES:
+                member.set_params(max_prototypes=MEMBER_PROTOTYPES)
         return member
 
 

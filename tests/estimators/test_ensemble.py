@@ -104,6 +104,11 @@ def test_a_dense_cluster_is_judged_on_its_own_scale(base, rng):
     assert_array_equal(fitted.predict([[0, 0], [30, 30]]), [1, 1])
 
 
+def test_a_negative_theta_narrows_the_union():
+    fitted = FSEOCC(Recorder(), theta=-0.5).fit([[-1.0], [1.0]])
+    assert_array_equal(fitted.predict([[0.0], [0.5], [0.6]]), [1, 1, -1])
+
+
 def test_learners_that_take_negatives_get_the_other_rows(rng):
     rows = rng.standard_normal((600, 2))
     fitted = FSEOCC(Recorder(), n_clusters=3, negatives=True, theta=0).fit(rows)
