@@ -148,8 +148,8 @@ def cluster(folder):
         remote = ps.condense(path, client=client, threads=1, **options)
         seconds, serial = time.perf_counter() - started, time.thread_time() - spent
     print(
-        f"Two workers: {seconds:.1f} s ({seconds / local_seconds:.2f}×), of which {serial:.1f} s in "
-        f"the client; same model: {np.array_equal(remote.rows, local.rows)}\n    {remote.stats}"
+        f"Two workers: {seconds:.1f} s ({seconds / local_seconds:.2f}×), of which {serial:.1f} s "
+        f"in the client; same model: {np.array_equal(remote.rows, local.rows)}\n    {remote.stats}"
     )
 
 

@@ -151,9 +151,9 @@ def _choose(coverage: Coverage, shortlist: Shortlist, rival: np.ndarray, rows: f
     candidates, plan = shortlist.candidates, coverage.store.plan
     # Those behind the rival cannot be chosen in this round, and neither can those without room.
     ahead = int(np.argmax(_ranking(np.concatenate([candidates, rival])) == len(candidates)))
-    ahead = min(ahead, np.count_nonzero(candidates["gain"]))
+    ahead = min(ahead, int(np.count_nonzero(candidates["gain"])))
     room = plan.scratch_bytes // PAIR_BYTES
-    count = min(ahead, np.count_nonzero(np.cumsum(candidates["length"]) <= room))
+    count = min(ahead, int(np.count_nonzero(np.cumsum(candidates["length"]) <= room)))
     if count > 1:
         rival = candidates[count : count + 1].copy() if count < ahead else rival
         queue = _queue_of(coverage, Shortlist(candidates[:count], shortlist.points[:count]))

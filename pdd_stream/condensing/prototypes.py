@@ -33,7 +33,7 @@ class Rule:
         vars(self).update(
             rho=number_in("rho", self.rho, "(0, 1]"),
             eta=number_in("eta", self.eta, "(0, 1]"),
-            sample_size=whole_number("sample_size", self.sample_size),
+            sample_size=min(whole_number("sample_size", self.sample_size), 2**53),
             prune=bool(self.prune),
             seed=whole_number("seed", self.seed, least=0),
         )

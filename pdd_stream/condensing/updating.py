@@ -23,7 +23,6 @@ from pdd_stream.search.radii import RadiusFinder
 from pdd_stream.search.scoring import Scorer
 from pdd_stream.store.joining import join_store, kept_prefix
 from pdd_stream.store.partition import narrowest
-from pdd_stream.store.plan import Plan
 from pdd_stream.store.rows import TrainingRows, settle
 from pdd_stream.store.store import Store
 from pdd_stream.tables import Table, as_table
@@ -60,24 +59,32 @@ def update(
     rule = Rule(**{one.name: model.settings.get(one.name, one.default) for one in fields(Rule)})
     with Run(memory, threads, progress, workdir, client) as run:
         table = settle(_matched(model, new), run, "new rows")
-        ranges, for_threshold, kind = _hold_out(model, table, rule.seed, run)
+        census = Census.of(table, run)
+        if not census.size:
+            return replace(model, n_rows=model.n_rows + (table.known_rows or 0))
+        ranges, for_threshold, held, kind = _hold_out(model, census, rule.seed)
         held_out = np.concatenate([model.held_out, ranges + model.n_rows])
         new_rows = TrainingRows(table, model.transform, held_out, offset=model.n_rows)
         old_table = None if previous is None else _matched(model, previous)
         store, old_table = _open(model, old_table, new_rows, run)
+        old_training = store.size - (census.size - held)
+        if previous is not None and old_training != model.n_training:
+            raise _not_previous(
+                f"it has {old_training:,} training rows, and the model had {model.n_training:,}"
+            )
         if run.workdir.kept:
             old_files = old_table and old_table.fingerprint()
             identity = (table.fingerprint(), old_files, [part.size for part in store.parts])
-            run.resume(__version__, model.rows, model.radii, held_out, *identity)
+            frame = (model.metric, model.transform.centre, model.transform.divisor)
+            run.resume(__version__, model.prototypes, model.radii, held_out, *frame, *identity)
 
         # Fast CPDD looks at uncovered rows only, which is what makes an update cheap.
         tolerance = 0.0 if rule.method == "cpdd" else rule.tolerance
         extending = replace(rule, method="fcpdd", tolerance=tolerance, prune=False)
         task = Task(RadiusFinder(store, model.k), model.theta, extending, salt=(model.n_rows,))
         chosen, exact = _old_prototypes(model, task, whole=previous is not None)
-        if store.size:
-            chosen = choose_prototypes(task, chosen)
-        if store.size and rule.prune:
+        chosen = choose_prototypes(task, chosen)
+        if rule.prune:
             # Without the old rows there is no telling which old prototypes are redundant.
             needed = np.arange(len(chosen)) < (len(model) if previous is None else 0)
             chosen = prune(store, chosen, rule.limits(model.theta), needed)
@@ -109,20 +116,20 @@ def update(
     return replace(updated, stats=updated.stats | run.stats())
 
 
-def _hold_out(model: Model, new: Table, seed: int, run: Run) -> tuple[np.ndarray, np.ndarray, str]:
-    """The ranges and rows of `new` to calibrate on, if they are needed and are enough."""
+def _hold_out(model: Model, census: Census, seed: int) -> tuple[np.ndarray, np.ndarray, int, str]:
+    """The new ranges to hold out, the rows in them to score, their usable rows, and the kind."""
     nothing = np.empty(0, np.int64)
     if model.calibration is None:
-        return nothing.reshape(0, 2), nothing, ""
-    rate, census = model.calibration.false_alarm_rate, Census.of(new, run)
+        return nothing.reshape(0, 2), nothing, 0, ""
+    rate = model.calibration.false_alarm_rate
     if census.size < holdout.least_rows(rate):
-        return nothing.reshape(0, 2), nothing, ""
+        return nothing.reshape(0, 2), nothing, 0, ""
     kind, scaled = model.calibration.kind, model.transform.divisor is not None
     if kind == "separate":
         kind = "blocks" if holdout.looks_ordered(census, scaled, seed) else "random"
     sizes = (0, holdout.set_sizes(census.size, rate, kind)[1])
     held = holdout.hold_out(census, sizes, rate, kind, seed)
-    return held.ranges, held.for_threshold, kind
+    return held.ranges, held.for_threshold, sum(sizes), kind
 
 
 def _recalibrated(model: Model, new: Table, rows: np.ndarray, kind: str, run: Run) -> Model:
@@ -180,7 +187,7 @@ def _open(
 def _not_previous(reason: str) -> InputError:
     return InputError(
         f"previous is not the data that the model was made from ({reason}); "
-        "give all of that data, in the same order."
+        "give all of that data, in the same order and with the same filters."
     )
 
 

@@ -36,7 +36,7 @@ def draw_shuffled(live: np.ndarray, keys: np.ndarray, cursor: np.ndarray, slots:
         for turn in range(4):
             word = (word * (keys[turn] | np.uint64(1)) + keys[turn + 4]) & mask
             word ^= word >> half
-        slot = np.int64(word)
+        slot = int(np.int64(word))
         leaf = min(slot >> 6, len(live) - 1)
         slots[count] = slot
         count += (live[leaf] >> (slot & (LEAF - 1)) & 1) & (leaf == slot >> 6)

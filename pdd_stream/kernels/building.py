@@ -55,9 +55,8 @@ def _sort(
         moved[at] = order[at]
         prefetch(rows, order[min(at + 24, len(order) - 1)] * rows.shape[1] + column)
         place = (np.float64(rows[np.uint32(order[at]), column]) - low) * per_unit
-        key = np.uint8(min(max(place, 0.0), bins - 1.0))
-        keys[at] = key
-        ends[key] += 1
+        keys[at] = coarse = np.uint8(min(max(place, 0.0), bins - 1.0))
+        ends[coarse] += 1
     total = 0
     for key in range(bins):
         ends[key], total = total, total + ends[key]
@@ -230,14 +229,22 @@ def fits_float32(values: np.ndarray) -> bool:
 @kernel
 def route(rows: np.ndarray, positions: np.ndarray, splits: np.ndarray, cells: np.ndarray) -> None:
     """Send each row down `splits` to its cell. Equal values are told apart by position."""
-    for number in range(len(rows)):
-        node = 0
-        while node >= 0:
-            split = splits[node]
-            value = np.float64(rows[number, split["column"]])
-            tied = (value == split["value"]) & (positions[number] >= split["position"])
-            node = split["children"][np.int64((value > split["value"]) | tied)]
-        cells[number] = ~node
+    # Rows go down a level together, so that no step has to wait for the one before it.
+    for start in range(0, len(rows), LEAF):
+        nodes, descending = cells[start : start + LEAF], True
+        for at in range(len(nodes)):
+            nodes[at] = 0
+        while descending:
+            descending = False
+            for at in range(len(nodes)):
+                split = splits[np.uint64(max(nodes[at], 0))]
+                value = np.float64(rows[start + at, np.uint64(split["column"])])
+                tied = (value == split["value"]) & (positions[start + at] >= split["position"])
+                child = split["children"][np.uint64((value > split["value"]) | tied)]
+                nodes[at] = child if nodes[at] >= 0 else nodes[at]
+                descending |= nodes[at] >= 0
+        for at in range(len(nodes)):
+            nodes[at] = ~nodes[at]
 
 
 @kernel

@@ -11,16 +11,16 @@ from numba.extending import overload
 
 # Without Numba's reference counting, passing a tuple of arrays costs no atomic operations.
 # fastmath is spelled out because a callee otherwise inherits it from its first caller.
-_OPTIONS: dict[str, Any] = {"_nrt": False, "fastmath": False, "error_model": "numpy"}
-_INNER = _OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+_OPTIONS: Any = {"_nrt": False, "fastmath": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_INNER = _OPTIONS | {"no_cpython_wrapper": True}
 
 
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile an entry point, cached on disk wherever a cache folder can be written."""
     try:
-        return njit(cache=True, nogil=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+        return njit(cache=True, nogil=True, **_OPTIONS)(function)
     except RuntimeError:
-        return njit(nogil=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+        return njit(nogil=True, **_OPTIONS)(function)
 
 
 def routine(function: Callable[..., Any]) -> Any:

@@ -17,7 +17,7 @@ def parse_memory(memory: str | float) -> int:
         size = int(memory) if isinstance(memory, Real) else parse_bytes(memory)
     except (ValueError, TypeError, AttributeError, OverflowError):
         size = 0
-    if size <= 0:
+    if size <= 0 or not any(map(str.isdigit, str(memory))):
         raise InputError(f"memory must be a size such as '512MB' or '2GB', not {memory!r}.")
     return size
 
@@ -32,7 +32,8 @@ def format_size(size: float) -> str:
 def require_memory(memory: int, least: int, job: str) -> None:
     """Refuse a budget below `least`, naming the smallest that works."""
     if memory < least:
+        given = f"{memory / MEGABYTE:.3g}MB" if memory >= MEGABYTE / 10 else f"{memory:,} bytes"
         raise InputError(
-            f"A memory budget of {memory / MEGABYTE:.3g}MB is too small for {job}; "
+            f"A memory budget of {given} is too small for {job}; "
             f"give at least {format_size(least)}."
         )

@@ -7,6 +7,7 @@ import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
+from zipfile import BadZipFile
 
 import numpy as np
 from filelock import FileLock, Timeout
@@ -94,10 +95,12 @@ class Checkpoints:
         return self.folder is not None and time.monotonic() >= self._next_due
 
     def load(self, name: str) -> dict[str, np.ndarray] | None:
-        if self.folder is None or not (self.folder / f"{name}.npz").exists():
-            return None
-        with np.load(self.folder / f"{name}.npz") as saved:
-            return dict(saved)
+        """The arrays last saved under `name`. A damaged checkpoint is as good as none."""
+        if self.folder is not None:
+            unusable = (FileNotFoundError, BadZipFile, EOFError, ValueError)
+            with suppress(*unusable), open(self.folder / f"{name}.npz", "rb") as file:
+                return dict(np.load(file))
+        return None
 
     def save(self, name: str, arrays: dict[str, np.ndarray]) -> None:
         if self.folder is None:

@@ -12,8 +12,8 @@ from pdd_stream.search.sweep import query_visits, sweep
 from pdd_stream.store.partition import build_partition
 from pdd_stream.store.store import Store
 
-# Counting takes two sweeps, which cost a scan far more than they cost a tree.
-LONGEST_LIST = {True: 48, False: 4096}
+LONGEST_LIST = 48
+LIST_BYTES = 20  # for each neighbour: its distance and slot, and the copy that is returned
 LARGEST_DISTANCE = 1e160  # no two points are this far apart
 # A bracket spans this many standard deviations of the sample's count on each side.
 DEVIATIONS = 3.5
@@ -34,7 +34,10 @@ class RadiusFinder:
             searcher = Searcher(store.resident, store.run.threads, plan.scratch_bytes)
             return searcher.kth_distance(points, self.k, bounds)
         find, each = self._by_counting, BYTES_PER_QUERY
-        if lists_fit and self.k <= LONGEST_LIST[store.is_regrouped]:
+        # Counting takes two sweeps, which cost a scan far more than they cost a tree. So a scan
+        # keeps longer lists too, as long as two visits to a partition can return them all.
+        few_visits = LIST_BYTES * self.k * len(points) <= 2 * plan.scratch_bytes
+        if lists_fit and (self.k <= LONGEST_LIST or (few_visits and not store.is_regrouped)):
             find, each = self._by_lists, 8 * self.k + 32
         limits, radii = np.full(len(points), bounds, np.float64), np.empty(len(points))
         # Batches of equal size, since each costs a sweep however small it is.
@@ -45,7 +48,9 @@ class RadiusFinder:
 
     def _by_lists(self, points: np.ndarray, bounds: np.ndarray) -> np.ndarray:
         k, best, reach = self.k, np.full((len(points), self.k), np.inf), bounds.copy()
-        visits = query_visits(self.store, points, reach, 20 * k, lambda which: (k, reach[which]))
+        visits = query_visits(
+            self.store, points, reach, LIST_BYTES * k, lambda which: (k, reach[which])
+        )
         for visit, (hit, found) in sweep(self.store, _nearest_distances, visits):
             which = visit.note[hit]
             merged = np.concatenate([best[which], found], axis=1)

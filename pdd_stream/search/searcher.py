@@ -19,7 +19,7 @@ from pdd_stream.store.partition import Partition, aligned_empty, frozen
 
 MOST_LANES = 40 * TILE
 # Products in one call of a scan. Ctrl-C waits for the call, so this is well under a second's work.
-PRODUCTS_PER_CALL = 10**10
+PRODUCTS_PER_CALL = 5 * 10**9
 # Less work than this is not worth waking a thread for.
 PRODUCTS_PER_THREAD = 10**6
 PAIR_BYTES = 12

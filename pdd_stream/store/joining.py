@@ -54,16 +54,17 @@ def join_store(kept: list[Segment], sources: list[TrainingRows], run: Run) -> St
         return Store([part for parts in ranges for part in parts], metric, plan, run)
 
     segments, files_kept = list(kept), sum(len(one.files) for one in kept)
-    run.workdir.keep_only(PREFIX, [one.name for one in kept])
+    if kept or len(sources) > 1:  # new rows alone say nothing about what else is worth keeping
+        run.workdir.keep_only(PREFIX, [one.name for one in kept])
     for rows, survey in zip(sources, surveys, strict=True):
         files = (
             rows.table.fingerprint()[files_kept if rows.start else 0 :] if run.workdir.kept else []
         )
         size = int(np.sum(survey.counts))
         if size > plan.partition_rows:
-            segments.append(write_segment(rows, files, survey, plan, run))
+            segments.append(write_segment(rows, files, survey, plan, run, joined=True))
         elif size:
             partition = gather_rows([rows], size, plan, run, boxes=True)
-            segments.append(write_segment(rows, files, partition, plan, run))
+            segments.append(write_segment(rows, files, partition, plan, run, joined=True))
     parts: list[Part] = [part for segment in segments for part in segment.parts]
     return Store(parts, metric, plan, run)

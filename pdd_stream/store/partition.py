@@ -51,7 +51,7 @@ class Partition:
 
     def points_at(self, slots: np.ndarray, dtype: DTypeLike = np.float64) -> np.ndarray:
         points = np.empty((len(slots), len(self.tree.origin)), dtype)
-        gather(self.tree, np.require(slots, np.int64, "CW"), points)
+        gather(self.tree, np.require(slots, np.int64, ["C", "W"]), points)
         return points
 
     def positions_at(self, slots: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Handles on partitions: held in memory, mapped from scratch, or read from the input in place."""
 
+import json
 import mmap
 import os
 from dataclasses import dataclass
@@ -73,16 +74,15 @@ class InPlacePart:
         )
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class StoredPart:
-    """A partition's arrays, one after another in a file. The fields are plain JSON values."""
+    """A partition's arrays, one after another in a file. There can be many, so this is small."""
 
     path: str
     size: int
-    box: list[list[float]]
-    metric: int
-    scale: float
-    arrays: dict[str, tuple[str, list[int], int]]  # name: dtype, shape, offset
+    box: np.ndarray
+    layout: str  # JSON: the metric, the scale, and each array's dtype, shape and offset
+    searched_length: int  # the part of the file that a search may read
     length: int
 
     @classmethod
@@ -91,35 +91,45 @@ class StoredPart:
         arrays = {name: a for name, a in tree._asdict().items() if isinstance(a, np.ndarray)}
         # Few visits need the last two, so they come last.
         arrays |= {"row_of": arrays.pop("row_of"), "positions": np.asarray(partition.positions)}
-        layout = {}
+        places = {}
         with atomic_path(path, durable=durable) as partial, open(partial, "wb") as file:
             for name, array in arrays.items():
-                layout[name] = (array.dtype.str, list(array.shape), file.tell())
+                places[name] = (array.dtype.str, array.shape, file.tell())
                 file.write(array.reshape(-1).data)
                 file.write(bytes(-file.tell() % 64))
             length = file.tell()
-        return cls(
-            str(path), tree.size, partition.box().tolist(), tree.metric, tree.scale, layout, length
-        )
+        searched = places["positions" if len(tree.rows32) + len(tree.rows64) else "row_of"][2]
+        layout = json.dumps([tree.metric, tree.scale, places], separators=(",", ":"))
+        return cls(str(path), tree.size, partition.box(), layout, searched, length)
+
+    @classmethod
+    def from_line(cls, line: str, folder: Path) -> "StoredPart":
+        name, size, box, *rest = json.loads(line)
+        return cls(str(folder / name), size, np.array(box), *rest)
+
+    def line(self) -> str:
+        """This handle as a line of a manifest, which stays valid if its folder is moved."""
+        rest = (self.layout, self.searched_length, self.length)
+        return json.dumps([Path(self.path).name, self.size, self.box.tolist(), *rest]) + "\n"
 
     def cost(self, positions: bool) -> int:
-        panels_are_exact = not (self.arrays["rows32"][1][0] or self.arrays["rows64"][1][0])
-        return self.arrays["row_of"][2] if panels_are_exact and not positions else self.length
+        return self.length if positions else self.searched_length
 
     def prefetch(self) -> None:
         if hasattr(os, "posix_fadvise"):
             with open(self.path, "rb") as file:
-                for start in range(0, self.cost(positions=False), READ_AHEAD):
+                for start in range(0, self.searched_length, READ_AHEAD):
                     os.posix_fadvise(file.fileno(), start, READ_AHEAD, os.POSIX_FADV_WILLNEED)
 
     def load(self, threads: Threads) -> Partition:
         """The mapping, and with it the resident pages, goes when the partition does."""
         with open(self.path, "rb") as file:
             mapping = mmap.mmap(file.fileno(), self.length, access=mmap.ACCESS_READ)
+        metric, scale, places = json.loads(self.layout)
         arrays = {
             name: frozen(np.ndarray(tuple(shape), dtype, mapping, offset))
-            for name, (dtype, shape, offset) in self.arrays.items()
+            for name, (dtype, shape, offset) in places.items()
         }
         positions = arrays.pop("positions")
-        tree = Tree(self.metric, self.size, self.scale, **arrays)
+        tree = Tree(metric, self.size, scale, **arrays)
         return Partition(tree, positions if positions.ndim else int(positions))

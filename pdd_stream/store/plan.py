@@ -4,6 +4,7 @@ Every size here follows from the budget and from the values of the rows. None de
 file layout or timing, which is what makes a model reproducible.
 """
 
+import math
 from dataclasses import dataclass
 
 from pdd_stream.kernels.tree import LEAF
@@ -17,6 +18,7 @@ LANES = 2
 MOST_ROWS = 2**26
 # Per row, beside its values: position, slot, sort keys, and the counters of CPDD or of pruning.
 ROW_OVERHEAD = 36
+HANDLE_BYTES = 1500
 
 
 @dataclass(frozen=True)
@@ -26,9 +28,13 @@ class Plan:
     itemsize: int = 8  # 4 if float32 holds every training value exactly
 
     @staticmethod
-    def least_memory(width: int) -> int:
-        """Enough for partitions of two leaves."""
-        return FIXED_BYTES + 2 * MEGABYTE + 8 * 2 * LEAF * Plan(0, width).block_row_bytes
+    def least_memory(width: int, rows: int = 0) -> int:
+        """Enough for partitions of two leaves, and for a tenth to hold all partitions' handles."""
+        plan = Plan(0, width)
+        smallest = 2 * MEGABYTE + 8 * 2 * LEAF * plan.block_row_bytes
+        # There are about 8 * rows * row_bytes / memory partitions.
+        for_handles = math.isqrt(10 * 8 * rows * plan.row_bytes * HANDLE_BYTES)
+        return FIXED_BYTES + max(smallest, for_handles)
 
     def share(self, parts: float) -> int:
         return int((self.memory - FIXED_BYTES) / parts)

@@ -171,7 +171,9 @@ def _scatter_stripe(
         for number in np.flatnonzero(counts):
             with open(cells[number].path, "r+b") as file:
                 file.seek(written[number] * record.itemsize)
-                file.write(records[ends[number] - counts[number] : ends[number]].view(np.uint8))
+                file.write(
+                    records[ends[number] - counts[number] : ends[number]].view(np.uint8).data
+                )
         written += counts
 
 

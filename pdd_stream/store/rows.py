@@ -83,8 +83,8 @@ def listed(positions: np.ndarray | int, count: int) -> np.ndarray:
 
 def settle(table: Table, run: Run, role: str = "input") -> Table:
     """A table that is cheap to read many times: the same one if it is mapped, else a spool."""
-    least = max(Plan.least_memory(table.width), FIXED_BYTES + 4 * table.least_memory)
-    require_memory(run.memory, least, "this table")
+    least = Plan.least_memory(table.width, table.known_rows or 0)
+    require_memory(run.memory, max(least, FIXED_BYTES + 4 * table.least_memory), "this table")
     run.guards.append(table.check_unchanged)
     if run.cluster:
         run.cluster.check_visible([run.workdir.root, *(table.paths if table.portable else [])])
@@ -96,6 +96,7 @@ def settle(table: Table, run: Run, role: str = "input") -> Table:
             Plan(run.memory, table.width).reader_bytes,
             to_disk=run.cluster is not None,
         )
+    require_memory(run.memory, Plan.least_memory(table.width, spool.known_rows or 0), "this table")
     run.bytes_read += (spool.known_rows or 0) * spool.width * spool.dtype.itemsize
     return spool
 

@@ -1,8 +1,9 @@
 """The store: all the training rows as partitions, and how one is opened or found again."""
 
 import json
-from dataclasses import asdict, dataclass, replace
-from pathlib import Path
+import os
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -21,7 +22,7 @@ from pdd_stream.store.transform import Transform
 
 # A kept store of another layout is simply rebuilt.
 LAYOUT_VERSION = 1
-PREFIX = "store-"
+PREFIX, MANIFEST = "store-", "manifest.jsonl"
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +66,7 @@ class Segment:
     start: int
     stop: int
     itemsize: int
+    joined: bool  # laid out by an update, and so not as `open_store` would have done it
     parts: list[StoredPart]
 
 
@@ -76,6 +78,7 @@ def open_store(rows: TrainingRows, run: Run) -> Store:
     if run.workdir.kept:
         name = segment_name(files, rows.span, rows.transform, rows.held_out, run)
         segment = kept_segments(run).get(name)
+        segment = None if segment and segment.joined else segment
         run.workdir.keep_only(PREFIX, [name] if segment else [])
     if segment:
         run.progress.say("Reusing the store in the workdir.")
@@ -147,7 +150,12 @@ def segment_name(
 
 
 def write_segment(
-    rows: TrainingRows, files: list[str], content: Survey | Partition, plan: Plan, run: Run
+    rows: TrainingRows,
+    files: list[str],
+    content: Survey | Partition,
+    plan: Plan,
+    run: Run,
+    joined: bool = False,
 ) -> Segment:
     """Store a partition as it is, or regroup surveyed rows. The manifest comes last."""
     name = segment_name(files, rows.span, rows.transform, rows.held_out, run)
@@ -166,24 +174,22 @@ def write_segment(
         run.workdir.require_space(scratch)
         parts = regroup(rows, content, folder / "rows", rows.transform.metric, plan, run)
     run.check_inputs()
-    segment = Segment(name, files, rows.span.start, rows.span.stop, plan.itemsize, parts)
-    with atomic_path(folder / "manifest.json", durable=run.workdir.kept) as partial:
-        partial.write_text(json.dumps(asdict(segment)))
+    segment = Segment(name, files, rows.span.start, rows.span.stop, plan.itemsize, joined, parts)
+    with atomic_path(folder / MANIFEST, durable=run.workdir.kept) as path, open(path, "w") as file:
+        file.write(json.dumps(vars(segment) | {"parts": len(parts)}) + "\n")
+        file.writelines(part.line() for part in parts)
     return segment
 
 
 def kept_segments(run: Run) -> dict[str, Segment]:
     """The segments in the workdir that are whole, by name."""
     segments = {}
-    for manifest in run.workdir.root.glob(f"{PREFIX}*/manifest.json"):
-        try:
-            fields = json.loads(manifest.read_text())
-            parts = [
-                StoredPart(**part | {"path": str(manifest.with_name(Path(part["path"]).name))})
-                for part in fields.pop("parts")
-            ]
-            if all(Path(part.path).stat().st_size == part.length for part in parts):
+    for manifest in run.workdir.root.glob(f"{PREFIX}*/{MANIFEST}"):
+        # A workdir is a cache, so what is damaged is rebuilt.
+        with suppress(OSError, ValueError, TypeError, KeyError), open(manifest) as file:
+            fields = json.loads(file.readline())
+            parts = [StoredPart.from_line(line, manifest.parent) for line in file]
+            whole = [os.path.getsize(part.path) == part.length for part in parts]
+            if sum(whole) == fields.pop("parts"):
                 segments[manifest.parent.name] = Segment(**fields, parts=parts)
-        except (OSError, ValueError, TypeError, KeyError):
-            continue  # a workdir is a cache, so what is damaged is rebuilt
     return segments

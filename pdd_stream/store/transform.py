@@ -36,8 +36,8 @@ class Transform:
         `describe` names a row, given its number in `rows`, for error messages.
         """
         if self.is_identity and np.can_cast(rows.dtype, np.float32):
-            return np.require(rows, np.float32, "CA")
-        points = np.require(rows, np.float64, "CA")
+            return np.require(rows, np.float32, ["C", "A"])
+        points = np.require(rows, np.float64, ["C", "A"])
         if self.divisor is not None:
             points = points - self.centre
             points /= self.divisor

@@ -80,7 +80,7 @@ def spool(table: Table, folder: Callable[[], Path], memory: int, to_disk: bool) 
                 if tokens and (home / _name(tokens)).is_dir():
                     return _from_folder(table, home / _name(tokens), tokens)
                 partial = home / "spool.partial"
-                shutil.rmtree(partial, ignore_errors=True)
+                _remove_spools(home)  # of other rows; an iterator's is made again in any case
                 partial.mkdir()
                 cleanup.callback(shutil.rmtree, partial, ignore_errors=True)
                 for name, column in columns.items():
@@ -108,11 +108,14 @@ def spool(table: Table, folder: Callable[[], Path], memory: int, to_disk: bool) 
             copy = _copy_of(table, kept, table.origins, tokens)
             copy.resident_bytes = sum(one.nbytes for one in arrays.values())
             return copy
-        finished = partial.with_name(_name(tokens))
-        if not finished.is_dir():
-            _seal(partial, columns, rows, table.origins.starts)
-            partial.rename(finished)
+        _seal(partial, columns, rows, table.origins.starts)
+        finished = partial.rename(partial.with_name(_name(tokens)))
     return _from_folder(table, finished, tokens)
+
+
+def _remove_spools(home: Path) -> None:
+    for old in home.glob("spool[-.]*"):
+        shutil.rmtree(old)
 
 
 def _name(tokens: list[str]) -> str:

@@ -158,3 +158,9 @@ def test_pruning_leaves_no_redundant_prototype(rng):
     assert set(pruned.rows) < set(full.rows)
     assert_array_equal(covers.any(axis=0), full.predict(rows) == 1)
     assert (covers & (covers.sum(axis=0) == 1)).any(axis=1).all()
+
+
+def test_a_budget_too_small_to_track_the_partitions_is_refused_at_once():
+    rows = np.broadcast_to(np.float32(1), (10**9, 2))
+    with pytest.raises(ps.InputError, match="give at least"):
+        ps.condense(rows, k=1, theta=1, memory="10MB")

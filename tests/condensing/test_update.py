@@ -81,7 +81,8 @@ def test_scaling_and_ids_carry_over(rng):
 def test_other_data_is_refused_as_previous(days):
     _, tables = days
     model = ps.condense(tables[0], k=5, theta=0.6)
-    for wrong in (tables[2], tables[0][::-1]):
+    filtered = ps.open_table(tables[0], where=np.arange(900) > 3)
+    for wrong in (tables[2], tables[0][::-1], filtered):
         with pytest.raises(ps.InputError, match="previous is not the data"):
             ps.update(model, tables[1], previous=wrong)
 
@@ -105,3 +106,23 @@ def test_too_few_new_rows_let_the_rate_lapse(rng):
         updated = ps.update(model, old[:20] + 0.1, previous=old)
     assert updated.false_alarm_rate is None
     assert updated.threshold == model.threshold
+
+
+def test_no_usable_new_row_changes_nothing_but_the_numbering(rng):
+    model = ps.condense(rng.standard_normal((1000, 2)))
+    updated = ps.update(model, ps.open_table(np.full((5, 2), np.nan), missing="skip"))
+    assert (updated.n_rows, updated.complete, updated.false_alarm_rate) == (1005, True, 0.01)
+
+
+def test_an_update_does_not_resume_that_of_another_metric(tmp_path):
+    old, new = np.zeros((1, 2)), np.array([[100.0, 100], [103, 104]])
+    for metric, size in (("chebyshev", 2), ("euclidean", 3)):
+        model = ps.condense(old, k=1, theta=4.5, metric=metric)
+        assert len(ps.update(model, new, old, workdir=tmp_path)) == size
+
+
+def test_condense_does_not_adopt_the_layout_of_an_update(rng, tmp_path):
+    rows, options = rng.standard_normal((25_000, 2)), {"k": 50, "theta": 0.3, "memory": "6MB"}
+    model = ps.condense(rows, **options)
+    ps.update(model, rows[:10], rows, memory="6MB", workdir=tmp_path)
+    assert_array_equal(ps.condense(rows, workdir=tmp_path, **options).rows, model.rows)

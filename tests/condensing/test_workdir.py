@@ -181,3 +181,16 @@ def test_scratch_does_not_default_to_ram(monkeypatch):
         assert not workdir.root.is_relative_to("/dev/shm")
     finally:
         workdir.close()
+
+
+def test_damaged_checkpoints_are_ignored(data, tmp_path):
+    first = ps.condense(data, k=3, theta=0.9, workdir=tmp_path)
+    for number, path in enumerate(tmp_path.rglob("*.npz")):
+        os.truncate(path, number * 100)
+    assert_same(ps.condense(data, k=3, theta=0.9, workdir=tmp_path), first)
+
+
+def test_a_workdir_keeps_only_the_last_copy_of_its_input(tmp_path, rng):
+    for rows in rng.standard_normal((3, 70_000, 2)):
+        ps.condense(iter([rows]), k=3, theta=3, memory="8MB", workdir=tmp_path)
+    assert len(list(tmp_path.rglob("spool.json"))) == 1
