@@ -43,7 +43,8 @@ def fit_scale(
 
 def _moments(rows: TrainingRows, run: Run) -> Moments:
     size = Plan(run.memory, rows.table.width).block_rows
-    stripes, found = stripes_of(rows.span, size), []
+    stripes = stripes_of(rows.span, size)
+    found: list[Moments] = []
     with run.progress.phase("fitting the scale", len(rows.span)) as reach:
         results = run.executor.map(_of_stripe, ((rows, one, size) for one in stripes), LANES)
         for stripe, moments in zip(stripes, results, strict=True):
