@@ -16,7 +16,7 @@ from pdd_stream.search.neighbours import knn
 from pdd_stream.search.scoring import Scorer
 
 # K-means sees a uniform sample: this many rows for each cluster, and no fewer in all.
-ROWS_PER_CLUSTER, LEAST_SAMPLE = 100, 10_000
+ROWS_PER_CLUSTER, LEAST_SAMPLE = 40, 10_000
 # Drawing the sample holds up to twice its rows, and then a copy of those.
 SAMPLE_COPIES = 4
 # The centres only share out the rows, so they need not converge.

@@ -10,7 +10,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from pdd_stream.estimators.base import Detector, scores_by_block
 from pdd_stream.estimators.clusters import Clustering, cluster_count
-from pdd_stream.estimators.members import BaseLearner, with_zeros_filled
+from pdd_stream.estimators.members import BaseLearner, check_signs, with_zeros_filled
 from pdd_stream.estimators.training import Training, training_on
 from pdd_stream.runtime.budget import DEFAULT_MEMORY, MEGABYTE
 from pdd_stream.runtime.errors import DataWarning, InputError, number_in, whole_number
@@ -95,6 +95,8 @@ class FSEOCC(Detector):
                     one for found in rounds for one in self._members(training, learner, *found)
                 ]
             self.estimators_ = [member for member, _ in fitted]
+            # The other clusters' centres show both of a member's verdicts.
+            check_signs(self.estimators_[0], rounds[0][0])
             self.units_ = with_zeros_filled(np.array([unit for _, unit in fitted]))
             if theta is None:
                 theta = training.threshold(partial(self._union_scores, training.run))
@@ -169,4 +171,5 @@ class FSEOCC(Detector):
 def _member_memory(plan: Plan, rows: int) -> int:
     """Room for the largest cluster, if two such fit. It must not depend on the threads."""
     wanted = 16 * MEGABYTE + 4 * rows * plan.row_bytes
-    return max(min(wanted, int(MEMBERS_SHARE * plan.memory) // 2), Plan.least_memory(plan.width))
+    least = Plan.least_memory(plan.width, rows)
+    return max(min(wanted, int(MEMBERS_SHARE * plan.memory) // 2), least)

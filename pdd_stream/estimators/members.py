@@ -22,7 +22,7 @@ MEMBER_RATE = 0.1
 # Their default size on a large cluster. At that rate they would keep about a third of its rows.
 MEMBER_PROTOTYPES = 500
 LEAST_CLUSTER_ROWS = 50
-# A member's sign and scale are judged on this many of its own rows.
+# A member without a threshold has its scale judged on this many of its own rows.
 PROBE_ROWS = 256
 
 
@@ -77,7 +77,12 @@ class BaseLearner:
     def fit(
         self, cluster: np.ndarray | Path, negatives: np.ndarray | None, memory: int, threads: int
     ) -> tuple[Any, float]:
-        """Return a member fitted on one cluster, and the unit of its `decision_function`."""
+        """Return a member fitted on one cluster, and the unit of its `decision_function`.
+
+        Dividing by its threshold makes a distance relative to its cluster's, and gives every
+        OneClassSVM the same score far from its rows. Dividing by a spread would not: there the
+        member with the widest spread would cap the score of every remote row.
+        """
         table = open_table(cluster)
         size = table.known_rows or 0
         member = self._unfitted(size, memory, threads)
@@ -92,8 +97,11 @@ class BaseLearner:
                 member.fit(np.vstack([rows, negatives]), np.repeat([1, -1], [size, len(negatives)]))
         if self.is_ours:
             member.set_params(threads=1)  # scoring is shared out by the ensemble
+        offset = getattr(member[-1] if hasattr(member, "steps") else member, "offset_", None)
+        if offset is not None:
+            return member, float(np.abs(offset).item())
         probes, _ = table.take(np.arange(0, size, -(-size // PROBE_ROWS)))
-        return member, _unit(member, probes)
+        return member, float(np.median(np.abs(member.decision_function(probes))))
 
     def _unfitted(self, size: int, memory: int, threads: int) -> Any:
         member = FastCPDD(random_state=None) if self.estimator is None else clone(self.estimator)
@@ -113,23 +121,15 @@ class BaseLearner:
         return member
 
 
-def _unit(member: Any, own_rows: np.ndarray) -> float:
-    """The size of the member's threshold; without one, of its margins on its own rows.
-
-    Dividing by the threshold makes a distance relative to its cluster's, and gives every
-    OneClassSVM the same score far from its rows. Dividing by a spread would not: there the
-    member with the widest spread would cap the score of every remote row.
-    """
-    margins, labels = member.decision_function(own_rows), member.predict(own_rows)
+def check_signs(member: Any, points: np.ndarray) -> None:
+    """Refuse a learner with other conventions, whose scores would be silently upside down."""
+    margins, labels = member.decision_function(points), member.predict(points)
     clear = margins != 0
     if not np.array_equal(np.sign(margins[clear]), labels[clear]):
         raise InputError(
             f"{type(member).__name__} does not follow scikit-learn's signs; wrap it so that "
             "predict gives +1 and decision_function is positive for normal rows."
         )
-    last = member[-1] if hasattr(member, "steps") else member
-    offset = getattr(last, "offset_", None)
-    return float(np.median(np.abs(margins)) if offset is None else np.abs(offset).item())
 
 
 def with_zeros_filled(units: np.ndarray) -> np.ndarray:

@@ -33,7 +33,10 @@ class Recorder(BaseEstimator):
 
 
 class OtherSigns(Recorder):
-    """Labels outliers 1 and the others 0, as PyOD does."""
+    """Scores outliers higher, and labels them 1 and the others 0, as PyOD does."""
+
+    def decision_function(self, X):
+        return -super().decision_function(X)
 
     def predict(self, X):
         return (self.decision_function(X) > 0).astype(int)
