@@ -128,8 +128,6 @@ def run_options(options: Options) -> Options:
 def check_writable(path: str, inputs: Iterable[str]) -> None:
     """Refuse now what would otherwise fail only after the work is done."""
     target = check_output(path, inputs)
-    if target.exists() and not target.is_file():
-        raise InputError(f"The output {target} is not an ordinary file; name a file.")
     try:
         tempfile.TemporaryFile(dir=target.parent).close()
     except OSError as error:

@@ -16,6 +16,8 @@ def check_output(path: PathLike, inputs: Iterable[PathLike] = ()) -> Path:
     target = Path(path)
     if target.is_dir():
         raise InputError(f"The output {target} is a folder; name a file.")
+    if target.exists() and not target.is_file():
+        raise InputError(f"The output {target} is not an ordinary file; name a file.")
     if not target.parent.is_dir():
         raise MissingFileError(f"The folder {target.parent} does not exist; create it first.")
     if target.exists() and any(os.path.exists(one) and target.samefile(one) for one in inputs):

@@ -183,7 +183,8 @@ class Table:
     def matched(self, names: Sequence[str] | None, width: int) -> "Table":
         """Return the table with a model's columns, by name if both sides have names."""
         table = self
-        if self.known_rows == 0:
+        # An empty file or iterator may not know its columns; an empty array does.
+        if self.known_rows == 0 and (self.width == 0 or self.stamps):
             table = copy.copy(self)
             table.width, table.feature_names = width, list(names) if names else None
         elif self.width != width or (names and self.feature_names not in (None, list(names))):
