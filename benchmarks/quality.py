@@ -20,10 +20,13 @@ from sklearn.metrics import roc_auc_score
 from sklearn.neighbors import NearestNeighbors
 
 import pdd_stream as ps
+from pdd_stream.runtime.threads import available_cores
 
 NAMES = ("shuttle", "cover_lodgepole", "http", "donors", "aloi", "satellite", "fashion")
 TRAINING_ROWS, TEST_ROWS, ANOMALIES = 50_000, 4000, 1500
 SIZES = (100, 1000)
+# On one core, CPU time says the same as wall time, and other programs disturb it less.
+CLOCK = time.process_time if available_cores() == 1 else time.perf_counter
 
 
 @cache
@@ -113,12 +116,12 @@ def compare(methods, seeds):
 
 
 def timed(work, repeats=1):
-    """The result, and the least wall time."""
+    """The result, and the least time on CLOCK."""
     times = []
     for _ in range(repeats):
-        started = time.perf_counter()
+        started = CLOCK()
         result = work()
-        times.append(time.perf_counter() - started)
+        times.append(CLOCK() - started)
     return result, min(times)
 
 
