@@ -3,7 +3,6 @@
 python benchmarks/quality.py detection   AUC and detection beside four other methods
 python benchmarks/quality.py defaults    the same figures for other values of k and theta
 python benchmarks/quality.py sizes       how much of max_prototypes is used, and how fast
-python benchmarks/quality.py race        2,000 of Fashion-MNIST's rows, against k-center greedy
 """
 
 import argparse
@@ -138,18 +137,9 @@ def sizes():
         print(f"| {name} |", " | ".join(cells), "|", flush=True)
 
 
-def race():
-    rows = workloads.fashion_mnist()[0]
-    ps.condense(rows[:2000], max_prototypes=100)  # loads the kernels
-    model, ours = timed(partial(ps.condense, rows, max_prototypes=2000))
-    _, theirs = timed(partial(k_center, rows, 2000))
-    print(f"{len(model):,} prototypes in {ours:.1f} s; k-center greedy {theirs:.1f} s")
-    print(f"ratio {theirs / ours:.1f}")
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("part", choices=["detection", "defaults", "sizes", "race"])
+    parser.add_argument("part", choices=["detection", "defaults", "sizes"])
     parser.add_argument("--seeds", type=int, default=5)
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", ps.DataWarning)
@@ -158,5 +148,4 @@ if __name__ == "__main__":
         "detection": partial(compare, rivals, seeds),
         "defaults": partial(compare, variants, seeds),
         "sizes": sizes,
-        "race": race,
     }[arguments.part]()

@@ -12,6 +12,7 @@ import workloads  # isort: skip (sets Numba's cache folder before Numba is impor
 import baseline
 import faiss
 import numpy as np
+from quality import k_center
 from scipy.spatial import cKDTree
 
 import pdd_stream as ps
@@ -114,19 +115,12 @@ def scoring():
     )
 
 
-def k_center_greedy(rows, count):
-    norms, gaps, pick = np.einsum("ij,ij->i", rows, rows), np.full(len(rows), np.inf), 0
-    for _ in range(count):
-        gaps = np.minimum(gaps, norms - 2 * (rows @ rows[pick]) + norms[pick])
-        pick = gaps.argmax()
-
-
 def memory_bank():
     rows = workloads.fashion_mnist()[0].astype(np.float32)
     race(
         "max_prototypes = 2000, Fashion-MNIST",
         lambda: ps.condense(rows, max_prototypes=2000),
-        lambda: k_center_greedy(rows, 2000),
+        lambda: k_center(rows, 2000),
         "k-center greedy",
     )
 

@@ -38,7 +38,7 @@ def written(path, rows):
         ((120_000, 3), {"k": 4, "theta": 0.12}),
         ((120_000, 3), {"k": 200, "theta": 0.9}),
         ((9000, 100), {"k": 3, "theta": 26}),
-        ((9000, 100), {"k": 3, "theta": 26, "method": "cpdd"}),
+        ((60_000, 3), {"k": 3, "theta": 50, "method": "cpdd", "eta": 0.5}),
     ],
     ids=["regions", "counting", "in place", "cpdd"],
 )

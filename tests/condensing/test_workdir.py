@@ -42,7 +42,7 @@ def data(tmp_path, rng):
     [
         {"k": 3, "theta": 0.4, "rho": 0.9},
         {"k": 60, "theta": 1.0},
-        {"k": 3, "theta": 3.0, "method": "cpdd"},
+        {"k": 3, "theta": 3.0, "method": "cpdd", "eta": 0.9},
     ],
     ids=["regions", "counting", "cpdd"],
 )
