@@ -3,9 +3,13 @@
 python benchmarks/race.py [WORD ...]     only the races whose names hold one of the words
 """
 
+import os
 import statistics
+import subprocess
 import sys
+import tempfile
 import time
+from functools import partial
 
 import workloads  # isort: skip (sets Numba's cache folder before Numba is imported)
 
@@ -136,8 +140,21 @@ def threads():
         race(f"{name}, two threads", lambda job=job: job(2), lambda job=job: job(1), "one thread")
 
 
+def start_up():
+    with tempfile.TemporaryDirectory() as cache:
+        environment = os.environ | {"NUMBA_CACHE_DIR": cache}
+        for name, argument in [
+            ("first demo", "demo"),
+            ("later demo", "demo"),
+            ("--help", "--help"),
+        ]:
+            command = [sys.executable, "-m", "pdd_stream", argument]
+            job = partial(subprocess.run, command, env=environment, capture_output=True, check=True)
+            print(f"| {name} | | {seconds(job):.2f} | | |", flush=True)
+
+
 if __name__ == "__main__":
     print("| Job | Against | Ours (s) | Theirs (s) | Ratio |\n|---|---|--:|--:|--:|")
-    for group in (condensing, neighbours, kth_distance, scoring, memory_bank, threads):
+    for group in (condensing, neighbours, kth_distance, scoring, memory_bank, threads, start_up):
         if not sys.argv[1:] or any(word in group.__name__ for word in sys.argv[1:]):
             group()

@@ -28,13 +28,16 @@ def status(name):
     return 1024 * int(re.search(name + r":\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def _measure(job, arguments):
-    # Load the kernels, and whatever else is imported on first use.
+def warm_up():
+    """Load the kernels, and whatever else is imported on first use."""
     for name, rows, theta in (("cover10", 100_000, 2000), ("embed128", 8000, 20)):
         few = workloads.table(name, rows)
         for k, memory in ((100, "8MB"), (4, "1GB")):
             ps.condense(few, k=k, theta=theta, memory=memory).predict(few)
-    del few
+
+
+def _measure(job, arguments):
+    warm_up()
     Path("/proc/self/clear_refs").write_text("5")
     before, started = status("VmRSS"), time.perf_counter()
     result = job(*arguments)
@@ -58,7 +61,7 @@ def fit(folder, name, n, **options):
     reads = model.stats["bytes_read"] / path.stat().st_size
     shown = ", ".join(f"{key} = {value}" for key, value in options.items())
     print(
-        f"| {name}, {n:.0e} rows, {shown} | {len(model):,} | {peak / 1e6:.0f} | {reads:.1f} "
+        f"| {name}, {n:.1e} rows, {shown} | {len(model):,} | {peak / 1e6:.0f} | {reads:.1f} "
         f"| {seconds:.1f} |\n    {model.stats}",
         flush=True,
     )
@@ -105,7 +108,7 @@ def small_balls(folder):
 
 
 def embeddings(folder):
-    fit(folder, "embed128", 4 * 10**6, k=100, theta=12.5, memory="256MB")
+    fit(folder, "embed128", 4 * 10**6, k=100, theta=17, memory="256MB")
 
 
 def default_call(folder):
@@ -114,7 +117,7 @@ def default_call(folder):
 
 def updates(folder):
     options, files = {"k": 10**4, "theta": 500}, [workloads.written("cover10", 10**7, folder)]
-    _measure(int, ())
+    warm_up()
     workdir, started = folder / "workdir", time.perf_counter()
     model = ps.condense(files, workdir=workdir, **options)
     fresh_seconds, times = time.perf_counter() - started, []

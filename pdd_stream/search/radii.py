@@ -13,6 +13,7 @@ from pdd_stream.store.partition import build_partition
 from pdd_stream.store.store import Store
 
 LONGEST_LIST = 48
+FULL_VISIT = 1000  # queries; scanning for this many takes longer than reading and packing the rows
 LIST_BYTES = 20  # for each neighbour: its distance and slot, and the copy that is returned
 LARGEST_DISTANCE = 1e160  # no two points are this far apart
 # A bracket spans this many standard deviations of the sample's count on each side.
@@ -35,8 +36,9 @@ class RadiusFinder:
             return searcher.kth_distance(points, self.k, bounds)
         find, each = self._by_counting, BYTES_PER_QUERY
         # Counting takes two sweeps, which cost a scan far more than they cost a tree. So a scan
-        # keeps longer lists too, as long as two visits to a partition can return them all.
-        few_visits = LIST_BYTES * self.k * len(points) <= 2 * plan.scratch_bytes
+        # keeps longer lists too, unless they would split it into many small visits.
+        per_visit = plan.scratch_bytes // (LIST_BYTES * self.k)
+        few_visits = per_visit >= min(len(points) / 2, FULL_VISIT)
         if lists_fit and (self.k <= LONGEST_LIST or (few_visits and not store.is_regrouped)):
             find, each = self._by_lists, 8 * self.k + 32
         limits, radii = np.full(len(points), bounds, np.float64), np.empty(len(points))
