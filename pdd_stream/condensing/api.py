@@ -11,7 +11,7 @@ from pdd_stream.condensing import holdout
 from pdd_stream.condensing.choosing import choose, default_k, probe
 from pdd_stream.condensing.diagnostics import doubts_about, say_scan_cost
 from pdd_stream.condensing.fitting import assemble, choose_prototypes
-from pdd_stream.condensing.preparing import NO_ROWS, Prepared, Request, open_calibration, prepare
+from pdd_stream.condensing.preparing import Prepared, Request, open_calibration, prepare
 from pdd_stream.condensing.prototypes import Rule, Task
 from pdd_stream.model import Model
 from pdd_stream.model.calibration import Calibration
@@ -23,7 +23,7 @@ from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.runtime.run import Run
 from pdd_stream.search.radii import RadiusFinder
 from pdd_stream.search.scoring import Scorer
-from pdd_stream.store.rows import settle
+from pdd_stream.store.rows import NO_ROWS, settle
 from pdd_stream.store.store import open_store
 from pdd_stream.tables import as_table
 

@@ -10,15 +10,14 @@ from pdd_stream.condensing import holdout
 from pdd_stream.condensing.census import Census
 from pdd_stream.condensing.holdout import HeldOut
 from pdd_stream.condensing.scaling import SCALES, fit_scale
-from pdd_stream.model.calibration import rows_needed
+from pdd_stream.model.calibration import require_rows
 from pdd_stream.runtime.errors import InputError, MissingFileError, number_in, one_of, whole_number
 from pdd_stream.runtime.run import Run
-from pdd_stream.store.rows import TrainingRows, settle
+from pdd_stream.store.rows import NO_ROWS, TrainingRows, settle
 from pdd_stream.store.transform import METRICS, Transform
 from pdd_stream.tables import Table, as_table
 
 DEFAULT_RATE = 0.01
-NO_ROWS = "The data has no usable rows; check the input and its filters."
 
 
 @dataclass(frozen=True)
@@ -73,11 +72,7 @@ def open_calibration(data: Any, table: Table, rate: float, run: Run) -> Table:
     except MissingFileError as error:
         raise MissingFileError(f"{choices}: {error}") from None
     other = settle(other, run, "calibration rows")
-    if (size := Census.of(other, run).size) < rows_needed(rate):
-        raise InputError(
-            f"A false-alarm rate of {rate:g} needs at least {rows_needed(rate):,} calibration "
-            f"rows, but there are {size:,}; give more rows or ask for a higher rate."
-        )
+    require_rows(rate, Census.of(other, run).size)
     return other
 
 

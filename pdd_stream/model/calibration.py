@@ -27,6 +27,15 @@ def rows_needed(rate: float) -> int:
     return count if threshold_rank(rate, count) else count + 1
 
 
+def require_rows(rate: float, count: int) -> None:
+    """Refuse a number of calibration rows that cannot support a false-alarm rate."""
+    if threshold_rank(rate, count) < 1:
+        raise InputError(
+            f"A false-alarm rate of {rate:g} needs at least {rows_needed(rate):,} calibration "
+            f"rows, but there are {count:,}; give more rows or ask for a higher rate."
+        )
+
+
 @dataclass(frozen=True, eq=False)
 class Calibration:
     """The scores of normal rows that the model was not made from, and the rate asked for.
@@ -44,11 +53,7 @@ class Calibration:
         rate = number_in("false_alarm_rate", self.false_alarm_rate, "(0, 1)")
         scores = np.sort(np.asarray(self.scores, np.float64))
         scores.flags.writeable = False
-        if threshold_rank(rate, len(scores)) < 1:
-            raise InputError(
-                f"A false-alarm rate of {rate:g} needs at least {rows_needed(rate):,} calibration "
-                f"rows, but there are {len(scores):,}; give more rows or ask for a higher rate."
-            )
+        require_rows(rate, len(scores))
         object.__setattr__(self, "scores", scores)
         object.__setattr__(self, "false_alarm_rate", rate)
 

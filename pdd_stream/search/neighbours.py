@@ -14,7 +14,7 @@ from pdd_stream.search.sweep import query_visits, sweep
 from pdd_stream.store.partition import build_partition, narrowest
 from pdd_stream.store.plan import FIXED_BYTES, Plan
 from pdd_stream.store.route import boxes_prune
-from pdd_stream.store.rows import settle, usable_points
+from pdd_stream.store.rows import listed, settle, usable_points
 from pdd_stream.store.store import Store
 from pdd_stream.store.transform import Transform
 from pdd_stream.tables import Table, as_table
@@ -58,7 +58,7 @@ def knn(
         distances, positions = np.full((count, k), np.inf), np.full((count, k), -1, np.int64)
         for batch in batches:
             points, where = usable_points(asked, asked.read(batch.start, batch.stop), transform)
-            numbers = np.arange(batch.start, batch.stop) if isinstance(where, int) else where
+            numbers = listed(where, len(points))
             _search_table(table, transform, points, numbers, distances, positions, run)
     distances[positions[:, 0] < 0] = np.nan
     return distances, positions

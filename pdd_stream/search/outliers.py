@@ -13,7 +13,7 @@ from pdd_stream.runtime.run import Run
 from pdd_stream.search.live import all_rows, live_slots, strike
 from pdd_stream.search.radii import RadiusFinder
 from pdd_stream.search.searcher import Searcher
-from pdd_stream.store.rows import TrainingRows, settle
+from pdd_stream.store.rows import NO_ROWS, TrainingRows, settle
 from pdd_stream.store.store import open_store
 from pdd_stream.store.transform import Transform
 from pdd_stream.tables import as_table
@@ -42,7 +42,7 @@ def distance_outliers(
         transform = Transform(metric)
         store = open_store(TrainingRows(settle(as_table(data), run), transform), run)
         if not store.size:
-            raise InputError("The data has no usable rows; check the input and its filters.")
+            raise InputError(NO_ROWS)
         radii_of = RadiusFinder(store, store.size - _rows_in(fraction, store.size) + 1)
         outliers, done = [], 0
         with run.progress.phase("finding outliers", store.size) as reach:

@@ -16,6 +16,7 @@ from pdd_stream.store.transform import Transform
 from pdd_stream.tables import Block, Table
 
 MOST_STRIPES = 64
+NO_ROWS = "The data has no usable rows; check the input and its filters."
 
 
 class RowSource(Protocol):
