@@ -10,9 +10,9 @@ from typing import Self
 import numpy as np
 
 from pdd_stream.runtime.run import Run
+from pdd_stream.runtime.stripes import LANES, blocks_of, stripes_of
 from pdd_stream.runtime.threads import Threads
-from pdd_stream.store.plan import LANES, Plan
-from pdd_stream.store.rows import blocks_of, stripes_of
+from pdd_stream.store.plan import Plan
 from pdd_stream.tables import Table
 
 

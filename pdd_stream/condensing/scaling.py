@@ -7,9 +7,10 @@ import numpy as np
 
 from pdd_stream.condensing.census import Census, values_at
 from pdd_stream.runtime.run import Run
+from pdd_stream.runtime.stripes import LANES, stripes_of
 from pdd_stream.runtime.threads import Threads
-from pdd_stream.store.plan import LANES, Plan
-from pdd_stream.store.rows import TrainingRows, read_blocks, stripes_of
+from pdd_stream.store.plan import Plan
+from pdd_stream.store.rows import TrainingRows, read_blocks
 from pdd_stream.store.transform import Transform
 
 SCALES = ("standard", "robust", "minmax")

@@ -22,8 +22,9 @@ from pdd_stream.model.calibration import Calibration
 from pdd_stream.model.scoring import MOST_CALIBRATION_ROWS
 from pdd_stream.runtime.errors import DataWarning, InputError
 from pdd_stream.runtime.run import Run
+from pdd_stream.runtime.stripes import blocks_of
 from pdd_stream.store.plan import Plan
-from pdd_stream.store.rows import TrainingRows, blocks_of, listed, settle
+from pdd_stream.store.rows import TrainingRows, listed, settle
 from pdd_stream.tables import Table
 
 # A fifth of the rows set the threshold, so a rate of this many rows in all rests on two alarms.

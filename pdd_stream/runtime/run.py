@@ -1,16 +1,18 @@
 """What one call of the library runs with, and what it has cost so far."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
+from itertools import repeat
 from typing import Any, Self
 
 from pdd_stream.runtime.allocator import prompt_freeing
 from pdd_stream.runtime.budget import parse_memory
-from pdd_stream.runtime.executors import DaskExecutor, Executor, LocalExecutor
+from pdd_stream.runtime.executors import DaskExecutor, Executor, LocalExecutor, Task
 from pdd_stream.runtime.files import PathLike
 from pdd_stream.runtime.progress import Progress, ProgressOption
+from pdd_stream.runtime.stripes import LANES, Extent, stripes_of
 from pdd_stream.runtime.threads import Threads
-from pdd_stream.runtime.workdir import Checkpoints, Workdir, digest
+from pdd_stream.runtime.workdir import Arrays, Checkpoints, Workdir, digest
 
 
 class Run:
@@ -47,6 +49,66 @@ class Run:
     @property
     def executor(self) -> Executor:
         return self.cluster or self.local
+
+    def map(
+        self,
+        task: Task,
+        calls: Iterable[tuple[int, tuple[Any, ...]]],
+        lanes: int = LANES,
+        local: bool = False,
+    ) -> Iterator[Any]:
+        """Yield `task(threads, *arguments)` for each (bytes it reads, arguments), and count it."""
+
+        def counted() -> Iterator[tuple[Any, ...]]:
+            for cost, arguments in calls:
+                self.bytes_read += cost
+                self.tasks += 1
+                yield arguments
+
+        return (self.local if local else self.executor).map(task, counted(), lanes)
+
+    def scan(
+        self,
+        phase: str,
+        task: Task,
+        source: Extent,
+        block_rows: int,
+        *arguments: Any,
+        each: Iterable[Any] | None = None,
+        local: bool = False,
+    ) -> Iterator[Any]:
+        """Make one pass: yield `task(threads, source, stripe, block_rows, *arguments)` in order.
+
+        `each` holds one more argument for every stripe. `local` keeps the pass off a cluster.
+        """
+        stripes = stripes_of(source.span, block_rows)
+        last = repeat(()) if each is None else zip(each)
+        calls = (
+            (len(stripe) * source.row_bytes, (source, stripe, block_rows, *arguments, *own))
+            for stripe, own in zip(stripes, last, strict=False)
+        )
+        with self.progress.phase(phase, len(source.span)) as reach:
+            for stripe, result in zip(stripes, self.map(task, calls, local=local), strict=True):
+                reach(stripe.stop - source.span.start)
+                yield result
+
+    def step(self, name: str, compute: Callable[[], Arrays]) -> Arrays:
+        """The arrays of a resumable step: from its checkpoint, or else computed and saved."""
+        arrays = self.checkpoints.load(name)
+        if arrays is None:
+            arrays = compute()
+            self.save(name, arrays)
+        return arrays
+
+    def save(self, name: str, arrays: Arrays) -> None:
+        """Commit a checkpoint, unless an input has changed."""
+        self.check_inputs()
+        self.checkpoints.save(name, arrays)
+
+    def save_if_due(self, name: str, state: Callable[[], Arrays]) -> None:
+        """Commit the state of a long step, as often as that costs little."""
+        if self.checkpoints.due:
+            self.save(name, state())
 
     def resume(self, *identity: object) -> None:
         """Use the workdir's checkpoints if they are of this very job, and discard all others."""

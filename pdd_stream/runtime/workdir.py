@@ -7,12 +7,13 @@ import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
-from zipfile import BadZipFile
+from typing import Any
 
 import numpy as np
 from filelock import FileLock, Timeout
 
 from pdd_stream.runtime.budget import format_size
+from pdd_stream.runtime.checksums import arrays_checksum
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.runtime.files import PathLike, atomic_path
 
@@ -21,6 +22,9 @@ SUBFOLDER = "pdd-stream-work"
 TEMPORARY_PREFIX = "pdd-stream-scratch-"
 # Saving checkpoints may take up to about this share of the time.
 CHECKPOINT_SHARE = 0.02
+CHECKSUM = ".checksum"
+
+Arrays = dict[str, np.ndarray]
 
 
 class Workdir:
@@ -94,21 +98,28 @@ class Checkpoints:
     def due(self) -> bool:
         return self.folder is not None and time.monotonic() >= self._next_due
 
-    def load(self, name: str) -> dict[str, np.ndarray] | None:
+    def load(self, name: str) -> Arrays | None:
         """The arrays last saved under `name`. A damaged checkpoint is as good as none."""
         if self.folder is not None:
-            unusable = (FileNotFoundError, BadZipFile, EOFError, ValueError)
-            with suppress(*unusable), open(self.folder / f"{name}.npz", "rb") as file:
-                return dict(np.load(file))
+            # Damage makes the readers of zip and npy raise almost anything.
+            with suppress(Exception), open(self.folder / f"{name}.npz", "rb") as file:
+                arrays = dict(np.load(file))
+                if str(arrays.pop(CHECKSUM)) == self._checksum(name, arrays):
+                    return arrays
         return None
 
-    def save(self, name: str, arrays: dict[str, np.ndarray]) -> None:
+    def save(self, name: str, arrays: Arrays) -> None:
         if self.folder is None:
             return
         started = time.monotonic()
+        members: dict[str, Any] = {CHECKSUM: self._checksum(name, arrays), **arrays}
         with atomic_path(self.folder / f"{name}.npz") as partial, open(partial, "wb") as file:
-            np.savez(file, allow_pickle=False, **arrays)
+            np.savez(file, **members)
         self._next_due = started + (time.monotonic() - started) / CHECKPOINT_SHARE
+
+    def _checksum(self, name: str, arrays: Arrays) -> str:
+        assert self.folder is not None
+        return arrays_checksum(f"{self.folder.name}/{name}", arrays)
 
 
 def digest(*identity: object) -> str:

@@ -9,11 +9,10 @@ from dataclasses import dataclass
 
 from pdd_stream.kernels.tree import LEAF
 from pdd_stream.runtime.budget import MEGABYTE
+from pdd_stream.runtime.stripes import LANES as LANES
 
 # Python objects, thread stacks and allocator slack, whatever the job.
 FIXED_BYTES = 2 * MEGABYTE
-# Partitions in use at once, in each process.
-LANES = 2
 # Slots are int32, and a single split should answer Ctrl-C in time.
 MOST_ROWS = 2**26
 # Per row, beside its values: position, slot, sort keys, and the counters of CPDD or of pruning.

@@ -14,11 +14,12 @@ import numpy as np
 from pdd_stream.kernels import building
 from pdd_stream.runtime.files import reserve
 from pdd_stream.runtime.run import Run
+from pdd_stream.runtime.stripes import LANES, stripes_of
 from pdd_stream.runtime.threads import Threads
 from pdd_stream.store.partition import build_partition, frozen
 from pdd_stream.store.parts import StoredPart
-from pdd_stream.store.plan import LANES, Plan
-from pdd_stream.store.rows import RowSource, Survey, listed, read_blocks, stripes_of, survey
+from pdd_stream.store.plan import Plan
+from pdd_stream.store.rows import RowSource, Survey, listed, read_blocks, survey
 
 SPLIT = np.dtype(
     [("value", np.float64), ("position", np.int64), ("column", np.int64), ("children", np.int64, 2)]

@@ -9,13 +9,13 @@ import numpy as np
 from pdd_stream.runtime.budget import require_memory
 from pdd_stream.runtime.executors import Executor
 from pdd_stream.runtime.run import Run
-from pdd_stream.runtime.threads import Threads, slices
+from pdd_stream.runtime.stripes import LANES, blocks_of, stripes_of
+from pdd_stream.runtime.threads import Threads
 from pdd_stream.store.partition import fits_float32
-from pdd_stream.store.plan import FIXED_BYTES, LANES, Plan
+from pdd_stream.store.plan import FIXED_BYTES, Plan
 from pdd_stream.store.transform import Transform
 from pdd_stream.tables import Block, Table
 
-MOST_STRIPES = 64
 NO_ROWS = "The data has no usable rows; check the input and its filters."
 
 
@@ -100,16 +100,6 @@ def settle(table: Table, run: Run, role: str = "input") -> Table:
     require_memory(run.memory, Plan.least_memory(table.width, spool.known_rows or 0), "this table")
     run.bytes_read += (spool.known_rows or 0) * spool.width * spool.dtype.itemsize
     return spool
-
-
-def blocks_of(span: range, rows: int) -> list[range]:
-    return [span[part] for part in slices(len(span), rows)]
-
-
-def stripes_of(span: range, rows: int) -> list[range]:
-    """At most `MOST_STRIPES` ranges of whole blocks: the tasks of one pass."""
-    blocks = -(-len(span) // rows)
-    return blocks_of(span, -(-blocks // MOST_STRIPES) * rows)
 
 
 def read_blocks(

@@ -11,13 +11,14 @@ from pdd_stream.runtime.budget import format_size
 from pdd_stream.runtime.executors import Executor
 from pdd_stream.runtime.files import atomic_path
 from pdd_stream.runtime.run import Run
+from pdd_stream.runtime.stripes import LANES, blocks_of
 from pdd_stream.runtime.workdir import digest
 from pdd_stream.store.partition import Partition, build_partition
 from pdd_stream.store.parts import InPlacePart, Part, ResidentPart, StoredPart
-from pdd_stream.store.plan import LANES, Plan
+from pdd_stream.store.plan import Plan
 from pdd_stream.store.regrouping import regroup, sample_rate
 from pdd_stream.store.route import boxes_prune
-from pdd_stream.store.rows import Survey, TrainingRows, blocks_of, listed, survey
+from pdd_stream.store.rows import Survey, TrainingRows, listed, survey
 from pdd_stream.store.transform import Transform
 
 # A kept store of another layout is simply rebuilt.
