@@ -6,12 +6,9 @@ from functools import cached_property
 
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.tables.options import Column, Options, listing
-from pdd_stream.tables.sources import Field, Source
+from pdd_stream.tables.sources import Pick, Source
 
 MOST_COLUMNS = 1 << 22
-
-# A field, and a column's number within it.
-Pick = tuple[Field, int]
 
 
 class Columns:
@@ -71,13 +68,13 @@ class Columns:
             return picks, []
         dropped.update(used)
         rest = [pick for pick in self.numbered if pick not in dropped]
-        others = [pick for pick in rest if pick[0].label or not pick[0].numeric]
+        others = [pick for pick in rest if pick[0].hint or not pick[0].numeric]
         for field, _ in others:
             if field.doubt:
                 raise InputError(field.doubt)
         names = listing(map(self.name, others))
         note = f"Columns that are not numeric features were left out: {names}."
-        picks = [pick for pick in rest if pick[0].numeric and not pick[0].label]
+        picks = [pick for pick in rest if pick[0].numeric and not pick[0].hint]
         return picks, [note] if others else []
 
     def name(self, pick: Pick) -> str:

@@ -29,6 +29,9 @@ def open_table(
     missing: str = "error",
     decimal: str | None = None,
     header: bool | None = None,
+    delimiter: str | None = None,
+    skip_rows: int | None = None,
+    encoding: str | None = None,
 ) -> Table:
     """Open rows of numbers for reading in blocks; nothing is loaded whole.
 
@@ -44,7 +47,19 @@ def open_table(
         decimal: The decimal mark of a CSV file, "." or ",", where the file leaves it in doubt.
         header: Whether a CSV file has a line of column names, where the file leaves it in doubt.
     """
-    options, mask = parse_options(dataset, columns, exclude, index, where, missing, decimal, header)
+    options, mask = parse_options(
+        dataset,
+        columns,
+        exclude,
+        index,
+        where,
+        missing,
+        decimal,
+        header,
+        delimiter,
+        skip_rows,
+        encoding,
+    )
     if isinstance(source, Table):
         if options != DEFAULTS or mask is not None:
             raise InputError("This table is already open; give the options when first opening it.")

@@ -1,13 +1,14 @@
 """The options of `open_table`, checked and put in one form."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 
-from pdd_stream.runtime.errors import InputError, one_of
+from pdd_stream.runtime.errors import InputError, one_of, whole_number
+from pdd_stream.tables.sources import Role
 
 Column = str | int
 
@@ -23,6 +24,15 @@ class Options:
     missing: str = "error"
     decimal: str | None = None
     header: bool | None = None
+    delimiter: str | None = None
+    skip_rows: int | None = None
+    encoding: str | None = None
+    group: Column | None = None
+    categories: tuple[Column, ...] = ()
+    # What a model or an earlier shard found: each column's role, and its source's `guesses()`.
+    # They settle what a file leaves in doubt, whereas the options above are orders.
+    roles: Mapping[Column, Role] = field(default_factory=dict)
+    guesses: Mapping[str, Any] = field(default_factory=dict)
 
 
 DEFAULTS = Options()
@@ -37,6 +47,9 @@ def parse_options(
     missing: Any = "error",
     decimal: Any = None,
     header: Any = None,
+    delimiter: Any = None,
+    skip_rows: Any = None,
+    encoding: Any = None,
 ) -> tuple[Options, np.ndarray | None]:
     """Return the options, and the mask if `where` is one."""
     if dataset is not None and not isinstance(dataset, str):
@@ -61,6 +74,9 @@ def parse_options(
         one_of("missing", missing, ("error", "skip")),
         decimal,
         header,
+        delimiter,
+        None if skip_rows is None else whole_number("skip_rows", skip_rows, 0),
+        encoding,
     )
     return options, mask
 

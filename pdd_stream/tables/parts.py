@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pdd_stream.runtime.errors import InputError
-from pdd_stream.tables.columns import Columns, Pick, check_width, order_like
+from pdd_stream.tables.columns import Columns, check_width, order_like
 from pdd_stream.tables.options import Options
-from pdd_stream.tables.sources import OTHER, TEXT, Batch, Field, Source, arrays_of, decoded
+from pdd_stream.tables.sources import OTHER, TEXT, Batch, Field, Pick, Source, arrays_of, decoded
 from pdd_stream.tables.values import coerce, feature_dtype, first_inexact, may_round
 
 
@@ -36,7 +36,7 @@ class Part:
         self.notes = list(source.notes)
         main = [field for field in source.fields if not field.side]
         chosen = options.columns is not None or options.exclude or options.where
-        plain = len(main) == 1 and main[0].numeric and not main[0].label
+        plain = len(main) == 1 and main[0].numeric and not main[0].hint
         if plain and not chosen and options.index is None:
             check_width(source.label, main[0].width)
             self._set_runs([(main[0], slice(0, main[0].width))])

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,24 @@ import numpy as np
 from pdd_stream.tables.arrays import RowArray
 from pdd_stream.tables.stamps import Stamp
 
+# The type of a text field. Its values are `STRINGS`, in which one long cell widens no other.
 TEXT = np.dtype(str)
+STRINGS = np.dtypes.StringDType()
 OTHER = np.dtype(object)
+# How many values from the top of a column show what it holds.
+SAMPLE = 1000
+
+
+class Role(StrEnum):
+    """What a column is. Formats only hint at it; `schema.role_of` decides."""
+
+    NUMBER = "number"
+    CATEGORY = "category"
+    TIME = "time"
+    TEXT = "text"
+    COORDINATE = "coordinate"
+    ROW_NUMBER = "row number"
+    OTHER = "other"
 
 
 @dataclass(slots=True, eq=False)
@@ -31,10 +48,16 @@ class Field:
     side: bool = False
     # Flags stored apart, true where a value is missing.
     mask: RowArray | None = None
-    # Numbers that only name things (categories, row numbers) are no feature unless asked for.
-    label: bool = False
+    # What the file says the column means, beyond its type: an enum, a coordinate, encoded times.
+    hint: Role | None = None
     # Why the field, though not numeric, may not be left out without the user's word.
     doubt: str | None = None
+    # Times that had a zone, and are given as the same instants in UTC.
+    utc: bool = False
+    # The column has no values and so no type of its own; it reads as NaN.
+    blank: bool = False
+    # The same single column read as an id, where `dtype` would alter it or hide its meaning.
+    exact: "Field | None" = None
 
     @property
     def numeric(self) -> bool:
@@ -42,6 +65,8 @@ class Field:
 
 
 Batch = dict[Field, np.ndarray]
+# A field, and a column's number within it.
+Pick = tuple[Field, int]
 
 
 class Source:
@@ -61,6 +86,19 @@ class Source:
 
     def learn_from(self, shards: Sequence["Source"]) -> None:
         """Settle what this source leaves in doubt by the others that are read with it."""
+
+    def guesses(self) -> dict[str, Any]:
+        """Return, as JSON, what had to be guessed. It comes back in `Options.guesses`."""
+        return {}
+
+    def as_id(self, field: Field, at: int) -> Pick:
+        """Return a column as it is read for an index, a group, a label, a filter or a category."""
+        return (field.exact, 0) if field.exact else (field, at)
+
+    def sample(self, field: Field) -> list[str]:
+        """Return the first cells of a text field."""
+        batches = self.batches([field], SAMPLE, self.least_memory([field]))
+        return next((batch[field][:, 0].tolist() for batch in batches), [])
 
     def access(self, fields: Sequence[Field]) -> str:
         """Say how `fields` are read."""

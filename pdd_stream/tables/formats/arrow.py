@@ -12,7 +12,7 @@ from pyarrow import types
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.tables.formats.frames import ConvertedArray
 from pdd_stream.tables.formats.words import SAMPLE, doubt_about
-from pdd_stream.tables.sources import OTHER, TEXT, Field, Source, as_text, spread
+from pdd_stream.tables.sources import OTHER, TEXT, Field, Role, Source, as_text, spread
 
 
 def open_arrow(data: Any) -> Source:
@@ -69,7 +69,9 @@ def arrow_field(name: str, kind: pa.DataType, top: Any, label: str) -> Field:
         dtype = _dtype(kind.value_type)
         if width and dtype.kind in "biuf":
             return Field(spread(name, (width,)), width, dtype)
-    field = Field([name], 1, _dtype(kind), label=types.is_dictionary(kind))
+    field = Field(
+        [name], 1, _dtype(kind), hint=Role.CATEGORY if types.is_dictionary(kind) else None
+    )
     if is_text(kind):
         field.doubt = doubt_about(top.drop_null().to_pylist(), name, label)
     return field

@@ -19,7 +19,7 @@ from pdd_stream.tables.formats.csv_cells import TEXT_KIND, WHOLE_KIND, CellError
 from pdd_stream.tables.formats.csv_layout import find_layout, is_comment, lines_of, not_text
 from pdd_stream.tables.formats.words import is_missing, is_word, mostly_numbers
 from pdd_stream.tables.options import Options
-from pdd_stream.tables.sources import Batch, Field, Source
+from pdd_stream.tables.sources import Batch, Field, Role, Source
 from pdd_stream.tables.stamps import Stamp
 
 BLOCK = 1 << 17
@@ -72,7 +72,8 @@ class Csv(Source):
         kind = self.number_kind if mostly_numbers(sample) else TEXT_KIND
         names = None if layout.names is None else [layout.names[at] or f"column{at}"]
         # pandas and R write row numbers in a first column without a name.
-        self.columns[Field(names, 1, kind.dtype, label=unnamed and at == 0)] = at, kind
+        hint = Role.ROW_NUMBER if unnamed and at == 0 else None
+        self.columns[Field(names, 1, kind.dtype, hint=hint)] = at, kind
 
     def _retype(self, field: Field, index: bool) -> None:
         """Read an index or a filter's column as what it is: whole numbers, dates or text."""
@@ -105,7 +106,7 @@ class Csv(Source):
         end = None
         for field in self.fields:
             at, kind = self.columns[field]
-            plain = kind is self.number_kind and not field.label and field not in apart
+            plain = kind is self.number_kind and not field.hint and field not in apart
             if plain and at == end:
                 joined[-1].width += 1
                 del self.columns[field]

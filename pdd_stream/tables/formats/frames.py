@@ -14,6 +14,7 @@ from pdd_stream.tables.sources import (
     OTHER,
     TEXT,
     Field,
+    Role,
     Source,
     as_text,
     column_name,
@@ -86,7 +87,7 @@ def _field(column: Any, names: Sequence[str] | None, name: str | int) -> Field:
         field = converted(
             column.array, plain if numeric else TEXT, _masked(plain) if numeric else _text
         )
-        field.label = field.nullable = True
+        field.hint, field.nullable = Role.CATEGORY, True
         return field
     if dtype.kind in "biuf":
         plain = np.dtype(getattr(dtype, "numpy_dtype", None) or dtype.subtype)

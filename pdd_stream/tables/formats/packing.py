@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pdd_stream.tables.sources import Field, as_text
+from pdd_stream.tables.sources import Field, Role, as_text
 
 
 def text_attribute(node: Any, name: str) -> str:
@@ -100,7 +100,7 @@ class Categories:
         padded = np.concatenate([categories, np.zeros(1, categories.dtype)])
         field.decode = cls(padded, field.decode)
         field.dtype = np.dtype(str) if padded.dtype.kind == "U" else padded.dtype
-        field.nullable = field.label = True
+        field.hint, field.nullable = Role.CATEGORY, True
 
     def __call__(self, codes: np.ndarray) -> np.ndarray:
         codes = self.before(codes) if self.before else codes
