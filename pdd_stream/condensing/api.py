@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from pdd_stream import __version__
-from pdd_stream.condensing import holdout
 from pdd_stream.condensing.choosing import choose, default_k, probe
 from pdd_stream.condensing.diagnostics import doubts_about, say_scan_cost
 from pdd_stream.condensing.fitting import assemble, choose_prototypes
-from pdd_stream.condensing.preparing import Prepared, Request, open_calibration, prepare
-from pdd_stream.condensing.prototypes import Rule, Task
+from pdd_stream.condensing.prototypes import Method, Task
 from pdd_stream.model import Model
 from pdd_stream.model.calibration import Calibration
 from pdd_stream.model.scoring import calibration_from
+from pdd_stream.preparing import holdout
+from pdd_stream.preparing.training import Prepared, Request, open_calibration, prepare
 from pdd_stream.runtime.budget import DEFAULT_MEMORY
 from pdd_stream.runtime.errors import DataWarning, InputError
 from pdd_stream.runtime.files import PathLike
@@ -102,7 +102,7 @@ def condense(
         DataWarning: A column only rises or falls, one column dominates the distance, many rows
             lie far from all the others, or no row is an inlier.
     """
-    rule = Rule(method, rho, eta, sample_size, tolerance, prune, seed)
+    rule = Method(method, rho, eta, sample_size, tolerance, prune, seed)
     kind = calibration if isinstance(calibration, str) and calibration in holdout.KINDS else None
     request = Request(k, theta, false_alarm_rate, max_prototypes, kind or "separate", metric, scale)
     with Run(memory, threads, progress, workdir, client) as run:
@@ -126,7 +126,7 @@ def condense(
         return replace(model, calibration=found, stats=model.stats | run.stats())
 
 
-def _fit(prepared: Prepared, request: Request, rule: Rule, run: Run) -> Model:
+def _fit(prepared: Prepared, request: Request, rule: Method, run: Run) -> Model:
     """The uncalibrated model. Warnings come before the long work, while they can still save it."""
     rows = prepared.rows
     store = open_store(rows, run)

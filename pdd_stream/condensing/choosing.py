@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pdd_stream.condensing.filling import fill
-from pdd_stream.condensing.holdout import points_at
-from pdd_stream.condensing.preparing import Prepared, Request
-from pdd_stream.condensing.prototypes import Prototypes, Rule, Task
+from pdd_stream.condensing.prototypes import Method, Prototypes, Task
 from pdd_stream.condensing.sizing import DEFAULT_CEILING, cover_within, guess_theta
+from pdd_stream.preparing.holdout import points_at
+from pdd_stream.preparing.training import Prepared, Request
 from pdd_stream.search.neighbours import nearest_in_store
 from pdd_stream.search.radii import RadiusFinder
 from pdd_stream.search.sampling import sample_rows
@@ -50,7 +50,7 @@ def default_k(rows: int, max_prototypes: int | None) -> int:
     return min(k, max(max_prototypes // PROTOTYPES_PER_K, LEAST_TIGHT_K))
 
 
-def choose(radii_of: RadiusFinder, probes: Probes, request: Request, rule: Rule) -> Choice:
+def choose(radii_of: RadiusFinder, probes: Probes, request: Request, rule: Method) -> Choice:
     store, most = radii_of.store, request.max_prototypes or DEFAULT_CEILING
     # Well below the threshold that the rate calls for, so that calibration has the last word.
     level = max(min(1 - SHARE_ABOVE_THETA, 1 - 2 * request.rate), (1 - request.rate) / 2)

@@ -17,7 +17,7 @@ METHODS = ("fcpdd", "cpdd")
 
 
 @dataclass(frozen=True)
-class Rule:
+class Method:
     """The options of `condense` that decide which rows are chosen, other than k and theta."""
 
     method: str = "fcpdd"
@@ -93,7 +93,7 @@ class Task:
 
     radii_of: RadiusFinder
     theta: float
-    rule: Rule
+    rule: Method
     ceiling: float = math.inf
     salt: tuple[int, ...] = ()  # further seeds, for a task that must not repeat an earlier draw
 

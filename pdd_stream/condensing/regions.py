@@ -13,7 +13,7 @@ import numpy as np
 from pdd_stream.condensing.coverage import Coverage, Marking
 from pdd_stream.condensing.drawing import WholeDraw
 from pdd_stream.condensing.fast import Batches, Pace, in_memory_batches, new_greedy, rounds
-from pdd_stream.condensing.prototypes import Prototypes, Rule
+from pdd_stream.condensing.prototypes import Method, Prototypes
 from pdd_stream.search.radii import RadiusFinder
 from pdd_stream.search.searcher import Searcher
 from pdd_stream.search.sweep import Visit, sweep
@@ -37,7 +37,7 @@ def regions_pay(store: Store, k: int, pace: Pace, batches: Batches, allowed: flo
 
 
 def cover_wave(
-    coverage: Coverage, wave: int, k: int, rule: Rule, seeds: list[int]
+    coverage: Coverage, wave: int, k: int, rule: Method, seeds: list[int]
 ) -> Iterator[Prototypes]:
     """Yield the prototypes of each partition in a wave, with upper bounds for radii."""
     store = coverage.store
@@ -55,7 +55,7 @@ def with_exact_radii(chosen: Prototypes, radii_of: RadiusFinder) -> Prototypes:
 
 
 def _cover_region(
-    searcher: Searcher, marking: Marking, k: int, rule: Rule, plan: Plan, seeds: list[int]
+    searcher: Searcher, marking: Marking, k: int, rule: Method, plan: Plan, seeds: list[int]
 ) -> tuple[Prototypes, int]:
     def radii_of(points: np.ndarray, bound: float) -> np.ndarray:
         return searcher.kth_distance(points, k, bound)

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from pdd_stream import __version__
-from pdd_stream.condensing import holdout
-from pdd_stream.condensing.census import Census
 from pdd_stream.condensing.fitting import choose_prototypes
-from pdd_stream.condensing.prototypes import Prototypes, Rule, Task
+from pdd_stream.condensing.prototypes import Method, Prototypes, Task
 from pdd_stream.condensing.pruning import prune
 from pdd_stream.model import Calibration, Model
+from pdd_stream.preparing import holdout
+from pdd_stream.preparing.census import Census
 from pdd_stream.runtime.budget import DEFAULT_MEMORY
 from pdd_stream.runtime.errors import DataWarning, InputError
 from pdd_stream.runtime.files import PathLike
@@ -56,7 +56,7 @@ def update(
     """
     if not isinstance(model, Model):
         raise InputError("update needs a Model first; open a model file with load().")
-    rule = Rule(**{one.name: model.settings.get(one.name, one.default) for one in fields(Rule)})
+    rule = Method(**{one.name: model.settings.get(one.name, one.default) for one in fields(Method)})
     with Run(memory, threads, progress, workdir, client) as run:
         table = settle(_matched(model, new), run, "new rows")
         census = Census.of(table, run)

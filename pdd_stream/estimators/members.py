@@ -8,11 +8,11 @@ import numpy as np
 from sklearn.base import clone
 from sklearn.utils import get_tags
 
-from pdd_stream.condensing.holdout import least_rows
 from pdd_stream.estimators.base import Detector
 from pdd_stream.estimators.condensed import FastCPDD
 from pdd_stream.estimators.neighbours import NNDD
 from pdd_stream.estimators.training import default_rate
+from pdd_stream.preparing.holdout import least_rows
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.tables import open_table
 

@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from pdd_stream.condensing import holdout
-from pdd_stream.condensing.census import Census
-from pdd_stream.condensing.preparing import (
+from pdd_stream.model.calibration import Calibration
+from pdd_stream.model.scoring import MOST_CALIBRATION_ROWS
+from pdd_stream.preparing import holdout
+from pdd_stream.preparing.census import Census
+from pdd_stream.preparing.training import (
     DEFAULT_RATE,
     NO_ROWS,
     Prepared,
@@ -18,8 +20,6 @@ from pdd_stream.condensing.preparing import (
     open_calibration,
     prepare,
 )
-from pdd_stream.model.calibration import Calibration
-from pdd_stream.model.scoring import MOST_CALIBRATION_ROWS
 from pdd_stream.runtime.errors import DataWarning, InputError
 from pdd_stream.runtime.run import Run
 from pdd_stream.runtime.stripes import blocks_of

@@ -1,10 +1,14 @@
 """The errors and warnings that users see, and the checks on plain parameters."""
 
 import math
+import sys
+import warnings
 from collections.abc import Collection
 from importlib import import_module
 from numbers import Integral, Real
 from types import ModuleType
+
+_INTERNAL = ("pdd_stream.", "contextlib")
 
 
 class InputError(ValueError):
@@ -21,6 +25,14 @@ class MissingExtraError(InputError, ImportError):
 
 class DataWarning(UserWarning):
     """The job can go on, but something about the data deserves a look."""
+
+
+def warn(message: str) -> None:
+    """Give a DataWarning that points at the user's call, however deep in the library it arose."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_INTERNAL):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, DataWarning, stacklevel=level)
 
 
 def optional_module(name: str, extra: str, purpose: str) -> ModuleType:

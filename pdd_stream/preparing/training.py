@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pdd_stream.condensing import holdout
-from pdd_stream.condensing.census import Census
-from pdd_stream.condensing.holdout import HeldOut
-from pdd_stream.condensing.scaling import SCALES, fit_scale
 from pdd_stream.model.calibration import require_rows
+from pdd_stream.preparing import holdout
+from pdd_stream.preparing.census import Census
+from pdd_stream.preparing.holdout import HeldOut
+from pdd_stream.preparing.scaling import SCALES, fit_scale
 from pdd_stream.runtime.errors import InputError, MissingFileError, number_in, one_of, whole_number
 from pdd_stream.runtime.run import Run
 from pdd_stream.store.rows import NO_ROWS, TrainingRows, settle
@@ -22,7 +22,7 @@ DEFAULT_RATE = 0.01
 
 @dataclass(frozen=True)
 class Request:
-    """The options of `condense` that shape the model, beside its `Rule`, checked."""
+    """The options of `condense` that shape the model, beside its `Method`, checked."""
 
     k: int | None
     theta: float | None

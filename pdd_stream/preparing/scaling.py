@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pdd_stream.condensing.census import Census, values_at
+from pdd_stream.preparing.census import Census, values_at
 from pdd_stream.runtime.run import Run
 from pdd_stream.runtime.stripes import LANES, stripes_of
 from pdd_stream.runtime.threads import Threads

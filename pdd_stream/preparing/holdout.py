@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pdd_stream.condensing.census import Census, values_at
 from pdd_stream.model.calibration import rows_needed, threshold_rank
 from pdd_stream.model.scoring import MOST_CALIBRATION_ROWS
+from pdd_stream.preparing.census import Census, values_at
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.runtime.run import Run
 from pdd_stream.runtime.threads import slices
