@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from pdd_stream.runtime.errors import InputError, optional_module
 from pdd_stream.tables.formats.hierarchy import Hierarchy
 from pdd_stream.tables.formats.npy import open_npy
+from pdd_stream.tables.formats.partitions import parquet_files
 from pdd_stream.tables.options import Options
 from pdd_stream.tables.sources import Source
 
@@ -27,6 +28,8 @@ def format_of(path: str) -> str:
     if os.path.isdir(path):
         if any(os.path.exists(os.path.join(path, name)) for name in ZARR_MARKERS):
             return "Zarr"
+        if parquet_files(path):
+            return "Parquet"
         pattern = os.path.join(path, "*.h5")
         raise InputError(f"{path} is a folder; name its files, with a pattern such as {pattern}.")
     if not os.path.isfile(path):
@@ -67,7 +70,14 @@ def hierarchy(path: str, kind: str) -> AbstractContextManager[Hierarchy]:
     return hdf5_file(path)
 
 
-def open_file(path: str, options: Options) -> Source:
+def open_files(path: str, options: Options) -> list[Source]:
+    """Open a file, or each file in a folder of Parquet."""
+    if os.path.isdir(path) and format_of(path) == "Parquet":
+        return [open_file(one, options, folder=path) for one in parquet_files(path)]
+    return [open_file(path, options)]
+
+
+def open_file(path: str, options: Options, folder: str | None = None) -> Source:
     kind = format_of(path)
     source: Source
     if kind == "NumPy":
@@ -76,7 +86,7 @@ def open_file(path: str, options: Options) -> Source:
         optional_module("pyarrow", "parquet", f"Reading {path}")
         from pdd_stream.tables.formats.parquet import Parquet
 
-        source = Parquet(path)
+        source = Parquet(path, folder)
     elif kind == "CSV":
         for package in ("duckdb", "pyarrow"):
             optional_module(package, "csv", f"Reading {path} as CSV")

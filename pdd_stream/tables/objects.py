@@ -1,18 +1,29 @@
 """Choosing the reader for an object that is already in the process."""
 
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from pdd_stream.runtime.errors import InputError, optional_module
 from pdd_stream.tables.arrays import WINDOW, MemoryArray, RowArray
-from pdd_stream.tables.formats import frames, lazy, npy
+from pdd_stream.tables.formats import frames, labelled, npy
+from pdd_stream.tables.formats.lazy import is_a, rows_of
 from pdd_stream.tables.options import Options
 from pdd_stream.tables.sources import Source, fields_of
 
 
+def chunks_of(data: Any) -> Iterator[Any] | None:
+    """Return the parts of a frame that is computed part by part; None for anything else."""
+    if is_a(data, "dask.dataframe", "DataFrame", "Series"):
+        return (part.compute() for part in data.partitions)
+    return iter(data.collect_batches()) if is_a(data, "polars", "LazyFrame") else None
+
+
 def open_object(data: Any, options: Options) -> Source:
+    if isinstance(data, list | tuple) and data and is_a(data[0], "torch", "Tensor"):
+        data = _one_tensor(data)
     if isinstance(data, np.ndarray | list | tuple):
         return _open_array(data)
     if is_a(data, "h5py", "Dataset", "Group"):
@@ -25,28 +36,32 @@ def open_object(data: Any, options: Options) -> Source:
         return zarr_stores.open_node(data, options.dataset)
     if is_a(data, "pandas", "DataFrame", "Series"):
         return frames.open_frame(data)
+    if is_a(data, "xarray", "Dataset", "DataArray"):
+        return labelled.open_xarray(data, options.dataset)
+    if is_a(data, "anndata", "AnnData"):
+        return labelled.open_anndata(data, options.dataset)
+    data = data.to_frame() if is_a(data, "polars", "Series") else data
     if hasattr(data, "__arrow_c_stream__") and hasattr(type(data), "columns"):
         optional_module("pyarrow", "parquet", f"Reading a {type(data).__name__}")
         from pdd_stream.tables.formats import arrow
 
         return arrow.open_arrow(data)
-    if is_a(data, "dask.array", "Array") and data.shape:
-        return _source("dask array", lazy.DaskArray(data))
-    if is_a(data, "scipy.sparse", "spmatrix", "sparray"):
-        return _source("sparse matrix", lazy.SlicedArray(data.tocsr()))
-    if getattr(data, "shape", None) and hasattr(data, "__getitem__"):
-        return _source("array", lazy.SlicedArray(data))
+    if getattr(data, "shape", None) and (hasattr(data, "__getitem__") or hasattr(data, "tocsr")):
+        return _source(rows_of(data))
     return _open_array(data)
 
 
-def is_a(data: Any, module: str, *classes: str) -> bool:
-    """Test an object's class without importing its library: if unloaded, it made no object."""
-    loaded = sys.modules.get(module)
-    return loaded is not None and any(isinstance(data, getattr(loaded, one, ())) for one in classes)
+def _one_tensor(tensors: Any) -> Any:
+    """Return rows that are tensors as one, or the features in a data loader's batch."""
+    if tensors[0].ndim > 1 and len(tensors) == 1:
+        return tensors[0]
+    if tensors[0].ndim > 1 or len({getattr(one, "shape", None) for one in tensors}) > 1:
+        raise InputError("A batch holds several tensors; give only the one with the features.")
+    return sys.modules["torch"].stack(list(tensors))
 
 
-def _source(kind: str, array: RowArray) -> Source:
-    return Source(kind, fields_of(array), array.shape[0])
+def _source(array: RowArray) -> Source:
+    return Source("array", fields_of(array), array.shape[0])
 
 
 def _open_array(data: Any) -> Source:
@@ -65,9 +80,9 @@ def _open_array(data: Any) -> Source:
             and data.nbytes > WINDOW
             and (flat := npy.flat_in_file(data))
         ):
-            return _source("array", flat)
+            return _source(flat)
         if isinstance(data, np.ma.MaskedArray) and data.dtype.kind in "biuf":
-            source = _source("array", MemoryArray(data))
+            source = _source(MemoryArray(data))
             source.fields[0].nullable = True
             return source
         # Making an array of a list turns numbers beside words into words, and rounds large
@@ -76,7 +91,7 @@ def _open_array(data: Any) -> Source:
             array = np.array(data, object)
     if array.dtype.kind == "O" and array.size:
         return frames.open_objects(array)
-    return _source("array", MemoryArray(array))
+    return _source(MemoryArray(array))
 
 
 def _has_large(array: np.ndarray) -> bool:

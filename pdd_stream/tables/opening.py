@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from pdd_stream.runtime.errors import DataWarning, InputError, MissingFileError
-from pdd_stream.tables.files import open_file
+from pdd_stream.tables.files import open_files
 from pdd_stream.tables.objects import is_a, open_object
 from pdd_stream.tables.options import DEFAULTS, Options, parse_options
 from pdd_stream.tables.parts import Part, StreamPart
@@ -99,7 +99,7 @@ def _parts(source: Any, options: Options) -> list[Part]:
 
 def _shards(source: Any, options: Options) -> list[Source]:
     if _is_path(source):
-        return [open_file(path, options) for path in expand(source)]
+        return [shard for path in expand(source) for shard in open_files(path, options)]
     if isinstance(source, list | tuple):
         if not source:
             return [open_object(np.empty((0, 0)), options)]

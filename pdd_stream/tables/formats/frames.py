@@ -2,18 +2,25 @@
 
 from collections.abc import Callable, Sequence
 from decimal import Decimal
+from functools import partial
+from itertools import groupby, islice
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
 from pdd_stream.runtime.errors import InputError
-from pdd_stream.tables.arrays import MemoryArray, RowArray
-from pdd_stream.tables.formats.words import SAMPLE, doubt_about
+from pdd_stream.tables.arrays import MemoryArray
+from pdd_stream.tables.formats.lazy import ConvertedArray
+from pdd_stream.tables.formats.packing import Categories
+from pdd_stream.tables.formats.sparse import SparseColumns
+from pdd_stream.tables.formats.words import doubt_about
 from pdd_stream.tables.sources import (
     OTHER,
+    SAMPLE,
     TEXT,
     Field,
+    Pick,
     Role,
     Source,
     as_text,
@@ -24,22 +31,25 @@ from pdd_stream.tables.sources import (
 
 # A frame of one type with at most this many values is copied whole, which is quicker.
 SMALL = 1 << 17
+NUMBERS = Real | Decimal | np.bool_
+
+Names = Sequence[str] | None
 
 
-class ConvertedArray(RowArray):
-    """A column in some library's own layout, converted a slice at a time."""
-
-    seekable = True
-
-    def __init__(self, column: Any, dtype: np.dtype, convert: Callable[[Any], np.ndarray]) -> None:
-        self.column, self.convert = column, convert
-        self.shape, self.dtype = (len(column),), dtype
-
-    def read(self, start: int, stop: int) -> np.ndarray:
-        return self.convert(self.column[start:stop])
-
-    def gather(self, rows: np.ndarray) -> np.ndarray:
-        return self.convert(self.column.take(rows))
+class Frame(Source):
+    def as_id(self, field: Field, at: int) -> Pick:
+        """Keep a column of objects exact, in a type that only all its cells can tell."""
+        cells = getattr(field.array, "column", None)
+        if not (isinstance(cells, np.ndarray) and field.numeric and field.width == 1):
+            return super().as_id(field, at)
+        kinds = {type(cell) for cell in cells if not _is_missing(cell)}
+        dtype = np.dtype(bool if kinds <= {bool, np.bool_} else np.int64)
+        if all(issubclass(kind, Integral | np.bool_) for kind in kinds):
+            if all(_is_missing(cell) or -(2**63) <= cell < 2**63 for cell in cells):
+                return _converted(field.names, cells, dtype, partial(_masked, dtype=dtype), True), 0
+        elif all(issubclass(kind, Real) for kind in kinds):
+            return field, at
+        return _converted(field.names, cells, TEXT, _text), 0
 
 
 def open_frame(frame: Any) -> Source:
@@ -50,133 +60,144 @@ def open_frame(frame: Any) -> Source:
     if len(dtypes) == 1 and isinstance(dtype := dtypes.pop(), np.dtype) and dtype.kind in "biuf":
         fields = fields_of(MemoryArray(frame.to_numpy()), names)
     else:
-        fields = [
-            _field(column, names and [names[at]], names[at] if names else at)
-            for at, (_, column) in enumerate(frame.items())
-        ]
+        fields, columns = [], [column for _, column in frame.items()]
+        for sparse, group in groupby(range(len(columns)), lambda at: _sparse_type(columns[at])):
+            run = list(group)
+            if sparse is None:
+                fields += [column_field(columns[at], names and [names[at]], at) for at in run]
+            else:
+                array = SparseColumns([columns[at].array for at in run])
+                fields += fields_of(array, names and [names[at] for at in run])
     for level, name in enumerate(frame.index.names):
         default = "index" if frame.index.nlevels == 1 else f"level_{level}"
         name = default if name is None else column_name(name)
-        fields.append(_field(frame.index.get_level_values(level), [name], name))
+        fields.append(column_field(frame.index.get_level_values(level), [name]))
         fields[-1].side = True
-    return Source("data frame", fields, len(frame))
+    return Frame("data frame", fields, len(frame))
 
 
 def open_objects(array: np.ndarray) -> Source:
     columns = array.reshape(len(array), -1).T
-    return Source("array", [_objects(one, None, at) for at, one in enumerate(columns)], len(array))
+    return Frame("array", [_objects(one, None, at) for at, one in enumerate(columns)], len(array))
 
 
-def _field(column: Any, names: Sequence[str] | None, name: str | int) -> Field:
-    dtype = column.dtype
+def _sparse_type(column: Any) -> Any:
+    sparse = column.dtype.kind in "biuf" and isinstance(
+        getattr(column.dtype, "fill_value", ""), NUMBERS
+    )
+    return column.dtype.name if sparse else None
 
-    def converted(values: Any, target: np.dtype, convert: Callable[[Any], np.ndarray]) -> Field:
-        return Field(names, 1, target, ConvertedArray(values, target, convert))
 
+def _converted(
+    names: Names, cells: Any, dtype: np.dtype, convert: Callable[..., Any], nullable: bool = False
+) -> Field:
+    return Field(names, 1, dtype, ConvertedArray(cells, dtype, convert), nullable=nullable)
+
+
+def column_field(column: Any, names: Names, place: int = 0) -> Field:
+    """Return a Series or an Index as a field."""
+    dtype, name = column.dtype, names[0] if names else place
     if type(column).__name__ == "RangeIndex":
-        return converted(column, dtype, np.asarray)
+        return _converted(names, column, dtype, np.asarray)
     if isinstance(dtype, np.dtype):
         values = column.to_numpy()
         if dtype.kind == "O":
             return _objects(values, names, name)
         return fields_of(MemoryArray(values), names)[0]
-    if dtype.name == "category":
-        plain = np.dtype(getattr(dtype.categories.dtype, "numpy_dtype", OTHER))
-        plain = dtype.categories.dtype if isinstance(dtype.categories.dtype, np.dtype) else plain
-        numeric = plain.kind in "biuf"
-        field = converted(
-            column.array, plain if numeric else TEXT, _masked(plain) if numeric else _text
-        )
-        field.hint, field.nullable = Role.CATEGORY, True
-        return field
-    if dtype.kind in "biuf":
+    if hasattr(dtype, "pyarrow_dtype"):
+        from pdd_stream.tables.formats.arrow import memory_field
+
+        field = memory_field(str(name), column.array.__arrow_array__(), "the data frame")
+        field.names = field.names if names or field.width > 1 else None
+    elif dtype.name == "category":
+        known, values = column_field(dtype.categories, names), dtype.categories
+        typed = known.array if values.dtype.kind in "biufMm" else None
+        values = typed.read(0, len(values)) if typed else _text(values)
+        field = Field(names, 1, known.dtype, MemoryArray(column.array.codes), utc=known.utc)
+        Categories.apply(field, np.asarray(values).ravel())
+    elif dtype.kind in "biuf":
         plain = np.dtype(getattr(dtype, "numpy_dtype", None) or dtype.subtype)
-        field = converted(column.array, plain, _masked(plain))
-        field.nullable = column.hasnans
-        return field
-    if dtype.kind == "M":
+        field = _converted(
+            names, column.array, plain, partial(_masked, dtype=plain), column.hasnans
+        )
+    elif dtype.kind == "M":
         plain = np.dtype(f"M8[{getattr(dtype, 'unit', 'ns')}]")
-        return converted(column.array, plain, lambda part: part.to_numpy(plain))
-    field = converted(column.array, TEXT, _text)
-    field.doubt = doubt_about(_text(column.array[:SAMPLE]).tolist(), name, "the data frame")
+        field = _converted(names, column.array, plain, partial(np.asarray, dtype=plain))
+        field.utc = hasattr(dtype, "tz")
+    else:
+        field = _converted(names, column.array, TEXT, _text)
+        field.doubt = doubt_about(_text(column.array[:SAMPLE]).tolist(), name, "the data frame")
+        field.hint = Role.TIME if dtype.name.startswith("period") else None
     return field
 
 
-def _masked(dtype: np.dtype) -> Callable[[Any], np.ndarray]:
-    def convert(part: Any) -> np.ndarray:
-        missing = np.asarray(part.isna())
-        values = np.zeros(len(part), dtype)
-        values[~missing] = np.asarray(part[~missing], dtype)
-        return np.ma.MaskedArray(values, missing)
-
-    return convert
-
-
-def _text(part: Any) -> np.ndarray:
-    return np.where(part.isna(), "", as_text(np.asarray(part, object)))
+def _masked(part: Any, dtype: np.dtype) -> np.ndarray:
+    missing = part.isna() if hasattr(part, "isna") else np.fromiter(map(_is_missing, part), bool)
+    values = np.zeros(len(part), dtype)
+    values[~missing] = np.asarray(part[~missing], dtype)
+    return np.ma.MaskedArray(values, missing)
 
 
 def _is_missing(value: Any) -> bool:
-    return (
-        value is None
-        or type(value).__name__ == "NAType"
-        or (type(value) is float and value != value)
-    )
+    if isinstance(value, float | Decimal):
+        return value != value
+    return value is None or type(value).__name__ in ("NAType", "NaTType")
 
 
-def _objects(values: np.ndarray, names: Sequence[str] | None, name: str | int) -> Field:
+def _text(part: Any) -> np.ndarray:
+    cells = np.array(part, object)
+    cells[np.fromiter(map(_is_missing, cells), bool)] = None
+    return as_text(cells)
+
+
+# Pickled estimators know it by this name too.
+_object_text = _text
+
+
+def _objects(values: np.ndarray, names: Names, name: str | int) -> Field:
     """Judge a column of objects by its first values that are not missing."""
-    present = (value for value in values if not _is_missing(value))
-    sample = [value for value, _ in zip(present, range(SAMPLE), strict=False)]
-    numbers = sum(isinstance(value, Real | Decimal | np.bool_) for value in sample)
+    sample = list(islice((value for value in values if not _is_missing(value)), SAMPLE))
     if sample and all(isinstance(value, np.ndarray | list) for value in sample):
-        return _vectors(values, len(sample[0]), name)
-    if 2 * numbers < len(sample):
-        field = Field(names, 1, TEXT, ConvertedArray(values, TEXT, _object_text))
+        first = np.asarray(sample[0], object)
+        numbers = (isinstance(one, NUMBERS) or _is_missing(one) for one in first.flat)
+        if first.ndim != 1 or not len(first) or not all(numbers):
+            return Field([str(name)], 1, OTHER)
+        convert = partial(_vectors, width=len(first), name=name)
+        field = _converted(spread(str(name), first.shape), values, np.dtype(float), convert)
+        field.width = len(first)
+    elif 2 * sum(isinstance(value, NUMBERS) for value in sample) < len(sample):
+        field = _converted(names, values, TEXT, _text)
         field.doubt = doubt_about([str(value) for value in sample], name, "the input")
-        return field
-
-    def convert(part: np.ndarray) -> np.ndarray:
-        return np.array([_number(value, name) for value in part], np.float64)
-
-    return Field(names, 1, np.dtype(np.float64), ConvertedArray(values, np.dtype(float), convert))
+    else:
+        field = _converted(names, values, np.dtype(float), partial(_numbers, name=name))
+        field.blank = not sample
+    return field
 
 
-def _object_text(part: np.ndarray) -> np.ndarray:
-    return np.array(["" if _is_missing(value) else str(value) for value in part], TEXT)
+def _numbers(part: np.ndarray, name: str | int) -> np.ndarray:
+    for value in part:
+        if not (isinstance(value, NUMBERS) or _is_missing(value)):
+            raise InputError(
+                f"Column {name!r} holds {value!r} among its numbers; repair or exclude it."
+            )
+        if isinstance(value, Integral) and (abs(int(value)) >> 1023 or float(value) != int(value)):
+            raise InputError(
+                f"Column {name!r} holds {value}, which float64 cannot hold exactly; "
+                "exclude that column, or convert it yourself."
+            )
+    return np.array([np.nan if _is_missing(value) else float(value) for value in part])
 
 
-def _number(value: Any, name: str | int) -> float:
-    if _is_missing(value):
-        return np.nan
-    if not isinstance(value, Real | Decimal | np.bool_):
-        raise InputError(
-            f"Column {name!r} holds {value!r} among its numbers; repair or exclude it."
-        )
-    if isinstance(value, Integral) and (abs(int(value)) >> 1023 or float(value) != int(value)):
-        raise InputError(
-            f"Column {name!r} holds {value}, which float64 cannot hold exactly; "
-            "exclude that column, or convert it yourself."
-        )
-    return float(value)
-
-
-def _vectors(values: np.ndarray, width: int, name: str | int) -> Field:
+def _vectors(part: np.ndarray, width: int, name: str | int) -> np.ndarray:
     """Spread a column with a vector in each cell, such as embeddings, over several columns."""
+    rows = np.full((len(part), width), np.nan)
+    for at, cell in enumerate(part):
+        if not _is_missing(cell):
+            if np.shape(cell) != (width,):
+                raise uneven_lists(name)
+            rows[at] = cell
+    return rows
 
-    def convert(part: np.ndarray) -> np.ndarray:
-        rows = np.full((len(part), width), np.nan)
-        for at, cell in enumerate(part):
-            if not _is_missing(cell):
-                if np.shape(cell) != (width,):
-                    raise InputError(
-                        f"The lists in column {name!r} differ in length; repair or exclude it."
-                    )
-                rows[at] = cell
-        return rows
 
-    first = next(np.asarray(cell) for cell in values if not _is_missing(cell))
-    if first.dtype.kind not in "biuf" or first.ndim != 1 or not width:
-        return Field([str(name)], 1, OTHER)
-    array = ConvertedArray(values, np.dtype(float), convert)
-    return Field(spread(str(name), (width,)), width, array.dtype, array)
+def uneven_lists(name: str | int) -> InputError:
+    return InputError(f"The lists in column {name!r} differ in length; repair or exclude it.")

@@ -1,19 +1,22 @@
 """HDF5 files, and the marks by which MATLAB, netCDF and pandas say what a node is."""
 
+import math
+import posixpath
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cached_property
 from typing import Any
 
 import h5py
 
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.tables.arrays import RowArray
-from pdd_stream.tables.formats.hdf5_arrays import array_of, opened
-from pdd_stream.tables.formats.hierarchy import Entry, Hierarchy
-from pdd_stream.tables.formats.packing import text_attribute
-from pdd_stream.tables.formats.pandas_stores import pandas_entry
-from pdd_stream.tables.formats.sparse import SparseArray
-from pdd_stream.tables.sources import Source
+from pdd_stream.tables.formats.hdf5_arrays import Readable, array_of
+from pdd_stream.tables.formats.hdf5_storage import opened
+from pdd_stream.tables.formats.hierarchy import Hierarchy
+from pdd_stream.tables.formats.nodes import Node
+from pdd_stream.tables.formats.pandas_stores import PandasStore
+from pdd_stream.tables.sources import Source, as_text
 
 MATLAB_NUMBERS = ("double", "single", "logical", "int", "uint")
 
@@ -22,7 +25,7 @@ MATLAB_NUMBERS = ("double", "single", "logical", "int", "uint")
 def hdf5_file(path: str) -> Iterator[Hierarchy]:
     with opened(path) as file:
         try:
-            yield Hdf5(file, path, keep_open=False)
+            yield Hierarchy(Hdf5Node(file), path, "HDF5")
         except (OSError, RuntimeError, KeyError) as error:
             if isinstance(error, InputError):
                 raise
@@ -33,67 +36,89 @@ def open_node(node: h5py.Dataset | h5py.Group, dataset: str | None) -> Source:
     """Open the caller's own data set or group."""
     if not node:
         raise InputError("The HDF5 file is closed; keep it open, or give its path instead.")
-    tree = Hdf5(node.file, node.file.filename, keep_open=True)
-    if isinstance(node, h5py.Dataset) or dataset is None:
-        return tree.open(node.name)
-    return tree.open(dataset if dataset.startswith("/") else f"{node.name}/{dataset}")
+    name = str(as_text(node.name))
+    name = posixpath.join(name, dataset) if dataset and isinstance(node, h5py.Group) else name
+    return Hierarchy(_CallersNode(node.file), node.file.filename, "HDF5").open(name)
 
 
-class Hdf5(Hierarchy):
-    kind = "HDF5"
+class Hdf5Node(Node):
+    keep_open = False
 
-    def __init__(self, file: h5py.File, path: str, keep_open: bool) -> None:
-        super().__init__(file, path)
-        self.keep_open = keep_open
+    def __init__(self, held: Any, name: str = "", parent: Node | None = None) -> None:
+        if isinstance(held, h5py.Dataset):
+            held = Readable(held.id)
+        super().__init__(held, name, parent)
+        self.attrs, self.identity = held.attrs, held.id
+        self.lengths: dict[h5py.Dataset, int] = getattr(parent, "lengths", {})
+        self.transposed = self.is_array and "MATLAB_class" in held.attrs
+        if self.transposed:
+            marks = {"MATLAB_empty", "MATLAB_object_decode"} & set(held.attrs) or self.dtype.names
+            numbers = self.text("MATLAB_class").startswith(MATLAB_NUMBERS) and not marks
+            self.shape = self.shape[::-1] if numbers else ()
+        elif self.text("NAME").startswith("This is a netCDF dimension but not"):
+            self.shape = ()
+        elif self.shape:
+            self._read_netcdf_marks()
 
-    def is_array(self, node: Any) -> bool:
-        return isinstance(node, h5py.Dataset)
+    def _read_netcdf_marks(self) -> None:
+        held, scales = self.held, []
+        if held.is_scale:
+            self.axes, scales = [self.name], [held]
+        elif "DIMENSION_LIST" in self.attrs:
+            with suppress(KeyError, ValueError, RuntimeError, IndexError, TypeError):
+                scales = [held.file[ones[0]] for ones in self.attrs["DIMENSION_LIST"]]
+                self.axes = [posixpath.basename(scale.name) for scale in scales]
+        if "_NCProperties" not in self.root.attrs and "_Netcdf4Dimid" not in self.attrs:
+            return
+        defined = held.id.get_create_plist().fill_value_defined()
+        # netCDF's convention spares bytes, since any of their values may be meant.
+        if self.dtype.kind in "iuf" and self.dtype.itemsize > 1:
+            self.fill = held.fillvalue if defined == h5py.h5d.FILL_VALUE_USER_DEFINED else None
+        if scales and held.maxshape[0] is None and self.shape[0] and self.fill is not None:
+            # An unlimited dimension is as long as the longest variable along it.
+            lengths, scale = self.lengths, scales[0]
+            if scale not in lengths:
+                uses = scale.attrs.get("REFERENCE_LIST", ())
+                lengths[scale] = max([len(scale), *(held.file[one].shape[at] for one, at in uses)])
+            self.shape = (max(self.shape[0], lengths[scale]), *self.shape[1:])
 
-    def children(self, group: Any) -> dict[str, Any]:
-        # MATLAB and PyTables keep their own bookkeeping under these names.
-        nodes = {name: group.get(name) for name in group if not name.startswith(("#", "_i_"))}
+    def children(self) -> dict[str, Any]:
+        found = {str(as_text(name)): self.held.get(name) for name in self.held}
+        self.lost = [name for name, one in found.items() if one is None]
         return {
-            name: one for name, one in nodes.items() if isinstance(one, h5py.Dataset | h5py.Group)
+            name: one
+            for name, one in found.items()
+            if isinstance(one, h5py.Dataset)
+            # MATLAB and PyTables keep their own bookkeeping in groups with these names.
+            or (isinstance(one, h5py.Group) and not name.startswith(("#", "_i_")))
         }
 
-    def identity(self, group: Any) -> Any:
-        return group.id
+    def array(self, transposed: bool | None = None) -> RowArray:
+        transposed = self.transposed if transposed is None else transposed
+        array = array_of(self.held, transposed, self.keep_open)
+        array.shape = (self.shape[0], *array.shape[1:]) if self.fill is not None else array.shape
+        return array
 
-    def array(self, node: Any, transposed: bool | None = None) -> RowArray:
-        transposed = self.is_transposed(node) if transposed is None else transposed
-        return array_of(node, transposed, self.keep_open)
+    @cached_property
+    def length(self) -> int | None:
+        # MATLAB has no 1-D arrays, and its vectors lie either way.
+        lying = self.transposed and len(self.shape) == 2 and 1 in self.shape
+        return math.prod(self.shape) if lying else super().length
 
-    def is_transposed(self, node: Any) -> bool:
-        return "MATLAB_class" in node.attrs
+    def vector(self) -> RowArray:
+        return self.array(self.transposed and self.shape[1:] == (1,))
 
-    def holds_values(self, node: Any) -> bool:
-        if "MATLAB_class" in node.attrs:
-            numbers = text_attribute(node, "MATLAB_class").startswith(MATLAB_NUMBERS)
-            marks = {"MATLAB_empty", "MATLAB_object_decode"} & set(node.attrs)
-            return numbers and not marks and node.dtype.names is None
-        placeholder = text_attribute(node, "NAME").startswith("This is a netCDF dimension but not")
-        return bool(node.shape) and not placeholder
+    def store(self) -> Source:
+        return PandasStore(self)
 
-    def is_coordinate(self, name: str, node: Any) -> bool:
-        return node.is_scale
+    def sparse(self) -> tuple[tuple[str, ...], tuple[int, int], bool] | None:
+        if "MATLAB_sparse" not in self.attrs or "data" not in self.members:
+            return super().sparse()
+        shape = int(self.attrs["MATLAB_sparse"]), len(self.held["jc"]) - 1
+        return ("data", "ir", "jc"), shape, True
 
-    def default_fill(self, node: Any) -> Any:
-        marks = ("_NCProperties" in self.root.attrs, "_Netcdf4Dimid" in node.attrs)
-        defined = node.id.get_create_plist().fill_value_defined()
-        # netCDF's convention spares bytes, since any of their values may be meant.
-        if any(marks) and defined == h5py.h5d.FILL_VALUE_USER_DEFINED and node.dtype.itemsize > 1:
-            return node.fillvalue
-        return None
 
-    def group_entry(self, name: str, group: Any) -> Entry | None:
-        if "pandas_type" in group.attrs:
-            return pandas_entry(self, name, group)
-        if "MATLAB_sparse" in group.attrs and "data" in group:
-            shape = int(group.attrs["MATLAB_sparse"]), len(group["jc"]) - 1
+class _CallersNode(Hdf5Node):
+    """Read through the caller's own handle, which may see more than the disk holds."""
 
-            def array() -> RowArray:
-                data, rows, starts = (self.array(group[one]) for one in ("data", "ir", "jc"))
-                return SparseArray(data, rows, starts, shape, by_column=True)
-
-            return self.matrix_entry(name, "sparse matrix", shape, group, array)
-        return super().group_entry(name, group)
+    keep_open = True

@@ -1,7 +1,9 @@
-"""Arrays that give up their rows when sliced: Zarr, dask, SciPy's sparse matrices and the like."""
+"""Arrays that give up their rows when sliced: Zarr, dask, torch, SciPy's and the like."""
 
 import math
+import sys
 from bisect import bisect_right
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from itertools import accumulate
 from typing import Any
@@ -9,8 +11,59 @@ from typing import Any
 import numpy as np
 
 from pdd_stream.runtime.errors import InputError
-from pdd_stream.tables.arrays import WINDOW
+from pdd_stream.tables.arrays import WINDOW, MemoryArray, RowArray
 from pdd_stream.tables.chunks import ChunkedArray, Fetch
+
+
+def is_a(data: Any, module: str, *classes: str) -> bool:
+    """Test an object's class without importing its library: if unloaded, it made no object."""
+    loaded = sys.modules.get(module)
+    return loaded is not None and any(isinstance(data, getattr(loaded, one, ())) for one in classes)
+
+
+def rows_of(data: Any) -> RowArray:
+    """Return the reader for any library's array."""
+    if isinstance(data, RowArray):
+        return data
+    if isinstance(data, np.ndarray):
+        return MemoryArray(np.asarray(data))
+    if is_a(data, "dask.array", "Array"):
+        return DaskArray(data)
+    if is_a(data, "torch", "Tensor"):
+        return _tensor(data.detach())
+    return SlicedArray(data.tocsr() if is_a(data, "scipy.sparse", "spmatrix", "sparray") else data)
+
+
+class ConvertedArray(RowArray):
+    """A column in some library's own layout, converted a slice at a time."""
+
+    seekable = True
+
+    def __init__(self, column: Any, dtype: np.dtype, convert: Callable[[Any], np.ndarray]) -> None:
+        self.column, self.convert = column, convert
+        self.shape, self.dtype = (len(column),), dtype
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return self.convert(self.column[start:stop])
+
+    def gather(self, rows: np.ndarray) -> np.ndarray:
+        return self.convert(self.column[rows])
+
+
+def _tensor(tensor: Any) -> RowArray:
+    torch = sys.modules["torch"]
+    if tensor.layout != torch.strided:
+        raise InputError("A sparse tensor cannot be read; give its to_dense(), or a SciPy matrix.")
+    array = ConvertedArray(tensor, _tensor_rows(tensor[:0]).dtype, _tensor_rows)
+    array.shape = tuple(tensor.shape)
+    return array
+
+
+def _tensor_rows(rows: Any) -> np.ndarray:
+    try:
+        return rows.numpy(force=True)
+    except TypeError:  # bfloat16, float8 and quantised values, all of which float32 holds
+        return (rows.dequantize() if rows.is_quantized else rows.float()).numpy(force=True)
 
 
 class SlicedArray(ChunkedArray):
@@ -28,10 +81,13 @@ class SlicedArray(ChunkedArray):
         return nullcontext(self.fetch)
 
     def fetch(self, start: int, stop: int, *within: slice) -> np.ndarray:
-        rows = self.array[start:stop, *within] if within else self.array[start:stop]
-        if isinstance(rows, np.ma.MaskedArray):
-            return np.ma.filled(rows.astype(np.promote_types(rows.dtype, np.float32)), np.nan)
-        return rows.toarray() if hasattr(rows, "toarray") else np.asarray(rows)
+        return _dense(self.array[start:stop, *within] if within else self.array[start:stop])
+
+
+def _dense(rows: Any) -> np.ndarray:
+    if isinstance(rows, np.ma.MaskedArray):
+        return np.ma.filled(rows.astype(np.promote_types(rows.dtype, np.float32)), np.nan)
+    return rows.toarray() if hasattr(rows, "toarray") else np.asarray(rows)
 
 
 class DaskArray(SlicedArray):
@@ -68,6 +124,4 @@ class DaskArray(SlicedArray):
                 f"The dask array claims to be {self.array.dtype} but computes {rows.dtype}; "
                 "give it the right dtype."
             )
-        if isinstance(rows, np.ma.MaskedArray):
-            return np.ma.filled(rows.astype(self.dtype), np.nan)
-        return rows.toarray() if hasattr(rows, "toarray") else np.asarray(rows)
+        return _dense(rows)

@@ -1,70 +1,89 @@
 """Frames and series that pandas wrote to HDF5, in its fixed and table formats."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
 import numpy as np
 
 from pdd_stream.runtime.errors import InputError
-from pdd_stream.tables.arrays import RowArray
-from pdd_stream.tables.formats.hierarchy import Entry, Hierarchy, Rank
+from pdd_stream.tables.arrays import WINDOW, Reader, RowArray
 from pdd_stream.tables.formats.literals import Opaque, literals
-from pdd_stream.tables.formats.packing import Categories, text_attribute
+from pdd_stream.tables.formats.packing import Categories
 from pdd_stream.tables.sources import OTHER, TEXT, Field, Source, as_text, column_name
 
+_UNLOADED = "A column of the pandas store holds objects that are never loaded; exclude it."
 
-def pandas_entry(tree: Hierarchy, name: str, group: Any) -> Entry:
-    table = "table" in text_attribute(group, "pandas_type")
-    try:
-        fields, rows = (_table if table else _fixed)(tree, group)
-        problem = None
-    except (KeyError, ValueError, TypeError, IndexError) as error:
-        fields, rows, problem = [], 0, error
 
-    def source() -> Source:
-        if problem:
+class PandasStore(Source):
+    def __init__(self, node: Any) -> None:
+        read = _table if "table" in node.text("pandas_type") else _fixed
+        try:
+            super().__init__("pandas store", *read(node))
+        except (KeyError, ValueError, TypeError, IndexError, AttributeError) as error:
             raise InputError(
-                f"The pandas store {name} in {tree.path} has a layout that cannot be read safely "
-                f"({problem}); save it again with text column names, or as Parquet."
-            ) from problem
-        return Source("pandas store", fields, rows)
+                f"The pandas store {node.path} in {node.held.file.filename} cannot be read safely "
+                f"({error}); save it again with text column names, or as Parquet."
+            ) from error
 
-    width = sum(field.width for field in fields if not field.side)
-    kind = f"pandas {'table' if table else 'fixed'} store"
-    return Entry(name or "/", kind, (rows, width), Rank.MATRIX, source)
+    def sample(self, field: Field) -> list[str]:
+        # No budget is known yet, so a large pickle stays where it is.
+        with suppress(InputError):
+            return super().sample(field) if self.least_memory([field]) < 16 * WINDOW else []
+        return []
 
 
-@dataclass(frozen=True)
-class _Block:
-    """Where pandas keeps some columns of one type, and how to get them out."""
+class _PickledBlock(RowArray):
+    """The text columns of a fixed store, which are one pickle and so are loaded together."""
 
-    array: RowArray | None
-    member: str | None
-    dtype: np.dtype
-    width: int
-    categories: Any = None
+    access = "loaded whole"
+    dtype = OTHER
 
-    def field(self, names: Sequence[str] | None, first: int = 0, width: int = 1) -> Field:
-        decode = _Columns(self.member, self.width, slice(first, first + width), self.dtype)
-        field = Field(names, width, self.dtype, self.array, decode)
-        if self.categories is not None:
-            Categories.apply(field, self.categories)
-        return field
+    def __init__(self, node: Any, shape: tuple[int, int]) -> None:
+        self.stored, self.shape, self.stamps = node.array(), shape, node.array().stamps
+        # The chunk begins with the pickle's length. A Python string takes some 60 bytes more.
+        size = int.from_bytes(node.held.id.read_direct_chunk((0,))[1][:4], "little")
+        self.least_memory = 5 * size + 200 * shape[0] * shape[1]
+
+    @contextmanager
+    def reader(self, memory: int) -> Iterator[Reader]:
+        with self.stored.reader(memory) as read:
+            try:
+                cells = np.array(_items(read(0, 1)), object).reshape(self.shape)
+            except (ValueError, TypeError, AttributeError) as error:
+                raise InputError(_UNLOADED) from error
+        yield lambda start, stop: cells[start:stop]
+
+
+def _items(stored: Any) -> list[Any]:
+    """Return the items of a pickled array of objects, whose state ends with their list."""
+    return list(literals(stored[0].tobytes()).state[-1])
 
 
 @dataclass(frozen=True)
 class _Columns:
+    """Some adjacent columns of a block, in which pandas keeps all those of one type."""
+
     member: str | None
     width: int
-    within: slice
     dtype: np.dtype
+    within: slice | None = None
+    # The text that stands for a missing value.
+    blank: str | None = None
 
     def __call__(self, stored: np.ndarray) -> np.ndarray:
         values = stored[self.member] if self.member else stored
-        values = values.reshape(len(stored), self.width)[:, self.within]
-        return as_text(values) if self.dtype == TEXT else values.astype(self.dtype, copy=False)
+        values = values.reshape(len(stored), self.width)[:, self.within or slice(None)]
+        if self.dtype != TEXT:
+            return values.astype(self.dtype, copy=False)
+        if values.dtype.hasobject and any(isinstance(one, Opaque) for one in values.flat):
+            raise InputError(_UNLOADED)
+        text = as_text(values)
+        text[values != values if self.blank is None else text == self.blank] = ""
+        return text
 
 
 def _dtype(stored: np.dtype, meaning: str) -> np.dtype:
@@ -89,110 +108,115 @@ def _value(node: Any, name: str) -> Any:
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
-def _in_order(labels: list[Any], homes: list[tuple[_Block, list[Any]]]) -> list[Field]:
-    """Return fields in the frame's column order, one for each run within a block."""
+def _block(array: RowArray | None, columns: _Columns, zone: Any = None) -> Field:
+    return Field(None, columns.width, columns.dtype, array, columns, utc=zone is not None)
+
+
+def _in_order(labels: list[Any], homes: list[tuple[Field, list[Any]]]) -> list[Field]:
+    """Return fields in the frame's column order: a run of numbers in a block, or one column."""
     flat = [part for label in labels for part in (label if type(label) is tuple else (label,))]
     if any(isinstance(part, Opaque) for part in flat):
         raise ValueError("its column names are pickled objects")
-    place = {
-        label: (number, at) for number, (_, own) in enumerate(homes) for at, label in enumerate(own)
-    }
+    place = {label: (block, at) for block, own in homes for at, label in enumerate(own)}
     if len(place) < sum(len(own) for _, own in homes):
         raise ValueError("its column names repeat")
-    unnamed = labels == list(range(len(labels)))
-    fields = []
-    for _, group in groupby(
-        enumerate(labels), key=lambda one: (place[one[1]][0], place[one[1]][1] - one[0])
-    ):
+
+    def run_of(numbered: tuple[int, Any]) -> tuple[Field, int]:
+        block, at = place[numbered[1]]
+        return block, at - numbered[0] * block.numeric
+
+    fields, unnamed = [], labels == list(range(len(labels)))
+    for _, group in groupby(enumerate(labels), run_of):
         run = [label for _, label in group]
-        number, first = place[run[0]]
+        block, first = place[run[0]]
         names = None if unnamed else [column_name(label) for label in run]
-        fields.append(homes[number][0].field(names, first, len(run)))
+        fields.append(replace(block, names=names, width=len(run)))
+        if isinstance(block.decode, _Columns):
+            fields[-1].decode = replace(block.decode, within=slice(first, first + len(run)))
     return fields
 
 
-def _side(field: Field) -> Field:
-    field.side = True
-    return field
+def _index(field: Field, name: Any) -> Field:
+    return replace(field, names=[column_name(name)], side=True)
 
 
-def _fixed(tree: Hierarchy, group: Any) -> tuple[list[Field], int]:
-    series = text_attribute(group, "pandas_type") == "series"
+def _fixed(group: Any) -> tuple[list[Field], int]:
+    nodes, series = group.members, group.text("pandas_type") == "series"
     axis = "index" if series else "axis1"
-    several = text_attribute(group, f"{axis}_variety") == "multi"
-    first = group[f"{axis}_label0" if several else axis]
+    several = group.text(f"{axis}_variety") == "multi"
+    first = nodes[f"{axis}_label0" if several else axis]
     # An empty array is stored as one dummy value, with its true shape in an attribute.
     if "shape" in first.attrs:
-        return [_Block(None, None, np.dtype(float), 1).field(None)], 0
+        return [Field(None, 1, np.dtype(float))], 0
+    rows = len(_level(first)) if first.dtype.hasobject else first.shape[0]
 
-    def block(node: Any, width: int) -> _Block:
-        if not tree.is_array(node) or node.dtype.hasobject:
-            return _Block(None, None, OTHER, width)
-        meaning = text_attribute(node, "value_type") or text_attribute(node, "kind")
-        array = tree.array(node, transposed=not node.attrs.get("transposed", True))
-        return _Block(array, None, _dtype(node.dtype, meaning), width)
+    def block(node: Any, width: int) -> Field:
+        if not node.is_array:
+            return Field(None, width, OTHER)
+        if node.dtype.hasobject:
+            return _block(_PickledBlock(node, (rows, width)), _Columns(None, width, TEXT))
+        dtype = _dtype(node.dtype, node.text("value_type") or node.text("kind"))
+        array = node.array(transposed=not node.attrs.get("transposed", True))
+        return _block(array, _Columns(None, width, dtype), _value(node, "tz"))
 
     if series:
-        name = _value(group, "name")
-        fields = [block(group["values"], 1).field(None if name is None else [column_name(name)])]
+        name, fields = _value(group, "name"), [block(nodes["values"], 1)]
+        fields[0].names = None if name is None else [column_name(name)]
     else:
         items = [_labels(group, f"block{n}_items") for n in range(group.attrs["nblocks"])]
-        homes = [(block(group[f"block{n}_values"], len(own)), own) for n, own in enumerate(items)]
+        homes = [(block(nodes[f"block{n}_values"], len(own)), own) for n, own in enumerate(items)]
         fields = _in_order(_labels(group, "axis0"), homes)
     if not several:
-        index = block(first, 1).field([column_name(_value(first, "name") or "index")])
-        return [*fields, _side(index)], len(first)
+        return [*fields, _index(block(first, 1), _value(first, "name") or "index")], rows
     for level in range(group.attrs[f"{axis}_nlevels"]):
-        names = group[f"{axis}_level{level}"]
-        name = column_name(_value(names, "name") or f"level_{level}")
-        index = block(group[f"{axis}_label{level}"], 1).field([name])
-        Categories.apply(index, np.array(_level(names)))
-        fields.append(_side(index))
-    return fields, len(first)
+        names, codes = nodes[f"{axis}_level{level}"], block(nodes[f"{axis}_label{level}"], 1)
+        Categories.apply(codes, np.array(_level(names)))
+        codes.utc = _value(names, "tz") is not None
+        fields.append(_index(codes, _value(names, "name") or f"level_{level}"))
+    return fields, rows
 
 
 def _labels(group: Any, key: str) -> list[Any]:
-    if text_attribute(group, f"{key}_variety") != "multi":
-        return _level(group[key])
+    if group.text(f"{key}_variety") != "multi":
+        return _level(group.members[key])
     levels = []
     for level in range(group.attrs[f"{key}_nlevels"]):
-        names = _level(group[f"{key}_level{level}"])
-        levels.append([names[code] for code in group[f"{key}_label{level}"][:]])
+        names = _level(group.members[f"{key}_level{level}"])
+        levels.append([names[code] for code in group.held[f"{key}_label{level}"][:]])
     return list(zip(*levels, strict=True))
 
 
 def _level(node: Any) -> list[Any]:
     if node.dtype.hasobject:
-        # A pickled array of objects, whose state ends with the list of its items.
-        return list(literals(node[0].tobytes()).state[-1])
-    dtype = _dtype(node.dtype, text_attribute(node, "kind"))
+        return _items(node.held)
+    dtype, values = _dtype(node.dtype, node.text("kind")), node.whole()
     if dtype.kind in "Mm":
-        return list(node[:].astype(dtype))
-    return (as_text(node[:]) if dtype == TEXT else node[:]).tolist()
+        return list(values.astype(dtype))
+    return (as_text(values) if dtype == TEXT else values).tolist()
 
 
-def _table(tree: Hierarchy, group: Any) -> tuple[list[Field], int]:
-    node = group["table"]
-    array = tree.array(node)
+def _table(group: Any) -> tuple[list[Field], int]:
+    node, info = group.members["table"], _value(group, "info") or {}
+    array, blank = node.array(), _value(group, "nan_rep")
 
-    def block(member: str, meaning: str) -> _Block:
-        stored, categories = node.dtype[member], None
+    def block(member: str, meaning: Any) -> Field:
+        if member not in node.dtype.names:
+            return Field(None, 1, OTHER)  # such as dates, in a type that only PyTables has
+        stored = node.dtype[member]
+        columns = _Columns(member, math.prod(stored.shape), _dtype(stored.base, str(meaning)))
+        field = _block(array, replace(columns, blank=blank), info.get(member, {}).get("tz"))
         if _value(node, f"{member}_meta") == "category":
             known = group.get(f"meta/{member}/meta/table")
-            categories = np.empty(0, TEXT) if known is None else known["values"]
-        width = stored.shape[0] if stored.shape else 1
-        return _Block(array, member, _dtype(stored.base, meaning), width, categories)
+            Categories.apply(field, known.held["values"] if known else np.empty(0, TEXT))
+        return field
 
     homes = [
-        (block(member, str(_value(node, f"{member}_dtype"))), _value(node, f"{member}_kind"))
+        (block(member, _value(node, f"{member}_dtype")), _value(node, f"{member}_kind"))
         for member in _value(group, "values_cols")
     ]
     levels = _value(group, "levels")
     levels = levels if isinstance(levels, list) else []
     labels = [label for label in _value(group, "non_index_axes")[0][1] if label not in levels]
-    fields = _in_order(labels, homes) + [_side(one) for one in _in_order(levels, homes)]
-    info = (_value(group, "info") or {}).get("index", {})
-    index = block("index", str(_value(node, "index_kind")))
-    return [*fields, _side(index.field([column_name(info.get("index_name") or "index")]))], len(
-        node
-    )
+    fields = _in_order(labels, homes) + [_index(_in_order([one], homes)[0], one) for one in levels]
+    name = info.get("index", {}).get("index_name") or "index"
+    return [*fields, _index(block("index", _value(node, "index_kind")), name)], node.shape[0]

@@ -1,7 +1,8 @@
-"""Compressed sparse matrices on disk, read as dense bands of rows."""
+"""Sparse matrices on disk, and sparse columns of a frame, read as dense bands of rows."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import numpy as np
 
@@ -16,16 +17,10 @@ ENTRIES = 1 << 15
 class SparseArray(ChunkedArray):
     """CSR or CSC. Every band of a CSC matrix takes a pass over all its entries."""
 
-    def __init__(
-        self,
-        data: RowArray,
-        indices: RowArray,
-        starts: RowArray,
-        shape: tuple[int, int],
-        by_column: bool,
-    ) -> None:
-        self.members, self.by_column = (data, indices, starts), by_column
-        self.shape, self.dtype = shape, data.dtype.newbyteorder("=")
+    def __init__(self, members: list[RowArray], shape: tuple[int, int], by_column: bool) -> None:
+        """`members` are the values, their indices, and where each row or column starts."""
+        self.members, self.by_column = members, by_column
+        self.shape, self.dtype = shape, members[0].dtype.newbyteorder("=")
         self.access = f"expanded from sparse {'columns' if by_column else 'rows'}"
         self.stamps = [stamp for member in self.members for stamp in member.stamps]
         self.notes = [note for member in self.members for note in member.notes]
@@ -69,6 +64,33 @@ class SparseArray(ChunkedArray):
             row, column = (across - start, line) if self.by_column else (line, across)
             # Repeated entries add up, as they do in SciPy.
             np.add.at(band.reshape(-1), row * self.shape[1] + column, data(low, high)[wanted])
+        return band
+
+
+class SparseColumns(RowArray):
+    """Sparse columns of one type in pandas, which is very slow to slice them."""
+
+    seekable = True
+
+    def __init__(self, columns: list[Any]) -> None:
+        self.shape, self.fill = (len(columns[0]), len(columns)), columns[0].fill_value
+        self.dtype = np.result_type(columns[0].dtype.subtype, self.fill)
+        rows = [one.sp_index.to_int_index().indices.astype(np.int64) for one in columns]
+        cells = np.concatenate([row * len(columns) + at for at, row in enumerate(rows)])
+        order = np.argsort(cells)
+        self.cells = cells[order]
+        self.values = np.concatenate([one.sp_values for one in columns])[order]
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return self.gather(np.arange(start, stop))
+
+    def gather(self, rows: np.ndarray) -> np.ndarray:
+        width = self.shape[1]
+        low, high = np.searchsorted(self.cells, [rows * width, (rows + 1) * width])
+        row = np.repeat(np.arange(len(rows)), high - low)
+        entries = np.arange(len(row)) + (high - np.cumsum(high - low))[row]
+        band = np.full((len(rows), width), self.fill, self.dtype)
+        band[row, self.cells[entries] % width] = self.values[entries]
         return band
 
 

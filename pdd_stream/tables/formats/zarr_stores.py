@@ -1,7 +1,9 @@
 """Zarr arrays and groups."""
 
+import base64
 import math
 import os
+import re
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,7 @@ from pdd_stream.runtime.errors import InputError, optional_module
 from pdd_stream.tables.arrays import WINDOW, RowArray
 from pdd_stream.tables.formats.hierarchy import Hierarchy
 from pdd_stream.tables.formats.lazy import SlicedArray
+from pdd_stream.tables.formats.nodes import Node
 from pdd_stream.tables.sources import Source
 from pdd_stream.tables.stamps import Stamp
 
@@ -17,7 +20,8 @@ from pdd_stream.tables.stamps import Stamp
 def zarr_folder(path: str) -> Hierarchy:
     zarr = optional_module("zarr", "zarr", f"Reading {path}")
     try:
-        return Zarr(zarr.open(zarr.storage.LocalStore(path, read_only=True), mode="r"), path)
+        root = zarr.open(zarr.storage.LocalStore(path, read_only=True), mode="r")
+        return Hierarchy(ZarrNode(root), path, "Zarr")
     except (ValueError, TypeError, KeyError, OSError) as error:
         raise InputError(f"{path} cannot be opened as Zarr ({error}); use a good copy.") from error
 
@@ -25,37 +29,29 @@ def zarr_folder(path: str) -> Hierarchy:
 def open_node(node: Any, dataset: str | None) -> Source:
     """Open the caller's own array or group."""
     folder = getattr(node.store, "root", None)
-    tree = Zarr(node, os.path.join(folder, node.path).rstrip("/") if folder else "the Zarr store")
-    source = tree.open(None if tree.is_array(node) else dataset)
+    label = os.path.join(folder, node.path).rstrip("/") if folder else "the Zarr store"
+    source = Hierarchy(ZarrNode(node), label, "Zarr").open(dataset)
     source.path = source.path if folder else None
     return source
 
 
-class Zarr(Hierarchy):
-    kind = "Zarr"
+class ZarrNode(Node):
+    def __init__(self, held: Any, name: str = "", parent: Node | None = None) -> None:
+        super().__init__(held, name, parent)
+        self.attrs = held.attrs
+        self.axes = getattr(held.metadata, "dimension_names", None) or ()
+        # xarray keeps netCDF's fill value as the array's own in format 2, and in base 64 in 3.
+        if "_ARRAY_DIMENSIONS" in self.attrs:
+            self.axes = self.attrs["_ARRAY_DIMENSIONS"]
+            self.fill = held.fill_value if isinstance(held.fill_value, np.number) else None
+        elif re.fullmatch("[A-Za-z0-9+/]{11}=", self.text("_FillValue")):
+            self.fill = np.frombuffer(base64.b64decode(self.text("_FillValue")), "<f8")[0]
 
-    def is_array(self, node: Any) -> bool:
-        return hasattr(node, "shape")
+    def children(self) -> dict[str, Any]:
+        return dict(sorted(self.held.members(), key=lambda member: member[0]))
 
-    def open(self, dataset: str | None) -> Source:
-        return super().open(None if self.is_array(self.root) else dataset)
-
-    def children(self, group: Any) -> dict[str, Any]:
-        return dict(sorted(group.members(), key=lambda member: member[0]))
-
-    def array(self, node: Any, transposed: bool | None = None) -> RowArray:
-        return ZarrArray(node)
-
-    def is_coordinate(self, name: str, node: Any) -> bool:
-        if not self.is_array(node):
-            return False
-        axes = getattr(node.metadata, "dimension_names", None)
-        return name in (axes or node.attrs.get("_ARRAY_DIMENSIONS", ()))
-
-    def default_fill(self, node: Any) -> Any:
-        # In format 2, xarray keeps netCDF's fill value as the array's own.
-        fill = node.fill_value if "_ARRAY_DIMENSIONS" in node.attrs else None
-        return fill if isinstance(fill, np.number) else None
+    def array(self) -> RowArray:
+        return ZarrArray(self.held)
 
 
 class ZarrArray(SlicedArray):
@@ -78,7 +74,8 @@ class ZarrArray(SlicedArray):
             for _, _, names in os.walk(self.label)
             for name in names
         )
-        if stored < chunks:
+        # AnnData's flags and codes are often all zero, and Zarr does not store such a chunk.
+        if stored < chunks and not ("encoding-type" in array.attrs and array.ndim == 1):
             self.notes = [
                 f"{chunks - stored:,} of the {chunks:,} chunks of {self.label} are not stored, "
                 f"so they read as the fill value {array.fill_value}."
