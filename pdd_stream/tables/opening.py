@@ -11,7 +11,7 @@ import numpy as np
 
 from pdd_stream.runtime.errors import DataWarning, InputError, MissingFileError
 from pdd_stream.tables.files import open_files
-from pdd_stream.tables.objects import is_a, open_object
+from pdd_stream.tables.objects import chunks_of, open_object
 from pdd_stream.tables.options import DEFAULTS, Options, parse_options
 from pdd_stream.tables.parts import Part, StreamPart
 from pdd_stream.tables.sources import Source
@@ -87,8 +87,8 @@ def _parts(source: Any, options: Options) -> list[Part]:
         return [Part(open_object(source, options), options)]
     if isinstance(source, io.IOBase):
         raise InputError("An open file cannot be read as a table; give its path instead.")
-    if is_a(source, "dask.dataframe", "DataFrame"):
-        return _stream((part.compute() for part in source.partitions), options)
+    if (chunks := chunks_of(source)) is not None:
+        return _stream(chunks, options)
     if isinstance(source, Iterator) or _only_iterable(source):
         return _stream(iter(source), options)
     shards = _shards(source, options)

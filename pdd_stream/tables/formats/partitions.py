@@ -7,23 +7,40 @@ from urllib.parse import unquote
 
 import numpy as np
 
+from pdd_stream.runtime.errors import InputError
 from pdd_stream.tables.sources import Field
 
 # Arrow, Spark and DuckDB spell a missing key in these ways.
 NO_VALUE = ("__HIVE_DEFAULT_PARTITION__", "NULL", "")
+NOTES = (".md", ".json", ".crc")
 
 
 def parquet_files(folder: str) -> list[str]:
-    """Return the data files in and below a folder, sorted, or none if the first is not Parquet."""
+    """Return the data files in and below a folder, sorted, if they are all Parquet; else none."""
     found = []
     for home, folders, names in os.walk(folder, followlinks=True):
+        if {"_delta_log", ".hoodie"} & set(folders):
+            raise InputError(
+                f"{home} is a Delta or Hudi table, whose files include rows that were deleted; "
+                "export it, or give the list of its current files."
+            )
         # Writers keep marks, checksums and unfinished parts under such names.
         folders[:] = [name for name in folders if name[0] not in "._" or "=" in name]
-        found += [os.path.join(home, name) for name in names if name[0] not in "._"]
-    found = [path for path in found if path.lower().endswith(".parquet")] or found
-    with suppress(OSError, ValueError), open(min(filter(os.path.isfile, found)), "rb") as file:
-        return sorted(found) if file.read(4) == b"PAR1" else []
-    return []
+        for name in names:
+            if name[0] not in "._" and not name.lower().endswith(NOTES):
+                found.append(os.path.join(home, name))
+                if not _is_parquet(found[-1]):
+                    return []
+    return sorted(found)
+
+
+def _is_parquet(path: str) -> bool:
+    # A part that is empty or damaged is named when it is opened.
+    if path.lower().endswith(".parquet") or not os.path.isfile(path):
+        return os.path.isfile(path)
+    with suppress(OSError), open(path, "rb") as file:
+        return file.read(4) == b"PAR1"
+    return False
 
 
 def keys_of(path: str) -> dict[str, str | None]:
