@@ -26,6 +26,7 @@ from pdd_stream.runtime.progress import Progress, ProgressOption
 from pdd_stream.runtime.threads import Threads
 from pdd_stream.runtime.workdir import Workdir
 from pdd_stream.tables import Block, Table
+from pdd_stream.tables.spooling import spool
 
 # The default work limit, counted in column differences with two more for each distance. On huge
 # data it rises to this many distances a row, since fewer neighbour counts would show nothing.
@@ -62,7 +63,7 @@ def verify(
         if table.one_shot:
             # Half may hold the rows. Refuse a small budget before using up the iterator.
             require_memory(budget, 2 * _least_memory(table), "verifying an iterator")
-            table = table.spool(lambda: scratch.folder("spool"), budget // 2)
+            table = spool(table, lambda: scratch.folder("spool"), budget // 2)
         return _Audit(model, table, seed, budget, pool, Progress(progress)).run(max_distances)
 
 

@@ -13,12 +13,15 @@ from pdd_stream.runtime.errors import InputError
 from pdd_stream.runtime.files import check_output
 
 if TYPE_CHECKING:
-    from pdd_stream.tables import Table
+    from pdd_stream.tables import Recipe, Table
 
 Options = dict[str, Any]
 Decorator = Callable[[Any], Any]
 
-_TABLE = ("dataset", "columns", "exclude", "index", "where", "missing", "decimal", "header")
+_TABLE = (
+    *("dataset", "columns", "exclude", "index", "group", "categories", "where", "missing"),
+    *("na_values", "decimal", "header", "delimiter", "skip_rows", "encoding", "channel_axis"),
+)
 
 
 def together(*decorators: Decorator) -> Decorator:
@@ -50,6 +53,23 @@ def _conditions(context: click.Context, option: click.Parameter, texts: Sequence
     return conditions or None
 
 
+def _one_column(context: click.Context, option: click.Parameter, texts: Sequence[str]) -> Any:
+    if len(set(texts)) > 1:
+        remedy = "; name a machine or site with --group" * (option.name == "index")
+        raise click.BadParameter(f"it takes one column, not {' and '.join(texts)}{remedy}.")
+    return texts[0] if texts else None
+
+
+def _fillers(context: click.Context, option: click.Parameter, texts: Sequence[str]) -> Any:
+    fillers: dict[str | None, list[str]] = {}
+    for text in texts:
+        column, equals, values = text.partition("=")
+        fillers.setdefault(column.strip() if equals else None, []).extend(
+            _listed(values if equals else text)
+        )
+    return fillers or None
+
+
 reading = together(
     click.option("--dataset", metavar="NAME", help="What to read from a file with several tables."),
     click.option(
@@ -62,7 +82,27 @@ reading = together(
     click.option(
         "--exclude", metavar="A,B", multiple=True, callback=_names, help="Columns to leave out."
     ),
-    click.option("--index", metavar="COLUMN", help="A time or id column; never a feature."),
+    click.option(
+        "--index",
+        metavar="COLUMN",
+        multiple=True,
+        callback=_one_column,
+        help="A time or id column; never a feature.",
+    ),
+    click.option(
+        "--group",
+        metavar="COLUMN",
+        multiple=True,
+        callback=_one_column,
+        help="The column that names each row's machine or site.",
+    ),
+    click.option(
+        "--categories",
+        metavar="A,B",
+        multiple=True,
+        callback=_names,
+        help="Columns of numbers that are categories.",
+    ),
     click.option(
         "--where",
         metavar="COLUMN=VALUE",
@@ -73,11 +113,27 @@ reading = together(
     click.option(
         "--missing",
         type=click.Choice(["error", "skip"]),
-        help="What to do about rows with NaN or infinity.  [default: error]",
+        help="What to do about rows with NaN or infinity.  [default: fit takes gaps; else error]",
+    ),
+    click.option(
+        "--na-values",
+        metavar="[COLUMN=]A,B",
+        multiple=True,
+        callback=_fillers,
+        help="Fillers such as -9999 that stand for a gap, in one column or in all.",
     ),
     click.option("--decimal", type=click.Choice([".", ","]), help="A CSV file's decimal mark."),
     click.option(
         "--header/--no-header", default=None, help="Whether a CSV file names its columns."
+    ),
+    click.option("--delimiter", metavar="CHAR", help="What separates a text file's cells."),
+    click.option("--skip-rows", type=int, metavar="N", help="Lines above a text file's table."),
+    click.option("--encoding", metavar="NAME", help="A text file's encoding.  [default: utf-8]"),
+    click.option(
+        "--channel-axis",
+        type=int,
+        metavar="N",
+        help="Read feature maps, with their channels along this axis.",
     ),
 )
 resources = together(
@@ -115,9 +171,14 @@ def table_options(options: Options) -> Options:
     return given(options, _TABLE)
 
 
-def open_inputs(paths: Sequence[str], options: Options) -> Table:
-    from pdd_stream.tables import open_table
+def open_inputs(
+    paths: Sequence[str], options: Options, recipe: Recipe | None = None, label: str | None = None
+) -> Table:
+    """Open files with the options that the user gave; a model's `recipe` supplies the rest."""
+    from pdd_stream.tables import open_like, open_table
 
+    if recipe is not None:
+        return open_like(list(paths), recipe, label=label, **table_options(options))
     return open_table(list(paths), **table_options(options))
 
 

@@ -75,7 +75,7 @@ class Reading(NamedTuple):
 def _row_bytes(table: Table) -> int:
     # The caller still holds one block while the next is read. Beside those come a copy of the
     # usable rows, the float64 arrays of the transform, and results and ids for each row.
-    return table.width * (3 * table.dtype.itemsize + 32) + (640 if table.index_name else 128)
+    return table.width * (3 * table.dtype.itemsize + 32) + 128 + table.side_bytes
 
 
 def points_of(model: Model, table: Table, block: Block, chosen: np.ndarray | None) -> np.ndarray:

@@ -36,7 +36,7 @@ def open_csv(path: Path, columns: Columns) -> Iterator[Callable[[Batch], None]]:
 def open_parquet(path: Path, columns: Columns) -> Iterator[Callable[[Batch], None]]:
     """Yield a function that appends a batch to a new Parquet file."""
     schema = _schema(list(columns.types), columns)
-    results = [name for name in columns.types if name != columns.index_name]
+    results = [name for name in columns.types if columns.sides.get(name) != "index"]
     repeating = [name for name in results if columns.types[name] in (TEXT, np.int8, np.int32)]
     options = {"use_dictionary": repeating, "memory_pool": POOL}
     held: list[pa.RecordBatch] = []
@@ -63,16 +63,17 @@ def open_parquet(path: Path, columns: Columns) -> Iterator[Callable[[Batch], Non
 
 
 def _schema(names: list[str], columns: Columns) -> pa.Schema:
-    types = [
-        pa.string() if dtype == TEXT else pa.from_numpy_dtype(dtype)
-        for dtype in columns.types.values()
-    ]
+    types = []
+    for name, dtype in columns.types.items():
+        kind = pa.string() if dtype == TEXT else pa.from_numpy_dtype(dtype)
+        zoned = dtype.kind == "M" and name in columns.in_utc
+        types.append(pa.timestamp(kind.unit, "UTC") if zoned else kind)
     return pa.schema(zip(names, types, strict=True))
 
 
 def _record_batch(batch: Batch, schema: pa.Schema, protect: Callable[[Any], Any]) -> pa.RecordBatch:
     def plain(values: np.ndarray) -> pa.Array:
-        if values.dtype.kind == "U":
+        if values.dtype.kind in "UT":
             return protect(_text_array(values.tolist()))
         return _array(values, values == values)
 
@@ -87,6 +88,10 @@ def _record_batch(batch: Batch, schema: pa.Schema, protect: Callable[[Any], Any]
             arrays.append(compute.take(plain(column.values), codes[key], memory_pool=POOL))
         else:
             arrays.append(plain(column))
+    arrays = [
+        one if one.type == kind else one.view(kind)
+        for one, kind in zip(arrays, schema.types, strict=True)
+    ]
     return pa.RecordBatch.from_arrays(arrays, schema=schema)
 
 

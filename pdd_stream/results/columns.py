@@ -1,6 +1,7 @@
 """What a score file says about each row, whatever its format."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,10 +11,21 @@ from numpy.typing import DTypeLike
 from pdd_stream.model import Model, ScoreChunk
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.tables import Table
+from pdd_stream.tables.ids import shared_type, spelled
 
 TEXT = np.dtype(str)
 REASON_COLUMNS = {"reason": TEXT, "difference": np.dtype(float), "share": np.dtype(float)}
-_OWN_NAMES = ("position", "file", "row", "score", "label", "alarm", "p_value", "prototype")
+_OWN_NAMES = (
+    "position",
+    "file",
+    "row",
+    "score",
+    "label",
+    "alarm",
+    "p_value",
+    "prototype",
+    "pooled",
+)
 
 
 class Coded(NamedTuple):
@@ -40,18 +52,23 @@ class Columns:
     positions: bool
 
     def __post_init__(self) -> None:
-        self.reasons = min(self.reasons, self.model.width)
+        self.reasons = min(self.reasons, self.model.width + len(self.table.category_names))
         why = {
             f"{name}_{number + 1}": dtype
             for number in range(self.reasons)
             for name, dtype in REASON_COLUMNS.items()
         }
-        self.index_name = self.table.index_name
-        if self.index_name is not None and self.index_name.lower() in (*_OWN_NAMES, *why):
-            self.index_name = f"index_{self.index_name}"
-        wanted: list[tuple[str | None, DTypeLike, bool]] = [
+        # The names that the index and the group are written under, clear of all others.
+        self.sides: dict[str, str] = {}
+        for side in ("index", "group"):
+            if (name := self.table.side_names.get(side)) is not None:
+                while name.lower() in (*_OWN_NAMES, *why, *map(str.lower, self.sides)):
+                    name = f"{side}_{name}"
+                self.sides[name] = side
+        self.in_utc = {name for name, side in self.sides.items() if side in self.table.in_utc}
+        wanted: list[tuple[str, DTypeLike, bool]] = [
             ("position", np.int64, self.positions),
-            (self.index_name, _index_type(self.table), self.index_name is not None),
+            *((name, _id_type(self.table, side), True) for name, side in self.sides.items()),
             ("file", TEXT, self.locates),
             ("row", np.int64, self.locates),
             ("score", np.float64, True),
@@ -59,10 +76,11 @@ class Columns:
             ("alarm", bool, self.marks_alarms),
             ("p_value", np.float64, self.model.calibration is not None),
             ("prototype", np.int32, True),
+            ("pooled", bool, getattr(self.model, "groups", None) is not None),
         ]
-        self.types = {str(name): np.dtype(dtype) for name, dtype, used in wanted if used} | why
+        self.types = {name: np.dtype(dtype) for name, dtype, used in wanted if used} | why
         paths = [os.fsencode(path or "") for path in self.table.origins.paths]
-        self._files = np.array([path.decode(errors="replace") for path in paths], TEXT)
+        self._files = np.array([path.decode(errors="backslashreplace") for path in paths], TEXT)
 
     def batch(self, chunk: ScoreChunk, alarm: np.ndarray) -> Batch:
         """Return the columns for the rows that are written. NaN and NaT stand for no value."""
@@ -73,8 +91,10 @@ class Columns:
         found["prototype"] = chunk.prototype[rows].astype(np.int32)
         if self.model.calibration is not None:
             found["p_value"] = self.model.calibration.p_value(score)
-        if self.index_name is not None and chunk.index is not None:
-            found[self.index_name] = self._index(chunk.index[rows], self.types[self.index_name])
+        for name, side in self.sides.items():
+            found[name] = self._ids(getattr(chunk, side)[rows], name)
+        if "pooled" in self.types:
+            found["pooled"] = vars(chunk)["pooled"][rows]
         if self.locates:
             starts = np.array(self.table.origins.starts[: len(self._files)])
             file = np.searchsorted(starts, position, side="right") - 1
@@ -88,29 +108,27 @@ class Columns:
                     found[f"{name}_{number + 1}"] = Coded(values[:, number], codes)
         return {name: found[name] for name in self.types}
 
-    def _index(self, index: np.ndarray, dtype: np.dtype) -> np.ndarray | Coded:
-        if index.dtype == dtype or (index.dtype.kind, dtype.kind) == ("U", "U"):
-            return index
+    def _ids(self, ids: np.ndarray, name: str) -> np.ndarray | Coded:
+        dtype = self.types[name]
         if dtype.kind == "U":
-            return index.astype(TEXT)
-        # Whole numbers arrive as floats in a block where some are missing.
-        present = index == index
-        converted = index[present].astype(dtype)
-        if not np.array_equal(converted.astype(index.dtype), index[present]):
-            raise InputError(
-                f"The index column {self.table.index_name!r} holds {index.dtype} values that do "
-                f"not fit the {dtype} of its other rows; store it in one type throughout."
-            )
-        return Coded(converted, np.where(present, np.cumsum(present) - 1, -1))
+            return ids if ids.dtype.kind in "UT" else spelled(ids)
+        if ids.dtype == dtype:
+            return ids
+        # Whole numbers arrive as floats or objects in a block where some are missing.
+        present = np.not_equal(ids, None) if ids.dtype == object else ids == ids  # type: ignore
+        with suppress(ValueError, TypeError, OverflowError), np.errstate(invalid="ignore"):
+            converted = ids[present].astype(dtype)
+            if np.array_equal(converted.astype(ids.dtype), ids[present]):
+                return Coded(converted, np.where(present, np.cumsum(present) - 1, -1))
+        raise InputError(
+            f"The {self.sides[name]} column {self.table.side_names[self.sides[name]]!r} holds "
+            f"values that do not fit the {dtype} of its other rows; store it in one type."
+        )
 
 
-def _index_type(table: Table) -> np.dtype:
-    """Return a type that holds the index of every file, since the output's is fixed up front."""
-    types = [part.index[0].dtype for part in table.parts if part.index]
-    families = {"n" if dtype.kind in "biuf" else dtype.kind for dtype in types}
-    if families not in ({"n"}, {"M"}, {"m"}):
-        return TEXT
-    common = np.result_type(*types)
-    if common.kind in "Mm":
-        return np.promote_types(common, f"{common.kind}8[s]")
-    return np.dtype(np.float32) if common == np.float16 else common
+def _id_type(table: Table, side: str) -> np.dtype:
+    """Return a type that every format can hold, since the output's is fixed up front."""
+    dtype = shared_type([table.id_types[side]])
+    if dtype.kind in "Mm":
+        return np.promote_types(dtype, f"{dtype.kind}8[s]")
+    return np.dtype(np.float32) if dtype == np.float16 else dtype

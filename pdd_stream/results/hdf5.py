@@ -24,13 +24,15 @@ def open_hdf5(path: Path, columns: Columns) -> Iterator[Callable[[Batch], None]]
             file.attrs.update(format=np.bytes_(FORMAT), format_version=VERSION)
             file.attrs["written_by"] = np.bytes_(f"pdd-stream {__version__}")
             file.attrs["threshold"] = columns.model.threshold
-            # The index has a fixed name here, because a user's name could be a path, like "a/b".
+            # Sides have fixed names here, because a user's name could be a path, like "a/b".
             datasets = {
-                name: _create(file, "index" if name == columns.index_name else name, dtype)
+                name: _create(file, columns.sides.get(name, name), dtype)
                 for name, dtype in columns.types.items()
             }
-            if columns.index_name is not None:
-                file["index"].attrs["name"] = columns.table.index_name
+            for name, side in columns.sides.items():
+                file[side].attrs["name"] = columns.table.side_names[side]
+                if name in columns.in_utc:
+                    file[side].attrs["timezone"] = np.bytes_("UTC")
 
             def write(batch: Batch) -> None:
                 for name, column in batch.items():
@@ -58,7 +60,7 @@ def _stored(column: np.ndarray | Coded) -> np.ndarray:
         nothing = np.iinfo(dtype).min if dtype.kind in "iu" else _NOTHING[dtype.kind]
         choices = np.append(column.values, np.array(nothing, dtype))
         return _stored(choices)[column.codes]
-    if column.dtype.kind == "U":
+    if column.dtype.kind in "UT":
         return column.astype(object)
     return column.view(np.int64) if column.dtype.kind in "Mm" else column
 

@@ -15,6 +15,7 @@ from pdd_stream.store.partition import fits_float32
 from pdd_stream.store.plan import FIXED_BYTES, Plan
 from pdd_stream.store.transform import Transform
 from pdd_stream.tables import Block, Table
+from pdd_stream.tables.spooling import spool
 
 NO_ROWS = "The data has no usable rows; check the input and its filters."
 
@@ -92,14 +93,15 @@ def settle(table: Table, run: Run, role: str = "input") -> Table:
     if table.seekable and (table.portable or not run.cluster):
         return table
     with run.progress.phase(f"reading the {role}"):
-        spool = table.spool(
+        copy = spool(
+            table,
             lambda: run.workdir.folder(f"spool-{role.replace(' ', '-')}"),
             Plan(run.memory, table.width).reader_bytes,
             to_disk=run.cluster is not None,
         )
-    require_memory(run.memory, Plan.least_memory(table.width, spool.known_rows or 0), "this table")
-    run.bytes_read += (spool.known_rows or 0) * spool.width * spool.dtype.itemsize
-    return spool
+    require_memory(run.memory, Plan.least_memory(table.width, copy.known_rows or 0), "this table")
+    run.bytes_read += (copy.known_rows or 0) * copy.width * copy.dtype.itemsize
+    return copy
 
 
 def read_blocks(

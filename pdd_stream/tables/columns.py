@@ -1,12 +1,16 @@
-"""Finding the columns that the options name, and so the features of one source."""
+"""Finding the columns of one source by name or by place."""
 
-from collections import Counter
-from collections.abc import Sequence
+import ast
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import cached_property
+from itertools import count, takewhile
+from typing import Any
 
 from pdd_stream.runtime.errors import InputError
-from pdd_stream.tables.options import Column, Options, listing
-from pdd_stream.tables.sources import Pick, Source
+from pdd_stream.tables.options import listing
+from pdd_stream.tables.recipe import Column
+from pdd_stream.tables.sources import Pick, Source, column_name
 
 MOST_COLUMNS = 1 << 22
 
@@ -16,7 +20,7 @@ class Columns:
 
     def __init__(self, source: Source) -> None:
         self.source = source
-        check_width(source.label, sum(field.width for field in source.fields if not field.side))
+        check_width(source, sum(field.width for field in source.fields if not field.side))
         self.numbered = [
             (field, at) for field in source.fields if not field.side for at in range(field.width)
         ]
@@ -30,98 +34,74 @@ class Columns:
                     found.setdefault(name, []).append((field, at))
         return found
 
+    @cached_property
+    def places(self) -> dict[Pick, int]:
+        return {pick: place for place, pick in enumerate(self.numbered)}
+
+    @cached_property
+    def _folded(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for name in self.named:
+            found.setdefault(name.casefold(), []).append(name)
+        return found
+
+    def with_name(self, name: Column) -> list[Pick]:
+        """Return the columns with this name, or else with the only one that differs in case."""
+        if not isinstance(name, str) or name in self.named:
+            return self.named.get(name, [])  # type: ignore[arg-type]
+        if name.startswith("("):  # a nested name, as pandas writes it to Parquet
+            with suppress(ValueError, SyntaxError):
+                name = column_name(ast.literal_eval(name))
+        alike = self._folded.get(name.casefold(), [])
+        return self.named[alike[0]] if len(alike) == 1 else []
+
     def find(self, column: Column) -> Pick:
         label = self.source.label
-        if isinstance(column, str) and column not in self.named:
-            alike = [name for name in self.named if name.casefold() == column.casefold()]
-            column = alike[0] if len(alike) == 1 else column
-        if isinstance(column, str) and column in self.named:
-            if len(self.named[column]) > 1:
+        if found := self.with_name(column):
+            if len(found) > 1:
                 raise InputError(f"{label} has several columns named {column!r}; give a number.")
-            return self.named[column][0]
-        count = len(self.numbered)
+            return found[0]
+        total = len(self.numbered)
         # A command line gives numbers as text.
-        if str(column).removeprefix("-").isdecimal() and -count <= int(column) < count:
+        if str(column).removeprefix("-").isdecimal() and -total <= int(column) < total:
             return self.numbered[int(column)]
         names = f"one of {listing(self.named)}, or " if self.named else ""
         raise InputError(
-            f"{label} has no column {column!r}; give {names}a number from 0 to {count - 1}."
+            f"{label} has no column {column!r}; give {names}a number from 0 to {total - 1}."
         )
 
-    def features(self, options: Options, used: Sequence[Pick]) -> tuple[list[Pick], list[str]]:
-        """Return the features and notes on the rest. `used` are the index and filter columns."""
-        label = self.source.label
-        dropped = {self.find(column) for column in options.exclude}
-        if options.index is not None:
-            dropped.add(self.find(options.index))
-        if options.columns is not None:
-            picks = [pick for pick in map(self.find, options.columns) if pick not in dropped]
-            if len(set(picks)) < len(picks):
-                raise InputError("columns names the same column twice; list each once.")
-            for pick in picks:
-                if not pick[0].numeric:
-                    raise InputError(
-                        pick[0].doubt
-                        or f"Column {self.name(pick)!r} of {label} is not numeric; "
-                        "leave it out of columns."
-                    )
-            return picks, []
-        dropped.update(used)
-        rest = [pick for pick in self.numbered if pick not in dropped]
-        others = [pick for pick in rest if pick[0].hint or not pick[0].numeric]
-        for field, _ in others:
-            if field.doubt:
-                raise InputError(field.doubt)
-        names = listing(map(self.name, others))
-        note = f"Columns that are not numeric features were left out: {names}."
-        picks = [pick for pick in rest if pick[0].numeric and not pick[0].hint]
-        return picks, [note] if others else []
+    def find_all(self, columns: Iterable[Column]) -> list[Pick]:
+        """Find several columns. The name of a column of lists stands for all its members."""
+        picks = []
+        for column in columns:
+            names = () if self.with_name(column) else (f"{column}[{at}]" for at in count())
+            members = [found[0] for found in takewhile(bool, map(self.with_name, names))]
+            picks += members or [self.find(column)]
+        return picks
 
-    def name(self, pick: Pick) -> str:
+    def label(self, pick: Pick) -> Column:
+        """Return a column's name or, if it has none, its place."""
         field, at = pick
-        return field.names[at] if field.names else str(self.numbered.index(pick))
+        return field.names[at] if field.names else self.places[pick]
 
 
-def check_width(label: str, width: int) -> None:
+def check_width(source: Source, width: int) -> None:
     if width > MOST_COLUMNS:
         raise InputError(
-            f"{label} has {width:,} columns, above the limit of {MOST_COLUMNS:,}; "
-            "if its rows are stored as columns, transpose it."
+            f"{source.label} has {width:,} columns, above the limit of {MOST_COLUMNS:,}; "
+            f"if its rows are stored as columns, transpose it{width_advice(source)}."
         )
 
 
-def order_like(
-    names: Sequence[str] | None,
-    width: int,
-    label: str,
-    wanted: Sequence[str] | None,
-    wanted_width: int,
-    owner: str,
-) -> list[int] | None:
-    """Return the order that turns the columns of `label` into `owner`'s; None if they agree."""
-    if names is None or wanted is None:
-        if width != wanted_width:
-            hint = " (a single row must have shape (1, columns))" if width == 1 else ""
-            raise InputError(
-                f"There are {width} columns in {label} but {wanted_width} in {owner}; "
-                f"give the same columns{hint}."
-            )
-        return None
-    if list(names) == list(wanted):
-        return None
-    have, want = Counter(names), Counter(wanted)
-    folded = [name.casefold() for name in names], [name.casefold() for name in wanted]
-    if have != want and sorted(folded[0]) == sorted(folded[1]):
-        return order_like(folded[0], width, label, folded[1], wanted_width, owner)
-    if have != want:
-        lacks, extra = want - have, have - want
-        faults = [f"lacks {listing(lacks)}"] * bool(lacks)
-        faults += [f"also has {listing(extra)}"] * bool(extra)
-        remedy = "give the same columns" if lacks else "name those in exclude or index"
-        raise InputError(f"Compared with {owner}, {label} {' and '.join(faults)}; {remedy}.")
-    if len(have) < width:
-        raise InputError(
-            f"{label} repeats a column name and is ordered unlike {owner}; rename the columns."
-        )
-    place = {name: at for at, name in enumerate(names)}
-    return [place[name] for name in wanted]
+def width_advice(source: Source) -> str:
+    """Return a clause for a refusal, where the width may come from flattened feature maps."""
+    shapes = [field.array.shape for field in source.fields if field.array and not field.side]
+    maps = any(len(shape) > 2 for shape in shapes)
+    return "; if these are feature maps, set channel_axis" if maps else ""
+
+
+def mismatch(label: str, owner: str, lacks: Sequence[Any], extra: Sequence[Any]) -> InputError:
+    faults = [f"lacks {listing(lacks)}"] * bool(lacks)
+    faults += [f"also has {listing(extra)}"] * bool(extra)
+    remedy = "give the same columns" if lacks else "name those in exclude or index"
+    return InputError(f"Compared with {owner}, {label} {' and '.join(faults)}; {remedy}.")

@@ -3,17 +3,19 @@
 import glob
 import io
 import os
-import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from pdd_stream.runtime.errors import DataWarning, InputError, MissingFileError
+from pdd_stream.runtime.errors import InputError, MissingFileError, warn
+from pdd_stream.tables.events import as_rows, is_event, open_events
 from pdd_stream.tables.files import open_files
 from pdd_stream.tables.objects import chunks_of, open_object
 from pdd_stream.tables.options import DEFAULTS, Options, parse_options
-from pdd_stream.tables.parts import Part, StreamPart
+from pdd_stream.tables.parts import Part, StreamPart, parts_of
+from pdd_stream.tables.recipe import Recipe
 from pdd_stream.tables.sources import Source
 from pdd_stream.tables.table import Table
 
@@ -25,13 +27,17 @@ def open_table(
     columns: Any = None,
     exclude: Any = None,
     index: str | int | None = None,
+    group: str | int | None = None,
+    categories: Any = None,
     where: Any = None,
-    missing: str = "error",
+    missing: str | None = None,
+    na_values: Any = None,
     decimal: str | None = None,
     header: bool | None = None,
     delimiter: str | None = None,
     skip_rows: int | None = None,
     encoding: str | None = None,
+    channel_axis: int | None = None,
 ) -> Table:
     """Open rows of numbers for reading in blocks; nothing is loaded whole.
 
@@ -42,27 +48,24 @@ def open_table(
         columns: The features, by name or number. By default, every numeric column.
         exclude: Columns to leave out, by name or number.
         index: A column that identifies rows. It is carried to results and is never a feature.
+        group: A column that names each row's machine, site or image, carried in the same way.
+        categories: Columns that are categories although they hold numbers. Only `fit` uses them.
         where: Keep only the rows that match {column: value or values}, or a mask of bools.
-        missing: "error" refuses NaN and infinity; "skip" leaves such rows out.
-        decimal: The decimal mark of a CSV file, "." or ",", where the file leaves it in doubt.
-        header: Whether a CSV file has a line of column names, where the file leaves it in doubt.
+        missing: "error" refuses NaN and infinity; "skip" leaves such rows out. By default `fit`
+            and its models take gaps, and everything else refuses them.
+        na_values: Fillers such as -9999 that stand for a gap: a list, or {column: list}.
+        decimal: The decimal mark of a text file, "." or ",", where the file leaves it in doubt.
+        header: Whether a text file has a line of column names, where the file leaves it in doubt.
+        delimiter: The character between the cells of a text file, where the guess is wrong.
+        skip_rows: The lines above a text file's header or first row, where the guess is wrong.
+        encoding: The encoding of a text file that is not UTF-8. It is never guessed.
+        channel_axis: For feature maps, the axis of the channels. Each position is then a row,
+            in C order, and its image is its group.
     """
-    options, mask = parse_options(
-        dataset,
-        columns,
-        exclude,
-        index,
-        where,
-        missing,
-        decimal,
-        header,
-        delimiter,
-        skip_rows,
-        encoding,
-    )
+    given = {name: value for name, value in locals().items() if name != "source"}
+    options, mask = parse_options(**given)
     if isinstance(source, Table):
-        if options != DEFAULTS or mask is not None:
-            raise InputError("This table is already open; give the options when first opening it.")
+        _refuse_options(options, mask)
         return source
     return _announced(build_table(source, options, mask))
 
@@ -72,59 +75,106 @@ def as_table(data: Any) -> Table:
     return data if isinstance(data, Table) else _announced(build_table(data, DEFAULTS, None))
 
 
+def open_mixed(data: Any, **options: Any) -> Table:
+    """Open data as `fit` reads it: see `Table.mixed`."""
+    if isinstance(data, Table):
+        return open_table(data, **options).mixed()
+    parsed, mask = parse_options(**options)
+    return _announced(build_table(data, replace(parsed, mixed=True), mask))
+
+
+def open_like(data: Any, recipe: Recipe, *, label: Any = None, **options: Any) -> Table:
+    """Open data with the columns of a recipe, which also supplies the options that are not given.
+
+    `label` names one more side column. A table that is already open keeps its own options.
+    """
+    parsed, mask = (
+        (DEFAULTS, None) if label is None and not options else parse_options(label=label, **options)
+    )
+    if not isinstance(data, Table):
+        return _announced(build_table(data, parsed.following(recipe), mask))
+    _refuse_options(parsed, mask)
+    if label is None and recipe in (data.options.like, data.recipe):
+        return data
+    own = data.options if label is None else replace(data.options, label=parsed.label)
+    table = data.reopened(own.following(recipe))
+    return _announced(table, known=data.notes)
+
+
 def build_table(source: Any, options: Options, mask: np.ndarray | None) -> Table:
     return Table(_parts(source, options), options, mask)
 
 
-def _announced(table: Table) -> Table:
+def _refuse_options(options: Options, mask: np.ndarray | None) -> None:
+    if (
+        mask is not None
+        or options.missing == "skip"
+        or replace(options, missing=None, label=None) != DEFAULTS
+    ):
+        raise InputError("This table is already open; give the options when first opening it.")
+
+
+def _announced(table: Table, known: Any = ()) -> Table:
     for note in table.notes:
-        warnings.warn(note, DataWarning, stacklevel=3)
+        if note not in known:
+            warn(note)
     return table
 
 
 def _parts(source: Any, options: Options) -> list[Part]:
     if type(source) is np.ndarray:
-        return [Part(open_object(source, options), options)]
+        return parts_of([_object(source, options)], options)
     if isinstance(source, io.IOBase):
         raise InputError("An open file cannot be read as a table; give its path instead.")
     if (chunks := chunks_of(source)) is not None:
         return _stream(chunks, options)
     if isinstance(source, Iterator) or _only_iterable(source):
         return _stream(iter(source), options)
-    shards = _shards(source, options)
+    shards: list[Source] = []
+    for item in _items(source):
+        shards += open_files(item, options) if _is_path(item) else [_object(item, options)]
+        if not options.guesses and shards and shards[-1].rows != 0 and (guesses := shards[-1].guesses()):
+            options = replace(options, guesses=guesses)
     for shard in shards:
         shard.learn_from(shards)
-    return [Part(shard, options) for shard in shards]
+    return parts_of(shards, options)
 
 
-def _shards(source: Any, options: Options) -> list[Source]:
+def _items(source: Any) -> list[Any]:
+    """Return the files or objects that are the shards of a table."""
     if _is_path(source):
-        return [shard for path in expand(source) for shard in open_files(path, options)]
+        return expand(source)
     if isinstance(source, list | tuple):
         if not source:
-            return [open_object(np.empty((0, 0)), options)]
+            return [np.empty((0, 0))]
         if _is_path(source[0]) or len(getattr(source[0], "shape", ())) > 1 or _is_node(source[0]):
-            return [shard for item in source for shard in _shards(item, options)]
-    return [open_object(source, options)]
+            return [one for item in source for one in _items(item)]
+    return [source]
+
+
+def _object(data: Any, options: Options) -> Source:
+    data = as_rows(data, options.like) if options.like else data
+    if type(data) is not np.ndarray:
+        events = [data] if is_event(data, options.like) else data
+        if isinstance(events, list | tuple) and all(is_event(one, options.like) for one in events):
+            return open_events(events, options)
+    return open_object(data, options)
 
 
 def _stream(chunks: Iterator[Any], options: Options) -> list[Part]:
-    def opener(chunk: Any) -> Part:
-        return Part(open_object(chunk, options), options)
-
     empty = None
     for chunk in chunks:
         if _is_path(chunk):
             return _parts([chunk, *chunks], options)
-        first = opener(chunk)
+        (first,) = parts_of([_object(chunk, options)], options)
         flat = first.width == 1 and np.ndim(chunk) == 1
         if flat and (first.rows or 0) > 1 and first.names is None:
             first.notes.append(
                 "The iterator's 1-D chunks are read as one column; if each is a row, "
                 "give it the shape (1, columns)."
             )
-        if first.width and (first.rows or not flat):
-            return [StreamPart(first, chunks, opener)]
+        if first.fields and (first.rows or not flat):
+            return [StreamPart(first, [(_object(one, options) for one in chunks)])]
         empty = [first]
     return empty or _parts([], options)
 

@@ -1,58 +1,78 @@
-"""One source seen through the options: its features, its index and the rows that it keeps."""
+"""One source seen through the options: its batches of columns turned into blocks."""
 
-import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pdd_stream.runtime.errors import InputError
-from pdd_stream.tables.columns import Columns, check_width, order_like
+from pdd_stream.tables.blocks import SIDES, Block
+from pdd_stream.tables.columns import check_width
+from pdd_stream.tables.filters import Filter
+from pdd_stream.tables.formats.words import is_missing
+from pdd_stream.tables.ids import ids_of, spelled, spelling
+from pdd_stream.tables.maps import by_position
 from pdd_stream.tables.options import Options
-from pdd_stream.tables.sources import OTHER, TEXT, Batch, Field, Pick, Source, arrays_of, decoded
-from pdd_stream.tables.values import coerce, feature_dtype, first_inexact, may_round
+from pdd_stream.tables.recipe import Column, Recipe
+from pdd_stream.tables.schema import Schema, recipe_of, roles_in
+from pdd_stream.tables.sources import Batch, Field, Pick, Source, arrays_of, decoded
+from pdd_stream.tables.values import (
+    among,
+    feature_dtype,
+    first_inexact,
+    may_round,
+    number_of,
+)
 
 
-class Rows(NamedTuple):
-    values: np.ndarray
-    keep: np.ndarray | None
-    index: np.ndarray | None  # type: ignore[assignment]
+class Span(NamedTuple):
+    """Features that lie in one field and have the same fillers."""
+
+    field: Field
+    within: slice | list[int]
+    fillers: tuple[float | str, ...]
 
 
 class Part:
-    """Turns the batches of one source into rows of features."""
+    """Turns the batches of one source into blocks, whose `start` counts within the source."""
 
     one_shot = False
-    # The type that the index is given in, where the parts of a table differ.
-    index_dtype: np.dtype | None = None
+    order: tuple[int, ...] = ()
+    declared: Sequence[str] = ()
 
     def __init__(self, source: Source, options: Options) -> None:
-        self.source, self.rows = source, source.rows
-        self.index: Pick | None = None
-        self.index_name: str | None = None
-        self.conditions: list[tuple[Pick, np.ndarray]] = []
-        self.notes = list(source.notes)
-        main = [field for field in source.fields if not field.side]
-        chosen = options.columns is not None or options.exclude or options.where
-        plain = len(main) == 1 and main[0].numeric and not main[0].hint
-        if plain and not chosen and options.index is None:
-            check_width(source.label, main[0].width)
-            self._set_runs([(main[0], slice(0, main[0].width))])
-        elif self.rows == 0:
-            # An empty shard often lacks the columns that the options name.
-            self._set_runs([])
-            with suppress(InputError):
-                self._choose(options)
-        else:
-            self._choose(options)
-        if not self.width and self.rows != 0:
+        self.source, self.rows, self.options = source, source.rows, options
+        self.notes: list[str] = []
+        self.spans: list[Span] = []
+        self.filters: list[Filter] = []
+        self.categories: list[tuple[Pick, list[str]]] = []
+        self.sides: dict[str, Pick] = {}
+        self.side_names: dict[str, str] = {}
+        # The features' names, and their names or places, in this source.
+        self.names = options.like.names if options.like and self.rows == 0 else None
+        self.labels: Sequence[Column] = ()
+        self.recipe = options.like or Recipe(())
+        if not self._take_whole():
+            # An empty shard often lacks the columns that the options name; an array has them.
+            vague = source.stamps or not options.like or options.owner not in (None, "the model")
+            vague = vague or not any(field.width for field in source.fields if not field.side)
+            with suppress(*[InputError] * bool(self.rows == 0 and vague)):
+                self._choose()
+        if not (self.spans or self.categories) and self.rows != 0:
             raise InputError(f"No numeric column is left in {source.label}; give at least one.")
-        used = [field for field, _ in self.runs] + [pick[0] for pick, _ in self.conditions]
-        self.fields = list(dict.fromkeys([*used, self.index[0]] if self.index else used))
+        self.notes, self.stamps = [*source.notes, *self.notes], list(source.stamps)
+        self.width = self.recipe.width
+        dtypes = {feature_dtype(one.dtype, one.nullable or bool(f)) for one, _, f in self.spans}
+        self.dtype = dtypes.pop() if len(dtypes) == 1 else np.result_type(*dtypes or [float])
+        # The types that the sides are given in. A table sets them where its parts differ.
+        self.id_types = {side: field.dtype for side, (field, _) in self.sides.items()}
+        picks: list[Any] = [*self.spans, *self.sides.values(), *(one.pick for one in self.filters)]
+        picks += [pick for pick, _ in self.categories]
+        self.fields = list(dict.fromkeys(pick[0] for pick in picks))
         self.arrays = arrays_of(self.fields)
-        self.stamps = list(source.stamps)
         self.seekable = self.portable = bool(self.arrays)
         for array in self.arrays:
             if array.problem:
@@ -63,94 +83,136 @@ class Part:
             self.portable &= array.portable
         self.least_memory = 0 if self.seekable else source.least_memory(self.fields)
 
-    def _choose(self, options: Options) -> None:
-        columns = Columns(self.source)
+    def _take_whole(self) -> bool:
+        """Take a lone matrix as it is if nothing is to be chosen, with no work for each column."""
+        source, options, like = self.source, self.options, self.options.like
+        field = source.fields[0] if len(source.fields) == 1 else None
+        if (
+            not field
+            or not field.width
+            or not field.numeric
+            or field.names
+            or field.hint
+            or field.side
+        ):
+            return False
+        if options.columns is not None or options.exclude or options.where or options.categories:
+            return False
+        if options.fillers or any(getattr(options, side) is not None for side in SIDES):
+            return False
+        if like and (like.width != field.width or like.categories or options.order):
+            return False
+        check_width(source, field.width)
+        self.labels = range(field.width)
+        # Its columns may have been listed in another order.
+        if like and like.file_width == field.width and not like.in_order:
+            return False
+        self.spans = [Span(field, slice(0, field.width), ())]
+        self.recipe = like or recipe_of(
+            source, options, (), columns=self.labels, file_width=field.width
+        )
+        return True
 
-        def usable(column: str | int) -> Pick:
-            pick = columns.find(column)
-            if pick[0].dtype == OTHER:
-                raise InputError(
-                    f"Column {column!r} of {self.source.label} holds objects that are never "
-                    "loaded; choose another, or save it as plain text, numbers or dates."
-                )
-            return pick
+    def _choose(self) -> None:
+        source, schema = self.source, Schema(self.source, self.options)
+        fillers = schema.fillers()
 
-        if options.index is not None:
-            self.index = usable(options.index)
-            self.index_name = columns.name(self.index)
-        for column, wanted in options.where:
-            pick = usable(column)
-            self.conditions.append((pick, coerce(wanted, pick[0].dtype, columns.name(pick))))
-        picks, notes = columns.features(options, [pick for pick, _ in self.conditions])
-        self.notes += notes
-        self._set_runs(_runs(picks))
+        def fillers_of(label: Column) -> tuple[float | str, ...]:
+            return fillers.get(None, ()) + fillers.get(label, ())
 
-    def _set_runs(self, runs: list[tuple[Field, Any]]) -> None:
-        """Take the features from `runs`: pairs of a field and a slice or list of its columns."""
-        self.runs = runs
-        self.width = sum(len(_numbers(within)) for _, within in runs)
-        self.names = None
-        if runs and all(field.names for field, _ in runs):
-            self.names = [(field.names or ())[at] for field, at in self._picks()]
-        dtypes = {feature_dtype(field.dtype, field.nullable) for field, _ in runs}
-        self.dtype = dtypes.pop() if len(dtypes) == 1 else np.result_type(*dtypes or [float])
+        stored = list(dict.fromkeys([*schema.filtered, *schema.categories, *schema.sides.values()]))
+        exact = dict(zip(stored, source.as_ids(stored), strict=True))
+        for pick, (_, wanted) in zip(schema.filtered, self.options.where, strict=True):
+            name = str(schema.label(pick))
+            self.filters.append(Filter.on(source, pick, exact[pick], wanted, name))
+        keyed = zip(schema.features, map(fillers_of, schema.labels), strict=True)
+        for (field, own), picks in groupby(keyed, lambda one: (one[0][0], one[1])):
+            at = [number for (_, number), _ in picks]
+            adjacent = at == list(range(at[0], at[-1] + 1))
+            self.spans.append(Span(field, slice(at[0], at[-1] + 1) if adjacent else at, own))
+        for pick, label in zip(schema.categories, schema.category_labels, strict=True):
+            self.categories.append((exact[pick], list(map(spelling, fillers_of(label)))))
+        for side, pick in schema.sides.items():
+            self.sides[side], self.side_names[side] = exact[pick], str(schema.label(pick))
+        self.recipe, self.labels = schema.recipe(), list(map(schema.label, schema.features))
+        if self.recipe.ids_dtype and (index := schema.sides.get("index")):
+            kinds = np.dtype(self.recipe.ids_dtype).kind, self.sides["index"][0].dtype.kind
+            if kinds[0] in "biuf" and kinds[1] not in "biuf" and index[0].numeric:
+                self.sides["index"] = index
+        if self.labels and all(isinstance(label, str) for label in self.labels):
+            self.names = self.recipe.names or list(map(str, self.labels))
+        self.notes, self.order = schema.notes, schema.order()
+        named = zip(schema.categories, schema.category_labels, strict=True)
+        self.declared = [str(label) for pick, label in named if pick in schema.declared]
 
-    def _picks(self) -> list[Pick]:
-        return [(field, at) for field, within in self.runs for at in _numbers(within)]
-
-    def like(self, names: Sequence[str] | None, width: int, owner: str) -> "Part":
-        """Return this part with the columns of `owner`, in their order."""
-        order = order_like(self.names, self.width, self.source.label, names, width, owner)
-        return self.reordered(order)
-
-    def reordered(self, order: list[int] | None) -> "Part":
-        if order is None:
-            return self
-        part, picks = copy.copy(self), self._picks()
-        part._set_runs(_runs([picks[at] for at in order]))
-        return part
-
-    def stream(self, rows: int, memory: int, dtype: np.dtype) -> Iterator[Rows]:
+    def stream(self, rows: int, memory: int, dtype: np.dtype) -> Iterator[Block]:
         if self.seekable:
             assert self.rows is not None
             for start in range(0, self.rows, rows):
                 yield self.read(start, min(start + rows, self.rows), dtype)
             return
         start = 0
-        for batch in self.source.batches(self.fields, rows, memory):
+        used = [(one, at) for one, within, _ in self.spans for at in _numbers_in(within)]
+        for batch in self.source.reading(used).batches(self.fields, rows, memory):
             count = len(batch[self.fields[0]])
             yield self._assemble(batch, dtype, range(start, start + count))
             start += count
 
-    def read(self, start: int, stop: int, dtype: np.dtype) -> Rows:
+    def read(self, start: int, stop: int, dtype: np.dtype) -> Block:
         stored = {array: array.read(start, stop) for array in self.arrays}
         return self._assemble(decoded(self.fields, stored), dtype, range(start, stop))
 
-    def gather(self, rows: np.ndarray, dtype: np.dtype) -> Rows:
+    def gather(self, rows: np.ndarray, dtype: np.dtype) -> Block:
         stored = {array: array.gather(rows) for array in self.arrays}
         return self._assemble(decoded(self.fields, stored), dtype, rows)
 
-    def _assemble(self, batch: Batch, dtype: np.dtype, numbers: range | np.ndarray) -> Rows:
-        keep = None
-        for (field, at), wanted in self.conditions:
-            column = batch[field][:, at]
-            equal = np.isin(np.asarray(column), wanted) & ~np.ma.getmaskarray(column)
-            keep = equal if keep is None else keep & equal
-        pieces = [batch[field][:, within] for field, within in self.runs]
-        before = 0
-        for piece in pieces:
-            if may_round(piece.dtype) and (cell := first_inexact(np.ma.filled(piece, 0))):
-                name = self.names[before + cell[1]] if self.names else before + cell[1]
-                raise InputError(
-                    f"Column {name!r} holds {piece[cell]!s} in row {numbers[cell[0]]} of "
-                    f"{self.source.label}, which float64 cannot hold exactly; make that column "
-                    "the index, exclude it, or convert it yourself."
-                )
-            before += piece.shape[1]
-        index = None if self.index is None else _labels(batch[self.index[0]][:, self.index[1]])
-        if index is not None and self.index_dtype is not None:
-            index = index.astype(self.index_dtype)
-        return Rows(_side_by_side(pieces, self.width, dtype), keep, index)
+    def _assemble(self, batch: Batch, dtype: np.dtype, numbers: range | np.ndarray) -> Block:
+        keep, count = None, len(numbers)
+        for one in self.filters:
+            kept = one.keeps(batch[one.pick[0]][:, one.pick[1]])
+            keep = kept if keep is None else keep & kept
+        pieces, before = [], 0
+        for field, within, fillers in self.spans:
+            pieces.append(self._numbers(batch[field][:, within], fillers, before, numbers))
+            before += pieces[-1].shape[1]
+        sides: dict[str, Any] = {"index": None}
+        for side, id_type in self.id_types.items():
+            if (pick := self.sides.get(side)) and not pick[0].blank:
+                sides[side] = ids_of(batch[pick[0]][:, pick[1]], id_type)
+            else:
+                sides[side] = ids_of(np.ma.MaskedArray(np.zeros(count, id_type), True))
+        if self.categories:
+            columns = [spelled(ids_of(batch[field][:, at])) for (field, at), _ in self.categories]
+            for column, (_, blanks) in zip(columns, self.categories, strict=True):
+                for blank in blanks:
+                    column[column == blank] = ""
+            sides["categories"] = np.stack(columns, axis=1)
+        return Block(0, _side_by_side(pieces, (count, self.width), dtype), keep, **sides)
+
+    def _numbers(self, piece: np.ndarray, fillers: Any, before: int, numbers: Any) -> np.ndarray:
+        """Return one span's values as numbers that float64 holds, with its fillers masked."""
+
+        def fault(row: int, column: int, value: str, cause: str) -> InputError:
+            return InputError(
+                f"Column {self.labels[before + column]!r} holds {value} in row {numbers[row]} of "
+                f"{self.source.label}, which {cause}."
+            )
+
+        if piece.dtype.kind in "UT":
+            cells = ids_of(piece)
+            piece = np.full(cells.shape, np.nan)
+            for (row, column), text in np.ndenumerate(cells):
+                if "," not in text and (number := number_of(text)) is not None:
+                    piece[row, column] = number
+                elif not is_missing(text) and text.strip() not in fillers:
+                    cause = "is not a number; repair it, or name it in na_values"
+                    raise fault(row, column, repr(str(text[:60])), cause)
+        if fillers:
+            piece = np.ma.MaskedArray(piece, among(piece, fillers) | np.ma.getmaskarray(piece))
+        if may_round(piece.dtype) and (cell := first_inexact(np.ma.filled(piece, 0))):
+            cause = "float64 cannot hold exactly; make that column the index, exclude it, "
+            raise fault(*cell, str(piece[cell]), cause + "or convert it yourself")
+        return piece
 
 
 class StreamPart(Part):
@@ -158,74 +220,78 @@ class StreamPart(Part):
 
     one_shot = True
 
-    def __init__(self, first: Part, rest: Iterator[Any], opener: Callable[[Any], Part]) -> None:
+    def __init__(self, first: Part, unread: list[Iterator[Source]]) -> None:
         vars(self).update(vars(first))
         self.rows, self.seekable, self.portable = None, False, False
-        self._opener, self._rest = opener, rest
-        self._first_names, self._order = first.names, list(range(first.width))
-        # Shared with reordered copies, so that whichever reads first uses the iterator up.
-        self._unread = [first]
-        self.source = Source("iterator", first.source.fields, None)
+        # Shared with reopened copies, so that whichever reads first uses the iterator up.
+        self._first, self._unread = first, unread
 
-    def reordered(self, order: list[int] | None) -> Part:
-        part = super().reordered(order)
-        if order is not None and isinstance(part, StreamPart):
-            part._order = [self._order[at] for at in order]
-        return part
+    def reopened(self, options: Options) -> Part:
+        return StreamPart(parts_of([self.source], options)[0], self._unread)
 
-    def stream(self, rows: int, memory: int, dtype: np.dtype) -> Iterator[Rows]:
+    def stream(self, rows: int, memory: int, dtype: np.dtype) -> Iterator[Block]:
         if not self._unread:
             raise InputError(
                 "An iterator can be read only once; give a list, an array or a file instead."
             )
-        chunk, start = self._unread.pop(), 0
+        chunk, rest, start = self._first, self._unread.pop(), 0
+        options, images = _like_first(self, "the first chunk"), 0
         while True:
-            if chunk.rows != 0:
-                chunk.source.kind = f"chunk from row {start}"
-                chunk = chunk.like(self._first_names, self.width, "the first chunk")
-                if self.names != self._first_names:
-                    chunk = chunk.reordered(self._order)
-                # A later chunk may need a wider type, and no value is ever rounded.
-                dtype = np.promote_types(dtype, chunk.dtype)
-                for found in chunk.stream(rows, max(memory, chunk.least_memory), dtype):
-                    start += len(found.values)
-                    yield found
-            try:
-                following = next(self._rest)
-            except StopIteration:
+            # A later chunk may need a wider type, and no value is ever rounded.
+            dtype = np.promote_types(dtype, chunk.dtype) if chunk.rows != 0 else dtype
+            chunk.id_types = {
+                side: chunk.id_types.get(side, first) for side, first in self.id_types.items()
+            }
+            for found in chunk.stream(rows, max(memory, chunk.least_memory), dtype):
+                start += len(found.values)
+                yield found
+            if (source := next(rest, None)) is None:
                 return
-            chunk = self._opener(following)
+            source.kind, images = f"chunk from row {start}", images + chunk.source.images
+            chunk = Part(by_position(source, options, images), options)
 
 
-def share_index_type(parts: Sequence[Part]) -> None:
-    """Give all parts' indexes one type: the widest if they are of a kind, else text."""
-    dtypes = {part.index[0].dtype for part in parts if part.index}
-    if len(dtypes) > 1:
-        kinds = {"f" if dtype.kind in "biu" else dtype.kind for dtype in dtypes}
-        shared = np.result_type(*dtypes) if len(kinds) == 1 else TEXT
-        for part in parts:
-            part.index_dtype = shared
+def parts_of(sources: Sequence[Source], options: Options) -> list[Part]:
+    """Open shards, all with the columns of the first that has rows, and names if any has."""
+    shards, images = [], 0
+    for source in sources:
+        shards.append(by_position(source, options, images))
+        images += shards[-1].images
+    if len(shards) == 1:
+        return [Part(shards[0], options)]
+    filled = [shard for shard in shards if shard.rows != 0] or shards
+    named = (one for one in filled if any(field.names and not field.side for field in one.fields))
+    lead = next(named, filled[0])
+    if not options.like and any(field.blank for field in lead.fields):
+        options = replace(options, roles=roles_in(filled, options))
+    first = Part(lead, options)
+    others = _like_first(first, lead.label)
+    return [first if shard is lead else Part(shard, others) for shard in shards]
 
 
-def _numbers(within: slice | list[int]) -> Sequence[int]:
+def _like_first(first: Part, owner: str) -> Options:
+    """Return the options that give other shards or chunks the columns of the first."""
+    options = first.options
+    if options.like and (options.like.names or not first.names):
+        return replace(options, order=first.order)
+    recipe = replace(first.recipe, columns=first.names) if first.names else first.recipe
+    return replace(options, like=recipe, owner=owner, roles=recipe.roles, without=())
+
+
+def _numbers_in(within: slice | list[int]) -> Sequence[int]:
     return range(within.start, within.stop) if isinstance(within, slice) else within
 
 
-def _runs(picks: Sequence[Pick]) -> list[tuple[Field, Any]]:
-    runs = []
-    for field, group in groupby(picks, key=lambda pick: pick[0]):
-        numbers = [at for _, at in group]
-        adjacent = numbers == list(range(numbers[0], numbers[-1] + 1))
-        runs.append((field, slice(numbers[0], numbers[-1] + 1) if adjacent else numbers))
-    return runs
-
-
-def _side_by_side(pieces: list[np.ndarray], width: int, dtype: np.dtype) -> np.ndarray:
-    first = pieces[0]
-    whole = len(pieces) == 1 and type(first) is np.ndarray and first.dtype == dtype
-    if whole and first.flags.c_contiguous and first.flags.aligned:
-        return first
-    values, column = np.empty((len(first), width), dtype), 0
+def _side_by_side(pieces: list[np.ndarray], shape: tuple[int, int], dtype: np.dtype) -> np.ndarray:
+    only = pieces[0] if len(pieces) == 1 else None
+    if (
+        type(only) is np.ndarray
+        and only.dtype == dtype
+        and only.flags.c_contiguous
+        and only.flags.aligned
+    ):
+        return only
+    values, column = np.empty(shape, dtype), 0
     for piece in pieces:
         target = values[:, column : column + piece.shape[1]]
         target[...] = np.asarray(piece)
@@ -233,12 +299,3 @@ def _side_by_side(pieces: list[np.ndarray], width: int, dtype: np.dtype) -> np.n
             target[np.ma.getmaskarray(piece)] = np.nan
         column += piece.shape[1]
     return values
-
-
-def _labels(column: np.ndarray) -> np.ndarray:
-    if np.ma.is_masked(column) and column.dtype.kind in "UMm":
-        blank = np.array("" if column.dtype.kind == "U" else "NaT", column.dtype)
-        return np.where(np.ma.getmaskarray(column), blank, np.asarray(column))
-    if np.ma.is_masked(column):
-        return np.ma.filled(column.astype(np.float64), np.nan)
-    return np.array(column, column.dtype.newbyteorder("="))

@@ -76,6 +76,9 @@ class Source:
     dataset: str | None = None
     stamps: Sequence[Stamp] = ()
     notes: Sequence[str] = ()
+    # Of feature maps: the side field that is the group by default, and how many images there are.
+    group: str | None = None
+    images = 0
 
     def __init__(self, kind: str, fields: list[Field], rows: int | None) -> None:
         self.kind, self.fields, self.rows = kind, fields, rows
@@ -95,8 +98,18 @@ class Source:
         """Return a column as it is read for an index, a group, a label, a filter or a category."""
         return (field.exact, 0) if field.exact else (field, at)
 
+    def as_ids(self, picks: Sequence[Pick]) -> list[Pick]:
+        """Return `as_id` of all such columns at once, for a format that needs a pass to tell."""
+        return [self.as_id(*pick) for pick in picks]
+
+    def reading(self, features: Sequence[Pick]) -> "Source":
+        """Return the source for a pass that uses only these columns of the features' fields."""
+        return self
+
     def sample(self, field: Field) -> list[str]:
         """Return the first cells of a text field."""
+        if any(array.problem for array in arrays_of([field])):
+            return []
         batches = self.batches([field], SAMPLE, self.least_memory([field]))
         return next((batch[field][:, 0].tolist() for batch in batches), [])
 
@@ -165,13 +178,18 @@ def column_name(label: Any) -> str:
 
 
 def as_text(values: Any) -> np.ndarray:
-    """Return bytes or objects as an array of str."""
+    """Return bytes, text or objects as `STRINGS`. What is not valid text is shown in escapes."""
     values = np.asarray(values)
     texts = [
-        one.decode(errors="replace") if isinstance(one, bytes) else "" if one is None else str(one)
+        one.decode(errors="backslashreplace") if isinstance(one, bytes) else one
         for one in values.ravel().tolist()
     ]
-    return np.array(texts, TEXT).reshape(values.shape)
+    texts = ["" if one is None else str(one) for one in texts]
+    try:
+        return np.array(texts, STRINGS).reshape(values.shape)
+    except UnicodeEncodeError:
+        encoded = [text.encode(errors="backslashreplace") for text in texts]
+        return as_text(np.array(encoded, object)).reshape(values.shape)
 
 
 @dataclass(frozen=True)

@@ -6,132 +6,183 @@ import json
 import shutil
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+from xxhash import xxh3_128
 
 from pdd_stream.runtime.budget import require_memory
-from pdd_stream.runtime.files import sync
+from pdd_stream.runtime.checksums import is_intact, seal
 from pdd_stream.tables.arrays import WINDOW, FileArray, MemoryArray, RowArray
+from pdd_stream.tables.blocks import Block
+from pdd_stream.tables.ids import ids_of, joined_ids, pack_ids, unpack_ids
 from pdd_stream.tables.options import Options
 from pdd_stream.tables.parts import Part
 from pdd_stream.tables.positions import Layout
-from pdd_stream.tables.sources import Source, fields_of
+from pdd_stream.tables.sources import TEXT, Field, Source, fields_of
 from pdd_stream.tables.stamps import Stamp
 from pdd_stream.tables.table import Table
 
 # Part of a spool's name, so that a spool in another layout is never picked up.
-VERSION = 1
+VERSION = 2
+# Ids are kept in pages of this many rows, each in its own type, so a long one widens no other.
+PAGE_ROWS = 2048
 
 
 class _Column:
     """A growing array, in memory until it is moved to a file."""
 
-    def __init__(self, dtype: np.dtype, tail: tuple[int, ...] = ()) -> None:
-        self.dtype, self.tail = dtype, tail
+    def __init__(self, dtype: Any, tail: tuple[int, ...] = ()) -> None:
+        self.dtype, self.tail, self.rows = np.dtype(dtype), tail, 0
         self.file: IO[bytes] = io.BytesIO()
         self.path: Path | None = None
+        self.checksum = xxh3_128()
 
     def append(self, rows: np.ndarray) -> None:
-        wider = np.promote_types(self.dtype, rows.dtype) if self.file.tell() else rows.dtype
-        if wider != self.dtype:
+        if (wider := np.promote_types(self.dtype, rows.dtype)) != self.dtype:
             self.rewrite(self.path, wider)
-        self.file.write(np.ascontiguousarray(rows, self.dtype).reshape(-1).view(np.uint8).data)
+        self._write(rows)
+        self.rows += len(rows)
+
+    def _write(self, rows: np.ndarray) -> None:
+        data = np.ascontiguousarray(rows, self.dtype).reshape(-1).view(np.uint8).data
+        self.file.write(data)
+        self.checksum.update(data)
 
     def rewrite(self, path: Path | None, dtype: np.dtype) -> None:
-        """Move what is there to `path`, as `dtype`: longer text or a wider type has turned up."""
-        fresh = path and path.with_suffix(".new")
+        """Move what is there to `path`, as `dtype`: a wider type may have turned up."""
+        fresh, before = path and path.with_suffix(".new"), self.dtype
         with self.file as old:
             self.file = fresh.open("w+b") if fresh else io.BytesIO()
+            self.path, self.dtype, self.checksum = path, dtype, xxh3_128()
             old.seek(0)
-            count = max(1, WINDOW // max(1, dtype.itemsize))
-            while piece := old.read(count * self.dtype.itemsize):
-                self.file.write(np.frombuffer(piece, self.dtype).astype(dtype).tobytes())
+            while piece := old.read(WINDOW // dtype.itemsize * before.itemsize):
+                self._write(np.frombuffer(piece, before))
         if fresh and path:
             self.file.close()
             self.file = fresh.replace(path).open("a+b")
-        self.path, self.dtype = path, dtype
 
-    def array(self) -> np.ndarray:
+    def array(self) -> MemoryArray:
         assert isinstance(self.file, io.BytesIO)
         # Shares the buffer rather than copying it.
-        return np.frombuffer(self.file.getvalue(), self.dtype).reshape(-1, *self.tail)
+        values = np.frombuffer(self.file.getvalue(), self.dtype)
+        return MemoryArray(values.reshape(self.rows, *self.tail))
 
 
-def spool(table: Table, folder: Callable[[], Path], memory: int, to_disk: bool) -> Table:
-    """See `Table.spool`."""
+class _Pager:
+    """Packs a column of ids into `data`, and notes in `pages` where each page's two halves lie."""
+
+    def __init__(self) -> None:
+        self.data, self.pages = _Column(np.uint8), _Column(np.int64, (3,))
+        self.held: list[np.ndarray] = []
+
+    def append(self, ids: np.ndarray, last: bool = False) -> None:
+        self.held.append(ids)
+        if last or sum(map(len, self.held)) >= PAGE_ROWS or len(self.held) > 64:
+            ids = joined_ids(self.held)
+            end = len(ids) if last else len(ids) // PAGE_ROWS * PAGE_ROWS
+            for start in range(0, end, PAGE_ROWS):
+                packed, first = pack_ids(ids_of(ids[start : start + PAGE_ROWS])), self.data.rows
+                self.data.append(np.concatenate([packed["type"], packed["data"]]))
+                self.pages.append(np.array([[first, len(packed["type"]), self.data.rows]]))
+            self.held = [ids[end:].copy()]
+
+
+class _PagedIds(RowArray):
+    seekable = True
+
+    def __init__(self, data: RowArray, pages: RowArray, rows: int, dtype: np.dtype) -> None:
+        self.data, self.pages, self.shape, self.dtype = data, pages, (rows,), dtype
+        self.portable, self.stamps = data.portable, data.stamps
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        number, pieces = start // PAGE_ROWS, []
+        if start == stop:
+            return np.empty(0, self.dtype)
+        pages = self.pages.read(number, -(-stop // PAGE_ROWS)).tolist()
+        data, offset = self.data.read(pages[0][0], pages[-1][2]), pages[0][0]
+        for first, head, end in pages:
+            page = data[first - offset : end - offset]
+            pieces.append(unpack_ids({"type": page[:head], "data": page[head:]}))
+        return joined_ids(pieces)[start - number * PAGE_ROWS : stop - number * PAGE_ROWS]
+
+    def gather(self, rows: np.ndarray) -> np.ndarray:
+        pages = np.split(rows, np.flatnonzero(np.diff(rows // PAGE_ROWS)) + 1)
+        return joined_ids([self.read(int(one[0]), int(one[-1]) + 1)[one - one[0]] for one in pages])
+
+
+def spool(table: Table, folder: Callable[[], Path], memory: int, to_disk: bool = False) -> Table:
+    """Read a table once into a seekable copy, kept in memory while it fits `memory // 2`."""
     require_memory(memory, table.least_memory, f"decoding a chunk of {table.parts[0].source.label}")
     reader_memory = max(table.least_memory, memory // 3)
     room = 0 if to_disk else min(memory // 2, memory - reader_memory)
     tokens = table.fingerprint() if table.on_disk else table.tokens
     content = table.content_hash()
-    columns = {"values": _Column(table.dtype, (table.width,)), "usable": _Column(np.dtype(bool))}
-    if table.index_name is not None:
-        columns["index"] = _Column(np.dtype(np.int64))
+    columns = {"values": _Column(table.dtype, (table.width,)), "usable": _Column(bool)}
+    pagers = [_Pager() for _ in range(len(table.id_types) + len(table.category_names))]
+    for number, pager in enumerate(pagers):
+        columns |= {f"ids-{number}": pager.data, f"pages-{number}": pager.pages}
     expected = (table.known_rows or 0) * (table.width * table.dtype.itemsize + 1)
     blocks = table.blocks(table.block_rows(min(4 * WINDOW, memory // 32)), reader_memory)
-    partial, rows, filtered = None, 0, False
+    partial, filtered = None, False
     with ExitStack() as cleanup:
         while True:
             size = max(expected, sum(column.file.tell() for column in columns.values()))
             if partial is None and (to_disk or size > room):
                 home = Path(folder())
-                if tokens and (home / _name(tokens)).is_dir():
+                if tokens and is_intact(home / _name(tokens)):
                     return _from_folder(table, home / _name(tokens), tokens)
-                partial = home / "spool.partial"
-                _remove_spools(home)  # of other rows; an iterator's is made again in any case
-                partial.mkdir()
+                # Any that is here holds other rows, or is damaged.
+                for old in home.glob("spool[-.]*"):
+                    shutil.rmtree(old) if old.is_dir() else old.unlink()
+                (partial := home / "spool.partial").mkdir()
                 cleanup.callback(shutil.rmtree, partial, ignore_errors=True)
                 for name, column in columns.items():
                     cleanup.callback(lambda one: one.file.close(), column)
                     column.rewrite(partial / name, column.dtype)
             if (block := next(blocks, None)) is None:
                 break
-            count = len(block.values)
+            usable = np.ones(len(block.values), bool) if block.usable is None else block.usable
             columns["values"].append(block.values)
-            columns["usable"].append(np.ones(count, bool) if block.usable is None else block.usable)
-            if block.index is not None:
-                columns["index"].append(block.index)
+            columns["usable"].append(usable)
+            for pager, ids in zip(pagers, _id_columns(table, block), strict=True):
+                pager.append(ids)
             if tokens is None:
-                content.add(*block)
-            rows, filtered = rows + count, filtered or block.usable is not None
+                content.add(block)
+            filtered = filtered or block.usable is not None
             del block
+        for pager in pagers:
+            pager.append(np.empty(0), last=True)
         tokens = tokens or content.tokens()
         if not filtered:
             columns.pop("usable").file.close()
         if partial is None:
-            arrays = {name: one.array() for name, one in columns.items() if name != "values"}
-            values = columns["values"].array() if rows else np.empty((0, table.width), table.dtype)
-            arrays["values"] = values
-            kept: dict[str, RowArray] = {name: MemoryArray(one) for name, one in arrays.items()}
-            copy = _copy_of(table, kept, table.origins, tokens)
-            copy.resident_bytes = sum(one.nbytes for one in arrays.values())
+            arrays = {name: column.array() for name, column in columns.items()}
+            copy = _copy_of(table, dict(arrays), table.origins, tokens)
+            copy.resident_bytes = sum(one.array.nbytes for one in arrays.values())
             return copy
-        _seal(partial, columns, rows, table.origins.starts)
+        _seal(partial, columns, table.origins.starts)
         finished = partial.rename(partial.with_name(_name(tokens)))
     return _from_folder(table, finished, tokens)
 
 
-def _remove_spools(home: Path) -> None:
-    for old in home.glob("spool[-.]*"):
-        shutil.rmtree(old)
+def _id_columns(table: Table, block: Block) -> list[np.ndarray]:
+    categories: Any = [] if block.categories is None else block.categories.T
+    return [*(getattr(block, side) for side in table.id_types), *categories]
 
 
 def _name(tokens: list[str]) -> str:
-    return f"spool-{VERSION}-{hashlib.sha256(repr(tokens).encode()).hexdigest()[:24]}"
+    return f"spool-{VERSION}-{hashlib.sha256(ascii(tokens).encode()).hexdigest()[:24]}"
 
 
-def _seal(folder: Path, columns: dict[str, _Column], rows: int, starts: list[int]) -> None:
-    record = {
-        "starts": starts,
-        "arrays": {name: [[rows, *one.tail], one.dtype.str] for name, one in columns.items()},
-    }
-    (folder / "spool.json").write_text(json.dumps(record))
+def _seal(folder: Path, columns: dict[str, _Column], starts: list[int]) -> None:
+    arrays = {name: [[one.rows, *one.tail], one.dtype.str] for name, one in columns.items()}
+    (folder / "spool.json").write_text(json.dumps({"starts": starts, "arrays": arrays}))
     for column in columns.values():
         column.file.close()
-    for path in folder.iterdir():
-        sync(path)
+    seal(folder, {name: column.checksum.hexdigest() for name, column in columns.items()})
 
 
 def _from_folder(table: Table, folder: Path, tokens: list[str]) -> Table:
@@ -147,20 +198,25 @@ def _from_folder(table: Table, folder: Path, tokens: list[str]) -> Table:
 def _copy_of(
     table: Table, arrays: dict[str, RowArray], origins: Layout, tokens: list[str]
 ) -> Table:
-    fields = fields_of(arrays["values"], table.feature_names)
+    rows, fields = arrays["values"].shape[0], fields_of(arrays["values"], table.feature_names)
     # No column of the user's has a name that starts with NUL.
-    for name in ("usable", "index"):
-        if name in arrays:
-            (field,) = fields_of(arrays[name], [f"\0{name}"])
-            field.side, field.decode = True, None
-            fields.append(field)
-    options = Options(
-        index="\0index" if "index" in arrays else None,
-        where=(("\0usable", (True,)),) if "usable" in arrays else (),
-    )
-    source = Source("input", fields, arrays["values"].shape[0])
+    sides: dict[str, Any] = {side: f"\0{side}" for side in table.id_types}
+    types = [*table.id_types.values(), *[TEXT] * len(table.category_names)]
+    for number, name in enumerate([*sides.values(), *table.category_names]):
+        ids = _PagedIds(arrays[f"ids-{number}"], arrays[f"pages-{number}"], rows, types[number])
+        fields.append(Field([name], 1, ids.dtype, ids, side=True, utc=name[1:] in table.in_utc))
+    options = Options(missing=table.options.missing, mixed=table.options.mixed, **sides)
+    options = replace(options, categories=tuple(table.category_names))
+    if "usable" in arrays:
+        fields.append(Field(["\0usable"], 1, np.dtype(bool), arrays["usable"], side=True))
+        options = replace(options, where=(("\0usable", (True,)),))
+    source = Source("input", fields, rows)
     source.path = origins.paths[0]
     copy = Table([Part(source, options)], options)
-    copy.origins, copy.tokens, copy.stamps = origins, tokens, table.stamps
-    copy.index_name, copy.notes = table.index_name, table.notes
+    copy.origins, copy.tokens = origins, tokens
+    for name in _INHERITED:
+        setattr(copy, name, getattr(table, name))
     return copy
+
+
+_INHERITED = ("stamps", "notes", "recipe", "side_names", "column_labels", "declared_categories")

@@ -1,10 +1,8 @@
-"""Noticing that input changed: stamps for files, and a hash for rows that have no file."""
+"""Noticing that input changed, by what the file system says about it."""
 
 import hashlib
 import os
 from typing import NamedTuple
-
-import numpy as np
 
 from pdd_stream.runtime.errors import InputError
 
@@ -26,29 +24,6 @@ class Stamp(NamedTuple):
             same = False
         if not same:
             raise changed(self.path)
-
-
-class ContentHash:
-    """A fingerprint of rows that does not depend on how they were cut into blocks."""
-
-    def __init__(self, columns: object) -> None:
-        seed = repr(columns).encode()
-        self.values, self.skipped, self.index = (hashlib.sha256(seed) for _ in range(3))
-
-    def add(
-        self, start: int, values: np.ndarray, usable: np.ndarray | None, index: np.ndarray | None
-    ) -> None:
-        self.values.update(values.data)
-        if usable is not None:
-            self.skipped.update((np.flatnonzero(~usable) + start).data)
-        if index is not None and index.dtype.kind == "U":
-            self.index.update("\0".join([*index.tolist(), ""]).encode(errors="replace"))
-        elif index is not None:
-            self.index.update(index.tobytes())
-
-    def tokens(self) -> list[str]:
-        parts = self.values.digest() + self.skipped.digest() + self.index.digest()
-        return [f"content:{hashlib.sha256(parts).hexdigest()}"]
 
 
 def changed(path: str) -> InputError:

@@ -1,37 +1,28 @@
 """The table: parts strung together, with one count of positions across them."""
 
 import copy
-import hashlib
 import secrets
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from pdd_stream.runtime.budget import require_memory
 from pdd_stream.runtime.errors import InputError, whole_number
 from pdd_stream.tables.arrays import WINDOW
-from pdd_stream.tables.columns import order_like
+from pdd_stream.tables.blocks import SIDES, Block, joined
+from pdd_stream.tables.fingerprints import ContentHash, file_tokens
+from pdd_stream.tables.ids import ids_of, shared_type
 from pdd_stream.tables.options import Options
-from pdd_stream.tables.parts import Part, Rows, share_index_type
+from pdd_stream.tables.parts import Part, StreamPart, parts_of
 from pdd_stream.tables.positions import Layout, checked_positions
-from pdd_stream.tables.stamps import ContentHash
+from pdd_stream.tables.recipe import Column, Recipe
+from pdd_stream.tables.sources import STRINGS
 from pdd_stream.tables.values import finite_rows
 
 # What a reader may hold when the caller names no limit.
 READER_MEMORY = 256 * 10**6
-
-
-class Block(NamedTuple):
-    """Consecutive input rows, skipped and filtered ones included."""
-
-    start: int
-    # (rows, width), native, C-ordered and aligned; perhaps a read-only view.
-    values: np.ndarray
-    # False for rows filtered out or skipped as missing; None if all are usable.
-    usable: np.ndarray | None
-    index: np.ndarray | None  # type: ignore[assignment]
 
 
 class Table:
@@ -40,31 +31,47 @@ class Table:
     `shape`, `feature_names`, `locate` and `iter_chunks` are public; the rest serves the library.
     """
 
+    resident_bytes = 0
+    # The fingerprint of a copy, which is that of its original.
+    tokens: list[str] | None = None
+
     def __init__(self, parts: list[Part], options: Options, mask: np.ndarray | None = None) -> None:
         self.options, self._mask = options, mask
         self.stamps = list({stamp: None for part in parts for stamp in part.stamps})
         self.notes = list({note: None for part in parts for note in part.notes})
         # An empty shard often has no columns to speak of.
-        parts = [part for part in parts if part.rows != 0] or parts[:1]
+        self.parts = parts = [part for part in parts if part.rows != 0] or parts[:1]
         first = next((part for part in parts if part.names), parts[0])
-        self.width, self.feature_names = first.width, first.names
-        self.dtype, self.index_name = first.dtype, first.index_name
+        self.recipe, self.width, self.feature_names = first.recipe, first.width, first.names
+        self.column_labels: Sequence[Column] = first.names or first.labels or first.recipe.columns
+        self.category_names = list(map(str, first.recipe.categories))
+        self.declared_categories = first.declared
+        self.dtype = np.result_type(*{part.dtype for part in parts})
+        self.side_names, self.id_types = dict(first.side_names), first.id_types
         if len(parts) > 1:
-            parts = [part.like(first.names, first.width, first.source.label) for part in parts]
-            self.dtype = np.result_type(*{part.dtype for part in parts})
-            share_index_type(parts)
-        self.parts = parts
+            self._share_sides()
+        # The sides whose times had a zone.
+        self.in_utc = {side for part in parts for side, (one, _) in part.sides.items() if one.utc}
         self.layout = Layout([part.source.path for part in parts], [part.rows for part in parts])
-        # Where positions came from; a spool keeps those of its original.
+        # Where positions came from; a copy keeps those of its original.
         self.origins = self.layout
         self.one_shot = first.one_shot
         self.seekable = all(part.seekable for part in parts)
         self.portable = mask is None and all(part.portable for part in parts)
         self.least_memory = max(part.least_memory for part in parts)
-        self.resident_bytes = 0
-        self.tokens: list[str] | None = None
         if self.known_rows is not None:
             self._check_mask(self.known_rows, whole=True)
+
+    def _share_sides(self) -> None:
+        self.id_types = {}
+        for side in SIDES:
+            if having := [part for part in self.parts if side in part.sides]:
+                fields = [part.sides[side][0] for part in having]
+                typed = [field for field in fields if not field.blank] or fields
+                self.id_types[side] = shared_type(field.dtype for field in typed)
+                self.side_names.setdefault(side, having[0].side_names[side])
+        for part in self.parts:
+            part.id_types = self.id_types
 
     def __repr__(self) -> str:
         rows = "?" if self.known_rows is None else f"{self.known_rows:,}"
@@ -89,11 +96,32 @@ class Table:
 
     def iter_chunks(self, rows: int = 65_536) -> Iterator[np.ndarray]:
         """Yield every input row in order, at most `rows` at a time; missing values are NaN."""
-        return (found.values for _, found in self._pass(whole_number("rows", rows), None))
+        return (found.values for found in self._pass(whole_number("rows", rows), None))
 
     @property
     def known_rows(self) -> int | None:
         return self.layout.total
+
+    @property
+    def index_name(self) -> str | None:
+        return self.side_names.get("index")
+
+    @property
+    def group_name(self) -> str | None:
+        return self.side_names.get("group")
+
+    @property
+    def label_name(self) -> str | None:
+        return self.side_names.get("label")
+
+    @property
+    def times_in_utc(self) -> bool:
+        return "index" in self.in_utc
+
+    @property
+    def side_bytes(self) -> int:
+        """What a row's ids and categories take while blocks are read."""
+        return 512 * len(self.side_names) + 256 * len(self.category_names)
 
     @property
     def paths(self) -> list[str]:
@@ -101,50 +129,87 @@ class Table:
 
     def block_rows(self, size: int = WINDOW) -> int:
         """Return how many rows take about `size` bytes as float64."""
-        return max(1, size // (8 * self.width + 8))
+        return max(1, size // (8 * self.width + 8 + self.side_bytes // 16))
 
     def blocks(self, rows: int, memory: int | None = None) -> Iterator[Block]:
         """Yield checked blocks of at most `rows` rows, holding `memory` bytes beside them."""
         self._check_memory(memory)
-        return (self._checked(start, found) for start, found in self._pass(rows, memory))
+        return map(self._checked, self._pass(rows, memory))
 
     def read(self, start: int, stop: int) -> Block:
         """Return exactly these positions of a seekable table."""
         if not (self.seekable and 0 <= start <= stop <= (self.known_rows or 0)):
             raise IndexError(f"cannot read rows {start} to {stop} of {self!r}")
         if not self.known_rows:
-            values, index = self.take([])
-            return Block(0, values, None, index)
+            return self.gather([])
         found = [
             self.parts[number].read(low, high, self.dtype)
             for number, low, high in self.layout.spans(start, stop)
         ]
-        return self._checked(start, found[0] if len(found) == 1 else _joined(found))
+        return self._checked(joined(found)._replace(start=start))
 
-    def take(self, positions: Any, memory: int | None = None) -> tuple[np.ndarray, Any]:
-        """Return the values and the index (or None) at `positions`, in the order given."""
+    def gather(self, positions: Any, memory: int | None = None) -> Block:
+        """Return the rows at `positions`, in the order given, whether usable or not."""
         self._check_memory(memory)
         positions = checked_positions(positions, self.known_rows)
         order = np.argsort(positions, kind="stable")
-        values, labels, done = np.empty((len(order), self.width), self.dtype), [], 0
-        for found, index in self._gathered(positions[order], memory):
-            values = values.astype(found.dtype, copy=False)
-            values[order[done : done + len(found)]] = found
-            labels.append(index)
-            done += len(found)
+        values, done = np.empty((len(order), self.width), self.dtype), 0
+        none = {side: ids_of(np.empty(0, dtype)) for side, dtype in self.id_types.items()}
+        if self.category_names:
+            none["categories"] = np.empty((0, len(self.category_names)), STRINGS)
+        beside = [Block(0, np.empty((0, 0)), None, none.pop("index", None), **none)]
+        for found in self._gathered(positions[order], memory):
+            values = values.astype(found.values.dtype, copy=False)
+            values[order[done : done + len(found.values)]] = found.values
+            beside.append(found._replace(values=np.empty((len(found.values), 0)), usable=None))
+            done += len(found.values)
         checked_positions(positions, self.known_rows)
-        if self.index_name is None:
-            return values, None
-        if not labels:
-            pick = self.parts[0].index
-            return values, np.empty(0, pick[0].dtype if pick else None)
-        return values, np.concatenate(labels)[np.argsort(order)]
+        return joined(beside).picked(np.argsort(order))._replace(values=values)
 
-    def spool(self, folder: Callable[[], Path], memory: int, to_disk: bool = False) -> "Table":
-        """Read once into a seekable copy, kept in memory while it fits `memory // 2`."""
-        from pdd_stream.tables.spooling import spool
+    def take(self, positions: Any, memory: int | None = None) -> tuple[np.ndarray, Any]:
+        """Return the values and the index (or None) at `positions`, in the order given."""
+        found = self.gather(positions, memory)
+        return found.values, found.index
 
-        return spool(self, folder, memory, to_disk)
+    def reopened(self, options: Options) -> "Table":
+        """Return the same sources and mask, seen through other options."""
+        first = self.parts[0]
+        if isinstance(first, StreamPart):
+            parts = [first.reopened(options)]
+        else:
+            parts = parts_of([part.source for part in self.parts], options)
+        table = Table(parts, options, self._mask)
+        table.stamps, table.resident_bytes = self.stamps, self.resident_bytes
+        if table.parts[0].source is first.source:
+            table.layout, table.origins = self.layout, self.origins
+        if self.tokens:
+            table.tokens = [*self.tokens, ascii(table.recipe)]
+            table.side_names |= self.side_names
+        return table
+
+    def mixed(self, without: Sequence[Column] = ()) -> "Table":
+        """Return the table as `fit` reads it: with its categories less `without`, and its gaps."""
+        options, like = self.options, self.options.like
+        if options.mixed and not without:
+            return self
+        if like:
+            return self.reopened(options.following(like.as_mixed(without), options.owner))
+        return self.reopened(replace(options, mixed=True, without=(*options.without, *without)))
+
+    def matched(self, names: Sequence[str] | None, width: int) -> "Table":
+        """Return the table with a model's columns and no others, by name if both have names."""
+        if self.width == width and (not names or self.feature_names in (None, list(names))):
+            return self
+        return self.reopened(self.options.following(Recipe.of_release(names, width), "the model"))
+
+    def skipping_zero_rows(self) -> "Table":
+        """Return the table with rows of zeros, which have no direction, counted as missing."""
+        if self.options.missing != "skip" or self.options.skips_zeros:
+            return self
+        table = copy.copy(self)
+        table.options = replace(self.options, skips_zeros=True)
+        table.tokens = self.tokens and [*self.tokens, "no zeros"]
+        return table
 
     def fingerprint(self) -> list[str]:
         """Return tokens that change whenever the rows could."""
@@ -155,21 +220,15 @@ class Table:
         if not self.on_disk:
             content = self.content_hash()
             for block in self.blocks(self.block_rows(), max(self.least_memory, 4 * WINDOW)):
-                content.add(*block)
+                content.add(block)
             return content.tokens()
-        # One token for each file, independent of the others, so that a store can grow by files.
-        tokens, masked = [], self._mask is not None and self.shape[0]
-        for number, part in enumerate(self.parts):
-            how = (self.options, self.feature_names, part.source.dataset, list(part.stamps))
-            reading = hashlib.sha256(repr(how).encode())
-            if masked and self._mask is not None:
-                own = self._mask[self.layout.starts[number] : self.layout.starts[number + 1]]
-                reading.update(b"" if own.all() else np.packbits(own).data)
-            tokens.append(f"{part.stamps[0].path}:{reading.hexdigest()[:32]}")
-        return tokens
+        masked = self._mask is not None and self.shape[0]
+        masks = np.split(self._mask, self.layout.starts[1:-1]) if masked else None  # type: ignore
+        return file_tokens(self.parts, self.options, masks)
 
     def content_hash(self) -> ContentHash:
-        return ContentHash((self.width, self.dtype.str, self.feature_names, self.index_name))
+        names = (self.feature_names, self.category_names, self.side_names)
+        return ContentHash((self.width, self.dtype.str, names))
 
     @property
     def on_disk(self) -> bool:
@@ -179,23 +238,6 @@ class Table:
     def check_unchanged(self) -> None:
         for stamp in self.stamps:
             stamp.check()
-
-    def matched(self, names: Sequence[str] | None, width: int) -> "Table":
-        """Return the table with a model's columns, by name if both sides have names."""
-        table = self
-        # An empty file or iterator may not know its columns; an empty array does.
-        if self.known_rows == 0 and (self.width == 0 or self.stamps):
-            table = copy.copy(self)
-            table.width, table.feature_names = width, list(names) if names else None
-        elif self.width != width or (names and self.feature_names not in (None, list(names))):
-            lead = next((part for part in self.parts if part.names), self.parts[0])
-            label = lead.source.label
-            order = order_like(self.feature_names, self.width, label, names, width, "the model")
-            table = copy.copy(self)
-            table.parts = [part.reordered(order) for part in self.parts]
-            table.feature_names = list(names or ())
-            table.tokens = self.tokens and [*self.tokens, repr(table.feature_names)]
-        return table
 
     def describe_row(self, position: int) -> str:
         path, row = self.origins.locate(int(position))
@@ -214,7 +256,7 @@ class Table:
                 f"{'' if whole else 'at least '}{rows:,} rows; give one for each row."
             )
 
-    def _pass(self, rows: int, memory: int | None) -> Iterator[tuple[int, Rows]]:
+    def _pass(self, rows: int, memory: int | None) -> Iterator[Block]:
         memory = max(READER_MEMORY, 2 * self.least_memory) if memory is None else memory
         self.check_unchanged()
         start = 0
@@ -222,7 +264,7 @@ class Table:
             try:
                 for found in part.stream(rows, memory, self.dtype):
                     self.dtype = found.values.dtype
-                    yield start, found
+                    yield found._replace(start=start)
                     start += len(found.values)
                     del found  # a mapped window is released before the next is made
             except InputError:
@@ -232,29 +274,30 @@ class Table:
         self.check_unchanged()
         self._check_mask(start, whole=True)
 
-    def _checked(self, start: int, found: Rows) -> Block:
-        values, usable, index = found
+    def _checked(self, block: Block) -> Block:
+        start, values, usable = block[:3]
+        masks: list[Any] = [usable]
         if self._mask is not None:
             self._check_mask(start + len(values), whole=False)
-            mask = self._mask[start : start + len(values)]
-            usable = mask if usable is None else usable & mask
-        finite = finite_rows(values)
-        if finite is not None and self.options.missing == "skip":
-            usable = finite if usable is None else usable & finite
-        elif finite is not None:
-            bad = ~finite if usable is None else usable & ~finite
-            if bad.any():
-                row = int(bad.argmax())
-                column = int(np.isfinite(values[row]).argmin())
-                fault = "a missing value (NaN)" if np.isnan(values[row, column]) else "infinity"
-                name = self.feature_names[column] if self.feature_names else column
-                raise InputError(
-                    f"There is {fault} in column {name!r}, {self.describe_row(start + row)}; "
-                    "repair it, exclude the column, or set missing to 'skip' to drop such rows."
-                )
-        return Block(start, values, None if usable is None or usable.all() else usable, index)
+            masks.append(self._mask[start : start + len(values)])
+        finite = finite_rows(values, self.options.takes_gaps)
+        if self.options.missing == "skip":
+            masks += [finite, values.any(axis=1) if self.options.skips_zeros else None]
+        for mask in masks[1:]:
+            usable = usable if mask is None else mask if usable is None else usable & mask
+        if finite is not None and (bad := ~finite if usable is None else usable & ~finite).any():
+            row = int(bad.argmax())
+            faulty = np.isinf(values[row]) if self.options.takes_gaps else ~np.isfinite(values[row])
+            column = int(faulty.argmax())
+            fault = "a missing value (NaN)" if np.isnan(values[row, column]) else "infinity"
+            raise InputError(
+                f"There is {fault} in column {(self.feature_names or self.column_labels)[column]!r}"
+                f", {self.describe_row(start + row)}; repair it, exclude the column, or set "
+                "missing to 'skip' to drop such rows."
+            )
+        return block._replace(usable=None if usable is None or usable.all() else usable)
 
-    def _gathered(self, ascending: np.ndarray, memory: int | None) -> Iterator[tuple[Any, Any]]:
+    def _gathered(self, ascending: np.ndarray, memory: int | None) -> Iterator[Block]:
         step = self.block_rows()
         if not len(ascending):
             return
@@ -262,23 +305,11 @@ class Table:
             for part, first in zip(self.parts, self.layout.starts, strict=False):
                 low, high = np.searchsorted(ascending, [first, first + (part.rows or 0)])
                 for at in range(low, high, step):
-                    found = part.gather(ascending[at : min(at + step, high)] - first, self.dtype)
-                    yield found.values, found.index
+                    yield part.gather(ascending[at : min(at + step, high)] - first, self.dtype)
             return
-        for start, found in self._pass(step, memory):
-            low, high = np.searchsorted(ascending, [start, start + len(found.values)])
+        for found in self._pass(step, memory):
+            low, high = np.searchsorted(ascending, [found.start, found.start + len(found.values)])
             if low < high:
-                rows = ascending[low:high] - start
-                yield found.values[rows], None if found.index is None else found.index[rows]
+                yield found.picked(ascending[low:high] - found.start)
             if high == len(ascending):
                 return self.check_unchanged()
-
-
-def _joined(found: list[Rows]) -> Rows:
-    keeps = [one.keep for one in found if one.keep is not None]
-    labels = [one.index for one in found if one.index is not None]
-    return Rows(
-        np.concatenate([one.values for one in found]),
-        np.concatenate(keeps) if keeps else None,
-        np.concatenate(labels) if labels else None,
-    )

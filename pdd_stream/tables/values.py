@@ -1,14 +1,13 @@
-"""Checks and conversions on the values themselves: finite, exact, and equal to a filter's."""
+"""Checks and conversions on the values themselves: finite, exact, and equal to a given one."""
 
 import math
-from collections.abc import Sequence
+import re
 from datetime import UTC, datetime
+from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
-
-from pdd_stream.runtime.errors import InputError
 
 # Checks go through a block in slices of this many values, whose temporaries stay in the cache.
 SLICE = 1 << 17
@@ -16,14 +15,15 @@ FLOAT64 = np.dtype(np.float64)
 TRUTHS = {"true": 1, "false": 0}
 
 
-def finite_rows(values: np.ndarray) -> np.ndarray | None:
-    """Return which rows are finite throughout, or None if all are."""
+def finite_rows(values: np.ndarray, gaps: bool = False) -> np.ndarray | None:
+    """Return which rows are finite throughout, or None if all are. With `gaps`, NaN passes."""
     if values.dtype.kind != "f":
         return None
     finite = None
     step = max(1, SLICE // max(1, values.shape[1]))
     for start in range(0, len(values), step):
-        flags = np.isfinite(values[start : start + step])
+        part = values[start : start + step]
+        flags = ~np.isinf(part) if gaps else np.isfinite(part)
         if not flags.all():
             if finite is None:
                 finite = np.ones(len(values), bool)
@@ -62,33 +62,37 @@ def feature_dtype(dtype: np.dtype, nullable: bool) -> np.dtype:
     return np.promote_types(dtype, np.float32) if nullable and dtype.kind != "f" else dtype
 
 
-def coerce(wanted: Sequence[Any], dtype: np.dtype, column: str) -> np.ndarray:
-    """Return a filter's values in the type of its column; a command line gives them as text."""
-    found = []
-    for value in wanted:
-        value = value.decode() if isinstance(value, bytes) else value
-        try:
-            found += _coerced(value, dtype)
-        except (ValueError, TypeError, ArithmeticError):
-            kind = "dates, written as 2024-01-31" if dtype.kind == "M" else "numbers"
-            raise InputError(
-                f"where asks for {value!r} in column {column!r}, which holds {kind}; "
-                "give a value of that kind."
-            ) from None
-    return np.array(found) if found and dtype.kind in "Mm" else np.array(found, dtype)
+def number_of(value: Any) -> Decimal | None:
+    """Return the number that a value is or spells, exactly; None for a word or NaN."""
+    text = str(value).strip()
+    try:
+        number = Decimal(TRUTHS.get(text.lower(), text.replace(",", ".")))
+    except ArithmeticError:
+        return None
+    return None if number.is_nan() else number
 
 
-def _coerced(value: Any, dtype: np.dtype) -> list[Any]:
+def instant(value: Any) -> np.datetime64:
+    """Return a date or time, or its ISO spelling, to the nanosecond; one with a zone in UTC."""
+    if hasattr(value, "to_datetime64"):
+        return value.to_datetime64()
+    digits = re.search(r"\.\d{6}(\d{1,3})", value) if isinstance(value, str) else None
+    value = datetime.fromisoformat(value) if isinstance(value, str) else value
+    if isinstance(value, datetime) and value.tzinfo:
+        value = value.astimezone(UTC).replace(tzinfo=None)
+    found = np.datetime64(value)
+    return found + np.timedelta64(int(digits[1].ljust(3, "0")), "ns") if digits else found
+
+
+def coerced(value: Any, dtype: np.dtype) -> list[Any]:
     """Return the value in a list, which is empty if no value of this type can equal it."""
     if dtype.kind == "U":
         return [str(value)]
-    if dtype.kind == "M":
-        value = datetime.fromisoformat(value) if isinstance(value, str) else value
-        if isinstance(value, datetime) and value.tzinfo:
-            value = value.astimezone(UTC).replace(tzinfo=None)
-        return [np.datetime64(value)]
-    if dtype.kind == "m":
-        return [np.timedelta64(value)]
+    if dtype.kind in "Mm":
+        time = (
+            instant(value) if dtype.kind == "M" else np.timedelta64(getattr(value, "asm8", value))
+        )
+        return [time.astype(dtype)] if time.astype(dtype).astype(time.dtype) == time else []
     value = value.item() if isinstance(value, np.generic) else value
     value = TRUTHS.get(value.lower(), value) if isinstance(value, str) else value
     if dtype.kind == "f":
@@ -97,3 +101,13 @@ def _coerced(value: Any, dtype: np.dtype) -> list[Any]:
     exact = Fraction(value)
     low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     return [int(exact)] if exact.denominator == 1 and low <= exact <= high else []
+
+
+def among(values: np.ndarray, fillers: tuple[float | str, ...]) -> np.ndarray:
+    """Return where numbers equal a filler, which is first rounded to their type."""
+    found = np.zeros(values.shape, bool)
+    for number in map(number_of, fillers):
+        if number is not None and (number.is_finite() or values.dtype.kind == "f"):
+            for one in np.array(coerced(number, values.dtype), values.dtype):
+                found |= np.asarray(values) == one
+    return found

@@ -13,6 +13,7 @@ from numpy.testing import assert_array_equal
 from saving import frame_of, hdf5, read, saved, values_of
 
 import pdd_stream as ps
+from pdd_stream.tables.spooling import spool
 
 ROWS = np.arange(600.0).reshape(200, 3)
 
@@ -230,13 +231,13 @@ def test_an_iterator_is_lazy_and_read_once():
 def test_a_spool_widens_rather_than_rounds(tmp_path, memory):
     first = pd.DataFrame({"x": np.arange(500, dtype="i2"), "id": "a"})
     chunks = iter([first, pd.DataFrame({"x": [0.1, np.nan], "id": "longer"})])
-    spool = ps.open_table(chunks, index="id", missing="skip").spool(lambda: tmp_path, memory)
-    assert spool.portable == (memory == 4000) == (spool.resident_bytes == 0)
-    block = spool.read(499, 502)
+    copy = spool(ps.open_table(chunks, index="id", missing="skip"), lambda: tmp_path, memory)
+    assert copy.portable == (memory == 4000) == (copy.resident_bytes == 0)
+    block = copy.read(499, 502)
     assert_array_equal(block.values, [[499], [0.1], [np.nan]])
     assert block.usable.tolist() == [True, True, False]
     assert block.index.tolist() == ["a", "longer", "longer"]
-    assert (spool.feature_names, spool.index_name) == (["x"], "id")
+    assert (copy.feature_names, copy.index_name) == (["x"], "id")
 
 
 def test_a_finished_spool_is_reused_until_the_input_changes(tmp_path, monkeypatch):
@@ -244,7 +245,7 @@ def test_a_finished_spool_is_reused_until_the_input_changes(tmp_path, monkeypatc
     (work := tmp_path / "work").mkdir()
 
     def spooled():
-        return ps.open_table(paths).spool(lambda: work, 10**8, to_disk=True)
+        return spool(ps.open_table(paths), lambda: work, 10**8, to_disk=True)
 
     first = spooled()
     with monkeypatch.context() as patch:
@@ -258,7 +259,7 @@ def test_a_finished_spool_is_reused_until_the_input_changes(tmp_path, monkeypatc
 
 def test_a_failed_spool_leaves_nothing(tmp_path):
     with refuses("row 200"):
-        ps.open_table(iter([ROWS, ROWS * np.nan])).spool(lambda: tmp_path, 1000)
+        spool(ps.open_table(iter([ROWS, ROWS * np.nan])), lambda: tmp_path, 1000)
     assert not list(tmp_path.iterdir())
 
 
