@@ -3,13 +3,13 @@ import math
 import re
 import subprocess
 import sys
-import tracemalloc
 from dataclasses import replace
 from importlib.resources import files
 
 import h5py
 import numpy as np
 import oracle
+import peak
 import pytest
 from model.handmade import METRICS, cover, model_of, write_table
 from numpy.testing import assert_array_equal
@@ -191,19 +191,17 @@ def test_the_result_is_the_same_for_any_layout_budget_and_threads(
     assert json.loads(json.dumps(right.summary()))["missed_inliers"] == right.missed_inliers
 
 
+@pytest.mark.slow
 def test_a_stream_larger_than_the_budget_is_checked_within_it(model, rows):
-    def chunks():
-        return (np.tile(rows, (10, 1)) for _ in range(150))
-
     copies = 1500
     large = replace(model, k=6 * copies, n_rows=1500 * copies, n_training=1500 * copies)
-    ps.verify(model, iter([rows]))
-    tracemalloc.start()
-    result = ps.verify(large, chunks(), memory="12MB", max_distances=1e8)
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
+    job = """
+chunks = (np.tile(rows, (10, 1)) for _ in range(150))
+result = ps.verify(large, chunks, memory=memory, max_distances=1e8)
+"""
+    warm = "ps.verify(model, iter([rows]))"
+    result = peak.within(12 * 10**6, job, warm, model=model, large=large, rows=rows)
     assert result.ok and result.radii_checked >= 10 and result.rejected_rows >= 10
-    assert peak < 12e6
 
 
 def test_bad_options(model, rows):

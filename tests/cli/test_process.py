@@ -11,6 +11,7 @@ from pathlib import Path
 
 import h5py
 import numpy as np
+import peak
 import pytest
 from cli.running import run
 from model.handmade import model_of, write_table
@@ -117,28 +118,20 @@ def test_a_signal_unwinds_and_leaves_no_partial_output(tmp_path, scoring, number
     assert (tmp_path / "out.h5").read_bytes() == earlier
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak resident size from /proc")
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", ["h5", "csv", "parquet"])
 def test_scoring_a_large_file_stays_within_the_budget(tmp_path, rng, suffix):
     block = rng.standard_normal((50_000, 40), np.float32)
     model_of(block[:3], [0.0] * 3, 9.0).save(tmp_path / "model.h5")
     write_table(tmp_path / "small.h5", block[:9])
     paths = [write_table(tmp_path / "rows.h5", block)] * 20
-    script = """
-import re, sys
-from pathlib import Path
+    job = """
 from pdd_stream.cli import main
-def size(name):
-    return 1024 * int(re.search(name + r":\\s+(\\d+)", Path("/proc/self/status").read_text())[1])
-main(["score", "model.h5", "small.h5", "-q", "-o", "warm.h5"])
-Path("/proc/self/clear_refs").write_text("5")
-before = size("VmRSS")
-assert main(["score", "model.h5", "-q", "--memory", "110MB", *sys.argv[1:]]) == 0
-print(size("VmHWM") - before)
+assert main(["score", str(model), *map(str, paths), "-q", f"--memory={memory}", f"-o{output}"]) == 0
 """
-    done = finished(sys.executable, "-c", script, *paths, "-o", f"out.{suffix}", cwd=tmp_path)
-    assert done.returncode == 0, done.stderr
-    assert int(done.stdout) < 110e6
+    warm = {"paths": [tmp_path / "small.h5"], "output": tmp_path / "warm.h5"}
+    names = {"model": tmp_path / "model.h5", "output": tmp_path / f"out.{suffix}"}
+    peak.within(110 * 10**6, job, warm, paths=paths, **names)
     (tmp_path / f"out.{suffix}").unlink()
 
 

@@ -1,52 +1,23 @@
 """Promise 5, with 1, 2 and 4, on tables ten times the budget."""
 
-import json
-import subprocess
-import sys
-
 import h5py
 import numpy as np
 import oracle
+import peak
 import pytest
 from numpy.testing import assert_array_equal
 from scipy.spatial import cKDTree
 
 import pdd_stream as ps
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from procfs")
+pytestmark = pytest.mark.slow
 
 BUDGET = 10**7
-MEASURED = """
-import json, re, sys
-import numpy as np
-import pdd_stream as ps
-
-def status(name):
-    return 1024 * int(re.search(name + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
-
-path, output, job, options = sys.argv[1:4] + [json.loads(sys.argv[4])]
-few = next(ps.open_table(path).iter_chunks(options.pop("warm_up"))).copy()
-
-def work(data):
-    if job == "knn":
-        return ps.knn(data, few[:300], **options)
-    ps.condense(data, **options).save(output)
-
-work(few)  # loads the kernels and whatever else the job imports
-open("/proc/self/clear_refs", "w").write("5")
-before = status("VmRSS")
-work(path)
-print(status("VmHWM") - before)
-"""
 
 
-def peak_of(job, path, **options):
-    output = path.with_suffix(".model")
-    arguments = [path, output, job, json.dumps({"memory": BUDGET} | options)]
-    run = subprocess.run(
-        [sys.executable, "-c", MEASURED, *arguments], stdout=subprocess.PIPE, check=True
-    )
-    return int(run.stdout), output
+def condensed(path, few, **options):
+    job = "result = ps.condense(data, memory=memory, **options)"
+    return peak.within(BUDGET, job, {"data": few}, data=path, options=options)
 
 
 def sheet(folder, n, width):
@@ -70,9 +41,8 @@ def narrow(tmp_path_factory):
 @pytest.mark.parametrize(("k", "theta"), [(5, 0.3), (2500, 2.0)])
 def test_narrow_rows(narrow, k, theta):
     rows, path = narrow
-    peak, output = peak_of("condense", path, k=k, theta=theta, tolerance=0, warm_up=100_000)
-    assert peak <= BUDGET
-    model, tree = ps.load(output), cKDTree(rows, balanced_tree=False, compact_nodes=False)
+    model = condensed(path, rows[:100_000], k=k, theta=theta, tolerance=0)
+    tree = cKDTree(rows, balanced_tree=False, compact_nodes=False)
     np.testing.assert_allclose(model.radii, tree.query(model.prototypes, [k])[0][:, 0], rtol=1e-12)
     rejected = rows[model.predict(rows) == -1]
     assert (tree.query_ball_point(rejected, theta, return_length=True) < k).all()
@@ -81,21 +51,19 @@ def test_narrow_rows(narrow, k, theta):
 
 
 def test_knn(narrow):
-    assert peak_of("knn", narrow[1], k=10, warm_up=100_000)[0] <= BUDGET
+    rows, path = narrow
+    job = "ps.knn(data, queries, k=10, memory=memory)"
+    peak.within(BUDGET, job, {"data": rows[:100_000]}, data=path, queries=rows[:300])
 
 
 def test_wide_rows_are_scanned_in_place(tmp_path):
     rows, path = sheet(tmp_path, 200_000, 128)
-    peak, output = peak_of("condense", path, k=20, theta=12, warm_up=8000)
+    model = condensed(path, rows[:8000], k=20, theta=12)
     path.unlink()
-    model = ps.load(output)
-    assert peak <= BUDGET
     assert "regrouping the rows" not in model.stats["seconds"]
     assert_array_equal(model.radii[:5], oracle.kth_distances(model.prototypes[:5], rows, 20))
 
 
 def test_cpdd_with_wide_balls(tmp_path):
-    _, path = sheet(tmp_path, 60_000, 10)
-    peak, output = peak_of("condense", path, k=5, theta=40, method="cpdd", warm_up=45_000)
-    assert peak <= BUDGET
-    assert ps.load(output).stats["partitions"] > 1
+    rows, path = sheet(tmp_path, 60_000, 10)
+    assert condensed(path, rows[:45_000], k=5, theta=40, method="cpdd").stats["partitions"] > 1

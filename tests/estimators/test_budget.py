@@ -1,30 +1,15 @@
 """Fitting and scoring from a file ten times the budget."""
 
-import subprocess
-import sys
-
 import numpy as np
+import peak
 import pytest
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from procfs")
+pytestmark = pytest.mark.slow
 
 BUDGET = 16 * 10**6
-MEASURED = """
-import re, sys
-import numpy as np
+JOB = """
 from pdd_stream.estimators import *
-
-def status(name):
-    return 1024 * int(re.search(name + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
-
-detector = eval(sys.argv[2]).set_params(memory=int(sys.argv[3]), threads=2)
-few = np.load(sys.argv[1], mmap_mode="r")[:40_000].copy()
-points = np.vstack([few[:500], few[:500] + 100])
-detector.fit(few).predict(points)  # loads the kernels and whatever else the job imports
-open("/proc/self/clear_refs", "w").write("5")
-before = status("VmRSS")
-labels = detector.fit(sys.argv[1]).predict(points)
-print(status("VmHWM") - before, np.mean(labels[:500] == 1), np.mean(labels[500:] == 1))
+result = eval(detector).set_params(memory=memory, threads=2).fit(data).predict(points)
 """
 
 
@@ -46,7 +31,8 @@ def large_file(tmp_path_factory):
     ],
 )
 def test_the_process_stays_within_the_budget(detector, large_file):
-    command = [sys.executable, "-c", MEASURED, large_file, detector, str(BUDGET)]
-    growth, near, far = map(float, subprocess.check_output(command).split())
-    assert growth <= BUDGET
-    assert near > 0.95 and far == 0
+    few = np.array(np.load(large_file, mmap_mode="r")[:40_000])
+    points = np.vstack([few[:500], few[:500] + 100])
+    names = {"data": str(large_file), "detector": detector, "points": points}
+    labels = peak.within(BUDGET, JOB, {"data": few}, **names)
+    assert np.mean(labels[:500] == 1) > 0.95 and (labels[500:] == -1).all()

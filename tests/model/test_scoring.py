@@ -3,7 +3,6 @@ import json
 import multiprocessing
 import pickle
 import re
-import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import FrozenInstanceError, replace
 
@@ -11,6 +10,7 @@ import h5py
 import numpy as np
 import oracle
 import pandas as pd
+import peak
 import pytest
 from model.handmade import METRICS, model_of, write_table
 from numpy.testing import assert_allclose, assert_array_equal
@@ -172,19 +172,18 @@ def test_a_small_budget_is_refused_at_once_and_the_one_named_works(model):
     assert len(model.predict(np.zeros((9, 3)), memory=least)) == 9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [2, 300])
 def test_scoring_allocates_less_than_its_budget(rng, width):
     scaling = Transform("angular", np.zeros(width), np.ones(width))
     model = model_of(rng.normal(size=(8, width)), np.zeros(8), 1, transform=scaling)
     rows = rng.normal(size=(3_000_000 // width, width))
-    model.predict(rows[:50])
-    table = ps.open_table(rows, where=np.arange(len(rows)) % 100 > 0)
-    tracemalloc.start()
-    count = sum(len(chunk) for chunk in model.iter_scores(table, memory="8MB"))
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    assert count == len(rows)
-    assert peak < 8e6
+    job = """
+table = ps.open_table(rows, where=wanted[: len(rows)])
+result = sum(len(chunk) for chunk in model.iter_scores(table, memory=memory))
+"""
+    names = {"model": model, "rows": rows, "wanted": np.arange(len(rows)) % 100 > 0}
+    assert peak.within(8 * 10**6, job, {"rows": rows[:50]}, **names) == len(rows)
 
 
 def test_progress_reaches_the_last_row(model):
