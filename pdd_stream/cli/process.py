@@ -16,6 +16,8 @@ from pdd_stream.runtime.errors import InputError
 from pdd_stream.runtime.messages import explain_failure, one_line
 
 DONE, CHECK_FAILED, BAD_INPUT = 0, 1, 2
+# What a shell reports for SIGPIPE, which Windows lacks.
+READER_GONE = 141
 
 
 class Terminated(KeyboardInterrupt):
@@ -43,7 +45,7 @@ def run(commands: click.Group, arguments: list[str]) -> int:
     except BrokenPipeError:
         # The reader has gone, as `head` does. Python would complain again when it flushes.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
+        return READER_GONE
     except (InputError, OSError, MemoryError) as error:
         _complain(explain_failure(error))
     except Exception:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +19,7 @@ from pdd_stream.results.runs import rows_of, with_alarms
 from pdd_stream.runtime.budget import DEFAULT_MEMORY, MEGABYTE, parse_memory
 from pdd_stream.runtime.errors import InputError, optional_module, whole_number
 from pdd_stream.runtime.files import PathLike, atomic_path
+from pdd_stream.runtime.pools import Pool
 from pdd_stream.runtime.progress import Progress, ProgressOption
 from pdd_stream.runtime.threads import Threads, slices
 
@@ -104,7 +105,7 @@ def write_scores(
     with (
         atomic_path(path, table.paths) as partial,
         _opener(kind)(partial, columns) as write,
-        ThreadPoolExecutor(1) as writer,
+        Pool(1) as writer,
     ):
 
         def write_chunk(chunk: ScoreChunk, alarm: np.ndarray) -> None:

@@ -11,13 +11,16 @@ import numpy as np
 from xxhash import xxh3_128
 
 from pdd_stream.runtime.files import PathLike
+from pdd_stream.runtime.threads import Threads
 
 SEAL = "checksums.json"
 PIECE_BYTES = 2**18
 
+Checksum = xxh3_128
+
 
 def file_checksum(path: PathLike) -> str:
-    found, piece = xxh3_128(), memoryview(bytearray(PIECE_BYTES))
+    found, piece = Checksum(), memoryview(bytearray(PIECE_BYTES))
     with open(path, "rb", buffering=0) as file:
         while count := file.readinto(piece):
             found.update(piece[:count])
@@ -26,7 +29,7 @@ def file_checksum(path: PathLike) -> str:
 
 def arrays_checksum(title: str, arrays: Mapping[str, np.ndarray]) -> str:
     """The checksum of some named arrays, and of the `title` that they are kept under."""
-    found = xxh3_128(title.encode())
+    found = Checksum(title.encode())
     for name in sorted(arrays):
         array = np.asarray(arrays[name])
         found.update(repr((name, array.dtype.str, array.shape)).encode())
@@ -47,15 +50,21 @@ def seal(folder: Path, known: Mapping[str, str] | None = None) -> None:
     known = known or {}
     names = sorted(path.name for path in folder.iterdir() if path.name != SEAL)
     checksums = {name: known.get(name) or file_checksum(folder / name) for name in names}
-    (folder / SEAL).write_text(json.dumps(checksums))
+    (folder / SEAL).write_text(json.dumps([_summary(checksums), checksums]))
 
 
-def is_intact(folder: Path) -> bool:
+def is_intact(folder: Path, threads: int = 1) -> bool:
     """Whether a folder was sealed, and its files are as they were then. This reads them all."""
     try:
-        checksums = json.loads((folder / SEAL).read_bytes())
-        if not isinstance(checksums, dict) or not checksums:
+        summary, checksums = json.loads((folder / SEAL).read_bytes())
+        if summary != _summary(checksums):
             return False
-        return all(file_checksum(folder / name) == wanted for name, wanted in checksums.items())
-    except (OSError, ValueError):
+        found = Threads(threads).map(file_checksum, [folder / name for name in checksums])
+    except (OSError, ValueError, TypeError):
         return False
+    return found == list(checksums.values())
+
+
+def _summary(checksums: object) -> str:
+    """The checksum of the list itself, which would still be JSON with some files cut out of it."""
+    return Checksum(json.dumps(checksums).encode()).hexdigest()

@@ -1,10 +1,13 @@
 """Reaching a dask scheduler from its address."""
 
+import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from pdd_stream.runtime.errors import InputError, optional_module
+
+CLOSING_SECONDS = 5
 
 
 @contextmanager
@@ -21,5 +24,13 @@ def connected(address: str | None) -> Iterator[Any]:
             f"No dask scheduler answers at {address!r}; check that it is running, and give its "
             "address as tcp://HOST:PORT."
         ) from error
-    with client:
+    # A lost scheduler is reported in one line, to which dask would add its tracebacks.
+    log = logging.getLogger("distributed")
+    level = log.level
+    log.setLevel(logging.CRITICAL + 1)
+    try:
         yield client
+    finally:
+        with suppress(OSError):
+            client.close(timeout=CLOSING_SECONDS)
+        log.setLevel(level)

@@ -7,7 +7,8 @@ from typing import Any, Self
 
 from pdd_stream.runtime.allocator import prompt_freeing
 from pdd_stream.runtime.budget import parse_memory
-from pdd_stream.runtime.executors import DaskExecutor, Executor, LocalExecutor, Task
+from pdd_stream.runtime.cluster import DaskExecutor
+from pdd_stream.runtime.executors import Executor, LocalExecutor, Task
 from pdd_stream.runtime.files import PathLike
 from pdd_stream.runtime.progress import Progress, ProgressOption
 from pdd_stream.runtime.stripes import LANES, Extent, stripes_of
@@ -30,7 +31,7 @@ class Run:
         self.threads = Threads(threads)
         self.progress = Progress(progress)
         self.local = LocalExecutor(self.threads)
-        self.cluster = None if client is None else DaskExecutor(client, self.memory)
+        self.cluster = None if client is None else DaskExecutor(client, self.memory, self.progress)
         self.workdir = Workdir(workdir)
         self.checkpoints = Checkpoints()
         self.bytes_read = self.tasks = self.candidates = self.rounds = 0

@@ -3,33 +3,18 @@
 Numba's own `parallel=True` aborts under dask's threads and after fork, so the pool is ours.
 """
 
-import os
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
-from functools import cache
+from concurrent.futures import CancelledError, wait
 from typing import Any, TypeVar
 
+from pdd_stream.runtime.allocator import return_freed_memory
+from pdd_stream.runtime.cores import available_cores
 from pdd_stream.runtime.errors import whole_number
+from pdd_stream.runtime.pools import shared_pool
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-
-
-@cache
-def shared_pool() -> ThreadPoolExecutor:
-    """The process's pool. It starts a thread only when none is idle."""
-    return ThreadPoolExecutor(max_workers=512, thread_name_prefix="pdd_stream")
-
-
-# A forked child inherits the pool but none of its threads.
-os.register_at_fork(after_in_child=shared_pool.cache_clear)
-
-
-def available_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 class Threads:
@@ -40,7 +25,8 @@ class Threads:
         self.stop = stop
 
     def check(self) -> None:
-        """Raise if the work has been abandoned."""
+        """Between two pieces of work: tidy up, and raise if the rest has been abandoned."""
+        return_freed_memory()
         if self.stop is not None and self.stop.is_set():
             raise CancelledError
 

@@ -5,7 +5,9 @@ import os
 import shutil
 import tempfile
 import time
+from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from pdd_stream.runtime.budget import format_size
 from pdd_stream.runtime.checksums import arrays_checksum
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.runtime.files import PathLike, atomic_path
+from pdd_stream.runtime.locks import LOCK, NoLocksError, lock_folder
 
 # Everything lives in this subfolder, so a workdir may hold the user's own files too.
 SUBFOLDER = "pdd-stream-work"
@@ -54,8 +57,10 @@ class Workdir:
             return self._open(Path(tempfile.mkdtemp(prefix=TEMPORARY_PREFIX, dir=base)))
         return self._root
 
-    def folder(self, name: str) -> Path:
+    def folder(self, name: str, empty: bool = False) -> Path:
         path = self.root / name
+        if empty and path.exists():
+            shutil.rmtree(path)
         path.mkdir(exist_ok=True)
         return path
 
@@ -74,16 +79,20 @@ class Workdir:
             )
 
     def close(self) -> None:
-        if self._root is not None and not self.kept:
-            shutil.rmtree(self._root, ignore_errors=True)
+        # The lock goes first, because Windows deletes no open file.
         if self._lock is not None:
             self._lock.release()
+        if self._root is not None and not self.kept:
+            shutil.rmtree(self._root, ignore_errors=True)
 
     def _open(self, root: Path) -> Path:
         root.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(root / "lock", timeout=0, thread_local=False)
-        lock.acquire()
-        self._root, self._lock = root, lock
+        try:
+            self._lock = lock_folder(root)
+        except NoLocksError:
+            if self.kept:  # no other run knows of a temporary one
+                raise
+        self._root = root
         return root
 
 
@@ -123,12 +132,31 @@ class Checkpoints:
 
 
 def digest(*identity: object) -> str:
-    """A short name for some plain values and arrays."""
+    """A short name for some plain values, arrays, and containers or dataclasses of them."""
     found = hashlib.sha256()
     for value in identity:
-        found.update(value.tobytes() if isinstance(value, np.ndarray) else repr(value).encode())
-        found.update(b"|")
+        for piece in _spelt_out(value):
+            found.update(piece)
+            found.update(b"|")
     return found.hexdigest()[:20]
+
+
+def _spelt_out(value: object) -> Iterator[bytes]:
+    """All of a value. Its repr would round and shorten any array within it."""
+    if is_dataclass(value) and not isinstance(value, type):
+        value = {one.name: getattr(value, one.name) for one in fields(value)}
+    if isinstance(value, dict):
+        value = list(value.items())
+    if isinstance(value, np.ndarray):
+        yield repr((value.dtype, value.shape)).encode()
+        # Such arrays hold addresses, and not the values themselves.
+        yield repr(value.tolist()).encode() if value.dtype.kind in "OT" else value.tobytes()
+    elif isinstance(value, list | tuple):
+        yield b"[%d" % len(value)
+        for item in value:
+            yield from _spelt_out(item)
+    else:
+        yield repr(value).encode()
 
 
 def _folder_on_disk() -> str:
@@ -150,10 +178,11 @@ def _file_system(folder: str) -> str | None:
 
 def _remove_orphans(base: str) -> None:
     """A killed run cannot remove its scratch files, so the next run does."""
-    for lock in Path(base).glob(f"{TEMPORARY_PREFIX}*/lock"):
-        with suppress(OSError):
+    for lock in Path(base).glob(f"{TEMPORARY_PREFIX}*/{LOCK}"):
+        with suppress(OSError, NoLocksError):
             made = lock.stat()
+            is_ours = not hasattr(os, "getuid") or made.st_uid == os.getuid()
             # The age spares a folder whose owner is between making the lock and taking it.
-            if made.st_uid == os.getuid() and time.time() - made.st_mtime > 10:
-                with FileLock(lock, timeout=0):
-                    shutil.rmtree(lock.parent)
+            if is_ours and time.time() - made.st_mtime > 10:
+                lock_folder(lock.parent).release()
+                shutil.rmtree(lock.parent)

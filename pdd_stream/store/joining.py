@@ -10,12 +10,13 @@ from pdd_stream.store.plan import Plan
 from pdd_stream.store.route import boxes_prune
 from pdd_stream.store.rows import TrainingRows, join_surveys
 from pdd_stream.store.store import (
+    LAYOUT_VERSION,
     PREFIX,
     Segment,
     Store,
     gather_rows,
     in_place_parts,
-    kept_segments,
+    kept_segment,
     segment_name,
     survey_rows,
     write_segment,
@@ -30,7 +31,9 @@ def kept_prefix(rows: TrainingRows, run: Run) -> list[Segment]:
     if not run.workdir.kept:
         return []
     files, chain = rows.table.fingerprint(), []
-    segments, start = sorted(kept_segments(run).values(), key=lambda one: one.start), 0
+    folders = run.workdir.root.glob(f"{PREFIX}{LAYOUT_VERSION}-*")
+    whole = [segment for folder in sorted(folders) if (segment := kept_segment(folder, run))]
+    segments, start = sorted(whole, key=lambda one: one.start), 0
     for segment in segments:
         span = range(start, segment.stop)
         name = segment_name(files[: len(segment.files)], span, rows.transform, rows.held_out, run)

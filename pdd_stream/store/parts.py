@@ -10,6 +10,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from pdd_stream.kernels.tree import Tree
+from pdd_stream.runtime.checksums import Checksum
+from pdd_stream.runtime.errors import InputError
 from pdd_stream.runtime.files import atomic_path
 from pdd_stream.runtime.threads import Threads
 from pdd_stream.store.partition import Partition, build_partition, frozen
@@ -84,23 +86,27 @@ class StoredPart:
     layout: str  # JSON: the metric, the scale, and each array's dtype, shape and offset
     searched_length: int  # the part of the file that a search may read
     length: int
+    checksum: str
 
     @classmethod
-    def write(cls, path: Path, partition: Partition, durable: bool) -> "StoredPart":
+    def write(cls, path: Path, partition: Partition) -> "StoredPart":
         tree = partition.tree
         arrays = {name: a for name, a in tree._asdict().items() if isinstance(a, np.ndarray)}
         # Few visits need the last two, so they come last.
         arrays |= {"row_of": arrays.pop("row_of"), "positions": np.asarray(partition.positions)}
-        places = {}
-        with atomic_path(path, durable=durable) as partial, open(partial, "wb") as file:
+        places, checksum = {}, Checksum()
+        # A task may be run twice, so the file is never cut short under a reader of the first.
+        with atomic_path(path, durable=False) as partial, open(partial, "wb") as file:
             for name, array in arrays.items():
                 places[name] = (array.dtype.str, array.shape, file.tell())
-                file.write(array.reshape(-1).data)
-                file.write(bytes(-file.tell() % 64))
+                for piece in (array.reshape(-1).data, bytes(-array.nbytes % 64)):
+                    file.write(piece)
+                    checksum.update(piece)
             length = file.tell()
         searched = places["positions" if len(tree.rows32) + len(tree.rows64) else "row_of"][2]
         layout = json.dumps([tree.metric, tree.scale, places], separators=(",", ":"))
-        return cls(str(path), tree.size, partition.box(), layout, searched, length)
+        facts = (layout, searched, length, checksum.hexdigest())
+        return cls(str(path), tree.size, partition.box(), *facts)
 
     @classmethod
     def from_line(cls, line: str, folder: Path) -> "StoredPart":
@@ -109,7 +115,7 @@ class StoredPart:
 
     def line(self) -> str:
         """This handle as a line of a manifest, which stays valid if its folder is moved."""
-        rest = (self.layout, self.searched_length, self.length)
+        rest = (self.layout, self.searched_length, self.length, self.checksum)
         return json.dumps([Path(self.path).name, self.size, self.box.tolist(), *rest]) + "\n"
 
     def cost(self, positions: bool) -> int:
@@ -124,6 +130,8 @@ class StoredPart:
     def load(self, threads: Threads) -> Partition:
         """The mapping, and with it the resident pages, goes when the partition does."""
         with open(self.path, "rb") as file:
+            if os.fstat(file.fileno()).st_size < self.length:
+                raise InputError(f"The scratch file {self.path} was cut short; run again.")
             mapping = mmap.mmap(file.fileno(), self.length, access=mmap.ACCESS_READ)
         metric, scale, places = json.loads(self.layout)
         arrays = {

@@ -14,7 +14,6 @@ import numpy as np
 from pdd_stream.kernels import building
 from pdd_stream.runtime.files import reserve
 from pdd_stream.runtime.run import Run
-from pdd_stream.runtime.stripes import LANES, stripes_of
 from pdd_stream.runtime.threads import Threads
 from pdd_stream.store.partition import build_partition, frozen
 from pdd_stream.store.parts import StoredPart
@@ -61,13 +60,11 @@ def regroup(
     parts: dict[Path, list[StoredPart]] = {}
     small = [cell for cell in cells if 0 < len(cell.span) <= plan.partition_rows]
     with run.progress.phase("building partitions", len(small)) as reach:
-        calls = ((cell, metric, run.workdir.kept) for cell in small)
-        for cell, part in zip(small, run.executor.map(_build, calls, LANES), strict=True):
+        calls = ((len(cell.span) * cell.row_bytes, (cell, metric)) for cell in small)
+        for cell, part in zip(small, run.map(_build, calls), strict=True):
             cell.path.unlink()
             parts[cell.path] = [part]
-            run.bytes_read += len(cell.span) * cell.row_bytes
             reach(len(parts))
-    run.tasks += len(small)
     for cell in cells:
         if len(cell.span) > plan.partition_rows:
             rate = sample_rate(len(cell.span), plan)
@@ -114,24 +111,18 @@ def _choose_splits(found: Survey, cells: int) -> np.ndarray:
 
 def _scatter(source: RowSource, splits: np.ndarray, stem: Path, plan: Plan, run: Run) -> list[Cell]:
     record = np.dtype([("position", np.int64), ("point", f"f{plan.itemsize}", (plan.width,))])
-    stripes = stripes_of(source.span, plan.block_rows)
-    calls = [(source, stripe, plan.block_rows, splits) for stripe in stripes]
-    with run.progress.phase("regrouping the rows", 2 * len(stripes)) as reach:
-        starts = [np.zeros(len(splits) + 1, np.int64)]
-        for counts in run.executor.map(_count_stripe, calls, LANES):
-            starts.append(starts[-1] + counts)
-            reach(len(starts) - 1)
-        cells = [
-            Cell(stem.with_name(f"{stem.name}-{number}.cell"), range(size), record)
-            for number, size in enumerate(starts[-1])
-        ]
-        for cell in cells:
-            reserve(cell.path, len(cell.span) * record.itemsize)
-        placed = ((*call, cells, start) for call, start in zip(calls, starts, strict=False))
-        for done, _ in enumerate(run.executor.map(_scatter_stripe, placed, LANES), 1):
-            reach(len(stripes) + done)
-    run.bytes_read += 2 * len(source.span) * source.row_bytes
-    run.tasks += 2 * len(stripes)
+    starts = [np.zeros(len(splits) + 1, np.int64)]
+    for counts in run.scan("regrouping the rows", _count_stripe, source, plan.block_rows, splits):
+        starts.append(starts[-1] + counts)
+    cells = [
+        Cell(stem.with_name(f"{stem.name}-{number}.cell"), range(size), record)
+        for number, size in enumerate(starts[-1])
+    ]
+    for cell in cells:
+        reserve(cell.path, len(cell.span) * record.itemsize)
+    arguments = (source, plan.block_rows, splits, cells)
+    for _ in run.scan("regrouping the rows", _scatter_stripe, *arguments, each=starts):
+        pass
     return cells
 
 
@@ -178,7 +169,7 @@ def _scatter_stripe(
         written += counts
 
 
-def _build(threads: Threads, cell: Cell, metric: str, durable: bool) -> StoredPart:
+def _build(threads: Threads, cell: Cell, metric: str) -> StoredPart:
     points, positions = cell.read(cell.span)
     partition = build_partition(points, positions, metric, True, threads)
-    return StoredPart.write(cell.path.with_suffix(".part"), partition, durable)
+    return StoredPart.write(cell.path.with_suffix(".part"), partition)

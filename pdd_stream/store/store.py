@@ -1,15 +1,14 @@
 """The store: all the training rows as partitions, and how one is opened or found again."""
 
 import json
-import os
-from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
 from pdd_stream.runtime.budget import format_size
+from pdd_stream.runtime.checksums import is_intact, seal
 from pdd_stream.runtime.executors import Executor
-from pdd_stream.runtime.files import atomic_path
 from pdd_stream.runtime.run import Run
 from pdd_stream.runtime.stripes import LANES, blocks_of
 from pdd_stream.runtime.workdir import digest
@@ -22,7 +21,7 @@ from pdd_stream.store.rows import Survey, TrainingRows, listed, survey
 from pdd_stream.store.transform import Transform
 
 # A kept store of another layout is simply rebuilt.
-LAYOUT_VERSION = 1
+LAYOUT_VERSION = 2
 PREFIX, MANIFEST = "store-", "manifest.jsonl"
 
 
@@ -78,7 +77,7 @@ def open_store(rows: TrainingRows, run: Run) -> Store:
     segment = None
     if run.workdir.kept:
         name = segment_name(files, rows.span, rows.transform, rows.held_out, run)
-        segment = kept_segments(run).get(name)
+        segment = kept_segment(run.workdir.root / name, run)
         segment = None if segment and segment.joined else segment
         run.workdir.keep_only(PREFIX, [name] if segment else [])
     if segment:
@@ -147,7 +146,7 @@ def segment_name(
 ) -> str:
     held_out = held_out[(held_out[:, 0] < span.stop) & (held_out[:, 1] > span.start)]
     frame = (transform.metric, transform.centre, transform.divisor)
-    return PREFIX + digest(LAYOUT_VERSION, files, span, *frame, held_out, run.memory)
+    return f"{PREFIX}{LAYOUT_VERSION}-{digest(files, span, *frame, held_out, run.memory)}"
 
 
 def write_segment(
@@ -158,11 +157,11 @@ def write_segment(
     run: Run,
     joined: bool = False,
 ) -> Segment:
-    """Store a partition as it is, or regroup surveyed rows. The manifest comes last."""
+    """Store a partition as it is, or regroup surveyed rows. The checksums come last."""
     name = segment_name(files, rows.span, rows.transform, rows.held_out, run)
-    folder = run.workdir.folder(name)
+    folder = run.workdir.folder(name, empty=True)
     if isinstance(content, Partition):
-        parts = [StoredPart.write(folder / "all.part", content, durable=run.workdir.kept)]
+        parts = [StoredPart.write(folder / "all.part", content)]
     else:
         exact_copy = 0 if plan.itemsize == 4 else 8 * plan.width
         scratch = int(content.counts.sum() * (4.2 * plan.width + exact_copy + 12))
@@ -176,21 +175,22 @@ def write_segment(
         parts = regroup(rows, content, folder / "rows", rows.transform.metric, plan, run)
     run.check_inputs()
     segment = Segment(name, files, rows.span.start, rows.span.stop, plan.itemsize, joined, parts)
-    with atomic_path(folder / MANIFEST, durable=run.workdir.kept) as path, open(path, "w") as file:
-        file.write(json.dumps(vars(segment) | {"parts": len(parts)}) + "\n")
-        file.writelines(part.line() for part in parts)
+    if run.workdir.kept:
+        with open(folder / MANIFEST, "w") as file:
+            file.write(json.dumps(vars(segment) | {"parts": len(parts)}) + "\n")
+            file.writelines(part.line() for part in parts)
+        seal(folder, {Path(part.path).name: part.checksum for part in parts})
     return segment
 
 
-def kept_segments(run: Run) -> dict[str, Segment]:
-    """The segments in the workdir that are whole, by name."""
-    segments = {}
-    for manifest in run.workdir.root.glob(f"{PREFIX}*/{MANIFEST}"):
-        # A workdir is a cache, so what is damaged is rebuilt.
-        with suppress(OSError, ValueError, TypeError, KeyError), open(manifest) as file:
-            fields = json.loads(file.readline())
-            parts = [StoredPart.from_line(line, manifest.parent) for line in file]
-            whole = [os.path.getsize(part.path) == part.length for part in parts]
-            if sum(whole) == fields.pop("parts"):
-                segments[manifest.parent.name] = Segment(**fields, parts=parts)
-    return segments
+def kept_segment(folder: Path, run: Run) -> Segment | None:
+    """The segment in a folder, if all of it is as it was written. Finding that out reads it."""
+    if not folder.is_dir():
+        return None
+    with run.progress.phase("checking the workdir"):
+        if not is_intact(folder, min(run.threads.count, LANES)):
+            run.progress.say("The store in the workdir is unfinished or damaged; making it again.")
+            return None
+    with open(folder / MANIFEST) as file:
+        fields = json.loads(file.readline())
+        return Segment(**fields | {"parts": [StoredPart.from_line(line, folder) for line in file]})

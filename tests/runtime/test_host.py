@@ -1,0 +1,167 @@
+"""The library leaves its host program alone, and runs wherever that does."""
+
+import os
+import platform
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from pdd_stream.runtime import cores
+from pdd_stream.runtime.executors import LocalExecutor
+from pdd_stream.runtime.pools import Pool
+from pdd_stream.runtime.threads import Threads
+
+
+def printed(code, folder=None, **environment):
+    command = [sys.executable, "-c", code]
+    done = subprocess.run(
+        command, capture_output=True, text=True, cwd=folder, env=os.environ | environment
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip() or done.stderr
+
+
+HOARDING = """
+import numpy as np, pdd_stream as ps
+ps.condense(np.random.default_rng(0).random((1500, 2)), memory="200MB", threads=2)
+resident = lambda: int(open("/proc/self/statm").read().split()[1]) * 4096
+before = resident()
+arrays = [np.ones(300_000) for _ in range(40)]
+last = np.ones(300_000)
+del arrays
+print(resident() - before)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="tests glibc's settings")
+def test_the_allocator_keeps_its_settings():
+    # Dask sets this for its workers, so that what they free leaves them.
+    assert int(printed(HOARDING, MALLOC_TRIM_THRESHOLD_="65536")) < 10e6
+
+
+def test_many_small_calls_start_no_more_threads_than_one():
+    before = threading.active_count()
+    for _ in range(5000):
+        assert Threads(3).map(abs, [-1, -2, -3]) == [1, 2, 3]
+    assert threading.active_count() <= before + 2
+
+
+def test_a_pass_leaves_no_thread_behind_even_if_it_fails():
+    before = threading.active_count()
+    with pytest.raises(ZeroDivisionError):
+        list(LocalExecutor(Threads(2)).map(lambda _, n: 1 / n, zip(range(-9, 9)), 2))
+    assert threading.active_count() == before
+
+
+def test_a_pool_runs_its_calls_at_the_same_time():
+    meeting = threading.Barrier(4, timeout=30)
+    with Pool(4) as pool:
+        arrivals = [pool.submit(meeting.wait) for _ in range(8)]
+        assert sorted(one.result() for one in arrivals) == [0, 0, 1, 1, 2, 2, 3, 3]
+
+
+def test_work_is_done_where_no_thread_can_be_started(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    found = LocalExecutor(Threads(8)).map(lambda some, n: some.map(abs, [n, -n]), [(1,), (2,)], 2)
+    assert list(found) == [[1, 1], [2, 2]]
+
+
+OUTLIVING = """
+import threading, numpy as np, pdd_stream as ps
+rows = np.random.default_rng(0).random((100_000, 3))
+def serve():
+    threading.main_thread().join()
+    model = ps.condense(rows, k=3, theta=0.5, memory="8MB", threads=2)
+    ps.write_scores(model, rows, "scores.h5", threads=2)
+    print(len(model.predict(rows, threads=2)))
+threading.Thread(target=serve).start()
+"""
+
+
+@pytest.mark.slow
+def test_a_thread_that_outlives_the_main_one(tmp_path):
+    assert printed(OUTLIVING, tmp_path) == "100000"
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "expected"),
+    [
+        ("0::/", {"cpu.max": "200000 100000"}, 2),
+        ("0::/", {"cpu.max": "50000 100000"}, 1),
+        ("0::/", {"cpu.max": "max 100000"}, 64),
+        ("0::/pod/box", {"pod/cpu.max": "250000 100000", "pod/box/cpu.max": "max 100000"}, 3),
+        ("0::/", {"cpu.max": "9900000 100000"}, 64),
+        ("3:cpu,cpuacct:/x", {"cpu/cpu.cfs_quota_us": "400", "cpu/cpu.cfs_period_us": "100"}, 4),
+        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, 64),
+        ("", {}, 64),
+    ],
+)
+def test_default_threads_respect_a_quota(tmp_path, monkeypatch, membership, files, expected):
+    for name, text in (files | {"membership": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(cores, "MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(cores, "CGROUPS", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64), raising=False)
+    assert Threads().count == expected
+
+
+# Other packages are loaded first, since they know the real platform by other signs.
+LIKE_WINDOWS = """
+import errno, fcntl, mmap, os, signal, sys, tempfile
+import click, dask.utils, filelock, h5py, numba, numpy as np, psutil, pyarrow.csv
+numba.njit(lambda: 0)()
+
+def fsync(descriptor):
+    if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
+        raise OSError(errno.EBADF, "Bad file descriptor")
+
+def only_if_closed(act):
+    def checked(*paths, **options):
+        named = {os.path.abspath(path) for path in paths}
+        if named & {file.path for file in psutil.Process().open_files()}:
+            raise PermissionError(errno.EACCES, "The file is in use", paths[0])
+        act(*paths, **options)
+    return checked
+
+os.fsync, os.replace = fsync, only_if_closed(os.replace)
+for name in "register_at_fork getuid chown sched_getaffinity posix_fadvise posix_fallocate".split():
+    delattr(os, name)
+del signal.SIGPIPE, signal.SIGKILL, mmap.MADV_DONTNEED
+sys.modules["fcntl"] = sys.modules["resource"] = None
+import platform
+platform.libc_ver = lambda: ("", "")
+sys.platform = "win32"
+
+from pdd_stream.cli import main
+tempfile.tempdir = os.getcwd()
+os.mkdir("pdd-stream-scratch-old")
+open("pdd-stream-scratch-old/lock", "w").close()
+os.utime("pdd-stream-scratch-old/lock", (0, 0))
+np.save("rows.npy", np.random.default_rng(0).random((100_000, 3)))
+open("jobs.toml", "w").write('[jobs.a]\\ninput = "*.npy"\\noutput = "out"\\nreport = false\\n')
+condense = "condense rows.npy -o model.h5 -k 3 --theta 0.5 --memory 8MB -q"
+for words in (
+    condense, f"{condense} --workdir work", f"{condense} --workdir work",
+    "score model.h5 rows.npy -o scores.csv -q", "verify model.h5 rows.npy -q", "nightly jobs.toml",
+):
+    assert main(words.split()) == 0, words
+
+def write(text):
+    raise BrokenPipeError
+sys.stdout.write = write
+assert main(["info", "model.h5"]) == 141
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="imitates Windows from Linux")
+def test_without_what_windows_lacks(tmp_path):
+    printed(LIKE_WINDOWS, tmp_path)
+    assert (tmp_path / "out" / "model.h5").exists()
