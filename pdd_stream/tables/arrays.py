@@ -1,11 +1,10 @@
 """Stored arrays that are read by ranges of rows: in memory, or flat in a file."""
 
 import math
-import mmap
 import sys
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
 from io import FileIO
 
 import numpy as np
@@ -17,15 +16,12 @@ if sys.platform != "win32":
 
 Reader = Callable[[int, int], np.ndarray]
 
-# Reads of this size run at full speed, and smaller ones are cheaper to copy than to map.
+# Reads of this size run at full speed.
 WINDOW = 1 << 20
-# Each mapping holds a file descriptor, so a caller who keeps many blocks gets copies instead.
-MOST_MAPPINGS = 64
 # Reading through a gap this small costs less than another system call.
 SMALL_GAP = 1 << 14
-MADV_POPULATE_READ = 22
-
-_mappings: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
+# So many pieces of a flat array, of this size, go into its fingerprint.
+GLANCES, GLANCE_BYTES = 16, 256
 
 
 class RowArray:
@@ -58,6 +54,10 @@ class RowArray:
         """Open the array for reading consecutive ranges, holding at most `memory` bytes."""
         return nullcontext(self.read)
 
+    def identity(self) -> object:
+        """What tells it from other arrays with the same stamps."""
+        return self.shape, self.dtype
+
 
 class MemoryArray(RowArray):
     seekable = True
@@ -73,7 +73,10 @@ class MemoryArray(RowArray):
 
 
 class FileArray(RowArray):
-    """An array that lies flat in a file. It pickles small and keeps nothing open."""
+    """An array that lies flat in a file. It pickles small and keeps nothing open.
+
+    Blocks are copied out, because a mapped one would kill the process if the file were cut short.
+    """
 
     access = "memory-mapped"
     seekable = True
@@ -89,52 +92,31 @@ class FileArray(RowArray):
 
     def read(self, start: int, stop: int) -> np.ndarray:
         with self._open() as file:
-            large = (stop - start) * self.row_bytes >= WINDOW
-            if large and not self.by_column and len(_mappings) < MOST_MAPPINGS:
-                return self._map(file, start, stop)
             return self._copy(file, start, stop)
 
     def gather(self, rows: np.ndarray) -> np.ndarray:
-        # Copied, because touching one mapped row makes its neighbours resident too.
-        found = np.empty((len(rows), *self.shape[1:]), self.dtype)
         stride = self.dtype.itemsize if self.by_column else self.row_bytes
-        window = rows // max(1, WINDOW // self.row_bytes)
-        apart = (np.diff(rows) * stride > SMALL_GAP) | (np.diff(window) > 0)
-        low = 0
         with self._open() as file:
-            for high in np.append(np.flatnonzero(apart) + 1, len(rows)):
-                first, last = int(rows[low]), int(rows[high - 1])
-                found[low:high] = self._copy(file, first, last + 1)[rows[low:high] - first]
-                low = high
-        return found
+            return gather_in_runs(self, rows, stride, partial(self._copy, file))
+
+    def identity(self) -> object:
+        # A program that writes the file through a map need not change its stamp.
+        size = math.prod(self.shape) * self.dtype.itemsize
+        glances = np.empty((GLANCES, min(GLANCE_BYTES, size)), np.uint8)
+        with self._open() as file:
+            for number, glance in enumerate(glances):
+                self._fill(file, (size - len(glance)) * number // (GLANCES - 1), glance)
+        return self.shape, self.dtype, self.offset, self.by_column, glances.tobytes()
 
     @contextmanager
     def _open(self) -> Iterator[FileIO]:
         self.stamps[0].check()
         with FileIO(self.stamps[0].path) as file:
             if sys.platform != "win32":
-                # HDF5's own lock, which keeps writers out for as long as a mapping lives.
+                # HDF5's own lock, which keeps writers out while we read.
                 with suppress(OSError):
                     fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             yield file
-
-    def _map(self, file: FileIO, start: int, stop: int) -> np.ndarray:
-        """Map just these rows, so that their pages leave memory with the last view of them."""
-        first = self.offset + start * self.row_bytes
-        lead = first % mmap.ALLOCATIONGRANULARITY
-        size = lead + (stop - start) * self.row_bytes
-        try:
-            window = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ, offset=first - lead)
-        except ValueError:
-            raise changed(self.stamps[0].path) from None
-        _mappings.add(window)
-        if sys.platform == "linux":
-            try:
-                window.madvise(MADV_POPULATE_READ)
-            except OSError:
-                # Either an older kernel, or a truncated file that would kill us when touched.
-                self.stamps[0].check()
-        return np.ndarray((stop - start, *self.shape[1:]), self.dtype, window, lead)
 
     def _copy(self, file: FileIO, start: int, stop: int) -> np.ndarray:
         shape = (stop - start, *self.shape[1:])
@@ -155,3 +137,16 @@ class FileArray(RowArray):
             if not count:
                 raise changed(self.stamps[0].path)
             rest = rest[count:]
+
+
+def gather_in_runs(array: RowArray, rows: np.ndarray, stride: int, read: Reader) -> np.ndarray:
+    """The rows with these ascending numbers, `stride` bytes apart, reading near ones together."""
+    found = np.empty((len(rows), *array.shape[1:]), array.dtype)
+    window = rows // max(1, WINDOW // array.row_bytes)
+    apart = (np.diff(rows) * stride > SMALL_GAP) | (np.diff(window) > 0)
+    low = 0
+    for high in np.append(np.flatnonzero(apart) + 1, len(rows)) if len(rows) else ():
+        first, last = int(rows[low]), int(rows[high - 1])
+        found[low:high] = read(first, last + 1)[rows[low:high] - first]
+        low = high
+    return found

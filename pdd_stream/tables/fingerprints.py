@@ -23,7 +23,8 @@ def file_tokens(parts: Sequence[Part], options: Options, masks: Any) -> list[str
         how: tuple = (list(part.labels), recipe.categories, part.side_names, recipe.na_values)
         how += (recipe.mixed, options.channel_axis, recipe.text_options, part.source.guesses())
         how += (options.where, options.missing == "skip", options.takes_gaps, options.skips_zeros)
-        reading = hashlib.sha256(ascii((how, part.source.dataset, part.stamps)).encode())
+        what = [one.identity() for one in part.stamps], [one.identity() for one in part.arrays]
+        reading = hashlib.sha256(ascii((how, part.source.dataset, what)).encode())
         reading.update(b"" if mask is None or mask.all() else np.packbits(mask).data)
         tokens.append(f"{part.stamps[0].path}:{reading.hexdigest()[:32]}")
     return tokens

@@ -10,6 +10,7 @@ from pdd_stream.runtime.errors import InputError, optional_module
 from pdd_stream.tables.arrays import WINDOW, MemoryArray, RowArray
 from pdd_stream.tables.formats import frames, labelled, npy
 from pdd_stream.tables.formats.lazy import is_a, rows_of
+from pdd_stream.tables.memmaps import MappedArray, memmap_behind
 from pdd_stream.tables.options import Options
 from pdd_stream.tables.sources import Source, fields_of
 
@@ -74,13 +75,9 @@ def _open_array(data: Any) -> Source:
             f"An object of type {type(data).__name__} cannot be read as a table; give a path, "
             "an array, a data frame or an iterator of arrays."
         )
+    if array.nbytes > WINDOW and not np.ma.isMA(data) and memmap_behind(array) is not None:
+        return _source(npy.flat_in_file(array) or MappedArray(array))
     if array is not data:
-        if (
-            isinstance(data, np.memmap)
-            and data.nbytes > WINDOW
-            and (flat := npy.flat_in_file(data))
-        ):
-            return _source(flat)
         if isinstance(data, np.ma.MaskedArray) and data.dtype.kind in "biuf":
             source = _source(MemoryArray(data))
             source.fields[0].nullable = True

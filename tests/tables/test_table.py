@@ -131,24 +131,9 @@ def test_any_range_and_any_positions_can_be_read_from_threads(shards, rng):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the process's list of mappings")
-def test_large_blocks_are_mapped_and_released(tmp_path, rng):
+def test_a_memmap_is_read_from_its_file_until_that_is_replaced(tmp_path, rng):
     rows = rng.random((70_000, 4))
-    np.save(tmp_path / "a.npy", rows)
-
-    def mappings(path):
-        with open("/proc/self/maps") as file:
-            return file.read().count(str(path))
-
-    for path in (hdf5(tmp_path / "a.h5", rows), tmp_path / "a.npy"):
-        table = ps.open_table(path)
-        block = table.read(1, 69_999)
-        assert mappings(path) == 1 and not block.values.flags.writeable
-        assert_array_equal(block.values, rows[1:-1])
-        del block
-        assert mappings(path) == 0
-    kept = [table.read(0, 40_000) for _ in range(80)]
-    assert mappings(path) <= 64
-    assert_array_equal(kept[-1].values, rows[:40_000])
+    np.save(path := tmp_path / "a.npy", rows)
     own = np.load(path, mmap_mode="r")[5:]
     assert ps.open_table(own).portable
     np.save(tmp_path / "b.npy", -rows)

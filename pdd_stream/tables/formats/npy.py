@@ -1,13 +1,13 @@
 """NumPy's own files, and arrays that the caller has mapped from a file."""
 
 import math
-import mmap
 import os
 
 import numpy as np
 
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.tables.arrays import FileArray
+from pdd_stream.tables.memmaps import memmap_behind
 from pdd_stream.tables.sources import Source, fields_of
 from pdd_stream.tables.stamps import Stamp
 
@@ -27,13 +27,11 @@ def open_npy(path: str) -> Source:
     return Source("NumPy file", fields_of(array), len(mapped))
 
 
-def flat_in_file(array: np.memmap) -> FileArray | None:
+def flat_in_file(array: np.ndarray) -> FileArray | None:
     """Return the file region behind a read-only map, whose pages can then be released as we go."""
-    whole = array
-    while isinstance(whole.base, np.memmap):
-        whole = whole.base
+    whole = memmap_behind(array)
     flat = array.flags.c_contiguous or array.flags.f_contiguous
-    if not (isinstance(whole.base, mmap.mmap) and whole.mode == "r" and flat and whole.filename):
+    if whole is None or not (whole.mode == "r" and flat and whole.filename):
         return None
     path = os.fspath(whole.filename)
     if not math.prod(array.shape) or not _is_mapped_from(whole, path):

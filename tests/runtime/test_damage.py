@@ -1,0 +1,184 @@
+"""A workdir is a cache: whatever is in it, and whatever has befallen it, the model is the same."""
+
+import os
+import re
+import shutil
+from dataclasses import dataclass
+
+import h5py
+import numpy as np
+import oracle
+import pytest
+from numpy.testing import assert_array_equal
+
+import pdd_stream as ps
+from pdd_stream.runtime import checksums
+from pdd_stream.runtime import workdir as workdirs
+from pdd_stream.tables.spooling import spool
+
+
+def flip_a_bit(path, rng):
+    data = bytearray(path.read_bytes())
+    data[rng.integers(len(data))] ^= 1 << rng.integers(8)
+    path.write_bytes(data)
+
+
+def zero_a_page(path, rng):
+    data = np.fromfile(path, np.uint8)
+    data[rng.integers(len(data)) // 4096 * 4096 :][:4096] = 0
+    data.tofile(path)
+
+
+def cut(path, rng):
+    os.truncate(path, rng.integers(path.stat().st_size))
+
+
+def delete(path, rng):
+    path.unlink()
+
+
+def swap_with_a_neighbour(path, rng):
+    others = [one for one in sorted(path.parent.iterdir()) if one != path]
+    other = others[rng.integers(len(others))]
+    mine, theirs = path.read_bytes(), other.read_bytes()
+    path.write_bytes(theirs), other.write_bytes(mine)
+
+
+DAMAGES = [flip_a_bit, zero_a_page, cut, delete, swap_with_a_neighbour]
+
+
+def one_of_each_kind(workdir, rng):
+    kinds = {}
+    for path in sorted(workdir.rglob("*")):
+        if path.is_file() and path.stat().st_size:
+            kind = re.sub(r"[\da-f]{16,}|[\d.-]+", "", str(path.relative_to(workdir)))
+            kinds.setdefault(kind, []).append(path)
+    return [paths[rng.integers(len(paths))] for paths in kinds.values()]
+
+
+def assert_same(model, other, note=""):
+    assert_array_equal(model.prototypes, other.prototypes, note)
+    assert_array_equal(model.rows, other.rows, note)
+    assert_array_equal(model.radii, other.radii, note)
+    assert model.threshold == other.threshold, note
+
+
+def compressed(path, rows):
+    with h5py.File(path, "w") as file:
+        file.create_dataset("X", data=rows, chunks=(100, rows.shape[1]), compression="gzip")
+    return path
+
+
+class Stop(BaseException):
+    pass
+
+
+def stop_at_pruning(event):
+    if event.phase == "pruning":
+        raise Stop
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("damage", DAMAGES)
+@pytest.mark.parametrize("options", [{"k": 3, "theta": 0.9}, {"max_prototypes": 30}], ids=str)
+def test_each_kind_of_kept_file(tmp_path, rng, anywhere, monkeypatch, damage, options):
+    monkeypatch.setattr(workdirs, "CHECKPOINT_SHARE", np.inf)
+    monkeypatch.setattr(os, "fsync", lambda file: None)
+    data = compressed(tmp_path / "rows.h5", rng.standard_normal((1500, 3)))
+    work, intact = tmp_path / "work", tmp_path / "intact"
+    monkeypatch.setattr("pdd_stream.store.rows.spool", spool_to_disk)
+    right = ps.condense(data, **options)
+    with pytest.raises(Stop):
+        ps.condense(data, workdir=work, progress=stop_at_pruning, **options)
+    shutil.copytree(work, intact)
+    victims = one_of_each_kind(work, rng)
+    assert {".part", ".jsonl", ".json", ".npz"} <= {path.suffix for path in victims}
+    assert any("spool" in path.parent.name for path in victims)
+    for victim in victims:
+        shutil.rmtree(work)
+        shutil.copytree(intact, work)
+        if damage is not swap_with_a_neighbour or len(list(victim.parent.iterdir())) > 1:
+            damage(victim, rng)
+            assert_same(ps.condense(data, workdir=work, **options), right, str(victim))
+
+
+def spool_to_disk(table, folder, memory, to_disk):
+    return spool(table, folder, memory, to_disk=True)
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+def test_a_damaged_partition_is_rebuilt_for_another_job(tmp_path, rng, anywhere, damage):
+    rows = rng.standard_normal((700, 3))
+    ps.condense(rows, k=3, theta=2, workdir=tmp_path)
+    damage(min(tmp_path.rglob("*.part")), rng)
+    again = ps.condense(rows, k=4, theta=1, workdir=tmp_path)
+    assert "checking the rows" in again.stats["seconds"]
+    assert_same(again, ps.condense(rows, k=4, theta=1))
+
+
+def test_an_update_trusts_no_damaged_partition(tmp_path, rng, tiny_partitions):
+    old, new = rng.standard_normal((2, 700, 3))
+    np.save(tmp_path / "old.npy", old)
+    model = ps.condense(tmp_path / "old.npy", k=3, theta=1, workdir=tmp_path)
+    for path in tmp_path.rglob("*.part"):
+        zero_a_page(path, rng)
+    updated = ps.update(model, new, tmp_path / "old.npy", workdir=tmp_path)
+    assert_same(updated, ps.update(model, new, old))
+    assert_array_equal(updated.radii, oracle.kth_distances(updated.prototypes, [*old, *new], 3))
+
+
+def test_no_change_to_a_seal_goes_unnoticed(tmp_path):
+    for name in "ab":
+        (tmp_path / name).write_text(name)
+    checksums.seal(tmp_path)
+    seal = tmp_path / checksums.SEAL
+    whole = seal.read_bytes()
+    assert checksums.is_intact(tmp_path)
+    without_b = re.sub(rb', "b": "\w+"', b"", whole)
+    flipped = [whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :] for at in range(len(whole))]
+    for spoilt in (b"", b"{}", b"[1, 2]", b"null", without_b, *flipped):
+        seal.write_bytes(spoilt)
+        assert not checksums.is_intact(tmp_path), spoilt
+
+
+@pytest.mark.parametrize("mode", ["r", "r+", "c"])
+def test_views_of_one_memmap_have_their_own_fingerprints(tmp_path, rng, mode):
+    np.save(tmp_path / "rows.npy", rng.integers(2**20, size=(1024, 1024)).astype(np.float32))
+    whole = np.load(tmp_path / "rows.npy", mmap_mode=mode)
+    views = [whole, whole[:512], whole[512:], whole[1:513], whole.T, whole.reshape(512, -1)]
+    views += [whole.view(np.int32), whole[::2], whole[1::2], whole[:, 1:], whole[::-1]]
+    prints = [tuple(ps.open_table(view).fingerprint()) for view in views]
+    assert len(set(prints)) == len(views)
+    assert prints == [tuple(ps.open_table(view).fingerprint()) for view in views]
+
+
+def test_writes_that_leave_size_and_time_alone_change_the_fingerprint(tmp_path, rng):
+    path, rows = tmp_path / "rows.npy", rng.random((50_000, 4))
+    np.save(path, rows)
+    writable, made = np.load(path, mmap_mode="r+"), path.stat()
+    writable += 1
+    before = [ps.open_table(data).fingerprint() for data in (path, writable)]
+    writable[12_345, 2] += 1
+    assert ps.open_table(writable).fingerprint() != before[1]
+    writable += 1
+    assert ps.open_table(path).fingerprint() != before[0]
+    del writable
+
+    prints = []
+    for value in (1, 2):
+        rows[12_345, 2] = value
+        np.save(path, rows)
+        os.utime(path, ns=(made.st_atime_ns, made.st_mtime_ns))  # as cp -p does
+        prints.append(ps.open_table(path).fingerprint())
+    assert prints[0] != prints[1]
+
+
+def test_a_job_is_named_by_all_of_its_values():
+    @dataclass
+    class Job:
+        scale: object
+
+    ones, nearly = np.ones((2, 5000))
+    nearly[2500] += 1e-12
+    values = [ones, nearly, ones.reshape(2, -1), ones.view(np.int64), [[1], 2], [[1, 2]]]
+    assert len({workdirs.digest(Job({"a": [value]})) for value in values}) == len(values)
