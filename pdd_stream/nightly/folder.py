@@ -5,16 +5,16 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from pdd_stream.model import Model, load
 from pdd_stream.nightly.state import State
+from pdd_stream.runtime.checksums import file_checksum
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.runtime.files import atomic_path
+from pdd_stream.runtime.locks import LOCK, lock_folder
 from pdd_stream.runtime.messages import strict_json
 
 SUFFIXES = {"models": ".h5", "reports": ".html", "alarms": ".csv", "runs": ".json"}
@@ -42,17 +42,20 @@ class Folder:
     def owns(self, path: str) -> bool:
         """Say whether a wide input pattern has matched something that the job wrote."""
         found = Path(path)
-        own = (self.model, self.report, self.state, self.last_run, self.root / "lock")
+        own = (self.model, self.report, self.state, self.last_run, self.root / LOCK)
         return found in own or any(found.is_relative_to(self.root / kind) for kind in SUFFIXES)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Hold the lock, which the system frees if we are killed, or raise filelock.Timeout."""
         self.root.mkdir(parents=True, exist_ok=True)
-        with FileLock(self.root / "lock", timeout=0):
+        lock = lock_folder(self.root)
+        try:
             for kind in SUFFIXES:
                 (self.root / kind).mkdir(exist_ok=True)
             yield
+        finally:
+            lock.release()
 
     def new_run(self, state: State, day: str) -> str:
         """Return a name that sorts after every earlier run's, even if the state was deleted."""
@@ -66,13 +69,12 @@ class Folder:
             for leftover in folder.glob(".*.partial"):
                 leftover.unlink()
         for path in self._kept("runs")[-1:]:
-            try:
+            with suppress(ValueError, TypeError, KeyError):  # a damaged record stops nothing
                 record = json.loads(path.read_bytes())
-            except ValueError:
-                break
-            if record.get("status") == "running":
-                self.write_record(record | {"status": "killed", "message": "It did not finish."})
-                return path.stem
+                if (record["status"], record["run"]) == ("running", path.stem):
+                    ending = {"status": "killed", "message": "It did not finish."}
+                    self.write_record(record | ending)
+                    return path.stem
         return None
 
     def current_model(self, state: State, warn: Callable[[str], None]) -> Model | None:
@@ -80,12 +82,18 @@ class Folder:
         if state.published is None:
             return None
         path = self.of_run("models", state.published.run)
-        if not path.exists():
+        try:
+            model = load(path)
+        except InputError as error:
+            if "upgrade pdd-stream" in str(error):
+                raise
             raise InputError(
-                f"The current model {path} is gone; restore it, for instance from {self.model}."
-            )
-        model = load(path)
-        if not self.model.exists() or self.model.read_bytes() != path.read_bytes():
+                f"The current model {path} is {'damaged' if path.exists() else 'gone'}; "
+                f"restore it, for instance from {self.model}."
+            ) from error
+        if self.model.resolve().parent == path.parent.resolve():
+            self.model.unlink()  # publishing through this link would overwrite a kept model
+        if not self.model.exists() or file_checksum(self.model) != file_checksum(path):
             replace_with_copy(self.model, path)
             warn(f"{self.model} was not the job's current model, and is now a copy of {path}.")
         return model

@@ -50,7 +50,7 @@ def _run_job(job: Job, log: Log, accept: list[str]) -> Record:
             _Run(job, folder, record).recorded(accept)
     except Timeout:
         record.finish("busy", f"Another run is at work in {job.output}; let it finish.")
-    except OSError as error:
+    except (OSError, InputError) as error:
         if record.status != "error":  # a full disk also refuses the record that tells of it
             record.finish("error", explain_failure(error))
     return record

@@ -7,9 +7,10 @@ import base64
 import hashlib
 import json
 import zlib
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields, is_dataclass
 from pathlib import Path
-from typing import Any
+from types import UnionType
+from typing import Any, get_args, get_origin
 
 import numpy as np
 
@@ -24,6 +25,7 @@ HELD = "held"  # failed the drift gate
 UNREADABLE = "unreadable"
 EMPTY = "empty"  # has no usable row
 UNREAD = "unread"  # was older than the window when the job began
+STATUSES = (GOOD, HELD, UNREADABLE, EMPTY, UNREAD)
 
 
 @dataclass(kw_only=True)
@@ -51,6 +53,15 @@ class InputFile:
             return np.zeros(self.rows, bool)
         bits = np.frombuffer(zlib.decompress(base64.b64decode(self.alarm_bits)), np.uint8)
         return np.unpackbits(bits, count=self.rows).view(bool)
+
+    def is_consistent(self) -> bool:
+        counts = (self.rows, self.usable, self.rejected, self.alarms)
+        if self.status not in STATUSES or min(counts) < 0 or max(counts) > self.rows:
+            return False
+        if not self.alarm_bits:
+            return not self.alarms
+        bits = np.frombuffer(zlib.decompress(base64.b64decode(self.alarm_bits)), np.uint8)
+        return len(bits) == -(-self.rows // 8) and np.bitwise_count(bits).sum() == self.alarms
 
     def token(self) -> str:
         """Return text that changes whenever the rows to learn from could."""
@@ -83,6 +94,15 @@ class State:
         with atomic_path(path) as partial:
             partial.write_text(json.dumps(document, indent=1) + "\n")
 
+    def _check(self) -> None:
+        """Raise ValueError now for damage that would otherwise fail some later step obscurely."""
+        if not _is_of_type(self, State):
+            raise ValueError("a value of the wrong type")
+        if not all(one.is_consistent() and name in one.stamps for name, one in self.files.items()):
+            raise ValueError("a verdict that contradicts itself")
+        if self.published and any(len(pair) != 2 for pair in self.published.files):
+            raise ValueError("a file without its token")
+
     @classmethod
     def load(cls, path: Path) -> "State":
         """Read the state, which is empty before the first run."""
@@ -93,12 +113,22 @@ class State:
             if document["format"] != FORMAT:
                 raise ValueError("another format")
             if document["format_version"] <= VERSION:
-                return cls(
-                    runs=int(document["runs"]),
+                published = document["published"]
+                state = cls(
+                    runs=document["runs"],
                     files={name: InputFile(**one) for name, one in document["files"].items()},
-                    published=document["published"] and Published(**document["published"]),
+                    published=None if published is None else Published(**published),
                 )
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
+                state._check()
+                return state
+        except (
+            ValueError,
+            KeyError,
+            TypeError,
+            AttributeError,
+            RecursionError,
+            zlib.error,
+        ) as error:
             raise InputError(
                 f"The state {path} is damaged; restore it from a copy, or delete it to start "
                 "again with every input taken as normal."
@@ -107,3 +137,18 @@ class State:
             f"{path} has state format {document['format_version']}, newer than the format "
             f"{VERSION} that pdd-stream {__version__} reads; upgrade pdd-stream."
         )
+
+
+def _is_of_type(value: Any, kind: Any) -> bool:
+    """Whether a value that came from JSON is, all through, what an annotation says."""
+    outer, inner = get_origin(kind) or kind, get_args(kind)
+    if outer is UnionType:
+        return any(_is_of_type(value, one) for one in inner)
+    if outer is Any:
+        return True
+    if not isinstance(value, (int, float) if outer is float else outer):
+        return False
+    if is_dataclass(value):
+        return all(_is_of_type(getattr(value, one.name), one.type) for one in fields(value))
+    items: Any = value.values() if isinstance(value, dict) else value
+    return not inner or all(_is_of_type(item, inner[-1]) for item in items)

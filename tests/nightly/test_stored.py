@@ -85,6 +85,11 @@ def test_a_state_in_format_1_is_carried_on(frozen):
     [
         (lambda text: text[:200], "damaged"),
         (lambda text: "[]", "damaged"),
+        (lambda text: text.replace('"rows": 120', '"rows": "120"'), "damaged"),
+        (lambda text: text.replace('"rows": 120', '"rows": 20'), "damaged"),
+        (lambda text: text.replace('"good"', '"goof"'), "damaged"),
+        (lambda text: text.replace('"alarm_bits": "e', '"alarm_bits": "f'), "damaged"),
+        (lambda text: re.sub(r'"run": ".*"', '"run": null', text), "damaged"),
         (lambda text: text.replace('"format_version": 1', '"format_version": 2'), "upgrade"),
     ],
 )
@@ -95,3 +100,22 @@ def test_a_state_that_cannot_be_read_is_left_alone(frozen, spoil, cause):
     record = frozen.night()
     assert (record["exit"], state.read_text(), frozen.model_bytes) == (2, text, before)
     assert cause in record["message"]
+
+
+@pytest.mark.parametrize("kept_bytes", [0, 1000])
+def test_a_damaged_current_model_is_named_and_never_published(frozen, kept_bytes):
+    current, before = max((frozen.out / "models").iterdir()), frozen.model_bytes
+    os.truncate(current, kept_bytes)
+    frozen.log(5)
+    record = frozen.night()
+    assert (record["exit"], frozen.model_bytes) == (2, before)
+    assert f"{current} is damaged; restore it" in record["message"]
+    shutil.copy(frozen.out / "model.h5", current)
+    assert frozen.night()["status"] == "published"
+
+
+@pytest.mark.parametrize("text", ["", "[]", '{"status": "running"}'])
+def test_a_damaged_run_record_stops_nothing(frozen, text):
+    (frozen.out / "runs").mkdir(exist_ok=True)
+    (frozen.out / "runs" / "000004_2024-03-05.json").write_text(text)
+    assert frozen.night()["status"] == "unchanged"
