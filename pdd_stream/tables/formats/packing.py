@@ -117,8 +117,8 @@ class _Times:
         # xarray stores a missing time as the lowest integer.
         missing = np.ma.filled(~(np.abs(counts.astype(float)) * self.ticks < 2.0**63), True)
         whole, part = np.divmod(np.where(missing, 0, counts), 1)
-        ticks = whole.astype(np.int64) * self.ticks + np.rint(part * np.float64(self.ticks)).astype(int)
-        ticks += self.origin.astype(np.int64)
+        ticks = whole.astype(np.int64) * self.ticks + self.origin.astype(np.int64)
+        ticks += np.rint(part * np.float64(self.ticks)).astype(np.int64)
         return np.where(missing, np.iinfo(np.int64).min, ticks).view(self.origin.dtype)
 
 
