@@ -11,6 +11,8 @@ from pdd_stream.cli.options import check_writable, open_inputs, run_options
 from pdd_stream.cli.printing import aligned, model_lines, name_list, show
 from pdd_stream.cli.process import CHECK_FAILED, DONE
 
+MOST_LISTED = 100
+
 
 @click.command()
 @shared.model_argument
@@ -77,6 +79,13 @@ def _is_model(path: str) -> bool:
     return isinstance(found, bytes) and found == MODEL_FORMAT.encode()
 
 
+def _label(entry: dict[str, Any]) -> str:
+    column, count = entry["column"], entry["count"]
+    if isinstance(column, str):
+        return column if column.isprintable() else repr(column)
+    return f"columns {column} to {column + count - 1}" if count > 1 else f"column {column}"
+
+
 def _data_lines(found: dict[str, Any]) -> Iterator[str]:
     from pdd_stream.runtime.budget import format_size
 
@@ -92,11 +101,22 @@ def _data_lines(found: dict[str, Any]) -> Iterator[str]:
             "features": f"{found['columns']:,} of type {found['dtype']}"
             + (f": {name_list(names)}" if names else ""),
             "index": found["index"],
+            "group": found["group"],
             "other columns": name_list(others) or None,
             "read as": found["access"],
             "reader needs": format_size(found["least_memory"]) if found["least_memory"] else None,
         }
     yield from aligned(facts)
+    if schema := found["schema"]:
+        yield "schema:"
+        yield from aligned(
+            {
+                f"  {_label(one)}": f"{one['kind']} ({one['type']}): {one['use']}"
+                for one in schema[:MOST_LISTED]
+            }
+        )
+        if len(schema) > MOST_LISTED:
+            yield f"  and {len(schema) - MOST_LISTED:,} more, which --json lists"
     if found["contents"]:
         yield "contents:"
         yield from aligned(

@@ -6,7 +6,7 @@ them. A `Recipe` records how that was done, so that other data can be read alike
 """
 
 from pdd_stream.tables.blocks import Block
-from pdd_stream.tables.description import describe
+from pdd_stream.tables.description import describe, no_rows_error
 from pdd_stream.tables.opening import as_table, open_like, open_mixed, open_table
 from pdd_stream.tables.recipe import Recipe
 from pdd_stream.tables.table import Table
@@ -17,6 +17,7 @@ __all__ = [
     "Table",
     "as_table",
     "describe",
+    "no_rows_error",
     "open_like",
     "open_mixed",
     "open_table",

@@ -1,12 +1,20 @@
-"""What a data file holds, and how it would be read."""
+"""What a data file holds, how it would be read, and why it may give no rows."""
 
 import os
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
+from pdd_stream.runtime.errors import InputError
 from pdd_stream.tables.files import format_of, hierarchy
 from pdd_stream.tables.formats.hierarchy import SeveralTablesError
 from pdd_stream.tables.opening import build_table, expand
-from pdd_stream.tables.options import parse_options
+from pdd_stream.tables.options import Options, listing, parse_options
+from pdd_stream.tables.parts import NoFeaturesError, Part
+from pdd_stream.tables.schema import Schema
+from pdd_stream.tables.sources import Role
+from pdd_stream.tables.table import Table
 
 
 def describe(path: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
@@ -26,12 +34,13 @@ def describe(path: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
             ]
     found = {"path": os.fspath(path), "format": kind, "files": len(files), "contents": contents}
     keys = "dataset rows columns dtype feature_names other_columns index access least_memory"
+    keys += " group schema"
     try:
-        table = build_table(files, *parse_options(**options))
+        table = _opened(files, *parse_options(**options))
     except SeveralTablesError as error:
         return found | dict.fromkeys(keys.split()) | {"notes": [str(error)]}
     part = table.parts[0]
-    used = {*(table.feature_names or ()), table.index_name}
+    used = {*(table.feature_names or ()), *table.side_names.values()}
     named = [name for field in part.source.fields for name in field.names or ()]
     return found | {
         "dataset": part.source.dataset,
@@ -41,7 +50,64 @@ def describe(path: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
         "feature_names": table.feature_names,
         "other_columns": [name for name in named if name not in used],
         "index": table.index_name,
+        "group": table.group_name,
+        "schema": _schema(part),
         "access": part.source.access(part.fields),
         "least_memory": table.least_memory,
         "notes": table.notes,
     }
+
+
+def _opened(files: list[str], options: Options, mask: np.ndarray | None) -> Table:
+    try:
+        return build_table(files, options, mask)
+    except NoFeaturesError:
+        return build_table(files, replace(options, mixed=True), mask)
+
+
+def _schema(part: Part) -> list[dict[str, Any]]:
+    """List each column's kind and use. Neighbours without names that are alike share an entry."""
+    if part.rows == 0:
+        return []
+    schema = Schema(part.source, replace(part.options, mixed=True))
+    uses = dict.fromkeys(schema.filtered, "filter") | dict.fromkeys(schema.features, "feature")
+    uses |= dict.fromkeys(schema.categories, "category, for fit")
+    uses |= {pick: side for side, pick in schema.sides.items()}
+    entries: list[dict[str, Any]] = []
+    for pick in dict.fromkeys([*schema.numbered, *uses]):
+        field, role = pick[0], schema.role(pick)
+        if read := next((part.sides[one] for one in part.sides if schema.sides[one] == pick), None):
+            field = read[0]
+            role = (
+                {"M": Role.TIME, "U": Role.TEXT}.get(field.dtype.kind, role)
+                if role is Role.NUMBER
+                else role
+            )
+        stored = "text" if field.dtype.kind == "U" else str(field.dtype) + ", UTC" * field.utc
+        entry = {"kind": str(role), "type": stored, "use": uses.get(pick, "left out")}
+        label = schema.label(pick)
+        if (
+            isinstance(label, int)
+            and entries
+            and entries[-1].items() >= entry.items()
+            and isinstance(entries[-1]["column"], int)
+        ):
+            entries[-1]["count"] += 1
+        else:
+            entries.append({"column": label, "count": 1, **entry})
+    return entries
+
+
+def no_rows_error(table: Table) -> InputError:
+    """Return the error for a table without a usable row, naming any column that is to blame."""
+    blank = np.full(table.width, not table.one_shot and table.known_rows != 0)
+    for values in table.iter_chunks(table.block_rows()) if blank.any() else ():
+        blank &= ~np.isfinite(values).any(axis=0)
+        if not blank.any():
+            break
+    if not blank.any():
+        return InputError("The data has no usable rows; check the input and its filters.")
+    names = listing(table.column_labels[at] for at in np.flatnonzero(blank).tolist())
+    return InputError(
+        f"The data has no usable rows, because none has a value in {names}; exclude what is blank."
+    )

@@ -133,7 +133,12 @@ def _parts(source: Any, options: Options) -> list[Part]:
     shards: list[Source] = []
     for item in _items(source):
         shards += open_files(item, options) if _is_path(item) else [_object(item, options)]
-        if not options.guesses and shards and shards[-1].rows != 0 and (guesses := shards[-1].guesses()):
+        if (
+            not options.guesses
+            and shards
+            and shards[-1].rows != 0
+            and (guesses := shards[-1].guesses())
+        ):
             options = replace(options, guesses=guesses)
     for shard in shards:
         shard.learn_from(shards)

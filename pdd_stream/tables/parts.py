@@ -28,6 +28,10 @@ from pdd_stream.tables.values import (
 )
 
 
+class NoFeaturesError(InputError):
+    """Nothing in the source can be used."""
+
+
 class Span(NamedTuple):
     """Features that lie in one field and have the same fillers."""
 
@@ -62,7 +66,9 @@ class Part:
             with suppress(*[InputError] * bool(self.rows == 0 and vague)):
                 self._choose()
         if not (self.spans or self.categories) and self.rows != 0:
-            raise InputError(f"No numeric column is left in {source.label}; give at least one.")
+            raise NoFeaturesError(
+                f"No numeric column is left in {source.label}; give at least one."
+            )
         self.notes, self.stamps = [*source.notes, *self.notes], list(source.stamps)
         self.width = self.recipe.width
         dtypes = {feature_dtype(one.dtype, one.nullable or bool(f)) for one, _, f in self.spans}

@@ -59,6 +59,10 @@ class Field:
     # The same single column read as an id, where `dtype` would alter it or hide its meaning.
     exact: "Field | None" = None
 
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        """Take a pickle of any version, with defaults for what it lacks."""
+        Field.__init__(self, **{name: one for name, one in state[1].items() if name != "label"})
+
     @property
     def numeric(self) -> bool:
         return self.dtype.kind in "biuf"

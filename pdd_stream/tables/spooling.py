@@ -206,7 +206,9 @@ def _copy_of(
         ids = _PagedIds(arrays[f"ids-{number}"], arrays[f"pages-{number}"], rows, types[number])
         fields.append(Field([name], 1, ids.dtype, ids, side=True, utc=name[1:] in table.in_utc))
     options = Options(missing=table.options.missing, mixed=table.options.mixed, **sides)
-    options = replace(options, categories=tuple(table.category_names))
+    # What each column is was decided before, and a name must not reopen the question.
+    listed = tuple(range(table.width)) if table.feature_names else None
+    options = replace(options, columns=listed, categories=tuple(table.category_names))
     if "usable" in arrays:
         fields.append(Field(["\0usable"], 1, np.dtype(bool), arrays["usable"], side=True))
         options = replace(options, where=(("\0usable", (True,)),))

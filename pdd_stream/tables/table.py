@@ -3,6 +3,7 @@
 import copy
 import secrets
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -12,12 +13,14 @@ from pdd_stream.runtime.budget import require_memory
 from pdd_stream.runtime.errors import InputError, whole_number
 from pdd_stream.tables.arrays import WINDOW
 from pdd_stream.tables.blocks import SIDES, Block, joined
+from pdd_stream.tables.columns import width_advice
 from pdd_stream.tables.fingerprints import ContentHash, file_tokens
 from pdd_stream.tables.ids import ids_of, shared_type
 from pdd_stream.tables.options import Options
 from pdd_stream.tables.parts import Part, StreamPart, parts_of
 from pdd_stream.tables.positions import Layout, checked_positions
 from pdd_stream.tables.recipe import Column, Recipe
+from pdd_stream.tables.released import parts_again
 from pdd_stream.tables.sources import STRINGS
 from pdd_stream.tables.values import finite_rows
 
@@ -73,6 +76,14 @@ class Table:
         for part in self.parts:
             part.id_types = self.id_types
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "recipe" not in state:
+            # If its files are gone or changed, that is said when the table is used.
+            with suppress(InputError):
+                self.check_unchanged()
+                Table.__init__(self, *parts_again(state), self._mask)
+
     def __repr__(self) -> str:
         rows = "?" if self.known_rows is None else f"{self.known_rows:,}"
         return f"<Table of {rows} rows and {self.width:,} {self.dtype} columns>"
@@ -122,6 +133,10 @@ class Table:
     def side_bytes(self) -> int:
         """What a row's ids and categories take while blocks are read."""
         return 512 * len(self.side_names) + 256 * len(self.category_names)
+
+    @property
+    def width_advice(self) -> str:
+        return width_advice(self.parts[0].source)
 
     @property
     def paths(self) -> list[str]:

@@ -57,7 +57,7 @@ def first_inexact(values: np.ndarray) -> tuple[int, int] | None:
 
 def feature_dtype(dtype: np.dtype, nullable: bool) -> np.dtype:
     """Return the type that holds these values, and NaN too if they may be missing."""
-    if dtype.itemsize > 8:
+    if dtype.itemsize > 8 or dtype.kind == "U":
         return FLOAT64
     return np.promote_types(dtype, np.float32) if nullable and dtype.kind != "f" else dtype
 
