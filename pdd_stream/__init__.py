@@ -3,6 +3,9 @@
 Public names are resolved on first use, so importing the package loads neither Numba nor h5py.
 """
 
+# Dask needs these modules, which can no longer be loaded once the main thread has ended.
+import concurrent.futures.process
+import concurrent.futures.thread  # noqa: F401
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 

@@ -8,6 +8,7 @@ from typing import Any
 from pdd_stream.runtime.errors import InputError, optional_module
 
 CLOSING_SECONDS = 5
+LOGS = ("distributed", "distributed.client")
 
 
 @contextmanager
@@ -25,12 +26,13 @@ def connected(address: str | None) -> Iterator[Any]:
             "address as tcp://HOST:PORT."
         ) from error
     # A lost scheduler is reported in one line, to which dask would add its tracebacks.
-    log = logging.getLogger("distributed")
-    level = log.level
-    log.setLevel(logging.CRITICAL + 1)
+    levels = {name: logging.getLogger(name).level for name in LOGS}
+    for name in LOGS:
+        logging.getLogger(name).setLevel(logging.CRITICAL + 1)
     try:
         yield client
     finally:
         with suppress(OSError):
             client.close(timeout=CLOSING_SECONDS)
-        log.setLevel(level)
+        for name, level in levels.items():
+            logging.getLogger(name).setLevel(level)

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass
 
 import h5py
@@ -88,7 +89,7 @@ def test_each_kind_of_kept_file(tmp_path, rng, anywhere, monkeypatch, damage, op
     work, intact = tmp_path / "work", tmp_path / "intact"
     monkeypatch.setattr("pdd_stream.store.rows.spool", spool_to_disk)
     right = ps.condense(data, **options)
-    with pytest.raises(Stop):
+    with suppress(Stop):  # one that is not pruned runs to its end
         ps.condense(data, workdir=work, progress=stop_at_pruning, **options)
     shutil.copytree(work, intact)
     victims = one_of_each_kind(work, rng)

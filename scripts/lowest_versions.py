@@ -1,0 +1,10 @@
+"""Print pip constraints that pin each package to its lower bound in pyproject.toml."""
+
+import re
+import tomllib
+from pathlib import Path
+
+project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+groups = [project["dependencies"], *project["optional-dependencies"].values()]
+bounds = (re.match(r"([\w.-]+)(?:\[.*\])?>=([\d.]+)", one) for group in groups for one in group)
+print(*sorted({f"{bound[1]}=={bound[2]}" for bound in bounds if bound}), sep="\n")
