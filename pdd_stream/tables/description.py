@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pdd_stream.runtime.errors import InputError
-from pdd_stream.tables.files import format_of, hierarchy
+from pdd_stream.tables.files import TREES, format_of, hierarchy
 from pdd_stream.tables.formats.hierarchy import SeveralTablesError
 from pdd_stream.tables.opening import build_table, expand
 from pdd_stream.tables.options import Options, listing, parse_options
@@ -26,7 +26,7 @@ def describe(path: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
     files = expand(path)
     kind = format_of(files[0])
     contents = []
-    if kind in ("HDF5", "Zarr"):
+    if kind in TREES:
         with hierarchy(files[0], kind) as tree:
             contents = [
                 {"name": entry.name, "kind": entry.kind, "shape": list(map(int, entry.shape))}

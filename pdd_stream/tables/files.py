@@ -1,30 +1,48 @@
 """Choosing the reader for a path, by what the file starts with rather than by its name."""
 
 import os
+import re
+import zipfile
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 
 from pdd_stream.runtime.errors import InputError, optional_module
-from pdd_stream.tables.formats.hierarchy import Hierarchy
+from pdd_stream.tables.formats import bundles
+from pdd_stream.tables.formats.hierarchy import Hierarchy, SeveralTablesError
+from pdd_stream.tables.formats.nodes import Node
 from pdd_stream.tables.formats.npy import open_npy
 from pdd_stream.tables.formats.partitions import parquet_files
-from pdd_stream.tables.options import Options
+from pdd_stream.tables.options import Options, listing
 from pdd_stream.tables.sources import Source
 
 HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 ZARR_MARKERS = ("zarr.json", ".zarray", ".zgroup")
-SIGNATURES = {b"\x93NUMPY": "NumPy", b"PAR1": "Parquet"}
-BINARY_SUFFIXES = (".h5", ".hdf5", ".hdf", ".h5ad", ".nc", ".mat", ".npy", ".parquet")
+TREES = ("HDF5", "Zarr", *bundles.READERS)
+SIGNATURES = {
+    rb"\x93NUMPY": "NumPy",
+    rb"PAR1": "Parquet",
+    rb"MATLAB 5": "MATLAB",
+    rb"PK\x03\x04": "zip",
+    rb"(?s).{4}\0{4}\{": "safetensors",
+}
+BINARY_SUFFIXES = (".h5", ".hdf5", ".hdf", ".h5ad", ".nc", ".mat", ".npy", ".npz", ".parquet")
+# Matched against the start of a file, and the names in a zip archive.
 NOT_READ = {
-    (b"CDF\x01", b"CDF\x02", b"CDF\x05"): "classic netCDF; convert it with nccopy -k nc4",
-    (b"MATLAB 5",): "in an old MATLAB format; save it with the -v7.3 option",
-    (b"PK\x03\x04",): "a zip archive, as .xlsx and .npz files are; save the table as CSV or .npy",
-    (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"): "a pickle, which is never loaded; "
-    "save the table as Parquet, HDF5 or .npy",
+    rb"CDF[\x01\x02\x05]": "classic netCDF, which nccopy -k nc4 converts",
+    rb"\x80[\x02-\x05]|\S*/data\.pkl$": "a pickle, which is never loaded",
+    rb"\xd0\xcf\x11\xe0|(mimetype|xl/workbook\.bin)$": "a spreadsheet other than .xlsx",
+    rb"indptr\.npy$|row\.npy$": "a sparse matrix, which scipy.sparse.load_npz loads",
+    rb"ARROW1": "an Arrow or Feather file",
+    rb"SQLite format": "an SQLite database",
+    rb"\xfd7zXZ|7z\xbc\xaf|Rar!|\x1f\x9d": "an xz, 7z, rar or .Z archive",
+    rb"(?i)(\s|%[^\n]*\n)*@relation\s": "ARFF, whose rows skip_rows can reach",
+    rb'\s*(\{\s*"|\[\s*[\[{])': "JSON",
+    rb"(?i)\s*<(\?xml|!doctype|html)": "XML or HTML",
 }
 
 
 def format_of(path: str) -> str:
-    """Return "HDF5", "Zarr", "NumPy", "Parquet" or "CSV"."""
+    """Return the name of a file's format. What is nothing else is "CSV"."""
     if os.path.isdir(path):
         if any(os.path.exists(os.path.join(path, name)) for name in ZARR_MARKERS):
             return "Zarr"
@@ -34,33 +52,37 @@ def format_of(path: str) -> str:
         raise InputError(f"{path} is a folder; name its files, with a pattern such as {pattern}.")
     if not os.path.isfile(path):
         raise InputError(f"{path} is a pipe or a device; save the data to a file first.")
-    try:
-        with open(path, "rb") as file:
-            start, size, offset = file.read(8), os.path.getsize(path), 0
-            for signature, name in SIGNATURES.items():
-                if start.startswith(signature):
-                    return name
-            # HDF5 may follow a user block, whose size is a power of two.
-            while offset < size:
-                file.seek(offset)
-                if file.read(8) == HDF5_SIGNATURE:
-                    return "HDF5"
-                offset = max(512, 2 * offset)
-    except OSError as error:
-        raise InputError(
-            f"{path} cannot be opened ({error.strerror}); check its permissions."
-        ) from error
-    for signatures, reason in NOT_READ.items():
-        if start.startswith(signatures):
-            raise InputError(f"{path} is {reason}.")
-    if path.lower().endswith(BINARY_SUFFIXES):
-        fault = "not in the format that its name suggests" if size else "empty"
-        raise InputError(f"{path} is {fault}; use a good copy.")
-    return "CSV"
+    with bundles.refusing_damage(path, "check its permissions"), open(path, "rb") as file:
+        start, size, offset = file.read(9), os.path.getsize(path), 0
+        kind = next((name for mark, name in SIGNATURES.items() if re.match(mark, start)), None)
+        # HDF5 may follow a user block, whose size is a power of two.
+        while not kind and offset < size:
+            file.seek(offset)
+            kind, offset = "HDF5" if file.read(8) == HDF5_SIGNATURE else None, max(512, 2 * offset)
+    if kind == "zip":
+        names = _members(path)
+        _refuse_others(path, [os.fsencode(name) for name in names])
+        if "xl/workbook.xml" in names:
+            return "Excel"
+        return "npz" if all(name.endswith(".npy") for name in names) else "zipped CSV"
+    return kind or "CSV"
+
+
+def _members(path: str) -> list[str]:
+    with bundles.refusing_damage(path, "save the table as CSV"), zipfile.ZipFile(path) as archive:
+        return [name for name in archive.namelist() if not re.search(r"/$|(^|/)\.[^./]", name)]
+
+
+def _refuse_others(path: str, starts: list[bytes]) -> None:
+    for mark, what in NOT_READ.items():
+        if any(re.match(mark, start) for start in starts):
+            raise InputError(f"{path} is {what}; save the table as CSV, Parquet, HDF5 or .npy.")
 
 
 def hierarchy(path: str, kind: str) -> AbstractContextManager[Hierarchy]:
-    """Open an HDF5 file or a Zarr folder."""
+    """Open a file or folder in one of the formats of `TREES`."""
+    if kind in bundles.READERS:
+        return nullcontext(Hierarchy(Node(bundles.READERS[kind](path)), path, kind))
     if kind == "Zarr":
         from pdd_stream.tables.formats.zarr_stores import zarr_folder
 
@@ -87,14 +109,34 @@ def open_file(path: str, options: Options, folder: str | None = None) -> Source:
         from pdd_stream.tables.formats.parquet import Parquet
 
         source = Parquet(path, folder)
-    elif kind == "CSV":
-        for package in ("duckdb", "pyarrow"):
-            optional_module(package, "csv", f"Reading {path} as CSV")
-        from pdd_stream.tables.formats.csv_files import Csv
-
-        source = Csv(path, options)
-    else:
+    elif kind in TREES:
         with hierarchy(path, kind) as tree:
             source = tree.open(options.dataset)
+    else:
+        source = _open_text(path, kind, options)
     source.path = path
     return source
+
+
+def _open_text(path: str, kind: str, options: Options) -> Source:
+    member = None
+    if kind == "zipped CSV":
+        names = _members(path)
+        member = names[0] if len(names) == 1 else options.dataset
+        if member not in names:
+            raise SeveralTablesError(
+                f"{path} holds several files; set dataset to one of {listing(names)}."
+            )
+    elif kind == "CSV" and options.skip_rows is None and options.header is None:
+        with open(path, "rb") as file:
+            _refuse_others(path, [file.read(1 << 16)])
+    if kind == "CSV" and path.lower().endswith(BINARY_SUFFIXES):
+        fault = "not in the format that its name suggests" if os.path.getsize(path) else "empty"
+        raise InputError(f"{path} is {fault}; use a good copy.")
+    optional_module("pyarrow", "csv", f"Reading {path} as {kind}")
+    from pdd_stream.tables.formats import csv_files, csv_text, excel
+
+    if kind == "Excel":
+        return excel.open_sheet(path, options)
+    text = partial(csv_text.file_text, os.path.abspath(path), member, options.encoding or "UTF-8")
+    return csv_files.Csv(path, options, text)

@@ -109,7 +109,6 @@ FAULTS = {
     "rows that grow": ("a,b\n1,2\n" + "3,4,5\n" * 9, "Line 1 .*names 2 columns"),
     "unquoted decimal commas": ("a,b\n1,5,2,5\n3,5,4,5\n", "names 2 columns"),
     "repeated header": ("a,b\n1,2\n3,4\na,b\n5,6\n", "Line 4 .*'a'"),
-    "aligned with spaces": (" 1.0   2.0\n10.0  20.0\n", "runs of spaces"),
     "percentages": ("a,b\n1,5%\n2,7%\n", "'5%'"),
     "rounded integer": ("a,b\n1,9007199254740993\n", "cannot hold exactly"),
     "total": (CLEAN + "Total,19.75,3211.25\n", "Line 5 .*summary"),

@@ -154,7 +154,7 @@ def test_a_truncated_file_is_refused(tmp_path, name):
 @pytest.mark.parametrize(
     ("name", "package", "extra"),
     [
-        ("commas.csv", "duckdb", "csv"),
+        ("commas.csv", "pyarrow", "csv"),
         ("groups.parquet", "pyarrow", "parquet"),
         ("array.zarr", "zarr", "zarr"),
     ],

@@ -1,189 +1,134 @@
-"""Turning a CSV file's cells into numbers, whole numbers and dates, refusing any that misfit."""
+"""Turning cells of text into numbers, ids and dates. Cells that misfit raise a ValueError."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
+from datetime import datetime
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pdd_stream.tables.formats.arrow import as_numpy
-from pdd_stream.tables.formats.csv_layout import database
-from pdd_stream.tables.formats.words import MISSING, is_number
+from pdd_stream.tables.formats.words import MISSING, NUMBER
 
-_MISSING = pa.array(MISSING)
-_WHOLE = re.compile(r"-?(0|[1-9]\d{0,18})")
-
-ISO_TYPES = [pa.timestamp(unit, zone) for unit in ("us", "ns") for zone in (None, "UTC")]
-TIMES = ["", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p"]
-# Each entry lists spellings of a day that cannot be mistaken for one another.
-DAYS = [
-    *(
-        [mark.join(order)]
-        for mark in "/.-"
-        for year in ("%Y", "%y")
-        for order in (("%d", "%m", year), ("%m", "%d", year), (year, "%m", "%d"))
-        # Nobody puts the month first between points, and a short year leads only between dashes.
-        if (order[0], mark) not in (("%m", "."), ("%y", "."), ("%y", "/"))
-    ),
-    *(
-        [spelling, spelling.replace("%b", "%B")]
-        for spelling in ("%d %b %Y", "%d-%b-%Y", "%d-%b-%y", "%b %d, %Y", "%b %d %Y")
-    ),
-]
+_MONTH = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
+_D, _M, _Y = r"(?P<d>\d\d?)", rf"(?P<m>\d\d?|(?:{_MONTH})[a-z]*)", r"(?P<y>\d\d|\d{4})"
+# Nobody puts the month first between points, and a short year leads only between dashes.
+ORDERS = {
+    "dmy": f"{_D}[-/. ]{_M}[-/. ]{_Y}",
+    "mdy": f"{_M}[-/ ]{_D},?[-/ ]{_Y}",
+    "ymd": rf"(?P<y>\d{{4}}|\d\d(?=-))[-/.](?P<m>\d\d?)[-/.]{_D}",
+}
 
 
-class CellError(ValueError):
-    """The cell with this number is at fault; the arguments are that, the cause and the remedy."""
+def matches(cells: pa.Array, pattern: str) -> np.ndarray:
+    return np.asarray(pc.match_substring_regex(cells, pattern))
 
 
-class Kind(NamedTuple):
-    """A way to read a column."""
-
-    dtype: np.dtype
-    read: Callable[[pa.Array], np.ndarray]
-    spelling: str = ""
+def _nulled(cells: pa.Array, fillers: Sequence[str] = ()) -> pa.Array:
+    blanks = pa.array([*MISSING, *map(str.lower, fillers)])
+    return pc.if_else(pc.is_in(pc.utf8_lower(cells), blanks), None, cells)
 
 
-def _cleaned(cells: pa.Array) -> pa.Array:
-    """Trim the cells, and make those that mean "missing" null."""
-    cells = pc.utf8_trim_whitespace(cells)
-    return pc.if_else(pc.is_in(pc.utf8_lower(cells), _MISSING), None, cells)
+def votes(cells: pa.Array, fillers: Sequence[str] = ()) -> np.ndarray:
+    """Return 1 for each number, -1 for each word and 0 for what is missing."""
+    return np.asarray(_nulled(cells, fillers).is_valid()) * (2 * matches(cells, NUMBER) - 1)
 
 
-def _cast(cells: pa.Array, kind: pa.DataType, cause: str, remedy: str) -> pa.Array:
+def fits(read: Callable[[pa.Array], np.ndarray], cells: pa.Array) -> bool:
     try:
-        return cells.cast(kind)
-    except pa.ArrowInvalid:
-        low, high = 0, len(cells)
-    while high - low > 1:
-        middle = (low + high) // 2
-        try:
-            cells[low:middle].cast(kind)
-            low = middle
-        except pa.ArrowInvalid:
-            high = middle
-    raise CellError(low, cause, remedy)
+        return read(cells) is not None
+    except ValueError:
+        return False
 
 
-def numbers(cells: pa.Array, decimal: str | None) -> np.ndarray:
+def numbers(cells: pa.Array, decimal: str | None, fillers: Sequence[str] = ()) -> np.ndarray:
     """Return float64 values, NaN where they are missing."""
+
+    def cast(cells: pa.Array) -> np.ndarray:
+        if decimal == ",":  # a point is then no decimal mark, so it must fail the cast
+            cells = pc.replace_substring(pc.replace_substring(cells, ".", "·"), ",", ".")
+        return np.asarray(cells.cast(pa.float64()))
+
     try:
-        values = None if decimal == "," else cells.cast(pa.float64())
-    except pa.ArrowInvalid:
-        values = None
-    if values is None:
-        cells = _respelt(_cleaned(cells), decimal)
-        try:
-            values = _cast(cells, pa.float64(), "", "")
-        except CellError as error:
-            raise CellError(
-                error.args[0], *_why_not(cells[error.args[0]].as_py(), decimal)
-            ) from None
-    found = as_numpy(values)
-    for at in np.flatnonzero(np.abs(found) >= 2**53):
+        values = cast(cells)
+    except ValueError:
+        cells = pc.replace_substring(pc.utf8_lower(_nulled(cells, fillers)), "−", "-")
+        for word, digit in (("true", "1"), ("false", "0")):
+            cells = pc.if_else(pc.equal(cells, word), digit, cells)
+        # Commas and points mark thousands only once the decimal mark is known.
+        marks = "[ '\u2019\u00a0\u202f" + {None: "]", ".": ",]", ",": ".]"}[decimal]
+        pattern = rf"^[-+]?[1-9]\d{{0,2}}({marks}\d{{3}})+([{decimal or '.'}]\d*)?$"
+        if pc.any(grouped := pc.match_substring_regex(cells, pattern)).as_py():
+            cells = pc.if_else(grouped, pc.replace_substring_regex(cells, marks, ""), cells)
+        values = cast(cells)
+    for at in np.flatnonzero(np.abs(values) >= 2**53):
         text = cells[at].as_py().lstrip("+-")
-        if text.isdecimal() and (len(text) > 308 or int(text) != abs(float(found[at]))):
-            raise CellError(at, "float64 cannot hold exactly", "make it the index, or exclude it")
-    return found
+        if text.isdecimal() and (len(text) > 308 or int(text) != abs(float(values[at]))):
+            raise ValueError(text)
+    return values
 
 
-def _respelt(cells: pa.Array, decimal: str | None) -> pa.Array:
-    """Write numbers as Arrow reads them. Thousands marks count only once the decimal is known."""
-    cells = pc.replace_substring(cells, "−", "-")
-    for word, digit in (("true", "1"), ("false", "0")):
-        cells = pc.if_else(pc.equal(pc.utf8_lower(cells), word), digit, cells)
-    marks = "[ '\u2019\u00a0\u202f" + {None: "]", ".": ",]", ",": ".]"}[decimal]
-    pattern = rf"^[-+]?[1-9]\d{{0,2}}({marks}\d{{3}})+([{decimal or '.'}]\d*)?$"
-    grouped = pc.match_substring_regex(cells, pattern)
-    if pc.any(grouped).as_py():
-        cells = pc.if_else(grouped, pc.replace_substring_regex(cells, marks, ""), cells)
-    if decimal == ",":
-        # A point that is left is no decimal mark, so it must fail the cast.
-        cells = pc.replace_substring(pc.replace_substring(cells, ".", "·"), ",", ".")
-    return cells
-
-
-def _why_not(cell: str, decimal: str | None) -> tuple[str, str]:
-    if decimal is None and "," in cell and is_number(cell):
+def why_no_number(cell: str, decimal: str | None) -> str:
+    if re.fullmatch(r"[-+]?[0-9]+", cell):
+        return "float64 cannot hold exactly; make it the index, or exclude it"
+    if re.fullmatch(r"[-+]?\d[\d ]*[.,][\d.,]*", cell):
         return (
-            "has a comma in it",
-            "set decimal to ',' if that is the decimal mark, or to '.' if it marks thousands",
+            f"is not a number with the decimal mark {decimal or '.'!r}; set decimal to ',' or '.'"
         )
-    if decimal and {".": ",", ",": "·"}[decimal] in cell:
-        return f"is not a number with the decimal mark {decimal!r}", "check decimal, or repair it"
-    return "is not a plain number", "repair or empty that cell, or exclude the column"
+    return "is not a plain number; repair it, name it in na_values, or exclude the column"
 
 
-def _whole_numbers(cells: pa.Array) -> np.ndarray:
-    fault = "is not a whole number like those above it", "repair it"
-    return as_numpy(_cast(pc.utf8_trim_whitespace(cells), pa.int64(), *fault))
+class IdKind(NamedTuple):
+    """A way to read an id that loses nothing. `order` is that of a date not in ISO form."""
+
+    type: pa.DataType
+    order: str = ""
+
+    def __call__(self, cells: pa.Array) -> np.ndarray:
+        if pa.types.is_timestamp(self.type):
+            cells = _nulled(cells)
+            return np.asarray((self._iso(cells) if self.order else cells).cast(self.type))
+        values = pc.if_else(pc.equal(cells, ""), None, cells).cast(self.type)
+        if self.type == pa.float64():
+            cells = pc.replace_substring_regex(cells, r"\.0$", "")
+        if not values.cast(pa.string()).fill_null("").equals(cells):
+            raise ValueError("these would not be printed as they are written")
+        found = np.asarray(values.fill_null(0))
+        return np.ma.MaskedArray(found, values.is_null()) if values.null_count else found
+
+    def _iso(self, cells: pa.Array) -> pa.Array:
+        """Respell each distinct hour. What follows is the same in ISO form, to the nanosecond."""
+        hours = pc.replace_substring_regex(cells, r":[\d:.]+ ?", ":").dictionary_encode()
+        respelt = pa.array(map(self._hour, hours.dictionary.to_pylist()), pa.string())
+        rest = pc.replace_substring_regex(cells, r"^[^:]+| ?[AaPp][Mm]$", "")
+        return pc.binary_join_element_wise(respelt.take(hours.indices), rest, "")
+
+    def _hour(self, cell: str) -> str:
+        clock = r"(?:,?[ t]+(?P<H>\d\d?):(?P<p>[ap]m)?)?"
+        if not (part := re.fullmatch(ORDERS[self.order] + clock, cell.lower())):
+            raise ValueError(cell)
+        year, month, hour = int(part["y"]), part["m"], int(part["H"] or 0)
+        year += 0 if year > 99 else 2000 if year < 69 else 1900
+        month = int(month) if month.isdecimal() else _MONTH.index(month[:3]) // 4 + 1
+        hour = hour % 12 + 12 * (part["p"] == "pm") if part["p"] else hour
+        return datetime(year, month, int(part["d"]), hour).isoformat(timespec="hours")
 
 
-def _text(cells: pa.Array) -> np.ndarray:
-    return np.array(pc.utf8_trim_whitespace(cells).to_pylist(), str)
+# Best first. What fits none of them is text.
+ID_KINDS = [IdKind(pa.int64()), IdKind(pa.float64())]
+ID_KINDS += [IdKind(pa.timestamp(unit, zone)) for unit in ("us", "ns") for zone in (None, "UTC")]
+ID_KINDS += [IdKind(pa.timestamp(unit), order) for order in ORDERS for unit in ("us", "ns")]
 
 
-TEXT_KIND = Kind(np.dtype(str), _text)
-WHOLE_KIND = Kind(np.dtype(np.int64), _whole_numbers)
-_UNLIKE = "is not a date like those above it", "repair it"
-
-
-def are_whole(sample: list[str]) -> bool:
-    return all(_WHOLE.fullmatch(cell) and abs(int(cell)) < 2**63 for cell in sample)
-
-
-def _iso_kind(kind: pa.DataType) -> Kind:
-    return Kind(
-        np.dtype(f"M8[{kind.unit}]"), lambda cells: as_numpy(_cast(_cleaned(cells), kind, *_UNLIKE))
-    )
-
-
-def _spelt_kind(days: list[str]) -> Kind:
-    spellings = ", ".join(f"'{day}{time}'" for day in days for time in TIMES)
-
-    def read(cells: pa.Array) -> np.ndarray:
-        cells = _cleaned(cells)
-        with database() as connection:
-            connection.register("cells", pa.table({"cell": cells}))
-            query = connection.execute(
-                f"SELECT try_strptime(cell, [{spellings}]) AS day FROM cells"
-            )
-            dates = np.ma.filled(query.fetchnumpy()["day"].astype("M8[us]"), np.datetime64("NaT"))
-        # %Y also takes a year of two digits, as one in the first century.
-        wrong = ~(dates >= np.datetime64("1000")) & as_numpy(cells.is_valid())
-        if wrong.any():
-            raise CellError(int(wrong.argmax()), *_UNLIKE)
-        return dates
-
-    return Kind(np.dtype("M8[us]"), read, days[0])
-
-
-def _fitting(kinds: Iterable[Kind], cells: pa.Array) -> list[Kind]:
-    found = []
+def fitting(kinds: list[IdKind], cells: pa.Array) -> list[IdKind]:
+    """Return the best kind that fits, or one for each order that dates could be in."""
+    found: dict[str, IdKind] = {}
     for kind in kinds:
-        try:
-            kind.read(cells)
-        except CellError:
-            continue
-        found.append(kind)
-    return found
-
-
-def date_kinds(sample: list[str], column: Iterable[pa.Array]) -> list[Kind]:
-    """Return the ways to read a column as dates: none, one, or several that disagree.
-
-    The whole `column` is consulted only for as long as the day could be the month.
-    """
-    cells = pa.array(sample, pa.string())
-    if iso := _fitting(map(_iso_kind, ISO_TYPES), cells):
-        return iso[:1]
-    days = [day for day in DAYS if day[0][2] in sample[0]]
-    kinds = _fitting(map(_spelt_kind, days), cells)
-    if len(kinds) > 1:
-        for cells in column:
-            kinds = _fitting(kinds, cells)
-            if len(kinds) < 2:
-                break
-    return kinds
+        if (
+            found.keys().isdisjoint(("", kind.order))
+            and fits(kind, cells[:1])
+            and fits(kind, cells)
+        ):
+            found[kind.order] = kind
+    return list(found.values())

@@ -1,290 +1,249 @@
-"""CSV and TSV files, streamed by Arrow's strict parser in the layout found for them."""
+"""Delimited text as a source: what its columns hold, and reading those that are used."""
 
+import copy
 import re
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial, reduce
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-from pyarrow import csv
 
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.tables.arrays import WINDOW
-from pdd_stream.tables.columns import Columns
 from pdd_stream.tables.formats import csv_cells
-from pdd_stream.tables.formats.arrow import as_numpy
-from pdd_stream.tables.formats.csv_cells import TEXT_KIND, WHOLE_KIND, CellError, Kind
-from pdd_stream.tables.formats.csv_layout import find_layout, is_comment, lines_of, not_text
-from pdd_stream.tables.formats.words import is_missing, is_word, mostly_numbers
+from pdd_stream.tables.formats.csv_cells import ID_KINDS, IdKind, fits, matches
+from pdd_stream.tables.formats.csv_layout import Layout, is_comment
+from pdd_stream.tables.formats.csv_text import BLOCK, LONGEST, Records, Text
+from pdd_stream.tables.formats.words import is_word
 from pdd_stream.tables.options import Options
-from pdd_stream.tables.sources import Batch, Field, Role, Source
+from pdd_stream.tables.sources import SAMPLE, STRINGS, TEXT, Batch, Field, Pick, Role, Source
 from pdd_stream.tables.stamps import Stamp
 
-BLOCK = 1 << 17
-# Arrow reads 32 blocks ahead; the rest is for one block's cells on their way to numbers.
-BLOCKS_HELD = 64
-
-_SUMMARY = re.compile(r"((grand |sub)?totals?|sum|mean|average):?", re.IGNORECASE)
-_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}\.\d{3}")
+# The most bytes that a character takes on its way to becoming a number.
+GROWTH = 64
+_is_summary = re.compile(r"(?i)((grand |sub)?totals?|sum|mean|average):?").fullmatch
 
 
 class Csv(Source):
-    def __init__(self, path: str, options: Options) -> None:
-        self.path, self.stamps = path, [Stamp.of(path)]
-        self.layout = layout = find_layout(path, options)
-        self.notes = layout.notes
-        self.block = max(BLOCK, 4 * layout.longest)
-        self.number_kind = Kind(
-            np.dtype(float), partial(csv_cells.numbers, decimal=options.decimal)
-        )
-        # For each field, its column's number in the file and how to read it.
-        self.columns: dict[Field, tuple[int, Kind]] = {}
-        # Date columns that can be read in several ways, each with its warning.
-        self.undecided: dict[Field, tuple[list[Kind], str]] = {}
-        for at in range(layout.width):
-            self._add(at)
-        super().__init__("CSV file", list(self.columns), None if layout.sample else 0)
-        self.texts = [at for at, kind in self.columns.values() if kind is TEXT_KIND]
-        if not layout.sample:
-            layout.notes.append(f"{path} has no rows.")
-            return
-        finder = Columns(self)
-        labels = {finder.find(column)[0]: False for column, _ in options.where}
-        if options.index is not None:
-            labels[finder.find(options.index)[0]] = True
-        for field, index in labels.items():
-            self._retype(field, index)
-        if options.columns is None:
-            self._join_numbers({*labels, *(finder.find(one)[0] for one in options.exclude)})
-        self.decimal_in_doubt = options.decimal is None and layout.delimiter == ";"
+    shards: Sequence[Source] = ()
+    used: Sequence[int] | None = None
+    has_text = False
+    # The bytes that are held beside a block.
+    held = 8 * WINDOW
 
-    def _sample(self, at: int) -> list[str]:
-        return [row[at].strip() for row in self.layout.sample]
+    def __init__(self, path: str, options: Options, text: Text) -> None:
+        super().__init__("CSV file", [], 0)
+        self.path, self.stamps, self.text = path, [Stamp.of(path)], text
+        self.layout = Layout(text, path, options)
+        self.notes, self.fillers = self.layout.notes, options.filler_words
+        self.date_order: str | None = options.guesses.get("date_order")
+        # The place in the file at which each field starts, and the kinds that fit each id's place.
+        self.places: dict[Field, int] = {}
+        self.fitting: dict[int, list[IdKind]] = {}
+        self.ids: dict[Field, IdKind] = {}
+        self._add_fields({one for one, role in options.roles.items() if role == Role.NUMBER})
+        if self.rows == 0:
+            self.layout.notes.append(f"{path} has no rows.")
 
-    def _add(self, at: int) -> None:
-        layout, sample = self.layout, self._sample(at)
-        unnamed = layout.names is not None and not layout.names[at]
-        empty = bool(sample) and not any(sample)
-        if empty and (unnamed or (layout.names is None and at == layout.width - 1)):
-            return  # made by a delimiter at the edge of each line
-        kind = self.number_kind if mostly_numbers(sample) else TEXT_KIND
-        names = None if layout.names is None else [layout.names[at] or f"column{at}"]
-        # pandas and R write row numbers in a first column without a name.
-        hint = Role.ROW_NUMBER if unnamed and at == 0 else None
-        self.columns[Field(names, 1, kind.dtype, hint=hint)] = at, kind
+    def _add_fields(self, known_numbers: set[str | int]) -> None:
+        """Give each column the type of most of its first values, however far down they lie."""
+        names, width = self.layout.names, self.layout.width
+        balance, seen, unknown = np.zeros(width, int), np.zeros(width, int), np.arange(width)
+        # Without a name or a value, a column comes of a delimiter at the edge of each line.
+        named = np.array(list(map(bool, names))) if names else unknown < width - 1
+        for records in self._rows():
+            top, self.rows = records.only(slice(None if seen.any() else SAMPLE)), None
+            votes = csv_cells.votes(top.columns(unknown), self.fillers).reshape(-1, len(unknown))
+            balance[unknown] += votes.sum(axis=0)
+            seen[unknown] += np.count_nonzero(votes, axis=0)
+            if not len(unknown := np.flatnonzero((seen < 10) & (named | (seen > 0)))):
+                break
 
-    def _retype(self, field: Field, index: bool) -> None:
-        """Read an index or a filter's column as what it is: whole numbers, dates or text."""
-        at, kind = self.columns[field]
-        sample = self._sample(at)
-        present = [cell for cell in sample if not is_missing(cell)]
-        if kind is TEXT_KIND and present[0][:1].isalnum() and re.search(r"\d", present[0]):
-            kinds = csv_cells.date_kinds(
-                present, (batch.column(at) for batch in self._parsed(self.block))
-            )
-            kind = kinds[0] if len(kinds) == 1 else kind
-            if len(kinds) > 1:
-                note = (
-                    f"In dates such as {present[0]!r} in {self.path} the day could be the month, "
-                    "so they are kept as text."
-                )
-                self.undecided[field] = kinds, note
-                self.layout.notes.append(note)
-        elif any(map(is_word, present)):
-            kind = TEXT_KIND
-        elif index and csv_cells.are_whole(sample):
-            kind = WHOLE_KIND
-        elif index and all(map(str.isdecimal, present)):
-            kind = TEXT_KIND  # codes with leading zeros, with gaps, or too long for a number
-        field.dtype, self.columns[field] = kind.dtype, (at, kind)
+        def run_of(at: int) -> tuple[bool, int]:
+            """Adjacent numbers make one field, since each field has its cost in every block."""
+            numeric = balance[at] >= 0 or self._name(at) in known_numbers
+            return numeric, -1 if numeric and seen[at] and (named[at] or not names) else at
 
-    def _join_numbers(self, apart: set[Field]) -> None:
-        """Make one field of adjacent features, since each field has its cost in every block."""
-        joined: list[Field] = []
-        end = None
-        for field in self.fields:
-            at, kind = self.columns[field]
-            plain = kind is self.number_kind and not field.hint and field not in apart
-            if plain and at == end:
-                joined[-1].width += 1
-                del self.columns[field]
-            else:
-                joined.append(field)
-            end = at + 1 if plain else None
-        for field in joined:
-            if field.width > 1 and (names := self.layout.names):
-                numbers = self._numbers(field)
-                field.names = [names[at] or f"column{at}" for at in numbers]
-        self.fields = joined
-
-    def _numbers(self, field: Field) -> range:
-        """Return the numbers of a field's columns in the file."""
-        return range(self.columns[field][0], self.columns[field][0] + field.width)
+        for (numeric, _), run in groupby(range(width), run_of):
+            at, *_ = places = list(run)
+            if named[at] or seen[at]:
+                own = names and [names[one] or f"column{one}" for one in places]
+                field = Field(own, len(places), np.dtype(float) if numeric else TEXT)
+                # pandas and R write row numbers in a first column without a name.
+                field.hint = Role.ROW_NUMBER if names and not at and not named[0] else None
+                field.blank, self.has_text = not seen[at], self.has_text or not numeric
+                self.places[field] = at
+        self.fields = list(self.places)
 
     def learn_from(self, shards: Sequence[Source]) -> None:
+        self.shards = shards
+
+    def guesses(self) -> dict[str, Any]:
+        found = {"delimiter": self.layout.dialect.delimiter, "decimal": self.layout.decimal}
+        return found | {"header": bool(self.layout.names), "date_order": self.date_order}
+
+    def as_ids(self, picks: Sequence[Pick]) -> list[Pick]:
+        places = [self.places[field] + at for field, at in picks]
+        self._try_kinds(places)
+        return [(self._id_field(place), 0) for place in places]
+
+    def _try_kinds(self, places: list[int]) -> None:
+        """Find the kinds that alter no cell. A date's shows once day and month are told apart."""
+        unsettled = {at for at in places if at not in self.fitting}
+        self.fitting |= dict.fromkeys(unsettled, ID_KINDS)
+        for records in self._rows() if unsettled else ():
+            for at in list(unsettled):
+                self.fitting[at] = kinds = csv_cells.fitting(self.fitting[at], records.columns(at))
+                dated = len(kinds) == 1 and pa.types.is_timestamp(kinds[0].type)
+                if not kinds or (dated and records.lines[-1] > 10 * SAMPLE):
+                    unsettled.remove(at)
+            if not unsettled:
+                break
+
+    def _order_in_shards(self, place: int) -> str | None:
         """Let the 13th of a month in one day's file tell how to read 01/02 in another's."""
-        for field, (kinds, note) in self.undecided.items():
-            known = {
-                kind.spelling
-                for shard in shards
-                if isinstance(shard, Csv)
-                for other, (_, kind) in shard.columns.items()
-                if other.names == field.names
-            }
-            if len(agreed := [kind for kind in kinds if kind.spelling in known]) == 1:
-                self.columns[field] = self.columns[field][0], agreed[0]
-                field.dtype = agreed[0].dtype
-                self.layout.notes.remove(note)
+        for shard in self.shards:
+            if isinstance(shard, Csv) and shard.layout.width == self.layout.width:
+                shard._try_kinds([place])
+                if len(kinds := shard.fitting[place]) == 1 and kinds[0].order:
+                    return kinds[0].order
+        return None
+
+    def _id_field(self, place: int) -> Field:
+        kinds, field = self.fitting[place], Field([str(self._name(place))], 1, TEXT)
+        if len(kinds) > 1 and kinds[0].order:
+            order = self.date_order or self._order_in_shards(place)
+            if not (kinds := [kind for kind in kinds if kind.order == order]):
+                self.layout.notes.append(
+                    f"In the dates of column {self._name(place)!r} of {self.path} the day could "
+                    "be the month, so they are kept as text."
+                )
+        for kind in kinds[:1]:
+            self.ids[field], self.date_order = kind, kind.order or self.date_order
+            field.dtype = kind(pa.array([], pa.string())).dtype
+            field.utc = bool(getattr(kind.type, "tz", None))
+        self.places[field] = place
+        return field
+
+    def reading(self, features: Sequence[Pick]) -> Source:
+        source = copy.copy(self)
+        source.used = np.unique([self.places[field] + at for field, at in features])
+        return source
 
     def access(self, fields: Sequence[Field]) -> str:
-        header = "without" if self.layout.names is None else "with"
+        layout = self.layout
+        marks = "runs of spaces" if layout.dialect.aligned else repr(layout.dialect.delimiter)
         return (
-            f"parsed from line {self.layout.skip + 1} on, split at {self.layout.delimiter!r}, "
-            f"{header} column names"
-        )
+            f"parsed from line {layout.skip + 1} on, split at {marks}, "
+            f"{'with' if layout.names else 'without'} column names"
+        ) + " and with decimal commas" * (layout.decimal == ",")
 
     def least_memory(self, fields: Sequence[Field]) -> int:
-        return 8 * WINDOW + BLOCKS_HELD * self.block + 4096 * self.layout.width
+        return self.held + GROWTH * max(BLOCK, self.layout.longest)
 
     def batches(self, fields: Sequence[Field], rows: int, memory: int) -> Iterator[Batch]:
-        if self.rows == 0:
-            return
-        if self.decimal_in_doubt:
-            self._check_points([one for one in fields if self.columns[one][1] is self.number_kind])
-        block = min(
-            4 * self.block, self.block + (memory - self.least_memory(fields)) // BLOCKS_HELD
-        )
-        for parsed in self._without_blanks(block):
-            batch = {field: self._converted(parsed, field) for field in fields}
-            for start in range(0, len(parsed), rows):
+        size = min(4 * BLOCK, BLOCK + (memory - self.least_memory(fields)) // GROWTH)
+        features = [field for field in fields if field.numeric and field not in self.ids]
+        sums, count, last = 0.0, 0, None
+        for records in self._rows(size, min(LONGEST, 2 * memory // GROWTH)):
+            batch = {field: self._converted(records, field, not count) for field in fields}
+            count += len(records.starts)
+            if self.has_text and features:
+                self._check_quotes(records)
+                last = records, np.hstack([batch[field] for field in features])
+                sums = sums + np.nansum(last[1], axis=0)
+            for start in range(0, len(records.starts), rows):
                 yield {field: values[start : start + rows] for field, values in batch.items()}
+        if last:
+            self._check_summary(*last, sums, count)
 
-    def _converted(self, parsed: pa.RecordBatch, field: Field) -> np.ndarray:
-        numbers = self._numbers(field)
-        cells = pa.concat_arrays([parsed.column(at) for at in numbers])
+    def _converted(self, records: Records, field: Field, first: bool) -> np.ndarray:
+        place, decimal = self.places[field], self.layout.decimal
+        if field.dtype == TEXT:
+            return np.array(records.columns(place).to_pylist(), STRINGS)[:, None]
+        places, kind = np.arange(place, place + field.width), self.ids.get(field)
+        places = places if kind or self.used is None else np.intersect1d(places, self.used, True)
+        cells = records.columns(places)
+
+        def fault(at: int, cause: str) -> InputError:
+            return InputError(
+                f"Line {records.lines[at // len(places)]} of {self.path} has "
+                f"{cells[at].as_py()[:60]!r} in column {self._name(places[at % len(places)])!r}, "
+                f"which {cause}."
+            )
+
+        if first and not (kind or decimal) and self.layout.dialect.delimiter == ";":
+            pointed = matches(cells, r"\.")
+            if pointed.any() and matches(cells, r"^[-+]?[1-9]\d{0,2}\.\d{3}$")[pointed].all():
+                raise fault(
+                    int(pointed.argmax()), "has a point that may mark thousands; set decimal"
+                )
+        read = kind or partial(csv_cells.numbers, decimal=decimal, fillers=self.fillers)
         try:
-            return self.columns[field][1].read(cells).reshape(field.width, len(parsed)).T
-        except CellError as error:
-            number, cause, remedy = error.args
-            at = numbers[number // len(parsed)]
-            raise self._fault(at, cells[number].as_py(), cause, remedy) from None
+            values = read(cells).reshape(len(records.starts), len(places))
+        except ValueError:
+            at = bisect_left(
+                range(len(cells)), True, key=lambda at: not fits(read, cells[: at + 1])
+            )
+            cause = csv_cells.why_no_number(cells[at].as_py(), decimal)
+            raise fault(
+                at, "is not a date like those above; repair it" if kind else cause
+            ) from None
+        if len(places) < field.width:
+            values, read_values = np.full((len(values), field.width), np.nan), values
+            values[:, places - place] = read_values
+        return values
 
-    def _check_points(self, fields: list[Field]) -> None:
-        """Refuse a semicolon file in which 980 and 1.250 suggest that points mark thousands."""
-        columns = {at: self._sample(at) for field in fields for at in self._numbers(field)}
-        pointed = [(at, cell) for at, cells in columns.items() for cell in cells if "." in cell]
-        if pointed and all(_THOUSANDS.fullmatch(cell) for _, cell in pointed):
-            at, cell = pointed[0]
-            remedy = "set decimal to '.' if that is the decimal mark, or to ',' if it is not"
-            raise self._fault(at, cell, "has a point that may mark thousands", remedy)
+    def _name(self, place: int) -> str | int:
+        return self.layout.names[place] if self.layout.names else int(place)
 
-    def _without_blanks(self, block: int) -> Iterator[pa.RecordBatch]:
-        """Drop a spreadsheet's empty rows. Amid nothing but numbers, such a row is a dropout."""
-        held, last = 0, None
-        for parsed in self._parsed(block):
-            self._check_quotes(parsed)
-            blank = _blank_rows(parsed)
-            filled = np.flatnonzero(~blank)
-            if not len(filled):
-                held += len(parsed)
-                continue
-            if self.texts:
-                last = parsed.filter(~blank) if blank.any() else parsed
-                yield last
-                continue
-            for start in range(0, held, len(parsed)):
-                empty = pa.repeat("", min(len(parsed), held - start))
-                yield pa.record_batch([empty] * parsed.num_columns, parsed.schema)
-            held = len(parsed) - filled[-1] - 1
-            yield parsed.slice(0, filled[-1] + 1)
-        if last is not None:
-            self._check_summary(last)
+    def _rows(self, size: int = BLOCK, most: int = LONGEST) -> Iterator[Records]:
+        """Yield the rows. Amid nothing but numbers, a line of only delimiters is a dropout."""
+        layout, width, held = self.layout, self.layout.width, 0
+        for records in layout.dialect.read(self.text(size, most), layout.skip, most, self.label):
+            for at in np.flatnonzero((records.widths != width) & records.filled):
+                if not is_comment(records.row(at)[0]):
+                    raise InputError(
+                        f"Line {records.lines[at]} of {self.path} does not have {width} cells like "
+                        f"the others, but {records.widths[at]}; repair or delete that line."
+                    )
+            records = records.only(
+                (records.widths == width) & (records.filled | (not self.has_text))
+            )
+            end = np.flatnonzero(records.filled).max(initial=-1) + 1
+            while end and held:  # empty rows count only once a filled one follows
+                held -= len(zeros := np.zeros(min(held, 1 + size // width), int))
+                yield Records(pa.repeat("", width), zeros, zeros, zeros, zeros)
+            if end:
+                yield records.only(slice(end))
+            held += len(records.starts) - end
 
-    def _check_summary(self, last: pa.RecordBatch) -> None:
-        at = self.texts[0]
-        cell = last.column(at)[-1].as_py()
-        if _SUMMARY.fullmatch(cell.strip()) and not any(
-            map(_SUMMARY.fullmatch, self._sample(at)[:-1])
-        ):
-            raise self._fault(at, cell, "marks a summary rather than a row", "delete that line")
-
-    def _check_quotes(self, parsed: pa.RecordBatch) -> None:
-        """Refuse a text cell that has swallowed whole rows after a stray quote."""
-        mark = self.layout.delimiter
-        row = rf"[\r\n]([^\r\n{mark}]*[{mark}]){{{min(self.layout.width - 1, 100)}}}"
-        for at in self.texts:
-            if pc.any(pc.match_substring_regex(parsed.column(at), row)).as_py():
-                line = self._line(lambda cells: any(re.search(row, cell) for cell in cells))
-                raise InputError(f"{line} opens a quote that runs into other rows; repair it.")
-
-    def _parsed(self, block: int) -> Iterator[pa.RecordBatch]:
-        layout = self.layout
-        names = [str(at) for at in range(layout.width)]
-        reading = csv.ReadOptions(
-            use_threads=False, block_size=block, skip_rows=layout.skip, column_names=names
-        )
-        parsing = _parsing(layout.delimiter, layout.quote, layout.escape)
-        as_text = csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()))
-        try:
-            stream = pa.input_stream(self.stamps[0].path)
-            with csv.open_csv(stream, reading, parsing, as_text) as reader:
-                yield from filter(len, reader)
-        except (pa.ArrowInvalid, OSError) as error:
-            if ragged := re.search(r"Expected \d+ columns, got (\d+)", str(error)):
-                count = int(ragged[1])
-                line = self._line(lambda cells: len(cells) == count and not is_comment(cells[0]))
+    def _check_quotes(self, records: Records) -> None:
+        """Refuse a cell that has swallowed rows after a stray quote. A note may have lines too."""
+        mark = self.layout.dialect.delimiter or "\n"
+        for at in np.flatnonzero(np.diff(records.lines, append=0) != 1):
+            lines = [line.split(mark) for line in mark.join(records.row(at)).split("\n")]
+            whole = [cells for cells in lines if len(cells) == self.layout.width]
+            numeric = [self.places[field] for field in self.fields if field.numeric]
+            if sum(not any(is_word(cells[one]) for one in numeric) for cells in whole) > 1:
                 raise InputError(
-                    f"{line} does not have {layout.width} cells like the others, but {count}; "
-                    "repair or delete that line."
-                ) from None
-            if "straddl" in str(error):
+                    f"Line {records.lines[at]} of {self.path} opens a quote that runs into other "
+                    "rows; repair it."
+                )
+
+    def _check_summary(self, records: Records, values: np.ndarray, sums: Any, count: int) -> None:
+        """Refuse a closing line that is called a total or a mean, and whose numbers are that."""
+        for back in range(1, min(4, len(values) + 1, count - 1)):
+            row, sums = values[-back], sums - np.nan_to_num(values[-back])
+            agrees = np.isclose(row, [sums, sums / (count - back)], 1e-3, 5e-3).any(axis=0)
+            if (
+                any(map(_is_summary, records.row(-back)))
+                and agrees.any()
+                and all(agrees | np.isnan(row))
+            ):
                 raise InputError(
-                    f"{self.path} has a quote that does not close, or a line far longer than its "
-                    "first ones; repair it."
-                ) from error
-            raise not_text(layout.path) from error
-
-    def _fault(self, at: int, cell: str, cause: str, remedy: str) -> InputError:
-        name = self.layout.names[at] if self.layout.names else at
-        line = self._line(lambda cells: cells[at : at + 1] == [cell])
-        shown = cell if len(cell) <= 60 else f"{cell[:60]}..."
-        return InputError(f"{line} has {shown!r} in column {name!r}, which {cause}; {remedy}.")
-
-    def _line(self, matches: Callable[[list[str]], bool]) -> str:
-        """Find a faulty row again, since Arrow does not count the lines that it skips."""
-        with lines_of(self.layout.path) as lines:
-            for record in self.layout.records(lines):
-                if record.line > self.layout.skip and matches(record.cells):
-                    return f"Line {record.line} of {self.path}"
-        return f"A line of {self.path}"
-
-
-@cache
-def _parsing(delimiter: str, quote: str, escape: str | None) -> csv.ParseOptions:
-    """Return options that live as long as the process.
-
-    Otherwise one of Arrow's threads may be the last to let go of the Python callback, and it
-    aborts the process if it asks for the interpreter while that is shutting down.
-    """
-
-    def on_ragged(row: Any) -> str:
-        blank = not row.text.replace(delimiter, "").strip()
-        return "skip" if blank or is_comment(row.text) else "error"
-
-    return csv.ParseOptions(
-        delimiter=delimiter,
-        quote_char=quote,
-        escape_char=escape or False,
-        newlines_in_values=True,
-        invalid_row_handler=on_ragged,
-    )
-
-
-def _blank_rows(parsed: pa.RecordBatch) -> np.ndarray:
-    def blank(cells: pa.Array) -> np.ndarray:
-        return as_numpy(pc.equal(pc.utf8_trim_whitespace(cells), ""))
-
-    first = blank(parsed.column(0))
-    return reduce(np.logical_and, map(blank, parsed.columns)) if first.any() else first
+                    f"Line {records.lines[-back]} of {self.path} is a summary; delete that line."
+                )

@@ -1,293 +1,174 @@
-"""The layout of a CSV file: DuckDB's sniffer proposes it, and the top of the file must bear it out.
+"""Guessing a text file's layout from its first lines. No line of numbers is ever passed over."""
 
-Left alone, the sniffer skips rows to get round a ragged line, and takes `#N/A` for a comment. So it
-is asked only for the dialect and the header, and no line of numbers is ever passed over.
-"""
-
-import csv
-import io
-import os
 import re
-import tempfile
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from functools import cache
-from itertools import islice
-from typing import Any, NamedTuple
+import sys
+from collections.abc import Mapping
+from itertools import takewhile
+from typing import Any
 
-import duckdb
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from pdd_stream.runtime.errors import InputError
-from pdd_stream.tables.formats.words import MISSING, SAMPLE, is_number, is_word, mostly_numbers
+from pdd_stream.tables.formats.csv_cells import matches, votes
+from pdd_stream.tables.formats.csv_text import BLOCK, LONGEST, Dialect, Records, Text
+from pdd_stream.tables.formats.words import is_number, is_word
 from pdd_stream.tables.options import Options
 
-LONGEST_LINE = 1 << 24
-# The sample ends at about this many characters, once it has a few lines.
-SAMPLE_SIZE = 1 << 18
+is_comment = re.compile("# |##|#$").match
+_is_date = re.compile(r"\d+[-/.:]\w+[-/.:]\d").match
+# Numbers in which the first mark is for decimals, since it cannot be for thousands.
+_FRACTION = r"^[-+]?(\d*[%s](\d\d?|\d{4,})|(0|\d{4,}|\d+([%s]\d{3})+)[%s]\d+)([eE][-+]?\d+)?$"
 
 
-class Record(NamedTuple):
-    # The numbers, from 1, of its first and last lines.
-    line: int
-    end: int
-    cells: list[str]
+class Layout:
+    """The dialect, the decimal mark, the names, and how many lines lie above the first row."""
 
-
-@dataclass
-class CsvLayout:
-    path: str
-    delimiter: str = ","
-    quote: str = '"'
-    escape: str | None = None
-    # The lines above the first row, and the cells of each row.
-    skip: int = 0
-    width: int = 0
-    names: list[str] | None = None
-    sample: list[list[str]] = field(default_factory=list)
-    longest: int = 0
-    notes: list[str] = field(default_factory=list)
-
-    def records(self, lines: Iterator[str]) -> Iterator[Record]:
-        reader = csv.reader(
-            lines, delimiter=self.delimiter, quotechar=self.quote, escapechar=self.escape
-        )
-        line = 1
-        try:
-            for cells in reader:
-                if any(cell.strip() for cell in cells):
-                    yield Record(line, reader.line_num, cells)
-                line = reader.line_num + 1
-        except csv.Error as error:
-            raise InputError(
-                f"Line {line} of {self.path} opens a quote that does not close; repair it."
-            ) from error
-
-
-@contextmanager
-def lines_of(path: str) -> Iterator[Iterator[str]]:
-    """Open a file as text, decompressing it if its name says so."""
-
-    def lines(file: io.TextIOWrapper) -> Iterator[str]:
-        while line := file.readline(LONGEST_LINE):
-            if len(line) == LONGEST_LINE:
-                raise InputError(
-                    f"{path} has a line above the limit of {LONGEST_LINE:,} characters; "
-                    "save such wide rows as HDF5 or .npy."
-                )
-            if "\0" in line:
-                raise not_text(path)
-            yield line
-
-    try:
-        with io.TextIOWrapper(pa.input_stream(path), encoding="utf-8-sig") as file:
-            yield lines(file)
-    except (UnicodeDecodeError, OSError) as error:
-        raise not_text(path) from error
-
-
-def not_text(path: str) -> InputError:
-    return InputError(
-        f"{path} is neither UTF-8 text nor whole HDF5, Parquet or .npy; if it is a CSV file, "
-        "save it as UTF-8."
-    )
-
-
-@cache
-def _database(process: int) -> Any:
-    settings = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
-    return duckdb.connect(config={"threads": 1, **settings})
-
-
-def database() -> Any:
-    """Return a connection of the caller's own to this process's DuckDB."""
-    return _database(os.getpid()).cursor()
-
-
-def _sniff(lines: list[str], **known: Any) -> tuple[Any, ...]:
-    """Return the delimiter, the quote, the escape and whether there is a header."""
-    known = {"comment": "", "ignore_errors": True, "nullstr": list(MISSING), **known}
-    # DuckDB's memory grows with the line that it allows for.
-    known["max_line_size"] = 4 * max(map(len, lines)) + (1 << 16)
-    known["buffer_size"] = 4 * known["max_line_size"]
-    settings = ", ".join(f"{name} = ${name}" for name in known)
-    query = f"SELECT Delimiter, Quote, Escape, HasHeader FROM sniff_csv($path, {settings})"
-    with tempfile.TemporaryDirectory() as folder, database() as connection:
-        path = os.path.join(folder, "top.csv")
-        with open(path, "w", encoding="utf-8", newline="") as file:
-            file.writelines(lines)
-        found = connection.execute(query, {"path": path, **known}).fetchone()
-    return tuple(None if one == "(empty)" else one for one in found)
-
-
-def find_layout(path: str, options: Options) -> CsvLayout:
-    lines, size = [], 0
-    with lines_of(path) as every:
-        for line in islice(every, SAMPLE):
-            lines.append(line)
-            size += len(line)
-            if size > SAMPLE_SIZE and len(lines) > 20:
+    def __init__(self, text: Text, path: str, options: Options) -> None:
+        self.path, self.skip, top, lines = path, options.skip_rows or 0, "\n", 0
+        self.names: list[str] | None = None
+        self.notes: list[str] = []
+        for piece in text(BLOCK // 2, LONGEST):
+            top += piece.split("\n", max(0, self.skip - lines))[-1]
+            if (lines := lines + piece.count("\n")) > self.skip + (99 if len(top) < 1e6 else 2):
                 break
-    layout = CsvLayout(path, longest=max((len(line.encode()) for line in lines), default=0))
-    if any(line.strip() for line in lines):
-        try:
-            _find_dialect(layout, lines, options.decimal)
-            _find_rows(layout, list(layout.records(iter(lines))), options.header)
-        except duckdb.Error as error:
-            raise InputError(
-                f"{path} cannot be read as CSV; check its quotes, and separate its cells with "
-                "commas, semicolons or tabs."
-            ) from error
-    return layout
+        self.longest, self.dialect = max(map(len, top.split("\n"))), _dialect(top, options)
+        records, body = _records(self.dialect, top, self.skip)
+        self.width = int(body.widths.max(initial=1))
+        cells = body.columns(range(self.width))
+        self.decimal = options.decimal or _decimal(cells, self.dialect.delimiter, options.guesses)
+        found = votes(cells, options.filler_words).reshape(-1, self.width)
+        self.numeric = np.flatnonzero((found.sum(axis=0) >= 0) & found.any(axis=0))
+        if len(cells):
+            self._find_header(records, body, options)
 
+    def _over_numbers(self, cells: list[str]) -> list[str]:
+        return [cells[at] if at < len(cells) else "" for at in self.numeric]
 
-def _find_dialect(layout: CsvLayout, lines: list[str], decimal: str | None) -> None:
-    filled = [line for line in lines if line.strip()]
-    # The lower half is clear of titles, which often have a delimiter of their own.
-    body = filled[len(filled) // 2 :]
-    delimiter = _sniff(body, all_varchar=True)[0]
-    # To the sniffer, 1,5;2,5 is three cells, and it never splits at a space.
-    for other in ";\t":
-        if delimiter == "," and all(other in re.sub('"[^"]*"', "", line) for line in body):
-            delimiter = other
-    names_two = "," in filled[0] and is_word(filled[0])
-    if decimal == delimiter and all(map(is_number, body)) and not names_two:
-        delimiter = ";"  # a single column of decimal commas
-    elif all(delimiter not in line and len(line.split()) > 1 for line in body):
-        delimiter = " "
-        if any("  " in line for line in body):
-            raise InputError(
-                f"{layout.path} lines its columns up with runs of spaces; "
-                "separate its cells with commas, semicolons or tabs."
-            )
-    quote = escape = None
-    if any('"' in line or "'" in line for line in filled):
-        _, quote, escape, _ = _sniff(filled, delim=delimiter, all_varchar=True)
-    layout.delimiter, layout.quote = delimiter, quote or '"'
-    layout.escape = escape if escape == "\\" else None
+    def _find_header(self, top: Records, body: Records, options: Options) -> None:
+        row, lines, header = body.row(-1), top.lines.tolist(), options.header
 
+        def is_heading(cells: list[str]) -> bool:
+            start, numbers = next(filter(None, cells)), map(is_number, self._over_numbers(cells))
+            dated = start[0].isdigit() and row[0][:1].isdigit() and len(cells) > 1
+            return is_word(start) and not dated and not all(numbers)
 
-def _find_rows(layout: CsvLayout, records: list[Record], header: bool | None) -> None:
-    if not records:
-        return
-    body = [record.cells for record in records[len(records) // 2 :]]
-    lengths = Counter(len(record.cells) for record in records)
-    layout.width = width = max(map(len, body), key=lengths.__getitem__)
-    body = [cells for cells in body if len(cells) == width]
-    columns = list(zip(*body, strict=True))
-    numeric = [
-        at for at, one in enumerate(columns) if mostly_numbers(one) and any(map(is_number, one))
-    ]
-
-    top = _titles(records, numeric, body[-1])
-    layout.skip = records[top].line - 1
-    titles = [record for record in records[:top] if not is_comment(record.cells[0])]
-    records = records[top:]
-    if header is None:
-        header = _has_header(layout, records, numeric)
-        if titles and not header:
-            raise InputError(
-                f"Line {titles[-1].line} of {layout.path} has text, but not a name for each of "
-                f"{width} columns; set header to false if it is a title, or decimal to ',' if the "
-                "numbers have decimal commas."
-            )
-    if header:
-        _take_names(layout, records[0], columns)
-        layout.skip, records = records[0].end, records[1:]
-        while len(records) > 1 and _is_units(records[0].cells, numeric, body[-1]):
-            layout.notes.append(f"Line {records[0].line} of {layout.path} was skipped as units.")
-            layout.skip, records = records[0].end, records[1:]
-    # Too short or long a line is reported when it is read, so it must not pass for no rows.
-    layout.sample = [record.cells for record in records if len(record.cells) == width]
-    layout.sample = layout.sample or [[""] * width] * bool(records)
-
-
-def is_comment(line: str) -> bool:
-    return line.startswith(("# ", "##")) or line.strip() == "#"
-
-
-def _titles(records: list[Record], numeric: list[int], row: list[str]) -> int:
-    """Count the lines above the header, or above the first row; `row` is a typical one."""
-
-    def could_name(cells: list[str]) -> bool:
-        # A delimiter at the end of lines may be on the header or the rows alone.
-        fits = abs(len(cells) - len(row)) <= 1 and sum(map(bool, cells)) >= min(2, len(row))
-        # The first column may go without a name.
-        needed = [at for at in numeric if at or cells[0]]
-        return fits and all(at < len(cells) and is_word(cells[at]) for at in needed)
-
-    lone = None
-    for number, (_, end, cells) in enumerate(records):
-        filled = [cell.strip() for cell in cells if cell.strip()]
-        over_numbers = [cells[at] if at < len(cells) else "" for at in numeric]
-        if could_name(cells):
-            below = records[min(number + 1, len(records) - 1)]
+        def merit(at: int) -> tuple[int, ...]:
+            cells, over = above[at], self._over_numbers(above[at])
+            fits = abs(len(cells) - self.width) < 2 and sum(map(bool, cells)) >= min(2, self.width)
+            named = sum(bool(cell) and not is_number(cell) for cell in over[1:])
             # A blank line sets a title off from the header, but not the header from its units.
-            if not (numeric and below.line > end + 1 and could_name(below.cells)):
-                return number
-        if lone is None and len(filled) > 1 and not is_comment(cells[0]):
-            lone = number
-        dated = filled[0][0].isdigit() and row[0].strip()[:1].isdigit() and len(cells) > 1
-        if not is_word(filled[0]) or dated or all(map(is_number, over_numbers)):
+            joined = at + 1 == len(above) or lines[at + 1] == lines[at] + 1
+            return fits and any(map(is_word, over)), named, at in titles or at - len(above), joined
+
+        candidates = range(len(lines) - 1 if options.skip_rows is None else 0)
+        above = list(takewhile(is_heading, map(top.row, candidates)))
+        titles = [at for at, cells in enumerate(above) if not is_comment(cells[0])]
+        at = max(range(len(above)), key=merit, default=0)
+        if header is False or not (above and merit(at)[0]):
             # With no header in sight, only comments and lines of one cell are titles.
-            return number if lone is None else lone
-    return 0
+            at = next((at for at in titles if sum(map(bool, above[at])) > 1), len(above))
+        self.skip = lines[at] - 1
+        if header is None and not (header := self._is_header(top.row(at), body, options)):
+            # Text above the numbers is never dropped unasked, since it may be a header after all.
+            header, at = (True, titles[0]) if titles and titles[0] < at else (False, at)
+        if header:
+            self.names = list(map(sys.intern, self._names(top.row(at), body, lines[at])))
+            while at + 2 < len(lines) and self._is_units(top.row(at + 1), row):
+                self.notes.append(
+                    f"Line {lines[(at := at + 1)]} of {self.path} was skipped as units."
+                )
+            self.skip = lines[at] + "".join(top.row(at)).count("\n")
 
+    def _is_units(self, cells: list[str], row: list[str]) -> bool:
+        """Whether a line under the header has words in place of numbers, or of a date."""
+        words = sum(map(is_word, self._over_numbers(cells))) + any(map(_is_date, row))
+        values = any(is_number(cell) or _is_date(cell) for cell in cells)
+        return len(cells) == self.width and words > 1 and not values
 
-def _is_units(cells: list[str], numeric: list[int], row: list[str]) -> bool:
-    """Whether a line under the header has words for all the numbers, as loggers write units."""
-    if len(cells) != len(row) or any(cell.strip()[:1].isdigit() for cell in cells):
+    def _is_header(self, cells: list[str], body: Records, options: Options) -> bool:
+        over, known = self._over_numbers(cells), options.guesses.get("header")
+        words = set(filter(is_word, over)).difference(options.filler_words)
+        if not any(map(is_number, over)) or len(words) > 1:
+            return bool(words) or not over
+        below, line = body.columns(range(self.width)), f"Line {self.skip + 1} of {self.path}"
+        names = [
+            at for at, cell in enumerate(cells[: self.width]) if cell.isalpha() and is_word(cell)
+        ]
+        words.update(cells[at] for at in names if _is_date(below[at].as_py()))
+        # pandas writes 0, 1, 2, ... for the names of columns that have none.
+        counts = len(cells) > 1 and all(a == str(b) for b, a in enumerate(cells[not cells[0] :]))
+        if known or (known is False and not counts):
+            return known and bool(words or counts)
+        if words or (counts and not (cells[0] and matches(below, r"^\d+$").all())):
+            raise InputError(f"{line} could be names or values; set header to true or false.")
+        if counts or (0 in names and pc.sum(pc.equal(body.cells, cells[0])).as_py() == 1):
+            self.notes.append(f"{line} was read as values; if it holds names, set header to true.")
         return False
-    return sum(is_word(cells[at]) for at in numeric) > 1 and not any(map(is_number, cells))
+
+    def _names(self, names: list[str], body: Records, line: int) -> list[str]:
+        # NumPy's savetxt writes the header as a comment.
+        names = names[names[0] == "#" and len(names) > self.width :]
+        names[0] = names[0].removeprefix("# ")
+        if not any(names[self.width :]):
+            del names[self.width :]
+        if len(names) == self.width - 1:
+            labels = body.columns(0).to_pylist()
+            counted = all(map(str.isdecimal, labels)) and len(set(labels)) == len(labels)
+            # Between commas, one cell too many may come of a decimal comma.
+            sure = self.dialect.delimiter != "," or matches(body.cells, r"^-?\d+\.\d").any()
+            if not any(body.columns(self.width - 1).to_pylist()):
+                names.append("")
+            elif sure and (counted or not (0 in self.numeric or any(map(_is_date, labels)))):
+                names.insert(0, "")  # R gives its row names no cell in the header
+        if len(names) != self.width:
+            raise InputError(
+                f"Line {line} of {self.path} names {len(names)} columns but the rows have "
+                f"{self.width} cells; name every column, or set header to false if that is a "
+                "title, decimal to ',' if the numbers have decimal commas, or delimiter."
+            )
+        return names
 
 
-def _has_header(layout: CsvLayout, records: list[Record], numeric: list[int]) -> bool:
-    first = [cell.strip() for cell in records[0].cells]
-    rows = [record.cells for record in records[1:] if len(record.cells) == layout.width]
-    over_numbers = [first[at] for at in numeric if at < len(first)]
-    if not any(map(is_number, over_numbers)):
-        return any(map(is_word, over_numbers)) or not numeric
-    words = sum(map(is_word, over_numbers))
-    sniffed = False
-    if any(map(is_word, first)):
-        sample = io.StringIO()
-        csv.writer(sample, lineterminator="\n").writerows([first, *rows[:100]])
-        sniffed = _sniff(sample.getvalue().splitlines(True), delim=",", quote='"', skip=0)[3]
-    if sniffed and words > 1:
-        return True
-    # pandas writes 0, 1, 2, ... for the names of columns that have none.
-    counting = first[1:] if first[0] == "" else first
-    counts = len(first) > 1 and counting == [str(at) for at in range(len(counting))]
-    whole = first[0] != "" and all(cell.strip().isdigit() for row in rows for cell in row)
-    if words or sniffed or (counts and not whole):
-        raise InputError(
-            f"Line {records[0].line} of {layout.path} could be column names or a row of values; "
-            "set header to true or false."
-        )
-    if counts or any(is_word(cell) and not cell[0].isdigit() for cell in first):
-        layout.notes.append(
-            f"Line {records[0].line} of {layout.path} was read as values; "
-            "if it holds column names, set header to true."
-        )
-    return False
+def _records(dialect: Dialect, top: str, line: int = 1) -> tuple[Records, Records]:
+    """Return the records, and the last of the usual width. The lower half is clear of titles."""
+    records = dialect.split(top, line)[0]
+    records = records.only(records.filled)
+    lower = records.only(slice(len(records.widths) // 2, None))
+    usual = max(lower.widths, key=np.bincount(records.widths).__getitem__, default=0)
+    return records, lower.only(np.flatnonzero(lower.widths == usual)[-100:])
 
 
-def _take_names(layout: CsvLayout, record: Record, columns: list[tuple[str, ...]]) -> None:
-    names = [cell.strip() for cell in record.cells]
-    # NumPy's savetxt writes the header as a comment.
-    if names[0] == "#" and len(names) > layout.width:
-        names.pop(0)
-    names[0] = names[0].removeprefix("# ")
-    while len(names) > layout.width and not names[-1]:
-        names.pop()
-    if len(names) == layout.width - 1 and not any(cell.strip() for cell in columns[-1]):
-        names.append("")
-    if len(names) != layout.width:
-        raise InputError(
-            f"Line {record.line} of {layout.path} names {len(names)} columns but the rows have "
-            f"{layout.width} cells; name every column, and quote any cell that holds "
-            f"{layout.delimiter!r}."
-        )
-    layout.names = names
+def _dialect(top: str, options: Options) -> Dialect:
+    """Take the delimiter that leaves most of the text in numbers."""
+    bare = re.sub(r"(?<![^,;|\s])'[^'\n]*'(?![^,;|\s])", "", top) if "'" in top else top
+    quote = "'" if bare != top and "'" not in bare and '"' not in bare else '"'
+    escape = '\\"' in top and bool(re.search(r'\\"[^",;|\t\n]', top)) and "\\"
+    marks = options.delimiter or ["", *(mark for mark in ";\t|," if mark in top), " "]
+    first, *others = [line.strip() for line in top.split("\n") if line.strip()] or [""]
+    if options.decimal == "," and not options.delimiter and not ("," in first and is_word(first)):
+        marks = [mark for mark in marks if mark != "," or not all(map(is_number, others[-20:]))]
+
+    def merit(dialect: Dialect) -> tuple[float, ...]:
+        records, body = _records(dialect, top)
+        if (width := body.widths.max(initial=0)) < 2:
+            return (0,)
+        cells = body.only(slice(-20, None)).columns(range(width))
+        found, sizes = votes(cells), np.asarray(pc.binary_length(cells))
+        share = sizes[found > 0].sum() / max(1, sizes[found != 0].sum())
+        fit = np.mean(records.widths[np.argmax(records.widths == width) :] == width)
+        # Text has spaces in it, so they count only where they do plainly better.
+        return (share == 1) * fit, dialect.delimiter != " " and share > 0, share * fit
+
+    kinds = [(mark, runs) for mark in marks for runs in (True, False) if mark == " " or not runs]
+    return max((Dialect(mark, quote, escape, runs) for mark, runs in kinds), key=merit)
+
+
+def _decimal(cells: pa.Array, delimiter: str, guesses: Mapping[str, Any]) -> str | None:
+    """Return the decimal mark if the cells leave no doubt. A few commas may be typing errors."""
+    if matches(cells, _FRACTION % tuple(".,.")).any():
+        return "." if delimiter == ";" or matches(cells, r"^-?\d+(,\d{3})+\.\d+$").any() else None
+    if delimiter != "," and matches(cells, _FRACTION % tuple(",.,")).sum() >= 5:
+        return ","
+    return guesses.get("decimal") if guesses.get("delimiter") == delimiter else None

@@ -3,19 +3,15 @@
 import re
 from collections.abc import Iterable
 
-# How many values from the top of a column decide what it holds.
-SAMPLE = 1000
-
 MISSING = ("", "na", "n/a", "nan", "-nan", "null", "none", "#n/a", "<na>", "?")
 
 # Wide on purpose: what a person would call a number, whether or not it can be read as it stands.
-_NUMBER = re.compile(
-    r"""[-+−(='"$€£¥\s]*
-    (?: (?: \d{1,3} (?:[.,'\u2019_\s]\d{3})+ | \d+ ) (?:[.,]\d*)? | [.,]\d+ ) (?:[ed][-+]?\d+)?
-    [-%)"$€£¥\s]*
-    | [-+]?inf(?:inity)? | true | false""",
-    re.VERBOSE | re.IGNORECASE,
+NUMBER = (
+    "(?i)^(?:[-+−(='\"$€£¥ \u00a0]*"
+    "(?:(?:\\d{1,3}(?:[.,'\u2019_ \u00a0\u202f]\\d{3})+|\\d+)(?:[.,]\\d*)?|[.,]\\d+)"
+    '(?:[ed][-+]?\\d+)?[-%)"$€£¥ \u00a0\u202f]*|[-+]?inf(?:inity)?|true|false)$'
 )
+_NUMBER = re.compile(NUMBER)
 
 
 def is_missing(cell: str) -> bool:

@@ -1,0 +1,114 @@
+"""The one parser of delimited text: from a file's bytes to records of cells."""
+
+import io
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv
+
+from pdd_stream.runtime.errors import InputError
+
+# Characters that are parsed at a time, and the most in one record.
+BLOCK, LONGEST = 1 << 17, 1 << 24
+CODECS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"(\xb5/\xfd": "zstd", b'\x04"M\x18': "lz4"}
+# Yields about so many characters at a time, in whole lines no longer than the second number.
+Text = Callable[[int, int], Iterator[str]]
+
+
+def file_text(path: str, member: Any, encoding: str, size: int, most: int) -> Iterator[str]:
+    """The `Text` of a file, which may be compressed, or of one member of a zip archive."""
+    try:
+        with open(path, "rb") as file, ExitStack() as stack:
+            codec = next((CODECS[one] for one in CODECS if file.peek().startswith(one)), None)
+            raw: Any = stack.enter_context(zipfile.ZipFile(file).open(member)) if member else file
+            raw = pa.input_stream(raw, compression=codec) if codec else raw
+            lines = stack.enter_context(io.TextIOWrapper(raw, encoding))
+            while text := lines.read(size) + (end := lines.readline(most)):
+                if "\0" in text or "\1" in text:
+                    raise UnicodeError
+                if len(end) == most:
+                    raise InputError(f"{path} has a line above the limit of {most:,} characters.")
+                yield text.removeprefix("\ufeff").removesuffix("\n") + "\n"
+    except UnicodeError:
+        raise InputError(
+            f"{path} is neither {encoding} text nor a known format; if it is a CSV file, "
+            "save it as UTF-8 or set encoding, for instance to cp1252 or utf-16."
+        ) from None
+    except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"{path} cannot be read ({error}); use a good copy.") from error
+
+
+class Records(NamedTuple):
+    """Trimmed cells in one flat array, and each record's first cell, cell count and line."""
+
+    cells: pa.Array
+    starts: np.ndarray
+    widths: np.ndarray
+    lines: np.ndarray
+    filled: np.ndarray
+
+    def only(self, which: Any) -> "Records":
+        return Records(self.cells, *(one[which] for one in self[1:]))
+
+    def row(self, number: int) -> list[str]:
+        return self.cells.slice(self.starts[number], self.widths[number]).to_pylist()
+
+    def columns(self, places: Any) -> pa.Array:
+        """Return the cells of some columns, row by row."""
+        return self.cells.take(np.add.outer(self.starts, places).ravel())
+
+
+class Dialect(NamedTuple):
+    # Empty for a single column.
+    delimiter: str
+    quote: str = '"'
+    escape: str | bool = False
+    # Any run of spaces and tabs is one delimiter.
+    aligned: bool = False
+
+    def split(self, text: str, line: int = 1) -> tuple[Records, str]:
+        """Return the records of whole lines, and the text of a last one whose quote is open.
+
+        Arrow's reader costs kilobytes for each column and cannot say on which line a row lies.
+        So it is shown one column: a line for each cell, and a cell of NUL after each record.
+        """
+        data = (text.replace("\t", " ") if self.aligned else text).encode()
+        data = data.replace(self.delimiter.encode() or b"\r", b"\r").replace(b"\n", b"\r\0\n")
+        parsing = csv.ParseOptions(delimiter="\1", quote_char=self.quote, escape_char=self.escape)
+        parsing.ignore_empty_lines = self.aligned or not self.delimiter
+        parsing.newlines_in_values = True
+        cells = csv.open_csv(
+            pa.py_buffer(data),
+            csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=["cell"]),
+            parsing,
+            csv.ConvertOptions(check_utf8=False, column_types={"cell": pa.string()}),
+        ).read_next_batch()[0]
+        ends = np.flatnonzero(pc.starts_with(cells, "\0"))
+        starts, lines, rest = np.append(0, ends + 1)[:-1], np.arange(len(ends) + 1), ""
+        if b"\r" in cells.buffers()[2].to_pybytes():  # delimiters or line ends within quotes
+            lines = np.append(0, np.cumsum(pc.count_substring(cells, "\0"))[ends])
+            rest, cells = text.split("\n", lines[-1])[-1], pc.replace_substring(cells, "\r\0", "")
+            cells = pc.replace_substring(cells, "\r", self.delimiter)
+        if " " in text or "\t" in text or not text.isascii():
+            cells = pc.utf8_trim_whitespace(cells)
+        filled = np.diff(np.cumsum(pc.binary_length(cells))[ends], prepend=0) > 1
+        return Records(cells, starts, ends - starts, line + lines[:-1], filled), rest
+
+    def read(self, pieces: Iterator[str], skip: int, most: int, path: str) -> Iterator[Records]:
+        """Yield the records below the first `skip` lines."""
+        line, rest = 1, ""
+        while len(rest) <= most and (text := next(pieces, "")):
+            below = text.split("\n", max(0, skip + 1 - line))
+            line += len(below) - 1
+            if text := rest + below[-1]:
+                records, rest = self.split(text, line)
+                line += text.count("\n") - rest.count("\n")
+                yield records
+        if rest:
+            raise InputError(f"Line {line} of {path} opens a quote that does not close; repair it.")

@@ -1,0 +1,99 @@
+"""MATLAB v5, .npz, safetensors and Excel, and the files that are only named."""
+
+import json
+import pickle
+from datetime import datetime
+
+import numpy as np
+import openpyxl
+import pytest
+import scipy.io
+import scipy.sparse
+from safetensors.numpy import save_file
+from saving import read, values_of
+
+import pdd_stream as ps
+from pdd_stream.tables.description import describe
+
+X = np.random.default_rng(0).normal(size=(3000, 4))
+Y = np.arange(3000) % 2
+WRITERS = {
+    "a.mat": lambda path: scipy.io.savemat(path, {"X": X, "y": Y, "by": "rig", "rate": 50}),
+    "packed.mat": lambda path: scipy.io.savemat(
+        path, {"X": scipy.sparse.csc_matrix(X), "y": Y[:, None]}, do_compression=True
+    ),
+    "a.npz": lambda path: np.savez(path, X=np.asfortranarray(X), y=Y, rate=50),
+    "packed.npz": lambda path: np.savez_compressed(path, X=X, y=Y),
+    "a.safetensors": lambda path: save_file({"X": X, "y": Y}, path, metadata={"by": "rig"}),
+}
+
+
+@pytest.fixture(params=WRITERS)
+def path(request, tmp_path):
+    WRITERS[request.param](tmp_path / request.param)
+    return tmp_path / request.param
+
+
+def test_the_matrix_is_read_with_the_labels_beside_it(path):
+    table = pickle.loads(pickle.dumps(ps.open_table(path, where={"y": 0})))
+    values, usable, _ = read(table, 1000)
+    assert (values == X).all() and (usable == (Y == 0)).all()
+    assert [3000, 4] in [entry["shape"] for entry in describe(path)["contents"]]
+
+
+def test_what_does_not_fit_the_budget_is_refused_unread(path):
+    with pytest.raises(ps.InputError, match=r"budget .* too small"):
+        ps.open_table(path).blocks(10, X.nbytes)
+
+
+def test_a_file_cut_short_is_refused(path):
+    path.write_bytes(path.read_bytes()[:5000])
+    with pytest.raises(ps.InputError, match=path.name):
+        values_of(ps.open_table(path))
+
+
+def test_bfloat16_is_widened(tmp_path):
+    tensor = {"shape": [2, 2], "dtype": "BF16", "data_offsets": [0, 8]}
+    header = json.dumps({"emb": tensor}).encode()
+    cells = np.array([0x3F80, 0xC000, 0x3E20, 0], "<u2").tobytes()
+    (tmp_path / "a").write_bytes(len(header).to_bytes(8, "little") + header + cells)
+    assert values_of(ps.open_table(tmp_path / "a")).tolist() == [[1, -2], [0.15625, 0]]
+
+
+@pytest.mark.parametrize("write_only", [False, True])
+def test_a_sheet_is_read_as_its_csv_would_be(tmp_path, write_only):
+    book, times = openpyxl.Workbook(write_only), [datetime(2024, 1, 2, 3), datetime(2024, 1, 3)]
+    sheet = book.create_sheet("log")
+    for row in (["Boiler 3"], [], ["time", "id", "a", "b"], [times[0], "007", 0.1, True]):
+        sheet.append(row)
+    sheet.append([times[1], "a,\nb", 1e-7])
+    book.create_sheet("other").append([1, 2])
+    book.save(path := tmp_path / "a.xlsx")
+    with pytest.warns(ps.DataWarning, match="first sheet .* 'log', 'other'"):
+        values, _, index = read(ps.open_table(path, index="time", exclude="id", missing="skip"))
+    np.testing.assert_array_equal(values, [[0.1, 1], [1e-7, np.nan]])
+    assert index.tolist() == times
+    table = ps.open_table(path, dataset="log", index="id", columns="a")
+    assert read(table)[2].tolist() == ["007", "a,\nb"]
+
+
+@pytest.mark.parametrize(
+    ("content", "name"),
+    [
+        (b"% iris\n\n@RELATION iris\n@ATTRIBUTE a REAL\n@DATA\n1\n", "ARFF"),
+        (b'{"a": 1, "b": 2}\n', "JSON"),
+        (b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1", "spreadsheet other than .xlsx"),
+        (b"ARROW1\0\0", "Feather"),
+        (b"<!DOCTYPE html>\n", "HTML"),
+    ],
+)
+def test_a_format_that_is_not_read_is_named(tmp_path, content, name):
+    (tmp_path / "data").write_bytes(content)
+    with pytest.raises(ps.InputError, match=name):
+        ps.open_table(tmp_path / "data")
+
+
+def test_the_parts_of_a_sparse_matrix_are_not_taken_for_columns(tmp_path):
+    scipy.sparse.save_npz(tmp_path / "a.npz", scipy.sparse.csr_matrix(X))
+    with pytest.raises(ps.InputError, match="load_npz"):
+        ps.open_table(tmp_path / "a.npz")

@@ -1,0 +1,215 @@
+"""Text files laid out as the public data sets and the loggers of this field lay them out."""
+
+import signal
+import zipfile
+
+import numpy as np
+import pytest
+from saving import read, values_of
+
+import pdd_stream as ps
+from pdd_stream.tables import open_like
+from pdd_stream.tables.formats import csv_text
+
+pytestmark = pytest.mark.filterwarnings("ignore:Columns .* left out")
+
+VALUES = (np.random.default_rng(0).normal(size=(40, 3)) * [1, 20, 300]).round(2)
+NAMES = ["a", "b", "c"]
+
+
+def lines(pattern, top="", comma=False):
+    """Fill a pattern for each row: {a}, {b}, {c} are its values, {n} counts from 1."""
+    rows = []
+    for n, row in enumerate(VALUES.tolist(), 1):
+        cells = [str(one).replace(".", ",") for one in row] if comma else row
+        rows.append(pattern.format(n=n, **dict(zip(NAMES, cells, strict=True))) + "\n")
+    return top + "".join(rows)
+
+
+# The content, and the names of the features.
+LAYOUTS = {
+    "iris": (lines("{a},{b},{c},Iris-setosa") + "\n", None),
+    "NSL-KDD": (lines("{a},tcp,ftp_data,SF,{b},{c},normal"), None),
+    "adult": (lines("{a}, State-gov, {b}, Never married, {c}, <=50K"), None),
+    "turbofan": (lines("{a} {b} {c}  "), None),
+    "Fortran": (lines("{a:16.7e}{b:16.7e}{c:16.7e}"), None),
+    "ecoli": (lines("AAT_ECOLI{n:<4} {a:6} {b:7}  {c:8}  cp"), None),
+    "auto-mpg": (lines('{a:<7} {b:<8} {c:<9}\t"ford torino {n}"'), None),
+    "seeds": (lines("{a}\t{b}\t{c}").replace("1\t", "1\t\t"), None),
+    "aligned under names": (lines("{a:8}{b:9}{c:10}", "       a        b         c\n"), NAMES),
+    "savetxt": (lines("{a} {b} {c}", "# made by rig\n# a b c\n"), NAMES),
+    "segmentation": (lines("GRASS,{a},{b},{c}", ";;; Image data\n\n\na,b,c\n\n"), NAMES),
+    "SKAB": (lines("2020-03-09 10:14:{n:02};{a};{b};{c}", "datetime;a;b;c\n"), NAMES),
+    "SWaT": (
+        lines(" 22/12/2015 4:00:{n:02} PM,{a},{b},{c},Normal", ",P1,,P2,\n Time,a, b,c,State\n"),
+        NAMES,
+    ),
+    "WADI": (
+        lines(
+            "9/25/2017,6:00:{n:02}.000 PM,{a},{b},{c}",
+            "Created: 10/9/2017 6:05:57.359 PM\nNumber of rows: 1.2E+6\n\nDate,Time,a,b,c\n",
+        ),
+        NAMES,
+    ),
+    "logger": (
+        lines(
+            '"2024-01-01 00:{n:02}:00",{a},{b},{c}',
+            '"TOA5","Site","CR1000","12","OS","CPU:x","5","T"\n"T","a","b","c"\n'
+            '"TS","degC","%","1/min"\n"","Avg","Smp","Smp"\n',
+        ),
+        NAMES,
+    ),
+    "German Excel": (lines("{n}.01.2024;{a};{b};{c}", "\ufeffTag;a;b;c\n", comma=True), NAMES),
+    "air quality": (lines("x;{a};{b};{c};;", "s;a;b;c;;\n", comma=True) + ";;;;;\n" * 9, NAMES),
+    "decimal commas and spaces": (lines("{a} {b} {c}", "a b c\n", comma=True), NAMES),
+    "write.table": (lines('"{n}" {a} {b} {c}', '"a" "b" "c"\n'), NAMES),
+    "write.csv": (lines('"{n}",{a},{b},{c}', '"","a","b","c"\n'), NAMES),
+    "genes": (lines("gene{n}\t{a}\t{b}\t{c}", "a\tb\tc\n"), NAMES),
+    "single quotes": (lines("'x, {n}',{a},{b},{c}", "'s','a','b','c'\n"), NAMES),
+    "backslashes": (lines('"say \\"x, y\\"",{a},{b},{c}', "s,a,b,c\n"), NAMES),
+    "apostrophes": (
+        lines("Delft,{a},{b},{c}", "s,a,b,c\n")
+        .replace("Delft", "'s-Bosch", 1)
+        .replace("ft", "'", 1),
+        NAMES,
+    ),
+    "semicolons in notes": (lines("{a},{b},{c},x;y", "a,b,c,s\n"), NAMES),
+    "notes of two lines": (lines('{a},{b},{c},"ok, so\nx, y, z, w"', "a,b,c,s\n"), NAMES),
+    "a rating of average": (
+        lines("{a},{b},{c},good", "a,b,c,s\n").removesuffix("good\n") + "average\n",
+        NAMES,
+    ),
+    "a very long note": (lines("{a},{b},{c},s", "a,b,c,s\n")[:-1] + "x" * 300_000, NAMES),
+}
+
+
+@pytest.fixture
+def opened(tmp_path):
+    def open_text(content, name="data.txt", **options):
+        (tmp_path / name).write_bytes(content.encode(options.get("encoding", "utf-8")))
+        return ps.open_table(tmp_path / name, **options)
+
+    return open_text
+
+
+@pytest.mark.filterwarnings("error:.*read as values", "ignore:.*skipped as units")
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_layouts(opened, name):
+    content, names = LAYOUTS[name]
+    table = opened(content)
+    assert table.feature_names == names
+    assert values_of(table).tolist() == VALUES.tolist()
+
+
+def test_options_override_the_guess(opened):
+    content = lines("{a}~{b}~{c}", '1~2~3\nan "open quote\n°a~b~c\n')
+    for encoding in ("cp1252", "utf-16"):
+        table = opened(content, delimiter="~", skip_rows=2, encoding=encoding)
+        assert table.feature_names == ["°a", "b", "c"]
+        assert values_of(table).tolist() == VALUES.tolist()
+
+
+def test_a_column_takes_the_type_of_values_far_down(opened):
+    table = opened("a,note,b\n" + "1,,\n" * 50_000 + "2,pump,3\n")
+    assert table.feature_names == ["a", "b"]
+
+
+def test_an_unused_column_is_never_read(opened):
+    content = "a,b,c\n" + "1,2,3\n" * 2000 + "4,ERR,6\n"
+    for options in ({"columns": ["c", "a"]}, {"exclude": "b"}, {"index": "b"}):
+        assert sorted(values_of(opened(content, **options), 5000)[-1]) == [4, 6]
+
+
+def test_declared_words_are_gaps(opened):
+    table = opened("a,b\n1,--\n2,--\n3,4\n", na_values=["--"], missing="skip")
+    assert read(table)[1].tolist() == [False, False, True]
+
+
+@pytest.mark.parametrize(
+    "ids",
+    [
+        ["7.1", "7.10"],
+        ["1" * 38, "1" * 37 + "2"],
+        ["1e5", "+3"],
+        [*map(str, range(40_000)), "R17"],
+        [*map(str, range(40_000)), "007"],
+        ["a\nb", 'x,"y"'],
+        ["1.2.3", "1.2.4"],
+        ["31/02/2024", "13/01/2024"],
+    ],
+    ids=lambda ids: ids[-1][:8],
+)
+def test_ids_come_back_as_written(opened, ids):
+    cells = ['"' + one.replace('"', '""') + '"' for one in ids]
+    table = opened("id,a\n" + "".join(f"{cell},1\n" for cell in cells), index="id")
+    assert read(table, 50_000)[2].tolist() == ids
+
+
+@pytest.mark.parametrize(
+    ("cell", "expected"),
+    [
+        ("2024-01-05 10:00:00.123456789", "2024-01-05T10:00:00.123456789"),
+        ("2024-01-05T10:00:00+02:00", "2024-01-05T08:00"),
+        ("13/1/24 9:05:01.000000007", "2024-01-13T09:05:01.000000007"),
+        ("22/12/2015 12:00:01 AM", "2015-12-22T00:00:01"),
+        ("Sep 5, 1999 12:30 pm", "1999-09-05T12:30"),
+    ],
+)
+def test_times_keep_their_instant(opened, cell, expected):
+    assert read(opened(f't,a\n"{cell}",1\n', index="t"))[2][0] == np.datetime64(expected)
+
+
+def test_a_later_file_is_read_as_the_model_read_its_own(opened, tmp_path):
+    history = opened(lines("13/01/2024;{a};{b};{c}", "t;a;b;c\n", comma=True), index="t")
+    (tmp_path / "today.csv").write_text("t;a;b;c\n01/02/2024;0,5;1;2\n")
+    values, _, index = read(open_like(tmp_path / "today.csv", history.recipe))
+    assert (values.tolist(), index[0]) == ([[0.5, 1, 2]], np.datetime64("2024-02-01"))
+
+
+def test_lines_are_counted_through_notes_that_span_blocks(opened):
+    content = "a,note\n" + '1,"x\ny\nz"\n' * 40_000 + "oops,w\n"
+    with pytest.raises(ps.InputError, match=r"Line 120002 .*'oops'"):
+        values_of(opened(content), 50_000)
+
+
+def test_a_zip_archive_gives_its_only_file_or_the_one_named(tmp_path):
+    with zipfile.ZipFile(path := tmp_path / "a.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("set/t.csv", lines("{a},{b},{c}"))
+        archive.writestr("__MACOSX/set/._t.csv", "\0")
+    assert values_of(ps.open_table(path)).tolist() == VALUES.tolist()
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("u.csv", "1,2\n")
+    with pytest.raises(ps.InputError, match=r"set dataset to one of 'set/t.csv', 'u.csv'"):
+        ps.open_table(path)
+    assert ps.open_table(path, dataset="u.csv").shape == (1, 2)
+
+
+def test_an_interrupt_is_not_taken_for_a_bad_file(opened, monkeypatch):
+    monkeypatch.setattr(csv_text.csv, "open_csv", lambda *_: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        opened("a,b\n1,2\n")
+
+
+PIECES = [
+    *',,,;;\t|  \n\n\n\r""\'\\#.-e\0\1',
+    *["1", "22", "3.5", "007", "a", "NA", "total", "1/2/24", "9:00", "é", "\ufeff"],
+]
+
+
+@pytest.mark.filterwarnings("ignore::pdd_stream.DataWarning")
+@pytest.mark.parametrize("seed", range(3))
+def test_any_bytes_give_a_table_or_an_input_error(tmp_path, seed):
+    rng, path, tables = np.random.default_rng(seed), tmp_path / "a.csv", 0
+    samples = [content[:150] for content, _ in LAYOUTS.values()]
+    choices = [{}, {}, {"index": 0}, {"header": True}, {"decimal": ","}, {"skip_rows": 1}]
+    for _ in range(50):
+        text = list(rng.choice(samples).rpartition("\n")[0] if rng.random() < 0.6 else "")
+        for _ in range(rng.integers(4 if text else 20)):
+            text.insert(rng.integers(len(text) + 1), PIECES[rng.integers(len(PIECES))])
+        path.write_bytes("".join(text).encode() if rng.random() < 0.95 else rng.bytes(40))
+        try:
+            table = ps.open_table(path, **choices[rng.integers(len(choices))])
+            tables += sum(map(len, table.iter_chunks())) == table.shape[0]
+        except ps.InputError as error:
+            assert "a.csv" in str(error)
+    assert tables > 5
