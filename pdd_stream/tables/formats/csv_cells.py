@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from datetime import datetime
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -79,7 +79,8 @@ def why_no_number(cell: str, decimal: str | None) -> str:
     return "is not a plain number; repair it, name it in na_values, or exclude the column"
 
 
-class IdKind(NamedTuple):
+@dataclass(frozen=True)
+class IdKind:
     """A way to read an id that loses nothing. `order` is that of a date not in ISO form."""
 
     type: pa.DataType
@@ -132,3 +133,13 @@ def fitting(kinds: list[IdKind], cells: pa.Array) -> list[IdKind]:
         ):
             found[kind.order] = kind
     return list(found.values())
+
+
+class Retired:
+    """Stands in for what the pickles of version 0.1.0 name. Their files are opened afresh."""
+
+    def __new__(cls, *_: object) -> "Retired":
+        return object.__new__(cls)
+
+
+Kind = _text = _whole_numbers = Retired

@@ -29,7 +29,7 @@ _is_summary = re.compile(r"(?i)((grand |sub)?totals?|sum|mean|average):?").fullm
 
 class Csv(Source):
     shards: Sequence[Source] = ()
-    used: Sequence[int] | None = None
+    used: np.ndarray | None = None
     has_text = False
     # The bytes that are held beside a block.
     held = 8 * WINDOW

@@ -11,11 +11,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pdd_stream.runtime.errors import InputError
-from pdd_stream.tables.formats.csv_cells import matches, votes
+from pdd_stream.tables.formats.csv_cells import Retired, matches, votes
 from pdd_stream.tables.formats.csv_text import BLOCK, LONGEST, Dialect, Records, Text
 from pdd_stream.tables.formats.words import is_number, is_word
 from pdd_stream.tables.options import Options
 
+CsvLayout = Retired
 is_comment = re.compile("# |##|#$").match
 _is_date = re.compile(r"\d+[-/.:]\w+[-/.:]\d").match
 # Numbers in which the first mark is for decimals, since it cannot be for thousands.

@@ -56,7 +56,7 @@ class Records(NamedTuple):
     def only(self, which: Any) -> "Records":
         return Records(self.cells, *(one[which] for one in self[1:]))
 
-    def row(self, number: int) -> list[str]:
+    def row(self, number: int | np.integer) -> list[str]:
         return self.cells.slice(self.starts[number], self.widths[number]).to_pylist()
 
     def columns(self, places: Any) -> pa.Array:
