@@ -172,7 +172,7 @@ def _stream(chunks: Iterator[Any], options: Options) -> list[Part]:
         if _is_path(chunk):
             return _parts([chunk, *chunks], options)
         (first,) = parts_of([_object(chunk, options)], options)
-        flat = first.width == 1 and np.ndim(chunk) == 1
+        flat = first.width == 1 and len(np.shape(chunk)) == 1
         if flat and (first.rows or 0) > 1 and first.names is None:
             first.notes.append(
                 "The iterator's 1-D chunks are read as one column; if each is a row, "

@@ -1,5 +1,6 @@
 """HDF5 and Zarr as their producers write them, and the ways they read as zeros without a word."""
 
+import errno
 import pickle
 import subprocess
 import sys
@@ -298,3 +299,65 @@ def test_anndata_annotations(tmp_path, convert, writer):
     assert (table.feature_names, index.tolist()) == (list("abcd"), cells)
     table = ps.open_table(tmp_path / "cells", dataset="obsm/X_pca", where={"depth": [0, 5]})
     assert np.flatnonzero(read(table)[1]).tolist() == [5]
+
+
+def test_odd_names_are_columns_and_a_broken_link_is_reported(path):
+    with h5py.File(path, "w") as file:
+        file["#hits"], file["a"], file["°C".encode("latin-1")] = ROWS.T[:3]
+        file["lost"] = h5py.ExternalLink("gone.h5", "/c")
+    with pytest.warns(ps.DataWarning, match="lead nowhere, and were left out: 'lost'"):
+        assert_array_equal(values_of(ps.open_table(path)), ROWS[:, :3])
+
+
+def test_virtual_sources_are_found_through_a_link_and_after_a_move(tmp_path, monkeypatch):
+    for name in ("real", "elsewhere"):
+        (tmp_path / name).mkdir()
+    path = saved(tmp_path / "real", "virtual.h5", ROWS)
+    (tmp_path / "latest.h5").symlink_to(path)
+    assert_array_equal(values_of(ps.open_table(tmp_path / "latest.h5")), ROWS)
+    monkeypatch.chdir(tmp_path / "real")
+    table = ps.open_table(path.rename(tmp_path / "moved.h5"))
+    monkeypatch.chdir(tmp_path / "elsewhere")
+    assert_array_equal(values_of(table), ROWS)
+
+
+@pytest.mark.parametrize("code", [errno.ENOLCK, errno.EOPNOTSUPP])
+def test_a_file_system_without_locks_is_read(path, monkeypatch, code):
+    hdf5(path, ROWS, compression="gzip")
+    real = h5py.h5f.open
+
+    def without_locks(name, flags, fapl):
+        if fapl.get_file_locking()[0]:
+            raise OSError(code, "unable to lock file")
+        return real(name, flags, fapl=fapl)
+
+    monkeypatch.setattr(h5py.h5f, "open", without_locks)
+    assert_array_equal(values_of(ps.open_table(path)), ROWS)
+
+
+def test_netcdf_short_variables_and_float_limits_on_packed_values(path):
+    with netCDF4.Dataset(path, "w") as file:
+        file.createDimension("time", None)
+        for name, rows in {"a": 5, "b": 7, "c": 6}.items():
+            file.createVariable(name, "i2", "time")[:rows] = 4000 * np.arange(rows)
+        file["c"].setncatts({"scale_factor": 0.5, "valid_range": np.float32([0, 10_000])})
+    with netCDF4.Dataset(path) as file:
+        expected = [file[name][:].astype(float).filled(np.nan) for name in "abc"]
+    assert_array_equal(values_of(ps.open_table(path), 2).T, expected)
+
+
+def test_a_pandas_table_with_numpy_names_and_a_type_that_h5py_lacks(path):
+    days = pd.date_range("2024", periods=60).date
+    pd.DataFrame(ROWS, days, list(np.array(list("abcé")))).to_hdf(path, key="d", format="table")
+    table = ps.open_table(path)
+    assert table.feature_names == list("abcé")
+    assert_array_equal(values_of(table), ROWS)
+
+
+def test_a_relative_zarr_path_is_read_from_another_working_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    zarr.open_group("a.zarr").create_array("X", data=ROWS)
+    tables = ps.open_table("a.zarr"), ps.open_table(zarr.open("a.zarr")["X"])
+    monkeypatch.chdir(tmp_path.parent)
+    for table in tables:
+        assert_array_equal(values_of(table), ROWS)

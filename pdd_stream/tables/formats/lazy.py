@@ -30,7 +30,7 @@ def rows_of(data: Any) -> RowArray:
     if is_a(data, "dask.array", "Array"):
         return DaskArray(data)
     if is_a(data, "torch", "Tensor"):
-        return _tensor(data.detach())
+        return TensorArray(data.detach())
     return SlicedArray(data.tocsr() if is_a(data, "scipy.sparse", "spmatrix", "sparray") else data)
 
 
@@ -39,7 +39,7 @@ class ConvertedArray(RowArray):
 
     seekable = True
 
-    def __init__(self, column: Any, dtype: np.dtype, convert: Callable[[Any], np.ndarray]) -> None:
+    def __init__(self, column: Any, dtype: np.dtype, convert: Callable[..., np.ndarray]) -> None:
         self.column, self.convert = column, convert
         self.shape, self.dtype = (len(column),), dtype
 
@@ -47,16 +47,18 @@ class ConvertedArray(RowArray):
         return self.convert(self.column[start:stop])
 
     def gather(self, rows: np.ndarray) -> np.ndarray:
+        return self.convert(self.column.take(rows))
+
+
+class TensorArray(ConvertedArray):
+    def __init__(self, tensor: Any) -> None:
+        if tensor.layout != sys.modules["torch"].strided:
+            raise InputError("A sparse tensor cannot be read; give its to_dense() instead.")
+        super().__init__(tensor, _tensor_rows(tensor[:0]).dtype, _tensor_rows)
+        self.shape = tuple(tensor.shape)
+
+    def gather(self, rows: np.ndarray) -> np.ndarray:
         return self.convert(self.column[rows])
-
-
-def _tensor(tensor: Any) -> RowArray:
-    torch = sys.modules["torch"]
-    if tensor.layout != torch.strided:
-        raise InputError("A sparse tensor cannot be read; give its to_dense(), or a SciPy matrix.")
-    array = ConvertedArray(tensor, _tensor_rows(tensor[:0]).dtype, _tensor_rows)
-    array.shape = tuple(tensor.shape)
-    return array
 
 
 def _tensor_rows(rows: Any) -> np.ndarray:

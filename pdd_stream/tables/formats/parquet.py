@@ -79,27 +79,22 @@ class Parquet(Source):
             for name, kind in zip(schema.names, schema.types, strict=True):
                 leaves = (one for leaf, one in stored.items() if leaf.startswith(f"{name}."))
                 self._add(name, kind, stored.get(name) or next(leaves, _Stored()))
-        for name, numbers in follow_pandas(self.fields, schema, self.rows).items():
-            self.implied[Field([name], 1, np.dtype(np.int64), side=True)] = numbers
-        self.keys = {key: value for key, value in keys_of(path).items() if key not in schema.names}
+            for name, numbers in follow_pandas(self.fields, schema, self.rows).items():
+                self.implied[Field([name], 1, np.dtype(np.int64), side=True)] = numbers
         own = keys_of(os.path.relpath(path, folder)) if folder else {}
+        for field, name in zip(self.fields, schema.names, strict=True):
+            # Some writers store the keys in the files too.
+            field.hint = Role.CATEGORY if name in own and field.numeric else field.hint
+        self.keys = {key: value for key, value in keys_of(path).items() if key not in schema.names}
         for key, value in self.keys.items():
             self.implied[Field([key], 1, TEXT, side=key not in own, hint=Role.CATEGORY)] = value
         self.fields += self.implied
 
     def learn_from(self, shards: Sequence[Source]) -> None:
-        if self.keys and self is next(
-            one for one in shards if isinstance(one, Parquet) and one.keys
-        ):
-            type_keys(
-                [
-                    pair
-                    for shard in shards
-                    if isinstance(shard, Parquet)
-                    for pair in shard.implied.items()
-                    if not isinstance(pair[1], range)
-                ]
-            )
+        keyed = (shard for shard in shards if isinstance(shard, Parquet) and shard.keys)
+        if self.keys and next(keyed) is self:
+            implied = (pair for shard in (self, *keyed) for pair in shard.implied.items())
+            type_keys([pair for pair in implied if not isinstance(pair[1], range)])
 
     def _add(self, name: str, kind: pa.DataType, stored: _Stored) -> None:
         field = arrow_field(name, kind, self._width(name, kind, stored) if is_list(kind) else 0)
@@ -130,10 +125,10 @@ class Parquet(Source):
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except (pa.ArrowException, OSError, IndexError, RecursionError) as error:
-            if getattr(error, "errno", None) not in (None, errno.EINVAL) or isinstance(
-                error, MemoryError
-            ):
+        except (InputError, MemoryError):
+            raise
+        except (pa.ArrowException, OSError, LookupError, ValueError, RecursionError) as error:
+            if getattr(error, "errno", None) not in (None, errno.EINVAL):
                 raise  # the system's own complaint, such as a full disk
             reason = " ".join(str(error).split())
             raise InputError(

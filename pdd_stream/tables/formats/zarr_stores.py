@@ -4,12 +4,14 @@ import base64
 import math
 import os
 import re
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
 from pdd_stream.runtime.errors import InputError, optional_module
 from pdd_stream.tables.arrays import WINDOW, RowArray
+from pdd_stream.tables.chunks import Fetch
 from pdd_stream.tables.formats.hierarchy import Hierarchy
 from pdd_stream.tables.formats.lazy import SlicedArray
 from pdd_stream.tables.formats.nodes import Node
@@ -83,6 +85,12 @@ class ZarrArray(SlicedArray):
 
     def _dtype(self) -> np.dtype:
         return np.dtype(self.array.dtype)
+
+    def open(self) -> AbstractContextManager[Fetch]:
+        # From another working folder, a relative store would read as fill values.
+        if self.stamps and not os.path.isabs(self.array.store.root):
+            self.array = zarr_folder(self.stamps[0].path).root.held
+        return super().open()
 
     def fetch(self, start: int, stop: int, *within: slice) -> np.ndarray:
         try:
