@@ -44,19 +44,21 @@ class FastCover:
         coverage.add(self._unconfirmed)
 
         self._draw: Draw
+        own_rows = task.radii_of.own_rows
+        self._radii_of = task.radii_of if own_rows is None else own_rows.radii
         if store.resident is None:
             self._draw = SampledDraw(greedy, coverage, self._seeds, saved)
         else:
             searcher = Searcher(store.resident, store.run.threads, plan.scratch_bytes)
             live = coverage.marking(0).apply(searcher)
-            self._draw = WholeDraw(greedy, searcher, live, self._seeds, saved)
+            self._draw = WholeDraw(greedy, own_rows or searcher, live, self._seeds, saved)
 
     def run(self) -> Prototypes:
         """Return the prototypes that it started with, followed by the new ones."""
         run, pace, allowed = self._store.run, self._pace, self._allowed
         with run.progress.phase("choosing prototypes") as reach:
             self._cover_regions()
-            for chosen in rounds(self._draw, self._task.radii_of, allowed, self._batches, pace):
+            for chosen in rounds(self._draw, self._radii_of, allowed, self._batches, pace):
                 self._add(chosen)
                 left = 0 if pace.done else pace.candidates_left(allowed or 0)
                 if self._wave == NOT_STARTED and not pace.done and self._regions_pay():

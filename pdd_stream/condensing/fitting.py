@@ -7,7 +7,7 @@ from pdd_stream.condensing.coverage import Coverage
 from pdd_stream.condensing.cpdd import cover_exactly
 from pdd_stream.condensing.fast_run import FastCover
 from pdd_stream.condensing.prototypes import Prototypes, Task
-from pdd_stream.condensing.pruning import prune
+from pdd_stream.condensing.pruning import prune_cover
 from pdd_stream.model import Model
 from pdd_stream.store.ledger import fresh_ledger
 from pdd_stream.store.rows import TrainingRows
@@ -30,7 +30,7 @@ def choose_prototypes(task: Task, start: Prototypes | None = None) -> Prototypes
                 chosen = FastCover(task, coverage, chosen, stage).run()
         store.run.check_inputs()
         checkpoints.save(task.name(f"covered-{stage}"), chosen.saved("chosen"))
-    return prune(store, chosen, limits) if task.rule.prune else chosen
+    return prune_cover(task, chosen) if task.rule.prune else chosen
 
 
 def assemble(task: Task, chosen: Prototypes, rows: TrainingRows, **settings: Any) -> Model:

@@ -12,7 +12,7 @@ from pdd_stream.condensing.prototypes import Prototypes
 from pdd_stream.kernels import greedy
 from pdd_stream.kernels.bitmaps import move_pairs
 from pdd_stream.kernels.greedy import CANDIDATE, CLOCK, NEEDS_BALL, NO_GAIN, Queue
-from pdd_stream.search.searcher import PAIR_BYTES, Searcher, new_pool
+from pdd_stream.search.searcher import PAIR_BYTES, Searcher, new_pool, spans_between
 from pdd_stream.store.plan import Plan
 
 NO_RIVAL = np.zeros(1, CANDIDATE)
@@ -156,9 +156,10 @@ class Greedy:
             self._evict()
         candidates = self._candidates
         starts = self._used + np.concatenate([[0], np.cumsum(rooms)])
-        points = self.searcher.partition.points_at(candidates["slot"][numbers])
+        queries = self.searcher.queries_at(candidates["slot"][numbers])
+        radii = candidates["radius"][numbers]
         gains, lengths = self.searcher.write_balls(
-            points, candidates["radius"][numbers], self.limit, self.live, starts, *self._pool
+            queries, radii, self.limit, self.live, spans_between(starts), *self._pool
         )
         gains[gains <= self.floor] = 0
         candidates["gain"][numbers], candidates["length"][numbers] = gains, lengths

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pdd_stream.condensing.prototypes import Prototypes
+from pdd_stream.condensing.prototypes import Prototypes, Task
 from pdd_stream.kernels import bitmaps
 from pdd_stream.kernels.tree import LEAF
 from pdd_stream.search.live import all_rows
@@ -42,6 +42,21 @@ def prune(
                 kept[visit.note[needed]] = True
                 progress(number * len(store.parts) + visit.part + 1)
     return chosen[kept]
+
+
+def prune_cover(task: Task, chosen: Prototypes) -> Prototypes:
+    """`prune` for prototypes that `task` chose, whose balls it may remember."""
+    limits, own_rows = task.rule.limits(task.theta), task.radii_of.own_rows
+    if own_rows is None:
+        return prune(task.store, chosen, limits)
+    latest_first, kept = chosen[::-1], np.zeros(len(chosen), bool)
+    slots, radii = own_rows.partition.rows_at(latest_first.positions), latest_first.radii
+    with task.store.run.progress.phase("pruning"):
+        for limit in limits:
+            own_rows.learn_balls(slots, radii, limit)
+            for step in (_sole_coverers, _still_needed):
+                kept[step(own_rows, slots, radii, limit, kept)] = True
+    return chosen[kept[::-1]]
 
 
 def _sole_coverers(

@@ -12,7 +12,7 @@ import numpy as np
 
 from pdd_stream.condensing.fitting import choose_prototypes
 from pdd_stream.condensing.prototypes import Prototypes, Task, TooManyPrototypes
-from pdd_stream.condensing.pruning import prune
+from pdd_stream.condensing.pruning import prune_cover
 
 DEFAULT_CEILING = 100_000
 # A cover is aimed at this share of the ceiling, and is good enough from that share up.
@@ -89,7 +89,7 @@ def _try(task: Task, prune_above: int) -> tuple[Prototypes | None, float]:
         checkpoints.save(name, {"size": np.array(error.expected)})
         return None, float(error.expected)
     if task.rule.prune and len(chosen) > prune_above:
-        chosen = prune(task.store, chosen, task.rule.limits(task.theta))
+        chosen = prune_cover(task, chosen)
         task.store.run.check_inputs()
         checkpoints.save(name, chosen.saved("chosen") | {"size": np.array(len(chosen))})
     return chosen, len(chosen)

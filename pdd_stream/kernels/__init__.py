@@ -2,5 +2,6 @@
 
 `tree` defines the data layout and the one exact distance, `margins` bounds the error of the
 float32 filter, and `traversal` offers leaves to a job, by walking boxes or by scanning tiles.
-The jobs are `nearest`, `ball`, `shell` and `least`. `greedy` is set cover on bitmaps.
+For wide rows `stages` does so, on the int16 codes that `coding` makes. The jobs are `nearest`,
+`neighbourhood`, `ball`, `shell` and `least`. `greedy` is set cover on bitmaps.
 """

@@ -8,20 +8,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pdd_stream.kernels import traversal
-from pdd_stream.kernels.jit import kernel
+from pdd_stream.kernels.jit import inline, kernel
 from pdd_stream.kernels.lanes import LANES, count_bits, drop_first_bit, first_bit
 from pdd_stream.kernels.margins import SUM_ROUNDING, Work, inner_value, outer_value
 from pdd_stream.kernels.tree import LEAF, Tree, distance
 
 
 class Ball(NamedTuple):
-    """Query q may write pairs from `starts[q]` to `starts[q + 1]`; the rest are only counted."""
+    """A query writes as many pairs as its room holds; the rest are only counted."""
 
     limit: float
     radii: np.ndarray  # (queries,) float64
     live: np.ndarray  # (leaves,) int64
     live_children: np.ndarray  # (nodes,) int64
-    starts: np.ndarray  # (queries + 1,) int64
+    rooms: np.ndarray  # (queries, 2) int64: a start and a stop in `leaves` and `words`
     gains: np.ndarray  # (queries,) int64, out: rows
     lengths: np.ndarray  # (queries,) int64, out: pairs
     leaves: np.ndarray  # int32, out
@@ -57,6 +57,27 @@ def _begin(job: Ball, tree: Tree, work: Work, lane: int) -> None:
     job.gains[query] = job.lengths[query] = 0
 
 
+@inline
+def _covered(job: Ball, tree: Tree, query: int, point: np.ndarray, leaf: int, maybe: int) -> int:
+    covered = 0
+    while maybe:
+        row = first_bit(maybe)
+        maybe = drop_first_bit(maybe)
+        if distance(tree, leaf * LEAF + row, point) + job.radii[query] <= job.limit:
+            covered |= 1 << row
+    return covered
+
+
+@inline
+def _append(job: Ball, query: int, leaf: int, word: int) -> None:
+    if word:
+        at = job.rooms[query, 0] + job.lengths[query]
+        if at < job.rooms[query, 1]:
+            job.leaves[at], job.words[at] = leaf, word
+        job.lengths[query] += 1
+        job.gains[query] += count_bits(word)
+
+
 @traversal.visit.register(Ball)
 def _visit(
     job: Ball,
@@ -69,14 +90,69 @@ def _visit(
     maybe: int,
 ) -> None:
     query = work.probes[lane]["query"]
-    while maybe:
-        row = first_bit(maybe)
-        maybe = drop_first_bit(maybe)
-        if distance(tree, leaf * LEAF + row, point) + job.radii[query] <= job.limit:
-            sure |= 1 << row
-    if sure:
-        at = job.starts[query] + job.lengths[query]
-        if at < job.starts[query + 1]:
-            job.leaves[at], job.words[at] = leaf, sure
-        job.lengths[query] += 1
-        job.gains[query] += count_bits(sure)
+    _append(job, query, leaf, sure | _covered(job, tree, query, point, leaf, maybe))
+
+
+class BallByRow(NamedTuple):
+    """A `Ball` that is written as if the rows were in their own order, and not the tree's."""
+
+    ball: Ball
+    bitmaps: np.ndarray  # (lanes, leaves) int64, zeroed
+
+
+@traversal.wanted_rows.register(BallByRow)
+def _wanted_rows_by_row(job: BallByRow, tree: Tree, leaf: int) -> int:
+    return job.ball.live[leaf]
+
+
+@traversal.wanted_children.register(BallByRow)
+def _wanted_children_by_row(
+    job: BallByRow, tree: Tree, work: Work, lane: int, node: int, near: Any
+) -> int:
+    return job.ball.live_children[node]
+
+
+@traversal.begin.register(BallByRow)
+def _begin_by_row(job: BallByRow, tree: Tree, work: Work, lane: int) -> None:
+    traversal.begin(job.ball, tree, work, lane)
+
+
+@traversal.visit.register(BallByRow)
+def _visit_by_row(
+    job: BallByRow,
+    tree: Tree,
+    work: Work,
+    lane: int,
+    point: np.ndarray,
+    leaf: int,
+    sure: int,
+    maybe: int,
+) -> None:
+    covered = sure | _covered(job.ball, tree, work.probes[lane]["query"], point, leaf, maybe)
+    while covered:
+        row = tree.row_of[leaf * LEAF + first_bit(covered)]
+        covered = drop_first_bit(covered)
+        job.bitmaps[lane, row >> 6] |= 1 << (row & (LEAF - 1))
+
+
+@traversal.finish.register(BallByRow)
+def _finish_by_row(job: BallByRow, tree: Tree, work: Work, lane: int, point: np.ndarray) -> None:
+    for leaf in range(job.bitmaps.shape[1]):
+        _append(job.ball, work.probes[lane]["query"], leaf, job.bitmaps[lane, leaf])
+
+
+@kernel
+def live_by_slot(live: np.ndarray, row_of: np.ndarray, by_slot: np.ndarray) -> None:
+    """Set in zeroed `by_slot` the bits of the rows that are set in `live`."""
+    for slot in range(len(row_of)):
+        row = np.uint32(row_of[slot])
+        by_slot[slot >> 6] |= (live[row >> 6] >> (row & (LEAF - 1)) & 1) << (slot & (LEAF - 1))
+
+
+@kernel
+def copy_balls(job: Ball, spans: np.ndarray, leaves: np.ndarray, words: np.ndarray) -> None:
+    """Do the job without a search: each query's whole ball is the pairs in its span."""
+    for query in range(len(spans)):
+        job.gains[query] = job.lengths[query] = 0
+        for pair in range(spans[query, 0], spans[query, 1]):
+            _append(job, query, leaves[pair], words[pair] & job.live[leaves[pair]])

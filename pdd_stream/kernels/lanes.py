@@ -9,12 +9,19 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
+from numba.core import cgutils, codegen, config
 from numba.extending import intrinsic, models, register_model
 
 LANES = 16
 _FLOAT, _INT32, _INT64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
-_VECTOR = ir.VectorType(_FLOAT, LANES)
+_VECTOR, _INTEGERS = ir.VectorType(_FLOAT, LANES), ir.VectorType(_INT32, LANES)
+_CODE = ir.IntType(16)
+
+# The queries in a tile: as many as leave registers for the operands. Sixteen lanes take one of
+# AVX-512's 32 registers, or two of AVX2's 16. Numba keys its cache on these same features.
+_CHOSEN = getattr(config, "CPU_FEATURES", None)
+_FEATURES = codegen.get_host_cpu_features() if _CHOSEN is None else _CHOSEN
+CODE_TILE, FLOAT_TILE = (8, 12) if "+avx512bw" in _FEATURES else (4, 6)
 
 
 class LanesType(types.Type):
@@ -129,6 +136,11 @@ def subtract(builder: Any, a: Any, b: Any) -> Any:
     return builder.fsub(a, b)
 
 
+@_operation(_lanes, _lanes, _lanes)
+def multiply(builder: Any, a: Any, b: Any) -> Any:
+    return builder.fmul(a, b)
+
+
 @_operation(_lanes, _lanes, _lanes, _lanes)
 def multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
     return _call(builder, "llvm.fmuladd.v16f32", _VECTOR, a, b, c)
@@ -164,6 +176,13 @@ def highest(builder: Any, a: Any) -> Any:
     return _fold(builder, ">", a)
 
 
+@_operation(types.float32, _lanes)
+def total(builder: Any, a: Any) -> Any:
+    for step in (8, 4, 2, 1):
+        a = builder.fadd(a, _shuffle(builder, a, [lane ^ step for lane in range(LANES)]))
+    return builder.extract_element(a, _INT32(0))
+
+
 @_operation(types.int64, _lanes, _lanes)
 def at_most(builder: Any, a: Any, b: Any) -> Any:
     """Bit i is set where a[i] <= b[i]."""
@@ -197,3 +216,65 @@ def first_bit(builder: Any, word: Any) -> Any:
 @_operation(types.int64, types.int64)
 def drop_first_bit(builder: Any, word: Any) -> Any:
     return builder.and_(word, builder.sub(word, _INT64(1)))
+
+
+@_operation(_lanes, _ARRAY, types.int64, _lanes)
+def store_rounded(builder: Any, data: Any, offset: Any, a: Any) -> Any:
+    """Round values below 2**15 to whole numbers, store them as int16, and return them."""
+    # A float32 of this size has no fraction, and holds the whole number in its low bits.
+    large = _splat(builder, _FLOAT(1.5 * 2**23))
+    moved, codes = builder.fadd(a, large), ir.VectorType(_CODE, LANES)
+    address = builder.bitcast(builder.gep(data, [offset]), codes.as_pointer())
+    builder.store(builder.trunc(builder.bitcast(moved, _INTEGERS), codes), address, align=2)
+    return builder.fsub(moved, large)
+
+
+def _add_code_products(builder: Any, sums: Any, a: Any, b: Any) -> Any:
+    """Each lane holds two int16 codes. LLVM knows this as one instruction, or two."""
+    codes, wide = ir.VectorType(_CODE, 2 * LANES), ir.VectorType(_INT32, 2 * LANES)
+    products = builder.mul(*(builder.sext(builder.bitcast(x, codes), wide) for x in (a, b)))
+    halves = (_shuffle(builder, products, list(range(odd, 2 * LANES, 2))) for odd in (0, 1))
+    return builder.add(sums, builder.add(*halves))
+
+
+def _add_float_products(builder: Any, sums: Any, a: Any, b: Any) -> Any:
+    return _call(builder, "llvm.fmuladd.v16f32", _VECTOR, a, b, sums)
+
+
+def _tile(size: int, kind: Any, add_products: Callable[..., Any]) -> Any:
+    """Define the dot products of `size` queries with the sixteen rows of a panel.
+
+    They run over `count` words of 32 bits, from `at` in `panels`. Query i starts in `queries` at
+    `start + stride * members[first + i]`, and its products go to row i of `sums` as float32.
+    """
+    index = types.int64
+
+    @_operation(types.void, _ARRAY, index, index, _ARRAY, index, index, _ARRAY, index, _ARRAY)
+    def tile(builder: Any, *operands: Any) -> None:
+        panels, at, count, queries, start, stride, members, first, sums = operands
+        sources, totals = [], []
+        for number in range(size):
+            member = builder.load(builder.gep(members, [builder.add(first, _INT64(number))]))
+            offset = builder.add(start, builder.mul(stride, builder.sext(member, _INT64)))
+            source = builder.gep(queries, [offset], inbounds=True)
+            sources.append(builder.bitcast(source, _FLOAT.as_pointer()))
+            totals.append(cgutils.alloca_once_value(builder, ir.Constant(kind, None)))
+        with cgutils.for_range(builder, count) as loop:
+            place = builder.add(at, builder.mul(loop.index, _INT64(LANES)))
+            rows = builder.load(_address(builder, panels, place), align=4)
+            for source, so_far in zip(sources, totals, strict=True):
+                word = builder.load(builder.gep(source, [loop.index], inbounds=True))
+                more = add_products(builder, builder.load(so_far), rows, _splat(builder, word))
+                builder.store(more, so_far)
+        for number, so_far in enumerate(totals):
+            found = builder.load(so_far)
+            found = found if kind is _VECTOR else builder.sitofp(found, _VECTOR)
+            builder.store(found, _address(builder, sums, _INT64(number * LANES)), align=4)
+
+    return tile
+
+
+code_tile = _tile(CODE_TILE, _INTEGERS, _add_code_products)
+code_row = _tile(1, _INTEGERS, _add_code_products)
+float_tile = _tile(FLOAT_TILE, _VECTOR, _add_float_products)
+float_row = _tile(1, _VECTOR, _add_float_products)

@@ -46,13 +46,17 @@ class Least(NamedTuple):
 
 
 @inline
-def _may_win(job: Least, tree: Tree, probe: np.void, values: Any, floors: Any) -> int:
+def _most_to_win(tree: Tree, probe: np.void, floors: Any) -> Any:
     """`outer_value` of the best score less each radius, sixteen at a time."""
-    best = splat(reach(tree, probe, job.scores[probe["query"]]) * (1 + 4 * ROUNDOFF))
-    room = maximum(subtract(best, floors), splat(0.0))
+    room = maximum(subtract(splat(probe["best"]), floors), splat(0.0))
     widened = multiply_add(room, splat(2 * relative_error(tree)), room)
     factor = room if tree.metric == EUCLIDEAN else splat(1.0)
-    return at_most(values, multiply_add(widened, factor, splat(probe["noise"])))
+    return multiply_add(widened, factor, splat(probe["noise"]))
+
+
+@traversal.outer_values.register(Least)
+def _outer_values(job: Least, tree: Tree, probe: np.void, panel: int) -> Any:
+    return _most_to_win(tree, probe, load(job.floors, panel * LANES))
 
 
 @traversal.shrinks.register(Least)
@@ -62,13 +66,13 @@ def _shrinks(job: Least) -> bool:
 
 @traversal.wanted_children.register(Least)
 def _wanted_children(job: Least, tree: Tree, work: Work, lane: int, node: int, near: Any) -> int:
-    return _may_win(job, tree, work.probes[lane], near, load(job.node_floors, node * LANES))
+    return at_most(near, _most_to_win(tree, work.probes[lane], load(job.node_floors, node * LANES)))
 
 
 @traversal.begin.register(Least)
 def _begin(job: Least, tree: Tree, work: Work, lane: int) -> None:
     probe = work.probes[lane]
-    probe["outer"] = job.scores[probe["query"]] = np.inf
+    probe["outer"] = probe["best"] = job.scores[probe["query"]] = np.inf
     job.winners[probe["query"]] = tree.size
 
 
@@ -90,7 +94,7 @@ def _visit(
         for part in range(PANELS):
             values = load(work.values, part * LANES)
             floors = load(job.floors, leaf * LEAF + part * LANES)
-            hopeful |= _may_win(job, tree, probe, values, floors) << part * LANES
+            hopeful |= at_most(values, _most_to_win(tree, probe, floors)) << part * LANES
         maybe &= hopeful
         if not maybe:
             return
@@ -112,4 +116,5 @@ def _visit(
         score, best = distance(tree, slot, point) + job.radii[slot], job.scores[query]
         if score < best or (score == best and tree.row_of[slot] < job.winners[query]):
             job.scores[query], job.winners[query] = score, tree.row_of[slot]
+            probe["best"] = reach(tree, probe, score) * (1 + 4 * ROUNDOFF)
             probe["outer"] = outer_value(tree, probe, score * (1 + SUM_ROUNDING) - job.least_radius)

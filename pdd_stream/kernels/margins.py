@@ -11,6 +11,26 @@ Euclidean. With u = 2**-24, w columns and D the true distance in that frame, it 
 
 `relative_error` covers all the parts in D, and the rounding of these bounds themselves. No term
 depends on other rows, so an outlier widens nobody's margin but its own.
+
+The staged scan has the same three terms. Its value is the squared distance C**2 between the
+*decoded* query and row. Coding moves a point y from its exactly rotated place by at most e|y|,
+where e is `coding_error`, the sum of:
+
+- 2u for rounding y to float32.
+- (sqrt(w) + 2)u for the axes: they are orthonormal to within u, and then rounded to float32.
+- sqrt(w)(CHUNK + w / CHUNK + 2)u for the rotation. Each of its w results is summed in chunks, from
+  products whose absolute values add up to at most |y|.
+- 0.51 sqrt(m) / LONGEST_CODE for the codes of stages of at most m columns. A stage's step is its
+  length over `LONGEST_CODE`, and each code is off by half a step and the rounding of a quotient.
+  By Cauchy and Schwarz, no code overflows int16 and no sum of products overflows int32.
+
+So |C - D| <= e(|q| + |x|) <= 2e|q| + eD, which `shift` and `relative_error` cover. Products of
+codes are exact. Over s stages, scaling and adding them and the lengths errs by less than
+g(|q| + |x|)**2 with g = (s + 48)u, which splits as above; e includes 2g for the part in D.
+
+Before the last stage, the product of the lengths still to come stands in for their dot product.
+That can only lower C**2, and so can leaving out axes or moving a row within its box. So a row
+whose partial value, or whose box's, is above `outer_value` of a limit is beyond that limit.
 """
 
 import math
@@ -26,6 +46,12 @@ ROUNDOFF = 2.0**-24
 LARGEST_QUERY = 2.0**50
 # A float64 test `d + r <= limit` can differ from `d <= limit - r` by this share of the limit.
 SUM_ROUNDING = 1e-15
+LONGEST_CODE = 32000
+# A step is never smaller, so a stage whose squares underflow has small codes, not huge ones.
+LEAST_STEP = 1e-20
+CHUNK = 64
+# Coded rows have squared lengths below this. A query that was clipped has not.
+LARGEST_NORM = 2.0**90
 
 PROBE = np.dtype(
     [
@@ -35,6 +61,7 @@ PROBE = np.dtype(
         ("norm", np.float32),  # the query's squared length in the frame
         ("outer", np.float32),  # a row whose value is above this is of no interest
         ("inner", np.float32),  # a row whose value is below this needs no exact test
+        ("best", np.float32),  # for `Least`: the `reach` of the best score so far
     ],
     align=True,
 )
@@ -53,7 +80,21 @@ class Work(NamedTuple):
 
 @inline
 def relative_error(tree: Tree) -> float:
-    return (3.0 * len(tree.origin) + 24.0) * ROUNDOFF
+    return (3.0 * len(tree.origin) + 24.0) * ROUNDOFF + 2.1 * tree.coding_error
+
+
+def coding_error(ends: np.ndarray, rotated: bool) -> float:
+    """The e of stages that end at `ends`, the first of which is 0."""
+    width, longest = int(ends[-1]), int(np.diff(ends).max())
+    rotation = math.sqrt(width) * (CHUNK + width / CHUNK + 3) + 2 if rotated else 0
+    roundings = 2 + rotation + 2 * (len(ends) + 48)
+    # The last factor covers the products of these errors.
+    return (roundings * ROUNDOFF + 0.51 * math.sqrt(longest) / LONGEST_CODE) * 1.01
+
+
+@inline
+def _underflow(tree: Tree) -> float:
+    return len(tree.origin) * (1e-18 + 1e-155 * tree.scale)
 
 
 @routine
@@ -71,10 +112,20 @@ def aim(tree: Tree, point: np.ndarray, query: np.ndarray, probe: np.void) -> Non
         lengths += abs(kept)
     length = lengths if tree.metric == MANHATTAN else math.sqrt(squares)
     probe["norm"] = squares
-    probe["shift"] = width * (1e-18 + 1e-155 * tree.scale) + rounded * 2.5 * ROUNDOFF * length
+    probe["shift"] = _underflow(tree) + rounded * 2.5 * ROUNDOFF * length
     probe["noise"] = 7.5 * (width + 8) * ROUNDOFF * squares if len(tree.norms) else 0.0
     if lengths >= LARGEST_QUERY or relative_error(tree) > 0.25:
         probe["shift"] = np.inf  # the filter can tell nothing, so every row is tested exactly
+
+
+@inline
+def aim_coded(tree: Tree, norm: float, stages: int, probe: np.void) -> None:
+    """Write to `probe` the margins of a query whose decoded squared length is `norm`."""
+    probe["norm"] = norm
+    probe["shift"] = _underflow(tree) + 2.02 * tree.coding_error * math.sqrt(norm)
+    probe["noise"] = 7.5 * (stages + 48) * ROUNDOFF * norm + stages * 1e-36
+    if norm >= LARGEST_NORM:
+        probe["shift"] = np.inf
 
 
 @inline

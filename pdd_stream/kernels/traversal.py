@@ -1,4 +1,4 @@
-"""The two ways to offer leaves to a job: walking the boxes, and scanning in tiles.
+"""The ways to offer leaves to a job: walking the boxes, and scanning in tiles or in `stages`.
 
 A job is a named tuple of arrays with its own versions of the hooks below. It steers the search
 through the `outer` and `inner` values of each lane's probe.
@@ -63,6 +63,12 @@ def wanted_rows(job: Any, tree: Tree, leaf: int) -> int:
 @hook
 def wanted_children(job: Any, tree: Tree, work: Work, lane: int, node: int, near: Any) -> int:
     return -1
+
+
+@hook
+def outer_values(job: Any, tree: Tree, probe: np.void, panel: int) -> Any:
+    """`outer` for each row of a panel, if the job knows better than one value for all."""
+    return splat(probe["outer"])
 
 
 @inline

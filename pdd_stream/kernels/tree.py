@@ -21,11 +21,13 @@ class Tree(NamedTuple):
     A *slot* is a row's place in leaf order. The last leaf is padded with copies of its last row.
     The panels hold `(row - origin) * scale` in float32, and only filter. Exact values are in
     `rows32` or `rows64`; if both are empty, the panels lost nothing and serve for that too.
+    A tree for the staged scan has no panels, and one level of boxes on its leading axes or none.
     """
 
     metric: int
     size: int
     scale: float
+    coding_error: float  # how far coding can move a row, as a share of its length; 0 for panels
     origin: np.ndarray  # (width,) float64
     panels: np.ndarray  # (leaves * PANELS, width, LANES) float32
     norms: np.ndarray  # (leaves * LEAF,) float32 squared lengths; only for a Euclidean scan
@@ -34,12 +36,15 @@ class Tree(NamedTuple):
     row_of: np.ndarray  # (size,) int32: slot to row; rows are in the order of their positions
     rows32: np.ndarray  # (size or 0, width)
     rows64: np.ndarray  # (size or 0, width)
+    divisors: np.ndarray  # (size or 0,) float64: if there are any, a row is `rows32` over its own
 
 
 @inline
 def exact_value(tree: Tree, slot: int, column: int) -> np.float64:
     if len(tree.rows64):
         return np.float64(tree.rows64[tree.row_of[slot], column])
+    if len(tree.divisors):
+        return tree.rows32[tree.row_of[slot], column] / tree.divisors[tree.row_of[slot]]
     if len(tree.rows32):
         return np.float64(tree.rows32[tree.row_of[slot], column])
     return np.float64(tree.panels[slot >> 4, column, slot & (LANES - 1)])

@@ -1,28 +1,36 @@
 """Exact nearest neighbours: of queries in any table, in one pass, and of points in a store."""
 
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
+from pdd_stream.kernels.tree import EUCLIDEAN
 from pdd_stream.runtime.budget import DEFAULT_MEMORY, require_memory
 from pdd_stream.runtime.errors import InputError, whole_number
 from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.runtime.run import Run
-from pdd_stream.runtime.threads import slices
+from pdd_stream.runtime.threads import Threads, slices
 from pdd_stream.search.searcher import Searcher, nearest_bytes
 from pdd_stream.search.sweep import query_visits, sweep
-from pdd_stream.store.partition import build_partition, narrowest
-from pdd_stream.store.plan import FIXED_BYTES, Plan
-from pdd_stream.store.route import boxes_prune
+from pdd_stream.store.partition import METRIC_CODES, Partition, build_partition, narrowest
+from pdd_stream.store.plan import FIXED_BYTES, MOST_ROWS, Plan
+from pdd_stream.store.route import NEVER_BOXES, boxes_prune
 from pdd_stream.store.rows import listed, settle, usable_points
 from pdd_stream.store.store import Store
 from pdd_stream.store.transform import Transform
+from pdd_stream.store.wide import rotation_pays
 from pdd_stream.tables import Table, as_table
 
 # With fewer queries than this, building a tree takes longer than scanning.
 LEAST_QUERIES_FOR_BOXES = 256
 # A block's rows, the search's lists and the merge's copies all take about this much a neighbour.
 MERGE_BYTES = 80
+
+# Some points, their positions as `Partition` takes them, and the position after their block.
+Piece = tuple[np.ndarray, np.ndarray | int, int]
 
 
 def knn(
@@ -38,7 +46,7 @@ def knn(
     """Return the distances and positions, each (queries, k), of each query's k nearest rows.
 
     They are exact and ascending, with ties going to the earlier row. A skipped query gets NaN and
-    -1. `data` is read once for each batch of queries that fits in `memory`.
+    -1. `data` is read once, a piece at a time, and the queries once for each piece.
     """
     k, transform, table = whole_number("k", k), Transform(metric), as_table(data)
     if isinstance(queries, np.ndarray) and queries.shape == (table.width,):
@@ -47,19 +55,13 @@ def knn(
     if table.known_rows is not None:
         _check_k(k, table.known_rows)
     with Run(memory, threads, progress) as run:
-        plan = Plan(run.memory, table.width)
         least = FIXED_BYTES + max(4 * table.least_memory, 32 * (nearest_bytes(k) + MERGE_BYTES * k))
         require_memory(run.memory, max(least, Plan.least_memory(table.width)), "this search")
         asked = settle(asked, run, "queries")
         count = asked.known_rows or 0
-        batches = slices(count, plan.share(5) // plan.block_row_bytes)
-        if len(batches) > 1:
-            table = settle(table, run)
         distances, positions = np.full((count, k), np.inf), np.full((count, k), -1, np.int64)
-        for batch in batches:
-            points, where = usable_points(asked, asked.read(batch.start, batch.stop), transform)
-            numbers = listed(where, len(points))
-            _search_table(table, transform, points, numbers, distances, positions, run)
+        if count:
+            _search_table(table, asked, transform, distances, positions, run)
     distances[positions[:, 0] < 0] = np.nan
     return distances, positions
 
@@ -76,36 +78,83 @@ def nearest_in_store(store: Store, points: np.ndarray, k: int) -> tuple[np.ndarr
 
 def _search_table(
     table: Table,
+    asked: Table,
     transform: Transform,
-    points: np.ndarray,
-    numbers: np.ndarray,
     distances: np.ndarray,
     positions: np.ndarray,
     run: Run,
 ) -> None:
-    """Fill the rows `numbers` of the results, which belong to `points`."""
-    plan, k, seen, boxes = Plan(run.memory, table.width), distances.shape[1], 0, None
+    """Fill the results, which have a row for each row of `asked`."""
+    plan, (count, k), seen = Plan(run.memory, table.width), distances.shape, 0
+    batches = slices(count, plan.share(5) // plan.block_row_bytes)
+
+    @lru_cache(maxsize=int(len(batches) == 1))
+    def queries_in(start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        points, where = usable_points(asked, asked.read(start, stop), transform)
+        return points, listed(where, len(points))
+
     with run.progress.phase("searching", table.known_rows) as reach:
-        for block in table.blocks(2 * plan.block_rows, plan.reader_bytes):
-            rows, where = usable_points(table, block, transform)
-            seen += len(rows)
-            if not len(rows):
-                continue
-            if boxes is None:
-                boxes = len(points) >= LEAST_QUERIES_FOR_BOXES and boxes_prune(
-                    rows, transform.metric
-                )
-            partition = build_partition(
-                narrowest(rows), where, transform.metric, boxes, run.threads
-            )
-            searcher = Searcher(partition, run.threads, plan.scratch_bytes)
-            for part in slices(len(points), plan.share(8) // (MERGE_BYTES * k)):
-                which = numbers[part]
-                found = _nearest_rows(searcher, points[part], k, distances[which, -1])
-                _merge(distances, positions, which, *found)
-            reach(block.start + len(block.values))
-            del block, rows, partition, searcher  # before the next block is read
+        done = 0
+        for partition, stop in _partitions(table, transform, count, plan, run.threads):
+            searcher = Searcher(partition, run.threads, plan.scratch_bytes).ready_for(count)
+            for batch in batches:
+                points, numbers = queries_in(batch.start, batch.stop)
+                for part in slices(len(points), plan.share(8) // (MERGE_BYTES * k)):
+                    which = numbers[part]
+                    found = _nearest_rows(searcher, points[part], k, distances[which, -1])
+                    _merge(distances, positions, which, *found)
+                reach(done + (stop - done) * batch.stop // count)
+                del points
+            seen, done = seen + len(partition), stop
+            del partition, searcher  # before the next block is read
     _check_k(k, seen)
+
+
+def _partitions(
+    table: Table, transform: Transform, queries: int, plan: Plan, threads: Threads
+) -> Iterator[tuple[Partition, int]]:
+    """The table in pieces, each indexed for so many queries, with the position that it ends at."""
+    metric, boxes = transform.metric, None
+    held = replace(plan, itemsize=transform.apply(np.ones((1, plan.width), table.dtype)).itemsize)
+    most = min(held.share(2.5) // held.row_bytes, table.known_rows or MOST_ROWS)
+    # Queries are rotated again for each piece, so where that is done the pieces are made large.
+    staged = METRIC_CODES[metric] == EUCLIDEAN and plan.width > NEVER_BOXES
+    joining = staged and most > plan.block_rows and rotation_pays(most, plan.width, queries, False)
+    pieces = _blocks(table, transform, 2 * plan.block_rows, plan)
+    if joining:
+        pieces = _joined(_blocks(table, transform, plan.block_rows // 4 + 1, plan), most)
+    for rows, where, stop in pieces:
+        if boxes is None:
+            boxes = queries >= LEAST_QUERIES_FOR_BOXES and boxes_prune(rows, metric)
+        yield (
+            build_partition(rows if joining else narrowest(rows), where, metric, boxes, threads),
+            stop,
+        )
+        del rows, where
+
+
+def _blocks(table: Table, transform: Transform, size: int, plan: Plan) -> Iterator[Piece]:
+    for block in table.blocks(size, plan.reader_bytes):
+        rows, where = usable_points(table, block, transform)
+        if len(rows):
+            yield rows, where, block.start + len(block.values)
+        del block, rows, where
+
+
+def _joined(blocks: Iterator[Piece], size: int) -> Iterator[Piece]:
+    """Pieces of up to `size` rows. Each overwrites the last."""
+    points, positions, filled, end = None, np.empty(size, np.int64), 0, 0
+    for rows, where, stop in blocks:
+        if points is None:
+            points = np.empty((size, rows.shape[1]), rows.dtype)
+        if filled + len(rows) > size:
+            yield points[:filled], positions[:filled], end
+            filled = 0
+        np.copyto(points[filled : filled + len(rows)], rows, casting="safe")
+        positions[filled : filled + len(rows)] = listed(where, len(rows))
+        filled, end = filled + len(rows), stop
+    if points is not None:
+        yield points[:filled], positions[:filled], end
 
 
 def _nearest_rows(

@@ -6,11 +6,13 @@ import numpy as np
 
 from pdd_stream.runtime.threads import slices
 from pdd_stream.search.counting import BYTES_PER_QUERY, kth_by_counting
+from pdd_stream.search.own_rows import OwnRows
 from pdd_stream.search.sampling import sample_rows
 from pdd_stream.search.searcher import Searcher, nearest_bytes
 from pdd_stream.search.sweep import query_visits, sweep
 from pdd_stream.store.partition import build_partition
 from pdd_stream.store.store import Store
+from pdd_stream.store.wide import is_wide
 
 LONGEST_LIST = 48
 FULL_VISIT = 1000  # queries; scanning for this many takes longer than reading and packing the rows
@@ -47,6 +49,16 @@ class RadiusFinder:
         for batch in slices(len(points), -(-len(points) // max(batches, 1))):
             radii[batch] = find(points[batch], limits[batch])
         return radii
+
+    @cached_property
+    def own_rows(self) -> OwnRows | None:
+        """A searcher that remembers, if the rows are in memory and a search is worth saving."""
+        rows, plan = self.store.resident, self.store.plan
+        if rows is None or rows.has_boxes or not is_wide(len(rows), plan.width):
+            return None
+        if nearest_bytes(self.k) > plan.scratch_bytes:
+            return None
+        return OwnRows(Searcher(rows, self.store.run.threads, plan.scratch_bytes), self.k)
 
     def _by_lists(self, points: np.ndarray, bounds: np.ndarray) -> np.ndarray:
         k, best, reach = self.k, np.full((len(points), self.k), np.inf), bounds.copy()

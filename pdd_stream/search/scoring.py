@@ -5,7 +5,7 @@ import numpy as np
 from pdd_stream.kernels.lanes import LANES
 from pdd_stream.kernels.least import Least
 from pdd_stream.kernels.margins import ROUNDOFF
-from pdd_stream.kernels.tree import LEAF
+from pdd_stream.kernels.tree import LEAF, Tree
 from pdd_stream.runtime.threads import Threads
 from pdd_stream.search.searcher import Searcher
 from pdd_stream.store.partition import build_partition, fill_upper_levels, frozen, narrowest
@@ -13,9 +13,12 @@ from pdd_stream.store.route import boxes_prune
 
 SCRATCH_BYTES = 8 * 2**20
 
+# The first four fields of a `Least`.
+Radii = tuple[float, np.ndarray, np.ndarray, np.ndarray]
+
 
 class Scorer:
-    """Prototypes, indexed once. It never changes, so threads and forked processes can share it."""
+    """Prototypes, indexed once. Threads and forked processes can share it."""
 
     def __init__(self, points: np.ndarray, radii: np.ndarray, metric: str) -> None:
         self._partition = None
@@ -25,22 +28,32 @@ class Scorer:
         self._partition = build_partition(
             points, 0, metric, boxes_prune(points, metric), Threads(1)
         )
-        tree = self._partition.tree
-        by_slot = np.asarray(radii, np.float64)[tree.row_of]
-        floors = np.full(self._partition.leaves * LEAF, 1e38, np.float32)
-        floors[: tree.size] = np.minimum(by_slot * tree.scale * (1 - 2 * ROUNDOFF), 1e38)
-        node_floors = np.full((len(tree.boxes), LANES), 1e38, np.float32)
-        if self._partition.has_boxes:
-            node_floors.flat[: self._partition.leaves] = floors.reshape(-1, LEAF).min(axis=1)
-            fill_upper_levels(node_floors, tree.levels, np.minimum)
-        self._radii = float(by_slot.min()), frozen(by_slot), frozen(floors), frozen(node_floors)
+        self._radii = np.asarray(radii, np.float64)
+        self._laid_out: tuple[np.ndarray, Radii] | None = None
 
     def least(self, points: np.ndarray, threads: Threads) -> tuple[np.ndarray, np.ndarray]:
         """Each point's least d + r and the earliest prototype that gives it; else inf and -1."""
         if self._partition is None:
             return np.full(len(points), np.inf), np.full(len(points), -1, np.int64)
         scores, winners = np.empty(len(points)), np.empty(len(points), np.int64)
-        Searcher(self._partition, threads, SCRATCH_BYTES).run(
-            points, lambda lanes: Least(*self._radii, scores, winners, np.empty(LEAF, np.float32))
+        searcher = Searcher(self._partition, threads, SCRATCH_BYTES).ready_for(len(points))
+        # A wide index is rebuilt once it has seen enough queries, and the radii must follow.
+        tree, laid_out = searcher.tree, self._laid_out
+        if laid_out is None or laid_out[0] is not tree.row_of:
+            laid_out = self._laid_out = tree.row_of, _lay_out(self._radii, tree)
+        radii = laid_out[1]
+        searcher.run(
+            points, lambda lanes: Least(*radii, scores, winners, np.empty(LEAF, np.float32)), k=1
         )
         return scores, winners
+
+
+def _lay_out(radii: np.ndarray, tree: Tree) -> Radii:
+    by_slot, leaves = radii[tree.row_of], -(-tree.size // LEAF)
+    floors = np.full(leaves * LEAF, 1e38, np.float32)
+    floors[: tree.size] = np.minimum(by_slot * tree.scale * (1 - 2 * ROUNDOFF), 1e38)
+    node_floors = np.full((len(tree.boxes), LANES), 1e38, np.float32)
+    if len(tree.boxes):
+        node_floors.flat[:leaves] = floors.reshape(-1, LEAF).min(axis=1)
+        fill_upper_levels(node_floors, tree.levels, np.minimum)
+    return float(by_slot.min()), frozen(by_slot), frozen(floors), frozen(node_floors)

@@ -7,15 +7,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pdd_stream.kernels import bitmaps, traversal
-from pdd_stream.kernels.ball import Ball, find_live_children
+from pdd_stream.kernels.ball import Ball, BallByRow, find_live_children, live_by_slot
 from pdd_stream.kernels.filters import TILE
-from pdd_stream.kernels.lanes import LANES
-from pdd_stream.kernels.margins import PROBE, Work
+from pdd_stream.kernels.margins import PROBE
 from pdd_stream.kernels.nearest import TALLY, Nearest, list_length
 from pdd_stream.kernels.shell import COUNTS, Shell
-from pdd_stream.kernels.tree import LEAF
+from pdd_stream.kernels.tree import Tree
 from pdd_stream.runtime.threads import Threads, slices
-from pdd_stream.store.partition import Partition, aligned_empty, frozen
+from pdd_stream.search.scratch import new_work
+from pdd_stream.search.staged import run_staged
+from pdd_stream.store.arrays import frozen
+from pdd_stream.store.coded import CodedRows
+from pdd_stream.store.partition import Partition
 
 MOST_LANES = 40 * TILE
 # Products in one call of a scan. Ctrl-C waits for the call, so this is well under a second's work.
@@ -41,13 +44,34 @@ class Searcher:
     partition: Partition
     threads: Threads
     memory: int
+    coded: CodedRows | None = None  # of a wide partition; see `ready_for`
+
+    def ready_for(self, queries: int) -> "Searcher":
+        """A searcher whose index is settled, and is worth its cost for this many more queries."""
+        wide = self.partition.wide
+        if wide is None or self.coded is not None:
+            return self
+        coded = wide.ready_for(queries, self.threads, self.memory)
+        return Searcher(self.partition, self.threads, self.memory, coded)
+
+    @property
+    def tree(self) -> Tree:
+        """The tree that the jobs of a ready searcher see. If coded, its slots are its own."""
+        return self.partition.tree if self.coded is None else self.coded.tree
+
+    def queries_at(self, slots: np.ndarray) -> np.ndarray:
+        """Some of the partition's own rows, as this searcher takes queries."""
+        return self.partition.points_at(slots)
 
     def nearest(
         self, points: np.ndarray, k: int, bounds: np.ndarray | float = np.inf
     ) -> tuple[np.ndarray, np.ndarray]:
         """The distances and slots (queries, k) of the nearest rows; inf and -1 beyond `bounds`."""
         distances, slots = np.empty((len(points), k)), np.empty((len(points), k), np.int32)
-        self._run_nearest(points, k, bounds, distances, slots)
+        ready = self.ready_for(len(points))
+        ready.run(points, nearest_jobs(k, bounds, distances, slots), nearest_bytes(k), k)
+        if ready.coded is not None:
+            slots = np.where(slots < 0, slots, ready.tree.row_of[slots])
         return distances, slots
 
     def kth_distance(
@@ -55,7 +79,7 @@ class Searcher:
     ) -> np.ndarray:
         """The distance to the k-th nearest row; inf where it is beyond `bounds`."""
         distances = np.empty((len(points), 1))
-        self._run_nearest(points, k, bounds, distances, np.empty((len(points), 0), np.int32))
+        self.run(points, nearest_jobs(k, bounds, distances), nearest_bytes(k), k)
         return distances[:, 0]
 
     def count_shells(
@@ -80,25 +104,34 @@ class Searcher:
         radii: np.ndarray,
         limit: float,
         live: np.ndarray,
-        starts: np.ndarray,
+        rooms: np.ndarray,
         leaves: np.ndarray,
         words: np.ndarray,
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Write as much of each ball as `starts` has room for. Return whole gains and lengths."""
+        """Write as much of each ball as its room holds. Return whole gains and lengths."""
         gains, lengths = np.empty((2, len(points)), np.int64)
-        tree = self.partition.tree
-        children = np.zeros(len(tree.boxes), np.int64)
+        ready = self.ready_for(len(points))
+        tree, children = ready.tree, np.zeros(len(ready.tree.boxes), np.int64)
+        if ready.coded is not None:
+            by_row, live = live, np.zeros_like(live)
+            live_by_slot(by_row, tree.row_of, live)
         find_live_children(tree.levels, live, children)
         radii = frozen(np.ascontiguousarray(radii, np.float64))
-        job = Ball(float(limit), radii, live, children, starts, gains, lengths, leaves, words)
-        self.run(points, lambda lanes: job)
+        job = Ball(float(limit), radii, live, children, rooms, gains, lengths, leaves, words)
+        if ready.coded is None:
+            ready.run(points, lambda lanes: job)
+        else:
+            shape = live.shape
+            ready.run(
+                points, lambda n: BallByRow(job, np.zeros((n, *shape), np.int64)), live.nbytes
+            )
         return gains, lengths
 
     def gains(
         self, points: np.ndarray, radii: np.ndarray, limit: float, live: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """How many live rows each point covers, and in how many leaves."""
-        no_room = np.zeros(len(points) + 1, np.int64)
+        no_room = np.zeros((len(points), 2), np.int64)
         return self.write_balls(points, radii, limit, live, no_room, *new_pool(0))
 
     def balls(
@@ -113,13 +146,14 @@ class Searcher:
             # Guess the room from the last batch, and measure again what the guess cut short.
             part = slice(first, min(first + min(capacity // room, 4096), len(points)))
             starts = np.arange(part.stop - first + 1) * room
-            arguments = (limit, live, starts, leaves, words)
+            arguments = (limit, live, spans_between(starts), leaves, words)
             _, lengths = self.write_balls(points[part], radii[part], *arguments)
             ends = np.concatenate([[0], np.cumsum(lengths)])
             if lengths.max() > room:
                 ends = ends[ends <= capacity]
                 part = slice(first, first + len(ends) - 1)
-                self.write_balls(points[part], radii[part], limit, live, ends, leaves, words)
+                rooms = spans_between(ends)
+                self.write_balls(points[part], radii[part], limit, live, rooms, leaves, words)
             else:
                 bitmaps.move_pairs(leaves, words, starts[:-1], lengths, 0)
             yield Balls(part, ends, leaves[: ends[-1]], words[: ends[-1]])
@@ -132,9 +166,17 @@ class Searcher:
             bitmaps.note_cover(batch.leaves, batch.words, covered, ignored)
             live &= ~covered
 
-    def run(self, points: np.ndarray, make_job: Callable[[int], Any], lane_bytes: int = 0) -> None:
-        """Run the job that `make_job(lanes)` gives each thread; it takes `lane_bytes` a lane."""
+    def run(
+        self, points: np.ndarray, make_job: Callable[[int], Any], lane_bytes: int = 0, k: int = 0
+    ) -> None:
+        """Run the job that `make_job(lanes)` gives each thread; it takes `lane_bytes` a lane.
+
+        A job that lowers its bound says after how many rows, `k`, it first has one.
+        """
         tree, threads = self.partition.tree, self.threads
+        if (coded := self.ready_for(len(points)).coded) is not None:
+            run_staged(coded, points, make_job, lane_bytes, k, threads, self.memory)
+            return
         width, walks = len(tree.origin), self.partition.has_boxes
         lane_bytes += 16 * width + PROBE.itemsize
         affordable = max(self.memory // lane_bytes, 1)
@@ -164,31 +206,24 @@ class Searcher:
 
         threads.map(search_part, parts)
 
-    def _run_nearest(
-        self,
-        points: np.ndarray,
-        k: int,
-        bounds: np.ndarray | float,
-        distances: np.ndarray,
-        slots: np.ndarray,
-    ) -> None:
-        limits = frozen(np.full(len(points), bounds, np.float64))
-        length, bins = list_length(k), min(max(k, 32), 256)
 
-        def make_job(lanes: int) -> Nearest:
-            return Nearest(
-                k,
-                limits,
-                distances,
-                slots,
-                np.empty(lanes, TALLY),
-                np.empty((lanes, bins), np.int32),
-                np.empty((lanes, length), np.float32),
-                np.empty((lanes, length), np.int32),
-                np.empty(length),
-            )
-
-        self.run(points, make_job, nearest_bytes(k))
+def nearest_jobs(
+    k: int, bounds: np.ndarray | float, distances: np.ndarray, slots: np.ndarray | None = None
+) -> Callable[[int], Nearest]:
+    """A maker of jobs that fill `distances` and `slots`; without those, only the k-th distance."""
+    limits = frozen(np.full(len(distances), bounds, np.float64))
+    length, bins = list_length(k), min(max(k, 32), 256)
+    return lambda lanes: Nearest(
+        k,
+        limits,
+        distances,
+        np.empty((len(distances), 0), np.int32) if slots is None else slots,
+        np.empty(lanes, TALLY),
+        np.empty((lanes, bins), np.int32),
+        np.empty((lanes, length), np.float32),
+        np.empty((lanes, length), np.int32),
+        np.empty(length),
+    )
 
 
 def nearest_bytes(k: int) -> int:
@@ -196,17 +231,9 @@ def nearest_bytes(k: int) -> int:
     return 16 * list_length(k) + 1100
 
 
+def spans_between(edges: np.ndarray) -> np.ndarray:
+    return np.column_stack([edges[:-1], edges[1:]])
+
+
 def new_pool(capacity: int) -> tuple[np.ndarray, np.ndarray]:
     return np.empty(capacity, np.int32), np.empty(capacity, np.int64)
-
-
-def new_work(lanes: int, width: int) -> Work:
-    depth = 8  # 16**8 leaves are more than a partition can hold
-    return Work(
-        np.empty(lanes, PROBE),
-        np.empty((lanes, width), np.float32),
-        aligned_empty((TILE, LEAF)),
-        np.empty((lanes + TILE) * width, np.float32),
-        np.empty((depth, LANES), np.float32),
-        np.empty((depth, 3), np.int64),
-    )

@@ -20,6 +20,10 @@ from pdd_stream.kernels.tree import (
     gather,
 )
 from pdd_stream.runtime.threads import Threads
+from pdd_stream.store.arrays import aligned_empty, frozen
+from pdd_stream.store.frames import Frame
+from pdd_stream.store.ordering import arrange
+from pdd_stream.store.wide import WideIndex, is_wide
 
 METRIC_CODES = {
     "euclidean": EUCLIDEAN,
@@ -33,17 +37,22 @@ SAFE_PEAKS = (2.0**-10, 2.0**40)
 
 @dataclass(frozen=True, eq=False)
 class Partition:
-    """`positions` holds each row's position, ascending; or the first, if they are consecutive."""
+    """`positions` holds each row's position, ascending; or the first, if they are consecutive.
+
+    With a `wide` index, `tree` only holds the exact rows. Their slots stay in their own order,
+    whatever order the index has, so that no draw depends on how a rotation was rounded.
+    """
 
     tree: Tree
     positions: np.ndarray | int
+    wide: WideIndex | None = None
 
     def __len__(self) -> int:
         return self.tree.size
 
     @property
     def leaves(self) -> int:
-        return len(self.tree.panels) // PANELS
+        return -(-self.tree.size // LEAF)
 
     @property
     def has_boxes(self) -> bool:
@@ -57,6 +66,12 @@ class Partition:
     def positions_at(self, slots: np.ndarray) -> np.ndarray:
         rows = self.tree.row_of[slots].astype(np.int64)
         return rows + self.positions if isinstance(self.positions, int) else self.positions[rows]
+
+    def rows_at(self, positions: np.ndarray) -> np.ndarray:
+        """The numbers of the rows that have these positions."""
+        if isinstance(self.positions, int):
+            return positions - self.positions
+        return np.searchsorted(self.positions, positions)
 
     def box(self) -> np.ndarray:
         """Corners (2, width) around all the rows."""
@@ -73,13 +88,23 @@ class Partition:
 
 
 def build_partition(
-    points: np.ndarray, positions: np.ndarray | int, metric: str, boxes: bool, threads: Threads
+    points: np.ndarray,
+    positions: np.ndarray | int,
+    metric: str,
+    boxes: bool,
+    threads: Threads,
+    frame: Frame | None = None,
 ) -> Partition:
-    """Index at least one float32 or float64 point, under `boxes` or for a plain scan."""
+    """Index at least one float32 or float64 point, under `boxes` or for a scan.
+
+    `frame` is one that suits rows like these, if they are wide and one is known.
+    """
     points = frozen(points)
     size, width = points.shape
     code, leaves = METRIC_CODES[metric], -(-size // LEAF)
-    order = frozen(_arrange(points, threads) if boxes else np.arange(size, dtype=np.int32))
+    if code == EUCLIDEAN and not boxes and is_wide(size, width):
+        return wide_partition(points, np.empty(0), positions, frame)
+    order = frozen(arrange(points, threads) if boxes else np.arange(size, dtype=np.int32))
     uses_products = code == EUCLIDEAN and not boxes
     levels = _levels(leaves) if boxes else np.zeros(1, np.int64)
     panels = aligned_empty((leaves * PANELS, width, LANES))
@@ -112,12 +137,29 @@ def build_partition(
     fill_upper_levels(corners[:, 0], levels, np.minimum)
     fill_upper_levels(corners[:, 1], levels, np.maximum)
 
-    rows32, rows64 = (
-        points if points.dtype == dtype and not lossless else np.empty((0, width), dtype)
+    exact = _exact_rows(points[:0] if lossless else points)
+    arrays = (origin, panels, norms, corners, levels, order, *exact, np.empty(0))
+    return Partition(Tree(code, size, scale, 0.0, *map(frozen, arrays)), positions)
+
+
+def wide_partition(
+    rows: np.ndarray, divisors: np.ndarray, positions: np.ndarray | int, frame: Frame | None = None
+) -> Partition:
+    """Wide Euclidean points: `rows`, each over its divisor if there are any."""
+    size, width = rows.shape
+    empty = [np.empty((0,) * dimensions, np.float32) for dimensions in (3, 1, 4)]
+    order = np.arange(size, dtype=np.int32)
+    arrays = [np.zeros(width), *empty, np.zeros(1, np.int64), order, *_exact_rows(rows), divisors]
+    tree = Tree(EUCLIDEAN, size, 1.0, 0.0, *map(frozen, arrays))
+    return Partition(tree, positions, WideIndex(tree, frame))
+
+
+def _exact_rows(points: np.ndarray) -> list[np.ndarray]:
+    """A tree's `rows32` and `rows64`."""
+    return [
+        points if points.dtype == dtype else np.empty((0, points.shape[1]), dtype)
         for dtype in (np.float32, np.float64)
-    )
-    arrays = (origin, panels, norms, corners, levels, order, rows32, rows64)
-    return Partition(Tree(code, size, scale, *map(frozen, arrays)), positions)
+    ]
 
 
 def fill_upper_levels(nodes: np.ndarray, levels: np.ndarray, fold: np.ufunc) -> None:
@@ -146,46 +188,8 @@ def fits_float32(points: np.ndarray) -> bool:
     return points.dtype == np.float32 or building.fits_float32(frozen(points.reshape(-1)))
 
 
-def frozen(array: np.ndarray) -> np.ndarray:
-    """A read-only view. Numba would compile a kernel again for each mix of writable arguments."""
-    view = np.asarray(array).view()
-    view.flags.writeable = False
-    return view
-
-
-def aligned_empty(shape: tuple[int, ...]) -> np.ndarray:
-    """An uninitialised float32 array that starts on a cache line."""
-    size = math.prod(shape)
-    memory = np.empty(size + LANES, np.float32)
-    skip = -memory.__array_interface__["data"][0] % 64 // 4
-    return memory[skip : skip + size].reshape(shape)
-
-
 def _levels(leaves: int) -> np.ndarray:
     counts = [0, -(-leaves // LANES)]
     while counts[-1] > 1:
         counts.append(-(-counts[-1] // LANES))
     return np.cumsum(counts)
-
-
-def _arrange(points: np.ndarray, threads: Threads) -> np.ndarray:
-    """The rows in leaf order. A split depends only on its range, so threads change nothing."""
-    size, width = points.shape
-    shared = np.arange(size, dtype=np.int32), np.empty(size, np.int32), np.empty(size, np.uint8)
-    longest_task = min(max(size // (4 * threads.count), 2**14), 2**20)
-
-    def split(span: range) -> list[range]:
-        sorter = building.Sorter(
-            *shared,
-            np.empty(building.BINS, np.int64),
-            np.empty((building.MOST_CUTS, 2), np.int64),
-            np.empty((4, width)),
-            np.empty((32 * building.MOST_CUTS, 2), np.int64),
-        )
-        step = building.arrange(points, sorter, span.start, span.stop, len(span) > longest_task)
-        return [span[at : at + step] for at in range(0, len(span), step)] if step else []
-
-    spans = [range(size)]
-    while spans:
-        spans = [part for parts in threads.map(split, spans) for part in parts]
-    return shared[0]

@@ -139,5 +139,5 @@ class StoredPart:
             for name, (dtype, shape, offset) in places.items()
         }
         positions = arrays.pop("positions")
-        tree = Tree(metric, self.size, scale, **arrays)
+        tree = Tree(metric, self.size, scale, 0.0, **arrays)
         return Partition(tree, positions if positions.ndim else int(positions))

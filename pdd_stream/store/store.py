@@ -21,7 +21,7 @@ from pdd_stream.store.rows import Survey, TrainingRows, listed, survey
 from pdd_stream.store.transform import Transform
 
 # A kept store of another layout is simply rebuilt.
-LAYOUT_VERSION = 2
+LAYOUT_VERSION = 3
 PREFIX, MANIFEST = "store-", "manifest.jsonl"
 
 

@@ -1,0 +1,225 @@
+"""The staged scan: the traversal for wide Euclidean rows, on int16 codes.
+
+Many queries go through the leaves together. Boxes on the leading axes say which of them visit a
+leaf. On each of its panels those are then sifted, a stage of columns at a time: a query drops out
+as soon as no row can come within its bound, and the others close ranks into full tiles.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pdd_stream.kernels.coding import BOX_AXES, Coded, Codes
+from pdd_stream.kernels.jit import inline, kernel, routine
+from pdd_stream.kernels.lanes import (
+    CODE_TILE,
+    LANES,
+    add,
+    at_most,
+    below,
+    broadcast,
+    code_row,
+    code_tile,
+    drop_first_bit,
+    first_bit,
+    load,
+    maximum,
+    minimum,
+    multiply,
+    multiply_add,
+    splat,
+    store,
+    subtract,
+)
+from pdd_stream.kernels.margins import Work, aim_coded
+from pdd_stream.kernels.traversal import (
+    begin,
+    finish,
+    outer_values,
+    shrinks,
+    visit,
+    wanted_children,
+    wanted_rows,
+)
+from pdd_stream.kernels.tree import LEAF, PANELS, Tree, low_bits
+
+
+class Sieve(NamedTuple):
+    """One thread's scratch space."""
+
+    early: np.ndarray  # (nodes, lanes) uint16: the leaves that each lane visits before the others
+    visitors: np.ndarray  # (LANES, lanes) int32: the lanes that visit each leaf of a node
+    counts: np.ndarray  # (LANES,) int64: how many those are
+    left: np.ndarray  # (lanes,) int32: the lanes still left on a panel
+    values: np.ndarray  # (lanes, LANES) float32: their values so far
+    sums: np.ndarray  # (CODE_TILE, LANES) float32
+
+
+@inline
+def _box_values(tree: Tree, queries: Coded, lane: int, node: int) -> Any:
+    """The value of the nearest point in each child's box."""
+    even = odd = splat(0.0)
+    for axis in range(BOX_AXES):
+        query = broadcast(queries.rotated, lane * queries.rotated.shape[1] + axis)
+        at = (2 * node * BOX_AXES + axis) * LANES
+        nearest = maximum(query, load(tree.boxes, at))
+        gap = subtract(minimum(nearest, load(tree.boxes, at + BOX_AXES * LANES)), query)
+        even, odd = odd, multiply_add(gap, gap, even)
+    return add(even, odd)
+
+
+@kernel
+def choose_early(
+    codes: Codes, queries: Coded, sieve: Sieve, leaves: np.ndarray, gaps: np.ndarray
+) -> None:
+    """Mark for each lane the `len(leaves)` leaves with the nearest centres, to bound it early."""
+    for lane in range(len(queries.norms)):
+        for rank in range(len(gaps)):
+            gaps[rank] = np.inf
+        for node in range(len(codes.centres)):
+            even = odd = splat(0.0)
+            for axis in range(BOX_AXES):
+                query = broadcast(queries.rotated, lane * queries.rotated.shape[1] + axis)
+                gap = subtract(load(codes.centres, (node * BOX_AXES + axis) * LANES), query)
+                even, odd = odd, multiply_add(gap, gap, even)
+            store(sieve.sums, 0, add(even, odd))
+            nearer = below(add(even, odd), splat(gaps[-1]))
+            while nearer:
+                child, rank = first_bit(nearer), len(gaps) - 1
+                nearer = drop_first_bit(nearer)
+                if sieve.sums[0, child] < gaps[rank]:
+                    while rank and gaps[rank - 1] > sieve.sums[0, child]:
+                        gaps[rank], leaves[rank] = gaps[rank - 1], leaves[rank - 1]
+                        rank -= 1
+                    gaps[rank], leaves[rank] = sieve.sums[0, child], node * LANES + child
+        for rank in range(len(gaps)):
+            if gaps[rank] < np.inf:
+                sieve.early[leaves[rank] >> 4, lane] |= 1 << (leaves[rank] & (LANES - 1))
+
+
+@inline
+def _stage(
+    job: Any,
+    tree: Tree,
+    work: Work,
+    codes: Codes,
+    queries: Coded,
+    sieve: Sieve,
+    panel: int,
+    rows: int,
+    stage: int,
+    lanes: np.ndarray,
+    count: int,
+) -> int:
+    """Add a stage for `count` of `lanes`. List those with hope of a wanted row, and count them."""
+    start = codes.ends[np.uint64(stage)] >> 1
+    words = (codes.ends[np.uint64(stage + 1)] >> 1) - start
+    at, source = (panel * codes.words.shape[1] + start) * LANES, len(queries.norms) * start
+    factors = (panel * codes.factors.shape[1] + stage) * 2 * LANES
+    done = kept = first = hopeful = 0
+    while done < count:
+        size = 1
+        if count - done >= CODE_TILE:
+            size = CODE_TILE
+            code_tile(codes.words, at, words, queries.words, source, words, lanes, done, sieve.sums)
+        else:
+            code_row(codes.words, at, words, queries.words, source, words, lanes, done, sieve.sums)
+        for member in range(size):
+            lane = np.uint32(lanes[np.uint64(done + member)])
+            probe, own = work.probes[lane], (stage * len(queries.norms) + lane) * 2
+            if stage:
+                values = load(sieve.values, (done + member) * LANES)
+            else:
+                values = add(load(tree.norms, panel * LANES), splat(probe["norm"]))
+            products = multiply(load(sieve.sums, member * LANES), load(codes.factors, factors))
+            values = multiply_add(products, broadcast(queries.factors, own), values)
+            to_come = load(codes.factors, factors + LANES)
+            least = multiply_add(to_come, broadcast(queries.factors, own + 1), values)
+            store(sieve.values, (done + member) * LANES, values)
+            hope = at_most(least, outer_values(job, tree, probe, panel)) & rows != 0
+            hopeful |= int(hope) << (done + member - first)
+        done += size
+        # Closing ranks a word at a time keeps the sums from waiting for where each result goes.
+        if done == count or done - first == 64:
+            while hopeful:
+                number = first + first_bit(hopeful)
+                hopeful = drop_first_bit(hopeful)
+                store(sieve.values, kept * LANES, load(sieve.values, number * LANES))
+                sieve.left[np.uint64(kept)] = lanes[np.uint64(number)]
+                kept += 1
+            first = done
+    return kept
+
+
+@routine
+def _visit_leaf(
+    job: Any,
+    tree: Tree,
+    work: Work,
+    codes: Codes,
+    queries: Coded,
+    sieve: Sieve,
+    points: np.ndarray,
+    leaf: int,
+) -> None:
+    child = leaf & (LANES - 1)
+    for part in range(PANELS):
+        panel, shift = leaf * PANELS + part, part * LANES
+        rows = wanted_rows(job, tree, leaf) >> shift & low_bits(LANES)
+        lanes, count = sieve.visitors[child], sieve.counts[child] if rows else 0
+        for stage in range(len(codes.ends) - 1):
+            if not count:
+                break
+            count = _stage(job, tree, work, codes, queries, sieve, panel, rows, stage, lanes, count)
+            lanes = sieve.left
+        for number in range(count):
+            lane, values = np.int64(sieve.left[number]), load(sieve.values, number * LANES)
+            probe = work.probes[lane]
+            within = at_most(values, splat(probe["outer"])) & rows
+            sure = 0 if shrinks(job) else below(values, splat(probe["inner"])) & rows
+            if within:
+                store(work.values, shift, values)
+                maybe = within & ~sure
+                visit(job, tree, work, lane, points[lane], leaf, sure << shift, maybe << shift)
+
+
+@kernel
+def scan(
+    job: Any,
+    tree: Tree,
+    work: Work,
+    codes: Codes,
+    queries: Coded,
+    sieve: Sieve,
+    points: np.ndarray,
+    numbers: np.ndarray,
+) -> None:
+    """Run `job` for `points`, one in each lane, which are its queries `numbers`."""
+    leaves = -(-tree.size // LEAF)
+    for lane in range(len(points)):
+        work.probes[lane]["query"] = numbers[lane]
+        aim_coded(tree, np.float64(queries.norms[lane]), len(codes.ends) - 1, work.probes[lane])
+        begin(job, tree, work, lane)
+    for late in range(0 if shrinks(job) else 1, 2):
+        for node in range(len(sieve.early)):
+            for child in range(LANES):
+                sieve.counts[child] = 0
+            for lane in range(len(points)):
+                children = np.int64(sieve.early[node, lane])
+                if late:
+                    children ^= low_bits(min(leaves - node * LANES, LANES))
+                if late and len(tree.boxes):
+                    near = _box_values(tree, queries, lane, node)
+                    children &= at_most(near, splat(work.probes[lane]["outer"]))
+                    children &= wanted_children(job, tree, work, lane, node, near)
+                while children:
+                    child = first_bit(children)
+                    children = drop_first_bit(children)
+                    sieve.visitors[np.uint64(child), np.uint64(sieve.counts[child])] = lane
+                    sieve.counts[child] += 1
+            for child in range(LANES):
+                if sieve.counts[child]:
+                    leaf = node * LANES + child
+                    _visit_leaf(job, tree, work, codes, queries, sieve, points, leaf)
+    for lane in range(len(points)):
+        finish(job, tree, work, lane, points[lane])

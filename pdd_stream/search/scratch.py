@@ -1,0 +1,38 @@
+"""The scratch space of one thread, for each traversal."""
+
+import numpy as np
+
+from pdd_stream.kernels.filters import TILE
+from pdd_stream.kernels.lanes import CODE_TILE, LANES
+from pdd_stream.kernels.margins import PROBE, Work
+from pdd_stream.kernels.stages import Sieve
+from pdd_stream.kernels.tree import LEAF
+from pdd_stream.store.arrays import aligned_empty
+
+
+def new_work(lanes: int, width: int) -> Work:
+    depth = 8  # 16**8 leaves are more than a partition can hold
+    return Work(
+        np.empty(lanes, PROBE),
+        np.empty((lanes, width), np.float32),
+        aligned_empty((TILE, LEAF)),
+        np.empty((lanes + TILE) * width, np.float32),
+        np.empty((depth, LANES), np.float32),
+        np.empty((depth, 3), np.int64),
+    )
+
+
+def new_sieve(lanes: int, nodes: int) -> Sieve:
+    return Sieve(
+        np.zeros((nodes, lanes), np.uint16),
+        np.empty((LANES, lanes), np.int32),
+        np.empty(LANES, np.int64),
+        np.empty(lanes, np.int32),
+        aligned_empty((lanes, LANES)),
+        aligned_empty((CODE_TILE, LANES)),
+    )
+
+
+def sieve_bytes(nodes: int) -> int:
+    """What a lane takes of a sieve."""
+    return 2 * nodes + 8 * LANES + 4

@@ -1,0 +1,184 @@
+"""The staged scan gives the oracle's bits, plain or rotated, and its margins hold."""
+
+import numpy as np
+import oracle
+import pytest
+from numpy.testing import assert_array_equal
+from shapes import SHAPES
+
+import pdd_stream as ps
+from pdd_stream.runtime.threads import Threads
+from pdd_stream.search import neighbours
+from pdd_stream.search.indexed import IndexedPoints
+from pdd_stream.search.live import all_rows, strike
+from pdd_stream.search.own_rows import OwnRows
+from pdd_stream.search.scoring import Scorer
+from pdd_stream.search.searcher import Searcher
+from pdd_stream.store import frames, route, wide
+from pdd_stream.store.partition import build_partition
+
+
+def sheet(rng, n, width, rank=5, noise=0.0):
+    flat = rng.standard_normal((n, rank)) @ rng.standard_normal((rank, width))
+    return flat + noise * rng.standard_normal((n, width))
+
+
+def far_row_that_no_sample_sees(rng, n, width):
+    rows = sheet(rng, n, width)
+    rows[1] = 1e30
+    return rows
+
+
+WIDE_SHAPES = SHAPES | {
+    "rank deficient": sheet,
+    "binary": lambda rng, n, w: (rng.random((n, w)) < 0.05).astype(np.float32),
+    "one value": lambda rng, n, w: np.full((n, w), 3.0),
+    "one hot": lambda rng, n, w: np.eye(w)[rng.integers(0, w, n)],
+    "signs": lambda rng, n, w: rng.choice([-1.0, 1.0], (n, 1)) * np.ones(w),
+    "far clusters": lambda rng, n, w: 1e5 * sheet(rng, 3, w)[np.arange(n) % 3] + sheet(rng, n, w),
+    "every size": lambda rng, n, w: sheet(rng, n, w) * 10.0 ** rng.integers(-30, 30, (n, 1)),
+    "largest": lambda rng, n, w: 1e148 * sheet(rng, n, w),
+    "unseen far row": far_row_that_no_sample_sees,
+}
+SIZES = [(3, 48), (1100, 50), (130, 300)]
+
+
+@pytest.fixture(params=["plain", "rotated"])
+def staged(request, monkeypatch):
+    """Take the staged scan however few the rows are, and whatever it gains."""
+    monkeypatch.setattr(wide, "LEAST_ROWS", 2)
+    monkeypatch.setattr(wide, "LEAST_VALUES", 0)
+    monkeypatch.setattr(wide, "principal_bytes", lambda width: 0)
+    monkeypatch.setattr(frames, "MOST_LEFT", 1)
+    monkeypatch.setattr(route, "NEVER_BOXES", 0)
+    for module in (wide, neighbours):
+        monkeypatch.setattr(module, "rotation_pays", lambda *_: request.param == "rotated")
+    return request.param
+
+
+def bits_of(batches, queries, size):
+    found = np.zeros((queries, -(-size // 64)), np.int64)
+    for batch in batches:
+        owners = np.repeat(np.arange(queries)[batch.queries], np.diff(batch.starts))
+        found[owners, batch.leaves] = batch.words
+    return np.unpackbits(found.view(np.uint8), axis=1, bitorder="little")[:, :size]
+
+
+def check_nearest(searcher, queries, d):
+    order, ranked = np.argsort(d, axis=1, kind="stable"), np.sort(d, axis=1)
+    for k in {min(k, d.shape[1]) for k in (1, 7, 120)}:
+        found, slots = searcher.nearest(queries, k)
+        assert_array_equal(found, ranked[:, :k])
+        assert_array_equal(slots, order[:, :k])
+        kth = ranked[:, k - 1]
+        bound = np.sort(kth)[len(kth) // 2]
+        found = searcher.kth_distance(queries, k, bound)
+        assert_array_equal(found, np.where(kth <= bound, kth, np.inf))
+
+
+def check_balls(searcher, queries, d, rng):
+    size, radii = d.shape[1], rng.random(len(queries)) * np.median(d)
+    live, dead = all_rows(size), rng.random(size) < 0.3
+    strike(live, np.flatnonzero(dead))
+    for limit in (0.0, (d + radii[:, None])[0, size // 3], np.median(d)):
+        found = bits_of(searcher.balls(queries, radii, limit, live), *d.shape)
+        assert_array_equal(found, (d + radii[:, None] <= limit) & ~dead)
+
+
+def check_shells(searcher, queries, d):
+    shells = np.sort(d, axis=1)[:, [d.shape[1] // 8, d.shape[1] // 4]]
+    inside = (d >= shells[:, :1]) & (d <= shells[:, 1:])
+    rooms = np.zeros(len(queries), np.int64)
+    counts, histograms, _ = searcher.count_shells(queries, shells, rooms, 16, False)
+    assert_array_equal(counts["before"], (d < shells[:, :1]).sum(axis=1))
+    assert_array_equal(histograms.sum(axis=1), inside.sum(axis=1))
+
+
+def check_own_rows(searcher, d):
+    k, slots = min(9, d.shape[1]), np.arange(len(d))
+    own, kth = OwnRows(searcher, k), np.sort(d, axis=1)[:, k - 1]
+    for limit in (np.sort(d + kth[:, None])[0, k // 2], 2 * kth[1], 1.7 * np.median(kth)):
+        radii = own.radii(slots, limit)
+        assert_array_equal(radii, np.where(kth <= limit, kth, np.inf))
+        found = bits_of(own.balls(slots, radii, limit, all_rows(d.shape[1])), *d.shape)
+        assert_array_equal(found, d + radii[:, None] <= limit)
+
+
+@pytest.mark.parametrize("shape", WIDE_SHAPES)
+def test_every_job_gives_the_defining_result(staged, shape, rng):
+    for n, width in SIZES:
+        table = WIDE_SHAPES[shape](rng, n + 9, width)
+        rows, own = np.ascontiguousarray(table[:n]), min(n, 11)
+        queries = np.vstack([rows[:own], table[n:] * (1 + 1e-9), np.full((1, width), -1e60)])
+        d, threads = oracle.distances(queries, rows), Threads(2)
+        searcher = Searcher(build_partition(rows, 0, "euclidean", False, threads), threads, 10**6)
+        assert (searcher.ready_for(1).coded.frame.axes is not None) == (staged == "rotated")
+        check_nearest(searcher, queries, d)
+        check_balls(searcher, queries, d, rng)
+        check_shells(searcher, queries, d)
+        check_own_rows(searcher, d[:own])
+        radii = rng.integers(0, 4, n) * np.median(d) / 4
+        scores, winners = Scorer(rows, radii, "euclidean").least(queries, threads)
+        assert_array_equal(scores, (d + radii).min(axis=1))
+        assert_array_equal(winners, (d + radii).argmin(axis=1))
+
+
+@pytest.mark.parametrize("shape", ["normal", "rank deficient", "one hot", "signs", "heavy tails"])
+def test_coding_moves_no_row_farther_than_its_margin(staged, shape, rng):
+    rows = WIDE_SHAPES[shape](rng, 128, 300)
+    partition = build_partition(rows, 0, "euclidean", False, Threads(1))
+    tree, codes, frame = partition.wide.ready_for(1, Threads(1), 10**6)
+    exact = np.pad((rows[tree.row_of] - frame.origin) * frame.scale, [(0, 0), (0, 4)])
+    if frame.axes is not None:
+        exact = exact[:, :300] @ np.hstack(frame.axes)
+    pairs = codes.words.view(np.int16).reshape(8, -1, 16, 2)
+    steps = np.repeat(codes.factors[:, :, 0] / -2, np.diff(codes.ends), axis=1)
+    decoded = pairs.transpose(0, 2, 1, 3).reshape(128, -1) * np.hstack(steps).T.astype(float)
+    errors = np.linalg.norm(decoded - exact, axis=1)
+    assert (errors <= tree.coding_error * np.linalg.norm(exact, axis=1) + 1e-18).all()
+    np.testing.assert_allclose(tree.norms, np.square(decoded).sum(axis=1), rtol=23 * 2.0**-24)
+
+
+@pytest.mark.parametrize("dtype", ["?", "u1", "i2", "i4", "i8", "f2", "f4", ">f4", "f8"])
+def test_knn_of_any_dtype_in_pieces(staged, dtype, rng, tiny_partitions):
+    rows = sheet(rng, 1300, 100, noise=0.2)
+    rows = (rows > 0 if dtype == "?" else 8 * np.abs(rows)).astype(dtype)
+    found = ps.knn(rows[:1200], rows[1150:], 5, memory="7MB")
+    for ours, theirs in zip(found, oracle.knn(rows[1150:], rows[:1200], 5), strict=True):
+        assert_array_equal(ours, theirs)
+
+
+@pytest.mark.filterwarnings("ignore::pdd_stream.DataWarning")
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"max_prototypes": 40}, {"k": 6, "theta": 20, "rho": 0.8}, {"metric": "angular"}],
+    ids=str,
+)
+def test_the_model_is_the_plain_scans(staged, options, rng, monkeypatch, anywhere):
+    rows = sheet(rng, 1000, 50, noise=0.1).astype(np.float32)
+    model = ps.condense(rows, **options)
+    monkeypatch.setattr(wide, "LEAST_ROWS", 10**9)
+    plain = ps.condense(rows, **options)
+    assert (model.theta, model.threshold) == (plain.theta, plain.threshold)
+    assert_array_equal(model.rows, plain.rows)
+    assert_array_equal(model.radii, plain.radii)
+
+
+def test_rows_are_rotated_once_their_queries_pay_and_only_if_that_prunes(rng):
+    threads = Threads(1)
+    for rows, prunes in (
+        (sheet(rng, 4000, 100, noise=0.1), True),
+        (rng.random((4000, 100)), False),
+    ):
+        points = IndexedPoints(rows, "euclidean", threads)
+        first = points.nearest(rows[:70], 3, threads)
+        assert points.searcher(threads).ready_for(1).coded.frame.axes is None
+        assert (points.searcher(threads).ready_for(10**5).coded.frame.axes is not None) == prunes
+        assert_array_equal(points.nearest(rows[:70], 3, threads), first)
+
+
+def test_a_scorers_radii_follow_its_rows_into_their_new_order(rng):
+    rows, radii = sheet(rng, 4000, 100, noise=0.1), 10 * rng.random(4000)
+    scorer, expected = Scorer(rows, radii, "euclidean"), oracle.scores(rows[:20], rows, radii)
+    for count in (20, 4000, 20):
+        assert_array_equal(scorer.least(rows[:count], Threads(2))[0][:20], expected)
