@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from pdd_stream.tables.arrays import MemoryArray
+from pdd_stream.tables.formats.frames import Frame
 from pdd_stream.tables.objects import is_a, open_object
 from pdd_stream.tables.options import Options
 from pdd_stream.tables.recipe import Recipe
-from pdd_stream.tables.sources import Source, spread
+from pdd_stream.tables.sources import Role, Source, fields_of, spread
 from pdd_stream.tables.values import instant
 
 
@@ -49,9 +51,20 @@ def _is_cell(value: Any) -> bool:
 
 def open_events(events: Sequence[Any], options: Options) -> Source:
     rows = [one if isinstance(one, Mapping) else one._asdict() for one in events]
-    fields = []
-    for name in dict.fromkeys(name for row in rows for name in row):
-        cells = [row.get(name) for row in rows]
+    keys = dict.fromkeys(name for row in rows for name in row)
+    columns = {name: [row.get(name) for row in rows] for name in keys}
+    # A model's plain numbers share one field, since each field has its cost.
+    wanted = options.like.roles if options.like else {}
+    plain = [
+        name
+        for name, cells in columns.items()
+        if wanted.get(name) is Role.NUMBER
+        and isinstance(name, str)
+        and all(type(cell) in (float, int) and abs(cell) <= 2**53 for cell in cells)
+    ]
+    numbers = np.array([columns.pop(name) for name in plain], float).T
+    fields = fields_of(MemoryArray(numbers), plain) if plain else []
+    for name, cells in columns.items():
         times = all(isinstance(cell, date) for cell in cells)
         column: Any = np.array(list(map(instant, cells))) if times else cells
         if not all(map(_is_cell, cells)):
@@ -63,4 +76,4 @@ def open_events(events: Sequence[Any], options: Options) -> Source:
         names = spread(str(name), (field.width,))
         utc = times and getattr(cells[0], "tzinfo", None) is not None
         fields.append(replace(field, names=names, utc=field.utc or utc))
-    return Source("event" if len(rows) == 1 else "list of events", fields, len(rows))
+    return Frame("event" if len(rows) == 1 else "list of events", fields, len(rows))

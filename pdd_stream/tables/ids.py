@@ -27,7 +27,9 @@ def ids_of(column: np.ndarray, dtype: np.dtype | None = None) -> np.ndarray:
         values = values.copy()
         values[gaps] = "" if kind in "UT" else "NaT" if kind in "Mm" else np.nan
     elif np.any(gaps):
-        values = _floats_if_exact(np.where(gaps, 0, values))
+        values = (
+            values.astype(object) if kind == "b" else _floats_if_exact(np.where(gaps, 0, values))
+        )
         values[gaps] = None
     if dtype is not None and dtype.kind == "U" and kind not in "UT":
         values = spelled(values)
@@ -71,7 +73,7 @@ def joined_ids(pieces: Sequence[np.ndarray]) -> np.ndarray:
 def _plain(number: float | None) -> float | None:
     if number is None or number != number:
         return None
-    return int(number) if float(number).is_integer() else number
+    return int(number) if isinstance(number, float) and number.is_integer() else number
 
 
 def coded(ids: np.ndarray) -> tuple[list[str], np.ndarray]:

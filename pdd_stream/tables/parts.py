@@ -27,6 +27,8 @@ from pdd_stream.tables.values import (
     number_of,
 )
 
+_INEXACT = "float64 cannot hold exactly; make that column the index, exclude it, or convert it"
+
 
 class NoFeaturesError(InputError):
     """Nothing in the source can be used."""
@@ -46,6 +48,8 @@ class Part:
     one_shot = False
     order: tuple[int, ...] = ()
     declared: Sequence[str] = ()
+    # An index that is read as plain numbers, as it was for the model that asks.
+    numbered_ids: Sequence[Pick] = ()
 
     def __init__(self, source: Source, options: Options) -> None:
         self.source, self.rows, self.options = source, source.rows, options
@@ -92,15 +96,9 @@ class Part:
     def _take_whole(self) -> bool:
         """Take a lone matrix as it is if nothing is to be chosen, with no work for each column."""
         source, options, like = self.source, self.options, self.options.like
-        field = source.fields[0] if len(source.fields) == 1 else None
-        if (
-            not field
-            or not field.width
-            or not field.numeric
-            or field.names
-            or field.hint
-            or field.side
-        ):
+        if len(source.fields) != 1 or not (field := source.fields[0]).numeric:
+            return False
+        if field.names or field.hint or field.side or not field.width:
             return False
         if options.columns is not None or options.exclude or options.where or options.categories:
             return False
@@ -134,6 +132,8 @@ class Part:
         keyed = zip(schema.features, map(fillers_of, schema.labels), strict=True)
         for (field, own), picks in groupby(keyed, lambda one: (one[0][0], one[1])):
             at = [number for (_, number), _ in picks]
+            if self.options.filler_words and field.array and not (field.hint or field.exact):
+                field = source.as_id(field, at[0])[0]  # objects, among which words may lie
             adjacent = at == list(range(at[0], at[-1] + 1))
             self.spans.append(Span(field, slice(at[0], at[-1] + 1) if adjacent else at, own))
         for pick, label in zip(schema.categories, schema.category_labels, strict=True):
@@ -142,9 +142,9 @@ class Part:
             self.sides[side], self.side_names[side] = exact[pick], str(schema.label(pick))
         self.recipe, self.labels = schema.recipe(), list(map(schema.label, schema.features))
         if self.recipe.ids_dtype and (index := schema.sides.get("index")):
-            kinds = np.dtype(self.recipe.ids_dtype).kind, self.sides["index"][0].dtype.kind
-            if kinds[0] in "biuf" and kinds[1] not in "biuf" and index[0].numeric:
-                self.sides["index"] = index
+            kinds = {np.dtype(self.recipe.ids_dtype).kind, index[0].dtype.kind}
+            if not exact[index][0].numeric and (kinds == {"f"} or kinds <= set("biu")):
+                self.sides["index"], self.numbered_ids = index, [index]
         if self.labels and all(isinstance(label, str) for label in self.labels):
             self.names = self.recipe.names or list(map(str, self.labels))
         self.notes, self.order = schema.notes, schema.order()
@@ -159,7 +159,9 @@ class Part:
             return
         start = 0
         used = [(one, at) for one, within, _ in self.spans for at in _numbers_in(within)]
-        for batch in self.source.reading(used).batches(self.fields, rows, memory):
+        for batch in self.source.reading([*used, *self.numbered_ids]).batches(
+            self.fields, rows, memory
+        ):
             count = len(batch[self.fields[0]])
             yield self._assemble(batch, dtype, range(start, start + count))
             start += count
@@ -210,14 +212,15 @@ class Part:
             for (row, column), text in np.ndenumerate(cells):
                 if "," not in text and (number := number_of(text)) is not None:
                     piece[row, column] = number
+                    if text.lstrip("+-").isdecimal() and number != float(number):
+                        raise fault(row, column, text[:60], _INEXACT)
                 elif not is_missing(text) and text.strip() not in fillers:
                     cause = "is not a number; repair it, or name it in na_values"
                     raise fault(row, column, repr(str(text[:60])), cause)
         if fillers:
             piece = np.ma.MaskedArray(piece, among(piece, fillers) | np.ma.getmaskarray(piece))
         if may_round(piece.dtype) and (cell := first_inexact(np.ma.filled(piece, 0))):
-            cause = "float64 cannot hold exactly; make that column the index, exclude it, "
-            raise fault(*cell, str(piece[cell]), cause + "or convert it yourself")
+            raise fault(*cell, str(piece[cell]), _INEXACT)
         return piece
 
 

@@ -64,14 +64,14 @@ class Schema(Columns):
         self.options, like = options, options.like
         self.notes: list[str] = []
         asked = {side: getattr(options, side) for side in SIDES}
-        if source.group is not None and options.group is None:
-            asked["group"] = source.group
         self.sides = {side: self._usable(one) for side, one in asked.items() if one is not None}
         self.filtered = [self._usable(column) for column, _ in options.where]
         self.declared = self.find_all(options.categories)
         self.barred = {*self.find_all(options.exclude), *self.find_all(options.without)}
         self.barred |= {pick for side, pick in self.sides.items() if side != "label"}
         self.features, self.categories = self._following(like) if like else self._chosen()
+        if source.group is not None:
+            self.sides.setdefault("group", self.find(source.group))
         # Where a later chunk or shard is read, these are the names that count.
         self.labels = list(like.columns if like else map(self.label, self.features))
         self.category_labels = list(like.categories if like else map(self.label, self.categories))

@@ -106,8 +106,8 @@ class Source:
         """Return `as_id` of all such columns at once, for a format that needs a pass to tell."""
         return [self.as_id(*pick) for pick in picks]
 
-    def reading(self, features: Sequence[Pick]) -> "Source":
-        """Return the source for a pass that uses only these columns of the features' fields."""
+    def reading(self, used: Sequence[Pick]) -> "Source":
+        """Return the source for a pass that uses only these columns of its fields."""
         return self
 
     def sample(self, field: Field) -> list[str]:

@@ -56,7 +56,7 @@ def in_format(kind, frame, folder):
     return path
 
 
-@pytest.mark.parametrize("kind", ["frame", "arrow", "parquet", "h5", "nc", "zarr"])
+@pytest.mark.parametrize("kind", ["frame", "arrow", "csv", "parquet", "h5", "nc", "zarr"])
 def test_one_frame_gives_the_same_features_from_every_format(kind, tmp_path):
     source = in_format(kind, PLANT, tmp_path)
     options = {"index": "lot", "categories": "port", "na_values": -9999}
@@ -131,6 +131,7 @@ def test_a_list_column_is_chosen_by_its_name():
         (np.array([1, 255, 3], "u1"), ["255", -1, 0.5, "inf"]),
         ([1, np.inf, 3], np.inf),
         (["1", "ERR", "3"], "ERR"),
+        ([1, "ERR", 3.0], "ERR"),
     ],
 )
 def test_fillers_are_gaps(column, fillers):

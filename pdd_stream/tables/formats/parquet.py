@@ -137,7 +137,10 @@ class Parquet(Source):
 
     def _pieces(self) -> Iterator[pq.ParquetFile]:
         """Open the file once for each piece of its footer."""
-        with open(self.stamps[0].path, "rb") as raw, pa.OSFile(self.stamps[0].path) as stream:
+        with (
+            open(self.stamps[0].path, "rb") as raw,
+            pa.OSFile(os.fsencode(self.stamps[0].path)) as stream,
+        ):
             for number in range(max(1, len(self.footer.cuts) - 1)):
                 piece = len(self.footer.cuts) > 1 and self.footer.piece(raw, number)
                 yield pq.ParquetFile(
