@@ -4,6 +4,7 @@ import signal
 import zipfile
 
 import numpy as np
+import peak
 import pytest
 from saving import read, values_of
 
@@ -79,6 +80,7 @@ LAYOUTS = {
         lines("{a},{b},{c},good", "a,b,c,s\n").removesuffix("good\n") + "average\n",
         NAMES,
     ),
+    "a name that ends a line": (lines("{a},{b},{c}", '"a\n",b,c\n'), NAMES),
     "a very long note": (lines("{a},{b},{c},s", "a,b,c,s\n")[:-1] + "x" * 300_000, NAMES),
 }
 
@@ -213,3 +215,14 @@ def test_any_bytes_give_a_table_or_an_input_error(tmp_path, seed):
         except ps.InputError as error:
             assert "a.csv" in str(error)
     assert tables > 5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("files", "rows", "width"), [(500, 100, 10), (1, 30, 50_000)])
+def test_many_files_and_wide_ones_keep_the_budget(tmp_path, files, rows, width):
+    (tmp_path / "small.txt").write_text("1.5,2\n" * 3)
+    for number in range(files):
+        (tmp_path / f"{number}.csv").write_text((",".join(["1.5"] * width) + "\n") * rows)
+    job = "result = sum(len(one.values) for one in ps.open_table(data).blocks(4, memory // 2))"
+    small, data = str(tmp_path / "small.txt"), str(tmp_path / "*.csv")
+    assert peak.within(64 * 10**6, job, {"data": small}, data=data) == files * rows

@@ -53,7 +53,8 @@ def numbers(cells: pa.Array, decimal: str | None, fillers: Sequence[str] = ()) -
     try:
         values = cast(cells)
     except ValueError:
-        cells = pc.replace_substring(pc.utf8_lower(_nulled(cells, fillers)), "−", "-")
+        cells = _nulled(pc.utf8_trim_whitespace(cells), fillers)
+        cells = pc.replace_substring(pc.utf8_lower(cells), "−", "-")
         for word, digit in (("true", "1"), ("false", "0")):
             cells = pc.if_else(pc.equal(cells, word), digit, cells)
         # Commas and points mark thousands only once the decimal mark is known.

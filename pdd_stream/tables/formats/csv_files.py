@@ -166,18 +166,18 @@ class Csv(Source):
             return np.array(records.columns(place).to_pylist(), STRINGS)[:, None]
         places, kind = np.arange(place, place + field.width), self.ids.get(field)
         places = places if kind or self.used is None else np.intersect1d(places, self.used, True)
-        cells = records.columns(places)
+        cells = records.columns(places, trimmed=kind is not None)
 
         def fault(at: int, cause: str) -> InputError:
             return InputError(
                 f"Line {records.lines[at // len(places)]} of {self.path} has "
-                f"{cells[at].as_py()[:60]!r} in column {self._name(places[at % len(places)])!r}, "
+                f"{cells[at].as_py().strip()[:60]!r} in column {self._name(places[at % len(places)])!r}, "
                 f"which {cause}."
             )
 
         if first and not (kind or decimal) and self.layout.dialect.delimiter == ";":
             pointed = matches(cells, r"\.")
-            if pointed.any() and matches(cells, r"^[-+]?[1-9]\d{0,2}\.\d{3}$")[pointed].all():
+            if pointed.any() and matches(cells, r"^ *[-+]?[1-9]\d{0,2}\.\d{3} *$")[pointed].all():
                 raise fault(
                     int(pointed.argmax()), "has a point that may mark thousands; set decimal"
                 )
@@ -188,7 +188,7 @@ class Csv(Source):
             at = bisect_left(
                 range(len(cells)), True, key=lambda at: not fits(read, cells[: at + 1])
             )
-            cause = csv_cells.why_no_number(cells[at].as_py(), decimal)
+            cause = csv_cells.why_no_number(cells[at].as_py().strip(), decimal)
             raise fault(
                 at, "is not a date like those above; repair it" if kind else cause
             ) from None
@@ -216,7 +216,7 @@ class Csv(Source):
             end = np.flatnonzero(records.filled).max(initial=-1) + 1
             while end and held:  # empty rows count only once a filled one follows
                 held -= len(zeros := np.zeros(min(held, 1 + size // width), int))
-                yield Records(pa.repeat("", width), zeros, zeros, zeros, zeros)
+                yield Records(pa.repeat("", width), *[zeros] * 5)
             if end:
                 yield records.only(slice(end))
             held += len(records.starts) - end
@@ -224,7 +224,7 @@ class Csv(Source):
     def _check_quotes(self, records: Records) -> None:
         """Refuse a cell that has swallowed rows after a stray quote. A note may have lines too."""
         mark = self.layout.dialect.delimiter or "\n"
-        for at in np.flatnonzero(np.diff(records.lines, append=0) != 1):
+        for at in np.flatnonzero(records.last > records.lines):
             lines = [line.split(mark) for line in mark.join(records.row(at)).split("\n")]
             whole = [cells for cells in lines if len(cells) == self.layout.width]
             numeric = [self.places[field] for field in self.fields if field.numeric]

@@ -80,7 +80,7 @@ class Layout:
                 self.notes.append(
                     f"Line {lines[(at := at + 1)]} of {self.path} was skipped as units."
                 )
-            self.skip = lines[at] + "".join(top.row(at)).count("\n")
+            self.skip = int(top.last[at])
 
     def _is_units(self, cells: list[str], row: list[str]) -> bool:
         """Whether a line under the header has words in place of numbers, or of a date."""
@@ -118,7 +118,7 @@ class Layout:
             labels = body.columns(0).to_pylist()
             counted = all(map(str.isdecimal, labels)) and len(set(labels)) == len(labels)
             # Between commas, one cell too many may come of a decimal comma.
-            sure = self.dialect.delimiter != "," or matches(body.cells, r"^-?\d+\.\d").any()
+            sure = self.dialect.delimiter != "," or matches(body.cells, r"^ *-?\d+\.\d").any()
             if not any(body.columns(self.width - 1).to_pylist()):
                 names.append("")
             elif sure and (counted or not (0 in self.numeric or any(map(_is_date, labels)))):

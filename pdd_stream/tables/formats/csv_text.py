@@ -34,7 +34,7 @@ def file_text(path: str, member: Any, encoding: str, size: int, most: int) -> It
                     raise UnicodeError
                 if len(end) == most:
                     raise InputError(f"{path} has a line above the limit of {most:,} characters.")
-                yield text.removeprefix("\ufeff").removesuffix("\n") + "\n"
+                yield text.removeprefix("\ufeff") + "\n" * (text[-1] != "\n")
     except UnicodeError:
         raise InputError(
             f"{path} is neither {encoding} text nor a known format; if it is a CSV file, "
@@ -45,23 +45,26 @@ def file_text(path: str, member: Any, encoding: str, size: int, most: int) -> It
 
 
 class Records(NamedTuple):
-    """Trimmed cells in one flat array, and each record's first cell, cell count and line."""
+    """Cells in one flat array, and each record's first cell, cell count, first and last line."""
 
     cells: pa.Array
     starts: np.ndarray
     widths: np.ndarray
     lines: np.ndarray
+    last: np.ndarray
     filled: np.ndarray
 
     def only(self, which: Any) -> "Records":
         return Records(self.cells, *(one[which] for one in self[1:]))
 
     def row(self, number: int | np.integer) -> list[str]:
-        return self.cells.slice(self.starts[number], self.widths[number]).to_pylist()
+        cells = self.cells.slice(self.starts[number], self.widths[number])
+        return pc.utf8_trim_whitespace(cells).to_pylist()
 
-    def columns(self, places: Any) -> pa.Array:
+    def columns(self, places: Any, trimmed: bool = True) -> pa.Array:
         """Return the cells of some columns, row by row."""
-        return self.cells.take(np.add.outer(self.starts, places).ravel())
+        cells = self.cells.take(np.add.outer(self.starts, places).ravel())
+        return pc.utf8_trim_whitespace(cells) if trimmed else cells
 
 
 class Dialect(NamedTuple):
@@ -89,16 +92,19 @@ class Dialect(NamedTuple):
             parsing,
             csv.ConvertOptions(check_utf8=False, column_types={"cell": pa.string()}),
         ).read_next_batch()[0]
-        ends = np.flatnonzero(pc.starts_with(cells, "\0"))
-        starts, lines, rest = np.append(0, ends + 1)[:-1], np.arange(len(ends) + 1), ""
-        if b"\r" in cells.buffers()[2].to_pybytes():  # delimiters or line ends within quotes
-            lines = np.append(0, np.cumsum(pc.count_substring(cells, "\0"))[ends])
-            rest, cells = text.split("\n", lines[-1])[-1], pc.replace_substring(cells, "\r\0", "")
+        offsets, content = _offsets(cells), cells.buffers()[2].to_pybytes()
+        # Each NUL ends a line, and also a record unless it lies within a quoted cell.
+        breaks = np.flatnonzero(np.frombuffer(content, np.uint8) == 0).astype(np.int32)
+        holders = np.searchsorted(offsets, breaks, "right") - 1
+        ends = holders[last := np.flatnonzero(offsets[holders] == breaks)]
+        starts, first, rest = np.append(0, ends + 1)[:-1], np.append(0, last + 1), ""
+        if b"\r" in content:  # delimiters or line ends within quotes
+            rest, cells = text.split("\n", first[-1])[-1], pc.replace_substring(cells, "\r\0", "")
             cells = pc.replace_substring(cells, "\r", self.delimiter)
-        if " " in text or "\t" in text or not text.isascii():
-            cells = pc.utf8_trim_whitespace(cells)
-        filled = np.diff(np.cumsum(pc.binary_length(cells))[ends], prepend=0) > 1
-        return Records(cells, starts, ends - starts, line + lines[:-1], filled), rest
+        if not np.diff(_offsets(pc.utf8_trim_whitespace(cells.take(starts)))).all():
+            offsets = _offsets(pc.utf8_trim_whitespace(cells))
+        filled = offsets[ends] > offsets[starts]
+        return Records(cells, starts, ends - starts, line + first[:-1], line + last, filled), rest
 
     def read(self, pieces: Iterator[str], skip: int, most: int, path: str) -> Iterator[Records]:
         """Yield the records below the first `skip` lines."""
@@ -108,7 +114,11 @@ class Dialect(NamedTuple):
             line += len(below) - 1
             if text := rest + below[-1]:
                 records, rest = self.split(text, line)
-                line += text.count("\n") - rest.count("\n")
+                line = int(records.last.max(initial=line - 1)) + 1
                 yield records
         if rest:
             raise InputError(f"Line {line} of {path} opens a quote that does not close; repair it.")
+
+
+def _offsets(cells: pa.Array) -> np.ndarray:
+    return np.frombuffer(cells.buffers()[1], np.int32, len(cells) + 1)
