@@ -76,6 +76,7 @@ def test_a_shard_with_a_column_of_no_type_has_gaps(path, tmp_path):
     FRAME.assign(b=None).to_parquet(tmp_path / "blank")
     values = values_of(ps.open_table([tmp_path / "blank", path]))
     assert_array_equal(values[:, 1], [np.nan] * 6 + list(FRAME.b))
+    assert ps.open_table(tmp_path / "blank").feature_names == ["a"]
 
 
 def test_a_page_that_fails_its_checksum_is_refused(path):

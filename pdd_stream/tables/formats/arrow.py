@@ -117,7 +117,8 @@ def arrow_field(name: str, kind: pa.DataType, width: int) -> Field:
     if width and _dtype(kind.value_type).kind in "biuf":
         return Field(spread(name, (width,)), width, _dtype(kind.value_type))
     if types.is_null(kind):
-        return Field([name], 1, np.dtype(float), blank=True)
+        # Left out, unless another shard or the model has values for it.
+        return Field([name], 1, np.dtype(float), blank=True, hint=Role.OTHER)
     field = Field([name], 1, _dtype(kind))
     if types.is_dictionary(kind):
         field.hint, kind = None if field.dtype.kind in "Mm" else Role.CATEGORY, kind.value_type
