@@ -39,6 +39,7 @@ LAYOUTS = {
     "seeds": (lines("{a}\t{b}\t{c}").replace("1\t", "1\t\t"), None),
     "aligned under names": (lines("{a:8}{b:9}{c:10}", "       a        b         c\n"), NAMES),
     "savetxt": (lines("{a} {b} {c}", "# made by rig\n# a b c\n"), NAMES),
+    "comments and no names": (lines("{a},{b},{c}", "# rig 2, north\n"), None),
     "segmentation": (lines("GRASS,{a},{b},{c}", ";;; Image data\n\n\na,b,c\n\n"), NAMES),
     "SKAB": (lines("2020-03-09 10:14:{n:02};{a};{b};{c}", "datetime;a;b;c\n"), NAMES),
     "SWaT": (
@@ -114,6 +115,11 @@ def test_options_override_the_guess(opened):
 def test_a_column_takes_the_type_of_values_far_down(opened):
     table = opened("a,note,b\n" + "1,,\n" * 50_000 + "2,pump,3\n")
     assert table.feature_names == ["a", "b"]
+
+
+def test_columns_of_gaps_keep_their_places(opened):
+    assert opened("1,NA\n2,NA\n").shape == (2, 2)
+    assert opened("# rig\n# north\na\tb\tc\n1\t\t2\n3\t\t4\n").feature_names == NAMES
 
 
 def test_an_unused_column_is_never_read(opened):

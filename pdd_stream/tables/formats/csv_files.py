@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.tables.arrays import WINDOW
@@ -54,12 +55,15 @@ class Csv(Source):
         balance, seen, unknown = np.zeros(width, int), np.zeros(width, int), np.arange(width)
         # Without a name or a value, a column comes of a delimiter at the edge of each line.
         named = np.array(list(map(bool, names))) if names else unknown < width - 1
+        real = named.copy()
         for records in self._rows():
             top, self.rows = records.only(slice(None if seen.any() else SAMPLE)), None
-            votes = csv_cells.votes(top.columns(unknown), self.fillers).reshape(-1, len(unknown))
+            cells = top.columns(unknown)
+            votes = csv_cells.votes(cells, self.fillers).reshape(-1, len(unknown))
+            real[unknown] |= np.reshape(pc.binary_length(cells), votes.shape).any(axis=0)
             balance[unknown] += votes.sum(axis=0)
             seen[unknown] += np.count_nonzero(votes, axis=0)
-            if not len(unknown := np.flatnonzero((seen < 10) & (named | (seen > 0)))):
+            if not len(unknown := np.flatnonzero((seen < 10) & real)):
                 break
 
         def run_of(at: int) -> tuple[bool, int]:
@@ -69,7 +73,7 @@ class Csv(Source):
 
         for (numeric, _), run in groupby(range(width), run_of):
             at, *_ = places = list(run)
-            if named[at] or seen[at]:
+            if real[at]:
                 own = names and [names[one] or f"column{one}" for one in places]
                 field = Field(own, len(places), np.dtype(float) if numeric else TEXT)
                 # pandas and R write row numbers in a first column without a name.

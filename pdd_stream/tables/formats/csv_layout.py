@@ -58,6 +58,7 @@ class Layout:
         def merit(at: int) -> tuple[int, ...]:
             cells, over = above[at], self._over_numbers(above[at])
             fits = abs(len(cells) - self.width) < 2 and sum(map(bool, cells)) >= min(2, self.width)
+            fits &= at in titles or len(cells) - (cells[0] == "#") == self.width
             named = sum(bool(cell) and not is_number(cell) for cell in over[1:])
             # A blank line sets a title off from the header, but not the header from its units.
             joined = at + 1 == len(above) or lines[at + 1] == lines[at] + 1
@@ -155,7 +156,7 @@ def _dialect(top: str, options: Options) -> Dialect:
         records, body = _records(dialect, top)
         if (width := body.widths.max(initial=0)) < 2:
             return (0,)
-        cells = body.only(slice(-20, None)).columns(range(width))
+        cells = body.only(slice(len(body.widths) // 2, None)).columns(range(width))
         found, sizes = votes(cells), np.asarray(pc.binary_length(cells))
         share = sizes[found > 0].sum() / max(1, sizes[found != 0].sum())
         fit = np.mean(records.widths[np.argmax(records.widths == width) :] == width)
