@@ -26,7 +26,7 @@ def open_object(data: Any, options: Options) -> Source:
     if isinstance(data, list | tuple) and data and is_a(data[0], "torch", "Tensor"):
         data = _one_tensor(data)
     if isinstance(data, np.ndarray | list | tuple):
-        return _open_array(data, options)
+        return _open_array(data)
     if is_a(data, "h5py", "Dataset", "Group"):
         from pdd_stream.tables.formats import hdf5
 
@@ -36,7 +36,7 @@ def open_object(data: Any, options: Options) -> Source:
 
         return zarr_stores.open_node(data, options.dataset)
     if is_a(data, "pandas", "DataFrame", "Series"):
-        return frames.open_frame(data).with_fillers(options.filler_words)
+        return frames.open_frame(data)
     if is_a(data, "xarray", "Dataset", "DataArray"):
         return labelled.open_xarray(data, options.dataset)
     if is_a(data, "anndata", "AnnData"):
@@ -49,7 +49,7 @@ def open_object(data: Any, options: Options) -> Source:
         return arrow.open_arrow(data)
     if getattr(data, "shape", None) and (hasattr(data, "__getitem__") or hasattr(data, "tocsr")):
         return _source(rows_of(data))
-    return _open_array(data, options)
+    return _open_array(data)
 
 
 def _one_tensor(tensors: Any) -> Any:
@@ -65,7 +65,7 @@ def _source(array: RowArray) -> Source:
     return Source("array", fields_of(array), array.shape[0])
 
 
-def _open_array(data: Any, options: Options) -> Source:
+def _open_array(data: Any) -> Source:
     try:
         array = np.asarray(data)
     except ValueError:
@@ -87,7 +87,7 @@ def _open_array(data: Any, options: Options) -> Source:
         if isinstance(data, list | tuple) and (array.dtype.kind == "U" or _has_large(array)):
             array = np.array(data, object)
     if array.dtype.kind == "O" and array.size:
-        return frames.open_objects(array).with_fillers(options.filler_words)
+        return frames.open_objects(array)
     return _source(MemoryArray(array))
 
 

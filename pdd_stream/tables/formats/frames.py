@@ -37,14 +37,6 @@ Names = Sequence[str] | None
 
 
 class Frame(Source):
-    def with_fillers(self, words: Sequence[str]) -> "Frame":
-        """Let these words be gaps among numbers that are objects."""
-        for field in self.fields if words else ():
-            array = field.array
-            if isinstance(array, ConvertedArray) and getattr(array.convert, "func", 0) is _numbers:
-                array.convert = partial(array.convert, fillers=words)
-        return self
-
     def as_id(self, field: Field, at: int) -> Pick:
         """Keep a column of objects exact, in a type that only all its cells can tell."""
         cells = getattr(field.array, "column", None)
@@ -60,7 +52,7 @@ class Frame(Source):
         return _converted(field.names, cells, TEXT, _text), 0
 
 
-def open_frame(frame: Any) -> Frame:
+def open_frame(frame: Any) -> Source:
     frame = frame.to_frame() if frame.ndim == 1 else frame
     labels = frame.columns.tolist()
     names = None if labels == list(range(len(labels))) else [column_name(one) for one in labels]
@@ -84,7 +76,7 @@ def open_frame(frame: Any) -> Frame:
     return Frame("data frame", fields, len(frame))
 
 
-def open_objects(array: np.ndarray) -> Frame:
+def open_objects(array: np.ndarray) -> Source:
     columns = array.reshape(len(array), -1).T
     return Frame("array", [_objects(one, None, at) for at, one in enumerate(columns)], len(array))
 
@@ -182,8 +174,7 @@ def _objects(values: np.ndarray, names: Names, name: str | int) -> Field:
     return field
 
 
-def _numbers(cells: np.ndarray, name: str | int, fillers: Sequence[str] = ()) -> np.ndarray:
-    part = [np.nan if isinstance(cell, str) and cell in fillers else cell for cell in cells]
+def _numbers(part: np.ndarray, name: str | int) -> np.ndarray:
     for value in part:
         if not (isinstance(value, NUMBERS) or _is_missing(value)):
             raise InputError(
