@@ -52,7 +52,7 @@ def _is_cell(value: Any) -> bool:
 def open_events(events: Sequence[Any], options: Options) -> Source:
     rows = [one if isinstance(one, Mapping) else one._asdict() for one in events]
     keys = dict.fromkeys(name for row in rows for name in row)
-    columns = {name: [row.get(name) for row in rows] for name in keys}
+    columns: dict[Any, list[Any]] = {name: [row.get(name) for row in rows] for name in keys}
     # A model's plain numbers share one field, since each field has its cost.
     wanted = options.like.roles if options.like else {}
     plain = [

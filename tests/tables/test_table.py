@@ -234,7 +234,7 @@ def test_a_finished_spool_is_reused_until_the_input_changes(tmp_path, monkeypatc
 
     first = spooled()
     with monkeypatch.context() as patch:
-        patch.delattr("pyarrow.csv.open_csv")
+        patch.setattr("pdd_stream.tables.formats.csv_files.Csv.batches", None)
         again = pickle.loads(pickle.dumps(spooled()))
     assert again.fingerprint() == first.fingerprint()
     assert again.locate(203) == (str(paths[1]), 3)
