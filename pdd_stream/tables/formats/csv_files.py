@@ -146,10 +146,10 @@ class Csv(Source):
         ) + " and with decimal commas" * (layout.decimal == ",")
 
     def least_memory(self, fields: Sequence[Field]) -> int:
-        return self.held + GROWTH * max(BLOCK, self.layout.longest)
+        return self.held + GROWTH * max(2 * BLOCK, self.layout.longest)
 
     def batches(self, fields: Sequence[Field], rows: int, memory: int) -> Iterator[Batch]:
-        size = min(4 * BLOCK, BLOCK + (memory - self.least_memory(fields)) // GROWTH)
+        size = min(8 * BLOCK, BLOCK + (memory - self.least_memory(fields)) // (2 * GROWTH))
         features = [field for field in fields if field.numeric and field not in self.ids]
         sums, count, last = 0.0, 0, None
         for records in self._rows(size, min(LONGEST, 2 * memory // GROWTH)):

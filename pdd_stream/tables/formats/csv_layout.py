@@ -30,7 +30,7 @@ class Layout:
         self.path, self.skip, top, lines = path, options.skip_rows or 0, "\n", 0
         self.names: list[str] | None = None
         self.notes: list[str] = []
-        for piece in text(BLOCK // 2, LONGEST):
+        for piece in text(BLOCK, LONGEST):
             top += piece.split("\n", max(0, self.skip - lines))[-1]
             if (lines := lines + piece.count("\n")) > self.skip + (99 if len(top) < 1e6 else 2):
                 break

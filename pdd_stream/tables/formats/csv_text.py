@@ -15,7 +15,7 @@ from pyarrow import csv
 from pdd_stream.runtime.errors import InputError
 
 # Characters that are parsed at a time, and the most in one record.
-BLOCK, LONGEST = 1 << 17, 1 << 24
+BLOCK, LONGEST = 1 << 16, 1 << 24
 CODECS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"(\xb5/\xfd": "zstd", b'\x04"M\x18': "lz4"}
 # Yields about so many characters at a time, in whole lines no longer than the second number.
 Text = Callable[[int, int], Iterator[str]]
@@ -87,7 +87,9 @@ class Dialect(NamedTuple):
         parsing.ignore_empty_lines = self.aligned or not self.delimiter
         parsing.newlines_in_values = True
         cells = csv.open_csv(
-            pa.py_buffer(data),
+            # Arrow's own copy: one of its threads may be the last to let go of the buffer, and it
+            # aborts the process if it needs the interpreter while that is shutting down.
+            pa.scalar(data, pa.binary()).as_buffer(),
             csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=["cell"]),
             parsing,
             csv.ConvertOptions(check_utf8=False, column_types={"cell": pa.string()}),
