@@ -11,6 +11,7 @@ few enough to count, so the rows checked are always a uniform sample of the trai
 import math
 from collections.abc import Iterator
 from contextlib import closing
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ from pdd_stream.model.sampling import LowestKeys, row_keys
 from pdd_stream.runtime.budget import DEFAULT_MEMORY, parse_memory, require_memory
 from pdd_stream.runtime.errors import InputError, number_in, whole_number
 from pdd_stream.runtime.progress import Progress, ProgressOption
-from pdd_stream.runtime.threads import Threads
+from pdd_stream.runtime.threads import Threads, slices
 from pdd_stream.runtime.workdir import Workdir
 from pdd_stream.tables import Block, Table
 from pdd_stream.tables.spooling import spool
@@ -35,6 +36,10 @@ LEAST_DISTANCES_PER_ROW = 200
 
 SCORING_SHARE = 1 / 3
 LEAST_HELD = 64
+# For each prototype: its place in the shuffle, its two counts, and finding it in a block.
+TALLY_BYTES = 40
+# So much for tallies, and as much for copies of prototypes, is within any pass's fixed allowance.
+SMALL_MODEL_BYTES = 500_000
 
 
 def verify(
@@ -76,11 +81,15 @@ def _least_memory(table: Table) -> int:
     return Reading.least_memory(table) + LEAST_HELD * _held_row_bytes(table)
 
 
-def _plan(table: Table, memory: int) -> tuple[Reading, int]:
-    """Return how to read the table, and how many rejected rows can be held at a time."""
+def _plan(model: Model, table: Table, memory: int) -> tuple[Reading, int, int]:
+    """Return how to read the table, and how many rejected rows and prototypes to hold at a time."""
     row_bytes = _held_row_bytes(table)
-    held = LEAST_HELD + max(memory - _least_memory(table), 0) // 3 // row_bytes
-    return Reading.within(table, memory, "verifying", held * row_bytes), held
+    tallies = max(TALLY_BYTES * len(model) - SMALL_MODEL_BYTES, 0)
+    spare = max(memory - _least_memory(table) - tallies, 0)
+    held = LEAST_HELD + spare // 3 // row_bytes
+    more = min(spare // 3 // row_bytes, len(model))
+    reading = Reading.within(table, memory, "verifying", tallies + (held + more) * row_bytes)
+    return reading, held, max(SMALL_MODEL_BYTES // row_bytes, 1) + more
 
 
 class _Audit:
@@ -90,7 +99,7 @@ class _Audit:
         self, model: Model, table: Table, seed: int, memory: int, threads: Threads, shown: Progress
     ) -> None:
         self.model, self.seed, self.threads, self.progress = model, seed, threads, shown
-        self.reading, self.most_held = _plan(table, memory)
+        self.reading, self.most_held, self.piece_size = _plan(model, table, memory)
         self.genuine = np.zeros(len(model), bool)
         self.n_rows = self.n_training = self.rows_checked = 0
 
@@ -142,7 +151,12 @@ class _Audit:
     ) -> tuple[np.ndarray, float]:
         """Return the `size` rejected rows with the lowest keys in a range, and where they end."""
         model = self.model
-        prototypes = Points(model.transform.apply(model.prototypes), model.metric)
+
+        # A large model is taken a piece at a time. A small one is one piece, which is made once.
+        @lru_cache(maxsize=1)
+        def piece(start: int, stop: int) -> Points:
+            return Points(model.transform.apply(model.prototypes[start:stop]), model.metric)
+
         sample = LowestKeys(size, last_key)
         self.n_rows = self.n_training = 0
         for block, training, keys in self._training_blocks("finding rejected rows"):
@@ -151,8 +165,13 @@ class _Audit:
             self.genuine[prototypes_in(model, block, training)] = True
             chosen = training & (keys >= first_key) & (keys < sample.cutoff)
             points = points_of(model, self.reading.table, block, chosen)
-            refused = ~prototypes.accept(points, model.radii, model.theta, self.threads)
-            sample.offer(keys[chosen][refused], points[refused])
+            keys = keys[chosen]
+            for part in slices(len(model), self.piece_size):
+                if len(points):
+                    prototypes, radii = piece(part.start, part.stop), model.radii[part]
+                    refused = ~prototypes.accept(points, radii, model.theta, self.threads)
+                    keys, points = keys[refused], points[refused]
+            sample.offer(keys, points)
         _, suspects = sample.result() or (None, np.empty((0, model.width)))
         return suspects, sample.cutoff
 
@@ -161,8 +180,6 @@ class _Audit:
     ) -> tuple[np.ndarray, np.ndarray]:
         """Count rows within theta of each suspect, and at d < r and d <= r of chosen prototypes."""
         model = self.model
-        centres, radii = model.transform.apply(model.prototypes[chosen]), model.radii[chosen]
-        radius_reach = np.column_stack([np.nextafter(radii, -np.inf), radii])
         theta_reach = np.full((len(suspects), 1), model.theta)
         near, around = np.zeros((len(suspects), 1), np.int64), np.zeros((len(chosen), 2), np.int64)
         for block, training, keys in self._training_blocks("counting neighbours"):
@@ -170,7 +187,11 @@ class _Audit:
             self.rows_checked += int(np.count_nonzero(sampled))
             rows = Points(points_of(model, self.reading.table, block, training), model.metric)
             near += rows.count_within(suspects, theta_reach, self.threads)
-            around += rows.count_within(centres, radius_reach, self.threads)
+            for part in slices(len(chosen), self.piece_size):
+                centres = model.transform.apply(model.prototypes[chosen[part]])
+                radii = model.radii[chosen[part]]
+                reach = np.column_stack([np.nextafter(radii, -np.inf), radii])
+                around[part] += rows.count_within(centres, reach, self.threads)
         return near[:, 0], around
 
     def _training_blocks(self, phase: str) -> Iterator[tuple[Block, np.ndarray, np.ndarray]]:
