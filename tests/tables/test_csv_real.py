@@ -112,8 +112,9 @@ def test_options_override_the_guess(opened):
         assert values_of(table).tolist() == VALUES.tolist()
 
 
-def test_a_column_takes_the_type_of_values_far_down(opened):
-    table = opened("a,note,b\n" + "1,,\n" * 50_000 + "2,pump,3\n")
+@pytest.mark.parametrize("blanks", [1200, 50_000])
+def test_a_column_takes_the_type_of_values_far_down(opened, blanks):
+    table = opened("a,note,b\n" + "1,,\n" * blanks + "2,pump,3\n")
     assert table.feature_names == ["a", "b"]
 
 

@@ -57,8 +57,7 @@ class Csv(Source):
         named = np.array(list(map(bool, names))) if names else unknown < width - 1
         real = named.copy()
         for records in self._rows():
-            top, self.rows = records.only(slice(None if seen.any() else SAMPLE)), None
-            cells = top.columns(unknown)
+            cells, self.rows = records.columns(unknown), None
             votes = csv_cells.votes(cells, self.fillers).reshape(-1, len(unknown))
             real[unknown] |= np.reshape(pc.binary_length(cells), votes.shape).any(axis=0)
             balance[unknown] += votes.sum(axis=0)
@@ -98,7 +97,7 @@ class Csv(Source):
         """Find the kinds that alter no cell. A date's shows once day and month are told apart."""
         unsettled = {at for at in places if at not in self.fitting}
         self.fitting |= dict.fromkeys(unsettled, ID_KINDS)
-        for records in self._rows() if unsettled else ():
+        for records in self._rows(2 * BLOCK) if unsettled else ():
             for at in list(unsettled):
                 self.fitting[at] = kinds = csv_cells.fitting(self.fitting[at], records.columns(at))
                 dated = len(kinds) == 1 and pa.types.is_timestamp(kinds[0].type)
