@@ -35,7 +35,7 @@ NOT_READ = {
     rb"ARROW1": "an Arrow or Feather file",
     rb"SQLite format": "an SQLite database",
     rb"\xfd7zXZ|7z\xbc\xaf|Rar!|\x1f\x9d": "an xz, 7z, rar or .Z archive",
-    rb"(?i)(\s|%[^\n]*\n)*@relation\s": "ARFF, which is read only if skip_rows passes over its @ lines",
+    rb"(?i)(\s|%[^\n]*\n)*@relation\s": "ARFF, read only if skip_rows passes its @ lines",
     rb'\s*(\{\s*"|\[\s*[\[{])': "JSON",
     rb"(?i)\s*<(\?xml|!doctype|html)": "XML or HTML",
 }

@@ -129,6 +129,11 @@ def test_an_unused_column_is_never_read(opened):
         assert sorted(values_of(opened(content, **options), 5000)[-1]) == [4, 6]
 
 
+def test_a_total_under_numbered_rows_is_no_id(opened):
+    with pytest.raises(ps.InputError, match=r"Line 5 .* summary"):
+        values_of(opened("id,a\n1,2\n2,3\n3,9\nTotal,14\n", index="id"))
+
+
 def test_declared_words_are_gaps(opened):
     table = opened("a,b\n1,--\n2,--\n3,4\n", na_values=["--"], missing="skip")
     assert read(table)[1].tolist() == [False, False, True]

@@ -154,7 +154,7 @@ class Csv(Source):
         for records in self._rows(size, min(LONGEST, 2 * memory // GROWTH)):
             batch = {field: self._converted(records, field, not count) for field in fields}
             count += len(records.starts)
-            if self.has_text and features:
+            if features and any(field.dtype == TEXT for field in self.places):
                 self._check_quotes(records)
                 last = records, np.hstack([batch[field] for field in features])
                 sums = sums + np.nansum(last[1], axis=0)
@@ -172,10 +172,10 @@ class Csv(Source):
         cells = records.columns(places, trimmed=kind is not None)
 
         def fault(at: int, cause: str) -> InputError:
+            (row, column), cell = divmod(at, len(places)), cells[at].as_py().strip()[:60]
             return InputError(
-                f"Line {records.lines[at // len(places)]} of {self.path} has "
-                f"{cells[at].as_py().strip()[:60]!r} in column {self._name(places[at % len(places)])!r}, "
-                f"which {cause}."
+                f"Line {records.lines[row]} of {self.path} has {cell!r} in column "
+                f"{self._name(places[column])!r}, which {cause}."
             )
 
         if first and not (kind or decimal) and self.layout.dialect.delimiter == ";":
