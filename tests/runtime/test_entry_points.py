@@ -1,0 +1,92 @@
+"""Promise 5 at every way in: each job reads a table several times its budget."""
+
+import numpy as np
+import peak
+import pytest
+from model.handmade import model_of
+
+import pdd_stream as ps
+from pdd_stream.store.transform import Transform
+
+pytestmark = pytest.mark.slow
+
+MB = 10**6
+COMMAND = "from pdd_stream.cli import main; assert main(f'{} -q --memory={{memory}}'.split()) == 0"
+# Each job's budget in MB, and its code. Arrays that are returned whole must fit in it here.
+JOBS = {
+    "condense": (12, "ps.condense(data, max_prototypes=40, memory=memory)"),
+    "condense on 16 threads": (16, "ps.condense(data, k=5, theta=4, memory=memory, threads=16)"),
+    "condense in a workdir": (12, "ps.condense(data, k=5, theta=4, memory=memory, workdir=out)"),
+    "update": (12, "ps.update(model, data, memory=memory)"),
+    "predict": (12, "model.predict(data, memory=memory)"),
+    "anomaly_score": (12, "model.anomaly_score(data, memory=memory, threads=16)"),
+    "iter_scores": (8, "[len(one.explain()) for one in model.iter_scores(data, memory=memory)]"),
+    "calibrate": (16, "model.calibrate(data, 0.01, memory=memory)"),
+    "verify": (12, "ps.verify(model, data, max_distances=1e7, memory=memory)"),
+    "knn": (12, "ps.knn(data, model.prototypes, 10, memory=memory)"),
+    "distance_outliers": (12, "ps.distance_outliers(data, 0.99999, 4, memory=memory)"),
+    "score": (32, COMMAND.format("score {saved} {data} -o {out}.h5")),
+    "report": (40, COMMAND.format("report {saved} {data} -o {out}.html")),
+}
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder, rng = tmp_path_factory.mktemp("entry"), np.random.default_rng(0)
+    rows = rng.standard_normal((600_000, 2)) @ rng.standard_normal((2, 20))
+    np.save(folder / "large.npy", rows)
+    np.save(folder / "small.npy", rows[:60_000])
+    ps.condense(rows[:20_000], max_prototypes=40).save(folder / "model.h5")
+    yield folder
+    (folder / "large.npy").unlink()
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_each_entry_point(files, tmp_path, name):
+    budget, job = JOBS[name]
+    names = {"saved": files / "model.h5", "model": ps.load(files / "model.h5")}
+    warm = {"data": files / "small.npy", "out": tmp_path / "warm"}
+    peak.within(budget * MB, job, warm, data=files / "large.npy", out=tmp_path / "out", **names)
+
+
+def test_a_nightly_job(files, tmp_path):
+    job = f"""
+from pdd_stream.cli import main
+keys = f'input = "{{data}}"\\noutput = "{{data.stem}}"\\nmemory = {{memory}}\\nreport = false'
+open("{tmp_path}/jobs.toml", "w").write(f"[jobs.a]\\n{{keys}}\\nk = 5\\ntheta = 4\\ndrift_limit = 0.5")
+assert main(["nightly", "{tmp_path}/jobs.toml", "-q"]) == 0
+"""
+    peak.within(16 * MB, job, {"data": files / "small.npy"}, data=files / "large.npy")
+
+
+@pytest.mark.parametrize(
+    ("mode", "view"),
+    [
+        ("r+", "rows"),
+        ("c", "rows"),
+        ("r", "np.asarray(rows)[::2, 1:]"),
+        ("r+", "rows.T[:, ::50].T"),
+    ],
+)
+def test_a_memmap(files, mode, view):
+    job = f"""
+rows = np.load(data, mmap_mode=mode)
+ps.condense({view}, k=5, theta=4, memory=memory)
+"""
+    peak.within(16 * MB, job, {"data": files / "small.npy"}, data=files / "large.npy", mode=mode)
+
+
+@pytest.fixture(scope="module")
+def large_model():
+    """Forty thousand scaled prototypes: 16 MB as they are stored, and twice that as points."""
+    rows = np.random.default_rng(0).standard_normal((40_000, 100), np.float32)
+    scaling = Transform("euclidean", np.zeros(100), np.full(100, 2.0))
+    return model_of(rows, np.zeros(len(rows)), 1.0, transform=scaling)
+
+
+def test_verifying_a_large_model(large_model):
+    job = "result = ps.verify(model, model.prototypes, max_distances=2e7, memory=memory)"
+    warm = "ps.verify(ps.condense(model.prototypes[:99], k=1, theta=1, scale='standard'), rows)"
+    found = peak.within(12 * MB, job, warm, model=large_model, rows=large_model.prototypes[:99])
+    assert found.radii_checked and not (found.bad_radii or found.bad_prototypes)
+    assert found.rows_checked and not found.rejected_rows
