@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from pdd_stream.audit.verification import verify as verify
     from pdd_stream.condensing.api import condense as condense
-    from pdd_stream.condensing.updating import update as update
+    from pdd_stream.fitting.api import fit as fit
     from pdd_stream.model import Model as Model
     from pdd_stream.model import load as load
     from pdd_stream.runtime.errors import DataWarning as DataWarning
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from pdd_stream.search.outliers import distance_outliers as distance_outliers
     from pdd_stream.tables import Table as Table
     from pdd_stream.tables import open_table as open_table
+    from pdd_stream.updating import update as update
 
 __version__ = "0.1.0"
 
@@ -31,10 +32,11 @@ _HOMES = {
     "Table": "tables",
     "condense": "condensing.api",
     "distance_outliers": "search.outliers",
+    "fit": "fitting.api",
     "knn": "search.neighbours",
     "load": "model",
     "open_table": "tables",
-    "update": "condensing.updating",
+    "update": "updating",
     "verify": "audit.verification",
 }
 __all__ = list(_HOMES)

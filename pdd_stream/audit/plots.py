@@ -16,7 +16,6 @@ from matplotlib.ticker import MaxNLocator, NullFormatter, PercentFormatter, StrM
 
 from pdd_stream.audit.survey import ROWS_DRAWN, Histogram, Survey, View
 from pdd_stream.model import Model
-from pdd_stream.model.explanation import column_names
 from pdd_stream.runtime.threads import Threads
 
 ACCEPTED, REJECTED, PROTOTYPE, REGION = "#4c86b8", "#d1552b", "#1b2733", "#e3eef7"
@@ -58,7 +57,7 @@ def draw_histogram(axes: Axes, model: Model, histogram: Histogram) -> None:
         place = (edges[-1] + 3 * step, counts[-1])
         axes.annotate("beyond", place, xytext=(0, 3), textcoords="offset points", ha="center")
     axes.axvline(model.threshold, color=PROTOTYPE, label=f"threshold {model.threshold:.4g}")
-    if model.theta < model.threshold:
+    if model.rule == "ball" and model.theta < model.threshold:
         axes.axvline(model.theta, color=PROTOTYPE, linestyle=":", label=f"θ {model.theta:.4g}")
     axes.set(xlabel="anomaly score", ylabel="rows", ylim=(0.5, 3 * max(counts.max(), 4)))
     axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
@@ -85,14 +84,14 @@ def draw_coverage(axes: Axes, counts: np.ndarray, shares: np.ndarray, label: str
 def draw_view(axes: Axes, model: Model, view: View, seen: Survey | None, threads: Threads) -> int:
     """Draw the prototypes over a sample of rows, and return how many rows lie off the plot."""
     shown = slice(None, None, len(model) // ROWS_DRAWN + 1)
-    centres = view.place(model.prototypes[shown], model.radii[shown])
+    centres = view.place(model.cells[shown], model.radii[shown])
     places, labels = (seen.places, seen.labels) if seen else (np.empty((0, 2)), np.empty(0))
     worst = seen.worst_places if seen else places
     low, high = _frame(np.vstack([centres, places[labels > 0]]), np.vstack([places, worst]))
-    if model.width == 1:
+    if model.width == 1 and not view.projected:
         low[1], high[1] = 0, max(high[1], 1.5 * model.threshold)
         axes.axhline(model.threshold, color=PROTOTYPE, linewidth=1, label="threshold")
-    if model.width == 2 and len(model):
+    if model.width == 2 and len(model) and not view.projected:
         if not seen:  # leave room for the accepted region around the prototypes
             divisor = 1 if model.transform.divisor is None else model.transform.divisor
             margin = (model.threshold - model.radii.min()) * divisor
@@ -101,7 +100,7 @@ def draw_view(axes: Axes, model: Model, view: View, seen: Survey | None, threads
     draw_rows(axes, places, labels, centres)
     if len(worst):
         axes.plot(*worst.T, "o", markersize=8, mfc="none", color=REJECTED, label="highest scores")
-    names = ["first direction", "second direction"] if view.projected else column_names(model)
+    names = ["first direction", "second direction"] if view.projected else model.column_names
     across, up = (_printable(name) for name in [*names, "anomaly score"][:2])
     axes.set(xlabel=across, ylabel=up, xlim=(low[0], high[0]), ylim=(low[1], high[1]))
     _legend(axes)

@@ -43,6 +43,7 @@ def write_report(
         model=model.summary(),
         version=__version__,
         seen=seen,
+        projected=view.projected,
         inputs=[str(one) for one in inputs],
         index_name=None if table is None else table.index_name,
         worst=[] if table is None or seen is None else _worst_rows(model, table, seen),
@@ -79,7 +80,7 @@ def _coverage_curve(
     model: Model, seen: Survey | None, threads: Threads
 ) -> tuple[np.ndarray, np.ndarray, str] | None:
     """Measure the curve on the data if there is any, else take the one that the fit recorded."""
-    if not len(model):
+    if not len(model) or model.rule != "ball":
         return None
     steps = curve_steps(len(model))
     if seen and len(seen.sample):
@@ -103,7 +104,7 @@ def _worst_rows(model: Model, table: Table, seen: Survey) -> list[dict[str, Any]
             "prototype": None if worst.prototype[row] < 0 else int(worst.position[row]),
             "prototype_id": None if worst.id is None else str(worst.id[row]),
             "reasons": [
-                (str(name), _number(difference, "+"), share)
+                (str(name), "" if np.isnan(difference) else _number(difference, "+"), share)
                 for name, difference, share in zip(*(part[row] for part in reasons), strict=True)
                 if share >= 0.02 * reasons.share[row, 0]
             ],

@@ -1,11 +1,11 @@
 """One bounded pass over data that gathers everything the report shows about it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from pdd_stream.model import Explanation, Model
-from pdd_stream.model.explanation import explain_rows
+from pdd_stream.model.explaining import explain_rows
 from pdd_stream.model.reading import Reading
 from pdd_stream.model.sampling import LowestKeys, row_keys
 from pdd_stream.model.scoring import score_chunks
@@ -42,7 +42,7 @@ class Histogram:
 
 
 def _spread(model: Model) -> float:
-    points = model.transform.apply(model.prototypes)
+    points = model.features.points(model.detectors[0].cells)
     return (float(np.ptp(points.astype(np.float64), axis=0).max()) if len(points) else 0.0) or 1.0
 
 
@@ -51,15 +51,15 @@ class View:
     directions in which the prototypes spread most."""
 
     def __init__(self, model: Model) -> None:
-        self._transform = model.transform
-        self.projected = model.width > 2
+        self._features, dimensions = model.features, model.features.dimensions
+        self.projected = dimensions > min(model.width, 2) or model.groups is not None
         if self.projected:
-            most = max(250_000 // model.width, 16)
-            spaced = model.prototypes[:: len(model) // most + 1]
-            points = model.transform.apply(spaced).astype(np.float64)
-            self._centre = points.mean(axis=0) if len(points) else np.zeros(model.width)
-            self._axes = np.eye(2, model.width)
-            if len(points) > 2:
+            most = max(250_000 // dimensions, 16)
+            spaced = model.cells[:: len(model) // most + 1]
+            points = model.features.points(spaced).astype(np.float64)
+            self._centre = points.mean(axis=0) if len(points) else np.zeros(dimensions)
+            self._axes = np.eye(2, dimensions)
+            if min(len(points) - 1, dimensions) >= 2:
                 self._axes = np.linalg.svd(points - self._centre, full_matrices=False).Vh[:2]
 
     def place(self, rows: np.ndarray, scores: np.ndarray) -> np.ndarray:
@@ -67,9 +67,9 @@ class View:
         if not self.projected:
             return np.column_stack([rows, scores])[:, :2]
         places = np.empty((len(rows), 2))
-        step = max(100_000 // rows.shape[1], 1)
+        step = max(100_000 // self._features.dimensions, 1)
         for start in range(0, len(rows), step):
-            points = self._transform.apply(rows[start : start + step])
+            points = self._features.points(rows[start : start + step])
             places[start : start + step] = (points - self._centre) @ self._axes.T
         return places
 
@@ -99,24 +99,32 @@ def survey(
     reading = Reading.within(table, memory, "the report", reserved)
     histogram, tally = Histogram(model), np.zeros(3, np.int64)
     drawn, highest = LowestKeys(ROWS_DRAWN), LowestKeys(WORST_ROWS)
-    kept = LowestKeys(min(ROWS_DRAWN, CURVE_VALUES // model.width + 1))
+    kept = LowestKeys(min(ROWS_DRAWN, CURVE_VALUES // model.features.dimensions + 1))
     for chunk in score_chunks(model, reading, threads, progress):
         usable = chunk.label != 0
         tally += np.bincount(chunk.label + 1, minlength=3)
         histogram.add(chunk.score[usable])
         keys = row_keys(chunk.start, len(chunk))
         chosen = usable & (keys < drawn.cutoff)
-        places = view.place(chunk.values[chosen], chunk.score[chosen])
+        places = view.place(chunk.cells[chosen], chunk.score[chosen])
         drawn.offer(keys[chosen], places, chunk.label[chosen])
         kept.offer(np.where(usable, keys, np.inf), chunk.values)
         positions = np.arange(chunk.start, chunk.start + len(chunk))
         ids = positions if chunk.index is None else chunk.index
-        highest.offer(-chunk.score, positions, ids, chunk.values, chunk.prototype)
+        texts = np.empty((len(chunk), 0)) if chunk._categories is None else chunk._categories
+        highest.offer(-chunk.score, positions, ids, chunk.cells, chunk.prototype, texts)
 
     nothing = np.empty(0, np.int64)
     _, places, labels = drawn.result() or (nothing, np.empty((0, 2)), nothing)
-    found = highest.result() or (np.empty(0), nothing, nothing, model.prototypes[:0], nothing)
-    keys, positions, ids, values, prototype = found
+    found = highest.result() or (
+        np.empty(0),
+        nothing,
+        nothing,
+        model.cells[:0],
+        nothing,
+        np.empty((0, 0)),
+    )
+    keys, positions, ids, values, prototype, texts = found
     _, sample = kept.result() or (nothing, model.prototypes[:0])
     rejected, skipped, accepted = tally.tolist()
     return Survey(
@@ -126,7 +134,7 @@ def survey(
         histogram=histogram,
         places=places,
         labels=labels,
-        worst=explain_rows(model, values, -keys, prototype),
+        worst=explain_rows(model, values, -keys, prototype, texts),
         worst_positions=positions,
         worst_ids=None if table.index_name is None else ids,
         worst_places=view.place(values, -keys),
@@ -146,7 +154,7 @@ def accepted_by_first(model: Model, rows: np.ndarray, threads: Threads) -> np.nd
         arrays = {
             name: getattr(model, name)[start:stop] for name in ("prototypes", "radii", "rows")
         }
-        part = replace(model, ids=None, **arrays)
+        part = model.changed(ids=None, **arrays)
         accepted[~accepted] = part.predict(rows[~accepted], threads=threads.count) > 0
         shares.append(accepted.mean())
         start = stop

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from pdd_stream.audit.brute_force import Points
+from pdd_stream.audit.radii import check_radii
 from pdd_stream.audit.verdict import Verification
 from pdd_stream.model import Model
 from pdd_stream.model.reading import Reading, points_of, prototypes_in, table_for
@@ -54,6 +55,9 @@ def verify(
 ) -> Verification:
     """Check that a model's radii are right and that it accepts the inliers of its training data.
 
+    A model from `fit` claims only that its prototypes are training rows with radii no smaller than
+    the true ones, so that is what is checked.
+
     `data` must be what the model was made from, with the same filters. Checking everything takes
     quadratic time, so beyond `max_distances` distances a sample drawn with `seed` is checked, and
     the result says how much that proves. `max_distances=math.inf` always checks everything.
@@ -69,7 +73,14 @@ def verify(
             # Half may hold the rows. Refuse a small budget before using up the iterator.
             require_memory(budget, 2 * _least_memory(table), "verifying an iterator")
             table = spool(table, lambda: scratch.folder("spool"), budget // 2)
+        if model.rule != "ball":
+            most = max_distances or _default_distances(model, max(model.n_training, 1))
+            return check_radii(model, table, most, seed, budget, pool, Progress(progress))
         return _Audit(model, table, seed, budget, pool, Progress(progress)).run(max_distances)
+
+
+def _default_distances(model: Model, rows: int) -> float:
+    return max(DEFAULT_WORK / (model.features.dimensions + 2), LEAST_DISTANCES_PER_ROW * rows)
 
 
 def _held_row_bytes(table: Table) -> int:
@@ -107,7 +118,7 @@ class _Audit:
         model = self.model
         rows = max(model.n_training, self.reading.table.known_rows or 0, 1)
         if max_distances is None:
-            max_distances = max(DEFAULT_WORK / (model.width + 2), LEAST_DISTANCES_PER_ROW * rows)
+            max_distances = _default_distances(model, rows)
         scoring = min(SCORING_SHARE * max_distances, rows * len(model))
         last_key = scoring / (rows * len(model)) if len(model) else 1.0
         # Each neighbour count costs a distance for every row. Radii get half, and what is left.
@@ -143,7 +154,7 @@ class _Audit:
             n_training=self.n_training,
             expected_rows=model.n_rows,
             expected_training=model.n_training,
-            tolerance=float(model.settings.get("tolerance") or 0) if model.complete else None,
+            tolerance=model.record.tolerance,
         )
 
     def _find_rejected(

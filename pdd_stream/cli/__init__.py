@@ -15,7 +15,7 @@ from pdd_stream.cli.process import run
 
 @click.group(
     commands=[
-        *(building.condense, building.update, building.export, scoring.score),
+        *(building.fit, building.condense, building.update, building.export, scoring.score),
         *(inspecting.verify, inspecting.info, inspecting.report, demo.demo, nightly.nightly),
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},

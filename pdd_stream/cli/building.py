@@ -1,8 +1,9 @@
-"""The commands that make a model or a condensed data set: condense, update and export."""
+"""The commands that make a model or a condensed data set: fit, condense, update and export."""
 
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -15,12 +16,12 @@ from pdd_stream.runtime.connecting import connected
 
 if TYPE_CHECKING:
     from pdd_stream.model import Model
+    from pdd_stream.tables import Table
 
 CALIBRATION_KINDS = ("auto", "random", "blocks")
-_SETTINGS = (
-    *("k", "theta", "false_alarm_rate", "max_prototypes", "method", "rho", "eta", "sample_size"),
-    *("prune", "metric", "scale", "seed"),
-)
+_SHARED = ("false_alarm_rate", "max_prototypes", "metric", "scale", "seed", "calibration")
+_OF_FIT = ("contamination", "rolling", "per_group")
+_OF_CONDENSE = ("k", "theta", "method", "rho", "eta", "sample_size", "prune")
 
 
 def _tolerance(context: click.Context, option: click.Parameter, text: str | None) -> Options:
@@ -29,9 +30,76 @@ def _tolerance(context: click.Context, option: click.Parameter, text: str | None
     return {"tolerance": None if text.lower() == "none" else click.FLOAT(text, option, context)}
 
 
+def size_of(context: click.Context, option: click.Parameter, text: str | None) -> float | None:
+    if text is None:
+        return None
+    return (click.FLOAT if set(text) & set(".eE") else click.INT)(text, option, context)
+
+
+def _shaping(metrics: list[str], scale: str) -> shared.Decorator:
+    return shared.together(
+        shared.inputs_argument(),
+        shared.output_option("The model file to write."),
+        click.option(
+            "--false-alarm-rate",
+            type=float,
+            help="The share of new normal rows that may be rejected.  [default: 0.01]",
+        ),
+        click.option(
+            "--max-prototypes",
+            metavar="N",
+            callback=size_of,
+            help="A ceiling on the model's size: a count, or a share of the rows below 1.",
+        ),
+        click.option(
+            "--calibration",
+            metavar="auto|random|blocks|FILE",
+            help="How to hold rows out, or a file or quoted glob of other normal rows.  "
+            "[default: auto]",
+        ),
+        click.option(
+            "--metric",
+            type=click.Choice([*metrics, "angular", "cosine"]),
+            help="[default: euclidean]",
+        ),
+        click.option(
+            "--scale",
+            type=click.Choice(["auto", "standard", "robust", "minmax", "none"]),
+            help=f"Put the columns on one scale.  [default: {scale}]",
+        ),
+        click.option("--seed", type=int, metavar="N", help="[default: 0]"),
+    )
+
+
 @click.command()
-@shared.inputs_argument()
-@shared.output_option("The model file to write.")
+@_shaping(["euclidean"], "auto")
+@click.option(
+    "--contamination",
+    type=float,
+    metavar="SHARE",
+    help="The share of the training rows that may be anomalies.  [default: 0]",
+)
+@click.option(
+    "--rolling", type=int, metavar="N", help="Add each column's mean and deviation over N rows."
+)
+@click.option("--per-group", is_flag=True, help="A detector and a threshold for each --group.")
+@shared.together(shared.reading, shared.resources, shared.scratch, shared.printing)
+def fit(inputs: tuple[str, ...], output: str, **options: Any) -> None:
+    """Make the model that detects best from files of normal rows."""
+    from pdd_stream.tables import open_mixed
+
+    started = time.perf_counter()
+    table = open_mixed(list(inputs), **shared.table_options(options))
+    _save(
+        _made(ps.fit, table, shared.given(options, _OF_FIT), output, options),
+        output,
+        started,
+        options,
+    )
+
+
+@click.command()
+@_shaping(["euclidean", "manhattan", "chebyshev"], "none")
 @click.option(
     "-k",
     "--k",
@@ -40,17 +108,6 @@ def _tolerance(context: click.Context, option: click.Parameter, text: str | None
     help="The smallest group of rows that counts as normal.  [default: from the row count]",
 )
 @click.option("--theta", type=float, help="A fixed radius, instead of calibrating.")
-@click.option(
-    "--false-alarm-rate",
-    type=float,
-    help="The share of new normal rows that may be rejected.  [default: 0.01]",
-)
-@click.option("--max-prototypes", type=int, metavar="N", help="A ceiling on the model's size.")
-@click.option(
-    "--calibration",
-    metavar="auto|random|blocks|FILE",
-    help="How to hold rows out, or a file or quoted glob of other normal rows.  [default: auto]",
-)
 @click.option("--method", type=click.Choice(["fcpdd", "cpdd"]), help="[default: fcpdd]")
 @click.option("--rho", type=float, help="Cover rows within rho times theta.  [default: 1]")
 @click.option("--eta", type=float, help="Below 1, stop before all is covered.  [default: 1]")
@@ -65,31 +122,27 @@ def _tolerance(context: click.Context, option: click.Parameter, text: str | None
 @click.option(
     "--prune/--no-prune", default=None, help="Drop redundant prototypes.  [default: prune]"
 )
-@click.option(
-    "--metric",
-    type=click.Choice(["euclidean", "manhattan", "chebyshev", "angular"]),
-    help="[default: euclidean]",
-)
-@click.option(
-    "--scale",
-    type=click.Choice(["standard", "robust", "minmax"]),
-    help="Put the columns on one scale.  [default: leave them as they are]",
-)
-@click.option("--seed", type=int, metavar="N", help="[default: 0]")
 @shared.together(shared.reading, shared.resources, shared.scratch, shared.printing)
 def condense(inputs: tuple[str, ...], output: str, **options: Any) -> None:
-    """Make a model from files of normal rows."""
+    """Make a cover with guarantees from files of normal rows."""
     started = time.perf_counter()
-    table = open_inputs(inputs, options)
-    settings = shared.given(options, (*_SETTINGS, "calibration")) | options["tolerance"]
-    read = table.paths
+    settings = shared.given(options, _OF_CONDENSE) | options["tolerance"]
+    model = _made(ps.condense, open_inputs(inputs, options), settings, output, options)
+    _save(model, output, started, options)
+
+
+def _made(
+    verb: Callable[..., Model], table: Table, settings: Options, output: str, options: Options
+) -> Model:
+    settings, read = settings | shared.given(options, _SHARED), table.paths
+    if settings.get("scale") == "none":
+        settings["scale"] = None
     if settings.get("calibration", "auto") not in CALIBRATION_KINDS:
-        settings["calibration"] = open_inputs([options["calibration"]], options)
+        settings["calibration"] = open_inputs([options["calibration"]], options, table.recipe)
         read = read + settings["calibration"].paths
     check_writable(output, read)
     with connected(options["scheduler"]) as client:
-        model = ps.condense(table, client=client, **settings, **run_options(options))
-    _save(model, output, started, options)
+        return verb(table, client=client, **settings, **run_options(options))
 
 
 @click.command()
@@ -101,7 +154,7 @@ def condense(inputs: tuple[str, ...], output: str, **options: Any) -> None:
     metavar="FILE",
     multiple=True,
     help="What MODEL was made from, in order: repeat the option, or give a glob in quotes. "
-    "Without it, the new model may reject inliers among the old rows.",
+    "A model from fit needs it; any other may then reject inliers among the old rows.",
 )
 @shared.together(shared.reading, shared.resources, shared.scratch, shared.printing)
 def update(
@@ -109,8 +162,9 @@ def update(
 ) -> None:
     """Add new normal rows to a model."""
     started = time.perf_counter()
-    model, new = ps.load(model_path), open_inputs(inputs, options)
-    old = open_inputs(previous, options) if previous else None
+    model = ps.load(model_path)
+    new = open_inputs(inputs, options, model.recipe)
+    old = open_inputs(previous, options, model.recipe) if previous else None
     check_writable(output, new.paths + (old.paths if old else []))
     with connected(options["scheduler"]) as client:
         model = ps.update(model, new, old, client=client, **run_options(options))
@@ -127,7 +181,8 @@ def export(model_path: str, inputs: tuple[str, ...], output: str, **options: Any
 
     Each prototype's weight is the number of INPUT rows whose score it gives.
     """
-    model, table = ps.load(model_path), open_inputs(inputs, options)
+    model = ps.load(model_path)
+    table = open_inputs(inputs, options, model.recipe)
     check_writable(output, [model_path, *table.paths])
     model.export(output, table, **run_options(options))
     result = {"output": output, "prototypes": len(model)}

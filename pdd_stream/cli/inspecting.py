@@ -27,7 +27,8 @@ MOST_LISTED = 100
 @shared.together(shared.reading, shared.resources, shared.printing)
 def verify(model_path: str, inputs: tuple[str, ...], **options: Any) -> int:
     """Check a model against the data that it was made from."""
-    model, table = ps.load(model_path), open_inputs(inputs, options)
+    model = ps.load(model_path)
+    table = open_inputs(inputs, options, model.recipe)
     limits = shared.given(options, ("max_distances", "seed"))
     found = ps.verify(model, table, **limits, **run_options(options))
     show(
@@ -60,7 +61,8 @@ def report(model_path: str, inputs: tuple[str, ...], output: str, **options: Any
     """Write a page about a model and how it scores some rows."""
     from pdd_stream.audit.report import write_report
 
-    model, table = ps.load(model_path), open_inputs(inputs, options) if inputs else None
+    model = ps.load(model_path)
+    table = open_inputs(inputs, options, model.recipe) if inputs else None
     check_writable(output, [model_path, *(table.paths if table else ())])
     write_report(model, output, table, **run_options(options))
     show(options, {"output": output}, [f"Wrote {output}."])

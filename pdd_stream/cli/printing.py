@@ -42,19 +42,28 @@ def name_list(names: list[str]) -> str:
 
 def model_lines(summary: dict[str, Any]) -> list[str]:
     """Describe a model from its summary."""
-    names = summary["feature_names"]
+    names, groups, ball = summary["feature_names"], summary["groups"], summary["rule"] == "ball"
     facts = {
         "prototypes": count_of(summary["prototypes"], summary["n_training"]) + " training rows",
         "held out": f"{summary['n_held_out']:,} rows" if summary["n_held_out"] else None,
         "columns": f"{summary['columns']:,}" + (f": {name_list(names)}" if names else ""),
+        "categories": name_list(summary["category_names"]) or None,
+        "rolling": (rows := summary["settings"].get("rolling")) and f"{rows:,} rows",
         "index": summary["index_name"],
+        "group": summary["group_name"],
+        "detectors": None
+        if groups is None
+        else f"a pooled one, and {len(groups):,}: {name_list(groups)}",
+        "rule": summary["rule"],
         "metric": summary["metric"],
         "scale": summary["settings"].get("scale"),
-        "k": f"{summary['k']:,}",
-        "theta": f"{summary['theta']:.6g}",
+        "k": f"{summary['k']:,}" if ball else None,
+        "theta": f"{summary['theta']:.6g}" if ball else None,
         "threshold": f"{summary['threshold']:.6g}",
         "false alarms": _false_alarms(summary),
-        "complete": None if summary["complete"] else "no: it may reject training inliers",
+        "complete": None
+        if summary["complete"] or not ball
+        else "no: it may reject training inliers",
     }
     return aligned(facts)
 
@@ -66,4 +75,9 @@ def _false_alarms(summary: dict[str, Any]) -> str:
     if summary["calibration"]["lapsed"]:
         return f"set for {rate}, but that lapsed in an update"
     low, high = map(percent, summary["false_alarm_interval"])
+    if dirt := summary["calibration"]["contamination"]:
+        most = percent(summary["calibration"]["false_alarm_rate"] + dirt)
+        rate += f" to {most}, as the training rows were more or less dirty"
+    if summary["calibration"]["kind"] in ("folds", "nights"):
+        return f"set for {rate}; measured, not proven, at {low} to {high} (95% interval)"
     return f"set for {rate}; this model's own rate is {low} to {high} (95% interval)"

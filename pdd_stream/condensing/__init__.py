@@ -1,8 +1,7 @@
 """Choosing prototypes: CPDD, Fast CPDD, pruning, the choice of theta, and updates.
 
-`api` and `updating` take the user's options. From there:
+`api` takes the user's options, and `updating` extends a model. From there:
 
-- `preparing` holds rows out and fits the scale, with `census`, `holdout` and `scaling`.
 - `choosing` picks k and theta, with `sizing` and `filling`; `diagnostics` warns of unfit data.
 - `fitting` makes one cover at one theta, and `pruning` trims it.
 - `cpdd` and `fast` follow Figures 1 and 3 of Angiulli's paper. `fast_run` drives the second, over

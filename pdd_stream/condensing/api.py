@@ -1,6 +1,5 @@
 """`condense`: the user's options in, a model out."""
 
-import warnings
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -12,20 +11,18 @@ from pdd_stream.condensing.diagnostics import doubts_about, say_scan_cost
 from pdd_stream.condensing.fitting import assemble, choose_prototypes
 from pdd_stream.condensing.prototypes import Method, Task
 from pdd_stream.model import Model
-from pdd_stream.model.calibration import Calibration
-from pdd_stream.model.scoring import calibration_from
-from pdd_stream.preparing import holdout
-from pdd_stream.preparing.training import Prepared, Request, open_calibration, prepare
+from pdd_stream.preparing.doubts import tell_of_zero_threshold
+from pdd_stream.preparing.requests import Request, count_for
+from pdd_stream.preparing.training import Prepared, prepare
 from pdd_stream.runtime.budget import DEFAULT_MEMORY
-from pdd_stream.runtime.errors import DataWarning, InputError
+from pdd_stream.runtime.errors import InputError, warn
 from pdd_stream.runtime.files import PathLike
 from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.runtime.run import Run
 from pdd_stream.search.radii import RadiusFinder
-from pdd_stream.search.scoring import Scorer
-from pdd_stream.store.rows import NO_ROWS, settle
+from pdd_stream.store.rows import settle
 from pdd_stream.store.store import open_store
-from pdd_stream.tables import as_table
+from pdd_stream.tables import as_table, no_rows_error
 
 
 def condense(
@@ -34,7 +31,7 @@ def condense(
     k: int | None = None,
     theta: float | None = None,
     false_alarm_rate: float | None = None,
-    max_prototypes: int | None = None,
+    max_prototypes: float | None = None,
     calibration: Any = "auto",
     method: str = "fcpdd",
     rho: float = 1.0,
@@ -67,8 +64,8 @@ def condense(
         theta: The largest radius of an inlier, after scaling. If given, it is also the threshold,
             no row is held out, and the next three options are refused.
         false_alarm_rate: The share of new normal rows that may be rejected; 0.01 by default.
-        max_prototypes: A hard ceiling on the model's size, 100,000 by default. If given, the
-            model is filled up to it, as far as there are distinct inliers.
+        max_prototypes: A hard ceiling on the model's size, as a count or a share of the training
+            rows; 100,000 by default. If given, the model is filled up to it with distinct inliers.
         calibration: "random" holds out single rows, and "blocks" long runs of them, as rows in
             time order need. "auto" picks one by comparing neighbouring rows. Anything else is
             opened as separate normal data, on which the threshold is then set.
@@ -81,10 +78,10 @@ def condense(
         tolerance: The share of the rows that "fcpdd" may leave as rejected inliers, with 99%
             confidence. 0 decides every row; None stops at the first sample without gain.
         prune: Drop the prototypes that later ones made redundant.
-        metric: "euclidean", "manhattan", "chebyshev", or "angular" (Euclidean between rows
-            brought to unit length).
+        metric: "euclidean", "manhattan", "chebyshev", or "angular", also spelt "cosine"
+            (Euclidean between rows brought to unit length).
         scale: Bring the columns to one scale by "standard" (mean and standard deviation),
-            "robust" (median and interquartile range) or "minmax". The model stores it.
+            "robust" (median and interquartile range), "minmax", or "auto" as in `fit`.
         seed: The same rows, options, seed and `memory` always give the same model.
         memory: The most that the call adds to the process, beside the model, such as "512MB".
         threads: All available cores by default.
@@ -99,64 +96,75 @@ def condense(
         InputError: Bad data or options, or too few rows for the rate: 198 for the default.
 
     Warns:
-        DataWarning: A column only rises or falls, one column dominates the distance, many rows
-            lie far from all the others, or no row is an inlier.
+        DataWarning: A column only rises or falls, has a filler such as -9999, or dominates the
+            distance; many rows lie far from all the others; no row is an inlier; or the ceiling
+            lifts theta above the threshold for the rate.
     """
     rule = Method(method, rho, eta, sample_size, tolerance, prune, seed)
-    kind = calibration if isinstance(calibration, str) and calibration in holdout.KINDS else None
-    request = Request(k, theta, false_alarm_rate, max_prototypes, kind or "separate", metric, scale)
+    request = Request(
+        k=k,
+        theta=theta,
+        false_alarm_rate=false_alarm_rate,
+        max_prototypes=max_prototypes,
+        calibration=calibration,
+        metric=metric,
+        scale=scale,
+    )
     with Run(memory, threads, progress, workdir, client) as run:
         table = settle(as_table(data), run)
-        separate = None if kind else open_calibration(calibration, table, request.rate, run)
         if run.workdir.kept:
             # Separate rows only set the threshold, of which no checkpoint knows.
             run.resume(__version__, table.fingerprint(), request, rule)
-        prepared = prepare(table, request, rule.seed, run)
-        model = _fit(prepared, request, rule, run)
-        found = None
-        if len(model) and separate is not None:
-            limits = (run.memory // 2, run.threads, run.progress)
-            found = calibration_from(model, separate, request.rate, *limits)
-        elif len(model) and request.theta is None:
-            scorer = Scorer(model.transform.apply(model.prototypes), model.radii, model.metric)
-            positions = prepared.held.for_threshold
-            scores = holdout.score_rows(table, positions, model.transform, scorer, run)
-            found = Calibration(scores, request.rate, prepared.kind)
+        prepared = prepare(table, request, calibration, rule.seed, run)
+        model = _cover(prepared, request, rule, run)
+        if len(model) and request.theta is None:
+            model = prepared.calibrated(model)
+            _warn_of_ceiling(model)
+            tell_of_zero_threshold(model, run.progress)
         run.check_inputs()
-        return replace(model, calibration=found, stats=model.stats | run.stats())
+        return model.changed(stats=model.stats | run.stats())
 
 
-def _fit(prepared: Prepared, request: Request, rule: Method, run: Run) -> Model:
+def _cover(prepared: Prepared, request: Request, rule: Method, run: Run) -> Model:
     """The uncalibrated model. Warnings come before the long work, while they can still save it."""
-    rows = prepared.rows
+    rows, settings = prepared.rows, asdict(request)
     store = open_store(rows, run)
     if not store.size:
-        raise InputError(NO_ROWS)
+        raise no_rows_error(rows.table)
+    if request.max_prototypes is not None:
+        request = replace(request, max_prototypes=count_for(request.max_prototypes, store.size))
     k = request.k or default_k(store.size, request.max_prototypes)
     if k > store.size:
         raise InputError(f"k is {k:,} but there are only {store.size:,} training rows; lower k.")
     say_scan_cost(store)
     radii_of = RadiusFinder(store, k)
-    if request.theta is None:
-        probes = probe(radii_of, prepared, request, rule.seed)
-        _warn(doubts_about(rows, radii_of, probes.radii))
+    probes = None if request.theta is not None else probe(radii_of, prepared, request, rule.seed)
+    for doubt in doubts_about(rows, radii_of, np.empty(0) if probes is None else probes.radii):
+        warn(doubt)
+    if probes is not None:
         task, chosen, stats = choose(radii_of, probes, request, rule)
     else:
-        _warn(doubts_about(rows, radii_of, np.empty(0)))
-        task = Task(radii_of, request.theta, rule)
+        task = Task(radii_of, request.theta or 0.0, rule)
         chosen, stats = choose_prototypes(task), {}
     if not len(chosen):
-        _warn(
-            [
-                f"No prototype was found with {k:,} rows within theta = {task.theta:g}, so the "
-                "model rejects everything; raise theta or lower k."
-            ]
+        warn(
+            f"No prototype was found with {k:,} rows within theta = {task.theta:g}, so the "
+            "model rejects everything; raise theta or lower k."
         )
     held_out_as = prepared.kind if len(rows.held_out) else None
-    model = assemble(task, chosen, rows, **asdict(request))
-    return replace(model, stats=model.stats | stats | {"held_out_as": held_out_as})
+    model = assemble(task, chosen, rows, **settings)
+    return model.changed(stats=model.stats | stats | {"held_out_as": held_out_as})
 
 
-def _warn(doubts: list[str]) -> None:
-    for doubt in doubts:
-        warnings.warn(doubt, DataWarning, stacklevel=4)
+def _warn_of_ceiling(model: Model) -> None:
+    calibration = model.calibration
+    assert calibration is not None
+    limited = model.settings["max_prototypes"] is not None or len(model.stats["trials"]) > 1
+    if limited and model.theta > calibration.threshold(0.0):
+        share = np.mean(calibration.scores > model.theta)
+        warn(
+            f"With this few prototypes theta is {model.theta:.4g}, above the threshold of "
+            f"{calibration.threshold(0.0):.4g} that {calibration.false_alarm_rate:.2%} false "
+            f"alarms call for, so the model raises about {share:.2%} "
+            "and catches less; raise max_prototypes, or use fit, which keeps the rate at any size."
+        )

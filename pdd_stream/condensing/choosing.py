@@ -11,7 +11,8 @@ from pdd_stream.condensing.filling import fill
 from pdd_stream.condensing.prototypes import Method, Prototypes, Task
 from pdd_stream.condensing.sizing import DEFAULT_CEILING, cover_within, guess_theta
 from pdd_stream.preparing.holdout import points_at
-from pdd_stream.preparing.training import Prepared, Request
+from pdd_stream.preparing.requests import Request
+from pdd_stream.preparing.training import Prepared
 from pdd_stream.search.neighbours import nearest_in_store
 from pdd_stream.search.radii import RadiusFinder
 from pdd_stream.search.sampling import sample_rows

@@ -2,14 +2,16 @@
 
 import numpy as np
 
+from pdd_stream.preparing.doubts import warn_of_counters, warn_of_fillers
 from pdd_stream.search.radii import RadiusFinder
 from pdd_stream.search.sampling import sample_rows
 from pdd_stream.store.rows import TrainingRows
 from pdd_stream.store.store import Store
+from pdd_stream.tables.options import listing
 
 SAMPLE_ROWS, LEAST_ROWS = 96, 30
-# A label by which the rows are sorted takes a few steps too, but a counter takes many.
-LEAST_STEPS = 8
+# Fillers are looked for in a few rows from each place, as far as this many values go.
+MOST_FOLLOWERS, MOST_VALUES = 32, 2**16
 # One column dominates if it spreads this many times wider than all the others together.
 DOMINANCE = 10
 # A radius is far out beyond these multiples of the 90% quantile and of a typical pair's distance.
@@ -24,26 +26,26 @@ LONG_SECONDS = 30
 
 def doubts_about(rows: TrainingRows, radii_of: RadiusFinder, radii: np.ndarray) -> list[str]:
     """The warnings that a small sample calls for. `radii` are of any number of held-out rows."""
-    store = radii_of.store
-    values = _rows_in_order(rows, store)
+    store, divisor, doubts = radii_of.store, rows.transform.divisor, []
+    windows = _rows_in_order(rows, store)
+    values, names = np.concatenate([one[:1] for one in windows]), rows.table.column_labels
     if len(values) < LEAST_ROWS:
         return []
     points = np.random.default_rng(0).permutation(rows.transform.apply(values)).astype(np.float64)
     gaps = np.abs(np.diff(points, axis=0))
-    names = rows.table.feature_names or range(rows.table.width)
-    doubts = [
-        f"Column {names[column]!r} only {'rises' if rises else 'falls'} from row to row, like a "
-        "time or a counter, so later rows will all look novel; make it the index or exclude it, "
-        "unless the rows are merely sorted by it."
-        for column, rises in _monotone(values).items()
-    ][:3]
-    if not doubts and (found := _dominant(gaps)):
-        remedy = (
-            "set scale to 'standard'" if rows.transform.divisor is None else "try another scale"
-        )
+    explained = warn_of_counters(values, names) | warn_of_fillers(np.concatenate(windows), names)
+    if not explained and (found := _dominant(gaps)):
+        remedy = "set scale to 'standard'" if divisor is None else "try another scale"
         doubts.append(
             f"Column {names[found[0]]!r} dominates the distance, spreading {found[1]:,.0f} times "
             f"wider than all others together, so faults in those will go unseen; {remedy}."
+        )
+    fixed = np.flatnonzero((divisor == 1) & ~gaps.any(axis=0)).tolist()
+    if 0 < len(fixed) < len(names):
+        doubts.append(
+            f"These columns never change, so they have no scale, and a change in one may be too "
+            f"small to notice: {listing(names[one] for one in fixed)}. fit takes "
+            "any such change for novel."
         )
     spread = np.quantile(np.linalg.norm(gaps, NORMS.get(store.metric), axis=1), 0.5)
     if spread and len(radii) and (share := _far_share(radii_of, radii, spread)) >= MANY_FAR:
@@ -69,28 +71,20 @@ def say_scan_cost(store: Store) -> None:
         )
 
 
-def _rows_in_order(rows: TrainingRows, store: Store) -> np.ndarray:
-    """A usable row from each equal stretch of the input, found without a pass over it."""
+def _rows_in_order(rows: TrainingRows, store: Store) -> list[np.ndarray]:
+    """A few usable rows from each equal stretch of the input, found without a pass over it."""
     table, extent = rows.table, len(rows.span)
     count = min(SAMPLE_ROWS, extent)
     edges = np.arange(count + 1) * extent // count
     starts = np.random.default_rng(0).integers(edges[:-1], edges[1:])
-    window = min(4 * (extent // store.size) - 3, store.plan.block_rows)
+    kept = min(max(MOST_VALUES // (count * table.width), 1), MOST_FOLLOWERS)
+    window = min(kept * (4 * (extent // store.size) - 3), store.plan.block_rows)
     found = []
     for start, stop in zip(starts.tolist(), edges[1:].tolist(), strict=True):
         block = table.read(start, min(start + window, stop))
         usable = block.values if block.usable is None else block.values[block.usable]
-        found.append(usable[:1].astype(np.float64))
-    return np.concatenate(found)
-
-
-def _monotone(values: np.ndarray) -> dict[int, bool]:
-    """The columns that never turn back, and whether each rises."""
-    rises = np.count_nonzero(values[1:] > values[:-1], axis=0)
-    falls = np.count_nonzero(values[1:] < values[:-1], axis=0)
-    one_way = (np.minimum(rises, falls) == 0) & (rises + falls >= LEAST_STEPS)
-    columns = np.flatnonzero(one_way).tolist() if values.shape[1] > 1 else []
-    return {column: bool(rises[column]) for column in columns}
+        found.append(usable[:kept].astype(np.float64))
+    return found
 
 
 def _dominant(gaps: np.ndarray) -> tuple[int, float] | None:

@@ -59,4 +59,6 @@ def assemble(task: Task, chosen: Prototypes, rows: TrainingRows, **settings: Any
         settings=asdict(task.rule) | settings,
         stats=run.stats() | {"partitions": len(task.store.parts)},
         complete=task.rule.is_complete,
+        recipe=table.recipe,
+        ids_in_utc=table.times_in_utc,
     )

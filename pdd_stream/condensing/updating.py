@@ -1,162 +1,128 @@
-"""`update`: extending a model to new rows without condensing all the rows again."""
+"""Extending a cover to new rows without condensing all the rows again."""
 
 import math
-import warnings
 from dataclasses import fields, replace
-from typing import Any
 
 import numpy as np
 
 from pdd_stream import __version__
+from pdd_stream.condensing.filling import fill
 from pdd_stream.condensing.fitting import choose_prototypes
 from pdd_stream.condensing.prototypes import Method, Prototypes, Task
 from pdd_stream.condensing.pruning import prune
-from pdd_stream.model import Calibration, Model
+from pdd_stream.model import Model
 from pdd_stream.preparing import holdout
 from pdd_stream.preparing.census import Census
-from pdd_stream.runtime.budget import DEFAULT_MEMORY
-from pdd_stream.runtime.errors import DataWarning, InputError
-from pdd_stream.runtime.files import PathLike
-from pdd_stream.runtime.progress import ProgressOption
+from pdd_stream.preparing.holdout import HeldOut
+from pdd_stream.preparing.ordering import table_looks_ordered
+from pdd_stream.preparing.previous import check_previous, not_previous
+from pdd_stream.preparing.requests import count_for
+from pdd_stream.preparing.training import Prepared
+from pdd_stream.runtime.errors import warn
 from pdd_stream.runtime.run import Run
 from pdd_stream.search.radii import RadiusFinder
-from pdd_stream.search.scoring import Scorer
 from pdd_stream.store.joining import join_store, kept_prefix
 from pdd_stream.store.partition import narrowest
 from pdd_stream.store.rows import TrainingRows, settle
 from pdd_stream.store.store import Store
-from pdd_stream.tables import Table, as_table
+from pdd_stream.tables import Table
+from pdd_stream.tables.ids import joined_ids
 
 # Each old radius is measured again once in every such growth of the data; if that is cheap
 # (prototypes times k), all of them are, each time.
 REMEASURE_GROWTH, CHEAP_REMEASURING = 0.05, 2 * 10**7
-SPOT_CHECKS = 200
 
 
-def update(
-    model: Model,
-    new: Any,
-    previous: Any = None,
-    *,
-    memory: str | float = DEFAULT_MEMORY,
-    threads: int | None = None,
-    workdir: PathLike | None = None,
-    client: Any = None,
-    progress: ProgressOption = None,
-) -> Model:
-    """Return a model that also describes the rows of `new`, which are numbered after the old.
-
-    It keeps k, theta and the scaling. Added rows only shrink radii, so the model stays sound. It
-    stays complete only with `previous`: all the data that it was made from, in the same order and
-    with the same filters. A calibrated model holds out some new rows and is calibrated on those;
-    if they are too few, it warns that its false-alarm rate has lapsed.
-
-    With the `workdir` and `memory` of the last run, the new rows join the store that is there.
-    The other options are those of `condense`.
-    """
-    if not isinstance(model, Model):
-        raise InputError("update needs a Model first; open a model file with load().")
+def extend(model: Model, new: Table, old: Table | None, run: Run) -> Model:
+    """Cover the rows of the settled table `new` too, at the model's k, theta and scaling."""
     rule = Method(**{one.name: model.settings.get(one.name, one.default) for one in fields(Method)})
-    with Run(memory, threads, progress, workdir, client) as run:
-        table = settle(_matched(model, new), run, "new rows")
-        census = Census.of(table, run)
-        if not census.size:
-            return replace(model, n_rows=model.n_rows + (table.known_rows or 0))
-        ranges, for_threshold, held, kind = _hold_out(model, census, rule.seed)
-        held_out = np.concatenate([model.held_out, ranges + model.n_rows])
-        new_rows = TrainingRows(table, model.transform, held_out, offset=model.n_rows)
-        old_table = None if previous is None else _matched(model, previous)
-        store, old_table = _open(model, old_table, new_rows, run)
-        old_training = store.size - (census.size - held)
-        if previous is not None and old_training != model.n_training:
-            raise _not_previous(
-                f"it has {old_training:,} training rows, and the model had {model.n_training:,}"
-            )
-        if run.workdir.kept:
-            old_files = old_table and old_table.fingerprint()
-            identity = (table.fingerprint(), old_files, [part.size for part in store.parts])
-            frame = (model.metric, model.transform.centre, model.transform.divisor)
-            run.resume(__version__, model.prototypes, model.radii, held_out, *frame, *identity)
-
-        # Fast CPDD looks at uncovered rows only, which is what makes an update cheap.
-        tolerance = 0.0 if rule.method == "cpdd" else rule.tolerance
-        extending = replace(rule, method="fcpdd", tolerance=tolerance, prune=False)
-        task = Task(RadiusFinder(store, model.k), model.theta, extending, salt=(model.n_rows,))
-        chosen, exact = _old_prototypes(model, task, whole=previous is not None)
-        chosen = choose_prototypes(task, chosen)
-        if rule.prune:
-            # Without the old rows there is no telling which old prototypes are redundant.
-            needed = np.arange(len(chosen)) < (len(model) if previous is None else 0)
-            chosen = prune(store, chosen, rule.limits(model.theta), needed)
-        values, ids = _originals(model, chosen, old_table, new_rows, store)
-        run.check_inputs()
-        updated = replace(
-            model,
-            prototypes=values,
-            radii=chosen.radii,
-            rows=chosen.positions,
-            ids=ids,
-            gains=chosen.gains,
-            n_rows=new_rows.span.stop,
-            n_training=store.size + (model.n_training if previous is None else 0),
-            held_out=held_out,
-            stats={"partitions": len(store.parts)},
-            complete=rule.is_complete and previous is not None,
-            exact_radii=exact,
+    census, whole = Census.of(new, run), old is not None
+    if not census.size:
+        return model.changed(n_rows=model.n_rows + (new.known_rows or 0))
+    held, held_rows, kind = _hold_out(model, census, rule.seed)
+    held_out = np.concatenate([model.held_out, held.ranges + model.n_rows])
+    new_rows = TrainingRows(new, model.transform, held_out, offset=model.n_rows)
+    store, old = _open(model, old, new_rows, run)
+    old_training = store.size - (census.size - held_rows)
+    if whole and old_training != model.n_training:
+        raise not_previous(
+            f"it has {old_training:,} training rows, and the model had {model.n_training:,}"
         )
-        updated = _recalibrated(updated, table, for_threshold, kind, run)
-    ceiling = model.settings.get("max_prototypes")
-    if ceiling and len(updated) > ceiling:
-        warnings.warn(
-            f"The update keeps theta, and so has {len(updated):,} prototypes, more than the "
-            f"max_prototypes of {ceiling:,}; condense again to get back under it.",
-            DataWarning,
-            stacklevel=2,
-        )
-    return replace(updated, stats=updated.stats | run.stats())
+    if run.workdir.kept:
+        identity = (new.fingerprint(), old and old.fingerprint(), [one.size for one in store.parts])
+        frame = (model.metric, model.transform.centre, model.transform.divisor)
+        run.resume(__version__, model.prototypes, model.radii, held_out, *frame, *identity)
 
-
-def _hold_out(model: Model, census: Census, seed: int) -> tuple[np.ndarray, np.ndarray, int, str]:
-    """The new ranges to hold out, the rows in them to score, their usable rows, and the kind."""
-    nothing = np.empty(0, np.int64)
-    if model.calibration is None:
-        return nothing.reshape(0, 2), nothing, 0, ""
-    rate = model.calibration.false_alarm_rate
-    if census.size < holdout.least_rows(rate):
-        return nothing.reshape(0, 2), nothing, 0, ""
-    kind, scaled = model.calibration.kind, model.transform.divisor is not None
-    if kind == "separate":
-        kind = "blocks" if holdout.looks_ordered(census, scaled, seed) else "random"
-    sizes = (0, holdout.set_sizes(census.size, rate, kind)[1])
-    held = holdout.hold_out(census, sizes, rate, kind, seed)
-    return held.ranges, held.for_threshold, sum(sizes), kind
-
-
-def _recalibrated(model: Model, new: Table, rows: np.ndarray, kind: str, run: Run) -> Model:
-    if model.calibration is None:
-        return model
-    rate = model.calibration.false_alarm_rate
-    if len(rows):
-        scorer = Scorer(model.transform.apply(model.prototypes), model.radii, model.metric)
-        scores = holdout.score_rows(new, rows, model.transform, scorer, run)
-        return replace(model, calibration=Calibration(scores, rate, kind))
-    warnings.warn(
-        f"The model's false-alarm rate has lapsed, because calibrating at {rate:g} takes "
-        f"{holdout.least_rows(rate):,} new rows; it keeps its threshold until it is calibrated.",
-        DataWarning,
-        stacklevel=3,
+    n_training = store.size + (0 if whole else model.n_training)
+    size = model.settings.get("max_prototypes")
+    ceiling = size and count_for(size, n_training)
+    chosen, exact = _covered(model, rule, store, whole, ceiling)
+    values, ids = _originals(model, chosen, old, new_rows, store)
+    run.check_inputs()
+    updated = model.changed(
+        prototypes=values,
+        radii=chosen.radii,
+        rows=chosen.positions,
+        ids=ids,
+        gains=chosen.gains,
+        n_rows=new_rows.span.stop,
+        n_training=n_training,
+        held_out=held_out,
+        stats={"partitions": len(store.parts)},
+        complete=rule.is_complete and whole,
+        exact_radii=exact,
     )
-    return replace(model, calibration=replace(model.calibration, lapsed=True))
-
-
-def _matched(model: Model, data: Any) -> Table:
-    table = as_table(data).matched(model.feature_names, model.width)
-    if model.ids is not None and table.index_name is None:
-        raise InputError(
-            f"The model identifies its prototypes by the column {model.index_name!r}; "
-            "open the data with that column as its index."
+    if ceiling and len(updated) > ceiling:
+        warn(
+            f"The update keeps theta, and so has {len(updated):,} prototypes, more than the "
+            f"max_prototypes of {ceiling:,}; condense again to get back under it."
         )
-    return table
+    if (calibration := model.calibration) is None:
+        return updated
+    rate = calibration.false_alarm_rate
+    if not held_rows:
+        warn(
+            f"The model's false-alarm rate has lapsed, because calibrating at {rate:g} takes "
+            f"{holdout.least_rows(rate):,} new rows; it keeps its threshold until it is calibrated."
+        )
+        return updated.changed(calibration=replace(calibration, lapsed=True))
+    fresh = Prepared(new_rows, held, kind, rate, run).calibrated(updated).calibration
+    assert fresh is not None
+    # The old scores are of the old prototypes, which the new ones can only have helped.
+    pooled = calibration.pooled(model.n_training, fresh, census.size - held_rows)
+    return updated.changed(calibration=pooled)
+
+
+def _covered(
+    model: Model, rule: Method, store: Store, whole: bool, ceiling: int | None
+) -> tuple[Prototypes, bool]:
+    """The old prototypes with the new ones, and whether all their radii are exact."""
+    # Fast CPDD looks at uncovered rows only, which is what makes an update cheap.
+    tolerance = 0.0 if rule.method == "cpdd" else rule.tolerance
+    extending = replace(rule, method="fcpdd", tolerance=tolerance, prune=False)
+    task = Task(RadiusFinder(store, model.k), model.theta, extending, salt=(model.n_rows,))
+    chosen, exact = _old_prototypes(model, task, whole)
+    chosen = choose_prototypes(task, chosen)
+    # Under a ceiling the redundant prototypes are its fill, so they go only to make room.
+    if rule.prune and (not ceiling or len(chosen) > ceiling):
+        # Without the old rows there is no telling which old prototypes are redundant.
+        needed = np.arange(len(chosen)) < (0 if whole else len(model))
+        chosen = prune(store, chosen, rule.limits(model.theta), needed)
+    return fill(task, chosen, ceiling) if ceiling and whole else chosen, exact
+
+
+def _hold_out(model: Model, census: Census, seed: int) -> tuple[HeldOut, int, str]:
+    """The new rows to hold out, how many usable rows that takes, and the kind."""
+    calibration = model.calibration
+    if calibration is None or census.size < holdout.least_rows(calibration.false_alarm_rate):
+        return holdout.NOTHING, 0, ""
+    rate, kind = calibration.false_alarm_rate, calibration.kind
+    if kind == "separate":
+        scaled = model.transform.divisor is not None
+        kind = "blocks" if table_looks_ordered(census, scaled, seed) else "random"
+    sizes = (0, holdout.sizes_for(census, rate, kind)[1])
+    held, count = holdout.hold_out(census, sizes, rate, kind, seed)
+    return held, count, kind
 
 
 def _open(
@@ -175,20 +141,8 @@ def _open(
         start = kept[-1].stop if kept else 0
         sources.insert(0, TrainingRows(old, model.transform, model.held_out, start=start))
     rows = sources[0].span.stop if len(sources) > 1 else kept[-1].stop
-    if rows != model.n_rows:
-        raise _not_previous(f"it has {rows:,} rows, and the model was made from {model.n_rows:,}")
-    if old.seekable:
-        some = slice(None, None, len(model) // SPOT_CHECKS + 1)
-        if not np.array_equal(old.take(model.rows[some])[0], model.prototypes[some]):
-            raise _not_previous("the prototypes are not at their positions in it")
+    check_previous(model, rows, old if old.seekable else None)
     return join_store(kept, sources, run), old
-
-
-def _not_previous(reason: str) -> InputError:
-    return InputError(
-        f"previous is not the data that the model was made from ({reason}); "
-        "give all of that data, in the same order and with the same filters."
-    )
 
 
 def _old_prototypes(model: Model, task: Task, whole: bool) -> tuple[Prototypes, bool]:
@@ -229,4 +183,4 @@ def _originals(
     values = np.concatenate([piece[0] for piece in pieces])[order]
     if model.ids is None:
         return values, None
-    return values, np.concatenate([piece[1] for piece in pieces])[order]
+    return values, joined_ids([ids for _, ids in pieces if ids is not None])[order]

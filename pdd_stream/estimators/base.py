@@ -1,9 +1,12 @@
 """What all the detectors share: scikit-learn's conventions, and input of any size."""
 
 import os
+import warnings
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from numbers import Integral
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from scipy.sparse import issparse
@@ -17,8 +20,8 @@ from pdd_stream.runtime.errors import InputError, whole_number
 from pdd_stream.runtime.run import Run
 from pdd_stream.store.plan import Plan
 from pdd_stream.store.rows import usable_points
-from pdd_stream.store.transform import Transform
-from pdd_stream.tables import Table, as_table
+from pdd_stream.store.transform import Transform, with_directions
+from pdd_stream.tables import Recipe, Table, as_table, open_like
 from pdd_stream.tables.objects import is_a
 
 
@@ -30,6 +33,8 @@ class Detector(OutlierMixin, BaseEstimator):
 
     threshold_: float
     feature_names_in_: np.ndarray
+    _recipe: Recipe | None
+    _checks: ClassVar[dict[str, Any]] = {"accept_sparse": "csr"}
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Learn from normal rows: an array, or anything that `open_table` takes. `y` is ignored."""
@@ -38,20 +43,14 @@ class Detector(OutlierMixin, BaseEstimator):
 
     def fit_predict(self, X: Any, y: Any = None, **fit_parameters: Any) -> np.ndarray:
         """Fit, then label the same rows. Each counts as its own neighbour, as in the paper."""
-        if not _is_array(X) and (X := as_table(X)).one_shot:
+        if not _is_array(X) and (X := self._open(X)).one_shot:
             raise InputError("fit_predict reads its rows twice; give it a file, not an iterator.")
         return self.fit(X, **fit_parameters).predict(X)
 
     def score_samples(self, X: Any) -> np.ndarray:
         """Return minus each row's anomaly score, so higher is more normal; NaN if skipped."""
         check_is_fitted(self)
-        if _is_array(X):
-            table = as_table(validate_data(self, X, reset=False, accept_sparse="csr"))
-        else:
-            names = getattr(self, "feature_names_in_", None)
-            table = as_table(X).matched(
-                names if names is None else list(names), self.n_features_in_
-            )
+        table = self._scoring_table(X)
         scores = self._anomaly_scores(table)
         return np.negative(scores, out=scores)
 
@@ -83,16 +82,42 @@ class Detector(OutlierMixin, BaseEstimator):
         # If this fit fails, the last one must not go on answering under the new column names.
         for name in [name for name in vars(self) if name.endswith("_") and name[0] != "_"]:
             delattr(self, name)
-        if _is_array(X):
-            table = as_table(validate_data(self, X, accept_sparse="csr"))
+        self._recipe = None
+        if self._is_plain(X):
+            table = self._open(validate_data(self, X, **self._checks))
             if hasattr(self, "feature_names_in_"):
                 table.feature_names = list(self.feature_names_in_)
+                table.recipe = replace(table.recipe, columns=tuple(table.feature_names))
             return table
-        table = as_table(X)
-        self.n_features_in_ = table.width
+        table = self._open(X)
+        self._recipe, self.n_features_in_ = table.recipe, table.width + len(table.category_names)
         if table.feature_names is not None:
-            self.feature_names_in_ = np.array(table.feature_names, object)
+            self.feature_names_in_ = np.array(table.feature_names + table.category_names, object)
         return table
+
+    def _scoring_table(self, X: Any) -> Table:
+        recipe = getattr(self, "_recipe", None)
+        if recipe is not None and not (isinstance(X, np.ndarray) and _is_array(X)):
+            return open_like(X, recipe)
+        if self._is_plain(X) and (recipe is None or not (recipe.left_out or recipe.na_values)):
+            return self._open(validate_data(self, X, reset=False, **self._checks))
+        names = getattr(self, "feature_names_in_", None)
+        width = self.n_features_in_
+        return open_like(
+            X, recipe or Recipe.of_release(None if names is None else list(names), width)
+        )
+
+    def _is_plain(self, X: Any) -> bool:
+        """Whether `X` is all features, so that scikit-learn's checks and ours agree on it."""
+        if not is_a(X, "pandas", "DataFrame"):
+            return _is_array(X)
+        # Sorting out the columns is left to the one schema, whenever there is any to do.
+        with warnings.catch_warnings(action="ignore"), suppress(InputError):
+            return as_table(X.iloc[:1]).width == X.shape[1]
+        return all(dtype.kind != "O" for dtype in X.dtypes)
+
+    def _open(self, X: Any) -> Table:
+        return as_table(X)
 
     def _seed(self) -> int:
         """A whole `random_state` is the library's `seed` itself; from any other, one is drawn."""
@@ -114,6 +139,7 @@ def scores_by_block(
     run: Run,
 ) -> np.ndarray:
     """Return `score(points)` for the usable rows, in one pass, and NaN for the others."""
+    table = with_directions(table, transform)
     least = Reading.least_memory(table)
     require_memory(run.memory, max(least, Plan.least_memory(table.width)), "scoring")
     # Most of the budget is left to `score`.

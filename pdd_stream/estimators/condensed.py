@@ -7,7 +7,8 @@ import numpy as np
 
 from pdd_stream.condensing.api import condense
 from pdd_stream.estimators.base import Detector
-from pdd_stream.estimators.training import request_for, suited_to
+from pdd_stream.estimators.training import suited_to
+from pdd_stream.preparing.requests import Request
 from pdd_stream.runtime.budget import DEFAULT_MEMORY
 from pdd_stream.runtime.files import PathLike
 from pdd_stream.runtime.progress import ProgressOption
@@ -23,7 +24,7 @@ class _Condensed(Detector):
     def _fit(self, table: Table) -> None:
         options = self.get_params(deep=False)
         del options["random_state"]
-        request = request_for(options)
+        request = Request.of(options)
         # An iterator cannot be looked at and then read again, so it is copied first. The copy
         # has a folder of its own, because condense locks the workdir.
         spooled = table.one_shot and self.workdir is not None
@@ -63,7 +64,7 @@ class CPDD(_Condensed):
         k: int | None = None,
         theta: float | None = None,
         false_alarm_rate: float | None = None,
-        max_prototypes: int | None = None,
+        max_prototypes: float | None = None,
         calibration: Any = "auto",
         rho: float = 1.0,
         eta: float = 1.0,
@@ -98,7 +99,7 @@ class FastCPDD(_Condensed):
         k: int | None = None,
         theta: float | None = None,
         false_alarm_rate: float | None = None,
-        max_prototypes: int | None = None,
+        max_prototypes: float | None = None,
         calibration: Any = "auto",
         rho: float = 1.0,
         eta: float = 1.0,

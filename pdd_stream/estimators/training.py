@@ -1,50 +1,24 @@
 """Preparing rows as `condense` does, so that the shared parameters mean the same in every class."""
 
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from pdd_stream.model.calibration import Calibration
-from pdd_stream.model.scoring import MOST_CALIBRATION_ROWS
 from pdd_stream.preparing import holdout
-from pdd_stream.preparing.census import Census
-from pdd_stream.preparing.training import (
-    DEFAULT_RATE,
-    NO_ROWS,
-    Prepared,
-    Request,
-    open_calibration,
-    prepare,
-)
-from pdd_stream.runtime.errors import DataWarning, InputError
+from pdd_stream.preparing.requests import DEFAULT_RATE, Request
+from pdd_stream.preparing.training import PointScorer, Prepared, prepare
+from pdd_stream.runtime.errors import InputError, warn
 from pdd_stream.runtime.run import Run
 from pdd_stream.runtime.stripes import blocks_of
 from pdd_stream.store.plan import Plan
 from pdd_stream.store.rows import TrainingRows, listed, settle
-from pdd_stream.tables import Table
+from pdd_stream.tables import Table, no_rows_error
 
 # A fifth of the rows set the threshold, so a rate of this many rows in all rests on two alarms.
 ALARMS_IN_ALL = 10
-
-PointScorer = Callable[[np.ndarray], np.ndarray]
-
-
-def request_for(options: dict[str, Any]) -> Request:
-    """Check an estimator's parameters."""
-    kind = options["calibration"]
-    return Request(
-        k=options.get("k"),
-        theta=options["theta"],
-        false_alarm_rate=options["false_alarm_rate"],
-        max_prototypes=options.get("max_prototypes"),
-        calibration=kind if isinstance(kind, str) and kind in holdout.KINDS else "separate",
-        metric=options.get("metric", "euclidean"),
-        scale=options["scale"],
-    )
 
 
 def default_rate(rows: int) -> float:
@@ -56,7 +30,7 @@ def suited_to(table: Table, request: Request, run: Run) -> Request:
     enough = max(round(ALARMS_IN_ALL / DEFAULT_RATE), 3 * (request.k or 0))
     rows = _usable_rows(table, enough, run)
     if not rows:
-        raise InputError(NO_ROWS)
+        raise no_rows_error(table)
     if rows >= enough:
         return request
     if request.theta is None and request.calibration == "separate":
@@ -83,7 +57,6 @@ class Training:
 
     request: Request
     prepared: Prepared
-    separate: Table | None
     seed: int
     run: Run
 
@@ -119,43 +92,29 @@ class Training:
     def without_theta_rows(self) -> "Training":
         """For a method whose theta is its threshold, so that one held-out set is enough."""
         rows, held = self.rows, self.prepared.held
-        if self.separate is not None:
+        if self.prepared.separate is not None:
             rows = replace(rows, held_out=held.ranges[:0])
         elif self.prepared.kind == "random":
             held = held._replace(for_threshold=np.union1d(held.for_theta, held.for_threshold))
-        return replace(self, prepared=self.prepared._replace(rows=rows, held=held))
+        return replace(self, prepared=replace(self.prepared, rows=rows, held=held))
 
     def theta_scores(self, score: PointScorer) -> np.ndarray:
-        return self._scores(self.rows.table, self.prepared.held.for_theta, score)
+        return self.prepared.scores_at(self.prepared.held.for_theta, score)
 
     def threshold(self, score: PointScorer) -> float:
         """The score that at most the requested share of new normal rows will exceed."""
-        table, positions = self.rows.table, self.prepared.held.for_threshold
-        if self.separate is not None:
-            table, census = self.separate, Census.of(self.separate, self.run)
-            most = max(MOST_CALIBRATION_ROWS, round(holdout.FEWEST_ALARMS / self.request.rate))
-            rng = np.random.default_rng(self.seed)
-            ranks = rng.choice(census.size, min(most, census.size), replace=False)
-            positions = census.positions(np.sort(ranks))
-        scores = self._scores(table, positions, score)
-        return Calibration(scores, self.request.rate, self.prepared.kind).threshold(-np.inf)
-
-    def _scores(self, table: Table, positions: np.ndarray, score: PointScorer) -> np.ndarray:
-        with self.run.progress.phase("calibrating"):
-            batches = holdout.points_at(table, positions, self.rows.transform, self.run)
-            return np.concatenate([score(points) for points, _ in batches])
+        return self.prepared.calibration(score).threshold(-np.inf)
 
 
 @contextmanager
 def training_on(table: Table, options: dict[str, Any], seed: int) -> Iterator[Training]:
     """Hold rows out and fit the scale, as an estimator's `options` ask."""
-    request = request_for(options)
+    request = Request.of(options)
     with Run(options["memory"], options["threads"], options["progress"], options["workdir"]) as run:
         table = settle(table, run)
-        request, separate = suited_to(table, request, run), None
-        if request.calibration == "separate":
-            separate = open_calibration(options["calibration"], table, request.rate, run)
-        yield Training(request, prepare(table, request, seed, run), separate, seed, run)
+        request = suited_to(table, request, run)
+        prepared = prepare(table, request, options["calibration"], seed, run)
+        yield Training(request, prepared, seed, run)
         run.check_inputs()
 
 
@@ -168,7 +127,3 @@ def _usable_rows(table: Table, enough: int, run: Run) -> int:
         if rows >= enough:
             break
     return rows
-
-
-def warn(message: str) -> None:
-    warnings.warn(message, DataWarning, stacklevel=2)

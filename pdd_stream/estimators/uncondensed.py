@@ -6,9 +6,9 @@ import numpy as np
 
 from pdd_stream.condensing.choosing import default_k
 from pdd_stream.estimators.base import Detector, scores_by_block
-from pdd_stream.estimators.training import Training, training_on, warn
+from pdd_stream.estimators.training import Training, training_on
 from pdd_stream.runtime.budget import DEFAULT_MEMORY
-from pdd_stream.runtime.errors import InputError
+from pdd_stream.runtime.errors import InputError, warn
 from pdd_stream.runtime.files import PathLike
 from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.runtime.run import Run

@@ -1,33 +1,31 @@
 """Scoring a dask array, one task for each block of rows."""
 
-from __future__ import annotations
-
 import math
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import dask
 import numpy as np
 
-from pdd_stream.model.scoring import score_whole
+from pdd_stream.model.fitted import Fitted
+from pdd_stream.model.scoring import Finish, score_whole
 from pdd_stream.runtime.budget import parse_memory
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.runtime.threads import Threads
 
-if TYPE_CHECKING:
-    from pdd_stream.model.model import Model
-
-Finish = Callable[[np.ndarray], np.ndarray]
-
 
 def score_lazily(
-    model: Model, array: Any, finish: Finish, memory: str | float, threads: int | None
+    model: Fitted, array: Any, finish: Finish, memory: str | float, threads: int | None
 ) -> Any:
     """Return a dask array of `finish(scores)` with the same row chunks as `array`."""
+    if model.features.rolling:
+        raise InputError(
+            "With rolling, a score depends on the rows before it, so the blocks of a dask array "
+            "cannot be scored apart; give open_table(array) to score them in order."
+        )
     if array.ndim == 1:
         array = array[None] if model.width > 1 and array.shape == (model.width,) else array[:, None]
     width = math.prod(array.shape[1:])
-    if width != model.width:
+    if width not in (model.width + len(model.category_names), model.recipe.file_width):
         raise InputError(
             f"The model has {model.width} columns but the dask array has {width}; "
             "give it the columns that the model was made from."
@@ -47,7 +45,7 @@ def score_lazily(
 class _Job:
     """What every task needs, in an object that dask does not look inside."""
 
-    def __init__(self, model: Model, finish: Finish, memory: int, threads: int) -> None:
+    def __init__(self, model: Fitted, finish: Finish, memory: int, threads: int) -> None:
         self.model, self.finish, self.memory, self.threads = model, finish, memory, threads
 
 

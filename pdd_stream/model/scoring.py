@@ -1,45 +1,40 @@
 """Scoring tables block by block, and small arrays directly."""
 
-from __future__ import annotations
-
-import math
-import sys
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from pdd_stream.model.calibration import Calibration
-from pdd_stream.model.explanation import Explanation, explain_rows
-from pdd_stream.model.reading import Reading, points_of, prototypes_in, table_for
-from pdd_stream.model.sampling import LowestKeys, row_keys
+from pdd_stream.features.cells import CellReader
+from pdd_stream.features.codes import rows_by_number
+from pdd_stream.model.explaining import explain_rows
+from pdd_stream.model.explanation import Explanation
+from pdd_stream.model.fitted import Fitted
+from pdd_stream.model.reading import Reading, describer, table_for
 from pdd_stream.runtime.budget import DEFAULT_MEMORY, parse_memory
-from pdd_stream.runtime.errors import DataWarning, InputError, number_in
+from pdd_stream.runtime.errors import InputError, warn
 from pdd_stream.runtime.progress import Progress, ProgressOption
 from pdd_stream.runtime.threads import Threads
 from pdd_stream.tables import Block, Table
-
-if TYPE_CHECKING:
-    from pdd_stream.model.model import Model
+from pdd_stream.tables.ids import coded
 
 # Arrays of up to this many values need under 4 MB to score, and skip the table machinery.
 SMALL_ARRAY = 2**15
 _ONE_THREAD = Threads(1)
 _FLOAT32 = np.dtype(np.float32)
 
-# With this many rows a 1% rate is known to within a tenth of itself; more only swell the model.
-MOST_CALIBRATION_ROWS = 100_000
+Finish = Callable[[np.ndarray], np.ndarray]
 
 
 @dataclass(eq=False)
 class ScoreChunk:
     """Results for consecutive input rows, the first of which has position `start`.
 
-    A skipped row has score NaN, label 0 and prototype -1. `index` is the table's index column,
-    or None. The results last for ever, but `values` and `explain` need the rows themselves, which
-    are let go when the next chunk is asked for: they may be mapped from a file, and lock it.
+    A skipped row has score NaN, label 0 and prototype -1. `index` and `group` are the table's
+    columns, or None. Under `per_group`, `pooled` marks the rows of groups without a detector.
+    The results last for ever, but `values` and `explain` need the rows themselves, which are let
+    go when the next chunk is asked for: they may be mapped from a file, and lock it.
     """
 
     start: int
@@ -48,20 +43,20 @@ class ScoreChunk:
     prototype: np.ndarray
     index: np.ndarray | None
     _values: np.ndarray | None = field(repr=False)
-    _model: Model = field(repr=False)
+    _model: Fitted = field(repr=False)
     _p_value: np.ndarray | None = field(default=None, repr=False)
+    group: np.ndarray | None = None
+    pooled: np.ndarray | None = None
+    _categories: np.ndarray | None = field(default=None, repr=False)
+    _truth: np.ndarray | None = field(default=None, repr=False)
 
     def __len__(self) -> int:
         return len(self.score)
 
     @property
     def values(self) -> np.ndarray:
-        """The rows as read, with their columns in the model's order."""
-        if self._values is None:
-            raise InputError(
-                "This chunk's rows are gone; use values or explain before taking the next chunk."
-            )
-        return self._values
+        """The rows' numbers as read, with their columns in the model's order."""
+        return self.cells[:, : self._model.width]
 
     @property
     def p_value(self) -> np.ndarray | None:
@@ -72,58 +67,121 @@ class ScoreChunk:
         return self._p_value
 
     def explain(self, rows: np.ndarray | slice = slice(None)) -> Explanation:
-        """Explain the rows that a mask, an index array or a slice picks, without a new search."""
-        return explain_rows(self._model, self.values[rows], self.score[rows], self.prototype[rows])
+        """Explain the rows that a mask, an index array or a slice picks."""
+        texts = None if self._categories is None else self._categories[rows]
+        scored = (self.cells[rows], self.score[rows], self.prototype[rows])
+        return explain_rows(self._model, *scored, texts)
+
+    @property
+    def cells(self) -> np.ndarray:
+        """For the library: `values`, with rolling columns and the codes of categories."""
+        if self._values is None:
+            raise InputError(
+                "This chunk's rows are gone; use values or explain before taking the next chunk."
+            )
+        return self._values
+
+
+class BlockScorer:
+    """Scores the blocks of one pass over a table, in order."""
+
+    def __init__(
+        self, model: Fitted, reading: Reading, threads: Threads, quiet: bool = False
+    ) -> None:
+        self.model, self.table, self.threads = model, reading.table, threads
+        self.reader = CellReader(model.features.rolling, reading.spare)
+        self.per_group, self._has_warned = model.groups is not None, quiet
+
+    def score(
+        self, block: Block, chosen: np.ndarray | None
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The cells, scores and prototypes of a block; NaN and -1 outside the mask `chosen`."""
+        model, cells, threads = self.model, self.reader.cells(block), self.threads
+        if chosen is None and not self.per_group:
+            return cells, *model.detectors[0].score(cells, threads, describer(self.table, block))
+        score, prototype = np.full(len(cells), np.nan), np.full(len(cells), -1)
+        shares = self._shares(block, chosen)
+        # Many small groups keep the threads busier side by side than one after another.
+        outer, inner = (threads, _ONE_THREAD) if len(shares) > 4 else (_ONE_THREAD, threads)
+
+        def score_share(share: tuple[int, np.ndarray]) -> None:
+            number, rows = share
+            describe = describer(self.table, block, rows)
+            score[rows], own = model.detectors[number].score(cells[rows], inner, describe)
+            prototype[rows] = own + model.firsts[number]
+
+        outer.map(score_share, shares)
+        return cells, score, prototype
+
+    def _shares(self, block: Block, chosen: np.ndarray | None) -> list[tuple[int, np.ndarray]]:
+        rows = np.arange(len(block.values)) if chosen is None else np.flatnonzero(chosen)
+        if not self.per_group or not len(rows):
+            return [(0, rows)]
+        if block.group is None:
+            self._warn(f"The data has no group column {self.model.group_name!r}, so its rows")
+            return [(0, rows)]
+        names, numbers = coded(block.group[rows])
+        detectors = np.array([self.model.detector_for(name) for name in names])
+        if not detectors.all():
+            first = names[detectors.argmin()]
+            self._warn(f"Groups without a detector of their own, such as {first!r},")
+        return [(number, rows[own]) for number, own in rows_by_number(detectors[numbers])]
+
+    def _warn(self, subject: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warn(f"{subject} are scored by the pooled detector.")
 
 
 def score_chunks(
-    model: Model, reading: Reading, threads: Threads, progress: Progress
+    model: Fitted, reading: Reading, threads: Threads, progress: Progress
 ) -> Iterator[ScoreChunk]:
     """Score every block of one pass."""
+    scorer = BlockScorer(model, reading, threads)
     for block in reading.blocks(progress, "scoring"):
-        score, prototype = _score_block(model, reading.table, block, threads)
-        label = model._label(score)
-        # An index column can be a view of the same mapping.
-        index = None if block.index is None else block.index.copy()
-        chunk = ScoreChunk(block.start, score, label, prototype, index, block.values, model)
+        cells, score, prototype = scorer.score(block, block.usable)
+        # A side column can be a view of the same mapping.
+        sides = (block.index, block.group, block.label)
+        index, group, truth = (None if side is None else side.copy() for side in sides)
+        chunk = ScoreChunk(block.start, score, model.label(score), prototype, index, cells, model)
+        chunk.group, chunk._categories, chunk._truth = group, block.categories, truth
+        if scorer.per_group:
+            chunk.pooled = model.detector_of(prototype) == 0
         yield chunk
-        chunk._values = None
+        chunk._values = chunk._categories = None
 
 
-def _score_block(
-    model: Model, table: Table, block: Block, threads: Threads
-) -> tuple[np.ndarray, np.ndarray]:
-    found = model._scorer.least(points_of(model, table, block, block.usable), threads)
-    if block.usable is None:
-        return found
-    score, prototype = np.full(len(block.values), np.nan), np.full(len(block.values), -1)
-    score[block.usable], prototype[block.usable] = found
-    return score, prototype
+def chunks_of(
+    model: Fitted, table: Table, memory: str | float, threads: int | None, progress: ProgressOption
+) -> Iterator[ScoreChunk]:
+    """Check the options at once, and score an opened table when asked."""
+    budget, pool = parse_memory(memory), Threads(threads)
+    return score_chunks(model, Reading.within(table, budget, "scoring"), pool, Progress(progress))
 
 
 def score_whole(
-    model: Model,
+    model: Fitted,
     data: Any,
-    finish: Callable[[np.ndarray], np.ndarray],
+    finish: Finish,
     memory: str | float,
     threads: int | None,
     progress: ProgressOption,
-) -> Any:
-    """Return `finish(scores)` for all rows: lazily for a dask array, else as one array."""
-    if type(data) is np.ndarray:
-        if data.size <= SMALL_ARRAY and memory == DEFAULT_MEMORY and not progress:
-            points = _plain_points(model, data[None] if data.ndim == 1 else data)
-            if points is not None:
-                pool = _ONE_THREAD if threads is None and len(points) == 1 else Threads(threads)
-                return finish(model._scorer.least(points, pool)[0])
-    elif isinstance(data, getattr(sys.modules.get("dask.array"), "Array", ())):
-        from pdd_stream.model.lazy import score_lazily
-
-        return score_lazily(model, data, finish, memory, threads)
+) -> np.ndarray:
+    """Return `finish(scores)` for all rows, as one array."""
+    small = type(data) is np.ndarray and data.size <= SMALL_ARRAY
+    if small and memory == DEFAULT_MEMORY and not progress:
+        rows = data[None] if data.ndim == 1 else data
+        if _is_plain(model, rows):
+            detector = model.detectors[0]
+            pool = _ONE_THREAD if threads is None and len(rows) == 1 else Threads(threads)
+            features = detector.features
+            as_it_is = features.encoding is None and features.transform.is_identity
+            if as_it_is and rows.dtype is _FLOAT32 and rows.flags.carray:
+                return finish(detector.scorer.least(rows, pool)[0])
+            return finish(detector.score(rows, pool)[0])
 
     table = table_for(model, data)
-    chunks = model.iter_scores(table, memory=memory, threads=threads, progress=progress)
-    nothing = finish(np.empty(0))
+    chunks, nothing = chunks_of(model, table, memory, threads, progress), finish(np.empty(0))
     if table.known_rows is None:
         return np.concatenate([nothing, *(finish(chunk.score) for chunk in chunks)])
     results = np.empty(table.known_rows, nothing.dtype)
@@ -132,49 +190,13 @@ def score_whole(
     return results
 
 
-def _plain_points(model: Model, rows: np.ndarray) -> np.ndarray | None:
-    """Transform rows that call for no complaint. All others are left to a table, which words it."""
-    dtype, transform = rows.dtype, model.transform
-    if rows.shape[1:] != model.prototypes.shape[1:]:
-        return None
+def _is_plain(model: Fitted, rows: np.ndarray) -> bool:
+    """Whether rows are their own cells, and call for no complaint. A table words all others."""
+    dtype, recipe = rows.dtype, model.recipe
+    if rows.shape[1:] != model.detectors[0].cells.shape[1:] or rows.shape[1] != recipe.width:
+        return False
+    if recipe.na_values or recipe.channel_axis is not None or model.settings.get("per_group"):
+        return False
     if dtype.char not in "fd":
-        return transform.apply(rows) if dtype.kind in "iub" and dtype.itemsize < 8 else None
-    if b"\0" in np.isfinite(rows).tobytes():  # quicker than all(), which shows on a single row
-        return None
-    ready = dtype is _FLOAT32 and transform.is_identity and rows.flags.carray
-    return rows if ready else transform.apply(rows)
-
-
-def calibration_from(
-    model: Model, data: Any, rate: float, memory: str | float, threads: Threads, progress: Progress
-) -> Calibration:
-    """Score the usable rows of `data`, or a uniform sample of them if there are very many."""
-    rate = number_in("false_alarm_rate", rate, "(0, 1)")
-    if not len(model):
-        raise InputError(
-            "A model without prototypes cannot be calibrated; condense with a larger theta."
-        )
-    table = table_for(model, data)
-    sample = LowestKeys(max(MOST_CALIBRATION_ROWS, math.ceil(20 / rate)))
-    reserved = 80 * min(sample.size, table.known_rows or sample.size)
-    reading = Reading.within(table, parse_memory(memory), "calibrating", reserved)
-    n_rows = own_rows = 0
-    for block in reading.blocks(progress, "calibrating"):
-        keys = row_keys(block.start, len(block.values))
-        chosen = keys < sample.cutoff
-        if block.usable is not None:
-            chosen &= block.usable
-        score, _ = model._scorer.least(points_of(model, table, block, chosen), threads)
-        sample.offer(keys[chosen], score)
-        n_rows += len(keys)
-        own_rows += len(prototypes_in(model, block, block.usable))
-    _, scores = sample.result() or (None, np.empty(0))
-    calibration = Calibration(scores, rate, "separate")
-    if (n_rows, own_rows) == (model.n_rows, len(model)):
-        warnings.warn(
-            "These are the rows that the model was made from, so new rows will raise more false "
-            "alarms than requested; calibrate on other normal rows.",
-            DataWarning,
-            stacklevel=3,
-        )
-    return calibration
+        return dtype.kind in "iub" and dtype.itemsize < 8
+    return b"\0" not in np.isfinite(rows).tobytes()  # quicker than all(), on a single row

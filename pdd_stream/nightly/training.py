@@ -1,7 +1,6 @@
 """Making the next model from the good files, less their alarms: by an update, or afresh."""
 
 import json
-import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -104,12 +103,11 @@ def allow_for_alarms(model: Model, sources: list[InputFile]) -> Model:
 
     Those alarms include the false ones, the very tail that sets the threshold. Without them, each
     night would cut off another 1% and the false-alarm rate would climb for ever. So they are
-    counted back in, up to the expected number for each file, as ties with the highest score that
-    is left. Their own scores are never used, so a fault cannot draw the threshold up to itself.
+    counted back in, up to the expected number for each file.
     """
     assert model.calibration is not None
-    scores, rate = model.calibration.scores, model.calibration.false_alarm_rate
+    rate = model.calibration.false_alarm_rate
     false_alarms = sum(min(entry.alarms, rate * entry.usable) for entry in sources)
-    kept = sum(entry.usable - entry.alarms for entry in sources)
-    missing = np.full(math.ceil(len(scores) * false_alarms / kept), scores[-1])
-    return replace(model, calibration=replace(model.calibration, scores=np.append(scores, missing)))
+    # After an update the scores stand for the old rows too, whose alarms are already among them.
+    kept = model.n_training + int(np.diff(model.held_out).sum())
+    return replace(model, calibration=model.calibration.with_alarms(false_alarms / kept))

@@ -10,35 +10,46 @@ from typing import Self
 import numpy as np
 
 from pdd_stream.runtime.run import Run
-from pdd_stream.runtime.stripes import LANES, blocks_of, stripes_of
+from pdd_stream.runtime.stripes import blocks_of
 from pdd_stream.runtime.threads import Threads
 from pdd_stream.store.plan import Plan
+from pdd_stream.store.rows import TrainingRows
+from pdd_stream.store.transform import Transform
 from pdd_stream.tables import Table
+from pdd_stream.tables.ids import coded
+
+# Beyond this many groups, each is too small a part of the rows to need a block of its own.
+MOST_GROUPS = 2**14
+
+# The first rank of each group, and the one after its last.
+Spans = dict[str, tuple[int, int]]
 
 
 @dataclass(frozen=True, eq=False)
 class Census:
-    """`firsts` holds the rank at which each block of `block_rows` starts, and then the total."""
+    """`firsts` holds the rank at which each block of `block_rows` starts, and then the total.
+
+    `group_edges` are the `edges_between` the groups.
+    """
 
     table: Table
     run: Run
     block_rows: int
     firsts: np.ndarray
+    group_edges: np.ndarray
 
     @classmethod
     def of(cls, table: Table, run: Run) -> Self:
         """Count a seekable table in one pass."""
-        rows = Plan(run.memory, table.width).block_rows
-        stripes = stripes_of(range(table.known_rows), rows) if table.known_rows else []
-        counts = [0]
-        with run.progress.phase("counting the rows", table.known_rows) as reach:
-            calls = ((table, stripe, rows) for stripe in stripes)
-            for stripe, found in zip(stripes, run.executor.map(_count, calls, LANES), strict=True):
+        rows = Plan(run.memory, table.width + table.side_bytes // 28).block_rows
+        counts, spans = [0], Spans()
+        if table.known_rows:
+            source = TrainingRows(table, Transform())
+            for found, groups in run.scan("counting the rows", _count, source, rows):
+                _widen(spans, groups, sum(counts))
                 counts += found
-                reach(stripe.stop)
-        run.bytes_read += (table.known_rows or 0) * table.width * table.dtype.itemsize
-        run.tasks += len(stripes)
-        return cls(table, run, rows, np.cumsum(counts))
+        firsts = np.cumsum(counts)
+        return cls(table, run, rows, firsts, edges_between(list(spans.values()), firsts[-1]))
 
     @property
     def size(self) -> int:
@@ -62,16 +73,43 @@ class Census:
         return positions
 
 
+def spans_of(groups: np.ndarray) -> list[tuple[int, int]]:
+    """For each distinct value, ascending, its first place and the one after its last."""
+    starts = np.unique(groups, return_index=True)[1]
+    stops = len(groups) - np.unique(groups[::-1], return_index=True)[1]
+    return list(zip(starts.tolist(), stops.tolist(), strict=True))
+
+
+def edges_between(spans: list[tuple[int, int]], rows: int) -> np.ndarray:
+    """0, `rows`, and the ranks that no span reaches across. Interleaved groups have none."""
+    starts, stops = np.array(sorted(spans)[:MOST_GROUPS], np.int64).reshape(-1, 2).T
+    apart = starts[1:][starts[1:] >= np.maximum.accumulate(stops)[:-1]]
+    return np.concatenate([[0], apart, [rows]])
+
+
 def values_at(table: Table, positions: np.ndarray, run: Run) -> np.ndarray:
     values, _ = table.take(positions, Plan(run.memory, table.width).reader_bytes)
     run.bytes_read += values.nbytes
     return values
 
 
-def _count(threads: Threads, table: Table, stripe: range, rows: int) -> list[int]:
-    counts = []
+def _count(
+    threads: Threads, source: TrainingRows, stripe: range, rows: int
+) -> tuple[list[int], Spans]:
+    counts, spans, before = [], Spans(), 0
     for span in blocks_of(stripe, rows):
         threads.check()
-        usable = table.read(span.start, span.stop).usable
-        counts.append(len(span) if usable is None else int(np.count_nonzero(usable)))
-    return counts
+        block = source.table.read(span.start, span.stop)
+        counts.append(len(span) if block.usable is None else int(np.count_nonzero(block.usable)))
+        if block.group is not None and counts[-1]:
+            groups = block.group if block.usable is None else block.group[block.usable]
+            names, numbers = coded(groups)
+            _widen(spans, dict(zip(names, spans_of(numbers), strict=True)), before)
+        before += counts[-1]
+    return counts, spans
+
+
+def _widen(spans: Spans, later: Spans, offset: int) -> None:
+    for name, (start, stop) in later.items():
+        if name in spans or len(spans) < MOST_GROUPS:
+            spans[name] = (spans[name][0] if name in spans else offset + start, offset + stop)

@@ -29,11 +29,11 @@ def format_size(size: float) -> str:
     return f"{math.ceil(size / MEGABYTE)}MB"
 
 
-def require_memory(memory: int, least: int, job: str) -> None:
+def require_memory(memory: int, least: int, job: str, advice: str = "") -> None:
     """Refuse a budget below `least`, naming the smallest that works."""
     if memory < least:
         given = f"{memory / MEGABYTE:.3g}MB" if memory >= MEGABYTE / 10 else f"{memory:,} bytes"
         raise InputError(
             f"A memory budget of {given} is too small for {job}; "
-            f"give at least {format_size(least)}."
+            f"give at least {format_size(least)}{advice}."
         )

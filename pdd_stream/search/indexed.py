@@ -49,3 +49,7 @@ class IndexedPoints:
     ) -> np.ndarray:
         """The distance to the k-th nearest point; inf where it is beyond `bounds`."""
         return self.searcher(threads).kth_distance(queries, k, bounds)
+
+    def gaps_beyond(self, queries: np.ndarray, reach: float, threads: Threads) -> np.ndarray:
+        """The distance to the nearest point if that is beyond `reach`; else no more than it."""
+        return self.kth_distance(queries, 1, threads)

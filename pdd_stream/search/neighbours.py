@@ -20,7 +20,7 @@ from pdd_stream.store.plan import FIXED_BYTES, MOST_ROWS, Plan
 from pdd_stream.store.route import NEVER_BOXES, boxes_prune
 from pdd_stream.store.rows import listed, settle, usable_points
 from pdd_stream.store.store import Store
-from pdd_stream.store.transform import Transform
+from pdd_stream.store.transform import Transform, with_directions
 from pdd_stream.store.wide import rotation_pays
 from pdd_stream.tables import Table, as_table
 
@@ -52,6 +52,7 @@ def knn(
     if isinstance(queries, np.ndarray) and queries.shape == (table.width,):
         queries = queries[None]
     asked = as_table(queries).matched(table.feature_names, table.width)
+    table, asked = with_directions(table, transform), with_directions(asked, transform)
     if table.known_rows is not None:
         _check_k(k, table.known_rows)
     with Run(memory, threads, progress) as run:

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 
 from pdd_stream.runtime.budget import DEFAULT_MEMORY
-from pdd_stream.runtime.errors import InputError, number_in
+from pdd_stream.runtime.errors import number_in
 from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.runtime.run import Run
 from pdd_stream.search.live import all_rows, live_slots, strike
 from pdd_stream.search.radii import RadiusFinder
 from pdd_stream.search.searcher import Searcher
-from pdd_stream.store.rows import NO_ROWS, TrainingRows, settle
+from pdd_stream.store.rows import TrainingRows, settle
 from pdd_stream.store.store import open_store
-from pdd_stream.store.transform import Transform
-from pdd_stream.tables import as_table
+from pdd_stream.store.transform import Transform, with_directions
+from pdd_stream.tables import as_table, no_rows_error
 
 # Far more than the rounding of three distances, so the triangle inequality surely holds.
 SAFETY, UNDERFLOW = 1 - 1e-9, 1e-150
@@ -40,9 +40,10 @@ def distance_outliers(
     distance = number_in("distance", distance, "[0, inf)")
     with Run(memory, threads, progress) as run:
         transform = Transform(metric)
-        store = open_store(TrainingRows(settle(as_table(data), run), transform), run)
+        table = settle(with_directions(as_table(data), transform), run)
+        store = open_store(TrainingRows(table, transform), run)
         if not store.size:
-            raise InputError(NO_ROWS)
+            raise no_rows_error(table)
         radii_of = RadiusFinder(store, store.size - _rows_in(fraction, store.size) + 1)
         outliers, done = [], 0
         with run.progress.phase("finding outliers", store.size) as reach:

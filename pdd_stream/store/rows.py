@@ -17,8 +17,6 @@ from pdd_stream.store.transform import Transform
 from pdd_stream.tables import Block, Table
 from pdd_stream.tables.spooling import spool
 
-NO_ROWS = "The data has no usable rows; check the input and its filters."
-
 
 class RowSource(Protocol):
     """Something to read rows from, by ranges of `span`."""
@@ -86,7 +84,8 @@ def listed(positions: np.ndarray | int, count: int) -> np.ndarray:
 def settle(table: Table, run: Run, role: str = "input") -> Table:
     """A table that is cheap to read many times: the same one if it is mapped, else a spool."""
     least = Plan.least_memory(table.width, table.known_rows or 0)
-    require_memory(run.memory, max(least, FIXED_BYTES + 4 * table.least_memory), "this table")
+    least = max(least, FIXED_BYTES + 4 * table.least_memory)
+    require_memory(run.memory, least, "this table", table.width_advice)
     run.guards.append(table.check_unchanged)
     if run.cluster:
         run.cluster.check_visible([run.workdir.root, *(table.paths if table.portable else [])])

@@ -1,16 +1,23 @@
 """The one fixed transform that every row passes on the way in: scaling, then unit length."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 import numpy as np
 
 from pdd_stream.runtime.errors import InputError, one_of
+from pdd_stream.tables import Table
 
 METRICS = ("euclidean", "manhattan", "chebyshev", "angular")
 
 # Beyond this a sum of squared differences can overflow float64.
 LARGEST_VALUE = 1e150
+
+
+def checked_metric(metric: object, choices: Collection[str] = METRICS) -> str:
+    """Return the metric under its own name: "cosine" is another for "angular"."""
+    name = one_of("metric", metric, (*choices, "cosine"))
+    return "angular" if name == "cosine" else name
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,7 +29,7 @@ class Transform:
     divisor: np.ndarray | None = None
 
     def __post_init__(self) -> None:
-        one_of("metric", self.metric, METRICS)
+        vars(self)["metric"] = checked_metric(self.metric)
 
     @property
     def is_identity(self) -> bool:
@@ -57,9 +64,15 @@ def _unit_length(points: np.ndarray, describe: Callable[[int], str]) -> np.ndarr
     if not peak.all():
         raise InputError(
             f"The angular metric needs a direction, but {describe(int(peak.argmin()))} is all "
-            "zeros; leave that row out or choose another metric."
+            "zeros; set missing to 'skip' to leave such rows out, or choose another metric."
         )
     # A power of two changes no digit, and keeps the squares from overflowing or vanishing.
     unit = np.ldexp(points, -np.frexp(peak)[1][:, None])
     unit /= np.sqrt(np.square(unit).sum(axis=1, keepdims=True))
     return unit
+
+
+def with_directions(table: Table, transform: Transform) -> Table:
+    """A row of zeros has no angle, so under that metric it counts as missing."""
+    needs_direction = transform.metric == "angular" and transform.divisor is None
+    return table.skipping_zero_rows() if needs_direction else table

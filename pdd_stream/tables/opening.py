@@ -149,7 +149,7 @@ def _items(source: Any) -> list[Any]:
     """Return the files or objects that are the shards of a table."""
     if _is_path(source):
         return expand(source)
-    if isinstance(source, list | tuple):
+    if isinstance(source, list | tuple) and not hasattr(source, "_fields"):
         if not source:
             return [np.empty((0, 0))]
         if _is_path(source[0]) or len(getattr(source[0], "shape", ())) > 1 or _is_node(source[0]):

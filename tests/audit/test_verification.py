@@ -223,3 +223,9 @@ def test_verify_never_loads_the_search_code(model, rows, tmp_path):
     )
     printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
     assert re.findall(r"pdd_stream\.(search\S*|kernels\.\S+)", printed) == ["kernels.jit"]
+
+
+def test_cpdd_is_allowed_no_tolerance(rng):
+    rows = rng.standard_normal((300, 2))
+    model = ps.condense(rows, k=4, theta=0.5, method="cpdd", tolerance=0.2)
+    assert ps.verify(model, rows).tolerance == 0

@@ -3,6 +3,7 @@
 import h5py
 import numpy as np
 import oracle
+import pandas as pd
 import pytest
 from numpy.testing import assert_array_equal
 
@@ -88,15 +89,45 @@ def test_other_data_is_refused_as_previous(days):
 
 
 @pytest.mark.parametrize("calibration", ["random", "blocks"])
-def test_a_calibrated_model_is_calibrated_on_held_out_new_rows(rng, calibration):
+def test_held_out_new_rows_join_the_old_calibration(rng, calibration):
     old, new = rng.standard_normal((2, 3000, 3))
     model = ps.condense(old, false_alarm_rate=0.05, calibration=calibration)
     updated = ps.update(model, new, previous=old)
     held = np.concatenate([np.arange(*span) for span in updated.held_out if span[0] >= 3000])
     assert not np.isin(updated.rows, held).any()
-    assert_array_equal(updated.calibration.scores, np.sort(updated.anomaly_score(new[held - 3000])))
+    scores = updated.calibration.scores
+    from_old = np.isin(scores, model.calibration.scores)
+    assert np.isin(scores[~from_old], updated.anomaly_score(new[held - 3000])).all()
+    assert from_old.mean() == pytest.approx(model.n_training / updated.n_training, abs=0.002)
     assert updated.false_alarm_rate == 0.05
     assert ps.verify(updated, np.vstack([old, new])).ok
+
+
+def test_detection_survives_a_few_rows_of_a_new_state(rng):
+    old, state = rng.standard_normal((40_000, 3)), rng.normal(30, 1, (250, 3))
+    model = ps.condense(old, k=200)
+    with pytest.warns(ps.DataWarning, match="too few to be learned.*200 rows"):
+        updated = ps.update(model, state, previous=old)
+    assert updated.threshold < 1.5 * model.threshold
+    assert (updated.predict(old[:500] + np.array([10, 0, 0])) == -1).all()
+
+
+@pytest.mark.filterwarnings("ignore::pdd_stream.DataWarning")
+@pytest.mark.parametrize("new_rows", [1, 300])
+def test_an_update_keeps_the_fill_of_max_prototypes(rng, new_rows):
+    old, new = rng.standard_normal((4000, 3)), rng.normal(2, 1, (new_rows, 3))
+    updated = ps.update(ps.condense(old, max_prototypes=800), new, previous=old)
+    assert len(updated) == 800
+    assert ps.verify(updated, np.vstack([old, new])).ok
+
+
+def test_ids_of_another_type_are_kept_as_text(rng):
+    frame = pd.DataFrame(rng.standard_normal((300, 2)), columns=["a", "b"])
+    model = ps.condense(ps.open_table(frame.assign(id=range(300)), index="id"), k=3, theta=1)
+    new = (frame + 9).assign(id=pd.date_range("2026-01-01", periods=300))
+    updated = ps.update(model, new)
+    names = [*map(str, range(300)), *new.id.dt.strftime("%Y-%m-%d")]
+    assert updated.ids.tolist() == [names[row] for row in updated.rows]
 
 
 def test_too_few_new_rows_let_the_rate_lapse(rng):

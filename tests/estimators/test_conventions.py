@@ -18,10 +18,10 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_dataframe_column_names_consistency, check_estimator
 
 import pdd_stream as ps
-from pdd_stream.estimators import CNNDD, CPDD, FSEOCC, NNDD, PDD, FastCPDD
+from pdd_stream.estimators import CNNDD, CPDD, FSEOCC, NNDD, PDD, BlendDetector, FastCPDD
 
 SINGLE = [CPDD, FastCPDD, PDD, NNDD, CNNDD]
-each_detector = pytest.mark.parametrize("detector", [*SINGLE, FSEOCC])
+each_detector = pytest.mark.parametrize("detector", [*SINGLE, FSEOCC, BlendDetector])
 each_single = pytest.mark.parametrize("detector", SINGLE)
 
 
@@ -165,3 +165,16 @@ def test_the_examples_in_the_manual_hold(page):
     examples = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
     assert examples
     exec("\n".join(examples), {})
+
+
+@pytest.mark.filterwarnings("ignore::pdd_stream.DataWarning")
+@pytest.mark.parametrize("detector", [FastCPDD, NNDD, BlendDetector])
+def test_a_frame_gives_the_features_that_it_gives_the_verbs(rng, detector):
+    frame = pd.DataFrame(rng.standard_normal((1200, 2)), columns=["a", "b"])
+    frame = frame.assign(site=pd.Categorical([10, 20] * 600), state=["on", "off", "on"] * 400)
+    fitted, mixed = detector().fit(frame), detector is BlendDetector
+    assert list(fitted.feature_names_in_) == ["a", "b", "site", "state"][: 4 if mixed else 2]
+    assert np.mean(fitted.predict(frame[frame.columns[::-1]]) == -1) < 0.03
+    assert (fitted.predict(frame.assign(state="broken")) == -1).all() == mixed
+    if mixed:
+        assert_array_equal(-fitted.score_samples(frame), ps.fit(frame).anomaly_score(frame))

@@ -1,6 +1,7 @@
 import hashlib
 import resource
 import shutil
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -128,8 +129,8 @@ def test_files_that_are_not_models(tmp_path):
 def test_a_newer_format_asks_for_an_upgrade(tmp_path):
     path = shutil.copy(FROZEN / "model_v1.h5", tmp_path)
     with h5py.File(path, "r+") as file:
-        file.attrs["format_version"] = 2
-    with pytest.raises(ps.InputError, match=r"format 2.*upgrade"):
+        file.attrs["format_version"] = 3
+    with pytest.raises(ps.InputError, match=r"format 3.*upgrade"):
         ps.load(path)
 
 
@@ -177,3 +178,33 @@ def test_weights_count_the_usable_rows_that_each_prototype_decides(rng, tmp_path
     with pytest.raises(ps.InputError, match="also an input"):
         model.export(path, path)
     assert_array_equal(contents(path)[1]["X"][0], rows)
+
+
+def test_a_giant_array_is_refused_unread(tmp_path):
+    path = shutil.copy(FROZEN / "model_v1.h5", tmp_path)
+    with h5py.File(path, "r+") as file:
+        del file["prototypes"]
+        file.create_dataset("prototypes", (10**13, 2), "f4", chunks=True)
+    with pytest.raises(ps.InputError, match="damaged"):
+        ps.load(path)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_any_bytes_give_the_model_or_a_refusal(rng, tmp_path, version):
+    frozen, path = FROZEN / f"model_v{version}.h5", tmp_path / "model.h5"
+    whole, right = np.fromfile(frozen, np.uint8), ps.load(frozen)
+    for _ in range(150):
+        damaged, start = whole.copy(), rng.integers(len(whole))
+        span = damaged[start : start + rng.choice([1, 8, 600])]
+        span[:] = rng.integers(256, size=len(span)) * rng.integers(2)
+        damaged[: rng.choice([len(whole), rng.integers(len(whole))], p=[0.9, 0.1])].tofile(path)
+        with suppress(ps.InputError):
+            assert ps.load(path).summary() == right.summary()
+
+
+def test_the_frozen_blend_model_loads_and_scores():
+    """It has a detector for each of two pumps, rolling columns, a category and a filler."""
+    model, expected = ps.load(FROZEN / "model_v2.h5"), np.load(FROZEN / "model_v2_scores.npy")
+    assert (model.rule, model.groups, model.category_names) == ("blend", ["a", "b"], ["state"])
+    assert_array_equal(model.anomaly_score(FROZEN / "model_v2_rows.csv"), expected, strict=True)
+    assert_array_equal(next(ps.open_table(FROZEN / "export_v2.h5").iter_chunks()), model.prototypes)

@@ -125,7 +125,8 @@ def test_a_zero_row_under_angular_is_named_by_its_position():
     model = model_of([[1.0, 0.0]], [0.0], 1, "angular")
     rows = np.array([[np.nan, 1], [1, 1], [0, 0]])
     with pytest.raises(ps.InputError, match="row 2 is all zeros"):
-        model.predict(ps.open_table(rows, missing="skip"))
+        model.predict(ps.open_table(rows, where=np.array([False, True, True])))
+    assert model.predict(ps.open_table(rows, missing="skip")).tolist() == [0, 1, 0]
 
 
 def test_an_empty_model_rejects_everything():

@@ -16,7 +16,6 @@ from cli.running import run
 from model.handmade import model_of
 
 import pdd_stream as ps
-from pdd_stream.model import ScoreChunk
 from pdd_stream.results import write_scores
 from pdd_stream.results.runs import with_alarms
 
@@ -89,7 +88,6 @@ def test_runs_are_counted_within_each_group(tmp_path, seed):
     assert np.flatnonzero(alarms).tolist() == sorted(expected)
 
 
-@pytest.mark.skipif("group" not in ScoreChunk.__annotations__, reason="chunks carry no group")
 @pytest.mark.parametrize("suffix", ["csv", "parquet", "h5"])
 def test_the_group_is_written_and_its_runs_span_files(tmp_path, suffix):
     frame = pd.DataFrame({"x": [5.0, 0, 5, 5], "label": ["p", "q", "p", "q"]})

@@ -1,0 +1,87 @@
+"""Passes over the rows of `fit`, straight from the input."""
+
+from dataclasses import dataclass
+from itertools import count
+from typing import Any, Protocol, Self
+
+import numpy as np
+
+from pdd_stream.features.cells import CellReader
+from pdd_stream.fitting.limits import Limits
+from pdd_stream.runtime.run import Run
+from pdd_stream.runtime.stripes import blocks_of
+from pdd_stream.runtime.threads import Threads
+from pdd_stream.store.rows import TrainingRows
+from pdd_stream.store.transform import Transform
+from pdd_stream.tables import Block, Table
+from pdd_stream.tables.blocks import joined
+
+
+class Collector(Protocol):
+    """What a pass gathers. The result may not depend on how the rows were cut into blocks."""
+
+    def add(self, block: Block, cells: np.ndarray, threads: Threads) -> None: ...
+
+    def fresh(self) -> Self:
+        """An empty one for later rows, which knows what is no longer worth keeping."""
+
+    def merge(self, later: Self) -> None: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """One table, or the previous and the new one of an update, with their positions in a row."""
+
+    tables: tuple[Table, ...]
+    rolling: int | None
+    limits: Limits
+    run: Run
+
+    @property
+    def known_rows(self) -> int | None:
+        counts = [table.known_rows for table in self.tables]
+        return None if None in counts else sum(one or 0 for one in counts)
+
+    def feed(self, collector: Collector, phase: str, dimensions: int) -> None:
+        """Make one pass: in stripes where rows can be read apart, and else in order."""
+        run, rows, spare = self.run, self.limits.block_rows(dimensions), self.limits.reader_bytes
+        reader = CellReader(self.rolling, spare // 2)
+        for table, offset in self._placed():
+            if table.seekable and table.known_rows and not self.rolling:
+                source = TrainingRows(table, Transform(), offset=offset)
+                each = (collector.fresh() for _ in count())
+                for found in run.scan(phase, _collect, source, rows, each=each):
+                    collector.merge(found)
+                continue
+            with run.progress.phase(phase, table.known_rows) as reach:
+                for block in table.blocks(rows, max(spare // 2, table.least_memory)):
+                    placed = block._replace(start=block.start + offset)
+                    collector.add(placed, reader.cells(block), run.threads)
+                    run.bytes_read += block.values.nbytes
+                    reach(block.start + len(block.values))
+
+    def gather(self, positions: np.ndarray) -> Block:
+        """The rows at some positions, in the order given."""
+        order, found = np.argsort(positions), []
+        numbers = np.searchsorted([offset for _, offset in self._placed()], positions, "right") - 1
+        for number, (table, offset) in enumerate(self._placed()):
+            own = positions[order][numbers[order] == number] - offset
+            found.append(table.gather(own, max(self.limits.reader_bytes, table.least_memory)))
+        return joined(found).picked(np.argsort(order))
+
+    def describe(self, position: int) -> str:
+        table, offset = [one for one in self._placed() if one[1] <= position][-1]
+        return table.describe_row(position - offset)
+
+    def _placed(self) -> list[tuple[Table, int]]:
+        offsets = np.cumsum([0, *(table.shape[0] or 0 for table in self.tables[:-1])])
+        return list(zip(self.tables, offsets.tolist(), strict=True))
+
+
+def _collect(threads: Threads, source: TrainingRows, stripe: range, rows: int, into: Any) -> Any:
+    reader = CellReader(None)
+    for span in blocks_of(stripe, rows):
+        threads.check()
+        block = source.table.read(span.start - source.offset, span.stop - source.offset)
+        into.add(block._replace(start=span.start), reader.cells(block), threads)
+    return into

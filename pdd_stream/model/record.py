@@ -1,0 +1,52 @@
+"""Where a model came from. Nothing here changes the score of a row that has been read."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pdd_stream.runtime.arrays import unshared
+from pdd_stream.tables.recipe import Recipe
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Record:
+    """`Model` describes these fields. `recipe` is None if only the names were recorded."""
+
+    rows: np.ndarray
+    ids: np.ndarray | None
+    feature_names: list[str] | None
+    index_name: str | None
+    n_rows: int
+    n_training: int
+    held_out: np.ndarray
+    settings: dict[str, Any]
+    stats: dict[str, Any]
+    gains: np.ndarray | None = None
+    complete: bool = True
+    exact_radii: bool = True
+    recipe: Recipe | None = None
+    # The prototypes' categories as text, (m, categories).
+    categories: np.ndarray | None = None
+    ids_in_utc: bool = False
+
+    def __post_init__(self) -> None:
+        names = self.feature_names
+        vars(self).update(
+            rows=unshared(self.rows, np.int64),
+            ids=None if self.ids is None else unshared(self.ids),
+            gains=None if self.gains is None else unshared(self.gains, np.float64),
+            held_out=unshared(np.reshape(self.held_out, (-1, 2)), np.int64),
+            feature_names=None if names is None else [str(name) for name in names],
+            n_rows=int(self.n_rows),
+            n_training=int(self.n_training),
+        )
+
+    @property
+    def tolerance(self) -> float | None:
+        """The share of training rows that may be rejected inliers; None if there is no claim."""
+        if not self.complete:
+            return None
+        # CPDD tries every row, whatever tolerance was left at its default.
+        exact = self.settings.get("method") == "cpdd"
+        return 0.0 if exact else float(self.settings.get("tolerance") or 0)

@@ -1,0 +1,138 @@
+"""The options that shape a model, each checked in one place for every verb and estimator."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from functools import partial
+from numbers import Integral, Real
+from typing import Any, Self
+
+import numpy as np
+
+from pdd_stream.model.calibration import checked_rate
+from pdd_stream.preparing.holdout import KINDS
+from pdd_stream.preparing.scaling import SCALES
+from pdd_stream.runtime.errors import InputError, number_in, one_of, whole_number
+from pdd_stream.store.transform import Transform, checked_metric
+
+DEFAULT_RATE = 0.01
+MOST_ROLLING = 10_000
+
+
+def checked_size(name: str, value: object) -> float:
+    """A count as an int, or a share below 1 as a float."""
+    if isinstance(value, Real) and not isinstance(value, bool):
+        if isinstance(value, Integral) and int(value) >= 1:
+            return int(value)
+        if 0 < float(value) < 1:
+            return float(value)
+    raise InputError(
+        f"{name} must be a whole number of at least 1, or a share below 1, not {value!r}."
+    )
+
+
+def count_for(size: float, rows: int) -> int:
+    """How many of `rows` a checked size stands for."""
+    return int(size) if size >= 1 else max(math.floor(round(size * rows, 6)), 1)
+
+
+def _checked_rolling(value: object) -> int:
+    if (rows := whole_number("rolling", value, 2)) > MOST_ROLLING:
+        raise InputError(f"rolling may be at most {MOST_ROLLING:,} rows, not {rows:,}.")
+    return rows
+
+
+def _checked_flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise InputError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
+
+
+def _or_none(check: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda value: None if value is None else check(value)
+
+
+_CHECKS: dict[str, Callable[[Any], Any]] = {
+    "k": _or_none(partial(whole_number, "k")),
+    "theta": _or_none(partial(number_in, "theta", interval="[0, inf)")),
+    "false_alarm_rate": _or_none(checked_rate),
+    "max_prototypes": _or_none(partial(checked_size, "max_prototypes")),
+    "contamination": partial(number_in, "contamination", interval="[0, 0.5)"),
+    # Anything but a way to hold rows out is taken for rows to calibrate on.
+    "calibration": lambda value: value if isinstance(value, str) and value in KINDS else "separate",
+    "metric": checked_metric,
+    "scale": _or_none(partial(one_of, "scale", choices=SCALES)),
+    "rolling": _or_none(_checked_rolling),
+    "per_group": partial(_checked_flag, "per_group"),
+    "seed": partial(whole_number, "seed", least=0),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Shared:
+    false_alarm_rate: float | None = None
+    max_prototypes: Any = None
+    calibration: str = "auto"  # one of holdout.KINDS, or "separate"
+    metric: str = "euclidean"
+    scale: str | None = None
+
+    def __post_init__(self) -> None:
+        vars(self).update({name: _CHECKS[name](value) for name, value in vars(self).items()})
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> Self:
+        """Take the options that belong here from a model's settings or an estimator's."""
+        return cls(**{one.name: options[one.name] for one in fields(cls) if one.name in options})
+
+    @property
+    def rate(self) -> float:
+        return self.false_alarm_rate or DEFAULT_RATE
+
+    @property
+    def scaling(self) -> str | None:
+        """The scale to fit. Directions are compared as they are, unless the user says otherwise."""
+        return None if (self.scale, self.metric) == ("auto", "angular") else self.scale
+
+    @property
+    def outline(self) -> Transform:
+        """A transform of the kind that will be fitted."""
+        return Transform(self.metric, *(2 * [np.ones(1)] if self.scaling else []))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request(_Shared):
+    """The options of `condense`, beside its `Method`."""
+
+    k: int | None = None
+    theta: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        unset = {"false_alarm_rate": None, "max_prototypes": None, "calibration": "auto"}
+        for name, default in unset.items():
+            if self.theta is not None and getattr(self, name) != default:
+                raise InputError(
+                    f"theta and {name} cannot both be given, because theta already fixes the "
+                    "model's size and threshold; leave one of them out."
+                )
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitRequest(_Shared):
+    """The options of `fit`."""
+
+    scale: str | None = "auto"
+    contamination: float = 0.0
+    rolling: int | None = None
+    per_group: bool = False
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.metric not in ("euclidean", "angular"):
+            raise InputError(
+                f"fit blends rows, which takes the metric euclidean or angular, not "
+                f"{self.metric!r}; condense has the others."
+            )
+        if self.rate + self.contamination >= 1:
+            raise InputError("false_alarm_rate and contamination must add up to less than 1.")
