@@ -95,7 +95,9 @@ class Clustering:
         count = len(centres)
         distances, others = knn(centres, centres, count, memory=self.run.memory, threads=1)
         # Sparse, because SciPy reads a dense distance below 1e-8 as a missing edge.
-        graph = csr_array((distances.ravel(), others.ravel(), np.arange(count + 1) * count))
+        # Before 1.17 it takes only int32 indices.
+        starts = np.arange(count + 1, dtype=np.int32) * count
+        graph = csr_array((distances.ravel(), others.ravel().astype(np.int32), starts))
         ends = minimum_spanning_tree(graph).nonzero()
         return (centres[ends[0]] + centres[ends[1]]) / 2
 

@@ -15,7 +15,8 @@ def _control() -> tuple[threading.RLock, ThreadpoolController]:
 
 
 # A forked child must not inherit a lock that another thread holds.
-os.register_at_fork(after_in_child=_control.cache_clear)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_control.cache_clear)
 
 
 @contextmanager

@@ -195,7 +195,7 @@ def _is_node(source: Any) -> bool:
 
 def _only_iterable(source: Any) -> bool:
     """Whether this yields chunks, like a data loader, rather than being an array or a group."""
-    arraylike = ("__getitem__", "__array__", "__fspath__")
+    arraylike = ("__getitem__", "__array__", "__fspath__", "tocsr")
     ordered = hasattr(source, "__iter__") and not isinstance(source, set | frozenset)
     return ordered and not any(hasattr(source, name) for name in arraylike)
 

@@ -116,7 +116,7 @@ def test_default_threads_respect_a_quota(tmp_path, monkeypatch, membership, file
 # Other packages are loaded first, since they know the real platform by other signs.
 LIKE_WINDOWS = """
 import errno, fcntl, mmap, os, signal, sys, tempfile
-import click, dask.utils, filelock, h5py, numba, numpy as np, psutil, pyarrow.csv
+import click, dask.utils, filelock, h5py, numba, numpy as np, psutil, pyarrow.csv, threadpoolctl
 numba.njit(lambda: 0)()
 
 def fsync(descriptor):
