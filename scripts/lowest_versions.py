@@ -1,4 +1,4 @@
-"""Print pip constraints that pin each package that users install to its lower bound in pyproject.toml."""
+"""Print pip constraints that pin what users install to the lower bounds in pyproject.toml."""
 
 import re
 import tomllib

@@ -50,13 +50,11 @@ def test_each_entry_point(files, tmp_path, name):
 
 
 def test_a_nightly_job(files, tmp_path):
-    job = f"""
-from pdd_stream.cli import main
-keys = f'input = "{{data}}"\\noutput = "{{data.stem}}"\\nmemory = {{memory}}\\nreport = false'
-open("{tmp_path}/jobs.toml", "w").write(f"[jobs.a]\\n{{keys}}\\nk = 5\\ntheta = 4\\ndrift_limit = 0.5")
-assert main(["nightly", "{tmp_path}/jobs.toml", "-q"]) == 0
-"""
-    peak.within(16 * MB, job, {"data": files / "small.npy"}, data=files / "large.npy")
+    for name in ("small", "large"):
+        keys = f'input = "{files / name}.npy"\noutput = "{name}"\nmemory = "16MB"\nreport = false'
+        (tmp_path / name).with_suffix(".toml").write_text(f"[jobs.a]\n{keys}\nmax_prototypes = 40")
+    job = "from pdd_stream.cli import main; assert main(['nightly', f'{config}.toml', '-q']) == 0"
+    peak.within(16 * MB, job, {"config": tmp_path / "small"}, config=tmp_path / "large")
 
 
 @pytest.mark.parametrize(

@@ -197,13 +197,14 @@ def _level(node: Any) -> list[Any]:
 
 def _table(group: Any) -> tuple[list[Field], int]:
     node, info = group.members["table"], _value(group, "info") or {}
-    array, blank = node.array(), _value(group, "nan_rep")
+    array = node.array()
 
     def block(member: str, meaning: Any) -> Field:
         if member not in node.dtype.names:
             return Field(None, 1, OTHER)  # such as dates, in a type that only PyTables has
         stored = node.dtype[member]
         columns = _Columns(member, math.prod(stored.shape), _dtype(stored.base, str(meaning)))
+        blank = _value(node, f"{member}_nan_rep") or _value(group, "nan_rep")  # pandas 3.1; older
         field = _block(array, replace(columns, blank=blank), info.get(member, {}).get("tz"))
         if _value(node, f"{member}_meta") == "category":
             known = group.get(f"meta/{member}/meta/table")
