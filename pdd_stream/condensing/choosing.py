@@ -18,6 +18,8 @@ from pdd_stream.search.radii import RadiusFinder
 from pdd_stream.search.sampling import sample_rows
 from pdd_stream.search.scoring import Scorer
 from pdd_stream.store.rows import TrainingRows
+from pdd_stream.store.store import Store
+from pdd_stream.store.wide import is_wide
 
 ROWS_PER_K, LEAST_K, MOST_K = 1000, 4, 1000
 # Few prototypes need wide balls, and a ball's width is what the radius leaves of theta.
@@ -34,7 +36,7 @@ class Probes(NamedTuple):
     radii: np.ndarray  # distances to the k-th nearest training row
     near: np.ndarray  # distances to the nearest of `sampled` random training rows
     far: np.ndarray  # the same for an eighth of those
-    scores: np.ndarray  # against all training rows; not measured under `max_prototypes`
+    scores: np.ndarray  # against all training rows, exact from `_level` up; not if `max_prototypes`
     sampled: np.ndarray
 
 
@@ -53,8 +55,7 @@ def default_k(rows: int, max_prototypes: int | None) -> int:
 
 def choose(radii_of: RadiusFinder, probes: Probes, request: Request, rule: Method) -> Choice:
     store, most = radii_of.store, request.max_prototypes or DEFAULT_CEILING
-    # Well below the threshold that the rate calls for, so that calibration has the last word.
-    level = max(min(1 - SHARE_ABOVE_THETA, 1 - 2 * request.rate), (1 - request.rate) / 2)
+    level = _level(request.rate)
     tight, loose = probes.radii + probes.near, probes.radii + probes.far
     guess = guess_theta(tight, loose, int(probes.sampled), most, store.size)
     if request.max_prototypes is None:
@@ -76,7 +77,7 @@ def probe(radii_of: RadiusFinder, prepared: Prepared, request: Request, seed: in
     if saved := run.checkpoints.load("probes"):
         return Probes(**saved)
     size = max(min(request.max_prototypes or DEFAULT_SAMPLE, store.plan.sample_rows // 2), 8)
-    found = []
+    found, neighbours = [], []
     with run.progress.phase("choosing theta"):
         sample = sample_rows(store, size, seed).points
         scorers = [
@@ -85,25 +86,57 @@ def probe(radii_of: RadiusFinder, prepared: Prepared, request: Request, seed: in
         ]
         for points, own in points_at(rows.table, prepared.held.for_theta, rows.transform, run):
             gaps = [scorer.least(points, run.threads)[0] for scorer in scorers]
-            scores = np.empty(0) if request.max_prototypes else _scores(radii_of, rows, points, own)
-            found.append((radii_of(points), *gaps, scores))
-    radii, near, far, scores = map(np.concatenate, zip(*found, strict=True))
+            found.append((radii_of(points), *gaps))
+            if not request.max_prototypes:
+                neighbours.append(_neighbours(store, points, own))
+        scores = np.empty(0)
+        if neighbours:
+            distances, positions = map(np.concatenate, zip(*neighbours, strict=True))
+            scores = _scores(radii_of, rows, distances, positions, _level(request.rate))
+    radii, near, far = map(np.concatenate, zip(*found, strict=True))
     probes = Probes(radii, near, far, scores, np.array(len(sample)))
     run.check_inputs()
     run.checkpoints.save("probes", probes._asdict())
     return probes
 
 
-def _scores(
-    radii_of: RadiusFinder, rows: TrainingRows, points: np.ndarray, own: np.ndarray
-) -> np.ndarray:
-    """The least d + r over a few nearest rows, which is seldom far above that over all rows."""
-    store = radii_of.store
+def _level(rate: float) -> float:
+    """Well below the threshold that the rate calls for, so that calibration has the last word."""
+    return max(min(1 - SHARE_ABOVE_THETA, 1 - 2 * rate), (1 - rate) / 2)
+
+
+def _neighbours(store: Store, points: np.ndarray, own: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     distances, positions = nearest_in_store(store, points, min(NEIGHBOURS_SCORED, store.size))
-    distinct, which = np.unique(positions, return_inverse=True)
-    batches = points_at(rows.table, distinct, rows.transform, store.run)
-    radii = np.concatenate([radii_of(neighbours) for neighbours, _ in batches])
-    scores = distances + radii[which].reshape(distances.shape)
     if store.size > 1:
-        scores[positions == own[:, None]] = np.inf
-    return scores.min(axis=1)
+        distances[positions == own[:, None]] = np.inf
+    return distances, positions
+
+
+def _scores(
+    radii_of: RadiusFinder,
+    rows: TrainingRows,
+    distances: np.ndarray,
+    positions: np.ndarray,
+    level: float,
+) -> np.ndarray:
+    """The least d + r over a few nearest rows, which is seldom far above that over all rows.
+
+    Only the quantile at `level` is used, so a score that is surely below it may be too high.
+    """
+    store, radii = radii_of.store, np.full(distances.shape, np.inf)
+
+    def measure(wanted: np.ndarray) -> np.ndarray:
+        if (wanted := wanted & np.isinf(radii)).any():
+            distinct, which = np.unique(positions[wanted], return_inverse=True)
+            batches = points_at(rows.table, distinct, rows.transform, store.run)
+            radii[wanted] = np.concatenate([radii_of(points) for points, _ in batches])[which]
+        return (distances + radii).min(axis=1)
+
+    # Under boxes a radius is cheap, and a further sweep is not.
+    if store.is_regrouped or not is_wide(store.size, store.plan.width):
+        return measure(np.array(True))
+    bounds = measure(np.arange(distances.shape[1]) == distances.argmin(axis=1)[:, None])
+    highest = bounds >= np.quantile(bounds, max(1 - 3 * (1 - level), 0), method="lower")
+    scores = measure(highest[:, None])
+    least_quantile = np.quantile(np.where(highest, scores, 0), level, method="lower")
+    return measure(scores[:, None] >= least_quantile)

@@ -13,9 +13,11 @@ from pdd_stream.condensing.prototypes import Prototypes, Task
 from pdd_stream.kernels import bitmaps
 from pdd_stream.kernels.tree import LEAF
 from pdd_stream.search.live import all_rows
-from pdd_stream.search.searcher import Searcher
+from pdd_stream.search.searcher import PAIR_BYTES, Balls, Searcher
 from pdd_stream.search.sweep import Visit, ball_reach, reaching, sweep
 from pdd_stream.store.store import Store
+
+FEW_DOUBTFUL = 0.15
 
 
 def prune(
@@ -64,18 +66,34 @@ def _sole_coverers(
 ) -> np.ndarray:
     everything = all_rows(len(searcher.partition))
     once, twice = np.zeros((2, len(everything)), np.int64)
+    held, room = [], searcher.memory // (2 * PAIR_BYTES)
     for batch in searcher.balls(points, radii, limit, everything):
         bitmaps.note_cover(batch.leaves, batch.words, once, twice)
         everything &= ~twice  # these rows can tell us nothing more
-    return searcher.gains(points, radii, limit, once & ~twice)[0] > 0
+        if (room := room - len(batch.leaves)) >= 0:
+            held.append(Balls(batch.queries, batch.starts, batch.leaves.copy(), batch.words.copy()))
+    # Only the balls that there was no room to hold are searched for again.
+    sole, alone, done = once & ~twice, np.empty(len(points), bool), 0
+    for batch in held:
+        hits = np.flatnonzero(batch.words & sole[batch.leaves])
+        alone[batch.queries] = np.diff(np.searchsorted(hits, batch.starts)) > 0
+        done = batch.queries.stop
+    if done < len(points):
+        alone[done:] = searcher.gains(points[done:], radii[done:], limit, sole)[0] > 0
+    return alone
 
 
 def _still_needed(
     searcher: Searcher, points: np.ndarray, radii: np.ndarray, limit: float, kept: np.ndarray
 ) -> np.ndarray:
-    live = all_rows(len(searcher.partition))
-    searcher.mark(points[kept][::-1], radii[kept][::-1], limit, live)
-    others = np.flatnonzero(~kept)
+    live, others = all_rows(len(searcher.partition)), np.flatnonzero(~kept)
+    if len(others) < FEW_DOUBTFUL * len(kept):
+        # Only their rows matter, and the many other searches are quick on so few.
+        outside = live.copy()
+        searcher.mark(points[others], radii[others], limit, outside)
+        live &= ~outside
+    if live.any():
+        searcher.mark(points[kept][::-1], radii[kept][::-1], limit, live)
     doubtful = (points[others], radii[others], limit, live)
     coverers, needed = np.zeros(len(live) * LEAF, np.int32), np.zeros(len(others), bool)
     for batch in searcher.balls(*doubtful):

@@ -21,7 +21,8 @@ _CODE = ir.IntType(16)
 # AVX-512's 32 registers, or two of AVX2's 16. Numba keys its cache on these same features.
 _CHOSEN = getattr(config, "CPU_FEATURES", None)
 _FEATURES = codegen.get_host_cpu_features() if _CHOSEN is None else _CHOSEN
-CODE_TILE, FLOAT_TILE = (8, 12) if "+avx512bw" in _FEATURES else (4, 6)
+CODE_TILE, FLOAT_TILE = (8, 12) if "+avx512bw" in _FEATURES else (6, 6)
+HALF_TILE = CODE_TILE // 2
 
 
 class LanesType(types.Type):
@@ -244,8 +245,8 @@ def _add_float_products(builder: Any, sums: Any, a: Any, b: Any) -> Any:
 def _tile(size: int, kind: Any, add_products: Callable[..., Any]) -> Any:
     """Define the dot products of `size` queries with the sixteen rows of a panel.
 
-    They run over `count` words of 32 bits, from `at` in `panels`. Query i starts in `queries` at
-    `start + stride * members[first + i]`, and its products go to row i of `sums` as float32.
+    They run over `count` words of 32 bits, from `at` in `panels`. With i counting from `first`, a
+    query starts in `queries` at `start + stride * members[i]`. Its products go to row i of `sums`.
     """
     index = types.int64
 
@@ -269,12 +270,14 @@ def _tile(size: int, kind: Any, add_products: Callable[..., Any]) -> Any:
         for number, so_far in enumerate(totals):
             found = builder.load(so_far)
             found = found if kind is _VECTOR else builder.sitofp(found, _VECTOR)
-            builder.store(found, _address(builder, sums, _INT64(number * LANES)), align=4)
+            row = builder.mul(builder.add(first, _INT64(number)), _INT64(LANES))
+            builder.store(found, _address(builder, sums, row), align=4)
 
     return tile
 
 
 code_tile = _tile(CODE_TILE, _INTEGERS, _add_code_products)
+code_half_tile = _tile(HALF_TILE, _INTEGERS, _add_code_products)
 code_row = _tile(1, _INTEGERS, _add_code_products)
 float_tile = _tile(FLOAT_TILE, _VECTOR, _add_float_products)
 float_row = _tile(1, _VECTOR, _add_float_products)

@@ -13,11 +13,13 @@ from pdd_stream.kernels.coding import BOX_AXES, Coded, Codes
 from pdd_stream.kernels.jit import inline, kernel, routine
 from pdd_stream.kernels.lanes import (
     CODE_TILE,
+    HALF_TILE,
     LANES,
     add,
     at_most,
     below,
     broadcast,
+    code_half_tile,
     code_row,
     code_tile,
     drop_first_bit,
@@ -27,6 +29,7 @@ from pdd_stream.kernels.lanes import (
     minimum,
     multiply,
     multiply_add,
+    only,
     splat,
     store,
     subtract,
@@ -43,6 +46,9 @@ from pdd_stream.kernels.traversal import (
 )
 from pdd_stream.kernels.tree import LEAF, PANELS, Tree, low_bits
 
+# Whole tiles, and at most the bits of a word.
+GROUP = 48
+
 
 class Sieve(NamedTuple):
     """One thread's scratch space."""
@@ -52,7 +58,7 @@ class Sieve(NamedTuple):
     counts: np.ndarray  # (LANES,) int64: how many those are
     left: np.ndarray  # (lanes,) int32: the lanes still left on a panel
     values: np.ndarray  # (lanes, LANES) float32: their values so far
-    sums: np.ndarray  # (CODE_TILE, LANES) float32
+    sums: np.ndarray  # (GROUP, LANES) float32
 
 
 @inline
@@ -98,6 +104,30 @@ def choose_early(
 
 
 @inline
+def _products(
+    codes: Codes,
+    at: int,
+    words: int,
+    queries: Coded,
+    source: int,
+    lanes: np.ndarray,
+    count: int,
+    sums: np.ndarray,
+) -> None:
+    """Fill `sums` with a stage's dot products for `count` of `lanes`, in the largest tiles."""
+    rows, done = codes.words, 0
+    while count - done >= CODE_TILE:
+        code_tile(rows, at, words, queries.words, source, words, lanes, done, sums)
+        done += CODE_TILE
+    if count - done >= HALF_TILE:
+        code_half_tile(rows, at, words, queries.words, source, words, lanes, done, sums)
+        done += HALF_TILE
+    while done < count:
+        code_row(rows, at, words, queries.words, source, words, lanes, done, sums)
+        done += 1
+
+
+@inline
 def _stage(
     job: Any,
     tree: Tree,
@@ -116,38 +146,31 @@ def _stage(
     words = (codes.ends[np.uint64(stage + 1)] >> 1) - start
     at, source = (panel * codes.words.shape[1] + start) * LANES, len(queries.norms) * start
     factors = (panel * codes.factors.shape[1] + stage) * 2 * LANES
-    done = kept = first = hopeful = 0
-    while done < count:
-        size = 1
-        if count - done >= CODE_TILE:
-            size = CODE_TILE
-            code_tile(codes.words, at, words, queries.words, source, words, lanes, done, sieve.sums)
-        else:
-            code_row(codes.words, at, words, queries.words, source, words, lanes, done, sieve.sums)
+    own, kept = queries.factors[np.uint64(stage)], 0
+    for first in range(0, count, GROUP):
+        size = min(count - first, GROUP)
+        _products(codes, at, words, queries, source, lanes[first:], size, sieve.sums)
+        steps, to_come = load(codes.factors, factors), load(codes.factors, factors + LANES)
+        norms, hopeful = only(load(tree.norms, panel * LANES), rows), 0
         for member in range(size):
-            lane = np.uint32(lanes[np.uint64(done + member)])
-            probe, own = work.probes[lane], (stage * len(queries.norms) + lane) * 2
-            if stage:
-                values = load(sieve.values, (done + member) * LANES)
-            else:
-                values = add(load(tree.norms, panel * LANES), splat(probe["norm"]))
-            products = multiply(load(sieve.sums, member * LANES), load(codes.factors, factors))
-            values = multiply_add(products, broadcast(queries.factors, own), values)
-            to_come = load(codes.factors, factors + LANES)
-            least = multiply_add(to_come, broadcast(queries.factors, own + 1), values)
-            store(sieve.values, (done + member) * LANES, values)
-            hope = at_most(least, outer_values(job, tree, probe, panel)) & rows != 0
-            hopeful |= int(hope) << (done + member - first)
-        done += size
-        # Closing ranks a word at a time keeps the sums from waiting for where each result goes.
-        if done == count or done - first == 64:
-            while hopeful:
-                number = first + first_bit(hopeful)
-                hopeful = drop_first_bit(hopeful)
-                store(sieve.values, kept * LANES, load(sieve.values, number * LANES))
-                sieve.left[np.uint64(kept)] = lanes[np.uint64(number)]
-                kept += 1
-            first = done
+            number = first + member
+            lane = np.uint32(lanes[np.uint64(number)])
+            probe = work.probes[lane]
+            values = (
+                load(sieve.values, number * LANES) if stage else add(norms, splat(probe["norm"]))
+            )
+            products = multiply(load(sieve.sums, member * LANES), steps)
+            values = multiply_add(products, broadcast(own, 2 * lane), values)
+            store(sieve.values, number * LANES, values)
+            least = multiply_add(to_come, broadcast(own, 2 * lane + 1), values)
+            hopeful |= int(at_most(least, outer_values(job, tree, probe, panel)) != 0) << member
+        # Closing ranks a group at a time keeps the sums from waiting for where each result goes.
+        while hopeful:
+            number = first + first_bit(hopeful)
+            hopeful = drop_first_bit(hopeful)
+            store(sieve.values, kept * LANES, load(sieve.values, number * LANES))
+            sieve.left[np.uint64(kept)] = lanes[np.uint64(number)]
+            kept += 1
     return kept
 
 

@@ -13,6 +13,7 @@ from pdd_stream.runtime.errors import InputError, whole_number
 from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.runtime.run import Run
 from pdd_stream.runtime.threads import Threads, slices
+from pdd_stream.search.copies import distinct, first_copies, has_many_copies
 from pdd_stream.search.searcher import Searcher, nearest_bytes
 from pdd_stream.search.sweep import query_visits, sweep
 from pdd_stream.store.partition import METRIC_CODES, Partition, build_partition, narrowest
@@ -69,6 +70,14 @@ def knn(
 
 def nearest_in_store(store: Store, points: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
     """The distances and positions, each (points, k), of the nearest training rows."""
+    if not has_many_copies(points):
+        return _nearest_in_store(store, points, k)
+    originals, which = distinct(points)
+    distances, positions = _nearest_in_store(store, points[originals], k)
+    return distances[which], positions[which]
+
+
+def _nearest_in_store(store: Store, points: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
     distances, positions = np.full((len(points), k), np.inf), np.full((len(points), k), -1)
     reach = distances[:, -1]
     visits = query_visits(store, points, reach, MERGE_BYTES * k, lambda which: (k, reach[which]))
@@ -96,7 +105,7 @@ def _search_table(
 
     with run.progress.phase("searching", table.known_rows) as reach:
         done = 0
-        for partition, stop in _partitions(table, transform, count, plan, run.threads):
+        for partition, stop in _partitions(table, transform, count, k, plan, run.threads):
             searcher = Searcher(partition, run.threads, plan.scratch_bytes).ready_for(count)
             for batch in batches:
                 points, numbers = queries_in(batch.start, batch.stop)
@@ -112,7 +121,7 @@ def _search_table(
 
 
 def _partitions(
-    table: Table, transform: Transform, queries: int, plan: Plan, threads: Threads
+    table: Table, transform: Transform, queries: int, k: int, plan: Plan, threads: Threads
 ) -> Iterator[tuple[Partition, int]]:
     """The table in pieces, each indexed for so many queries, with the position that it ends at."""
     metric, boxes = transform.metric, None
@@ -120,10 +129,11 @@ def _partitions(
     most = min(held.share(2.5) // held.row_bytes, table.known_rows or MOST_ROWS)
     # Queries are rotated again for each piece, so where that is done the pieces are made large.
     staged = METRIC_CODES[metric] == EUCLIDEAN and plan.width > NEVER_BOXES
-    joining = staged and most > plan.block_rows and rotation_pays(most, plan.width, queries, False)
-    pieces = _blocks(table, transform, 2 * plan.block_rows, plan)
+    joining = staged and most > plan.block_rows and rotation_pays(most, plan.width, queries)
+    copies = k if queries >= LEAST_QUERIES_FOR_BOXES else None
+    pieces = _blocks(table, transform, 2 * plan.block_rows, plan, copies)
     if joining:
-        pieces = _joined(_blocks(table, transform, plan.block_rows // 4 + 1, plan), most)
+        pieces = _joined(_blocks(table, transform, plan.block_rows // 4 + 1, plan, copies), most)
     for rows, where, stop in pieces:
         if boxes is None:
             boxes = queries >= LEAST_QUERIES_FOR_BOXES and boxes_prune(rows, metric)
@@ -134,9 +144,15 @@ def _partitions(
         del rows, where
 
 
-def _blocks(table: Table, transform: Transform, size: int, plan: Plan) -> Iterator[Piece]:
+def _blocks(
+    table: Table, transform: Transform, size: int, plan: Plan, copies: int | None
+) -> Iterator[Piece]:
+    """Ties go to the earlier row, so a block needs only the first so many `copies` of each."""
     for block in table.blocks(size, plan.reader_bytes):
         rows, where = usable_points(table, block, transform)
+        if copies and has_many_copies(rows):
+            kept = first_copies(rows, copies)
+            rows, where = rows[kept], listed(where, len(rows))[kept]
         if len(rows):
             yield rows, where, block.start + len(block.values)
         del block, rows, where

@@ -5,6 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from pdd_stream.runtime.threads import slices
+from pdd_stream.search.copies import distinct, has_many_copies
 from pdd_stream.search.counting import BYTES_PER_QUERY, kth_by_counting
 from pdd_stream.search.own_rows import OwnRows
 from pdd_stream.search.sampling import sample_rows
@@ -36,19 +37,14 @@ class RadiusFinder:
         if store.resident is not None and lists_fit:
             searcher = Searcher(store.resident, store.run.threads, plan.scratch_bytes)
             return searcher.kth_distance(points, self.k, bounds)
-        find, each = self._by_counting, BYTES_PER_QUERY
-        # Counting takes two sweeps, which cost a scan far more than they cost a tree. So a scan
-        # keeps longer lists too, unless they would split it into many small visits.
-        per_visit = plan.scratch_bytes // (LIST_BYTES * self.k)
-        few_visits = per_visit >= min(len(points) / 2, FULL_VISIT)
-        if lists_fit and (self.k <= LONGEST_LIST or (few_visits and not store.is_regrouped)):
-            find, each = self._by_lists, 8 * self.k + 32
-        limits, radii = np.full(len(points), bounds, np.float64), np.empty(len(points))
-        # Batches of equal size, since each costs a sweep however small it is.
-        batches = -(-len(points) * (each + 8 * plan.width) // plan.merge_bytes)
-        for batch in slices(len(points), -(-len(points) // max(batches, 1))):
-            radii[batch] = find(points[batch], limits[batch])
-        return radii
+        limits = np.full(len(points), bounds, np.float64)
+        if not has_many_copies(points):
+            return self._by_sweeps(points, limits, lists_fit)
+        originals, which = distinct(points)
+        widest = np.full(len(originals), -np.inf)
+        np.maximum.at(widest, which, limits)
+        radii = self._by_sweeps(points[originals], widest, lists_fit)[which]
+        return np.where(radii <= limits, radii, np.inf)
 
     @cached_property
     def own_rows(self) -> OwnRows | None:
@@ -59,6 +55,22 @@ class RadiusFinder:
         if nearest_bytes(self.k) > plan.scratch_bytes:
             return None
         return OwnRows(Searcher(rows, self.store.run.threads, plan.scratch_bytes), self.k)
+
+    def _by_sweeps(self, points: np.ndarray, limits: np.ndarray, lists_fit: bool) -> np.ndarray:
+        store, plan = self.store, self.store.plan
+        find, each = self._by_counting, BYTES_PER_QUERY
+        # Counting takes two sweeps, which cost a scan far more than they cost a tree. So a scan
+        # keeps longer lists too, unless they would split it into many small visits.
+        per_visit = plan.scratch_bytes // (LIST_BYTES * self.k)
+        few_visits = per_visit >= min(len(points) / 2, FULL_VISIT)
+        if lists_fit and (self.k <= LONGEST_LIST or (few_visits and not store.is_regrouped)):
+            find, each = self._by_lists, 8 * self.k + 32
+        radii = np.empty(len(points))
+        # Batches of equal size, since each costs a sweep however small it is.
+        batches = -(-len(points) * (each + 8 * plan.width) // plan.merge_bytes)
+        for batch in slices(len(points), -(-len(points) // max(batches, 1))):
+            radii[batch] = find(points[batch], limits[batch])
+        return radii
 
     def _by_lists(self, points: np.ndarray, bounds: np.ndarray) -> np.ndarray:
         k, best, reach = self.k, np.full((len(points), self.k), np.inf), bounds.copy()

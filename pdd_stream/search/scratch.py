@@ -3,9 +3,9 @@
 import numpy as np
 
 from pdd_stream.kernels.filters import TILE
-from pdd_stream.kernels.lanes import CODE_TILE, LANES
+from pdd_stream.kernels.lanes import LANES
 from pdd_stream.kernels.margins import PROBE, Work
-from pdd_stream.kernels.stages import Sieve
+from pdd_stream.kernels.stages import GROUP, Sieve
 from pdd_stream.kernels.tree import LEAF
 from pdd_stream.store.arrays import aligned_empty
 
@@ -29,7 +29,7 @@ def new_sieve(lanes: int, nodes: int) -> Sieve:
         np.empty(LANES, np.int64),
         np.empty(lanes, np.int32),
         aligned_empty((lanes, LANES)),
-        aligned_empty((CODE_TILE, LANES)),
+        aligned_empty((GROUP, LANES)),
     )
 
 

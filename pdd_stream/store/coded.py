@@ -49,6 +49,20 @@ def code_rows(plain: Tree, frame: Frame, threads: Threads, memory: int) -> Coded
     return _code(plain, frame.scaled_for(peak), threads)
 
 
+def coded_tree(
+    plain: Tree, frame: Frame, order: np.ndarray, norms: np.ndarray, boxes: np.ndarray
+) -> Tree:
+    return plain._replace(
+        scale=frame.scale,
+        coding_error=coding_error(frame.ends, frame.axes is not None),
+        origin=frozen(frame.origin),
+        norms=frozen(norms),
+        boxes=frozen(boxes),
+        levels=frozen(np.array([0, len(boxes)] if len(boxes) else [0], np.int64)),
+        row_of=frozen(order),
+    )
+
+
 def code_points(frame: Frame, rows: np.ndarray, divisors: np.ndarray, picks: np.ndarray) -> Coded:
     ends, count = frame.ends, len(picks)
     coded = Coded(
@@ -99,14 +113,5 @@ def _code(plain: Tree, frame: Frame, threads: Threads) -> CodedRows:
         coding.place(coded, codes, boxes, part.start // LEAF)
 
     threads.map(fill, slices(leaves * LEAF, _block_rows(rows.shape[1])))
-    levels = np.array([0, nodes] if rotated else [0], np.int64)
-    tree = plain._replace(
-        scale=frame.scale,
-        coding_error=coding_error(ends, rotated),
-        row_of=frozen(order),
-        origin=frozen(frame.origin),
-        norms=frozen(norms),
-        boxes=frozen(boxes),
-        levels=frozen(levels),
-    )
+    tree = coded_tree(plain, frame, order, norms, boxes)
     return CodedRows(tree, Codes(*map(frozen, codes)), frame)

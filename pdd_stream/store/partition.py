@@ -21,7 +21,6 @@ from pdd_stream.kernels.tree import (
 )
 from pdd_stream.runtime.threads import Threads
 from pdd_stream.store.arrays import aligned_empty, frozen
-from pdd_stream.store.frames import Frame
 from pdd_stream.store.ordering import arrange
 from pdd_stream.store.wide import WideIndex, is_wide
 
@@ -88,22 +87,14 @@ class Partition:
 
 
 def build_partition(
-    points: np.ndarray,
-    positions: np.ndarray | int,
-    metric: str,
-    boxes: bool,
-    threads: Threads,
-    frame: Frame | None = None,
+    points: np.ndarray, positions: np.ndarray | int, metric: str, boxes: bool, threads: Threads
 ) -> Partition:
-    """Index at least one float32 or float64 point, under `boxes` or for a scan.
-
-    `frame` is one that suits rows like these, if they are wide and one is known.
-    """
+    """Index at least one float32 or float64 point, under `boxes` or for a scan."""
     points = frozen(points)
     size, width = points.shape
     code, leaves = METRIC_CODES[metric], -(-size // LEAF)
     if code == EUCLIDEAN and not boxes and is_wide(size, width):
-        return wide_partition(points, np.empty(0), positions, frame)
+        return wide_partition(points, np.empty(0), positions)
     order = frozen(arrange(points, threads) if boxes else np.arange(size, dtype=np.int32))
     uses_products = code == EUCLIDEAN and not boxes
     levels = _levels(leaves) if boxes else np.zeros(1, np.int64)
@@ -143,7 +134,7 @@ def build_partition(
 
 
 def wide_partition(
-    rows: np.ndarray, divisors: np.ndarray, positions: np.ndarray | int, frame: Frame | None = None
+    rows: np.ndarray, divisors: np.ndarray, positions: np.ndarray | int
 ) -> Partition:
     """Wide Euclidean points: `rows`, each over its divisor if there are any."""
     size, width = rows.shape
@@ -151,7 +142,7 @@ def wide_partition(
     order = np.arange(size, dtype=np.int32)
     arrays = [np.zeros(width), *empty, np.zeros(1, np.int64), order, *_exact_rows(rows), divisors]
     tree = Tree(EUCLIDEAN, size, 1.0, 0.0, *map(frozen, arrays))
-    return Partition(tree, positions, WideIndex(tree, frame))
+    return Partition(tree, positions, WideIndex(tree))
 
 
 def _exact_rows(points: np.ndarray) -> list[np.ndarray]:

@@ -1,8 +1,6 @@
 """Handles on partitions: held in memory, mapped from scratch, or read from the input in place."""
 
 import json
-import mmap
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -10,14 +8,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from pdd_stream.kernels.tree import Tree
-from pdd_stream.runtime.checksums import Checksum
-from pdd_stream.runtime.errors import InputError
-from pdd_stream.runtime.files import atomic_path
 from pdd_stream.runtime.threads import Threads
-from pdd_stream.store.partition import Partition, build_partition, frozen
+from pdd_stream.store.array_files import map_arrays, read_ahead, write_arrays
+from pdd_stream.store.partition import Partition, build_partition
 from pdd_stream.store.rows import TrainingRows
-
-READ_AHEAD = 2**20  # Linux cuts a longer request short
 
 
 class Part(Protocol):
@@ -94,19 +88,10 @@ class StoredPart:
         arrays = {name: a for name, a in tree._asdict().items() if isinstance(a, np.ndarray)}
         # Few visits need the last two, so they come last.
         arrays |= {"row_of": arrays.pop("row_of"), "positions": np.asarray(partition.positions)}
-        places, checksum = {}, Checksum()
-        # A task may be run twice, so the file is never cut short under a reader of the first.
-        with atomic_path(path, durable=False) as partial, open(partial, "wb") as file:
-            for name, array in arrays.items():
-                places[name] = (array.dtype.str, array.shape, file.tell())
-                for piece in (array.reshape(-1).data, bytes(-array.nbytes % 64)):
-                    file.write(piece)
-                    checksum.update(piece)
-            length = file.tell()
+        places, length, checksum = write_arrays(path, arrays)
         searched = places["positions" if len(tree.rows32) + len(tree.rows64) else "row_of"][2]
         layout = json.dumps([tree.metric, tree.scale, places], separators=(",", ":"))
-        facts = (layout, searched, length, checksum.hexdigest())
-        return cls(str(path), tree.size, partition.box(), *facts)
+        return cls(str(path), tree.size, partition.box(), layout, searched, length, checksum)
 
     @classmethod
     def from_line(cls, line: str, folder: Path) -> "StoredPart":
@@ -122,22 +107,11 @@ class StoredPart:
         return self.length if positions else self.searched_length
 
     def prefetch(self) -> None:
-        if hasattr(os, "posix_fadvise"):
-            with open(self.path, "rb") as file:
-                for start in range(0, self.searched_length, READ_AHEAD):
-                    os.posix_fadvise(file.fileno(), start, READ_AHEAD, os.POSIX_FADV_WILLNEED)
+        read_ahead(self.path, self.searched_length)
 
     def load(self, threads: Threads) -> Partition:
-        """The mapping, and with it the resident pages, goes when the partition does."""
-        with open(self.path, "rb") as file:
-            if os.fstat(file.fileno()).st_size < self.length:
-                raise InputError(f"The scratch file {self.path} was cut short; run again.")
-            mapping = mmap.mmap(file.fileno(), self.length, access=mmap.ACCESS_READ)
         metric, scale, places = json.loads(self.layout)
-        arrays = {
-            name: frozen(np.ndarray(tuple(shape), dtype, mapping, offset))
-            for name, (dtype, shape, offset) in places.items()
-        }
+        arrays = map_arrays(self.path, places, self.length)
         positions = arrays.pop("positions")
         tree = Tree(metric, self.size, scale, 0.0, **arrays)
         return Partition(tree, positions if positions.ndim else int(positions))

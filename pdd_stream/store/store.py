@@ -11,14 +11,17 @@ from pdd_stream.runtime.checksums import is_intact, seal
 from pdd_stream.runtime.executors import Executor
 from pdd_stream.runtime.run import Run
 from pdd_stream.runtime.stripes import LANES, blocks_of
+from pdd_stream.runtime.threads import slices
 from pdd_stream.runtime.workdir import digest
-from pdd_stream.store.partition import Partition, build_partition
+from pdd_stream.store import coded_parts
+from pdd_stream.store.partition import Partition, build_partition, wide_partition
 from pdd_stream.store.parts import InPlacePart, Part, ResidentPart, StoredPart
 from pdd_stream.store.plan import Plan
 from pdd_stream.store.regrouping import regroup, sample_rate
-from pdd_stream.store.route import boxes_prune
+from pdd_stream.store.route import NEVER_BOXES, boxes_prune
 from pdd_stream.store.rows import Survey, TrainingRows, listed, survey
 from pdd_stream.store.transform import Transform
+from pdd_stream.store.wide import is_wide
 
 # A kept store of another layout is simply rebuilt.
 LAYOUT_VERSION = 3
@@ -74,9 +77,9 @@ def open_store(rows: TrainingRows, run: Run) -> Store:
     """Index the rows: in memory if they fit, else regrouped on disk or scanned in place."""
     metric, plan = rows.transform.metric, Plan(run.memory, rows.table.width)
     files = rows.table.fingerprint() if run.workdir.kept else []
-    segment = None
+    segment, name = None, segment_name(files, rows.span, rows.transform, rows.held_out, run)
     if run.workdir.kept:
-        name = segment_name(files, rows.span, rows.transform, rows.held_out, run)
+        run.workdir.keep_only(coded_parts.PREFIX, [coded_parts.PREFIX + name])
         segment = kept_segment(run.workdir.root / name, run)
         segment = None if segment and segment.joined else segment
         run.workdir.keep_only(PREFIX, [name] if segment else [])
@@ -87,13 +90,18 @@ def open_store(rows: TrainingRows, run: Run) -> Store:
         plan, size = replace(plan, itemsize=found.itemsize), int(found.counts.sum())
         if size == 0:
             return Store([], metric, plan, run)
+        if _directions_fit(rows, size, plan):
+            partition = _gather_directions(rows, size, plan, run)
+            return Store([ResidentPart(partition)], metric, plan, run)
         if size <= plan.resident_rows:
             partition = gather_rows([rows], size, plan, run)
             if run.workdir.kept and partition.has_boxes:
                 write_segment(rows, files, partition, plan, run)
             return Store([ResidentPart(partition)], metric, plan, run)
         if not boxes_prune(found.sample, metric):
-            return Store(in_place_parts(rows, found, plan), metric, plan, run)
+            ranges = in_place_parts(rows, found, plan)
+            parts = coded_parts.with_codes(ranges, found.sample, name, plan, run)
+            return Store(parts, metric, plan, run)
         segment = write_segment(rows, files, found, plan, run)
     plan = replace(plan, itemsize=segment.itemsize)
     if len(segment.parts) == 1:
@@ -112,7 +120,7 @@ def survey_rows(rows: TrainingRows, run: Run, alone: bool = True) -> Survey:
     return survey(rows, plan.block_rows, sample_rate(extent, plan), run, run.executor)
 
 
-def in_place_parts(rows: TrainingRows, found: Survey, plan: Plan) -> list[Part]:
+def in_place_parts(rows: TrainingRows, found: Survey, plan: Plan) -> list[InPlacePart]:
     blocks = zip(blocks_of(rows.span, plan.block_rows), found.counts.tolist(), strict=True)
     return [InPlacePart(rows, span, count) for span, count in blocks if count]
 
@@ -121,24 +129,54 @@ def gather_rows(
     sources: list[TrainingRows], size: int, plan: Plan, run: Run, boxes: bool = False
 ) -> Partition:
     """The `size` training rows of `sources` as one partition, under boxes if asked or useful."""
-    first, dtype = sources[0], np.dtype(f"f{plan.itemsize}")
     with run.progress.phase("indexing the rows"):
-        whole = len(sources) == 1 and size == len(first.span)
-        if whole and first.transform.is_identity and first.table.dtype == dtype:
-            points, positions = first.read(first.span)  # a view of the user's array or file
-        else:
-            points, positions = np.empty((size, plan.width), dtype), np.empty(size, np.int64)
-            done = 0
-            for rows in sources:
-                for span in blocks_of(rows.span, plan.block_rows):
-                    block, where = rows.read(span)
-                    points[done : done + len(block)] = block
-                    positions[done : done + len(block)] = listed(where, len(block))
-                    done += len(block)
-        run.bytes_read += sum(len(rows.span) * rows.row_bytes for rows in sources)
-        metric = first.transform.metric
+        points, positions = _read_whole(sources, size, plan, run)
+        metric = sources[0].transform.metric
         boxes = boxes or boxes_prune(points, metric)
         return build_partition(points, positions, metric, boxes, run.threads)
+
+
+def _directions_fit(rows: TrainingRows, size: int, plan: Plan) -> bool:
+    """Whether these are wide angular rows that fit in memory as they were read, in float32."""
+    return (
+        rows.transform.metric == "angular"
+        and rows.transform.divisor is None
+        and np.can_cast(rows.table.dtype, np.float32)
+        and plan.width > NEVER_BOXES
+        and is_wide(size, plan.width)
+        and size <= replace(plan, itemsize=4).resident_rows
+    )
+
+
+def _gather_directions(rows: TrainingRows, size: int, plan: Plan, run: Run) -> Partition:
+    """A row over its length is its point to the last bit, and takes half as much memory."""
+    with run.progress.phase("indexing the rows"):
+        as_read = replace(rows, transform=Transform())
+        values, positions = _read_whole([as_read], size, replace(plan, itemsize=4), run)
+        squares = [
+            np.square(values[block], dtype=np.float64).sum(axis=1)
+            for block in slices(size, plan.block_rows)
+        ]
+        return wide_partition(values, np.sqrt(np.concatenate(squares)), positions)
+
+
+def _read_whole(
+    sources: list[TrainingRows], size: int, plan: Plan, run: Run
+) -> tuple[np.ndarray, np.ndarray | int]:
+    first, dtype = sources[0], np.dtype(f"f{plan.itemsize}")
+    run.bytes_read += sum(len(rows.span) * rows.row_bytes for rows in sources)
+    whole = len(sources) == 1 and size == len(first.span)
+    if whole and first.transform.is_identity and first.table.dtype == dtype:
+        return first.read(first.span)  # a view of the user's array or file
+    points, positions = np.empty((size, plan.width), dtype), np.empty(size, np.int64)
+    done = 0
+    for rows in sources:
+        for span in blocks_of(rows.span, plan.block_rows):
+            block, where = rows.read(span)
+            points[done : done + len(block)] = block
+            positions[done : done + len(block)] = listed(where, len(block))
+            done += len(block)
+    return points, positions
 
 
 def segment_name(

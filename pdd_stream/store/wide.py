@@ -9,7 +9,6 @@ from pdd_stream.runtime.threads import Threads
 from pdd_stream.store.coded import CodedRows, code_rows, exact_rows
 from pdd_stream.store.frames import (
     SAMPLE_ROWS,
-    Frame,
     plain_frame,
     principal_bytes,
     principal_frame,
@@ -29,37 +28,42 @@ def is_wide(size: int, width: int) -> bool:
     return LEAST_WIDTH <= width <= MOST_WIDTH and size >= max(LEAST_ROWS, LEAST_VALUES / width)
 
 
-def rotation_pays(size: int, width: int, queries: float, axes_known: bool) -> bool:
-    building = size * (width**2 + ORDERING_COST)
-    if not axes_known:
-        building += (min(size, SAMPLE_ROWS) + AXES_COST * width) * width**2
-    return queries * width * (SAVING * size - width) > building
+def rotated_queries_pay(size: int, width: int) -> bool:
+    """Whether a query saves more on so many rotated rows than its own rotation costs."""
+    return SAVING * size > width
+
+
+def rotation_pays(size: int, width: int, queries: float) -> bool:
+    building = (size + min(size, SAMPLE_ROWS) + AXES_COST * width) * width**2
+    return queries * width * (SAVING * size - width) > building + size * ORDERING_COST
 
 
 class WideIndex:
     """Threads and forked processes can share it: at worst, two of them build the same codes."""
 
-    def __init__(self, tree: Tree, frame: Frame | None) -> None:
-        self._tree, self._best_frame = tree, frame
+    def __init__(self, tree: Tree) -> None:
+        self._tree = tree
         self._coded: CodedRows | None = None
-        self._queries = 0
+        self._queries, self._final = 0, False
+
+    def adopt(self, coded: CodedRows) -> None:
+        """Take codes that were made earlier."""
+        self._coded, self._final = coded, True
 
     def ready_for(self, queries: int, threads: Threads, memory: int) -> CodedRows:
         """The codes to search for `queries` more. Building may take `memory` beyond the plan's."""
         self._queries += queries
-        tree, coded, best = self._tree, self._coded, self._best_frame
+        tree, coded = self._tree, self._coded
         rows, width = exact_rows(tree), len(tree.origin)
         # The plan allows four bytes for each value, of which codes take a little over two.
-        allowed = 4 * rows.size + memory
-        if rotation_pays(tree.size, width, self._queries, best is not None):
-            if best is None and principal_bytes(width) <= allowed:
-                coded = self._coded = None
-                best = self._best_frame = principal_frame(rows, tree.divisors)
-            if best is not None and coded is not None and coded.frame.axes is not best.axes:
-                coded = self._coded = None
-        else:
-            best = None
-        if coded is None:
-            frame = best or plain_frame(rows, tree.divisors)
-            coded = self._coded = code_rows(tree, frame, threads, memory + rows.size)
+        rotating = (
+            not self._final
+            and rotation_pays(tree.size, width, self._queries)
+            and principal_bytes(width) <= 4 * rows.size + memory
+        )
+        if coded is None or rotating:
+            coded = self._coded = None  # to make room
+            frame = (principal_frame if rotating else plain_frame)(rows, tree.divisors)
+            coded = code_rows(tree, frame, threads, memory + rows.size)
+            self._coded, self._final = coded, rotating
         return coded

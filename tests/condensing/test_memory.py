@@ -64,6 +64,21 @@ def test_wide_rows_are_scanned_in_place(tmp_path):
     assert_array_equal(model.radii[:5], oracle.kth_distances(model.prototypes[:5], rows, 20))
 
 
+@pytest.mark.parametrize(
+    ("job", "n", "width", "memory"),
+    [
+        ("ps.condense(data, k=20, theta=12, memory=memory)", 150_000, 128, 100 * 10**6),
+        ("ps.condense(data, memory=memory)", 4300, 128, BUDGET),
+        ("ps.condense(data, memory=memory, metric='angular')", 10_800, 384, 60 * 10**6),
+        ("ps.knn(data, queries, 10, memory=memory)", 40_000, 256, 50 * 10**6),
+    ],
+)
+def test_coded_rows(tmp_path, job, n, width, memory):
+    rows, path = sheet(tmp_path, n, width)
+    peak.within(memory, job, {"data": path}, data=path, queries=rows[:4000])
+    path.unlink()
+
+
 def test_cpdd_with_wide_balls(tmp_path):
     rows, path = sheet(tmp_path, 60_000, 10)
     assert condensed(path, rows[:45_000], k=5, theta=40, method="cpdd").stats["partitions"] > 1

@@ -14,8 +14,9 @@ from pdd_stream.search.live import all_rows, strike
 from pdd_stream.search.own_rows import OwnRows
 from pdd_stream.search.scoring import Scorer
 from pdd_stream.search.searcher import Searcher
-from pdd_stream.store import frames, route, wide
+from pdd_stream.store import coded_parts, frames, route, wide
 from pdd_stream.store.partition import build_partition
+from pdd_stream.store.plan import Plan
 
 
 def sheet(rng, n, width, rank=5, noise=0.0):
@@ -50,6 +51,7 @@ def staged(request, monkeypatch):
     monkeypatch.setattr(wide, "LEAST_VALUES", 0)
     monkeypatch.setattr(wide, "principal_bytes", lambda width: 0)
     monkeypatch.setattr(frames, "MOST_LEFT", 1)
+    monkeypatch.setattr(coded_parts, "rotated_queries_pay", lambda *_: request.param == "rotated")
     monkeypatch.setattr(route, "NEVER_BOXES", 0)
     for module in (wide, neighbours):
         monkeypatch.setattr(module, "rotation_pays", lambda *_: request.param == "rotated")
@@ -182,3 +184,44 @@ def test_a_scorers_radii_follow_its_rows_into_their_new_order(rng):
     scorer, expected = Scorer(rows, radii, "euclidean"), oracle.scores(rows[:20], rows, radii)
     for count in (20, 4000, 20):
         assert_array_equal(scorer.least(rows[:count], Threads(2))[0][:20], expected)
+
+
+@pytest.mark.parametrize("dtype", ["i1", "f2", "f4"])
+def test_angular_rows_stay_in_memory_as_long_as_euclidean_ones(dtype, rng, monkeypatch):
+    rows = (8 * sheet(rng, 4400, 100, noise=0.1)).astype(dtype)
+    rows[:50] *= dtype == "i1" or 10.0 ** rng.integers(-2, 2, (50, 1))
+    options = {"k": 5, "theta": 0.8, "metric": "angular"}
+    model = ps.condense(rows, memory="9MB", **options)
+    assert model.stats["partitions"] == 1
+    monkeypatch.setattr(wide, "LEAST_ROWS", 10**9)
+    assert ps.condense(rows, memory="9MB", **options | {"theta": 9}).stats["partitions"] > 1
+    monkeypatch.setattr(Plan, "resident_rows", len(rows))
+    plain = ps.condense(rows, memory="9MB", **options)
+    assert_array_equal(model.rows, plain.rows)
+    assert_array_equal(model.radii, plain.radii)
+
+
+@pytest.mark.parametrize("staged", ["rotated"], indirect=True)
+def test_codes_in_a_workdir_are_reused_unless_damaged(staged, tiny_partitions, rng, tmp_path):
+    rows = sheet(rng, 900, 50, noise=0.1)
+    rows[400] = 1e30  # one part needs a scale of its own
+
+    def run(theta):
+        model = ps.condense(rows, k=4, theta=theta, workdir=tmp_path)
+        assert_array_equal(model.radii, oracle.kth_distances(model.prototypes, rows, 4))
+        return "indexing the rows" in model.stats["seconds"]
+
+    assert run(20)
+    assert not run(21)
+    file = next(tmp_path.rglob("1.codes"))
+    file.write_bytes(bytes(file.stat().st_size))
+    assert run(22)
+
+
+@pytest.mark.parametrize("staged", ["rotated"], indirect=True)
+def test_a_short_disk_gets_no_codes(staged, tiny_partitions, rng, tmp_path, monkeypatch):
+    monkeypatch.setattr(coded_parts, "BYTES_PER_VALUE", 1e15)
+    rows = sheet(rng, 600, 50, noise=0.1)
+    model = ps.condense(rows, k=4, theta=20, workdir=tmp_path)
+    assert_array_equal(model.radii, oracle.kth_distances(model.prototypes, rows, 4))
+    assert not list(tmp_path.rglob("*.codes"))

@@ -1,0 +1,158 @@
+"""Races wide rows against an earlier checkout and FAISS's flat index, and compares the results.
+
+python benchmarks/wide.py FOLDER CHECKOUT [WORD ...] [--threads N]
+
+FOLDER holds the tables that `wide_rows.py` makes. With words, only the jobs whose names hold one
+of them are run. Each side runs once, warm, in a process of its own, building its index as it goes.
+"""
+
+import argparse
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from pathlib import Path
+
+import workloads  # isort: skip (sets Numba's cache folder before Numba is imported)
+
+import h5py
+import numpy as np
+
+QUERIES, GAUSSIAN_QUERIES = 20_000, 2000
+# What is done, to which table, and to at most how many of its rows.
+JOBS = {
+    "condense fashion784": ("condense", "fashion784", None),
+    "condense patch384": ("condense", "patch384", 100_000),
+    "condense sift128": ("condense", "sift128", 300_000),
+    "condense minilm384": ("condense", "minilm384", None),
+    "10-NN fashion784": ("knn", "fashion784", None),
+    "10-NN patch384": ("knn", "patch384", None),
+    "scoring fashion784": ("score", "fashion784", None),
+    "scoring patch384": ("score", "patch384", 100_000),
+    "10-NN gaussian128": ("knn", "gaussian128", 100_000),
+    "10-NN gaussian768": ("knn", "gaussian768", 100_000),
+    "from a file, 128MB": ("file", "sift128", None),
+}
+
+
+def rows_and_queries(folder, verb, table, most):
+    """Shuffled rows, and for a search others to ask for."""
+    rng = np.random.default_rng(1)
+    if table.startswith("gaussian"):
+        shape = most + GAUSSIAN_QUERIES, int(table.removeprefix("gaussian"))
+        return np.split(rng.standard_normal(shape, np.float32), [most])
+    with h5py.File(folder / f"{table}.h5") as file:
+        rows = file["X"][:]
+    order, asked = rng.permutation(len(rows)), QUERIES * (verb in ("knn", "score"))
+    return rows[order[asked:][:most]], rows[order[:asked]]
+
+
+def run_side(folder, name, threads, model_path):
+    """Time a job with whichever pdd_stream is on the path, and print what came of it."""
+    from numba.core import event
+
+    import pdd_stream as ps
+
+    verb, table, most = JOBS[name]
+    if verb == "file":
+        with h5py.File(folder / f"{table}.h5") as file:
+            rows = queries = file["X"][:6000]
+    else:
+        rows, queries = rows_and_queries(folder, verb, table, most)
+
+    def job(rows, queries):
+        if verb == "knn":
+            return ps.knn(rows, queries, 10, threads=threads)
+        if verb == "score":
+            return [ps.load(model_path).anomaly_score(queries, threads=threads)]
+        model = ps.condense(rows, threads=threads, memory="128MB" if verb == "file" else "1GB")
+        return model.rows, model.radii, np.array([model.theta, model.threshold])
+
+    warnings.simplefilter("ignore")
+    job(rows[:6000], queries[:3000])
+    while True:
+        with event.install_recorder("numba:compile") as compiled:
+            started, used = time.perf_counter(), time.process_time()
+            results = job(folder / f"{table}.h5" if verb == "file" else rows, queries)
+        if not compiled.buffer:
+            break
+    seconds, used = time.perf_counter() - started, time.process_time() - used
+    checksum = hashlib.sha256(b"".join(array.tobytes() for array in results)).hexdigest()
+    print(json.dumps([used if threads == 1 else seconds, checksum, len(results[0])]))
+
+
+def side(checkout, options, name, model_path):
+    command = [sys.executable, __file__, options.folder, checkout, name, "--side", model_path]
+    command += ["--threads", str(options.threads)]
+    environment = os.environ | {"PYTHONPATH": str(checkout)}
+    return json.loads(subprocess.check_output(command, env=environment))
+
+
+def faiss_seconds(rows, queries, k, threads):
+    """The flat index, with the size of block that is fastest on a tenth of the queries."""
+    import faiss
+
+    faiss.omp_set_num_threads(threads)
+    clock = time.process_time if threads == 1 else time.perf_counter
+
+    def search(some, block):
+        faiss.cvar.distance_compute_blas_database_bs = block
+        started = clock()
+        index = faiss.IndexFlatL2(rows.shape[1])
+        index.add(rows)
+        index.search(some, k)
+        return clock() - started
+
+    faiss.cvar.distance_compute_blas_threshold = 1
+    few = queries[: len(queries) // 10]
+    return search(queries, min((256, 1024, 4096), key=lambda block: search(few, block)))
+
+
+def race(options, name, model_path):
+    verb, table, most = JOBS[name]
+    peer, size = None, ""
+    if verb in ("knn", "score"):
+        rows, queries = rows_and_queries(options.folder, verb, table, most)
+        size = f"{len(rows):,} rows"
+    if verb == "score":
+        import pdd_stream as ps
+
+        model = ps.condense(rows, max_prototypes=6000, k=len(rows) // 1000)
+        model.save(model_path)
+        rows, size = model.prototypes, f"{len(model):,} prototypes"
+    ours, found, count = side(workloads.ROOT, options, name, model_path)
+    theirs, expected, _ = side(options.checkout, options, name, model_path)
+    if verb in ("knn", "score"):
+        peer = faiss_seconds(rows, queries, 10 if verb == "knn" else 1, options.threads)
+    cells = [name, size or f"{count:,} prototypes", f"{ours:.2f}", f"{theirs:.2f}"]
+    cells += [f"{theirs / ours:.1f}×", f"{peer / ours:.1f}×" if peer else ""]
+    print(f"| {' | '.join(cells)} | {'yes' if found == expected else 'NO'} |", flush=True)
+    return found == expected
+
+
+def main():
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("checkout", type=Path)
+    parser.add_argument("words", nargs="*")
+    parser.add_argument("--threads", type=int, default=os.cpu_count(), help="1 gives CPU times")
+    parser.add_argument("--side", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.side:
+        if options.checkout != workloads.ROOT:
+            os.environ["NUMBA_CACHE_DIR"] = str(options.checkout / ".cache" / "n")
+        return run_side(options.folder, options.words[0], options.threads, options.side)
+    print("| Job | Size | Ours (s) | Before (s) | Ratio | Against FAISS | Identical |")
+    print("|---|---|--:|--:|--:|--:|---|")
+    names = [name for name in JOBS if any(word in name for word in options.words or [""])]
+    with tempfile.TemporaryDirectory() as scratch:
+        identical = [race(options, name, str(Path(scratch) / "model.h5")) for name in names]
+    return None if all(identical) else "Some results differ."
+
+
+if __name__ == "__main__":
+    sys.exit(main())
