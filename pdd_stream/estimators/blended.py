@@ -6,11 +6,16 @@ import numpy as np
 from sklearn.utils import Tags
 
 from pdd_stream.estimators.base import Detector
+from pdd_stream.estimators.training import usable_rows
 from pdd_stream.fitting.api import fit
-from pdd_stream.runtime.budget import DEFAULT_MEMORY
+from pdd_stream.fitting.selection import LEAST_SIZE
+from pdd_stream.runtime.budget import DEFAULT_MEMORY, parse_memory
 from pdd_stream.runtime.files import PathLike
 from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.tables import Table, open_mixed
+
+# A prototype vouches for itself, so if all rows were kept, `fit_predict` could reject none.
+SMALL_TABLE_ANOMALIES = 0.01
 
 
 class BlendDetector(Detector):
@@ -18,6 +23,7 @@ class BlendDetector(Detector):
 
     The parameters are those of `fit`, with `random_state` for `seed` and `anomaly_share` for
     `contamination`, a name that scikit-learn keeps for the share of training rows to reject.
+    It is 0 by default, but 0.01 under 1,000 rows, which would otherwise all be prototypes.
 
     Attributes:
         model_: The `pdd_stream.Model`, which can explain, give p-values and be saved.
@@ -32,7 +38,7 @@ class BlendDetector(Detector):
         *,
         false_alarm_rate: float = 0.01,
         max_prototypes: float | None = None,
-        anomaly_share: float = 0.0,
+        anomaly_share: float | None = None,
         scale: str | None = "auto",
         metric: str = "euclidean",
         calibration: Any = "auto",
@@ -58,7 +64,11 @@ class BlendDetector(Detector):
     def _fit(self, table: Table) -> None:
         options = self.get_params(deep=False)
         del options["random_state"]
-        options["contamination"] = options.pop("anomaly_share")
+        if (share := options.pop("anomaly_share")) is None:
+            budget = parse_memory(self.memory)
+            small = not table.one_shot and usable_rows(table, LEAST_SIZE, budget) < LEAST_SIZE
+            share = SMALL_TABLE_ANOMALIES if small else 0.0
+        options["contamination"] = share
         self.model_ = model = fit(table, seed=self._seed(), **options)
         self._recipe = self._recipe and model.recipe
         self.prototypes_, self.radii_, self.support_ = model.prototypes, model.radii, model.rows

@@ -28,7 +28,7 @@ def default_rate(rows: int) -> float:
 def suited_to(table: Table, request: Request, run: Run) -> Request:
     """Raise the default rate and lower k, with a warning, where the table is too small for them."""
     enough = max(round(ALARMS_IN_ALL / DEFAULT_RATE), 3 * (request.k or 0))
-    rows = _usable_rows(table, enough, run)
+    rows = usable_rows(table, enough, run.memory)
     if not rows:
         raise no_rows_error(table)
     if rows >= enough:
@@ -118,9 +118,9 @@ def training_on(table: Table, options: dict[str, Any], seed: int) -> Iterator[Tr
         run.check_inputs()
 
 
-def _usable_rows(table: Table, enough: int, run: Run) -> int:
+def usable_rows(table: Table, enough: int, budget: int) -> int:
     """Count no further than `enough`, so that a large table costs next to nothing."""
-    plan, rows = Plan(run.memory, table.width), 0
+    plan, rows = Plan(budget, table.width), 0
     memory = max(plan.reader_bytes, table.least_memory)
     for block in table.blocks(max(min(enough, plan.block_rows), 1), memory):
         rows += len(block.values) if block.usable is None else int(block.usable.sum())

@@ -13,8 +13,9 @@ K, RADIUS_WEIGHT = 5, 0.03
 # A tight clump of anomalies has small radii, but is remote: it must reach farther for this share
 # of the rows than most rows must. The cap spares the rare normal states that are remote too.
 REMOTE_GROUP, USUAL_SHARE, REMOTE_CAP = 0.02, 0.95, 4
-# Unless anomalies were declared, remoteness counts for only this much.
-REMOTE_WEIGHT = 0.1
+# Unless anomalies were declared, remoteness counts for this much, and adds to a squared score at
+# most this share of a usual row's.
+REMOTE_WEIGHT, PASSING_SHARE = 0.1, 0.5
 # The floor, in mean variances, keeps an axis that never missed from counting without limit.
 SLACK_AXES, SLACK_FLOOR = 32, 0.5
 
@@ -45,7 +46,9 @@ def blend_for(
     remote = _remoteness(prototypes, reference, threads)
     if not contaminated:
         # Rows that the user calls normal may rank high for being rare, but must still pass.
-        remote = np.minimum(REMOTE_WEIGHT * remote, max(usual, 0) / rule.cost_weight)
+        remote = np.minimum(
+            REMOTE_WEIGHT * remote, PASSING_SHARE * max(usual, 0) / rule.cost_weight
+        )
     return replace(rule, doubts=doubts + remote, slack=slack)
 
 

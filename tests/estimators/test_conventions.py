@@ -22,6 +22,7 @@ from pdd_stream.estimators import CNNDD, CPDD, FSEOCC, NNDD, PDD, BlendDetector,
 
 SINGLE = [CPDD, FastCPDD, PDD, NNDD, CNNDD]
 each_detector = pytest.mark.parametrize("detector", [*SINGLE, FSEOCC, BlendDetector])
+each_of_the_papers = pytest.mark.parametrize("detector", [*SINGLE, FSEOCC])
 each_single = pytest.mark.parametrize("detector", SINGLE)
 
 
@@ -64,7 +65,7 @@ def test_separate_rows_set_the_threshold(detector, rng):
     assert fitted.offset_ == np.sort(fitted.score_samples(other))[9]
 
 
-@each_detector
+@each_of_the_papers
 def test_a_small_table_raises_the_default_rate_and_says_so(detector, rng):
     rows = rng.standard_normal((200, 2))
     with pytest.warns(ps.DataWarning, match="5.0% false alarms"):
@@ -125,7 +126,7 @@ def test_identical_rows_accept_only_their_like(detector):
     assert_array_equal(fitted.predict([[1, 1], [1, 1.001]]), [1, -1])
 
 
-@each_detector
+@each_of_the_papers
 def test_a_failed_fit_leaves_no_stale_model(detector, rng):
     fitted = detector(theta=1.0).fit(rng.standard_normal((60, 2)))
     with pytest.raises(ps.InputError, match="cannot both be given"):
@@ -178,3 +179,11 @@ def test_a_frame_gives_the_features_that_it_gives_the_verbs(rng, detector):
     assert (fitted.predict(frame.assign(state="broken")) == -1).all() == mixed
     if mixed:
         assert_array_equal(-fitted.score_samples(frame), ps.fit(frame).anomaly_score(frame))
+
+
+def test_the_blend_finds_the_outliers_of_a_small_table(rng):
+    rows = rng.standard_normal((400, 3))
+    rows[:3] += [[7, 0, 0], [0, -7, 0], [5, 5, 5]]
+    labels = BlendDetector().fit_predict(rows)
+    assert (labels[:3] == -1).all()
+    assert (labels == -1).sum() < 13
