@@ -76,7 +76,7 @@ class Columns:
             ("alarm", bool, self.marks_alarms),
             ("p_value", np.float64, self.model.calibration is not None),
             ("prototype", np.int32, True),
-            ("pooled", bool, getattr(self.model, "groups", None) is not None),
+            ("pooled", bool, self.model.groups is not None),
         ]
         self.types = {name: np.dtype(dtype) for name, dtype, used in wanted if used} | why
         paths = [os.fsencode(path or "") for path in self.table.origins.paths]
@@ -93,8 +93,8 @@ class Columns:
             found["p_value"] = self.model.calibration.p_value(score)
         for name, side in self.sides.items():
             found[name] = self._ids(getattr(chunk, side)[rows], name)
-        if "pooled" in self.types:
-            found["pooled"] = vars(chunk)["pooled"][rows]
+        if chunk.pooled is not None:
+            found["pooled"] = chunk.pooled[rows]
         if self.locates:
             starts = np.array(self.table.origins.starts[: len(self._files)])
             file = np.searchsorted(starts, position, side="right") - 1

@@ -75,7 +75,7 @@ class _Runs:
     def add(self, chunk: ScoreChunk) -> tuple[np.ndarray, np.ndarray]:
         """Return which rows are alarms for certain, and the ticket of each that may be, or -1."""
         alarm, tickets = np.zeros(len(chunk), bool), np.full(len(chunk), -1)
-        rows, group = np.flatnonzero(chunk.label), getattr(chunk, "group", None)
+        rows, group = np.flatnonzero(chunk.label), chunk.group
         if not len(rows):
             return alarm, tickets
         names, codes = ([""], np.zeros(len(rows), int)) if group is None else coded(group[rows])
