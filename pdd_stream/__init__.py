@@ -10,11 +10,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from pdd_stream.audit.evaluation import Evaluation as Evaluation
+    from pdd_stream.audit.evaluation import evaluate as evaluate
+    from pdd_stream.audit.report import write_report as write_report
     from pdd_stream.audit.verification import verify as verify
     from pdd_stream.condensing.api import condense as condense
     from pdd_stream.fitting.api import fit as fit
+    from pdd_stream.model import Explanation as Explanation
+    from pdd_stream.model import Incident as Incident
     from pdd_stream.model import Model as Model
+    from pdd_stream.model import ScoreChunk as ScoreChunk
     from pdd_stream.model import load as load
+    from pdd_stream.results import Tally as Tally
+    from pdd_stream.results import write_scores as write_scores
     from pdd_stream.runtime.errors import DataWarning as DataWarning
     from pdd_stream.runtime.errors import InputError as InputError
     from pdd_stream.search.neighbours import knn as knn
@@ -27,17 +35,25 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "DataWarning": "runtime.errors",
+    "Evaluation": "audit.evaluation",
+    "Explanation": "model",
+    "Incident": "model",
     "InputError": "runtime.errors",
     "Model": "model",
+    "ScoreChunk": "model",
     "Table": "tables",
+    "Tally": "results",
     "condense": "condensing.api",
     "distance_outliers": "search.outliers",
+    "evaluate": "audit.evaluation",
     "fit": "fitting.api",
     "knn": "search.neighbours",
     "load": "model",
     "open_table": "tables",
     "update": "updating",
     "verify": "audit.verification",
+    "write_report": "audit.report",
+    "write_scores": "results",
 }
 __all__ = list(_HOMES)
 

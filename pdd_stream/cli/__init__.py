@@ -9,13 +9,14 @@ from collections.abc import Sequence
 import click
 
 from pdd_stream import __version__
-from pdd_stream.cli import building, demo, inspecting, nightly, scoring
+from pdd_stream.cli import building, demo, evaluating, inspecting, nightly, scoring
 from pdd_stream.cli.process import run
 
 
 @click.group(
     commands=[
         *(building.fit, building.condense, building.update, building.export, scoring.score),
+        evaluating.evaluate,
         *(inspecting.verify, inspecting.info, inspecting.report, demo.demo, nightly.nightly),
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},

@@ -11,6 +11,12 @@ from pdd_stream.cli import options as shared
 from pdd_stream.cli.printing import aligned, count_of, show
 from pdd_stream.cli.process import CHECK_FAILED, DONE
 
+gap_option = click.option(
+    "--gap",
+    metavar="ROWS|TIME",
+    help="Alarms at most this far apart, such as 10 or 30min, are one incident.  [default: 5]",
+)
+
 
 @click.command()
 @shared.model_argument
@@ -32,6 +38,14 @@ from pdd_stream.cli.process import CHECK_FAILED, DONE
     help="Columns to blame for each rejected row, in CSV and Parquet.  [default: 3]",
 )
 @click.option("--locate", is_flag=True, help="Add each row's file and its row in that file.")
+@click.option("--incidents", metavar="FILE", help="Also write the incidents, as .csv or .parquet.")
+@gap_option
+@click.option(
+    "--min-rows",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Leave out incidents of fewer alarms.  [default: 1]",
+)
 @click.option("--fail-on-alarm", is_flag=True, help="Exit with status 1 if there is an alarm.")
 @shared.together(shared.reading, shared.resources, shared.printing)
 def score(model_path: str, inputs: tuple[str, ...], output: str, **options: Any) -> int:
@@ -43,15 +57,21 @@ def score(model_path: str, inputs: tuple[str, ...], output: str, **options: Any)
     model = ps.load(model_path)
     table = shared.open_inputs(inputs, options, model.recipe)
     shared.check_writable(output, [model_path, *table.paths])
+    if (incidents := options["incidents"]) is not None:
+        shared.check_writable(incidents, [model_path, *table.paths])
     choices = shared.given(options, ("only_rejected", "min_run", "reasons", "locate"))
+    choices |= shared.given(options, ("incidents", "gap", "min_rows"))
     tally = write_scores(model, table, output, **choices, **shared.run_options(options))
     seconds, min_run = time.perf_counter() - started, options["min_run"]
     facts = {
         "rejected": count_of(tally.rejected, tally.accepted + tally.rejected) + " scored rows",
         "alarms": f"{tally.alarms:,}, in runs of {min_run:,} or more" if min_run > 1 else None,
+        "incidents": incidents and f"{tally.incidents:,}, in {incidents}",
         "skipped": f"{tally.skipped:,} rows" if tally.skipped else None,
         "threshold": f"{model.threshold:.6g}",
     }
     result = {"output": output, "seconds": seconds, "threshold": model.threshold, **asdict(tally)}
+    if incidents:
+        result |= {"incidents": tally.incidents, "incidents_output": incidents}
     show(options, result, [f"Wrote {output} in {seconds:.1f} s.", *aligned(facts)])
     return CHECK_FAILED if options["fail_on_alarm"] and tally.alarms else DONE

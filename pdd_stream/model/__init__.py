@@ -2,7 +2,17 @@
 
 from pdd_stream.model.calibration import Calibration, rows_needed
 from pdd_stream.model.explanation import Explanation, Reasons
+from pdd_stream.model.incidents import Incident
 from pdd_stream.model.model import Model, load
 from pdd_stream.model.scoring import ScoreChunk
 
-__all__ = ["Calibration", "Explanation", "Model", "Reasons", "ScoreChunk", "load", "rows_needed"]
+__all__ = [
+    "Calibration",
+    "Explanation",
+    "Incident",
+    "Model",
+    "Reasons",
+    "ScoreChunk",
+    "load",
+    "rows_needed",
+]

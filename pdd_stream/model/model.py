@@ -13,6 +13,8 @@ from pdd_stream.model.calibrating import calibrated_on
 from pdd_stream.model.explaining import explain_rows
 from pdd_stream.model.explanation import Explanation, joined
 from pdd_stream.model.fitted import Fitted
+from pdd_stream.model.gaps import GapOption
+from pdd_stream.model.incidents import Incident, IncidentFinder, find_incidents
 from pdd_stream.model.layouts import arrays_of, parts_of, to_json
 from pdd_stream.model.reading import table_for
 from pdd_stream.model.scoring import Finish, ScoreChunk, chunks_of, score_whole
@@ -106,6 +108,27 @@ class Model(Fitted):
         if not parts:
             return explain_rows(self, self.detectors[0].cells[:0], self.radii[:0], self.rows[:0])
         return joined(parts)
+
+    def incidents(
+        self,
+        data: Any,
+        gap: GapOption = None,
+        min_rows: int = 1,
+        *,
+        memory: str | float = DEFAULT_MEMORY,
+        threads: int | None = None,
+        progress: ProgressOption = None,
+    ) -> list[Incident]:
+        """Join each group's rejected rows into incidents, and list them, the highest peak first.
+
+        Args:
+            gap: alarms at most this far apart join. It is a number of that group's scored rows
+                (5 by default; 1 joins only neighbours), or a time such as "30min". Under
+                `channel_axis`, all alarms of an image join.
+            min_rows: incidents with fewer alarms are left out.
+        """
+        finder = IncidentFinder(self, table_for(self, data), gap, min_rows)
+        return find_incidents(finder, parse_memory(memory), Threads(threads), Progress(progress))
 
     def calibrate(
         self,

@@ -3,7 +3,7 @@
 import os
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -38,6 +38,14 @@ class Coded(NamedTuple):
 Batch = dict[str, np.ndarray | Coded]
 
 
+class Layout(Protocol):
+    """A file's columns and their types, which are ids, and which of those are times in UTC."""
+
+    types: dict[str, np.dtype]
+    sides: dict[str, str]
+    in_utc: set[str]
+
+
 @dataclass
 class Columns:
     """The columns of one score file. `types` lists them in order; `batch` fills them."""
@@ -68,7 +76,7 @@ class Columns:
         self.in_utc = {name for name, side in self.sides.items() if side in self.table.in_utc}
         wanted: list[tuple[str, DTypeLike, bool]] = [
             ("position", np.int64, self.positions),
-            *((name, _id_type(self.table, side), True) for name, side in self.sides.items()),
+            *((name, id_type(self.table, side), True) for name, side in self.sides.items()),
             ("file", TEXT, self.locates),
             ("row", np.int64, self.locates),
             ("score", np.float64, True),
@@ -126,7 +134,7 @@ class Columns:
         )
 
 
-def _id_type(table: Table, side: str) -> np.dtype:
+def id_type(table: Table, side: str) -> np.dtype:
     """Return a type that every format can hold, since the output's is fixed up front."""
     dtype = shared_type([table.id_types[side]])
     if dtype.kind in "Mm":

@@ -11,14 +11,17 @@ from typing import Any
 import numpy as np
 
 from pdd_stream.model import Model, ScoreChunk
+from pdd_stream.model.gaps import GapOption
+from pdd_stream.model.incidents import IncidentFinder
 from pdd_stream.model.reading import Reading, table_for
 from pdd_stream.model.scoring import score_chunks
 from pdd_stream.results.columns import Batch, Columns
 from pdd_stream.results.hdf5 import open_hdf5
+from pdd_stream.results.incidents import check_incident_format, write_incidents
 from pdd_stream.results.runs import rows_of, with_alarms
 from pdd_stream.runtime.budget import DEFAULT_MEMORY, MEGABYTE, parse_memory
 from pdd_stream.runtime.errors import InputError, optional_module, whole_number
-from pdd_stream.runtime.files import PathLike, atomic_path
+from pdd_stream.runtime.files import PathLike, atomic_path, check_output
 from pdd_stream.runtime.pools import Pool
 from pdd_stream.runtime.progress import Progress, ProgressOption
 from pdd_stream.runtime.threads import Threads, slices
@@ -41,6 +44,8 @@ class Tally:
     rejected: int = 0
     skipped: int = 0
     alarms: int = 0
+    # How many were written to a file, if one was asked for. Not a field, as it counts no rows.
+    incidents = 0
 
     def add(self, label: np.ndarray, alarm: np.ndarray) -> None:
         self.rows += len(label)
@@ -72,6 +77,9 @@ def write_scores(
     min_run: int = 1,
     reasons: int = 3,
     locate: bool = False,
+    incidents: PathLike | None = None,
+    gap: GapOption = None,
+    min_rows: int = 1,
     observe: Callable[[ScoreChunk, np.ndarray], None] | None = None,
     memory: str | float = DEFAULT_MEMORY,
     threads: int | None = None,
@@ -81,6 +89,7 @@ def write_scores(
 
     An alarm is a rejected row in a run of at least `min_run`; `only_rejected` writes those alone.
     `locate` adds each row's file. `observe` is shown every chunk with the mask of its alarms.
+    `incidents` names a second file, for the alarms joined as by `Model.incidents`.
     """
     kind, table = check_format(path), table_for(model, data)
     min_run, reasons = whole_number("min_run", min_run), whole_number("reasons", reasons, 0)
@@ -95,7 +104,15 @@ def write_scores(
     )
     row_bytes, reason_bytes = _bytes_for_each_row(columns)
     reserved = _WRITER_BYTES[kind] + 2 * max(_BATCH_BYTES, reason_bytes)
-    if kind != "hdf5" and "pyarrow.compute" not in sys.modules:
+    finder = None
+    if incidents is not None:
+        finder = IncidentFinder(model, table, gap, min_rows)
+        reserved += finder.reserved + _WRITER_BYTES[check_incident_format(incidents)]
+        if check_output(incidents, table.paths).resolve() == Path(path).resolve():
+            raise InputError(f"The scores and the incidents cannot both go to {path}.")
+    elif gap is not None or min_rows != 1:
+        raise InputError("gap and min_rows shape incidents; name a file for the incidents too.")
+    if (kind != "hdf5" or finder) and "pyarrow.compute" not in sys.modules:
         reserved += _ARROW_BYTES
     reading = Reading.within(table, parse_memory(memory), "scoring", reserved)
     chunks = score_chunks(model, reading, Threads(threads), Progress(progress))
@@ -123,10 +140,14 @@ def write_scores(
                 writing.result()
             writing = writer.submit(write_chunk, chunk, alarm)
             tally.add(chunk.label, alarm)
+            if finder:
+                finder.add(chunk, alarm)
             if observe:
                 observe(chunk, alarm)
         if writing:
             writing.result()
+        if finder and incidents is not None:
+            tally.incidents = write_incidents(finder, incidents)
     return tally
 
 
