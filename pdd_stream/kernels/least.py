@@ -43,6 +43,7 @@ class Least(NamedTuple):
     scores: np.ndarray  # (queries,) float64, out
     winners: np.ndarray  # (queries,) int64, out: the earliest row that gives the score
     guesses: np.ndarray  # (LEAF,) float32
+    enough: float  # a search ends at the first score that is no higher, be it the least or not
 
 
 @inline
@@ -116,5 +117,8 @@ def _visit(
         score, best = distance(tree, slot, point) + job.radii[slot], job.scores[query]
         if score < best or (score == best and tree.row_of[slot] < job.winners[query]):
             job.scores[query], job.winners[query] = score, tree.row_of[slot]
+            if score <= job.enough:
+                probe["outer"] = probe["best"] = -np.inf
+                return
             probe["best"] = reach(tree, probe, score) * (1 + 4 * ROUNDOFF)
             probe["outer"] = outer_value(tree, probe, score * (1 + SUM_ROUNDING) - job.least_radius)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from pdd_stream.runtime.threads import Threads
+from pdd_stream.search.scoring import Scorer
 from pdd_stream.search.searcher import Searcher
 from pdd_stream.store.partition import build_partition, narrowest
 from pdd_stream.store.route import boxes_prune
@@ -13,7 +14,7 @@ LEAST_QUERIES_FOR_BOXES = 256
 
 
 class IndexedPoints:
-    """At least one point. It never changes, so threads and forked processes can share it.
+    """At least one point. Threads and forked processes can share it.
 
     `queries` is about how many will be asked in all, which decides how much building is worth.
     """
@@ -30,6 +31,7 @@ class IndexedPoints:
         boxes = queries >= LEAST_QUERIES_FOR_BOXES and boxes_prune(points, metric)
         self.partition = build_partition(points, 0, metric, boxes, threads)
         self.scratch_bytes = scratch_bytes
+        self._scorer = Scorer(self.partition, np.zeros(len(points)), metric)
 
     def __len__(self) -> int:
         return len(self.partition)
@@ -52,4 +54,4 @@ class IndexedPoints:
 
     def gaps_beyond(self, queries: np.ndarray, reach: float, threads: Threads) -> np.ndarray:
         """The distance to the nearest point if that is beyond `reach`; else no more than it."""
-        return self.kth_distance(queries, 1, threads)
+        return self._scorer.least(queries, threads, reach)[0]

@@ -8,7 +8,13 @@ from pdd_stream.kernels.margins import ROUNDOFF
 from pdd_stream.kernels.tree import LEAF, Tree
 from pdd_stream.runtime.threads import Threads
 from pdd_stream.search.searcher import Searcher
-from pdd_stream.store.partition import build_partition, fill_upper_levels, frozen, narrowest
+from pdd_stream.store.partition import (
+    Partition,
+    build_partition,
+    fill_upper_levels,
+    frozen,
+    narrowest,
+)
 from pdd_stream.store.route import boxes_prune
 
 SCRATCH_BYTES = 8 * 2**20
@@ -18,21 +24,27 @@ Radii = tuple[float, np.ndarray, np.ndarray, np.ndarray]
 
 
 class Scorer:
-    """Prototypes, indexed once. Threads and forked processes can share it."""
+    """Prototypes, indexed once. Threads and forked processes can share it.
 
-    def __init__(self, points: np.ndarray, radii: np.ndarray, metric: str) -> None:
-        self._partition = None
-        if not len(points):
-            return
-        points = narrowest(np.ascontiguousarray(points))
-        self._partition = build_partition(
-            points, 0, metric, boxes_prune(points, metric), Threads(1)
-        )
-        self._radii = np.asarray(radii, np.float64)
+    `points` may also be a partition that holds them.
+    """
+
+    def __init__(self, points: np.ndarray | Partition, radii: np.ndarray, metric: str) -> None:
+        self._partition = points if isinstance(points, Partition) else None
+        if isinstance(points, np.ndarray) and len(points):
+            points = narrowest(np.ascontiguousarray(points))
+            boxes = boxes_prune(points, metric)
+            self._partition = build_partition(points, 0, metric, boxes, Threads(1))
+        self._radii = np.array(radii, np.float64)
         self._laid_out: tuple[np.ndarray, Radii] | None = None
 
-    def least(self, points: np.ndarray, threads: Threads) -> tuple[np.ndarray, np.ndarray]:
-        """Each point's least d + r and the earliest prototype that gives it; else inf and -1."""
+    def least(
+        self, points: np.ndarray, threads: Threads, enough: float = -np.inf
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Each point's least d + r and the earliest prototype that gives it; else inf and -1.
+
+        A point that scores at most `enough` may get any prototype's d + r that is as low as that.
+        """
         if self._partition is None:
             return np.full(len(points), np.inf), np.full(len(points), -1, np.int64)
         scores, winners = np.empty(len(points)), np.empty(len(points), np.int64)
@@ -42,9 +54,11 @@ class Scorer:
         if laid_out is None or laid_out[0] is not tree.row_of:
             laid_out = self._laid_out = tree.row_of, _lay_out(self._radii, tree)
         radii = laid_out[1]
-        searcher.run(
-            points, lambda lanes: Least(*radii, scores, winners, np.empty(LEAF, np.float32)), k=1
-        )
+
+        def make_job(lanes: int) -> Least:
+            return Least(*radii, scores, winners, np.empty(LEAF, np.float32), float(enough))
+
+        searcher.run(points, make_job, k=1)
         return scores, winners
 
 

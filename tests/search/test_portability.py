@@ -7,8 +7,8 @@ from pathlib import Path
 
 
 def test_the_searches_on_a_generic_processor():
-    tests = Path(__file__).with_name("test_searcher.py")
-    command = [sys.executable, "-m", "pytest", "-q", tests, "-k", "offset or tenths or heavy"]
+    tests = [Path(__file__).with_name(name) for name in ("test_searcher.py", "test_staged.py")]
+    command = [sys.executable, "-m", "pytest", "-q", *tests, "-k", "offset or tenths or heavy"]
     environment = os.environ | {"NUMBA_CPU_NAME": "generic"}
     run = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert run.returncode == 0, run.stdout

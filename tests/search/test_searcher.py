@@ -3,11 +3,13 @@
 import numpy as np
 import oracle
 import pytest
+from least import check_least
 from numpy.testing import assert_array_equal
 from shapes import SHAPES
 
 from pdd_stream.runtime.threads import Threads
 from pdd_stream.search import scoring
+from pdd_stream.search.indexed import IndexedPoints
 from pdd_stream.search.live import all_rows
 from pdd_stream.search.searcher import Searcher
 from pdd_stream.store.partition import build_partition
@@ -87,6 +89,12 @@ def test_least_score_and_its_earliest_prototype(cases, rng, metric, boxes, monke
     monkeypatch.setattr(scoring, "boxes_prune", lambda *_: boxes)
     for _, rows, queries, d in cases:
         for radii in (np.zeros(len(rows)), rng.integers(0, 4, len(rows)) * np.median(d) / 4):
-            scores, winners = scoring.Scorer(rows, radii, metric).least(queries, Threads(2))
-            assert_array_equal(scores, (d + radii).min(axis=1))
-            assert_array_equal(winners, (d + radii).argmin(axis=1))
+            check_least(scoring.Scorer(rows, radii, metric), queries, d + radii)
+
+
+def test_gaps_are_exact_beyond_the_reach(rng):
+    rows, queries = np.split(rng.standard_normal((2000, 4)), 2)
+    gaps = oracle.kth_distances(queries, rows, 1)
+    for reach in (-np.inf, 0.0, np.sort(gaps)[900], np.inf):
+        found = IndexedPoints(rows, "euclidean", Threads(1)).gaps_beyond(queries, reach, Threads(2))
+        assert_array_equal(np.maximum(found, reach), np.maximum(gaps, reach))

@@ -3,6 +3,7 @@
 import numpy as np
 import oracle
 import pytest
+from least import check_least
 from numpy.testing import assert_array_equal
 from shapes import SHAPES
 
@@ -120,9 +121,7 @@ def test_every_job_gives_the_defining_result(staged, shape, rng):
         check_shells(searcher, queries, d)
         check_own_rows(searcher, d[:own])
         radii = rng.integers(0, 4, n) * np.median(d) / 4
-        scores, winners = Scorer(rows, radii, "euclidean").least(queries, threads)
-        assert_array_equal(scores, (d + radii).min(axis=1))
-        assert_array_equal(winners, (d + radii).argmin(axis=1))
+        check_least(Scorer(rows, radii, "euclidean"), queries, d + radii)
 
 
 @pytest.mark.parametrize("shape", ["normal", "rank deficient", "one hot", "signs", "heavy tails"])
