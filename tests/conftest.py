@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +10,9 @@ import pytest
 ROOT = Path(__file__).resolve().parent.parent
 
 # Numba does not notice an edited callee in another file, so any edit gets a new cache.
-# So does another Numba, since two would keep overwriting each other's.
 _sources = b"".join(path.read_bytes() for path in sorted(ROOT.glob("pdd_stream/kernels/*.py")))
-_cache = f"numba-{version('numba')}-{hashlib.sha256(_sources).hexdigest()[:16]}"
-os.environ["NUMBA_CACHE_DIR"] = str(ROOT / ".cache" / _cache)
+_caches = Path(os.environ.get("PDD_STREAM_TEST_CACHE", ROOT / ".cache"))
+os.environ["NUMBA_CACHE_DIR"] = str(_caches / hashlib.sha256(_sources).hexdigest()[:16])
 
 
 @pytest.fixture
