@@ -65,8 +65,8 @@ def say_scan_cost(store: Store) -> None:
     each = 2 * store.size * store.plan.width / (PRODUCTS_PER_SECOND * store.run.threads.count)
     if each * store.size > LONG_SECONDS:
         store.run.progress.say(
-            f"No index prunes these rows, so each candidate is compared with all {store.size:,}: "
-            f"about {_duration(1000 * each)} for 1,000 candidates, and "
+            f"No boxes prune these rows, so each candidate is compared with all {store.size:,}: "
+            f"at most about {_duration(1000 * each)} for 1,000 candidates, and "
             f"{_duration(each * store.size)} if every row is tried. A small model needs the fewest."
         )
 

@@ -75,7 +75,14 @@ class Draft:
         return Detector(self.features, rule, cells), positions
 
 
-def draft(maker: Maker, rows: Rows, training: np.ndarray, size: int, watches: np.ndarray) -> Draft:
+def draft(
+    maker: Maker,
+    rows: Rows,
+    training: np.ndarray,
+    size: int,
+    watches: np.ndarray,
+    is_whole: bool = True,
+) -> Draft:
     """Fit the features on the rows numbered `training`, and choose the typical among them."""
     request, threads = maker.request, maker.threads
     shown = rows.cells[training]
@@ -92,6 +99,8 @@ def draft(maker: Maker, rows: Rows, training: np.ndarray, size: int, watches: np
     spread = float(np.sqrt(points[: maker.reference].var(axis=0).sum()))
     features = replace(features, novelty=replace(novelty, distance=NOVEL_SPREADS * (spread or 1.0)))
     typical = selection.typical(points, size, request.seed, threads)
+    if not is_whole and not request.contamination:
+        typical = selection.supported(points, typical, maker.reference, K, threads)
     return Draft(maker, rows, features, training, typical, size)
 
 

@@ -81,7 +81,7 @@ def lesson(maker: Maker, rows: Rows, total: int, images: bool, n_rows: int | Non
             fitted = (draft(maker, rows, own, size, watches).finished()[0] for own, _ in splits)
             pairs = zip(fitted, splits, strict=True)
             scores = np.concatenate([_scores(maker, one, rows, held) for one, (_, held) in pairs])
-        whole = draft(maker, rows, everything, size, watches)
+        whole = draft(maker, rows, everything, size, watches, count == total)
         return Lesson(whole, total, order, none.for_threshold, none.ranges, scores)
 
     rate = max(request.rate, holdout.FOLDS / total)
@@ -105,7 +105,7 @@ def lesson(maker: Maker, rows: Rows, total: int, images: bool, n_rows: int | Non
     training = everything[~within(ranges, rows.positions)]
     watches = _watches(maker, rows, [(training, held)])
     size = _size(maker, total * len(training) // count, len(training))
-    made = draft(maker, rows, training, size, watches)
+    made = draft(maker, rows, training, size, watches, count == total)
     return Lesson(made, total, order, held, ranges, needs_pass=needs_pass)
 
 

@@ -13,6 +13,7 @@ LEAST_SAMPLE, SAMPLE_PER_PROTOTYPE, SEEDING_STEPS, LLOYD_PASSES = 20_000, 10, 12
 # A clump of anomalies must not vouch for itself, so the inlier rule's k exceeds their number. It
 # leaves out more rows than are anomalies, since it cannot tell those from remote normal ones.
 LEAST_GROUP, GROUP_PER_ANOMALY, TRIMMED_PER_ANOMALY = 0.05, 1.5, 3
+SUPPORTED_SHARE = 0.99
 PICKS_PER_CALL = 64
 
 
@@ -60,6 +61,18 @@ def typical(points: np.ndarray, size: int, seed: int, threads: Threads) -> np.nd
         sums = np.column_stack([np.bincount(cells, column) for column in sample.T])
         centres = sums[counts > 0] / counts[counts > 0, None]
     return np.unique(indexed(sample, len(centres), threads).nearest(centres, 1, threads)[1])
+
+
+def supported(
+    points: np.ndarray, chosen: np.ndarray, reference: int, k: int, threads: Threads
+) -> np.ndarray:
+    """Those of `chosen` that a sample of the rows can vouch for, having radii of a usual size.
+
+    A lone row of a sample may be noise or one of a rare state. Only the other rows can tell.
+    """
+    asked = np.concatenate([points[chosen], points[:reference]])
+    radii, usual = np.split(kth_gaps(asked, points, k, threads), [len(chosen)])
+    return chosen[radii <= max(np.quantile(usual, SUPPORTED_SHARE), radii.min())]
 
 
 def tail(

@@ -73,10 +73,11 @@ def test_declared_anomalies_are_not_learned(rng):
     assert ps.verify(model, dirty)
 
 
-def test_a_rare_state_outside_the_sample_is_learned(rng, small_sample):
+@pytest.mark.parametrize("seed", range(4))  # some samples hold one of its rows, and some none
+def test_a_rare_state_outside_the_sample_is_learned(rng, small_sample, seed):
     rows = rng.normal(size=(120_000, 3))
     rows[rng.choice(len(rows), 12, replace=False)] = rng.normal([9, 9, 0], 0.02, (12, 3))
-    model = ps.fit(rows, max_prototypes=200, false_alarm_rate=0.02)
+    model = ps.fit(rows, max_prototypes=200, false_alarm_rate=0.02, seed=seed)
     assert (model.stats["sampled_rows"], model.exact_radii) == (3500, False)
     assert model.stats["bytes_read"] == 2 * rows.nbytes
     assert rejected(model, rng.normal([9, 9, 0], 0.02, (100, 3))) < 0.1
