@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from pdd_stream.audit.report import write_report as write_report
     from pdd_stream.audit.verification import verify as verify
     from pdd_stream.condensing.api import condense as condense
+    from pdd_stream.coresets.api import coreset as coreset
     from pdd_stream.fitting.api import fit as fit
     from pdd_stream.model import Explanation as Explanation
     from pdd_stream.model import Incident as Incident
@@ -44,6 +45,7 @@ _HOMES = {
     "Table": "tables",
     "Tally": "results",
     "condense": "condensing.api",
+    "coreset": "coresets.api",
     "distance_outliers": "search.outliers",
     "evaluate": "audit.evaluation",
     "fit": "fitting.api",

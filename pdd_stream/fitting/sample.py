@@ -131,10 +131,11 @@ class Sample:
             self.trim()
 
 
-def draw(source: Source, seed: int) -> Sample:
-    """Sample the source, or find its sample in the workdir."""
+def draw(source: Source, seed: int, most: int | None = None) -> Sample:
+    """Sample the source, with at most `most` rows of a group, or find its sample in the workdir."""
     limits = source.limits
-    empty = Sample(limits.sample_rows(limits.cells), limits.group_rows, limits.per_group, seed)
+    wanted = most or limits.group_rows
+    empty = Sample(limits.sample_rows(limits.cells), wanted, limits.per_group, seed)
     room = min(empty.room, empty.group_room)
 
     def drawn(usable: int | None) -> Sample:

@@ -21,8 +21,10 @@ def default_size(rows: int) -> int:
     return min(max(round(SHARE * rows), LEAST_SIZE), MOST_SIZE)
 
 
-def indexed(points: np.ndarray, queries: int, threads: Threads) -> IndexedPoints:
-    return IndexedPoints(points, "euclidean", threads, queries)
+def indexed(
+    points: np.ndarray, queries: int, threads: Threads, metric: str = "euclidean"
+) -> IndexedPoints:
+    return IndexedPoints(points, metric, threads, queries)
 
 
 def kth_gaps(
@@ -31,10 +33,11 @@ def kth_gaps(
     k: int,
     threads: Threads,
     bounds: np.ndarray | None = None,
+    metric: str = "euclidean",
 ) -> np.ndarray:
     """Each point's distance to its k-th nearest of `others`, or its bound if that is less."""
     limits = np.inf if bounds is None else bounds
-    index = indexed(others, len(points), threads)
+    index = indexed(others, len(points), threads, metric)
     return np.minimum(index.kth_distance(points, min(k, len(others)), threads, limits), limits)
 
 
@@ -54,13 +57,34 @@ def typical(points: np.ndarray, size: int, seed: int, threads: Threads) -> np.nd
         return every
     sample = points[: max(SAMPLE_PER_PROTOTYPE * size, LEAST_SAMPLE)]
     count = max(round(size * (1 - TAIL_SHARE)), 1)
-    centres = sample[_seeds(sample, count, np.random.default_rng(seed), threads)]
-    for _ in range(LLOYD_PASSES):
-        cells = indexed(centres, len(sample), threads).nearest(sample, 1, threads)[1][:, 0]
-        counts = np.bincount(cells)
-        sums = np.column_stack([np.bincount(cells, column) for column in sample.T])
-        centres = sums[counts > 0] / counts[counts > 0, None]
-    return np.unique(indexed(sample, len(centres), threads).nearest(centres, 1, threads)[1])
+    seeds = spread_out(sample, count, np.random.default_rng(seed), threads)
+    return central(sample, seeds, LLOYD_PASSES, threads)
+
+
+def central(
+    points: np.ndarray,
+    seeds: np.ndarray,
+    passes: int,
+    threads: Threads,
+    metric: str = "euclidean",
+    gaps: np.ndarray | float = np.inf,
+    weights: np.ndarray | None = None,
+) -> np.ndarray:
+    """The points nearest to the centres that Lloyd's passes make of `seeds`, ascending.
+
+    A point joins no centre beyond its gap, which is its distance to what was chosen before.
+    """
+    centres = points[seeds]
+    for _ in range(passes):
+        index = indexed(centres, len(points), threads, metric)
+        cells = index.nearest(points, 1, threads, gaps)[1][:, 0] + 1
+        counts = np.bincount(cells, weights)
+        counts[0] = 0
+        columns = points.T if weights is None else (weights * column for column in points.T)
+        sums = np.column_stack([np.bincount(cells, column) for column in columns])
+        centres = sums[counts > 0] / counts[counts > 0, None] if counts.any() else centres
+    index = indexed(points, len(centres), threads, metric)
+    return np.unique(index.nearest(centres, 1, threads)[1])
 
 
 def supported(
@@ -99,17 +123,29 @@ def tail(
     return worst[picked[:done]]
 
 
-def _seeds(points: np.ndarray, size: int, rng: np.random.Generator, threads: Threads) -> np.ndarray:
-    """k-means++, in batches that grow. Picks within a batch do not see each other."""
+def spread_out(
+    points: np.ndarray,
+    size: int,
+    rng: np.random.Generator,
+    threads: Threads,
+    metric: str = "euclidean",
+    gaps: np.ndarray | None = None,
+    weights: np.ndarray | None = None,
+) -> np.ndarray:
+    """k-means++ from the first point, in batches that grow. A batch's picks do not see each other.
+
+    `gaps` and `weights` are as in `central`.
+    """
     seeds = new = np.zeros(1, np.int64)
-    gaps = np.full(len(points), np.inf)
     for count in np.unique(np.geomspace(2, max(size, 2), SEEDING_STEPS).round().astype(int)):
-        gaps = kth_gaps(points, points[new], 1, threads, gaps)
+        gaps = kth_gaps(points, points[new], 1, threads, gaps, metric)
         free, wanted = np.flatnonzero(gaps), min(count, size) - len(seeds)
         if not len(free) or not wanted:
             break
         # The first arrivals in a race of exponential clocks are a weighted sample.
         arrivals = np.log(rng.exponential(size=len(free))) - 2 * np.log(gaps[free])
+        if weights is not None:
+            arrivals -= np.log(weights[free])
         last = np.partition(arrivals, place := min(wanted, len(free)) - 1)[place]
         new = free[arrivals <= last][:wanted]
         new = new[_distinct(points[new])]
