@@ -9,12 +9,13 @@ from collections.abc import Sequence
 import click
 
 from pdd_stream import __version__
-from pdd_stream.cli import building, demo, evaluating, inspecting, nightly, scoring
+from pdd_stream.cli import building, coresets, demo, evaluating, inspecting, nightly, scoring
 from pdd_stream.cli.process import run
 
 
 @click.group(
     commands=[
+        coresets.coreset,
         *(building.fit, building.condense, building.update, building.export, scoring.score),
         evaluating.evaluate,
         *(inspecting.verify, inspecting.info, inspecting.report, demo.demo, nightly.nightly),

@@ -57,6 +57,12 @@ def _shaping(metrics: list[str], scale: str) -> shared.Decorator:
             help="How to hold rows out, or a file or quoted glob of other normal rows.  "
             "[default: auto]",
         ),
+        measuring(metrics, scale),
+    )
+
+
+def measuring(metrics: list[str], scale: str) -> shared.Decorator:
+    return shared.together(
         click.option(
             "--metric",
             type=click.Choice([*metrics, "angular", "cosine"]),

@@ -1,6 +1,7 @@
 """What a score file says about each row, whatever its format."""
 
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -46,8 +47,42 @@ class Layout(Protocol):
     in_utc: set[str]
 
 
+class RowColumns:
+    """A file with a line for each of some rows of a table, which carries their ids."""
+
+    table: Table
+    types: dict[str, np.dtype]
+
+    def name_sides(self, taken: Sequence[str]) -> None:
+        """Find the names that the index and the group are written under, clear of all others."""
+        self.sides: dict[str, str] = {}
+        for side in ("index", "group"):
+            if (name := self.table.side_names.get(side)) is not None:
+                while name.lower() in (*taken, *map(str.lower, self.sides)):
+                    name = f"{side}_{name}"
+                self.sides[name] = side
+        self.in_utc = {name for name, side in self.sides.items() if side in self.table.in_utc}
+
+    def ids(self, ids: np.ndarray, name: str) -> np.ndarray | Coded:
+        dtype = self.types[name]
+        if dtype.kind == "U":
+            return ids if ids.dtype.kind in "UT" else spelled(ids)
+        if ids.dtype == dtype:
+            return ids
+        # Whole numbers arrive as floats or objects in a block where some are missing.
+        present = np.not_equal(ids, None) if ids.dtype == object else ids == ids  # type: ignore
+        with suppress(ValueError, TypeError, OverflowError), np.errstate(invalid="ignore"):
+            converted = ids[present].astype(dtype)
+            if np.array_equal(converted.astype(ids.dtype), ids[present]):
+                return Coded(converted, np.where(present, np.cumsum(present) - 1, -1))
+        raise InputError(
+            f"The {self.sides[name]} column {self.table.side_names[self.sides[name]]!r} holds "
+            f"values that do not fit the {dtype} of its other rows; store it in one type."
+        )
+
+
 @dataclass
-class Columns:
+class Columns(RowColumns):
     """The columns of one score file. `types` lists them in order; `batch` fills them."""
 
     model: Model
@@ -66,14 +101,7 @@ class Columns:
             for number in range(self.reasons)
             for name, dtype in REASON_COLUMNS.items()
         }
-        # The names that the index and the group are written under, clear of all others.
-        self.sides: dict[str, str] = {}
-        for side in ("index", "group"):
-            if (name := self.table.side_names.get(side)) is not None:
-                while name.lower() in (*_OWN_NAMES, *why, *map(str.lower, self.sides)):
-                    name = f"{side}_{name}"
-                self.sides[name] = side
-        self.in_utc = {name for name, side in self.sides.items() if side in self.table.in_utc}
+        self.name_sides((*_OWN_NAMES, *why))
         wanted: list[tuple[str, DTypeLike, bool]] = [
             ("position", np.int64, self.positions),
             *((name, id_type(self.table, side), True) for name, side in self.sides.items()),
@@ -100,7 +128,7 @@ class Columns:
         if self.model.calibration is not None:
             found["p_value"] = self.model.calibration.p_value(score)
         for name, side in self.sides.items():
-            found[name] = self._ids(getattr(chunk, side)[rows], name)
+            found[name] = self.ids(getattr(chunk, side)[rows], name)
         if chunk.pooled is not None:
             found["pooled"] = chunk.pooled[rows]
         if self.locates:
@@ -115,23 +143,6 @@ class Columns:
                 for name, values in zip(REASON_COLUMNS, top, strict=True):
                     found[f"{name}_{number + 1}"] = Coded(values[:, number], codes)
         return {name: found[name] for name in self.types}
-
-    def _ids(self, ids: np.ndarray, name: str) -> np.ndarray | Coded:
-        dtype = self.types[name]
-        if dtype.kind == "U":
-            return ids if ids.dtype.kind in "UT" else spelled(ids)
-        if ids.dtype == dtype:
-            return ids
-        # Whole numbers arrive as floats or objects in a block where some are missing.
-        present = np.not_equal(ids, None) if ids.dtype == object else ids == ids  # type: ignore
-        with suppress(ValueError, TypeError, OverflowError), np.errstate(invalid="ignore"):
-            converted = ids[present].astype(dtype)
-            if np.array_equal(converted.astype(ids.dtype), ids[present]):
-                return Coded(converted, np.where(present, np.cumsum(present) - 1, -1))
-        raise InputError(
-            f"The {self.sides[name]} column {self.table.side_names[self.sides[name]]!r} holds "
-            f"values that do not fit the {dtype} of its other rows; store it in one type."
-        )
 
 
 def id_type(table: Table, side: str) -> np.dtype:

@@ -1,4 +1,4 @@
-"""Score files in HDF5: one data set for each column."""
+"""Score and coreset files in HDF5: one data set for each column."""
 
 import io
 from collections.abc import Callable, Iterator
@@ -10,20 +10,21 @@ import h5py
 import numpy as np
 
 from pdd_stream import __version__
-from pdd_stream.results.columns import Batch, Coded, Columns
+from pdd_stream.results.columns import Batch, Coded, RowColumns
 
 FORMAT, VERSION = "pdd-stream scores", 1
 CHUNK_ROWS = 2**13
 
 
 @contextmanager
-def open_hdf5(path: Path, columns: Columns) -> Iterator[Callable[[Batch], None]]:
+def open_hdf5(
+    path: Path, columns: RowColumns, form: str, **attributes: float
+) -> Iterator[Callable[[Batch], None]]:
     """Yield a function that appends a batch to a new file."""
     with _DeferringFile(path, "w+") as raw:
         with h5py.File(raw, "w", libver=("v108", "v108"), rdcc_nbytes=0) as file:
-            file.attrs.update(format=np.bytes_(FORMAT), format_version=VERSION)
+            file.attrs.update(format=np.bytes_(form), format_version=VERSION, **attributes)
             file.attrs["written_by"] = np.bytes_(f"pdd-stream {__version__}")
-            file.attrs["threshold"] = columns.model.threshold
             # Sides have fixed names here, because a user's name could be a path, like "a/b".
             datasets = {
                 name: _create(file, columns.sides.get(name, name), dtype)

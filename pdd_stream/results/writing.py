@@ -15,8 +15,8 @@ from pdd_stream.model.gaps import GapOption
 from pdd_stream.model.incidents import IncidentFinder
 from pdd_stream.model.reading import Reading, table_for
 from pdd_stream.model.scoring import score_chunks
-from pdd_stream.results.columns import Batch, Columns
-from pdd_stream.results.hdf5 import open_hdf5
+from pdd_stream.results.columns import Batch, Columns, RowColumns
+from pdd_stream.results.hdf5 import FORMAT, open_hdf5
 from pdd_stream.results.incidents import check_incident_format, write_incidents
 from pdd_stream.results.runs import rows_of, with_alarms
 from pdd_stream.runtime.budget import DEFAULT_MEMORY, MEGABYTE, parse_memory
@@ -25,8 +25,6 @@ from pdd_stream.runtime.files import PathLike, atomic_path, check_output
 from pdd_stream.runtime.pools import Pool
 from pdd_stream.runtime.progress import Progress, ProgressOption
 from pdd_stream.runtime.threads import Threads, slices
-
-Opener = Callable[[Path, Columns], AbstractContextManager[Callable[[Batch], None]]]
 
 _FORMATS = {".h5": "hdf5", ".hdf5": "hdf5", ".csv": "csv", ".parquet": "parquet"}
 # What each library holds while writing, and what Arrow's code takes once it is loaded.
@@ -121,7 +119,7 @@ def write_scores(
     # thread, and so never inside a library's write.
     with (
         atomic_path(path, table.paths) as partial,
-        _opener(kind)(partial, columns) as write,
+        open_file(kind, partial, columns, FORMAT, threshold=model.threshold) as write,
         Pool(1) as writer,
     ):
 
@@ -162,9 +160,12 @@ def _bytes_for_each_row(columns: Columns) -> tuple[int, int]:
     return row_bytes - columns.reasons * 144, 64 * columns.model.width + text_bytes
 
 
-def _opener(kind: str) -> Opener:
+def open_file(
+    kind: str, path: Path, columns: RowColumns, form: str, **attributes: float
+) -> AbstractContextManager[Callable[[Batch], None]]:
+    """Open a new file for batches. Only HDF5 has room for the `form` and the `attributes`."""
     if kind == "hdf5":
-        return open_hdf5
+        return open_hdf5(path, columns, form, **attributes)
     from pdd_stream.results import arrow
 
-    return arrow.open_csv if kind == "csv" else arrow.open_parquet
+    return (arrow.open_csv if kind == "csv" else arrow.open_parquet)(path, columns)

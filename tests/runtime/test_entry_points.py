@@ -23,6 +23,8 @@ JOBS = {
     "iter_scores": (8, "[len(one.explain()) for one in model.iter_scores(data, memory=memory)]"),
     "calibrate": (16, "model.calibrate(data, 0.01, memory=memory)"),
     "verify": (12, "ps.verify(model, data, max_distances=1e7, memory=memory)"),
+    "coreset": (24, "ps.coreset(data, 500, scale='standard', memory=memory, threads=16)"),
+    "coreset beyond the sample": (16, "ps.coreset(data, 0.02, memory=memory)"),
     "knn": (12, "ps.knn(data, model.prototypes, 10, memory=memory)"),
     "distance_outliers": (12, "ps.distance_outliers(data, 0.99999, 4, memory=memory)"),
     "score": (32, COMMAND.format("score {saved} {data} -o {out}.h5")),

@@ -1,0 +1,175 @@
+"""`coreset` and its command, against distances measured by brute force."""
+
+import h5py
+import numpy as np
+import oracle
+import pandas as pd
+import pytest
+from cli.running import run
+from distributed import Client, LocalCluster
+from numpy.testing import assert_array_equal
+
+import pdd_stream as ps
+from pdd_stream.coresets import serving
+from pdd_stream.fitting.limits import Limits
+
+
+@pytest.fixture(params=["whole", "sampled", "sampled on disk"])
+def room(request, monkeypatch):
+    """Shrink the sample and the blocks, so that a table fit for the oracle is beyond memory."""
+    if request.param != "whole":
+        monkeypatch.setattr(Limits, "sample_rows", lambda self, dimensions: 200)
+        monkeypatch.setattr(Limits, "block_rows", lambda self, dimensions: 450)
+    if request.param == "sampled on disk":
+        monkeypatch.setattr(serving, "RESIDENT_SHARE", 0)
+
+
+def nearest_counts(rows, positions, metric="euclidean"):
+    owners = oracle.distances(rows, rows[positions], metric).argmin(axis=1)
+    return np.bincount(owners, minlength=len(positions))
+
+
+def mean_square(rows, positions):
+    return np.square(oracle.distances(rows, rows[positions]).min(axis=1)).mean()
+
+
+@pytest.mark.parametrize(("size", "count"), [(1, 1), (2, 2), (0.02, 30), (450, 450)])
+def test_weights_count_the_nearest_rows_and_ties_go_to_the_earlier(rng, room, size, count):
+    rows = rng.integers(12, size=(1500, 3))
+    positions, weights = ps.coreset(rows, size)
+    assert len(np.unique(rows[positions], axis=0)) == len(positions) == count
+    assert (np.diff(positions) > 0).all()
+    assert_array_equal(weights, nearest_counts(rows, positions))
+
+
+@pytest.mark.parametrize("metric", ["manhattan", "chebyshev", "cosine"])
+def test_other_metrics(rng, room, metric):
+    rows = rng.standard_normal((900, 4)) * rng.lognormal(size=(900, 1))
+    positions, weights = ps.coreset(rows, 40, metric=metric)
+    name = metric.replace("cosine", "angular")
+    assert_array_equal(weights, nearest_counts(rows, positions, name))
+
+
+def test_columns_are_scaled_only_when_asked(rng, room):
+    rows = rng.standard_normal((900, 3)) * [1, 50, 2000]
+    for scale, points in ((None, rows), ("standard", rows / rows.std(axis=0))):
+        positions, weights = ps.coreset(rows, 20, scale=scale)
+        assert_array_equal(weights, nearest_counts(points, positions))
+
+
+@pytest.mark.parametrize("size", [20, 300])
+def test_it_serves_better_than_a_random_sample(rng, room, size):
+    rows = rng.standard_normal((3000, 3))
+    chance = np.mean([mean_square(rows, rng.permutation(3000)[:size]) for _ in range(5)])
+    assert mean_square(rows, ps.coreset(rows, size)[0]) < 0.9 * chance
+
+
+def test_a_few_remote_rows_are_found_outside_the_sample(rng, room):
+    rows = rng.standard_normal((6000, 2))
+    rows[[17, 5999]] += 1000
+    for seed in range(3):
+        positions, weights = ps.coreset(rows, 5, seed=seed)
+        assert weights[np.isin(positions, [17, 5999])].tolist() == [2]
+
+
+@pytest.mark.parametrize("distinct", [1, 7, 400])
+@pytest.mark.parametrize("spare", [0, 1, 10**12])
+def test_room_for_every_distinct_row_gives_the_first_copies(rng, room, distinct, spare):
+    kinds = np.concatenate([rng.zipf(1.5, 1500) % distinct, np.arange(distinct)])
+    _, firsts, counts = np.unique(kinds, return_index=True, return_counts=True)
+    positions, weights = ps.coreset(rng.standard_normal((distinct, 2))[kinds], distinct + spare)
+    assert_array_equal(positions, np.sort(firsts))
+    assert_array_equal(weights, counts[np.argsort(firsts)])
+
+
+def test_skipped_rows_keep_their_positions_and_weigh_nothing(rng, room):
+    rows, kept = rng.standard_normal((2000, 3)), np.arange(2000) >= 950
+    rows[1000:1025], rows[1500:1525, 1] = 0, np.nan
+    usable = np.flatnonzero(kept & rows.any(axis=1) & ~np.isnan(rows).any(axis=1))
+    table = ps.open_table(rows, where=kept, missing="skip")
+    positions, weights = ps.coreset(table, 0.05, metric="cosine")
+    assert len(positions) == 50
+    assert np.isin(positions, usable).all()
+    own = np.searchsorted(usable, positions)
+    assert_array_equal(weights, nearest_counts(rows[usable], own, "angular"))
+
+
+def test_only_the_seed_changes_the_result(rng, room, tmp_path):
+    rows = rng.standard_normal((2000, 3)).astype(np.float32)
+    np.save(tmp_path / "rows.npy", rows)
+    np.savetxt(tmp_path / "rows.csv", rows, delimiter=",")
+    expected = ps.coreset(rows, 0.06, threads=1)
+    for data in (tmp_path / "rows.npy", tmp_path / "rows.csv", iter(np.array_split(rows, 7))):
+        assert_array_equal(ps.coreset(data, 0.06, threads=3), expected)
+    assert not np.array_equal(ps.coreset(rows, 0.06, seed=1), expected)
+
+
+def test_a_workdir_keeps_the_result_of_the_same_call_only(rng, room, tmp_path):
+    rows, events = rng.standard_normal((900, 3)), []
+    for size in (10, 60):
+        expected = ps.coreset(rows, size)
+        assert_array_equal(ps.coreset(rows, size, workdir=tmp_path), expected)
+    assert_array_equal(ps.coreset(rows, 60, workdir=tmp_path, progress=events.append), expected)
+    assert not events
+    assert not list(tmp_path.glob("*/served*"))
+
+
+@pytest.mark.slow
+def test_a_cluster_gives_the_same(rng):
+    rows = rng.standard_normal((30_000, 6))
+    options = {"host": "127.0.0.1", "n_workers": 1, "dashboard_address": None}
+    quiet = {"dashboard_address": "127.0.0.1:0"}
+    with LocalCluster(scheduler_kwargs=quiet, **options) as cluster, Client(cluster) as client:
+        remote = ps.coreset(rows, 2000, memory="16MB", client=client)
+    assert_array_equal(remote, ps.coreset(rows, 2000, memory="16MB"))
+
+
+@pytest.mark.parametrize("size", [0, -3, 1.0, 2.5, np.nan, np.inf, True, "10", None])
+def test_a_bad_size_is_refused(size):
+    with pytest.raises(ps.InputError, match="size must be a whole number"):
+        ps.coreset(np.eye(3), size)
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "message"),
+    [
+        (np.empty((0, 3)), {}, "no .*rows"),
+        ([[1, 2], [np.nan, 3]], {}, "missing value .* row 1"),
+        ([[1, 2], [0, 0]], {"metric": "cosine"}, "row 1 is all zeros"),
+        (np.eye(3), {"scale": "unit"}, "scale must be"),
+        (np.eye(3), {"seed": -1}, "seed must be"),
+        (np.eye(3), {"memory": "1MB"}, "give at least"),
+    ],
+)
+def test_other_refusals(rows, options, message):
+    with pytest.raises(ps.InputError, match=message):
+        ps.coreset(rows, 1, **options)
+
+
+@pytest.mark.parametrize("ids", [[], ["--index", "weight"]])
+@pytest.mark.parametrize("suffix", ["csv", "parquet", "h5"])
+def test_the_command(rng, tmp_path, suffix, ids):
+    rows, names = rng.integers(100, size=(300, 2)), np.array([f"part {n}" for n in range(300)])
+    frame = pd.DataFrame(rows, columns=["a", "b"])
+    (frame.assign(weight=names) if ids else frame).to_csv(tmp_path / "in.csv", index=False)
+    output = tmp_path / f"out.{suffix}"
+    done = run("coreset", tmp_path / "in.csv", "--size", "0.1", "-o", output, "--json", *ids)
+    assert (done.status, done.json["size"], done.json["rows"]) == (0, 30, 300)
+    if suffix == "h5":
+        with h5py.File(output) as file:
+            found = [file["positions"][:], file["weights"][:]]
+            named = ids and file["index"].asstr()[:]
+    else:
+        written = getattr(pd, f"read_{suffix}")(output)
+        found, named = [written["position"], written["weight"]], ids and written["index_weight"]
+    assert_array_equal(found, ps.coreset(rows, 30))
+    assert_array_equal(named, ids and names[found[0]])
+
+
+@pytest.mark.parametrize(
+    ("size", "output"), [("0", "out.csv"), ("many", "out.csv"), ("2", "out.txt"), ("2", "in.csv")]
+)
+def test_the_command_refuses_and_loses_nothing(tmp_path, size, output):
+    (source := tmp_path / "in.csv").write_text("a,b\n1,2\n3,4\n")
+    assert run("coreset", source, "--size", size, "-o", tmp_path / output).status == 2
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["a,b\n1,2\n3,4\n"]
