@@ -3,12 +3,11 @@
 import numpy as np
 
 from pdd_stream.runtime.threads import Threads
-from pdd_stream.search.scoring import Scorer
+from pdd_stream.search.scoring import SCRATCH_BYTES, Scorer
 from pdd_stream.search.searcher import Searcher
 from pdd_stream.store.partition import build_partition, narrowest
 from pdd_stream.store.route import boxes_prune
 
-SCRATCH_BYTES = 8 * 2**20
 # With fewer queries than this, building a tree takes longer than scanning.
 LEAST_QUERIES_FOR_BOXES = 256
 
@@ -31,7 +30,7 @@ class IndexedPoints:
         boxes = queries >= LEAST_QUERIES_FOR_BOXES and boxes_prune(points, metric)
         self.partition = build_partition(points, 0, metric, boxes, threads)
         self.scratch_bytes = scratch_bytes
-        self._scorer = Scorer(self.partition, np.zeros(len(points)), metric)
+        self._scorer = Scorer(self.partition, np.zeros(len(points)), metric, scratch_bytes)
 
     def __len__(self) -> int:
         return len(self.partition)
@@ -43,6 +42,9 @@ class IndexedPoints:
         self, queries: np.ndarray, k: int, threads: Threads, bounds: np.ndarray | float = np.inf
     ) -> tuple[np.ndarray, np.ndarray]:
         """The distances and numbers (queries, k) of the nearest; inf and -1 beyond `bounds`."""
+        if k == 1 and np.all(bounds == np.inf):  # the least score needs no lists, and is quicker
+            distances, numbers = self._scorer.least(queries, threads)
+            return distances[:, None], numbers[:, None]
         distances, slots = self.searcher(threads).nearest(queries, k, bounds)
         return distances, np.where(slots < 0, -1, self.partition.positions_at(slots))
 
@@ -50,6 +52,8 @@ class IndexedPoints:
         self, queries: np.ndarray, k: int, threads: Threads, bounds: np.ndarray | float = np.inf
     ) -> np.ndarray:
         """The distance to the k-th nearest point; inf where it is beyond `bounds`."""
+        if k == 1:
+            return self.nearest(queries, k, threads, bounds)[0][:, 0]
         return self.searcher(threads).kth_distance(queries, k, bounds)
 
     def gaps_beyond(self, queries: np.ndarray, reach: float, threads: Threads) -> np.ndarray:

@@ -14,6 +14,7 @@ from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.runtime.run import Run
 from pdd_stream.runtime.threads import Threads, slices
 from pdd_stream.search.copies import distinct, first_copies, has_many_copies
+from pdd_stream.search.indexed import LEAST_QUERIES_FOR_BOXES
 from pdd_stream.search.searcher import Searcher, nearest_bytes
 from pdd_stream.search.sweep import query_visits, sweep
 from pdd_stream.store.partition import METRIC_CODES, Partition, build_partition, narrowest
@@ -25,8 +26,6 @@ from pdd_stream.store.transform import Transform, with_directions
 from pdd_stream.store.wide import rotation_pays
 from pdd_stream.tables import Table, as_table
 
-# With fewer queries than this, building a tree takes longer than scanning.
-LEAST_QUERIES_FOR_BOXES = 256
 # A block's rows, the search's lists and the merge's copies all take about this much a neighbour.
 MERGE_BYTES = 80
 

@@ -29,13 +29,19 @@ class Scorer:
     `points` may also be a partition that holds them.
     """
 
-    def __init__(self, points: np.ndarray | Partition, radii: np.ndarray, metric: str) -> None:
+    def __init__(
+        self,
+        points: np.ndarray | Partition,
+        radii: np.ndarray,
+        metric: str,
+        scratch_bytes: int = SCRATCH_BYTES,
+    ) -> None:
         self._partition = points if isinstance(points, Partition) else None
         if isinstance(points, np.ndarray) and len(points):
             points = narrowest(np.ascontiguousarray(points))
             boxes = boxes_prune(points, metric)
             self._partition = build_partition(points, 0, metric, boxes, Threads(1))
-        self._radii = np.array(radii, np.float64)
+        self._radii, self._scratch_bytes = np.array(radii, np.float64), scratch_bytes
         self._laid_out: tuple[np.ndarray, Radii] | None = None
 
     def least(
@@ -48,7 +54,7 @@ class Scorer:
         if self._partition is None:
             return np.full(len(points), np.inf), np.full(len(points), -1, np.int64)
         scores, winners = np.empty(len(points)), np.empty(len(points), np.int64)
-        searcher = Searcher(self._partition, threads, SCRATCH_BYTES).ready_for(len(points))
+        searcher = Searcher(self._partition, threads, self._scratch_bytes).ready_for(len(points))
         # A wide index is rebuilt once it has seen enough queries, and the radii must follow.
         tree, laid_out = searcher.tree, self._laid_out
         if laid_out is None or laid_out[0] is not tree.row_of:

@@ -98,3 +98,12 @@ def test_gaps_are_exact_beyond_the_reach(rng):
     for reach in (-np.inf, 0.0, np.sort(gaps)[900], np.inf):
         found = IndexedPoints(rows, "euclidean", Threads(1)).gaps_beyond(queries, reach, Threads(2))
         assert_array_equal(np.maximum(found, reach), np.maximum(gaps, reach))
+
+
+@pytest.mark.parametrize("bound", [np.inf, 0.5])
+def test_the_one_nearest_point_is_the_earliest(rng, bound):
+    rows, queries = np.split(rng.integers(0, 6, (1200, 4)) * 1.0, [900])
+    distances, numbers = oracle.knn(queries, rows, 1)
+    found = IndexedPoints(rows, "euclidean", Threads(1)).nearest(queries, 1, Threads(2), bound)
+    assert_array_equal(found[0], np.where(distances <= bound, distances, np.inf))
+    assert_array_equal(found[1], np.where(distances <= bound, numbers, -1))
