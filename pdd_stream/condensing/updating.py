@@ -18,8 +18,10 @@ from pdd_stream.preparing.ordering import table_looks_ordered
 from pdd_stream.preparing.previous import check_previous, not_previous
 from pdd_stream.preparing.requests import count_for
 from pdd_stream.preparing.training import Prepared
+from pdd_stream.runtime.budget import require_memory
 from pdd_stream.runtime.errors import warn
 from pdd_stream.runtime.run import Run
+from pdd_stream.runtime.threads import slices
 from pdd_stream.search.radii import RadiusFinder
 from pdd_stream.store.joining import join_store, kept_prefix
 from pdd_stream.store.partition import narrowest
@@ -31,11 +33,14 @@ from pdd_stream.tables.ids import joined_ids
 # Each old radius is measured again once in every such growth of the data; if that is cheap
 # (prototypes times k), all of them are, each time.
 REMEASURE_GROWTH, CHEAP_REMEASURING = 0.05, 2 * 10**7
+# Beside the working copies, for each prototype: its flags, its reach and its places in sorts.
+TALLY_BYTES = 100
 
 
 def extend(model: Model, new: Table, old: Table | None, run: Run) -> Model:
     """Cover the rows of the settled table `new` too, at the model's k, theta and scaling."""
     rule = Method(**{one.name: model.settings.get(one.name, one.default) for one in fields(Method)})
+    require_memory(run.memory, _least_memory(model), f"updating {len(model):,} prototypes")
     census, whole = Census.of(new, run), old is not None
     if not census.size:
         return model.changed(n_rows=model.n_rows + (new.known_rows or 0))
@@ -57,14 +62,16 @@ def extend(model: Model, new: Table, old: Table | None, run: Run) -> Model:
     size = model.settings.get("max_prototypes")
     ceiling = size and count_for(size, n_training)
     chosen, exact = _covered(model, rule, store, whole, ceiling)
-    values, ids = _originals(model, chosen, old, new_rows, store)
+    radii, positions, gains = chosen.radii, chosen.positions, chosen.gains
+    del chosen  # its points are as large as the model, or larger
+    values, ids = _originals(model, positions, old, new_rows, store)
     run.check_inputs()
     updated = model.changed(
         prototypes=values,
-        radii=chosen.radii,
-        rows=chosen.positions,
+        radii=radii,
+        rows=positions,
         ids=ids,
-        gains=chosen.gains,
+        gains=gains,
         n_rows=new_rows.span.stop,
         n_training=n_training,
         held_out=held_out,
@@ -91,6 +98,12 @@ def extend(model: Model, new: Table, old: Table | None, run: Run) -> Model:
     # The old scores are of the old prototypes, which the new ones can only have helped.
     pooled = calibration.pooled(model.n_training, fresh, census.size - held_rows)
     return updated.changed(calibration=pooled)
+
+
+def _least_memory(model: Model) -> int:
+    """Three copies of the prototypes come on top of a budget, and half of it must hold the rest."""
+    widened = 0 if model.transform.is_identity else 8 - model.prototypes.itemsize
+    return 2 * len(model) * (3 * widened * model.width + TALLY_BYTES)
 
 
 def _covered(
@@ -150,7 +163,7 @@ def _old_prototypes(model: Model, task: Task, whole: bool) -> tuple[Prototypes, 
 
     Wider balls make others redundant, which keeps a model from swelling over many updates.
     """
-    points = narrowest(model.transform.apply(model.prototypes))
+    points = _points_of(model, task.store.plan.block_rows)
     gains = np.zeros(len(model)) if model.gains is None else model.gains
     radii, store = model.radii.copy(), task.store
     due = np.full(len(model), whole and len(model) * model.k <= CHEAP_REMEASURING)
@@ -160,15 +173,26 @@ def _old_prototypes(model: Model, task: Task, whole: bool) -> tuple[Prototypes, 
         due |= (model.rows * (math.sqrt(5) - 1) / 2 - first) % 1 < last - first
     if due.any():
         with store.run.progress.phase("tightening radii"):
-            radii[due] = np.minimum(radii[due], task.radii_of(points[due], radii[due]))
+            found = task.radii_of(points if due.all() else points[due], radii[due])
+            radii[due] = np.minimum(radii[due], found)
     return Prototypes(points, radii, model.rows, gains), whole and bool(due.all())
 
 
+def _points_of(model: Model, step: int) -> np.ndarray:
+    """The transformed prototypes, made in pieces since the transform takes copies of its own."""
+    if model.transform.is_identity:
+        return narrowest(model.transform.apply(model.prototypes))
+    points = np.empty(model.prototypes.shape)
+    for part in slices(len(model), step):
+        points[part] = model.transform.apply(model.prototypes[part])
+    return narrowest(points)
+
+
 def _originals(
-    model: Model, chosen: Prototypes, old: Table | None, new_rows: TrainingRows, store: Store
+    model: Model, positions: np.ndarray, old: Table | None, new_rows: TrainingRows, store: Store
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """The chosen rows in original units, and their ids: from the model, `old` or the new rows."""
-    positions, memory = chosen.positions, store.plan.reader_bytes
+    memory = store.plan.reader_bytes
     from_model, from_new = np.isin(positions, model.rows), positions >= model.n_rows
     from_old = ~from_model & ~from_new
     by_position = np.argsort(model.rows)
@@ -178,9 +202,11 @@ def _originals(
         pieces.append(old.take(positions[from_old], max(memory, old.least_memory)))
     if from_new.any():
         pieces.append(new_rows.table.take(positions[from_new] - model.n_rows, memory))
-    places = np.concatenate([np.flatnonzero(part) for part in (from_model, from_old, from_new)])
-    order = np.argsort(places)
-    values = np.concatenate([piece[0] for piece in pieces])[order]
+    filled = [from_model, *(part for part in (from_old, from_new) if part.any())]
+    places = np.concatenate([np.flatnonzero(part) for part in filled])
+    values = np.empty((len(places), model.width), np.result_type(*(one for one, _ in pieces)))
+    for part, (rows, _) in zip(filled, pieces, strict=True):
+        values[part] = rows
     if model.ids is None:
         return values, None
-    return values, joined_ids([ids for _, ids in pieces if ids is not None])[order]
+    return values, joined_ids([ids for _, ids in pieces if ids is not None])[np.argsort(places)]

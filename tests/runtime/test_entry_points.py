@@ -1,5 +1,7 @@
 """Promise 5 at every way in: each job reads a table several times its budget."""
 
+import re
+
 import numpy as np
 import peak
 import pytest
@@ -17,11 +19,15 @@ JOBS = {
     "condense": (12, "ps.condense(data, max_prototypes=40, memory=memory)"),
     "condense on 16 threads": (16, "ps.condense(data, k=5, theta=4, memory=memory, threads=16)"),
     "condense in a workdir": (12, "ps.condense(data, k=5, theta=4, memory=memory, workdir=out)"),
+    "fit": (32, "ps.fit(data, max_prototypes=500, memory=memory)"),
+    "fit with rolling": (32, "ps.fit(data, max_prototypes=200, rolling=50, memory=memory)"),
     "update": (12, "ps.update(model, data, memory=memory)"),
     "predict": (12, "model.predict(data, memory=memory)"),
     "anomaly_score": (12, "model.anomaly_score(data, memory=memory, threads=16)"),
     "iter_scores": (8, "[len(one.explain()) for one in model.iter_scores(data, memory=memory)]"),
     "calibrate": (16, "model.calibrate(data, 0.01, memory=memory)"),
+    "incidents": (16, "model.incidents(data, memory=memory)"),
+    "evaluate": (24, "ps.evaluate(model, data, label=faults, memory=memory)"),
     "verify": (12, "ps.verify(model, data, max_distances=1e7, memory=memory)"),
     "coreset": (24, "ps.coreset(data, 500, scale='standard', memory=memory, threads=16)"),
     "coreset beyond the sample": (16, "ps.coreset(data, 0.02, memory=memory)"),
@@ -47,7 +53,9 @@ def files(tmp_path_factory):
 def test_each_entry_point(files, tmp_path, name):
     budget, job = JOBS[name]
     names = {"saved": files / "model.h5", "model": ps.load(files / "model.h5")}
+    names["faults"] = np.arange(600_000) % 5000 < 50
     warm = {"data": files / "small.npy", "out": tmp_path / "warm"}
+    warm["faults"] = names["faults"][:60_000]
     peak.within(budget * MB, job, warm, data=files / "large.npy", out=tmp_path / "out", **names)
 
 
@@ -90,3 +98,14 @@ def test_verifying_a_large_model(large_model):
     found = peak.within(12 * MB, job, warm, model=large_model, rows=large_model.prototypes[:99])
     assert found.radii_checked and not (found.bad_radii or found.bad_prototypes)
     assert found.rows_checked and not found.rejected_rows
+
+
+def test_updating_a_large_model(large_model):
+    model, new = large_model.changed(n_rows=len(large_model)), large_model.prototypes[:50] + 1
+    with pytest.raises(ps.InputError, match="updating 40,000 prototypes") as refusal:
+        ps.update(model, new, memory="12MB")
+    budget = int(re.search(r"at least (\d+)MB", str(refusal.value))[1]) * MB
+    few = {name: getattr(model, name)[:5000] for name in ("prototypes", "radii", "rows")}
+    job = "result = len(ps.update(model, new, memory=budget))"
+    bound, warm = budget + 3 * model.prototypes.nbytes, {"model": model.changed(**few)}
+    assert peak.within(bound, job, warm, model=model, new=new, budget=budget) == 40_050
