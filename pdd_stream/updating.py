@@ -83,9 +83,13 @@ def _fitted_again(model: Model, new: Table, old: Table, run: Run) -> Model:
     check_previous(model, old.shape[0] or 0, old)
     request = FitRequest.of(model.settings)
     if model.calibration is not None and model.calibration.kind == "separate":
-        # The rows that set the threshold are gone, but not the rate that they were given.
+        warn(
+            "The threshold was set on separate rows, which update does not have, so it is set on "
+            "the training rows now; calibrate the new model on those rows again."
+        )
+        kind = "auto" if request.calibration == "separate" else request.calibration
         rate = model.calibration.false_alarm_rate
-        request = replace(request, calibration="auto", false_alarm_rate=rate)
+        request = replace(request, calibration=kind, false_alarm_rate=rate)
     updated = fit_tables([old, new], request, None, run)
     # The model's own recipe also knows which columns were left out.
     same = updated.recipe.categories == model.recipe.categories

@@ -12,7 +12,7 @@ from pdd_stream.tables.ids import coded
 
 
 def cell_count(width: int, rolling: int | None, categories: int) -> int:
-    return width * (3 if rolling else 1) + categories
+    return (3 * width + 1 if rolling else width) + categories
 
 
 class CellReader:

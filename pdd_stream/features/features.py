@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pdd_stream.features.cells import cell_count
 from pdd_stream.features.encoding import Encoding
 from pdd_stream.features.novelty import Marks, Novelty
 from pdd_stream.store.transform import Transform
@@ -27,7 +28,7 @@ class Features:
 
     @property
     def numbers(self) -> int:
-        """How many of the cells are numbers; the codes of categories follow them."""
+        """How many of the first cells become coordinates by scaling."""
         return self.width * (3 if self.rolling else 1)
 
     @property
@@ -38,7 +39,7 @@ class Features:
         """`describe` names a row, given its number in `cells`, for error messages."""
         if self.encoding is None:
             return self.transform.apply(cells, describe)
-        numbers, codes = cells[:, : self.numbers], cells[:, self.numbers :]
+        numbers, codes = cells[:, : self.numbers], self.as_read(cells)[1]
         scaled = self.transform.apply(self.encoding.filled(numbers), describe)
         if not self.encoding.width:
             return scaled
@@ -49,7 +50,11 @@ class Features:
 
     def as_read(self, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The table's own numbers, and the codes of its categories."""
-        return cells[:, : self.width], cells[:, self.numbers :]
+        return cells[:, : self.width], cells[:, cell_count(self.width, self.rolling, 0) :]
+
+    def fullness(self, cells: np.ndarray) -> np.ndarray:
+        """How full each row's rolling window is, from 0 for the row alone to 1."""
+        return cells[:, self.numbers] if self.rolling else np.ones(len(cells))
 
     def marks(self, cells: np.ndarray) -> Marks:
         if self.novelty is None:

@@ -1,5 +1,6 @@
 """`fit`: the user's options in, a detector out."""
 
+from dataclasses import asdict, replace
 from typing import Any
 
 from pdd_stream.fitting.building import build
@@ -87,9 +88,13 @@ def fit_tables(tables: list[Table], request: FitRequest, calibration: Any, run: 
     separate = None
     if request.calibration == "separate":
         separate = open_calibration(calibration, tables[0], request.outline)
-    model = build(tables, request, run)
+    # The pooled detector, and groups that the separate rows lack, need thresholds of their own.
+    own_first = request.per_group and separate is not None
+    model = build(tables, replace(request, calibration="auto") if own_first else request, run)
     if separate is not None:
         limits = (run.memory, run.threads, run.progress)
         model = calibrated_on(model, table_for(model, separate), request.rate, *limits)
+        if not request.per_group:
+            model = model.changed(detectors=(model.detectors[0].novel_beyond(model.threshold),))
     tell_of_zero_threshold(model, run.progress)
-    return model.changed(stats=model.stats | run.stats())
+    return model.changed(settings=asdict(request), stats=model.stats | run.stats())

@@ -70,6 +70,8 @@ def build(tables: list[Table], request: FitRequest, run: Run) -> Model:
 def _source(tables: list[Table], request: FitRequest, run: Run) -> Source:
     if request.per_group and any(table.group_name is None for table in tables):
         raise InputError("per_group needs a group column; open the table with group.")
+    if request.metric == "angular" and not tables[0].width:
+        raise InputError("The angular metric needs numeric columns; choose the euclidean one.")
     limits, ready = Limits.of(tables[0], request, run.memory), []
     for table, role in zip(tables, ("input", "new rows"), strict=False):
         table = with_directions(table, request.outline)
@@ -159,6 +161,7 @@ def _learned(
         )
         asked = (request.rate, made.kind, request.contamination)
         calibration = Calibration.as_near_as_allowed(scores, *asked)
+        detector = detector.novel_beyond(calibration.threshold(0.0))
     if request.per_group:
         # A group's ranges span other groups' rows, so only the rows that were scored are recorded.
         ranges, held = made.draft.rows.positions[made.held, None] + [0, 1], len(made.held)
@@ -205,7 +208,8 @@ def _assembled(
         settings=asdict(request),
         stats=stats,
         complete=False,
-        exact_radii=all(one.is_whole for one in learned) and not request.contamination,
+        exact_radii=all(one.is_whole for one in learned)
+        and not (request.contamination or request.rolling),
     )
     return Model(detectors=detectors, calibration=calibration, record=record)
 

@@ -87,6 +87,11 @@ def draft(
     request, threads = maker.request, maker.threads
     shown = rows.cells[training]
     training = training[np.argsort(rows.keys[training])]
+    # A window that is not yet full has too little spread, which would make a stuck sensor normal.
+    full = (
+        Features(maker.width, request.outline, request.rolling).fullness(rows.cells)[training] == 1
+    )
+    training = training[full] if 2 * full.sum() > len(full) else training
     features = _features(maker, shown, rows.cells[training[:SCALE_ROWS]])
     novelty = Novelty.of(*features.as_read(shown)).only(watches)
     del shown

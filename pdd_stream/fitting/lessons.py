@@ -21,6 +21,7 @@ from pdd_stream.runtime.arrays import within
 LEAST_TO_HOLD_OUT = 10_000
 # Unordered rows that are held out beyond the sample lie in this many runs.
 RANDOM_RUNS = 4096
+FEW_SURPRISES = 2
 ORDER_VALUES = 2**17
 
 
@@ -75,13 +76,13 @@ def lesson(maker: Maker, rows: Rows, total: int, images: bool, n_rows: int | Non
         splits = [
             (everything[folds != fold], everything[folds == fold]) for fold in np.unique(folds)
         ]
-        watches, size = _watches(maker, rows, splits), _size(maker, total, count)
+        (watches, lenient), size = _watches(maker, rows, splits), _size(maker, total, count)
         scores = None
         if request.calibration != "separate":
             fitted = (draft(maker, rows, own, size, watches).finished()[0] for own, _ in splits)
             pairs = zip(fitted, splits, strict=True)
             scores = np.concatenate([_scores(maker, one, rows, held) for one, (_, held) in pairs])
-        whole = draft(maker, rows, everything, size, watches, count == total)
+        whole = draft(maker, rows, everything, size, lenient, count == total)
         return Lesson(whole, total, order, none.for_threshold, none.ranges, scores)
 
     rate = max(request.rate, holdout.FOLDS / total)
@@ -103,7 +104,7 @@ def lesson(maker: Maker, rows: Rows, total: int, images: bool, n_rows: int | Non
         starts, stops = spans_held.T
         ranges = holdout.merged(rows.positions[starts], rows.positions[stops - 1] + 1)
     training = everything[~within(ranges, rows.positions)]
-    watches = _watches(maker, rows, [(training, held)])
+    _, watches = _watches(maker, rows, [(training, held)])
     size = _size(maker, total * len(training) // count, len(training))
     made = draft(maker, rows, training, size, watches, count == total)
     return Lesson(made, total, order, held, ranges, needs_pass=needs_pass)
@@ -121,8 +122,14 @@ def _size(maker: Maker, rows: int, sampled: int) -> int:
     return default_size(rows) if sampled >= rows else min(default_size(rows), sampled // 2)
 
 
-def _watches(maker: Maker, rows: Rows, splits: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
-    """What may count as novel, judging by how often it surprises on held-out rows."""
+def _watches(
+    maker: Maker, rows: Rows, splits: list[tuple[np.ndarray, np.ndarray]]
+) -> list[np.ndarray]:
+    """What may count as novel, judging by how often it surprises on held-out rows.
+
+    The first answer is for calibrating. The second also forgives a surprise or two, which in a
+    small table would be the whole rate, but do not make a thing common.
+    """
     request, seen = maker.request, []
     outline = Features(maker.width, request.outline, request.rolling)
     for training, held in splits:
@@ -130,8 +137,9 @@ def _watches(maker: Maker, rows: Rows, splits: list[tuple[np.ndarray, np.ndarray
         seen.append(novelty.marks(*outline.as_read(rows.cells[held])).watches)
     # Novel rows are alarms whatever the threshold, so they may use only part of the rate.
     most = (request.rate / 2 + request.contamination) * sum(len(held) for _, held in splits)
-    categories = rows.cells.shape[1] - outline.numbers
-    return rare_watches(np.concatenate(seen), maker.width, categories, most)
+    categories = outline.as_read(rows.cells)[1].shape[1]
+    limits = (most, max(most, FEW_SURPRISES))
+    return [rare_watches(np.concatenate(seen), maker.width, categories, one) for one in limits]
 
 
 def _looks_ordered(maker: Maker, rows: Rows) -> bool:

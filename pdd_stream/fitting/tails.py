@@ -46,7 +46,7 @@ class Tail:
             points = self.features.points(cells, _naming(positions))
             self._index = self._index or IndexedPoints(self.typical, "euclidean", threads)
             gaps = self._index.gaps_beyond(points, -self.pool.cutoff, threads)
-            self.pool.offer(-gaps, cells, positions)
+            self.pool.offer(-gaps * (self.features.fullness(cells) == 1), cells, positions)
 
     def fresh(self) -> Self:
         return replace(self, pool=LowestKeys(self.pool.size, self.pool.cutoff), held=0, _index=None)

@@ -11,6 +11,7 @@ def roll(
 ) -> None:
     """Fill the second and third `width` columns of `cells` from the first, skipping gaps.
 
+    The next column gets how full the window is, from 0 for one row to 1.
     `rings` (groups, window, width) and `seen` (groups,) carry each group's past from call to call.
     A row of group -1 is left alone. Every window is summed afresh from its oldest row, so neither
     chunking nor a huge value long past changes a digit. `present` (width,) is scratch.
@@ -24,6 +25,7 @@ def roll(
         for column in range(width):
             ring[seen[group] % window, column] = cells[row, column]
             means[column] = deviations[column] = present[column] = 0.0
+        cells[row, 3 * width] = min(seen[group] / (window - 1), 1.0)
         seen[group] += 1
         for past in range(max(seen[group] - window, 0), seen[group]):
             values = ring[past % window]

@@ -82,14 +82,12 @@ def calibrated_on(
     for number, rows in rows_by_number(numbers):
         if len(rows) >= rows_needed(rate):
             own[number] = Calibration(scores[rows], rate, "separate")
-    if kept := [one.group for one, found in zip(model.detectors, own, strict=True) if not found][
-        1:
-    ]:
-        if not any(own):
-            raise InputError(
-                f"A false-alarm rate of {rate:g} needs {rows_needed(rate):,} calibration rows of "
-                "a group, and no group has that many; give more rows or ask for a higher rate."
-            )
+    if not any(own[1:] or own):
+        raise InputError(
+            f"A false-alarm rate of {rate:g} needs {rows_needed(rate):,} calibration rows of one "
+            "of the model's groups, and none has that many; give more rows, with their groups."
+        )
+    if kept := [name for name, found in zip(model.groups, own[1:], strict=True) if not found]:
         warn(
             f"{len(kept):,} groups, such as {kept[0]!r}, have fewer than {rows_needed(rate):,} of "
             "these rows, so they keep their thresholds."

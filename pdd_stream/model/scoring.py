@@ -97,6 +97,11 @@ class BlockScorer:
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The cells, scores and prototypes of a block; NaN and -1 outside the mask `chosen`."""
         model, cells, threads = self.model, self.reader.cells(block), self.threads
+        if block.group is None and model.group_name and (self.per_group or self.reader.rolling):
+            self._warn(
+                f"The data has no group column {model.group_name!r}, so its rows are taken for "
+                "one group" + ", and scored by the pooled detector" * self.per_group
+            )
         if chosen is None and not self.per_group:
             return cells, *model.detectors[0].score(cells, threads, describer(self.table, block))
         score, prototype = np.full(len(cells), np.nan), np.full(len(cells), -1)
@@ -115,22 +120,21 @@ class BlockScorer:
 
     def _shares(self, block: Block, chosen: np.ndarray | None) -> list[tuple[int, np.ndarray]]:
         rows = np.arange(len(block.values)) if chosen is None else np.flatnonzero(chosen)
-        if not self.per_group or not len(rows):
-            return [(0, rows)]
-        if block.group is None:
-            self._warn(f"The data has no group column {self.model.group_name!r}, so its rows")
+        if not self.per_group or not len(rows) or block.group is None:
             return [(0, rows)]
         names, numbers = coded(block.group[rows])
         detectors = np.array([self.model.detector_for(name) for name in names])
         if not detectors.all():
             first = names[detectors.argmin()]
-            self._warn(f"Groups without a detector of their own, such as {first!r},")
+            self._warn(
+                f"Groups without a detector of their own, such as {first!r}, use the pooled one"
+            )
         return [(number, rows[own]) for number, own in rows_by_number(detectors[numbers])]
 
-    def _warn(self, subject: str) -> None:
+    def _warn(self, message: str) -> None:
         if not self._has_warned:
             self._has_warned = True
-            warn(f"{subject} are scored by the pooled detector.")
+            warn(f"{message}.")
 
 
 def score_chunks(

@@ -100,6 +100,10 @@ def width_advice(source: Source) -> str:
     return "; if these are feature maps, set channel_axis" if maps else ""
 
 
+def uneven_lists(name: str | int) -> InputError:
+    return InputError(f"The lists in column {name!r} differ in length; repair or exclude it.")
+
+
 def mismatch(label: str, owner: str, lacks: Sequence[Any], extra: Sequence[Any]) -> InputError:
     faults = [f"lacks {listing(lacks)}"] * bool(lacks)
     faults += [f"also has {listing(extra)}"] * bool(extra)

@@ -190,7 +190,7 @@ def test_rolling_columns_follow_each_group_whatever_the_blocks():
         reader = CellReader(4)
         found.append(np.vstack([reader.cells(block) for block in table.blocks(size)])[keep])
         assert_array_equal(found[-1], found[0])
-    assert_allclose(found[0][:, 2:], right, atol=1e-6)
+    assert_allclose(found[0][:, 2:6], right, atol=1e-6)
 
 
 def test_rolling_catches_a_stuck_sensor(tmp_path):
@@ -250,3 +250,40 @@ def test_images_are_held_out_whole(rng, verb):
     model = verb(ps.open_table(maps, channel_axis=-1))
     assert len(model.held_out) and not (model.held_out % 100).any()
     assert model.anomaly_score(maps[:3]).shape == (300,)
+
+
+def test_the_first_rows_of_a_call_are_not_alarms_for_their_short_window():
+    names = [f"m{number}" for number in range(150)]
+    model = ps.fit(ps.open_table(fleet(2500, machines=["a"]), group="machine"), rolling=10)
+    starts = fleet(900, 1, ["a"]).assign(machine=np.repeat(names, 6))
+    assert (model.predict(starts) < 0).reshape(-1, 6).mean(axis=0).max() < 0.06
+    assert rejected(model, starts.assign(x=9.0)) == 1
+    with pytest.warns(ps.DataWarning, match="no group column 'machine'"):
+        model.predict(starts.drop(columns="machine"))
+
+
+def test_one_rare_value_does_not_make_new_ones_common():
+    frame = readings(120)
+    frame.loc[5, "protocol"] = "sctp"
+    model = ps.fit(frame)
+    assert rejected(model, readings(50, 1).assign(protocol="gre")) == 1
+    assert rejected(model, readings(50, 1).assign(a=60.0)) == 1
+
+
+def test_what_is_novel_stays_above_a_high_threshold(rng):
+    frame = pd.DataFrame({"size": rng.pareto(0.7, 3000), "protocol": "tcp"})
+    model = ps.fit(frame, false_alarm_rate=0.0004, max_prototypes=50)
+    assert rejected(model, frame.assign(protocol="gre")) == 1
+
+
+def test_groups_that_separate_rows_lack_keep_a_threshold_of_their_own():
+    table, other = ps.open_table(fleet(1500), group="machine"), fleet(1500, 1)
+    options = {"per_group": True, "max_prototypes": 40, "false_alarm_rate": 0.05}
+    with pytest.warns(ps.DataWarning, match="1 groups, such as 'a'"):
+        model = ps.fit(table, calibration=other[other.machine != "a"], **options)
+    own, absent = ps.fit(table, **options), other[other.machine == "a"]
+    assert_array_equal(model.anomaly_score(absent), own.anomaly_score(absent))
+    with pytest.warns(ps.DataWarning), pytest.raises(ps.InputError, match="with their groups"):
+        model.calibrate(other.drop(columns="machine"))
+    with pytest.warns(ps.DataWarning, match="set on separate rows"):
+        ps.update(model, other, table)

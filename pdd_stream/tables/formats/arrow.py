@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from pdd_stream.runtime.errors import InputError
-from pdd_stream.tables.formats.frames import uneven_lists
+from pdd_stream.tables.columns import uneven_lists
 from pdd_stream.tables.formats.lazy import ConvertedArray
 from pdd_stream.tables.formats.words import doubt_about
 from pdd_stream.tables.sources import (

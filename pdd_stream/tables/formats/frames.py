@@ -11,6 +11,7 @@ import numpy as np
 
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.tables.arrays import MemoryArray
+from pdd_stream.tables.columns import uneven_lists
 from pdd_stream.tables.formats.lazy import ConvertedArray
 from pdd_stream.tables.formats.packing import Categories
 from pdd_stream.tables.formats.sparse import SparseColumns
@@ -197,7 +198,3 @@ def _vectors(part: np.ndarray, width: int, name: str | int) -> np.ndarray:
                 raise uneven_lists(name)
             rows[at] = cell
     return rows
-
-
-def uneven_lists(name: str | int) -> InputError:
-    return InputError(f"The lists in column {name!r} differ in length; repair or exclude it.")
