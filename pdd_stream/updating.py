@@ -24,6 +24,7 @@ from pdd_stream.tables import Table
 RUNS, RUN_ROWS = 16, 64
 # They were not learned if this share is still rejected, and several times what was asked for.
 STILL_REJECTED, TIMES_THE_RATE = 0.25, 3
+WIDER_SCALE = 10
 
 
 def update(
@@ -91,9 +92,26 @@ def _fitted_again(model: Model, new: Table, old: Table, run: Run) -> Model:
         rate = model.calibration.false_alarm_rate
         request = replace(request, calibration=kind, false_alarm_rate=rate)
     updated = fit_tables([old, new], request, None, run)
+    _warn_of_wider_scale(model, updated)
     # The model's own recipe also knows which columns were left out.
     same = updated.recipe.categories == model.recipe.categories
     return updated.changed(recipe=model.recipe) if same else updated
+
+
+def _warn_of_wider_scale(model: Model, updated: Model) -> None:
+    for new in updated.detectors:
+        old = model.detectors[model.detector_for(new.group)]
+        before, after = (one.features.transform.divisor for one in (old, new))
+        if old.group != new.group or before is None or not model.width:
+            continue
+        growth = after[: model.width] / before[: model.width]
+        if growth.max() > WIDER_SCALE * growth.min():
+            warn(
+                f"The new rows stretch column {model.column_names[growth.argmax()]!r} "
+                f"{growth.max():,.0f} times, so a fault in it must now be that much larger to be "
+                "caught; leave them out if they are not normal, or fit the two states per_group."
+            )
+            return
 
 
 def _warn_if_not_learned(model: Model, new: Table, run: Run) -> None:

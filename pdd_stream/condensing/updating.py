@@ -35,6 +35,8 @@ from pdd_stream.tables.ids import joined_ids
 REMEASURE_GROWTH, CHEAP_REMEASURING = 0.05, 2 * 10**7
 # Beside the working copies, for each prototype: its flags, its reach and its places in sorts.
 TALLY_BYTES = 100
+# Under this share of the rows may not multiply the threshold by more than this.
+FEW_ROWS, MOST_RISE = 0.1, 3
 
 
 def extend(model: Model, new: Table, old: Table | None, run: Run) -> Model:
@@ -97,6 +99,14 @@ def extend(model: Model, new: Table, old: Table | None, run: Run) -> Model:
     assert fresh is not None
     # The old scores are of the old prototypes, which the new ones can only have helped.
     pooled = calibration.pooled(model.n_training, fresh, census.size - held_rows)
+    before, after = model.threshold, pooled.threshold(model.theta)
+    if 0 < MOST_RISE * before < after and census.size < FEW_ROWS * n_training:
+        warn(
+            f"A few new rows that could not be learned would lift the threshold from {before:.4g} "
+            f"to {after:.4g} and hide real faults, so it is kept, and the false-alarm rate has "
+            "lapsed; calibrate or condense again if those rows are normal."
+        )
+        pooled = replace(calibration, lapsed=True)
     return updated.changed(calibration=pooled)
 
 

@@ -113,8 +113,8 @@ class Detector(OutlierMixin, BaseEstimator):
             return _is_array(X)
         # Sorting out the columns is left to the one schema, whenever there is any to do.
         with warnings.catch_warnings(action="ignore"), suppress(InputError):
-            return as_table(X.iloc[:1]).width == X.shape[1]
-        return all(dtype.kind != "O" for dtype in X.dtypes)
+            return self._open(X.iloc[:1]).width == X.shape[1]
+        return True
 
     def _open(self, X: Any) -> Table:
         return as_table(X)

@@ -156,7 +156,7 @@ class Fitted:
         """The number of each prototype's detector; -1 for -1."""
         return np.searchsorted(self.firsts[:-1], prototypes, side="right") - 1
 
-    def detector_for(self, group: str) -> int:
+    def detector_for(self, group: str | None) -> int:
         if "_by_group" not in vars(self):
             vars(self)["_by_group"] = {one.group: at for at, one in enumerate(self.detectors)}
         return vars(self)["_by_group"].get(group, 0)

@@ -157,3 +157,12 @@ def test_condense_does_not_adopt_the_layout_of_an_update(rng, tmp_path):
     model = ps.condense(rows, **options)
     ps.update(model, rows[:10], rows, memory="6MB", workdir=tmp_path)
     assert_array_equal(ps.condense(rows, workdir=tmp_path, **options).rows, model.rows)
+
+
+def test_a_few_scattered_rows_cannot_lift_the_threshold(rng):
+    old, scattered = rng.standard_normal((8000, 3)), rng.uniform(-90, 90, (300, 3))
+    model = ps.condense(old)
+    with pytest.warns(ps.DataWarning) as caught:
+        updated = ps.update(model, scattered, previous=old)
+    assert "would lift the threshold" in str(caught[0].message)
+    assert (updated.threshold, updated.false_alarm_rate) == (model.threshold, None)

@@ -187,3 +187,9 @@ def test_the_blend_finds_the_outliers_of_a_small_table(rng):
     labels = BlendDetector().fit_predict(rows)
     assert (labels[:3] == -1).all()
     assert (labels == -1).sum() < 13
+
+
+def test_a_frame_of_numbers_as_text_is_converted(rng):
+    frame = pd.DataFrame(rng.standard_normal((50, 2)), columns=["a", "b"])
+    as_text, right = (NNDD(k=2, theta=1).fit(rows) for rows in (frame.astype(str), frame))
+    assert_array_equal(as_text.score_samples(frame), right.score_samples(frame))

@@ -147,3 +147,9 @@ def test_an_update_fits_again(rng):
     plain.assert_same_model(updated, ps.fit([old, new], max_prototypes=80, seed=3))
     assert rejected(updated, rng.normal(9, 1, (500, 3))) < 0.1
     assert rejected(updated, rng.normal([9, 0, -9], 1, (500, 3))) == 1
+
+
+def test_an_update_says_when_it_stretches_a_column(rng):
+    old, new = rng.normal(size=(900, 3)), rng.normal([0, 300, 0], 1, (250, 3))
+    with pytest.warns(ps.DataWarning, match="stretch column 'column 1'"):
+        ps.update(ps.fit(old), new, old)
