@@ -138,17 +138,17 @@ class FSEOCC(Detector):
             labels = clustering.nearest(centres, others)
         most_rows = int(sizes.max()) + (0 if others is None else len(others))
         memory = _member_memory(plan, most_rows)
-        lanes = min(max(int(MEMBERS_SHARE * plan.memory) // memory, 1), run.threads.count)
+        at_once = min(max(int(MEMBERS_SHARE * plan.memory) // memory, 1), run.threads.count)
 
         def fit(numbered: tuple[int, np.ndarray | Path]) -> tuple[Any, float]:
             number, cluster = numbered
             negatives = None if others is None else others[labels != number]
-            return learner.fit(cluster, negatives, memory, run.threads.count // lanes)
+            return learner.fit(cluster, negatives, memory, run.threads.count // at_once)
 
         try:
             clusters = clustering.gather(centres, sizes, FOLDER)
             with run.progress.phase("fitting members"):
-                return Threads(lanes).map(fit, list(enumerate(clusters)))
+                return Threads(at_once).map(fit, list(enumerate(clusters)))
         finally:
             if run.workdir.kept:
                 run.workdir.keep_only(FOLDER, [])

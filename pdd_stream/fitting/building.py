@@ -96,14 +96,14 @@ def _for_each_group(maker: Maker, source: Source, sample: Sample, dimensions: in
         )
     # Small groups keep the threads busier side by side, as far as the budget holds their points.
     largest = max((len(groups[name]) for name in names), default=1)
-    lanes = max(min(maker.threads.count, len(names), sample.room // (2 * largest)), 1)
-    own = replace(maker, threads=Threads(maker.threads.count // lanes))
+    at_once = max(min(maker.threads.count, len(names), sample.room // (2 * largest)), 1)
+    own = replace(maker, threads=Threads(maker.threads.count // at_once))
 
     def learn(name: str) -> Lesson | Learned:
         made = lesson(own, rows.picked(groups[name]), counts[name], False, None)
         return _learned(made, name, None, len(made.held), source) if made.is_whole else made
 
-    found = dict(zip(names, Threads(lanes).map(learn, names), strict=True))
+    found = dict(zip(names, Threads(at_once).map(learn, names), strict=True))
     drafted = {name: one for name, one in found.items() if isinstance(one, Lesson)}
     found |= zip(drafted, _finished(drafted, source, dimensions), strict=True)
     learned = [one for one in found.values() if isinstance(one, Learned)]

@@ -43,13 +43,13 @@ def _wanted_rows(job: Ball, tree: Tree, leaf: int) -> int:
 
 
 @traversal.wanted_children.register(Ball)
-def _wanted_children(job: Ball, tree: Tree, work: Work, lane: int, node: int, near: Any) -> int:
+def _wanted_children(job: Ball, tree: Tree, work: Work, seat: int, node: int, near: Any) -> int:
     return job.live_children[node]
 
 
 @traversal.begin.register(Ball)
-def _begin(job: Ball, tree: Tree, work: Work, lane: int) -> None:
-    probe = work.probes[lane]
+def _begin(job: Ball, tree: Tree, work: Work, seat: int) -> None:
+    probe = work.probes[seat]
     query = probe["query"]
     room, fuzz = job.limit - job.radii[query], SUM_ROUNDING * job.limit
     probe["outer"] = outer_value(tree, probe, room + fuzz) if room >= 0 else -np.inf
@@ -83,13 +83,13 @@ def _visit(
     job: Ball,
     tree: Tree,
     work: Work,
-    lane: int,
+    seat: int,
     point: np.ndarray,
     leaf: int,
     sure: int,
     maybe: int,
 ) -> None:
-    query = work.probes[lane]["query"]
+    query = work.probes[seat]["query"]
     _append(job, query, leaf, sure | _covered(job, tree, query, point, leaf, maybe))
 
 
@@ -97,7 +97,7 @@ class BallByRow(NamedTuple):
     """A `Ball` that is written as if the rows were in their own order, and not the tree's."""
 
     ball: Ball
-    bitmaps: np.ndarray  # (lanes, leaves) int64, zeroed
+    bitmaps: np.ndarray  # (seats, leaves) int64, zeroed
 
 
 @traversal.wanted_rows.register(BallByRow)
@@ -107,14 +107,14 @@ def _wanted_rows_by_row(job: BallByRow, tree: Tree, leaf: int) -> int:
 
 @traversal.wanted_children.register(BallByRow)
 def _wanted_children_by_row(
-    job: BallByRow, tree: Tree, work: Work, lane: int, node: int, near: Any
+    job: BallByRow, tree: Tree, work: Work, seat: int, node: int, near: Any
 ) -> int:
     return job.ball.live_children[node]
 
 
 @traversal.begin.register(BallByRow)
-def _begin_by_row(job: BallByRow, tree: Tree, work: Work, lane: int) -> None:
-    traversal.begin(job.ball, tree, work, lane)
+def _begin_by_row(job: BallByRow, tree: Tree, work: Work, seat: int) -> None:
+    traversal.begin(job.ball, tree, work, seat)
 
 
 @traversal.visit.register(BallByRow)
@@ -122,23 +122,23 @@ def _visit_by_row(
     job: BallByRow,
     tree: Tree,
     work: Work,
-    lane: int,
+    seat: int,
     point: np.ndarray,
     leaf: int,
     sure: int,
     maybe: int,
 ) -> None:
-    covered = sure | _covered(job.ball, tree, work.probes[lane]["query"], point, leaf, maybe)
+    covered = sure | _covered(job.ball, tree, work.probes[seat]["query"], point, leaf, maybe)
     while covered:
         row = tree.row_of[leaf * LEAF + first_bit(covered)]
         covered = drop_first_bit(covered)
-        job.bitmaps[lane, row >> 6] |= 1 << (row & (LEAF - 1))
+        job.bitmaps[seat, row >> 6] |= 1 << (row & (LEAF - 1))
 
 
 @traversal.finish.register(BallByRow)
-def _finish_by_row(job: BallByRow, tree: Tree, work: Work, lane: int, point: np.ndarray) -> None:
+def _finish_by_row(job: BallByRow, tree: Tree, work: Work, seat: int, point: np.ndarray) -> None:
     for leaf in range(job.bitmaps.shape[1]):
-        _append(job.ball, work.probes[lane]["query"], leaf, job.bitmaps[lane, leaf])
+        _append(job.ball, work.probes[seat]["query"], leaf, job.bitmaps[seat, leaf])
 
 
 @kernel

@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba import types
 
 from pdd_stream.kernels.jit import inline, kernel
-from pdd_stream.kernels.lanes import _ARRAY, _operation
+from pdd_stream.kernels.lanes import ARRAY, operation
 
 STEP = 8
 COLUMNS_AT_ONCE = 16
@@ -50,7 +50,7 @@ def new_solver(neighbours: int, axes: int) -> Solver:
     return Solver(*(np.zeros(shape) for shape in shapes))
 
 
-@_operation(types.void, _ARRAY, types.int64, _ARRAY, types.int64, types.float64)
+@operation(types.void, ARRAY, types.int64, ARRAY, types.int64, types.float64)
 def _add_multiple(builder: Any, target: Any, at: Any, source: Any, start: Any, factor: Any) -> None:
     """Add `factor` times `STEP` values. It is never fused, so every processor rounds alike."""
     into, out_of = (

@@ -37,17 +37,17 @@ class _LanesModel(models.PrimitiveModel):
 
 
 _lanes = LanesType()
-_ARRAY = object()
+ARRAY = object()
 
 
-def _operation(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Any]:
-    """Turn `emit(builder, *values)` into an intrinsic. An `_ARRAY` arrives as its data pointer."""
+def operation(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Turn `emit(builder, *values)` into an intrinsic. An `ARRAY` arrives as its data pointer."""
 
     def define(emit: Callable[..., Any]) -> Any:
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
             operands = [
                 context.make_array(kind)(context, builder, value).data
-                if wanted is _ARRAY
+                if wanted is ARRAY
                 else context.cast(builder, value, kind, wanted)
                 for wanted, kind, value in zip(
                     parameters, signature.args[0], cgutils.unpack_tuple(builder, values[0]),
@@ -100,103 +100,103 @@ def _bits(builder: Any, comparison: str, a: Any, b: Any) -> Any:
     return builder.zext(builder.bitcast(flags, ir.IntType(LANES)), _INT64)
 
 
-@_operation(_lanes, _ARRAY, types.int64)
+@operation(_lanes, ARRAY, types.int64)
 def load(builder: Any, data: Any, offset: Any) -> Any:
     return builder.load(_address(builder, data, offset), align=4)
 
 
-@_operation(types.void, _ARRAY, types.int64, _lanes)
+@operation(types.void, ARRAY, types.int64, _lanes)
 def store(builder: Any, data: Any, offset: Any, vector: Any) -> None:
     builder.store(vector, _address(builder, data, offset), align=4)
 
 
-@_operation(types.void, _ARRAY, types.int64)
+@operation(types.void, ARRAY, types.int64)
 def prefetch(builder: Any, data: Any, offset: Any) -> None:
     """Start loading an element that will be read soon."""
     address = builder.bitcast(builder.gep(data, [offset]), cgutils.voidptr_t)
     _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _INT32(0), _INT32(3), _INT32(1))
 
 
-@_operation(_lanes, types.float32)
+@operation(_lanes, types.float32)
 def splat(builder: Any, value: Any) -> Any:
     return _splat(builder, value)
 
 
-@_operation(_lanes, _ARRAY, types.int64)
+@operation(_lanes, ARRAY, types.int64)
 def broadcast(builder: Any, data: Any, offset: Any) -> Any:
     return _splat(builder, builder.load(builder.gep(data, [offset], inbounds=True)))
 
 
-@_operation(_lanes, _lanes, _lanes)
+@operation(_lanes, _lanes, _lanes)
 def add(builder: Any, a: Any, b: Any) -> Any:
     return builder.fadd(a, b)
 
 
-@_operation(_lanes, _lanes, _lanes)
+@operation(_lanes, _lanes, _lanes)
 def subtract(builder: Any, a: Any, b: Any) -> Any:
     return builder.fsub(a, b)
 
 
-@_operation(_lanes, _lanes, _lanes)
+@operation(_lanes, _lanes, _lanes)
 def multiply(builder: Any, a: Any, b: Any) -> Any:
     return builder.fmul(a, b)
 
 
-@_operation(_lanes, _lanes, _lanes, _lanes)
+@operation(_lanes, _lanes, _lanes, _lanes)
 def multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
     return _call(builder, "llvm.fmuladd.v16f32", _VECTOR, a, b, c)
 
 
-@_operation(_lanes, _lanes)
+@operation(_lanes, _lanes)
 def absolute(builder: Any, a: Any) -> Any:
     return _call(builder, "llvm.fabs.v16f32", _VECTOR, a)
 
 
-@_operation(_lanes, _lanes)
+@operation(_lanes, _lanes)
 def square_root(builder: Any, a: Any) -> Any:
     return _call(builder, "llvm.sqrt.v16f32", _VECTOR, a)
 
 
-@_operation(_lanes, _lanes, _lanes)
+@operation(_lanes, _lanes, _lanes)
 def minimum(builder: Any, a: Any, b: Any) -> Any:
     return _pick(builder, "<", a, b)
 
 
-@_operation(_lanes, _lanes, _lanes)
+@operation(_lanes, _lanes, _lanes)
 def maximum(builder: Any, a: Any, b: Any) -> Any:
     return _pick(builder, ">", a, b)
 
 
-@_operation(types.float32, _lanes)
+@operation(types.float32, _lanes)
 def lowest(builder: Any, a: Any) -> Any:
     return _fold(builder, "<", a)
 
 
-@_operation(types.float32, _lanes)
+@operation(types.float32, _lanes)
 def highest(builder: Any, a: Any) -> Any:
     return _fold(builder, ">", a)
 
 
-@_operation(types.float32, _lanes)
+@operation(types.float32, _lanes)
 def total(builder: Any, a: Any) -> Any:
     for step in (8, 4, 2, 1):
         a = builder.fadd(a, _shuffle(builder, a, [lane ^ step for lane in range(LANES)]))
     return builder.extract_element(a, _INT32(0))
 
 
-@_operation(types.int64, _lanes, _lanes)
+@operation(types.int64, _lanes, _lanes)
 def at_most(builder: Any, a: Any, b: Any) -> Any:
     """Bit i is set where a[i] <= b[i]."""
     return _bits(builder, "<=", a, b)
 
 
-@_operation(types.int64, _lanes, _lanes)
+@operation(types.int64, _lanes, _lanes)
 def below(builder: Any, a: Any, b: Any) -> Any:
     """Bit i is set where a[i] < b[i]."""
     return _bits(builder, "<", a, b)
 
 
-@_operation(_lanes, _lanes, types.int64)
+@operation(_lanes, _lanes, types.int64)
 def only(builder: Any, a: Any, bits: Any) -> Any:
     """`a` where the low sixteen `bits` are set, and infinity elsewhere."""
     narrow = builder.trunc(bits, ir.IntType(LANES))
@@ -204,22 +204,22 @@ def only(builder: Any, a: Any, bits: Any) -> Any:
     return builder.select(flags, a, _splat(builder, _FLOAT(float("inf"))))
 
 
-@_operation(types.int64, types.int64)
+@operation(types.int64, types.int64)
 def count_bits(builder: Any, word: Any) -> Any:
     return builder.ctpop(word)
 
 
-@_operation(types.int64, types.int64)
+@operation(types.int64, types.int64)
 def first_bit(builder: Any, word: Any) -> Any:
     return builder.cttz(word, ir.IntType(1)(0))
 
 
-@_operation(types.int64, types.int64)
+@operation(types.int64, types.int64)
 def drop_first_bit(builder: Any, word: Any) -> Any:
     return builder.and_(word, builder.sub(word, _INT64(1)))
 
 
-@_operation(_lanes, _ARRAY, types.int64, _lanes)
+@operation(_lanes, ARRAY, types.int64, _lanes)
 def store_rounded(builder: Any, data: Any, offset: Any, a: Any) -> Any:
     """Round values below 2**15 to whole numbers, store them as int16, and return them."""
     # A float32 of this size has no fraction, and holds the whole number in its low bits.
@@ -250,7 +250,7 @@ def _tile(size: int, kind: Any, add_products: Callable[..., Any]) -> Any:
     """
     index = types.int64
 
-    @_operation(types.void, _ARRAY, index, index, _ARRAY, index, index, _ARRAY, index, _ARRAY)
+    @operation(types.void, ARRAY, index, index, ARRAY, index, index, ARRAY, index, ARRAY)
     def tile(builder: Any, *operands: Any) -> None:
         panels, at, count, queries, start, stride, members, first, sums = operands
         sources, totals = [], []

@@ -66,13 +66,13 @@ def _shrinks(job: Least) -> bool:
 
 
 @traversal.wanted_children.register(Least)
-def _wanted_children(job: Least, tree: Tree, work: Work, lane: int, node: int, near: Any) -> int:
-    return at_most(near, _most_to_win(tree, work.probes[lane], load(job.node_floors, node * LANES)))
+def _wanted_children(job: Least, tree: Tree, work: Work, seat: int, node: int, near: Any) -> int:
+    return at_most(near, _most_to_win(tree, work.probes[seat], load(job.node_floors, node * LANES)))
 
 
 @traversal.begin.register(Least)
-def _begin(job: Least, tree: Tree, work: Work, lane: int) -> None:
-    probe = work.probes[lane]
+def _begin(job: Least, tree: Tree, work: Work, seat: int) -> None:
+    probe = work.probes[seat]
     probe["outer"] = probe["best"] = job.scores[probe["query"]] = np.inf
     job.winners[probe["query"]] = tree.size
 
@@ -82,13 +82,13 @@ def _visit(
     job: Least,
     tree: Tree,
     work: Work,
-    lane: int,
+    seat: int,
     point: np.ndarray,
     leaf: int,
     sure: int,
     maybe: int,
 ) -> None:
-    probe = work.probes[lane]
+    probe = work.probes[seat]
     query = probe["query"]
     while maybe:
         hopeful = 0

@@ -53,20 +53,20 @@ GROUP = 48
 class Sieve(NamedTuple):
     """One thread's scratch space."""
 
-    early: np.ndarray  # (nodes, lanes) uint16: the leaves that each lane visits before the others
-    visitors: np.ndarray  # (LANES, lanes) int32: the lanes that visit each leaf of a node
+    early: np.ndarray  # (nodes, seats) uint16: the leaves that each seat visits before the others
+    visitors: np.ndarray  # (LANES, seats) int32: the seats that visit each leaf of a node
     counts: np.ndarray  # (LANES,) int64: how many those are
-    left: np.ndarray  # (lanes,) int32: the lanes still left on a panel
-    values: np.ndarray  # (lanes, LANES) float32: their values so far
+    left: np.ndarray  # (seats,) int32: the seats still left on a panel
+    values: np.ndarray  # (seats, LANES) float32: their values so far
     sums: np.ndarray  # (GROUP, LANES) float32
 
 
 @inline
-def _box_values(tree: Tree, queries: Coded, lane: int, node: int) -> Any:
+def _box_values(tree: Tree, queries: Coded, seat: int, node: int) -> Any:
     """The value of the nearest point in each child's box."""
     even = odd = splat(0.0)
     for axis in range(BOX_AXES):
-        query = broadcast(queries.rotated, lane * queries.rotated.shape[1] + axis)
+        query = broadcast(queries.rotated, seat * queries.rotated.shape[1] + axis)
         at = (2 * node * BOX_AXES + axis) * LANES
         nearest = maximum(query, load(tree.boxes, at))
         gap = subtract(minimum(nearest, load(tree.boxes, at + BOX_AXES * LANES)), query)
@@ -78,14 +78,14 @@ def _box_values(tree: Tree, queries: Coded, lane: int, node: int) -> Any:
 def choose_early(
     codes: Codes, queries: Coded, sieve: Sieve, leaves: np.ndarray, gaps: np.ndarray
 ) -> None:
-    """Mark for each lane the `len(leaves)` leaves with the nearest centres, to bound it early."""
-    for lane in range(len(queries.norms)):
+    """Mark for each seat the `len(leaves)` leaves with the nearest centres, to bound it early."""
+    for seat in range(len(queries.norms)):
         for rank in range(len(gaps)):
             gaps[rank] = np.inf
         for node in range(len(codes.centres)):
             even = odd = splat(0.0)
             for axis in range(BOX_AXES):
-                query = broadcast(queries.rotated, lane * queries.rotated.shape[1] + axis)
+                query = broadcast(queries.rotated, seat * queries.rotated.shape[1] + axis)
                 gap = subtract(load(codes.centres, (node * BOX_AXES + axis) * LANES), query)
                 even, odd = odd, multiply_add(gap, gap, even)
             store(sieve.sums, 0, add(even, odd))
@@ -100,7 +100,7 @@ def choose_early(
                     gaps[rank], leaves[rank] = sieve.sums[0, child], node * LANES + child
         for rank in range(len(gaps)):
             if gaps[rank] < np.inf:
-                sieve.early[leaves[rank] >> 4, lane] |= 1 << (leaves[rank] & (LANES - 1))
+                sieve.early[leaves[rank] >> 4, seat] |= 1 << (leaves[rank] & (LANES - 1))
 
 
 @inline
@@ -110,20 +110,20 @@ def _products(
     words: int,
     queries: Coded,
     source: int,
-    lanes: np.ndarray,
+    seats: np.ndarray,
     count: int,
     sums: np.ndarray,
 ) -> None:
-    """Fill `sums` with a stage's dot products for `count` of `lanes`, in the largest tiles."""
+    """Fill `sums` with a stage's dot products for `count` of `seats`, in the largest tiles."""
     rows, done = codes.words, 0
     while count - done >= CODE_TILE:
-        code_tile(rows, at, words, queries.words, source, words, lanes, done, sums)
+        code_tile(rows, at, words, queries.words, source, words, seats, done, sums)
         done += CODE_TILE
     if count - done >= HALF_TILE:
-        code_half_tile(rows, at, words, queries.words, source, words, lanes, done, sums)
+        code_half_tile(rows, at, words, queries.words, source, words, seats, done, sums)
         done += HALF_TILE
     while done < count:
-        code_row(rows, at, words, queries.words, source, words, lanes, done, sums)
+        code_row(rows, at, words, queries.words, source, words, seats, done, sums)
         done += 1
 
 
@@ -138,10 +138,10 @@ def _stage(
     panel: int,
     rows: int,
     stage: int,
-    lanes: np.ndarray,
+    seats: np.ndarray,
     count: int,
 ) -> int:
-    """Add a stage for `count` of `lanes`. List those with hope of a wanted row, and count them."""
+    """Add a stage for `count` of `seats`. List those with hope of a wanted row, and count them."""
     start = codes.ends[np.uint64(stage)] >> 1
     words = (codes.ends[np.uint64(stage + 1)] >> 1) - start
     at, source = (panel * codes.words.shape[1] + start) * LANES, len(queries.norms) * start
@@ -149,27 +149,27 @@ def _stage(
     own, kept = queries.factors[np.uint64(stage)], 0
     for first in range(0, count, GROUP):
         size = min(count - first, GROUP)
-        _products(codes, at, words, queries, source, lanes[first:], size, sieve.sums)
+        _products(codes, at, words, queries, source, seats[first:], size, sieve.sums)
         steps, to_come = load(codes.factors, factors), load(codes.factors, factors + LANES)
         norms, hopeful = only(load(tree.norms, panel * LANES), rows), 0
         for member in range(size):
             number = first + member
-            lane = np.uint32(lanes[np.uint64(number)])
-            probe = work.probes[lane]
+            seat = np.uint32(seats[np.uint64(number)])
+            probe = work.probes[seat]
             values = (
                 load(sieve.values, number * LANES) if stage else add(norms, splat(probe["norm"]))
             )
             products = multiply(load(sieve.sums, member * LANES), steps)
-            values = multiply_add(products, broadcast(own, 2 * lane), values)
+            values = multiply_add(products, broadcast(own, 2 * seat), values)
             store(sieve.values, number * LANES, values)
-            least = multiply_add(to_come, broadcast(own, 2 * lane + 1), values)
+            least = multiply_add(to_come, broadcast(own, 2 * seat + 1), values)
             hopeful |= int(at_most(least, outer_values(job, tree, probe, panel)) != 0) << member
         # Closing ranks a group at a time keeps the sums from waiting for where each result goes.
         while hopeful:
             number = first + first_bit(hopeful)
             hopeful = drop_first_bit(hopeful)
             store(sieve.values, kept * LANES, load(sieve.values, number * LANES))
-            sieve.left[np.uint64(kept)] = lanes[np.uint64(number)]
+            sieve.left[np.uint64(kept)] = seats[np.uint64(number)]
             kept += 1
     return kept
 
@@ -189,21 +189,21 @@ def _visit_leaf(
     for part in range(PANELS):
         panel, shift = leaf * PANELS + part, part * LANES
         rows = wanted_rows(job, tree, leaf) >> shift & low_bits(LANES)
-        lanes, count = sieve.visitors[child], sieve.counts[child] if rows else 0
+        seats, count = sieve.visitors[child], sieve.counts[child] if rows else 0
         for stage in range(len(codes.ends) - 1):
             if not count:
                 break
-            count = _stage(job, tree, work, codes, queries, sieve, panel, rows, stage, lanes, count)
-            lanes = sieve.left
+            count = _stage(job, tree, work, codes, queries, sieve, panel, rows, stage, seats, count)
+            seats = sieve.left
         for number in range(count):
-            lane, values = np.int64(sieve.left[number]), load(sieve.values, number * LANES)
-            probe = work.probes[lane]
+            seat, values = np.int64(sieve.left[number]), load(sieve.values, number * LANES)
+            probe = work.probes[seat]
             within = at_most(values, splat(probe["outer"])) & rows
             sure = 0 if shrinks(job) else below(values, splat(probe["inner"])) & rows
             if within:
                 store(work.values, shift, values)
                 maybe = within & ~sure
-                visit(job, tree, work, lane, points[lane], leaf, sure << shift, maybe << shift)
+                visit(job, tree, work, seat, points[seat], leaf, sure << shift, maybe << shift)
 
 
 @kernel
@@ -217,32 +217,32 @@ def scan(
     points: np.ndarray,
     numbers: np.ndarray,
 ) -> None:
-    """Run `job` for `points`, one in each lane, which are its queries `numbers`."""
+    """Run `job` for `points`, one in each seat, which are its queries `numbers`."""
     leaves = -(-tree.size // LEAF)
-    for lane in range(len(points)):
-        work.probes[lane]["query"] = numbers[lane]
-        aim_coded(tree, np.float64(queries.norms[lane]), len(codes.ends) - 1, work.probes[lane])
-        begin(job, tree, work, lane)
+    for seat in range(len(points)):
+        work.probes[seat]["query"] = numbers[seat]
+        aim_coded(tree, np.float64(queries.norms[seat]), len(codes.ends) - 1, work.probes[seat])
+        begin(job, tree, work, seat)
     for late in range(0 if shrinks(job) else 1, 2):
         for node in range(len(sieve.early)):
             for child in range(LANES):
                 sieve.counts[child] = 0
-            for lane in range(len(points)):
-                children = np.int64(sieve.early[node, lane])
+            for seat in range(len(points)):
+                children = np.int64(sieve.early[node, seat])
                 if late:
                     children ^= low_bits(min(leaves - node * LANES, LANES))
                 if late and len(tree.boxes):
-                    near = _box_values(tree, queries, lane, node)
-                    children &= at_most(near, splat(work.probes[lane]["outer"]))
-                    children &= wanted_children(job, tree, work, lane, node, near)
+                    near = _box_values(tree, queries, seat, node)
+                    children &= at_most(near, splat(work.probes[seat]["outer"]))
+                    children &= wanted_children(job, tree, work, seat, node, near)
                 while children:
                     child = first_bit(children)
                     children = drop_first_bit(children)
-                    sieve.visitors[np.uint64(child), np.uint64(sieve.counts[child])] = lane
+                    sieve.visitors[np.uint64(child), np.uint64(sieve.counts[child])] = seat
                     sieve.counts[child] += 1
             for child in range(LANES):
                 if sieve.counts[child]:
                     leaf = node * LANES + child
                     _visit_leaf(job, tree, work, codes, queries, sieve, points, leaf)
-    for lane in range(len(points)):
-        finish(job, tree, work, lane, points[lane])
+    for seat in range(len(points)):
+        finish(job, tree, work, seat, points[seat])

@@ -1,7 +1,7 @@
 """The ways to offer leaves to a job: walking the boxes, and scanning in tiles or in `stages`.
 
 A job is a named tuple of arrays with its own versions of the hooks below. It steers the search
-through the `outer` and `inner` values of each lane's probe.
+through the `outer` and `inner` values of each seat's probe.
 """
 
 from typing import Any
@@ -33,20 +33,20 @@ from pdd_stream.kernels.tree import LEAF, PANELS, Tree, low_bits
 
 
 @hook
-def begin(job: Any, tree: Tree, work: Work, lane: int) -> None:
-    """Start on the lane's query: set `outer`, and `inner` if the job has a use for it."""
+def begin(job: Any, tree: Tree, work: Work, seat: int) -> None:
+    """Start on the seat's query: set `outer`, and `inner` if the job has a use for it."""
 
 
 @hook
 def visit(
-    job: Any, tree: Tree, work: Work, lane: int, point: np.ndarray, leaf: int, sure: int, maybe: int
+    job: Any, tree: Tree, work: Work, seat: int, point: np.ndarray, leaf: int, sure: int, maybe: int
 ) -> None:
     """Take a leaf's rows: `sure` ones are below `inner`, `maybe` ones have a value to check."""
 
 
 @hook
-def finish(job: Any, tree: Tree, work: Work, lane: int, point: np.ndarray) -> None:
-    """Write the result for the lane's query."""
+def finish(job: Any, tree: Tree, work: Work, seat: int, point: np.ndarray) -> None:
+    """Write the result for the seat's query."""
 
 
 @hook
@@ -61,7 +61,7 @@ def wanted_rows(job: Any, tree: Tree, leaf: int) -> int:
 
 
 @hook
-def wanted_children(job: Any, tree: Tree, work: Work, lane: int, node: int, near: Any) -> int:
+def wanted_children(job: Any, tree: Tree, work: Work, seat: int, node: int, near: Any) -> int:
     return -1
 
 
@@ -73,9 +73,9 @@ def outer_values(job: Any, tree: Tree, probe: np.void, panel: int) -> Any:
 
 @inline
 def _offer(
-    job: Any, tree: Tree, work: Work, lane: int, point: np.ndarray, leaf: int, enclosed: bool
+    job: Any, tree: Tree, work: Work, seat: int, point: np.ndarray, leaf: int, enclosed: bool
 ) -> None:
-    probe, wanted = work.probes[lane], wanted_rows(job, tree, leaf)
+    probe, wanted = work.probes[seat], wanted_rows(job, tree, leaf)
     within = sure = -1 if enclosed else 0
     if not enclosed:
         for part in range(PANELS):
@@ -84,26 +84,26 @@ def _offer(
             if not shrinks(job):
                 sure |= below(values, splat(probe["inner"])) << part * LANES
     if within & wanted:
-        visit(job, tree, work, lane, point, leaf, sure & wanted, within & ~sure & wanted)
+        visit(job, tree, work, seat, point, leaf, sure & wanted, within & ~sure & wanted)
 
 
 @kernel
 def walk(job: Any, tree: Tree, work: Work, points: np.ndarray, first: int) -> None:
     """Run `job` for `points`, its queries from `first` on, skipping the boxes out of reach."""
     top, path, probe = len(tree.levels) - 2, work.path, work.probes[0]
-    lane = np.int64(0)
+    seat = np.int64(0)
     for query in range(len(points)):
         point = points[query]
         probe["query"] = first + query
-        aim(tree, point, work.queries[lane], probe)
-        begin(job, tree, work, lane)
+        aim(tree, point, work.queries[seat], probe)
+        begin(job, tree, work, seat)
         level, entering = top, True
         path[top, 0] = 0
         while level <= top:
             index = path[level, 0]
             node = tree.levels[level] + index
             if entering:
-                near, far = box_values(tree, work, lane, node)
+                near, far = box_values(tree, work, seat, node)
                 store(work.near, level * LANES, near)
                 siblings = tree.levels[level] - tree.levels[level - 1]
                 if level == 0:
@@ -114,7 +114,7 @@ def walk(job: Any, tree: Tree, work: Work, points: np.ndarray, first: int) -> No
             near = load(work.near, level * LANES)
             if entering or shrinks(job):
                 left &= at_most(near, splat(probe["outer"]))
-                left &= wanted_children(job, tree, work, lane, node, near)
+                left &= wanted_children(job, tree, work, seat, node, near)
             entering = False
             if not left:
                 level += 1
@@ -130,33 +130,33 @@ def walk(job: Any, tree: Tree, work: Work, points: np.ndarray, first: int) -> No
                 continue
             enclosed = path[0, 2] >> child & 1 != 0
             if not enclosed:
-                leaf_values(tree, work, lane, index * LANES + child)
-            _offer(job, tree, work, lane, point, index * LANES + child, enclosed)
-        finish(job, tree, work, lane, point)
+                leaf_values(tree, work, seat, index * LANES + child)
+            _offer(job, tree, work, seat, point, index * LANES + child, enclosed)
+        finish(job, tree, work, seat, point)
 
 
 @kernel
 def scan(job: Any, tree: Tree, work: Work, points: np.ndarray, first: int) -> None:
     """Run `job` for `points`, its queries from `first` on, on every leaf, many at a time."""
     for start in range(0, len(points), len(work.probes)):
-        lanes = min(len(work.probes), len(points) - start)
-        for lane in range(lanes):
-            work.probes[lane]["query"] = first + start + lane
-            aim(tree, points[start + lane], work.queries[lane], work.probes[lane])
-            begin(job, tree, work, lane)
-        fill_tiles(tree, work, lanes)
+        seats = min(len(work.probes), len(points) - start)
+        for seat in range(seats):
+            work.probes[seat]["query"] = first + start + seat
+            aim(tree, points[start + seat], work.queries[seat], work.probes[seat])
+            begin(job, tree, work, seat)
+        fill_tiles(tree, work, seats)
         for leaf in range(len(tree.panels) // PANELS):
             if not wanted_rows(job, tree, leaf):
                 continue
-            for group in range(-(-lanes // TILE)):
-                members = min(TILE, lanes - group * TILE)
+            for group in range(-(-seats // TILE)):
+                members = min(TILE, seats - group * TILE)
                 if members > 1:
                     tile_values(tree, work, group, leaf)
                 else:
                     leaf_values(tree, work, group * TILE, leaf)
                 for member in range(members):
-                    lane = group * TILE + member
-                    if members == 1 or finish_tile_row(tree, work, lane, member):
-                        _offer(job, tree, work, lane, points[start + lane], leaf, members == 0)
-        for lane in range(lanes):
-            finish(job, tree, work, lane, points[start + lane])
+                    seat = group * TILE + member
+                    if members == 1 or finish_tile_row(tree, work, seat, member):
+                        _offer(job, tree, work, seat, points[start + seat], leaf, members == 0)
+        for seat in range(seats):
+            finish(job, tree, work, seat, points[start + seat])

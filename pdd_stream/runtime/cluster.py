@@ -42,13 +42,13 @@ class DaskExecutor:
                     "workdir on a file system that all workers share."
                 )
 
-    def map(self, task: Task, calls: Iterable[tuple[Any, ...]], lanes: int) -> Iterator[Any]:
+    def map(self, task: Task, calls: Iterable[tuple[Any, ...]], at_once: int) -> Iterator[Any]:
         window = 3 * self._worker_threads(REPLACEMENT_SECONDS)
         running: deque[Any] = deque()
         try:
             for call in calls:
                 # Wrapped, so that dask does not search the arguments for tasks of its own.
-                wrapped = _Call(task, call, lanes, self.memory)
+                wrapped = _Call(task, call, at_once, self.memory)
                 with self._talking():
                     running.append(self.client.submit(wrapped, pure=False))
                 if len(running) >= window:
@@ -109,14 +109,14 @@ class DaskExecutor:
 
 
 class _Call:
-    def __init__(self, task: Task, call: tuple[Any, ...], lanes: int, memory: int) -> None:
-        self.task, self.call, self.lanes, self.memory = task, call, lanes, memory
+    def __init__(self, task: Task, call: tuple[Any, ...], at_once: int, memory: int) -> None:
+        self.task, self.call, self.at_once, self.memory = task, call, at_once, memory
         self.__name__ = task.__name__
 
     def __call__(self) -> tuple[Any, Exception | None]:
         """The result, or an error that the client must not mistake for one of the network."""
         # However many threads a worker has, its budget pays for only so many tasks at once.
-        gate = _worker_gates.setdefault(self.lanes, threading.Semaphore(self.lanes))
+        gate = _worker_gates.setdefault(self.at_once, threading.Semaphore(self.at_once))
         with gate, prompt_freeing(self.memory):
             try:
                 return perform(self.task, Threads(1), self.call), None

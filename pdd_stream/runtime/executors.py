@@ -16,29 +16,29 @@ Task = Callable[..., Any]
 
 
 class Executor(Protocol):
-    def map(self, task: Task, calls: Iterable[tuple[Any, ...]], lanes: int) -> Iterator[Any]:
-        """Yield `task(threads, *call)` for each call, running at most `lanes` in one process."""
+    def map(self, task: Task, calls: Iterable[tuple[Any, ...]], at_once: int) -> Iterator[Any]:
+        """Yield `task(threads, *call)` for each call, running at most `at_once` in one process."""
 
 
 class LocalExecutor:
     def __init__(self, threads: Threads) -> None:
         self.threads = threads
 
-    def map(self, task: Task, calls: Iterable[tuple[Any, ...]], lanes: int) -> Iterator[Any]:
-        lanes = min(lanes, self.threads.count)
-        if lanes == 1:
+    def map(self, task: Task, calls: Iterable[tuple[Any, ...]], at_once: int) -> Iterator[Any]:
+        at_once = min(at_once, self.threads.count)
+        if at_once == 1:
             for call in calls:
                 yield perform(task, self.threads, call)
             return
         abandoned = threading.Event()
-        share = Threads(self.threads.count // lanes, abandoned)
+        share = Threads(self.threads.count // at_once, abandoned)
         running: deque[Any] = deque()
-        with Pool(lanes) as pool:
+        with Pool(at_once) as pool:
             try:
                 for call in calls:
                     running.append(pool.submit(perform, task, share, call))
-                    # Calls beyond the lanes keep them busy while an earlier, slower one finishes.
-                    if len(running) >= 2 * lanes:
+                    # Calls in reserve keep the threads busy while an earlier, slower one finishes.
+                    if len(running) >= 2 * at_once:
                         yield running.popleft().result()
                 while running:
                     yield running.popleft().result()

@@ -11,7 +11,7 @@ from pdd_stream.runtime.cluster import DaskExecutor
 from pdd_stream.runtime.executors import Executor, LocalExecutor, Task
 from pdd_stream.runtime.files import PathLike
 from pdd_stream.runtime.progress import Progress, ProgressOption
-from pdd_stream.runtime.stripes import LANES, Extent, stripes_of
+from pdd_stream.runtime.stripes import TASKS_AT_ONCE, Extent, stripes_of
 from pdd_stream.runtime.threads import Threads
 from pdd_stream.runtime.workdir import Arrays, Checkpoints, Workdir, digest
 
@@ -55,7 +55,7 @@ class Run:
         self,
         task: Task,
         calls: Iterable[tuple[int, tuple[Any, ...]]],
-        lanes: int = LANES,
+        at_once: int = TASKS_AT_ONCE,
         local: bool = False,
     ) -> Iterator[Any]:
         """Yield `task(threads, *arguments)` for each (bytes it reads, arguments), and count it."""
@@ -66,7 +66,7 @@ class Run:
                 self.tasks += 1
                 yield arguments
 
-        return (self.local if local else self.executor).map(task, counted(), lanes)
+        return (self.local if local else self.executor).map(task, counted(), at_once)
 
     def scan(
         self,

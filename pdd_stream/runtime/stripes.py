@@ -6,7 +6,7 @@ from pdd_stream.runtime.threads import slices
 
 MOST_STRIPES = 64
 # Tasks at work at once in each process, each with a block or a partition in memory.
-LANES = 2
+TASKS_AT_ONCE = 2
 
 
 class Extent(Protocol):

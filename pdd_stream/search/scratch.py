@@ -10,29 +10,29 @@ from pdd_stream.kernels.tree import LEAF
 from pdd_stream.store.arrays import aligned_empty
 
 
-def new_work(lanes: int, width: int) -> Work:
+def new_work(seats: int, width: int) -> Work:
     depth = 8  # 16**8 leaves are more than a partition can hold
     return Work(
-        np.empty(lanes, PROBE),
-        np.empty((lanes, width), np.float32),
+        np.empty(seats, PROBE),
+        np.empty((seats, width), np.float32),
         aligned_empty((TILE, LEAF)),
-        np.empty((lanes + TILE) * width, np.float32),
+        np.empty((seats + TILE) * width, np.float32),
         np.empty((depth, LANES), np.float32),
         np.empty((depth, 3), np.int64),
     )
 
 
-def new_sieve(lanes: int, nodes: int) -> Sieve:
+def new_sieve(seats: int, nodes: int) -> Sieve:
     return Sieve(
-        np.zeros((nodes, lanes), np.uint16),
-        np.empty((LANES, lanes), np.int32),
+        np.zeros((nodes, seats), np.uint16),
+        np.empty((LANES, seats), np.int32),
         np.empty(LANES, np.int64),
-        np.empty(lanes, np.int32),
-        aligned_empty((lanes, LANES)),
+        np.empty(seats, np.int32),
+        aligned_empty((seats, LANES)),
         aligned_empty((GROUP, LANES)),
     )
 
 
 def sieve_bytes(nodes: int) -> int:
-    """What a lane takes of a sieve."""
+    """What a seat takes of a sieve."""
     return 2 * nodes + 8 * LANES + 4

@@ -20,7 +20,7 @@ from pdd_stream.store.arrays import frozen
 from pdd_stream.store.coded import CodedRows
 from pdd_stream.store.partition import Partition
 
-MOST_LANES = 40 * TILE
+MOST_SEATS = 40 * TILE
 # Products in one call of a scan. Ctrl-C waits for the call, so this is well under a second's work.
 PRODUCTS_PER_CALL = 5 * 10**9
 # Less work than this is not worth waking a thread for.
@@ -95,7 +95,7 @@ class Searcher:
         collected = np.full(starts[-1], np.nan)
         shells, numbers = frozen(np.ascontiguousarray(shells)), np.cumsum(rooms == 0) - (rooms == 0)
         job = Shell(exact, shells, counts, histograms, numbers, starts, collected)
-        self.run(points, lambda lanes: job)
+        self.run(points, lambda seats: job)
         return counts, histograms, collected[~np.isnan(collected)]
 
     def write_balls(
@@ -119,7 +119,7 @@ class Searcher:
         radii = frozen(np.ascontiguousarray(radii, np.float64))
         job = Ball(float(limit), radii, live, children, rooms, gains, lengths, leaves, words)
         if ready.coded is None:
-            ready.run(points, lambda lanes: job)
+            ready.run(points, lambda seats: job)
         else:
             shape = live.shape
             ready.run(
@@ -167,42 +167,42 @@ class Searcher:
             live &= ~covered
 
     def run(
-        self, points: np.ndarray, make_job: Callable[[int], Any], lane_bytes: int = 0, k: int = 0
+        self, points: np.ndarray, make_job: Callable[[int], Any], seat_bytes: int = 0, k: int = 0
     ) -> None:
-        """Run the job that `make_job(lanes)` gives each thread; it takes `lane_bytes` a lane.
+        """Run the job that `make_job(seats)` gives each thread; it takes `seat_bytes` a seat.
 
         A job that lowers its bound says after how many rows, `k`, it first has one.
         """
         tree, threads = self.partition.tree, self.threads
         if (coded := self.ready_for(len(points)).coded) is not None:
-            run_staged(coded, points, make_job, lane_bytes, k, threads, self.memory)
+            run_staged(coded, points, make_job, seat_bytes, k, threads, self.memory)
             return
         width, walks = len(tree.origin), self.partition.has_boxes
-        lane_bytes += 16 * width + PROBE.itemsize
-        affordable = max(self.memory // lane_bytes, 1)
+        seat_bytes += 16 * width + PROBE.itemsize
+        affordable = max(self.memory // seat_bytes, 1)
         if affordable < threads.count:
             threads = Threads(affordable, threads.stop)
         products = tree.size * width
         if walks:
-            lanes = 1
+            seats = 1
             most = max(min(PRODUCTS_PER_CALL // products, 4096), 4)
             parts = threads.split(len(points), min(16, most), most)
         else:
-            lanes = min(
-                affordable // threads.count, MOST_LANES, PRODUCTS_PER_CALL // products + TILE
+            seats = min(
+                affordable // threads.count, MOST_SEATS, PRODUCTS_PER_CALL // products + TILE
             )
-            lanes = lanes - lanes % TILE if lanes > TILE else lanes
-            rounds = -(-len(points) // (lanes * threads.count))
+            seats = seats - seats % TILE if seats > TILE else seats
+            rounds = -(-len(points) // (seats * threads.count))
             share = max(-(-len(points) // max(rounds * threads.count, 1)), 1)
             share = -(-max(share, PRODUCTS_PER_THREAD // products) // TILE) * TILE
-            lanes = min(lanes, share, len(points))
+            seats = min(seats, share, len(points))
             parts = slices(len(points), share)
         search = traversal.walk if walks else traversal.scan
 
         def search_part(part: slice) -> None:
             # Only a slice is widened to float64, so the job sees it through an offset.
             queries = frozen(np.ascontiguousarray(points[part], np.float64))
-            search(make_job(lanes), tree, new_work(lanes, width), queries, part.start)
+            search(make_job(seats), tree, new_work(seats, width), queries, part.start)
 
         threads.map(search_part, parts)
 
@@ -213,15 +213,15 @@ def nearest_jobs(
     """A maker of jobs that fill `distances` and `slots`; without those, only the k-th distance."""
     limits = frozen(np.full(len(distances), bounds, np.float64))
     length, bins = list_length(k), min(max(k, 32), 256)
-    return lambda lanes: Nearest(
+    return lambda seats: Nearest(
         k,
         limits,
         distances,
         np.empty((len(distances), 0), np.int32) if slots is None else slots,
-        np.empty(lanes, TALLY),
-        np.empty((lanes, bins), np.int32),
-        np.empty((lanes, length), np.float32),
-        np.empty((lanes, length), np.int32),
+        np.empty(seats, TALLY),
+        np.empty((seats, bins), np.int32),
+        np.empty((seats, length), np.float32),
+        np.empty((seats, length), np.int32),
         np.empty(length),
     )
 

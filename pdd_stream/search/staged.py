@@ -15,7 +15,7 @@ from pdd_stream.store.arrays import frozen
 from pdd_stream.store.coded import CODING_BYTES, CodedRows, code_points, nearby_order
 from pdd_stream.store.frames import NO_DIVISORS
 
-MOST_LANES = 512
+MOST_SEATS = 512
 # Products in one call if nothing prunes. Ctrl-C waits for the call, so this is half a second's.
 PRODUCTS_PER_CALL = 4 * 10**10
 # Less work than this is not worth waking a thread for.
@@ -30,7 +30,7 @@ def run_staged(
     coded: CodedRows,
     points: np.ndarray,
     make_job: Callable[[int], Any],
-    lane_bytes: int,
+    seat_bytes: int,
     k: int,
     threads: Threads,
     memory: int,
@@ -38,32 +38,32 @@ def run_staged(
     """As `Searcher.run`."""
     tree, codes, frame = coded
     width, nodes = len(tree.origin), -(-tree.size // (LEAF * LANES))
-    lane_bytes += (8 + CODING_BYTES) * width + PROBE.itemsize + sieve_bytes(nodes)
-    affordable = max(memory // lane_bytes, 1)
+    seat_bytes += (8 + CODING_BYTES) * width + PROBE.itemsize + sieve_bytes(nodes)
+    affordable = max(memory // seat_bytes, 1)
     if affordable < threads.count:
         threads = Threads(affordable, threads.stop)
     products = tree.size * width
-    most = min(affordable // threads.count, MOST_LANES, PRODUCTS_PER_CALL // products + 1)
+    most = min(affordable // threads.count, MOST_SEATS, PRODUCTS_PER_CALL // products + 1)
     early = min(EARLY_ROWS_PER_K * k // LEAF + LEAST_EARLY, MOST_EARLY)
 
     def search(numbers: np.ndarray) -> None:
-        lanes, batch = len(numbers), frozen(np.ascontiguousarray(points[numbers], np.float64))
-        queries = code_points(frame, batch, NO_DIVISORS, np.arange(lanes))
-        sieve = new_sieve(lanes, nodes)
+        seats, batch = len(numbers), frozen(np.ascontiguousarray(points[numbers], np.float64))
+        queries = code_points(frame, batch, NO_DIVISORS, np.arange(seats))
+        sieve = new_sieve(seats, nodes)
         if k and len(tree.boxes):
             ranking = np.empty(early, np.int64), np.empty(early, np.float32)
             stages.choose_early(codes, queries, sieve, *ranking)
         stages.scan(
-            make_job(lanes), tree, new_work(lanes, 0), codes, queries, sieve, batch, numbers
+            make_job(seats), tree, new_work(seats, 0), codes, queries, sieve, batch, numbers
         )
 
     for chunk in slices(len(points), max(memory // (4 * ORDERING_BYTES), most)):
         numbers = np.arange(chunk.start, chunk.stop)
         batches = -(-len(numbers) // (most * threads.count)) * threads.count
-        lanes = min(max(-(-len(numbers) // batches), PRODUCTS_PER_THREAD // products), most)
-        if len(tree.boxes) and len(numbers) > max(lanes, LEAF) and _kernels_can_read(points):
+        seats = min(max(-(-len(numbers) // batches), PRODUCTS_PER_THREAD // products), most)
+        if len(tree.boxes) and len(numbers) > max(seats, LEAF) and _kernels_can_read(points):
             numbers = numbers[nearby_order(frame, points[chunk], NO_DIVISORS, threads)]
-        threads.map(search, [numbers[part] for part in slices(len(numbers), lanes)])
+        threads.map(search, [numbers[part] for part in slices(len(numbers), seats)])
 
 
 def _kernels_can_read(points: np.ndarray) -> bool:

@@ -40,7 +40,7 @@ def sweep(
             sent.append(visit._replace(arguments=()))
             yield part, store.plan.scratch_bytes, step, visit.arguments
 
-    for result in store.executor.map(visit_partition, calls(), store.lanes):
+    for result in store.executor.map(visit_partition, calls(), store.at_once):
         yield sent.popleft(), result
 
 

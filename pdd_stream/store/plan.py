@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 from pdd_stream.kernels.tree import LEAF
 from pdd_stream.runtime.budget import MEGABYTE
-from pdd_stream.runtime.stripes import LANES as LANES
 
 # Python objects, thread stacks and allocator slack, whatever the job.
 FIXED_BYTES = 2 * MEGABYTE

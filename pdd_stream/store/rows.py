@@ -9,7 +9,7 @@ import numpy as np
 from pdd_stream.runtime.budget import require_memory
 from pdd_stream.runtime.executors import Executor
 from pdd_stream.runtime.run import Run
-from pdd_stream.runtime.stripes import LANES, blocks_of, stripes_of
+from pdd_stream.runtime.stripes import TASKS_AT_ONCE, blocks_of, stripes_of
 from pdd_stream.runtime.threads import Threads
 from pdd_stream.store.partition import fits_float32
 from pdd_stream.store.plan import FIXED_BYTES, Plan
@@ -124,7 +124,7 @@ def survey(source: RowSource, rows: int, rate: float, run: Run, executor: Execut
     found: list[Survey] = []
     with run.progress.phase("checking the rows", len(stripes)) as reach:
         calls = ((source, stripe, rows, rate) for stripe in stripes)
-        for one in executor.map(_survey_stripe, calls, LANES):
+        for one in executor.map(_survey_stripe, calls, TASKS_AT_ONCE):
             found.append(one)
             reach(len(found))
     run.bytes_read += len(source.span) * source.row_bytes

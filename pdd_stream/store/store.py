@@ -10,7 +10,7 @@ from pdd_stream.runtime.budget import format_size
 from pdd_stream.runtime.checksums import is_intact, seal
 from pdd_stream.runtime.executors import Executor
 from pdd_stream.runtime.run import Run
-from pdd_stream.runtime.stripes import LANES, blocks_of
+from pdd_stream.runtime.stripes import TASKS_AT_ONCE, blocks_of
 from pdd_stream.runtime.threads import slices
 from pdd_stream.runtime.workdir import digest
 from pdd_stream.store import coded_parts
@@ -55,9 +55,11 @@ class Store:
         return self.run.local if self.resident is not None else self.run.executor
 
     @property
-    def lanes(self) -> int:
+    def at_once(self) -> int:
         most = self.plan.block_rows if not self.is_regrouped else self.plan.partition_rows
-        return LANES if len(self.parts) > 1 and max(p.size for p in self.parts) <= most else 1
+        return (
+            TASKS_AT_ONCE if len(self.parts) > 1 and max(p.size for p in self.parts) <= most else 1
+        )
 
 
 @dataclass(frozen=True)
@@ -203,7 +205,7 @@ def write_segment(
     else:
         exact_copy = 0 if plan.itemsize == 4 else 8 * plan.width
         scratch = int(content.counts.sum() * (4.2 * plan.width + exact_copy + 12))
-        scratch += 2 * LANES * plan.partition_rows * plan.row_bytes
+        scratch += 2 * TASKS_AT_ONCE * plan.partition_rows * plan.row_bytes
         run.progress.say(
             f"The rows do not fit in {format_size(run.memory)}; regrouping them into about "
             f"{format_size(scratch)} of scratch files in {run.workdir.root.parent}. That takes "
@@ -226,7 +228,7 @@ def kept_segment(folder: Path, run: Run) -> Segment | None:
     if not folder.is_dir():
         return None
     with run.progress.phase("checking the workdir"):
-        if not is_intact(folder, min(run.threads.count, LANES)):
+        if not is_intact(folder, min(run.threads.count, TASKS_AT_ONCE)):
             run.progress.say("The store in the workdir is unfinished or damaged; making it again.")
             return None
     with open(folder / MANIFEST) as file:
