@@ -27,8 +27,8 @@ from pdd_stream.runtime.errors import InputError, number_in, whole_number
 from pdd_stream.runtime.progress import Progress, ProgressOption
 from pdd_stream.runtime.threads import Threads, slices
 from pdd_stream.runtime.workdir import Workdir
+from pdd_stream.store.spooling import spool
 from pdd_stream.tables import Block, Table
-from pdd_stream.tables.spooling import spool
 
 # The default work limit, counted in column differences with two more for each distance. On huge
 # data it rises to this many distances a row, since fewer neighbour counts would show nothing.

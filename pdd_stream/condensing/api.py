@@ -20,6 +20,7 @@ from pdd_stream.runtime.files import PathLike
 from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.runtime.run import Run
 from pdd_stream.search.radii import RadiusFinder
+from pdd_stream.store.fingerprints import fingerprint
 from pdd_stream.store.rows import settle
 from pdd_stream.store.store import open_store
 from pdd_stream.tables import as_table, no_rows_error
@@ -114,7 +115,7 @@ def condense(
         table = settle(as_table(data), run)
         if run.workdir.kept:
             # Separate rows only set the threshold, of which no checkpoint knows.
-            run.resume(__version__, table.fingerprint(), request, rule)
+            run.resume(__version__, fingerprint(table), request, rule)
         prepared = prepare(table, request, calibration, rule.seed, run)
         model = _cover(prepared, request, rule, run)
         if len(model) and request.theta is None:

@@ -3,11 +3,11 @@
 import numpy as np
 
 from pdd_stream.preparing.doubts import warn_of_counters, warn_of_fillers
+from pdd_stream.runtime.errors import listing
 from pdd_stream.search.radii import RadiusFinder
 from pdd_stream.search.sampling import sample_rows
 from pdd_stream.store.rows import TrainingRows
 from pdd_stream.store.store import Store
-from pdd_stream.tables.options import listing
 
 SAMPLE_ROWS, LEAST_ROWS = 96, 30
 # Fillers are looked for in a few rows from each place, as far as this many values go.

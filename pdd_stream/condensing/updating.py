@@ -23,6 +23,7 @@ from pdd_stream.runtime.errors import warn
 from pdd_stream.runtime.run import Run
 from pdd_stream.runtime.threads import slices
 from pdd_stream.search.radii import RadiusFinder
+from pdd_stream.store.fingerprints import fingerprint
 from pdd_stream.store.joining import join_store, kept_prefix
 from pdd_stream.store.partition import narrowest
 from pdd_stream.store.rows import TrainingRows, settle
@@ -56,7 +57,7 @@ def extend(model: Model, new: Table, old: Table | None, run: Run) -> Model:
             f"it has {old_training:,} training rows, and the model had {model.n_training:,}"
         )
     if run.workdir.kept:
-        identity = (new.fingerprint(), old and old.fingerprint(), [one.size for one in store.parts])
+        identity = (fingerprint(new), old and fingerprint(old), [one.size for one in store.parts])
         frame = (model.metric, model.transform.centre, model.transform.divisor)
         run.resume(__version__, model.prototypes, model.radii, held_out, *frame, *identity)
 
@@ -159,7 +160,7 @@ def _open(
         [] if old.one_shot else kept_prefix(TrainingRows(old, model.transform, model.held_out), run)
     )
     sources = [new_rows]
-    if sum(len(segment.files) for segment in kept) < len(old.fingerprint() if kept else [0]):
+    if sum(len(segment.files) for segment in kept) < len(fingerprint(old) if kept else [0]):
         old = settle(old, run, "previous rows")
         start = kept[-1].stop if kept else 0
         sources.insert(0, TrainingRows(old, model.transform, model.held_out, start=start))

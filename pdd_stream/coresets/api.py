@@ -18,6 +18,7 @@ from pdd_stream.runtime.files import PathLike
 from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.runtime.run import Run
 from pdd_stream.runtime.workdir import Arrays
+from pdd_stream.store.fingerprints import fingerprint
 from pdd_stream.store.rows import settle
 from pdd_stream.store.transform import Transform, with_directions
 from pdd_stream.tables import as_table, no_rows_error
@@ -62,7 +63,7 @@ def coreset(
         limits = Limits.of(table, FitRequest(), run.memory)
         table = settle(table, run)
         if run.workdir.kept:
-            run.resume(__version__, "coreset", table.fingerprint(), size, seed, request)
+            run.resume(__version__, "coreset", fingerprint(table), size, seed, request)
 
         def chosen() -> Arrays:
             census, transform = Census.of(table, run), request.outline

@@ -27,6 +27,7 @@ from pdd_stream.runtime.errors import InputError, warn
 from pdd_stream.runtime.run import Run
 from pdd_stream.runtime.threads import Threads
 from pdd_stream.runtime.workdir import Arrays
+from pdd_stream.store.fingerprints import fingerprint
 from pdd_stream.store.rows import settle
 from pdd_stream.store.transform import with_directions
 from pdd_stream.tables import Table, no_rows_error
@@ -79,7 +80,7 @@ def _source(tables: list[Table], request: FitRequest, run: Run) -> Source:
         # Only rows that cannot be read again, or that workers cannot read, are copied.
         ready.append(settle(table, run, role) if table.one_shot or run.cluster else table)
     if run.workdir.kept:
-        run.resume(__version__, [table.fingerprint() for table in ready], request)
+        run.resume(__version__, [fingerprint(table) for table in ready], request)
     return Source(tuple(ready), request.rolling, limits, run)
 
 

@@ -12,8 +12,7 @@ from pdd_stream.fitting.sample import Sample
 from pdd_stream.fitting.source import Source
 from pdd_stream.preparing.doubts import warn_of_counters, warn_of_fillers
 from pdd_stream.preparing.requests import FitRequest
-from pdd_stream.runtime.errors import InputError, warn
-from pdd_stream.tables.options import listing
+from pdd_stream.runtime.errors import InputError, listing, warn
 
 # Text is a name or a note, not a category, if over this share of its cells differ.
 UNIQUE_SHARE, FEW_VALUES = 0.5, 8

@@ -18,8 +18,8 @@ from pdd_stream.results import write_scores
 from pdd_stream.runtime.errors import InputError, MissingFileError
 from pdd_stream.runtime.messages import explain_failure
 from pdd_stream.runtime.progress import Progress, ProgressOption
+from pdd_stream.runtime.stamps import Stamp
 from pdd_stream.tables import open_table
-from pdd_stream.tables.stamps import Stamp
 
 # A file drifts when it has this many times the calibrated rate of rejected rows ...
 DRIFT_FACTOR = 5

@@ -20,8 +20,8 @@ from pdd_stream.nightly.state import GOOD, HELD, UNREADABLE, State
 from pdd_stream.nightly.training import Training, as_stored
 from pdd_stream.runtime.errors import DataWarning, InputError, optional_module
 from pdd_stream.runtime.messages import explain_failure
+from pdd_stream.runtime.stamps import changed
 from pdd_stream.tables import open_table
-from pdd_stream.tables.stamps import changed
 
 # A status of the record, and the message that goes with it.
 Outcome = tuple[str, str]

@@ -3,10 +3,12 @@
 import math
 import sys
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from numbers import Integral, Real
 from types import ModuleType
+from typing import Any
 
 _INTERNAL = ("pdd_stream.", "contextlib")
 
@@ -69,3 +71,20 @@ def one_of(name: str, value: object, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
     return value
+
+
+def listing(names: Iterable[Any], most: int = 12) -> str:
+    """Quote names for a message, cutting a long list short."""
+    names = list(names)
+    shown = ", ".join(repr(str(name)) for name in names[:most])
+    return shown + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+@contextmanager
+def refusing_damage(path: str, remedy: str = "use a good copy") -> Iterator[None]:
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # each library has errors of its own
+        raise InputError(f"{path} cannot be read ({error}); {remedy}.") from error

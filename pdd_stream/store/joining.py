@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from pdd_stream.runtime.run import Run
+from pdd_stream.store.fingerprints import fingerprint
 from pdd_stream.store.parts import Part, ResidentPart
 from pdd_stream.store.plan import Plan
 from pdd_stream.store.route import boxes_prune
@@ -30,7 +31,7 @@ def kept_prefix(rows: TrainingRows, run: Run) -> list[Segment]:
     """The kept segments that hold the first files of `rows`, one after another."""
     if not run.workdir.kept:
         return []
-    files, chain = rows.table.fingerprint(), []
+    files, chain = fingerprint(rows.table), []
     folders = run.workdir.root.glob(f"{PREFIX}{LAYOUT_VERSION}-*")
     whole = [segment for folder in sorted(folders) if (segment := kept_segment(folder, run))]
     segments, start = sorted(whole, key=lambda one: one.start), 0
@@ -61,7 +62,7 @@ def join_store(kept: list[Segment], sources: list[TrainingRows], run: Run) -> St
         run.workdir.keep_only(PREFIX, [one.name for one in kept])
     for rows, survey in zip(sources, surveys, strict=True):
         files = (
-            rows.table.fingerprint()[files_kept if rows.start else 0 :] if run.workdir.kept else []
+            fingerprint(rows.table)[files_kept if rows.start else 0 :] if run.workdir.kept else []
         )
         size = int(np.sum(survey.counts))
         if size > plan.partition_rows:

@@ -13,9 +13,9 @@ from pdd_stream.runtime.stripes import TASKS_AT_ONCE, blocks_of, stripes_of
 from pdd_stream.runtime.threads import Threads
 from pdd_stream.store.partition import fits_float32
 from pdd_stream.store.plan import FIXED_BYTES, Plan
+from pdd_stream.store.spooling import spool
 from pdd_stream.store.transform import Transform
 from pdd_stream.tables import Block, Table
-from pdd_stream.tables.spooling import spool
 
 
 class RowSource(Protocol):

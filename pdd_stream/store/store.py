@@ -14,6 +14,7 @@ from pdd_stream.runtime.stripes import TASKS_AT_ONCE, blocks_of
 from pdd_stream.runtime.threads import slices
 from pdd_stream.runtime.workdir import digest
 from pdd_stream.store import coded_parts
+from pdd_stream.store.fingerprints import fingerprint
 from pdd_stream.store.partition import Partition, build_partition, wide_partition
 from pdd_stream.store.parts import InPlacePart, Part, ResidentPart, StoredPart
 from pdd_stream.store.plan import Plan
@@ -78,7 +79,7 @@ class Segment:
 def open_store(rows: TrainingRows, run: Run) -> Store:
     """Index the rows: in memory if they fit, else regrouped on disk or scanned in place."""
     metric, plan = rows.transform.metric, Plan(run.memory, rows.table.width)
-    files = rows.table.fingerprint() if run.workdir.kept else []
+    files = fingerprint(rows.table) if run.workdir.kept else []
     segment, name = None, segment_name(files, rows.span, rows.transform, rows.held_out, run)
     if run.workdir.kept:
         run.workdir.keep_only(coded_parts.PREFIX, [coded_parts.PREFIX + name])

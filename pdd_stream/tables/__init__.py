@@ -1,8 +1,8 @@
-"""Whatever users have, as blocks of rows: formats, column choice, filters and scratch copies.
+"""Whatever users have, as blocks of rows.
 
-A format is opened as a `Source` of fields, and a `Schema` decides what each column is. A `Part`
-reads one source by its schema, and a `Table` strings parts together and counts positions across
-them. A `Recipe` records how that was done, so that other data can be read alike.
+`formats` opens a file or object as a `Source` of typed `columns`, most of which lie in `arrays`.
+`schema` decides what each column is for. A `Shard` reads one source in that way, and a `Table`
+strings shards together. A `Recipe` records how that was done, so that other data can be read alike.
 """
 
 from pdd_stream.tables.blocks import Block

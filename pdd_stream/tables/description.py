@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from pdd_stream.runtime.errors import InputError
-from pdd_stream.tables.files import TREES, format_of, hierarchy
-from pdd_stream.tables.formats.hierarchy import SeveralTablesError
+from pdd_stream.runtime.errors import InputError, listing
+from pdd_stream.tables.columns.fields import Role
+from pdd_stream.tables.formats.files import TREES, format_of, hierarchy
+from pdd_stream.tables.formats.trees.hierarchy import SeveralTablesError
 from pdd_stream.tables.opening import build_table, expand
-from pdd_stream.tables.options import Options, listing, parse_options
-from pdd_stream.tables.parts import NoFeaturesError, Part
-from pdd_stream.tables.schema import Schema
-from pdd_stream.tables.sources import Role
+from pdd_stream.tables.options import Options, parse_options
+from pdd_stream.tables.schema.choice import Schema
+from pdd_stream.tables.shards import NoFeaturesError, Shard
 from pdd_stream.tables.table import Table
 
 
@@ -39,11 +39,11 @@ def describe(path: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
         table = _opened(files, *parse_options(**options))
     except SeveralTablesError as error:
         return found | dict.fromkeys(keys.split()) | {"notes": [str(error)]}
-    part = table.parts[0]
+    shard = table.shards[0]
     used = {*(table.feature_names or ()), *table.side_names.values()}
-    named = [name for field in part.source.fields for name in field.names or ()]
+    named = [name for field in shard.source.fields for name in field.names or ()]
     return found | {
-        "dataset": part.source.dataset,
+        "dataset": shard.source.dataset,
         "rows": table.shape[0],
         "columns": table.width,
         "dtype": str(table.dtype),
@@ -51,8 +51,8 @@ def describe(path: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
         "other_columns": [name for name in named if name not in used],
         "index": table.index_name,
         "group": table.group_name,
-        "schema": _schema(part),
-        "access": part.source.access(part.fields),
+        "schema": _schema(shard),
+        "access": shard.source.access(shard.fields),
         "least_memory": table.least_memory,
         "notes": table.notes,
     }
@@ -65,18 +65,20 @@ def _opened(files: list[str], options: Options, mask: np.ndarray | None) -> Tabl
         return build_table(files, replace(options, mixed=True), mask)
 
 
-def _schema(part: Part) -> list[dict[str, Any]]:
+def _schema(shard: Shard) -> list[dict[str, Any]]:
     """List each column's kind and use. Neighbours without names that are alike share an entry."""
-    if part.rows == 0:
+    if shard.rows == 0:
         return []
-    schema = Schema(part.source, replace(part.options, mixed=True))
+    schema = Schema(shard.source, replace(shard.options, mixed=True))
     uses = dict.fromkeys(schema.filtered, "filter") | dict.fromkeys(schema.features, "feature")
     uses |= dict.fromkeys(schema.categories, "category, for fit")
     uses |= {pick: side for side, pick in schema.sides.items()}
     entries: list[dict[str, Any]] = []
     for pick in dict.fromkeys([*schema.numbered, *uses]):
         field, role = pick[0], schema.role(pick)
-        if read := next((part.sides[one] for one in part.sides if schema.sides[one] == pick), None):
+        if read := next(
+            (shard.sides[one] for one in shard.sides if schema.sides[one] == pick), None
+        ):
             field = read[0]
             role = (
                 {"M": Role.TIME, "U": Role.TEXT}.get(field.dtype.kind, role)

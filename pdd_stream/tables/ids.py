@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from pdd_stream.runtime.errors import InputError
-from pdd_stream.tables.sources import STRINGS, TEXT
+from pdd_stream.tables.columns.fields import STRINGS, TEXT
 
 LONGEST_FIXED = 64
 _WHOLE = re.compile(r"(-?\d+)\.0+")

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from pdd_stream.runtime.errors import InputError, MissingFileError, warn
-from pdd_stream.tables.events import as_rows, is_event, open_events
-from pdd_stream.tables.files import open_files
-from pdd_stream.tables.objects import chunks_of, open_object
+from pdd_stream.tables.columns.fields import Source
+from pdd_stream.tables.formats.events import as_rows, is_event, open_events
+from pdd_stream.tables.formats.files import open_files
+from pdd_stream.tables.formats.objects import chunks_of, open_object
 from pdd_stream.tables.options import DEFAULTS, Options, parse_options
-from pdd_stream.tables.parts import Part, StreamPart, parts_of
 from pdd_stream.tables.recipe import Recipe
-from pdd_stream.tables.sources import Source
+from pdd_stream.tables.shards import Shard, StreamShard, shards_of
 from pdd_stream.tables.table import Table
 
 
@@ -102,7 +102,7 @@ def open_like(data: Any, recipe: Recipe, *, label: Any = None, **options: Any) -
 
 
 def build_table(source: Any, options: Options, mask: np.ndarray | None) -> Table:
-    return Table(_parts(source, options), options, mask)
+    return Table(_shards(source, options), options, mask)
 
 
 def _refuse_options(options: Options, mask: np.ndarray | None) -> None:
@@ -121,28 +121,23 @@ def _announced(table: Table, known: Any = ()) -> Table:
     return table
 
 
-def _parts(source: Any, options: Options) -> list[Part]:
+def _shards(source: Any, options: Options) -> list[Shard]:
     if type(source) is np.ndarray:
-        return parts_of([_object(source, options)], options)
+        return shards_of([_object(source, options)], options)
     if isinstance(source, io.IOBase):
         raise InputError("An open file cannot be read as a table; give its path instead.")
     if (chunks := chunks_of(source)) is not None:
         return _stream(chunks, options)
     if isinstance(source, Iterator) or _only_iterable(source):
         return _stream(iter(source), options)
-    shards: list[Source] = []
+    sources: list[Source] = []
     for item in _items(source):
-        shards += open_files(item, options) if _is_path(item) else [_object(item, options)]
-        if (
-            not options.guesses
-            and shards
-            and shards[-1].rows != 0
-            and (guesses := shards[-1].guesses())
-        ):
-            options = replace(options, guesses=guesses)
-    for shard in shards:
-        shard.learn_from(shards)
-    return parts_of(shards, options)
+        sources += open_files(item, options) if _is_path(item) else [_object(item, options)]
+        if sources[-1].rows != 0 and not options.guesses:
+            options = replace(options, guesses=sources[-1].guesses())
+    for one in sources:
+        one.learn_from(sources)
+    return shards_of(sources, options)
 
 
 def _items(source: Any) -> list[Any]:
@@ -166,12 +161,12 @@ def _object(data: Any, options: Options) -> Source:
     return open_object(data, options)
 
 
-def _stream(chunks: Iterator[Any], options: Options) -> list[Part]:
+def _stream(chunks: Iterator[Any], options: Options) -> list[Shard]:
     empty = None
     for chunk in chunks:
         if _is_path(chunk):
-            return _parts([chunk, *chunks], options)
-        (first,) = parts_of([_object(chunk, options)], options)
+            return _shards([chunk, *chunks], options)
+        (first,) = shards_of([_object(chunk, options)], options)
         flat = first.width == 1 and len(np.shape(chunk)) == 1
         if flat and (first.rows or 0) > 1 and first.names is None:
             first.notes.append(
@@ -179,9 +174,9 @@ def _stream(chunks: Iterator[Any], options: Options) -> list[Part]:
                 "give it the shape (1, columns)."
             )
         if first.fields and (first.rows or not flat):
-            return [StreamPart(first, [(_object(one, options) for one in chunks)])]
+            return [StreamShard(first, [(_object(one, options) for one in chunks)])]
         empty = [first]
-    return empty or _parts([], options)
+    return empty or _shards([], options)
 
 
 def _is_path(source: Any) -> bool:

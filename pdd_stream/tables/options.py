@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from pdd_stream.runtime.errors import InputError, one_of, whole_number
+from pdd_stream.runtime.errors import InputError, listing, one_of, whole_number
+from pdd_stream.tables.columns.fields import Role
+from pdd_stream.tables.columns.values import number_of
 from pdd_stream.tables.recipe import Column, Fillers, Recipe
-from pdd_stream.tables.sources import Role
-from pdd_stream.tables.values import number_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -160,10 +160,3 @@ _CHECKS: dict[str, Any] = {
     "na_values": _fillers,
     "channel_axis": _must_be("an axis, such as 1 or -1", lambda v: isinstance(v, Integral), int),
 }
-
-
-def listing(names: Iterable[Any], most: int = 12) -> str:
-    """Quote names for a message, cutting a long list short."""
-    names = list(names)
-    shown = ", ".join(repr(str(name)) for name in names[:most])
-    return shown + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -9,8 +9,8 @@ import numpy as np
 from pdd_stream.runtime.errors import InputError
 
 
-class Layout:
-    """Where each part of a table starts, as far as is known; a pass fills in the rest."""
+class Extents:
+    """Where each shard of a table starts, as far as is known; a pass fills in the rest."""
 
     def __init__(self, paths: list[str | None], sizes: Sequence[int | None]) -> None:
         self.paths, self.starts = paths, [0]
@@ -27,17 +27,17 @@ class Layout:
         self.starts[number + 1 : number + 2] = [position]
 
     def locate(self, position: int) -> tuple[str | None, int]:
-        number = self._part_of(position)
+        number = self._shard_of(position)
         path = self.paths[number]
         return path, position if path is None else position - self.starts[number]
 
     def spans(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
-        """Yield the number of each part that a range touches, and the range within that part."""
-        for number in range(self._part_of(start), self._part_of(max(start, stop - 1)) + 1):
+        """Yield the number of each shard that a range touches, and the range within that shard."""
+        for number in range(self._shard_of(start), self._shard_of(max(start, stop - 1)) + 1):
             first, end = self.starts[number : number + 2]
             yield number, max(start, first) - first, min(stop, end) - first
 
-    def _part_of(self, position: int) -> int:
+    def _shard_of(self, position: int) -> int:
         return min(bisect_right(self.starts, position), len(self.paths)) - 1
 
 
@@ -51,3 +51,7 @@ def checked_positions(positions: Any, rows: int | None) -> np.ndarray:
         size = "" if rows is None else f", which has {rows:,} rows"
         raise InputError(f"Position {outside} is not in the input{size}; positions count from 0.")
     return flat.astype(np.int64, copy=False)
+
+
+# Its name in the pickles of version 0.1.0.
+Layout = Extents

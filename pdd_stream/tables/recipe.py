@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from pdd_stream.runtime.errors import InputError
-from pdd_stream.tables.sources import Role
+from pdd_stream.tables.columns.fields import Role
 
 # A column's name or, if it has none, its place in the file.
 Column = str | int

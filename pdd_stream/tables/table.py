@@ -1,7 +1,6 @@
-"""The table: parts strung together, with one count of positions across them."""
+"""The table: shards strung together, with one count of positions across them."""
 
 import copy
-import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -11,18 +10,17 @@ import numpy as np
 
 from pdd_stream.runtime.budget import require_memory
 from pdd_stream.runtime.errors import InputError, whole_number
-from pdd_stream.tables.arrays import WINDOW
+from pdd_stream.tables.arrays.rows import WINDOW
 from pdd_stream.tables.blocks import SIDES, Block, joined
-from pdd_stream.tables.columns import width_advice
-from pdd_stream.tables.fingerprints import ContentHash, file_tokens
+from pdd_stream.tables.columns.fields import STRINGS
+from pdd_stream.tables.columns.values import finite_rows
 from pdd_stream.tables.ids import ids_of, shared_type
 from pdd_stream.tables.options import Options
-from pdd_stream.tables.parts import Part, StreamPart, parts_of
-from pdd_stream.tables.positions import Layout, checked_positions
+from pdd_stream.tables.positions import Extents, checked_positions
 from pdd_stream.tables.recipe import Column, Recipe
-from pdd_stream.tables.released import parts_again
-from pdd_stream.tables.sources import STRINGS
-from pdd_stream.tables.values import finite_rows
+from pdd_stream.tables.released import shards_again
+from pdd_stream.tables.schema.lookup import width_advice
+from pdd_stream.tables.shards import Shard, StreamShard, shards_of
 
 # What a reader may hold when the caller names no limit.
 READER_MEMORY = 256 * 10**6
@@ -34,55 +32,61 @@ class Table:
     `shape`, `feature_names`, `locate` and `iter_chunks` are public; the rest serves the library.
     """
 
+    # The memory that its own rows take.
     resident_bytes = 0
-    # The fingerprint of a copy, which is that of its original.
-    tokens: list[str] | None = None
 
-    def __init__(self, parts: list[Part], options: Options, mask: np.ndarray | None = None) -> None:
+    def __init__(
+        self, shards: list[Shard], options: Options, mask: np.ndarray | None = None
+    ) -> None:
         self.options, self._mask = options, mask
-        self.stamps = list({stamp: None for part in parts for stamp in part.stamps})
-        self.notes = list({note: None for part in parts for note in part.notes})
+        self.stamps = list({stamp: None for shard in shards for stamp in shard.stamps})
+        self.notes = list({note: None for shard in shards for note in shard.notes})
         # An empty shard often has no columns to speak of.
-        self.parts = parts = [part for part in parts if part.rows != 0] or parts[:1]
-        first = next((part for part in parts if part.names), parts[0])
+        self.shards = shards = [shard for shard in shards if shard.rows != 0] or shards[:1]
+        first = next((shard for shard in shards if shard.names), shards[0])
         self.recipe, self.width, self.feature_names = first.recipe, first.width, first.names
         self.column_labels: Sequence[Column] = first.names or first.labels or first.recipe.columns
         self.category_names = list(map(str, first.recipe.categories))
         self.declared_categories = first.declared
-        self.dtype = np.result_type(*{part.dtype for part in parts})
+        self.dtype = np.result_type(*{shard.dtype for shard in shards})
         self.side_names, self.id_types = dict(first.side_names), first.id_types
-        if len(parts) > 1:
+        if len(shards) > 1:
             self._share_sides()
         # The sides whose times had a zone.
-        self.in_utc = {side for part in parts for side, (one, _) in part.sides.items() if one.utc}
-        self.layout = Layout([part.source.path for part in parts], [part.rows for part in parts])
+        self.in_utc = {
+            side for shard in shards for side, (one, _) in shard.sides.items() if one.utc
+        }
+        self.extents = Extents(
+            [shard.source.path for shard in shards], [shard.rows for shard in shards]
+        )
         # Where positions came from; a copy keeps those of its original.
-        self.origins = self.layout
+        self.origins = self.extents
         self.one_shot = first.one_shot
-        self.seekable = all(part.seekable for part in parts)
-        self.portable = mask is None and all(part.portable for part in parts)
-        self.least_memory = max(part.least_memory for part in parts)
+        self.seekable = all(shard.seekable for shard in shards)
+        self.portable = mask is None and all(shard.portable for shard in shards)
+        self.least_memory = max(shard.least_memory for shard in shards)
         if self.known_rows is not None:
             self._check_mask(self.known_rows, whole=True)
 
     def _share_sides(self) -> None:
         self.id_types = {}
         for side in SIDES:
-            if having := [part for part in self.parts if side in part.sides]:
-                fields = [part.sides[side][0] for part in having]
+            if having := [shard for shard in self.shards if side in shard.sides]:
+                fields = [shard.sides[side][0] for shard in having]
                 typed = [field for field in fields if not field.blank] or fields
                 self.id_types[side] = shared_type(field.dtype for field in typed)
                 self.side_names.setdefault(side, having[0].side_names[side])
-        for part in self.parts:
-            part.id_types = self.id_types
+        for shard in self.shards:
+            shard.id_types = self.id_types
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if "recipe" not in state:
+            self.extents = state["layout"]
             # If its files are gone or changed, that is said when the table is used.
             with suppress(InputError):
                 self.check_unchanged()
-                Table.__init__(self, *parts_again(state), self._mask)
+                Table.__init__(self, *shards_again(state), self._mask)
 
     def __repr__(self) -> str:
         rows = "?" if self.known_rows is None else f"{self.known_rows:,}"
@@ -111,7 +115,7 @@ class Table:
 
     @property
     def known_rows(self) -> int | None:
-        return self.layout.total
+        return self.extents.total
 
     @property
     def index_name(self) -> str | None:
@@ -136,7 +140,7 @@ class Table:
 
     @property
     def width_advice(self) -> str:
-        return width_advice(self.parts[0].source)
+        return width_advice(self.shards[0].source)
 
     @property
     def paths(self) -> list[str]:
@@ -158,8 +162,8 @@ class Table:
         if not self.known_rows:
             return self.gather([])
         found = [
-            self.parts[number].read(low, high, self.dtype)
-            for number, low, high in self.layout.spans(start, stop)
+            self.shards[number].read(low, high, self.dtype)
+            for number, low, high in self.extents.spans(start, stop)
         ]
         return self._checked(joined(found)._replace(start=start))
 
@@ -188,18 +192,15 @@ class Table:
 
     def reopened(self, options: Options) -> "Table":
         """Return the same sources and mask, seen through other options."""
-        first = self.parts[0]
-        if isinstance(first, StreamPart):
-            parts = [first.reopened(options)]
+        first = self.shards[0]
+        if isinstance(first, StreamShard):
+            shards = [first.reopened(options)]
         else:
-            parts = parts_of([part.source for part in self.parts], options)
-        table = Table(parts, options, self._mask)
-        table.stamps, table.resident_bytes = self.stamps, self.resident_bytes
-        if table.parts[0].source is first.source:
-            table.layout, table.origins = self.layout, self.origins
-        if self.tokens:
-            table.tokens = [*self.tokens, ascii(table.recipe)]
-            table.side_names |= self.side_names
+            shards = shards_of([shard.source for shard in self.shards], options)
+        table = type(self)(shards, options, self._mask)
+        table.stamps = self.stamps
+        if table.shards[0].source is first.source:
+            table.extents, table.origins = self.extents, self.origins
         return table
 
     def mixed(self, without: Sequence[Column] = ()) -> "Table":
@@ -223,32 +224,13 @@ class Table:
             return self
         table = copy.copy(self)
         table.options = replace(self.options, skips_zeros=True)
-        table.tokens = self.tokens and [*self.tokens, "no zeros"]
         return table
 
-    def fingerprint(self) -> list[str]:
-        """Return tokens that change whenever the rows could."""
-        if self.tokens is not None:
-            return list(self.tokens)
-        if self.one_shot:
-            return [f"unread iterator {secrets.token_hex(16)}"]
-        if not self.on_disk:
-            content = self.content_hash()
-            for block in self.blocks(self.block_rows(), max(self.least_memory, 4 * WINDOW)):
-                content.add(block)
-            return content.tokens()
-        masked = self._mask is not None and self.shape[0]
-        masks = np.split(self._mask, self.layout.starts[1:-1]) if masked else None  # type: ignore
-        return file_tokens(self.parts, self.options, masks)
-
-    def content_hash(self) -> ContentHash:
-        names = (self.feature_names, self.category_names, self.side_names)
-        return ContentHash((self.width, self.dtype.str, names))
-
-    @property
-    def on_disk(self) -> bool:
-        """Whether the files' stamps tell if the rows changed."""
-        return not self.one_shot and all(part.stamps for part in self.parts)
+    def shard_masks(self) -> Sequence[np.ndarray | None]:
+        """Return each shard's share of a `where` mask."""
+        if self._mask is None or not self.shape[0]:
+            return [None] * len(self.shards)
+        return np.split(self._mask, self.extents.starts[1:-1])
 
     def check_unchanged(self) -> None:
         for stamp in self.stamps:
@@ -260,7 +242,7 @@ class Table:
 
     def _check_memory(self, memory: int | None) -> None:
         if memory is not None and memory < self.least_memory:
-            source = max(self.parts, key=lambda part: part.least_memory).source
+            source = max(self.shards, key=lambda shard: shard.least_memory).source
             require_memory(memory, self.least_memory, f"decoding a chunk of {source.label}")
 
     def _check_mask(self, rows: int, whole: bool) -> None:
@@ -275,9 +257,9 @@ class Table:
         memory = max(READER_MEMORY, 2 * self.least_memory) if memory is None else memory
         self.check_unchanged()
         start = 0
-        for number, part in enumerate(self.parts):
+        for number, shard in enumerate(self.shards):
             try:
-                for found in part.stream(rows, memory, self.dtype):
+                for found in shard.stream(rows, memory, self.dtype):
                     self.dtype = found.values.dtype
                     yield found._replace(start=start)
                     start += len(found.values)
@@ -285,7 +267,7 @@ class Table:
             except InputError:
                 self.check_unchanged()  # the likelier cause of whatever went wrong
                 raise
-            self.layout.ends_at(number, start)
+            self.extents.ends_at(number, start)
         self.check_unchanged()
         self._check_mask(start, whole=True)
 
@@ -317,10 +299,10 @@ class Table:
         if not len(ascending):
             return
         if self.seekable:
-            for part, first in zip(self.parts, self.layout.starts, strict=False):
-                low, high = np.searchsorted(ascending, [first, first + (part.rows or 0)])
+            for shard, first in zip(self.shards, self.extents.starts, strict=False):
+                low, high = np.searchsorted(ascending, [first, first + (shard.rows or 0)])
                 for at in range(low, high, step):
-                    yield part.gather(ascending[at : min(at + step, high)] - first, self.dtype)
+                    yield shard.gather(ascending[at : min(at + step, high)] - first, self.dtype)
             return
         for found in self._pass(step, memory):
             low, high = np.searchsorted(ascending, [found.start, found.start + len(found.values)])

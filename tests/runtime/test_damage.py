@@ -15,7 +15,8 @@ from numpy.testing import assert_array_equal
 import pdd_stream as ps
 from pdd_stream.runtime import checksums
 from pdd_stream.runtime import workdir as workdirs
-from pdd_stream.tables.spooling import spool
+from pdd_stream.store.fingerprints import fingerprint
+from pdd_stream.store.spooling import spool
 
 
 def flip_a_bit(path, rng):
@@ -148,9 +149,9 @@ def test_views_of_one_memmap_have_their_own_fingerprints(tmp_path, rng, mode):
     whole = np.load(tmp_path / "rows.npy", mmap_mode=mode)
     views = [whole, whole[:512], whole[512:], whole[1:513], whole.T, whole.reshape(512, -1)]
     views += [whole.view(np.int32), whole[::2], whole[1::2], whole[:, 1:], whole[::-1]]
-    prints = [tuple(ps.open_table(view).fingerprint()) for view in views]
+    prints = [tuple(fingerprint(ps.open_table(view))) for view in views]
     assert len(set(prints)) == len(views)
-    assert prints == [tuple(ps.open_table(view).fingerprint()) for view in views]
+    assert prints == [tuple(fingerprint(ps.open_table(view))) for view in views]
 
 
 def test_writes_that_leave_size_and_time_alone_change_the_fingerprint(tmp_path, rng):
@@ -158,11 +159,11 @@ def test_writes_that_leave_size_and_time_alone_change_the_fingerprint(tmp_path, 
     np.save(path, rows)
     writable, made = np.load(path, mmap_mode="r+"), path.stat()
     writable += 1
-    before = [ps.open_table(data).fingerprint() for data in (path, writable)]
+    before = [fingerprint(ps.open_table(data)) for data in (path, writable)]
     writable[12_345, 2] += 1
-    assert ps.open_table(writable).fingerprint() != before[1]
+    assert fingerprint(ps.open_table(writable)) != before[1]
     writable += 1
-    assert ps.open_table(path).fingerprint() != before[0]
+    assert fingerprint(ps.open_table(path)) != before[0]
     del writable
 
     prints = []
@@ -170,7 +171,7 @@ def test_writes_that_leave_size_and_time_alone_change_the_fingerprint(tmp_path, 
         rows[12_345, 2] = value
         np.save(path, rows)
         os.utime(path, ns=(made.st_atime_ns, made.st_mtime_ns))  # as cp -p does
-        prints.append(ps.open_table(path).fingerprint())
+        prints.append(fingerprint(ps.open_table(path)))
     assert prints[0] != prints[1]
 
 

@@ -10,7 +10,7 @@ from saving import read, values_of
 
 import pdd_stream as ps
 from pdd_stream.tables import open_like
-from pdd_stream.tables.formats import csv_text
+from pdd_stream.tables.formats.text import parsing
 
 pytestmark = pytest.mark.filterwarnings("ignore:Columns .* left out")
 
@@ -199,7 +199,7 @@ def test_a_zip_archive_gives_its_only_file_or_the_one_named(tmp_path):
 
 
 def test_an_interrupt_is_not_taken_for_a_bad_file(opened, monkeypatch):
-    monkeypatch.setattr(csv_text.csv, "open_csv", lambda *_: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(parsing.csv, "open_csv", lambda *_: signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         opened("a,b\n1,2\n")
 

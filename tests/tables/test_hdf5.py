@@ -18,7 +18,7 @@ from saving import hdf5, matlab, read, saved, values_of
 
 import pdd_stream as ps
 from pdd_stream.tables import describe
-from pdd_stream.tables.formats.literals import Opaque, literals
+from pdd_stream.tables.formats.trees.literals import Opaque, literals
 
 ROWS = np.arange(1.0, 241.0).reshape(60, 4)
 LABELS = np.arange(60) % 3

@@ -12,7 +12,7 @@ from saving import read, values_of
 
 import pdd_stream as ps
 from pdd_stream.tables import describe, open_mixed
-from pdd_stream.tables.formats import parquet_layout
+from pdd_stream.tables.formats.columnar import parquet_layout
 
 pytestmark = pytest.mark.filterwarnings("ignore::pdd_stream.runtime.errors.DataWarning")
 

@@ -11,6 +11,7 @@ from numpy.testing import assert_array_equal
 from saving import values_of
 
 import pdd_stream as ps
+from pdd_stream.store.fingerprints import fingerprint
 from pdd_stream.tables import Recipe, open_like, open_mixed
 
 HISTORY = pd.DataFrame(
@@ -107,8 +108,8 @@ def test_a_released_model_keeps_its_columns_and_its_type_of_id(tmp_path):
 def test_the_fingerprint_is_the_same_however_the_reading_was_asked_for(tmp_path):
     HISTORY.to_parquet(path := tmp_path / "a.parquet")
     table = open_mixed(path, index="id", exclude="spare", na_values={"b": -1})
-    assert open_like(path, stored(table)).fingerprint() == table.fingerprint()
-    assert open_like(path, stored(table), na_values=[]).fingerprint() != table.fingerprint()
+    assert fingerprint(open_like(path, stored(table))) == fingerprint(table)
+    assert fingerprint(open_like(path, stored(table), na_values=[])) != fingerprint(table)
 
 
 @pytest.mark.parametrize("record", [[], {}, {"columns": 3}, {"columns": [[1]]}, {"colour": 1}])

@@ -13,7 +13,8 @@ from numpy.testing import assert_array_equal
 from saving import frame_of, hdf5, read, saved, values_of
 
 import pdd_stream as ps
-from pdd_stream.tables.spooling import spool
+from pdd_stream.store.fingerprints import fingerprint
+from pdd_stream.store.spooling import spool
 
 ROWS = np.arange(600.0).reshape(200, 3)
 
@@ -234,9 +235,9 @@ def test_a_finished_spool_is_reused_until_the_input_changes(tmp_path, monkeypatc
 
     first = spooled()
     with monkeypatch.context() as patch:
-        patch.setattr("pdd_stream.tables.formats.csv_files.Csv.batches", None)
+        patch.setattr("pdd_stream.tables.formats.text.delimited.Csv.batches", None)
         again = pickle.loads(pickle.dumps(spooled()))
-    assert again.fingerprint() == first.fingerprint()
+    assert fingerprint(again) == fingerprint(first)
     assert again.locate(203) == (str(paths[1]), 3)
     saved(tmp_path, "tabs.tsv", -ROWS)
     assert_array_equal(spooled().read(200, 400).values, -ROWS)
@@ -250,7 +251,7 @@ def test_a_failed_spool_leaves_nothing(tmp_path):
 
 def test_fingerprints_follow_rows_and_options(shards):
     def token(source, **options):
-        return tuple(ps.open_table(source, **options).fingerprint())
+        return tuple(fingerprint(ps.open_table(source, **options)))
 
     assert token(ROWS) == token([ROWS[:9], ROWS[9:]])
     assert token(shards) == token(shards)

@@ -10,13 +10,10 @@ from typing import Any
 import numpy as np
 
 from pdd_stream.runtime.errors import InputError
-from pdd_stream.tables.arrays import MemoryArray
-from pdd_stream.tables.columns import uneven_lists
-from pdd_stream.tables.formats.lazy import ConvertedArray
-from pdd_stream.tables.formats.packing import Categories
-from pdd_stream.tables.formats.sparse import SparseColumns
-from pdd_stream.tables.formats.words import doubt_about
-from pdd_stream.tables.sources import (
+from pdd_stream.tables.arrays.lazy import ConvertedArray
+from pdd_stream.tables.arrays.rows import MemoryArray
+from pdd_stream.tables.arrays.sparse import SparseColumns
+from pdd_stream.tables.columns.fields import (
     OTHER,
     SAMPLE,
     TEXT,
@@ -28,7 +25,10 @@ from pdd_stream.tables.sources import (
     column_name,
     fields_of,
     spread,
+    uneven_lists,
 )
+from pdd_stream.tables.columns.packing import Categories
+from pdd_stream.tables.columns.words import doubt_about
 
 # A frame of one type with at most this many values is copied whole, which is quicker.
 SMALL = 1 << 17
@@ -37,7 +37,7 @@ NUMBERS = Real | Decimal | np.bool_
 Names = Sequence[str] | None
 
 
-class Frame(Source):
+class FrameSource(Source):
     def as_id(self, field: Field, at: int) -> Pick:
         """Keep a column of objects exact, in a type that only all its cells can tell."""
         cells = getattr(field.array, "column", None)
@@ -74,12 +74,14 @@ def open_frame(frame: Any) -> Source:
         name = default if name is None else column_name(name)
         fields.append(column_field(frame.index.get_level_values(level), [name]))
         fields[-1].side = True
-    return Frame("data frame", fields, len(frame))
+    return FrameSource("data frame", fields, len(frame))
 
 
 def open_objects(array: np.ndarray) -> Source:
     columns = array.reshape(len(array), -1).T
-    return Frame("array", [_objects(one, None, at) for at, one in enumerate(columns)], len(array))
+    return FrameSource(
+        "array", [_objects(one, None, at) for at, one in enumerate(columns)], len(array)
+    )
 
 
 def _sparse_type(column: Any) -> Any:
@@ -106,7 +108,7 @@ def column_field(column: Any, names: Names, place: int = 0) -> Field:
             return _objects(values, names, name)
         return fields_of(MemoryArray(values), names)[0]
     if hasattr(dtype, "pyarrow_dtype"):
-        from pdd_stream.tables.formats.arrow import memory_field
+        from pdd_stream.tables.formats.columnar.arrow import memory_field
 
         field = memory_field(str(name), column.array.__arrow_array__(), "the data frame")
         field.names = field.names if names or field.width > 1 else None
@@ -149,10 +151,6 @@ def _text(part: Any) -> np.ndarray:
     cells = np.array(part, object)
     cells[np.fromiter(map(_is_missing, cells), bool)] = None
     return as_text(cells)
-
-
-# Pickled estimators know it by this name too.
-_object_text = _text
 
 
 def _objects(values: np.ndarray, names: Names, name: str | int) -> Field:
@@ -198,3 +196,7 @@ def _vectors(part: np.ndarray, width: int, name: str | int) -> np.ndarray:
                 raise uneven_lists(name)
             rows[at] = cell
     return rows
+
+
+# Its name in the pickles of version 0.1.0.
+_object_text = _text

@@ -6,10 +6,10 @@ import os
 import numpy as np
 
 from pdd_stream.runtime.errors import InputError
-from pdd_stream.tables.arrays import FileArray
-from pdd_stream.tables.memmaps import memmap_behind
-from pdd_stream.tables.sources import Source, fields_of
-from pdd_stream.tables.stamps import Stamp
+from pdd_stream.runtime.stamps import Stamp
+from pdd_stream.tables.arrays.memmaps import memmap_behind
+from pdd_stream.tables.arrays.rows import FileArray
+from pdd_stream.tables.columns.fields import Source, fields_of
 
 
 def open_npy(path: str) -> Source:

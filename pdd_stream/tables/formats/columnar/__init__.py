@@ -1,0 +1,1 @@
+"""Arrow's tables in memory, and Parquet files and folders."""

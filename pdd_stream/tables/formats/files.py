@@ -1,0 +1,142 @@
+"""Choosing the reader for a path, by what the file starts with rather than by its name."""
+
+import os
+import re
+import zipfile
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+
+from pdd_stream.runtime.errors import InputError, listing, optional_module, refusing_damage
+from pdd_stream.tables.columns.fields import Source
+from pdd_stream.tables.formats.columnar.partitions import parquet_files
+from pdd_stream.tables.formats.npy import open_npy
+from pdd_stream.tables.formats.trees import bundles
+from pdd_stream.tables.formats.trees.hierarchy import Hierarchy, SeveralTablesError
+from pdd_stream.tables.formats.trees.nodes import Node
+from pdd_stream.tables.options import Options
+
+HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+ZARR_MARKERS = ("zarr.json", ".zarray", ".zgroup")
+TREES = ("HDF5", "Zarr", *bundles.READERS)
+SIGNATURES = {
+    rb"\x93NUMPY": "NumPy",
+    rb"PAR1": "Parquet",
+    rb"MATLAB 5": "MATLAB",
+    rb"PK\x03\x04": "zip",
+    rb"(?s).{4}\0{4}\{": "safetensors",
+}
+BINARY_SUFFIXES = (".h5", ".hdf5", ".hdf", ".h5ad", ".nc", ".mat", ".npy", ".npz", ".parquet")
+# Matched against the start of a file, and the names in a zip archive.
+NOT_READ = {
+    rb"CDF[\x01\x02\x05]": "classic netCDF, which nccopy -k nc4 converts",
+    rb"\x80[\x02-\x05]|\S*/data\.pkl$": "a pickle, which is never loaded",
+    rb"\xd0\xcf\x11\xe0|(mimetype|xl/workbook\.bin)$": "a spreadsheet other than .xlsx",
+    rb"indptr\.npy$|row\.npy$": "a sparse matrix, which scipy.sparse.load_npz loads",
+    rb"ARROW1": "an Arrow or Feather file",
+    rb"SQLite format": "an SQLite database",
+    rb"\xfd7zXZ|7z\xbc\xaf|Rar!|\x1f\x9d": "an xz, 7z, rar or .Z archive",
+    rb"(?i)(\s|%[^\n]*\n)*@relation\s": "ARFF, read only if skip_rows passes its @ lines",
+    rb'\s*(\{\s*"|\[\s*[\[{])': "JSON",
+    rb"(?i)\s*<(\?xml|!doctype|html)": "XML or HTML",
+}
+
+
+def format_of(path: str) -> str:
+    """Return the name of a file's format. What is nothing else is "CSV"."""
+    if os.path.isdir(path):
+        if any(os.path.exists(os.path.join(path, name)) for name in ZARR_MARKERS):
+            return "Zarr"
+        if parquet_files(path):
+            return "Parquet"
+        pattern = os.path.join(path, "*.h5")
+        raise InputError(f"{path} is a folder; name its files, with a pattern such as {pattern}.")
+    if not os.path.isfile(path):
+        raise InputError(f"{path} is a pipe or a device; save the data to a file first.")
+    with refusing_damage(path, "check its permissions"), open(path, "rb") as file:
+        start, size, offset = file.read(9), os.path.getsize(path), 0
+        kind = next((name for mark, name in SIGNATURES.items() if re.match(mark, start)), None)
+        # HDF5 may follow a user block, whose size is a power of two.
+        while not kind and offset < size:
+            file.seek(offset)
+            kind, offset = "HDF5" if file.read(8) == HDF5_SIGNATURE else None, max(512, 2 * offset)
+    if kind == "zip":
+        names = _members(path)
+        _refuse_others(path, [os.fsencode(name) for name in names])
+        if "xl/workbook.xml" in names:
+            return "Excel"
+        return "npz" if all(name.endswith(".npy") for name in names) else "zipped CSV"
+    return kind or "CSV"
+
+
+def _members(path: str) -> list[str]:
+    with refusing_damage(path, "save the table as CSV"), zipfile.ZipFile(path) as archive:
+        return [name for name in archive.namelist() if not re.search(r"/$|(^|/)\.[^./]", name)]
+
+
+def _refuse_others(path: str, starts: list[bytes]) -> None:
+    for mark, what in NOT_READ.items():
+        if any(re.match(mark, start) for start in starts):
+            raise InputError(f"{path} is {what}; save the table as CSV, Parquet, HDF5 or .npy.")
+
+
+def hierarchy(path: str, kind: str) -> AbstractContextManager[Hierarchy]:
+    """Open a file or folder in one of the formats of `TREES`."""
+    if kind in bundles.READERS:
+        return nullcontext(Hierarchy(Node(bundles.READERS[kind](path)), path, kind))
+    if kind == "Zarr":
+        from pdd_stream.tables.formats.trees.zarr_stores import zarr_folder
+
+        return nullcontext(zarr_folder(path))
+    from pdd_stream.tables.formats.trees.hdf5 import hdf5_file
+
+    return hdf5_file(path)
+
+
+def open_files(path: str, options: Options) -> list[Source]:
+    """Open a file, or each file in a folder of Parquet."""
+    if os.path.isdir(path) and format_of(path) == "Parquet":
+        return [open_file(one, options, folder=path) for one in parquet_files(path)]
+    return [open_file(path, options)]
+
+
+def open_file(path: str, options: Options, folder: str | None = None) -> Source:
+    kind = format_of(path)
+    source: Source
+    if kind == "NumPy":
+        source = open_npy(path)
+    elif kind == "Parquet":
+        optional_module("pyarrow", "parquet", f"Reading {path}")
+        from pdd_stream.tables.formats.columnar.parquet import Parquet
+
+        source = Parquet(path, folder)
+    elif kind in TREES:
+        with hierarchy(path, kind) as tree:
+            source = tree.open(options.dataset)
+    else:
+        source = _open_text(path, kind, options)
+    source.path = path
+    return source
+
+
+def _open_text(path: str, kind: str, options: Options) -> Source:
+    member = None
+    if kind == "zipped CSV":
+        names = _members(path)
+        member = names[0] if len(names) == 1 else options.dataset
+        if member not in names:
+            raise SeveralTablesError(
+                f"{path} holds several files; set dataset to one of {listing(names)}."
+            )
+    elif kind == "CSV" and options.skip_rows is None and options.header is None:
+        with open(path, "rb") as file:
+            _refuse_others(path, [file.read(1 << 16)])
+    if kind == "CSV" and path.lower().endswith(BINARY_SUFFIXES):
+        fault = "not in the format that its name suggests" if os.path.getsize(path) else "empty"
+        raise InputError(f"{path} is {fault}; use a good copy.")
+    optional_module("pyarrow", "csv", f"Reading {path} as {kind}")
+    from pdd_stream.tables.formats.text import delimited, excel, parsing
+
+    if kind == "Excel":
+        return excel.open_sheet(path, options)
+    text = partial(parsing.file_text, os.path.abspath(path), member, options.encoding or "UTF-8")
+    return delimited.Csv(path, options, text)

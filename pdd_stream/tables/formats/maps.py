@@ -1,0 +1,114 @@
+"""Feature maps as tables: each position of each image is a row, and the image is its group."""
+
+import copy
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+
+from pdd_stream.runtime.errors import InputError
+from pdd_stream.tables.arrays.rows import FileArray, MemoryArray, Reader, RowArray
+from pdd_stream.tables.columns.fields import Field, Source
+from pdd_stream.tables.options import Options
+
+GROUP = "image"
+
+
+class _Positions(RowArray):
+    """An array of images, read by positions. With no `axis`, each image's value is repeated."""
+
+    def __init__(self, images: RowArray, each: int, axis: int | None) -> None:
+        self.images, self.each, self.axis = images, each, axis
+        tail = images.shape[1:] if axis is None else (images.shape[axis],)
+        self.shape, self.dtype = (images.shape[0] * each, *tail), images.dtype
+        for name in ("access", "seekable", "portable", "stamps", "notes", "problem"):
+            setattr(self, name, getattr(images, name))
+        self.least_memory = images.least_memory + 4 * images.row_bytes
+
+    def _picked(self, images: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        image, position = np.divmod(rows, self.each)
+        if self.axis is None:
+            return images[image]
+        last = np.moveaxis(images, self.axis, -1)
+        return last[image, *np.unravel_index(position, last.shape[1:-1])]
+
+    def read(self, start: int, stop: int, read: Reader | None = None) -> np.ndarray:
+        first = start // self.each
+        images = (read or self.images.read)(first, -(-stop // self.each))
+        return self._picked(images, np.arange(start, stop) - first * self.each)
+
+    def gather(self, rows: np.ndarray) -> np.ndarray:
+        pieces = []
+        for own in np.split(rows, np.flatnonzero(np.diff(rows // self.each)) + 1):
+            image = int(own[0]) // self.each
+            pieces.append(self._picked(self.images.read(image, image + 1), own % self.each))
+        return np.ma.concatenate(pieces) if np.ma.isMA(pieces[0]) else np.concatenate(pieces)
+
+    @contextmanager
+    def reader(self, memory: int) -> Iterator[Reader]:
+        with self.images.reader(memory - 4 * self.images.row_bytes) as read:
+            held, end = np.empty(0), 0
+
+            def forward(first: int, stop: int) -> np.ndarray:
+                """Keep the last image, since readers do not go back."""
+                nonlocal held, end
+                pieces = [held[-1:]] * (first < end) + ([read(end, stop)] if end < stop else [])
+                held, end = pieces[0] if len(pieces) == 1 else np.concatenate(pieces), stop
+                return held
+
+            yield lambda start, stop: self.read(start, stop, forward)
+
+
+class _Count(RowArray):
+    seekable = portable = True
+
+    def __init__(self, first: int, count: int) -> None:
+        self.first, self.shape, self.dtype = first, (count,), np.dtype(np.int64)
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return np.arange(self.first + start, self.first + stop, dtype=self.dtype)
+
+
+def by_position(source: Source, options: Options, first_image: int) -> Source:
+    """Return the source with a row for each position, if `channel_axis` asks for that."""
+    axis = options.channel_axis
+    if axis is None or source.group or source.rows == 0:
+        return source
+    maps, *others = sorted(source.fields, key=lambda field: field.side)
+    shape = maps.array.shape if maps.array and all(one.side for one in others) else ()
+    if len(shape) < 3 and options.like:
+        return source  # rows of channels already
+    if not maps.array or len(shape) < 3 or not 0 < abs(axis) < len(shape):
+        raise InputError(
+            f"channel_axis={axis} does not suit {source.label}{f', of shape {shape}' * bool(shape)}"
+            "; give one array of three or more axes, with the images along the first."
+        )
+    each = math.prod(shape[1:]) // max(1, shape[axis])
+
+    def spread(field: Field, axis: int | None = None) -> Field:
+        array, mask = (one and _rows(one, each, axis) for one in (field.array, field.mask))
+        return replace(field, array=array, mask=mask, exact=field.exact and spread(field.exact))
+
+    count = _Count(first_image, shape[0])
+    others = [one for one in others if one.names != [GROUP]]
+    others.append(Field([GROUP], 1, count.dtype, count, side=True))
+    channels = replace(spread(maps, axis), names=None, width=shape[axis])
+    rows = Source(source.kind, [channels, *map(spread, others)], shape[0] * each)
+    rows.path, rows.dataset, rows.stamps = source.path, source.dataset, source.stamps
+    rows.notes, rows.group, rows.images = source.notes, GROUP, shape[0]
+    return rows
+
+
+def _rows(images: RowArray, each: int, axis: int | None) -> RowArray:
+    positions = _Positions(images, each, axis)
+    if axis in (-1, len(images.shape) - 1):
+        # Channels that come last lie in rows already.
+        if type(images) is MemoryArray and images.array.flags.c_contiguous:
+            return MemoryArray(images.array.reshape(positions.shape))
+        if type(images) is FileArray and not images.by_column:
+            images = copy.copy(images)
+            images.shape = positions.shape
+            return images
+    return positions

@@ -1,0 +1,1 @@
+"""Delimited text, and spreadsheets, which are laid out as freely."""
