@@ -25,7 +25,7 @@ _MOVED = {
     "sources": dict.fromkeys(("Source", "_Member", "as_text"), "tables.columns.fields")
     | {"Field": "tables.released:OldField"},
     "formats.arrow": {"_to_numpy": "tables.formats.columnar.arrow"},
-    "formats.csv_cells": dict.fromkeys(("Kind", "_text", "_whole_numbers"), _RETIRED),
+    "formats.csv_cells": dict.fromkeys(("Kind", "numbers", "_text", "_whole_numbers"), _RETIRED),
     "formats.csv_files": {"Csv": _RETIRED},
     "formats.csv_layout": {"CsvLayout": _RETIRED},
     "formats.hdf5_arrays": {"DatasetArray": "tables.formats.trees.hdf5_arrays"},
