@@ -91,7 +91,7 @@ def variants(rows, seed):
             yield f"{size} prototypes, k = {k}", fit(max_prototypes=size, k=k).anomaly_score
     yield "default call, k = 4", fit(k=4).anomaly_score
     for share in (0.02, 0.05, 0.2):
-        with patch("pdd_stream.condensing.choosing.SHARE_ABOVE_THETA", share):
+        with patch("pdd_stream.condensing.theta.probes.SHARE_ABOVE_THETA", share):
             yield f"default call, theta at {1 - share:.0%}", fit().anomaly_score
 
 

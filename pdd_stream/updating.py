@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pdd_stream.condensing.updating import extend
+from pdd_stream.condensing.extending import extend
 from pdd_stream.fitting.api import fit_tables
 from pdd_stream.model import Model
 from pdd_stream.model.reading import Reading, table_for

@@ -43,7 +43,7 @@ def route(request, monkeypatch):
 @pytest.fixture
 def tiny_partitions(monkeypatch):
     """Shrink the plan, so that a table small enough for the oracle is beyond memory."""
-    from pdd_stream.condensing import regions
+    from pdd_stream.condensing.covering.fast_cpdd import regions
     from pdd_stream.store.plan import Plan
 
     sizes = {"resident_rows": 100, "partition_rows": 300, "block_rows": 260}

@@ -1,9 +1,9 @@
-"""Choosing prototypes: CPDD, Fast CPDD, pruning, the choice of theta, and updates.
+"""`condense`, stage by stage.
 
-`api` takes the user's options, and `updating` extends a model. From there:
+1. `api` takes the user's options, and `diagnostics` warns of unfit data.
+2. `theta` chooses k and theta, unless they are given.
+3. `covering` holds the paper's two algorithms, `cpdd` and `fast_cpdd`.
+4. `finishing` prunes or fills the cover, and makes the model.
 
-- `choosing` picks k and theta, with `sizing` and `filling`; `diagnostics` warns of unfit data.
-- `fitting` makes one cover at one theta, and `pruning` trims it.
-- `cpdd` and `fast` follow Figures 1 and 3 of Angiulli's paper. `fast_run` drives the second, over
-  `drawing`, `greedy`, `tolerance` and `regions`. Both keep the covered rows in `coverage`.
+`extending` takes a model through the last two stages again, for new rows.
 """

@@ -6,10 +6,13 @@ from typing import Any
 import numpy as np
 
 from pdd_stream import __version__
-from pdd_stream.condensing.choosing import choose, default_k, probe
+from pdd_stream.condensing.covering.problem import CoverOptions, Problem
+from pdd_stream.condensing.covering.stages import cover
 from pdd_stream.condensing.diagnostics import doubts_about, say_scan_cost
-from pdd_stream.condensing.fitting import assemble, choose_prototypes
-from pdd_stream.condensing.prototypes import Method, Task
+from pdd_stream.condensing.finishing.assembly import assemble
+from pdd_stream.condensing.finishing.pruning import prune_cover
+from pdd_stream.condensing.theta.choice import choose, default_k
+from pdd_stream.condensing.theta.probes import probe
 from pdd_stream.model import Model
 from pdd_stream.preparing.doubts import tell_of_zero_threshold
 from pdd_stream.preparing.requests import Request, count_for
@@ -101,7 +104,7 @@ def condense(
             distance; many rows lie far from all the others; no row is an inlier; or the ceiling
             lifts theta above the threshold for the rate.
     """
-    rule = Method(method, rho, eta, sample_size, tolerance, prune, seed)
+    options = CoverOptions(method, rho, eta, sample_size, tolerance, prune, seed)
     request = Request(
         k=k,
         theta=theta,
@@ -115,9 +118,9 @@ def condense(
         table = settle(as_table(data), run)
         if run.workdir.kept:
             # Separate rows only set the threshold, of which no checkpoint knows.
-            run.resume(__version__, fingerprint(table), request, rule)
-        prepared = prepare(table, request, calibration, rule.seed, run)
-        model = _cover(prepared, request, rule, run)
+            run.resume(__version__, fingerprint(table), request, options)
+        prepared = prepare(table, request, calibration, options.seed, run)
+        model = _uncalibrated(prepared, request, options, run)
         if len(model) and request.theta is None:
             model = prepared.calibrated(model)
             _warn_of_ceiling(model)
@@ -126,8 +129,8 @@ def condense(
         return model.changed(stats=model.stats | run.stats())
 
 
-def _cover(prepared: Prepared, request: Request, rule: Method, run: Run) -> Model:
-    """The uncalibrated model. Warnings come before the long work, while they can still save it."""
+def _uncalibrated(prepared: Prepared, request: Request, options: CoverOptions, run: Run) -> Model:
+    """Warnings come before the long work, while they can still save it."""
     rows, settings = prepared.rows, asdict(request)
     store = open_store(rows, run)
     if not store.size:
@@ -139,21 +142,23 @@ def _cover(prepared: Prepared, request: Request, rule: Method, run: Run) -> Mode
         raise InputError(f"k is {k:,} but there are only {store.size:,} training rows; lower k.")
     say_scan_cost(store)
     radii_of = RadiusFinder(store, k)
-    probes = None if request.theta is not None else probe(radii_of, prepared, request, rule.seed)
+    probes = None if request.theta is not None else probe(radii_of, prepared, request, options.seed)
     for doubt in doubts_about(rows, radii_of, np.empty(0) if probes is None else probes.radii):
         warn(doubt)
     if probes is not None:
-        task, chosen, stats = choose(radii_of, probes, request, rule)
+        problem, chosen, stats = choose(radii_of, probes, request, options)
     else:
-        task = Task(radii_of, request.theta or 0.0, rule)
-        chosen, stats = choose_prototypes(task), {}
+        problem = Problem(radii_of, request.theta or 0.0, options)
+        chosen, stats = cover(problem), {}
+        if options.prune:
+            chosen = prune_cover(problem, chosen)
     if not len(chosen):
         warn(
-            f"No prototype was found with {k:,} rows within theta = {task.theta:g}, so the "
+            f"No prototype was found with {k:,} rows within theta = {problem.theta:g}, so the "
             "model rejects everything; raise theta or lower k."
         )
     held_out_as = prepared.kind if len(rows.held_out) else None
-    model = assemble(task, chosen, rows, **settings)
+    model = assemble(problem, chosen, rows, **settings)
     return model.changed(stats=model.stats | stats | {"held_out_as": held_out_as})
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pdd_stream.condensing.choosing import default_k
+from pdd_stream.condensing.theta.choice import default_k
 from pdd_stream.estimators.base import Detector, scores_by_block
 from pdd_stream.estimators.norms import HeldPoints, NeighbourNorm
 from pdd_stream.estimators.subset import consistent_subset

@@ -4,7 +4,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from pdd_stream.condensing.choosing import default_k
+from pdd_stream.condensing.theta.choice import default_k
 from pdd_stream.estimators.base import Detector, scores_by_block
 from pdd_stream.estimators.training import Training, training_on
 from pdd_stream.runtime.budget import DEFAULT_MEMORY

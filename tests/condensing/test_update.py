@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import pdd_stream as ps
-from pdd_stream.condensing import updating
+from pdd_stream.condensing import extending
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def days(tmp_path, rng):
 @pytest.mark.parametrize("kept", [False, True], ids=["no workdir", "workdir"])
 @pytest.mark.parametrize("options", [{"k": 5, "rho": 0.8}, {"k": 60, "method": "cpdd"}])
 def test_promises_hold_on_all_rows(days, tmp_path, kept, options, route, anywhere, monkeypatch):
-    monkeypatch.setattr(updating, "CHEAP_REMEASURING", 0)
+    monkeypatch.setattr(extending, "CHEAP_REMEASURING", 0)
     (paths, tables), workdir = days, tmp_path if kept else None
     model = ps.condense(paths[0], theta=0.6, tolerance=0, workdir=workdir, **options)
     for day in range(1, len(paths)):

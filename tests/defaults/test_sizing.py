@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import pdd_stream as ps
-from pdd_stream.condensing import choosing
+from pdd_stream.condensing.theta import choice
 
 pytestmark = pytest.mark.filterwarnings("ignore::pdd_stream.DataWarning")
 
@@ -78,7 +78,7 @@ def test_rare_distinct_rows_are_found_among_copies(rng):
 def test_the_default_ceiling_holds_without_filling(rng, monkeypatch, anywhere):
     rows = rng.standard_normal((3000, 5))
     free = ps.condense(rows, tolerance=0)
-    monkeypatch.setattr(choosing, "DEFAULT_CEILING", len(free) // 5)
+    monkeypatch.setattr(choice, "DEFAULT_CEILING", len(free) // 5)
     model = ps.condense(rows, tolerance=0)
     assert len(free) // 20 <= len(model) <= len(free) // 5
     assert model.theta > free.theta

@@ -4,11 +4,23 @@ from dataclasses import asdict
 
 import numpy as np
 
-from pdd_stream.condensing.coverage import Coverage
-from pdd_stream.condensing.drawing import Draw, SampledDraw, WholeDraw
-from pdd_stream.condensing.fast import Pace, in_memory_batches, new_greedy, on_disk_batches, rounds
-from pdd_stream.condensing.prototypes import Prototypes, Task, TooManyPrototypes
-from pdd_stream.condensing.regions import WAVES, cover_wave, regions_pay, with_exact_radii
+from pdd_stream.condensing.covering.fast_cpdd.draws import Draw, SampledDraw, WholeDraw
+from pdd_stream.condensing.covering.fast_cpdd.regions import (
+    WAVES,
+    cover_wave,
+    regions_pay,
+    with_exact_radii,
+)
+from pdd_stream.condensing.covering.fast_cpdd.rounds import (
+    Pace,
+    in_memory_batches,
+    new_greedy,
+    on_disk_batches,
+    rounds,
+)
+from pdd_stream.condensing.covering.marking import Coverage
+from pdd_stream.condensing.covering.problem import Problem, TooManyPrototypes
+from pdd_stream.condensing.covering.prototypes import Prototypes
 from pdd_stream.search.searcher import Searcher
 
 NOT_STARTED, FINISHED = -1, WAVES + 1
@@ -20,11 +32,14 @@ HOPELESS, TELLING = 2, 32
 class FastCover:
     """One cover at one limit. Its whole state is the arrays that `_checkpoint` saves."""
 
-    def __init__(self, task: Task, coverage: Coverage, start: Prototypes, stage: int) -> None:
-        self._task, self._coverage, self._store = task, coverage, coverage.store
-        store, plan, rule = coverage.store, coverage.store.plan, task.rule
-        self._name, self._seeds = task.name(f"stage-{stage}"), [rule.seed, stage, *task.salt]
-        self._allowed = rule.allowed(store.size)
+    def __init__(self, problem: Problem, coverage: Coverage, start: Prototypes, stage: int) -> None:
+        self._problem, self._coverage, self._store = problem, coverage, coverage.store
+        store, plan, options = coverage.store, coverage.store.plan, problem.options
+        self._name, self._seeds = (
+            problem.name(f"stage-{stage}"),
+            [options.seed, stage, *problem.salt],
+        )
+        self._allowed = options.allowed(store.size)
         self._batches = in_memory_batches(plan)
         if store.resident is None:
             self._batches = on_disk_batches(plan, store.is_regrouped)
@@ -35,7 +50,7 @@ class FastCover:
         self._unconfirmed = Prototypes.restored(saved, "unconfirmed") if saved else start[:0]
         self._wave = int(saved.get("wave", NOT_STARTED))
         self._pace = Pace(self._batches.first)
-        greedy = new_greedy(coverage.limit, task.k, rule, plan)
+        greedy = new_greedy(coverage.limit, problem.k, options, plan)
         if saved:
             store.run.progress.say(f"Resuming with {self._count:,} prototypes from the workdir.")
             self._pace = Pace(**{name: saved[f"pace.{name}"].item() for name in vars(self._pace)})
@@ -44,8 +59,8 @@ class FastCover:
         coverage.add(self._unconfirmed)
 
         self._draw: Draw
-        own_rows = task.radii_of.own_rows
-        self._radii_of = task.radii_of if own_rows is None else own_rows.radii
+        own_rows = problem.radii_of.own_rows
+        self._radii_of = problem.radii_of if own_rows is None else own_rows.radii
         if store.resident is None:
             self._draw = SampledDraw(greedy, coverage, self._seeds, saved)
         else:
@@ -72,35 +87,35 @@ class FastCover:
 
     def _regions_pay(self) -> bool:
         store, allowed = self._store, self._allowed or 0
-        return regions_pay(store, self._task.k, self._pace, self._batches, allowed)
+        return regions_pay(store, self._problem.k, self._pace, self._batches, allowed)
 
     def _add(self, chosen: Prototypes) -> None:
         self._chosen.append(chosen)
         self._count += len(chosen)
         left = 0 if self._pace.done else self._pace.inliers_left - (self._allowed or 0)
         expected = self._count + max(left, 0) / self._pace.mean_gain
-        hopeless = len(chosen) >= TELLING and expected > HOPELESS * self._task.ceiling
-        if hopeless or self._count > self._task.ceiling:
+        hopeless = len(chosen) >= TELLING and expected > HOPELESS * self._problem.ceiling
+        if hopeless or self._count > self._problem.ceiling:
             raise TooManyPrototypes(expected)
 
     def _cover_regions(self) -> None:
         if self._wave in (NOT_STARTED, FINISHED):
             return
-        task, store, coverage = self._task, self._store, self._coverage
+        problem, store, coverage = self._problem, self._store, self._coverage
         with store.run.progress.phase("covering region by region", WAVES + 1) as reach:
             while self._wave < WAVES:
-                wave = cover_wave(coverage, self._wave, task.k, task.rule, self._seeds)
+                wave = cover_wave(coverage, self._wave, problem.k, problem.options, self._seeds)
                 chosen = Prototypes.joined([self._unconfirmed[:0], *wave])
                 coverage.add(chosen)
                 self._unconfirmed = Prototypes.joined([self._unconfirmed, chosen])
                 self._wave += 1
                 to_go = max(min(WAVES, len(store.parts)) / self._wave, 1)
                 expected = self._count + len(self._unconfirmed) * to_go
-                if expected > task.ceiling * min(to_go, HOPELESS):
+                if expected > problem.ceiling * min(to_go, HOPELESS):
                     raise TooManyPrototypes(expected)
                 self._checkpoint()
                 reach(self._wave)
-            confirmed = with_exact_radii(self._unconfirmed, task.radii_of)
+            confirmed = with_exact_radii(self._unconfirmed, problem.radii_of)
         coverage.withdraw(len(confirmed))
         coverage.add(confirmed)
         self._add(confirmed)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from pdd_stream.condensing.prototypes import Prototypes
+from pdd_stream.condensing.covering.prototypes import Prototypes
 from pdd_stream.kernels import greedy
 from pdd_stream.kernels.bitmaps import move_pairs
 from pdd_stream.kernels.greedy import CANDIDATE, CLOCK, NEEDS_BALL, NO_GAIN, Queue

@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pdd_stream.condensing.coverage import Coverage, Marking
-from pdd_stream.condensing.greedy import NO_LIMIT, NO_RIVAL
-from pdd_stream.condensing.prototypes import Prototypes, Task, TooManyPrototypes
+from pdd_stream.condensing.covering.greedy import NO_LIMIT, NO_RIVAL
+from pdd_stream.condensing.covering.marking import Coverage, Marking
+from pdd_stream.condensing.covering.problem import Problem, TooManyPrototypes
+from pdd_stream.condensing.covering.prototypes import Prototypes
 from pdd_stream.kernels import greedy
 from pdd_stream.kernels.greedy import CANDIDATE, CLOCK, Queue
 from pdd_stream.runtime.threads import slices
@@ -35,11 +36,13 @@ class Shortlist(NamedTuple):
         return Shortlist(self.candidates[order], self.points[order])
 
 
-def cover_exactly(task: Task, coverage: Coverage, start: Prototypes, stage: int) -> Prototypes:
+def cover_exactly(
+    problem: Problem, coverage: Coverage, start: Prototypes, stage: int
+) -> Prototypes:
     """Return the prototypes that it started with, followed by the new ones."""
-    store, run, name = task.store, task.store.run, task.name(f"stage-{stage}")
-    inliers = _record_radii(task, coverage.ledger)
-    goal = np.inf if task.rule.eta == 1 else round(task.rule.eta * inliers, 6)
+    store, run, name = problem.store, problem.store.run, problem.name(f"stage-{stage}")
+    inliers = _record_radii(problem, coverage.ledger)
+    goal = np.inf if problem.options.eta == 1 else round(problem.options.eta * inliers, 6)
     saved = run.checkpoints.load(name)
     chosen = Prototypes.restored(saved, "chosen") if saved else start
     coverage.add(chosen)
@@ -57,19 +60,19 @@ def cover_exactly(task: Task, coverage: Coverage, start: Prototypes, stage: int)
             counted, chosen = shortlist.candidates, Prototypes.joined([chosen, new])
             coverage.add(new)
             run.rounds += 1
-            if len(chosen) > task.ceiling:
+            if len(chosen) > problem.ceiling:
                 raise TooManyPrototypes(len(chosen) + max(inliers - covered, 0) / new.gains[-1])
             if len(new) and run.checkpoints.due:
                 run.check_inputs()
                 run.checkpoints.save(name, chosen.saved("chosen"))
 
 
-def _record_radii(task: Task, ledger: Ledger) -> int:
+def _record_radii(problem: Problem, ledger: Ledger) -> int:
     """Steps 1 and 2: put every row's radius in the ledger, and return the number of inliers."""
-    store, run, inliers, done = task.store, task.store.run, 0, 0
+    store, run, inliers, done = problem.store, problem.store.run, 0, 0
     with run.progress.phase("measuring radii", store.size) as reach:
         for number, part in enumerate(store.parts):
-            name = task.name(f"radii-{number}")
+            name = problem.name(f"radii-{number}")
             saved = run.checkpoints.load(name)
             radii = saved["radii"] if saved else np.empty(part.size)
             if not saved:
@@ -77,13 +80,13 @@ def _record_radii(task: Task, ledger: Ledger) -> int:
                 run.bytes_read += part.cost(positions=False)
                 for batch in slices(part.size, store.plan.batch_rows):
                     points = partition.points_at(np.arange(batch.start, batch.stop))
-                    radii[batch] = task.radii_of(points, task.theta)
+                    radii[batch] = problem.radii_of(points, problem.theta)
                     reach(done + batch.stop)
                 del partition
                 run.check_inputs()
                 run.checkpoints.save(name, {"radii": radii})
             ledger.put(f"radii-{number}", radii)
-            inliers += int(np.count_nonzero(radii <= task.theta))
+            inliers += int(np.count_nonzero(radii <= problem.theta))
             done += part.size
     run.candidates = max(run.candidates, store.size)
     return inliers

@@ -8,9 +8,9 @@ from typing import Protocol
 
 import numpy as np
 
-from pdd_stream.condensing.coverage import Coverage, Marking
-from pdd_stream.condensing.greedy import Greedy
-from pdd_stream.condensing.prototypes import Prototypes
+from pdd_stream.condensing.covering.greedy import Greedy
+from pdd_stream.condensing.covering.marking import Coverage, Marking
+from pdd_stream.condensing.covering.prototypes import Prototypes
 from pdd_stream.kernels.bitmaps import draw_shuffled
 from pdd_stream.kernels.greedy import CANDIDATE
 from pdd_stream.search.live import all_rows, count_live, is_live, shuffle_keys, strike

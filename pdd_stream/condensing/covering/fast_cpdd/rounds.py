@@ -10,10 +10,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pdd_stream.condensing.drawing import Draw
-from pdd_stream.condensing.greedy import Greedy
-from pdd_stream.condensing.prototypes import Method, Prototypes
-from pdd_stream.condensing.tolerance import most_inliers
+from pdd_stream.condensing.covering.fast_cpdd.draws import Draw
+from pdd_stream.condensing.covering.fast_cpdd.tolerance import most_inliers
+from pdd_stream.condensing.covering.greedy import Greedy
+from pdd_stream.condensing.covering.problem import CoverOptions
+from pdd_stream.condensing.covering.prototypes import Prototypes
 from pdd_stream.store.plan import Plan
 
 
@@ -67,9 +68,9 @@ def on_disk_batches(plan: Plan, boxes: bool) -> Batches:
     return Batches(first=min(512, plan.batch_rows), most=plan.batch_rows, growth=2, waste=0.3)
 
 
-def new_greedy(limit: float, k: int, rule: Method, plan: Plan) -> Greedy:
+def new_greedy(limit: float, k: int, options: CoverOptions, plan: Plan) -> Greedy:
     # Rounded, because (1 - 0.9) * 10 is a hair below 1.
-    return Greedy(limit, round((1 - rule.eta) * k, 9), rule.sample_size, plan)
+    return Greedy(limit, round((1 - options.eta) * k, 9), options.sample_size, plan)
 
 
 def rounds(

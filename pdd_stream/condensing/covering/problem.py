@@ -1,23 +1,18 @@
-"""What a cover is asked to do, and the prototypes that it yields."""
+"""What a cover is asked to do."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass, fields
-from typing import Any, Self
-
-import numpy as np
+from dataclasses import dataclass
 
 from pdd_stream.runtime.errors import number_in, one_of, whole_number
 from pdd_stream.runtime.workdir import digest
 from pdd_stream.search.radii import RadiusFinder
-from pdd_stream.store.plan import Plan
 from pdd_stream.store.store import Store
 
 METHODS = ("fcpdd", "cpdd")
 
 
 @dataclass(frozen=True)
-class Method:
+class CoverOptions:
     """The options of `condense` that decide which rows are chosen, other than k and theta."""
 
     method: str = "fcpdd"
@@ -55,47 +50,14 @@ class Method:
 
 
 @dataclass(frozen=True, eq=False)
-class Prototypes:
-    """Transformed rows in the order chosen. `gains` are the rows that each newly covered."""
-
-    points: np.ndarray
-    radii: np.ndarray
-    positions: np.ndarray
-    gains: np.ndarray
-
-    @classmethod
-    def none(cls, plan: Plan) -> Self:
-        points = np.empty((0, plan.width), f"f{plan.itemsize}")
-        return cls(points, np.empty(0), np.empty(0, np.int64), np.empty(0))
-
-    @classmethod
-    def joined(cls, pieces: Iterable["Prototypes"]) -> Self:
-        columns = zip(*(vars(piece).values() for piece in pieces), strict=True)
-        return cls(*map(np.concatenate, columns))
-
-    @classmethod
-    def restored(cls, saved: dict[str, np.ndarray], name: str) -> Self:
-        return cls(*(saved[f"{name}.{field.name}"] for field in fields(cls)))
-
-    def saved(self, name: str) -> dict[str, np.ndarray]:
-        return {f"{name}.{field}": array for field, array in vars(self).items()}
-
-    def __len__(self) -> int:
-        return len(self.radii)
-
-    def __getitem__(self, which: Any) -> Self:
-        return type(self)(*(array[which] for array in vars(self).values()))
-
-
-@dataclass(frozen=True, eq=False)
-class Task:
+class Problem:
     """One condensing of a store at one theta. It is given up on passing `ceiling` prototypes."""
 
     radii_of: RadiusFinder
     theta: float
-    rule: Method
+    options: CoverOptions
     ceiling: float = math.inf
-    salt: tuple[int, ...] = ()  # further seeds, for a task that must not repeat an earlier draw
+    salt: tuple[int, ...] = ()  # further seeds, for a problem that must not repeat an earlier draw
 
     @property
     def store(self) -> Store:
@@ -106,8 +68,8 @@ class Task:
         return self.radii_of.k
 
     def name(self, step: str) -> str:
-        """The name of a step's checkpoint, apart from those of any other task in the run."""
-        return f"{step}-{digest(self.k, self.theta, self.rule, self.ceiling, self.salt)}"
+        """The name of a step's checkpoint, apart from those of any other problem in the run."""
+        return f"{step}-{digest(self.k, self.theta, self.options, self.ceiling, self.salt)}"
 
 
 class TooManyPrototypes(Exception):

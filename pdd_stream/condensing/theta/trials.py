@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pdd_stream.condensing.fitting import choose_prototypes
-from pdd_stream.condensing.prototypes import Prototypes, Task, TooManyPrototypes
-from pdd_stream.condensing.pruning import prune_cover
+from pdd_stream.condensing.covering.problem import Problem, TooManyPrototypes
+from pdd_stream.condensing.covering.prototypes import Prototypes
+from pdd_stream.condensing.covering.stages import cover
+from pdd_stream.condensing.finishing.pruning import prune_cover
 
 DEFAULT_CEILING = 100_000
 # A cover is aimed at this share of the ceiling, and is good enough from that share up.
@@ -51,17 +52,17 @@ def guess_theta(tight: np.ndarray, loose: np.ndarray, sampled: int, most: int, r
 
 
 def cover_within(
-    task: Task, most: int, guess: Guess, first: float, filling: bool
-) -> tuple[Task, Prototypes, list[Trial]]:
-    """A cover of at most `most` prototypes, at `task.theta` or as little above it as is found.
+    problem: Problem, most: int, guess: Guess, first: float, filling: bool
+) -> tuple[Problem, Prototypes, list[Trial]]:
+    """A cover of at most `most` prototypes, at `problem.theta` or as little above it as is found.
 
     If `filling` is to follow, pruning would make room only to refill it, so it waits for a need.
     """
-    floor, trials, best = task.theta, [], None
-    ceiling = BEFORE_PRUNING * most + 8 if task.rule.prune else most
+    floor, trials, best = problem.theta, [], None
+    ceiling = BEFORE_PRUNING * most + 8 if problem.options.prune else most
     theta = max(first, floor)
     while True:
-        attempt = replace(task, theta=theta, ceiling=ceiling)
+        attempt = replace(problem, theta=theta, ceiling=ceiling)
         chosen, size = _try(attempt, most if filling else 0)
         trials.append(Trial(theta, size))
         if size <= most:
@@ -72,25 +73,25 @@ def cover_within(
         if best and (best[0].theta == floor or len(best[1]) >= enough):
             return *best, trials
         theta = max(_next_theta(trials, most, guess), floor)
-        task.store.run.progress.say(
+        problem.store.run.progress.say(
             f"Theta = {trials[-1].theta:.6g} takes about {size:,.0f} prototypes, with room for "
             f"{most:,}; trying {theta:.6g}."
         )
 
 
-def _try(task: Task, prune_above: int) -> tuple[Prototypes | None, float]:
-    checkpoints, name = task.store.run.checkpoints, task.name("trial")
+def _try(problem: Problem, prune_above: int) -> tuple[Prototypes | None, float]:
+    checkpoints, name = problem.store.run.checkpoints, problem.name("trial")
     if saved := checkpoints.load(name):
         whole = "chosen.radii" in saved
         return Prototypes.restored(saved, "chosen") if whole else None, float(saved["size"])
     try:
-        chosen = choose_prototypes(replace(task, rule=replace(task.rule, prune=False)))
+        chosen = cover(problem)
     except TooManyPrototypes as error:
         checkpoints.save(name, {"size": np.array(error.expected)})
         return None, float(error.expected)
-    if task.rule.prune and len(chosen) > prune_above:
-        chosen = prune_cover(task, chosen)
-        task.store.run.check_inputs()
+    if problem.options.prune and len(chosen) > prune_above:
+        chosen = prune_cover(problem, chosen)
+        problem.store.run.check_inputs()
         checkpoints.save(name, chosen.saved("chosen") | {"size": np.array(len(chosen))})
     return chosen, len(chosen)
 

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pdd_stream.condensing.prototypes import Prototypes, Task
+from pdd_stream.condensing.covering.problem import Problem
+from pdd_stream.condensing.covering.prototypes import Prototypes
 from pdd_stream.kernels import bitmaps
 from pdd_stream.kernels.tree import LEAF
 from pdd_stream.search.live import all_rows
@@ -46,14 +47,14 @@ def prune(
     return chosen[kept]
 
 
-def prune_cover(task: Task, chosen: Prototypes) -> Prototypes:
-    """`prune` for prototypes that `task` chose, whose balls it may remember."""
-    limits, own_rows = task.rule.limits(task.theta), task.radii_of.own_rows
+def prune_cover(problem: Problem, chosen: Prototypes) -> Prototypes:
+    """`prune` for prototypes that `problem` chose, whose balls it may remember."""
+    limits, own_rows = problem.options.limits(problem.theta), problem.radii_of.own_rows
     if own_rows is None:
-        return prune(task.store, chosen, limits)
+        return prune(problem.store, chosen, limits)
     latest_first, kept = chosen[::-1], np.zeros(len(chosen), bool)
     slots, radii = own_rows.partition.rows_at(latest_first.positions), latest_first.radii
-    with task.store.run.progress.phase("pruning"):
+    with problem.store.run.progress.phase("pruning"):
         for limit in limits:
             own_rows.learn_balls(slots, radii, limit)
             for step in (_sole_coverers, _still_needed):

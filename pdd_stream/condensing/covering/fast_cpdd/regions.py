@@ -10,10 +10,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from pdd_stream.condensing.coverage import Coverage, Marking
-from pdd_stream.condensing.drawing import WholeDraw
-from pdd_stream.condensing.fast import Batches, Pace, in_memory_batches, new_greedy, rounds
-from pdd_stream.condensing.prototypes import Method, Prototypes
+from pdd_stream.condensing.covering.fast_cpdd.draws import WholeDraw
+from pdd_stream.condensing.covering.fast_cpdd.rounds import (
+    Batches,
+    Pace,
+    in_memory_batches,
+    new_greedy,
+    rounds,
+)
+from pdd_stream.condensing.covering.marking import Coverage, Marking
+from pdd_stream.condensing.covering.problem import CoverOptions
+from pdd_stream.condensing.covering.prototypes import Prototypes
 from pdd_stream.search.radii import RadiusFinder
 from pdd_stream.search.searcher import Searcher
 from pdd_stream.search.sweep import Visit, sweep
@@ -37,12 +44,12 @@ def regions_pay(store: Store, k: int, pace: Pace, batches: Batches, allowed: flo
 
 
 def cover_wave(
-    coverage: Coverage, wave: int, k: int, rule: Method, seeds: list[int]
+    coverage: Coverage, wave: int, k: int, options: CoverOptions, seeds: list[int]
 ) -> Iterator[Prototypes]:
     """Yield the prototypes of each partition in a wave, with upper bounds for radii."""
     store = coverage.store
     visits = (
-        Visit(part, (coverage.marking(part), k, rule, store.plan, [*seeds, part]))
+        Visit(part, (coverage.marking(part), k, options, store.plan, [*seeds, part]))
         for part in range(wave, len(store.parts), WAVES)
     )
     for _, (chosen, candidates) in sweep(store, _cover_region, visits, positions=True):
@@ -55,14 +62,19 @@ def with_exact_radii(chosen: Prototypes, radii_of: RadiusFinder) -> Prototypes:
 
 
 def _cover_region(
-    searcher: Searcher, marking: Marking, k: int, rule: Method, plan: Plan, seeds: list[int]
+    searcher: Searcher,
+    marking: Marking,
+    k: int,
+    options: CoverOptions,
+    plan: Plan,
+    seeds: list[int],
 ) -> tuple[Prototypes, int]:
     def radii_of(points: np.ndarray, bound: float) -> np.ndarray:
         return searcher.kth_distance(points, k, bound)
 
     # The bitmap in the ledger must not learn of these choices, or a rerun would choose otherwise.
     live = marking.apply(searcher).copy()
-    draw = WholeDraw(new_greedy(marking.limit, k, rule, plan), searcher, live, seeds, {})
+    draw = WholeDraw(new_greedy(marking.limit, k, options, plan), searcher, live, seeds, {})
     batches = in_memory_batches(plan)
-    pace, allowed = Pace(batches.first), rule.allowed(len(searcher.partition))
+    pace, allowed = Pace(batches.first), options.allowed(len(searcher.partition))
     return Prototypes.joined(rounds(draw, radii_of, allowed, batches, pace)), pace.sampled

@@ -8,9 +8,10 @@ from itertools import count
 
 import numpy as np
 
-from pdd_stream.condensing.coverage import Coverage
-from pdd_stream.condensing.drawing import mark_and_draw
-from pdd_stream.condensing.prototypes import Prototypes, Task
+from pdd_stream.condensing.covering.fast_cpdd.draws import mark_and_draw
+from pdd_stream.condensing.covering.marking import Coverage
+from pdd_stream.condensing.covering.problem import Problem
+from pdd_stream.condensing.covering.prototypes import Prototypes
 from pdd_stream.search.sampling import Lottery, Sample, seed_key
 from pdd_stream.search.scoring import Scorer
 from pdd_stream.search.sweep import Visit, sweep
@@ -21,9 +22,9 @@ LEAST_POOL, POOL_PER_PICK = 2048, 8
 STEPS = 8
 
 
-def fill(task: Task, chosen: Prototypes, most: int) -> Prototypes:
+def fill(problem: Problem, chosen: Prototypes, most: int) -> Prototypes:
     """Add distinct accepted rows to `chosen` until there are `most`, or no more can be found."""
-    store, run, name = task.store, task.store.run, task.name("filled")
+    store, run, name = problem.store, problem.store.run, problem.name("filled")
     if saved := run.checkpoints.load(name):
         return Prototypes.restored(saved, "chosen")
     with run.progress.phase("filling the model", most) as reach, fresh_ledger(store) as ledger:
@@ -37,9 +38,9 @@ def fill(task: Task, chosen: Prototypes, most: int) -> Prototypes:
                 new, marked = chosen[marked:], len(chosen)
                 copies.add(Prototypes(new.points, 0 * new.radii, new.positions, new.gains))
             size = min(size, max(store.plan.sample_rows // 2, 1))
-            pool, others = _draw(copies, size, seed_key(task.rule.seed, 1, attempt))
-            rng = np.random.default_rng([task.rule.seed, attempt])
-            added = _pick(task, chosen, pool, most - len(chosen), rng)
+            pool, others = _draw(copies, size, seed_key(problem.options.seed, 1, attempt))
+            rng = np.random.default_rng([problem.options.seed, attempt])
+            added = _pick(problem, chosen, pool, most - len(chosen), rng)
             chosen, size = Prototypes.joined([chosen, added]), 4 * size
             reach(len(chosen))
             if not others or (attempt and not len(added)):
@@ -65,9 +66,9 @@ def _draw(copies: Coverage, size: int, seed: int) -> tuple[Sample, int]:
 
 
 def _pick(
-    task: Task, chosen: Prototypes, pool: Sample, wanted: int, rng: np.random.Generator
+    problem: Problem, chosen: Prototypes, pool: Sample, wanted: int, rng: np.random.Generator
 ) -> Prototypes:
-    store, points = task.store, pool.points
+    store, points = problem.store, pool.points
     if not len(points):
         return chosen[:0]
 
@@ -76,7 +77,7 @@ def _pick(
         return scorer.least(points, store.run.threads)[0]
 
     # A row's radius is never above its score, so an accepted row is an inlier.
-    gaps = np.where(least(chosen.points, chosen.radii) <= task.theta, least(chosen.points), 0)
+    gaps = np.where(least(chosen.points, chosen.radii) <= problem.theta, least(chosen.points), 0)
     picks, step = np.empty(0, np.int64), -(-min(wanted, len(points)) // STEPS)
     while len(picks) < wanted and len(free := np.flatnonzero(gaps)):
         # The first arrivals in a race of exponential clocks are a weighted sample.
@@ -84,7 +85,7 @@ def _pick(
         new = free[np.argsort(arrivals, kind="stable")[: min(step, wanted - len(picks))]]
         new = new[np.sort(np.unique(points[new], axis=0, return_index=True)[1])]
         picks, gaps = np.concatenate([picks, new]), np.minimum(gaps, least(points[new]))
-    radii = task.radii_of(points[picks], task.theta) if len(picks) else np.empty(0)
+    radii = problem.radii_of(points[picks], problem.theta) if len(picks) else np.empty(0)
     store.run.candidates += len(picks)
     added = Prototypes(points[picks], radii, pool.positions[picks], np.zeros(len(picks)))
-    return added[radii <= task.theta]
+    return added[radii <= problem.theta]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pdd_stream.condensing.prototypes import Prototypes
+from pdd_stream.condensing.covering.prototypes import Prototypes
 from pdd_stream.search.live import all_rows
 from pdd_stream.search.searcher import Searcher
 from pdd_stream.search.sweep import ball_reach, reaching

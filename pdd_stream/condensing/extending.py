@@ -6,10 +6,11 @@ from dataclasses import fields, replace
 import numpy as np
 
 from pdd_stream import __version__
-from pdd_stream.condensing.filling import fill
-from pdd_stream.condensing.fitting import choose_prototypes
-from pdd_stream.condensing.prototypes import Method, Prototypes, Task
-from pdd_stream.condensing.pruning import prune
+from pdd_stream.condensing.covering.problem import CoverOptions, Problem
+from pdd_stream.condensing.covering.prototypes import Prototypes
+from pdd_stream.condensing.covering.stages import cover
+from pdd_stream.condensing.finishing.filling import fill
+from pdd_stream.condensing.finishing.pruning import prune
 from pdd_stream.model import Model
 from pdd_stream.preparing import holdout
 from pdd_stream.preparing.census import Census
@@ -42,12 +43,14 @@ FEW_ROWS, MOST_RISE = 0.1, 3
 
 def extend(model: Model, new: Table, old: Table | None, run: Run) -> Model:
     """Cover the rows of the settled table `new` too, at the model's k, theta and scaling."""
-    rule = Method(**{one.name: model.settings.get(one.name, one.default) for one in fields(Method)})
+    options = CoverOptions(
+        **{one.name: model.settings.get(one.name, one.default) for one in fields(CoverOptions)}
+    )
     require_memory(run.memory, _least_memory(model), f"updating {len(model):,} prototypes")
     census, whole = Census.of(new, run), old is not None
     if not census.size:
         return model.changed(n_rows=model.n_rows + (new.known_rows or 0))
-    held, held_rows, kind = _hold_out(model, census, rule.seed)
+    held, held_rows, kind = _hold_out(model, census, options.seed)
     held_out = np.concatenate([model.held_out, held.ranges + model.n_rows])
     new_rows = TrainingRows(new, model.transform, held_out, offset=model.n_rows)
     store, old = _open(model, old, new_rows, run)
@@ -64,7 +67,7 @@ def extend(model: Model, new: Table, old: Table | None, run: Run) -> Model:
     n_training = store.size + (0 if whole else model.n_training)
     size = model.settings.get("max_prototypes")
     ceiling = size and count_for(size, n_training)
-    chosen, exact = _covered(model, rule, store, whole, ceiling)
+    chosen, exact = _covered(model, options, store, whole, ceiling)
     radii, positions, gains = chosen.radii, chosen.positions, chosen.gains
     del chosen  # its points are as large as the model, or larger
     values, ids = _originals(model, positions, old, new_rows, store)
@@ -79,7 +82,7 @@ def extend(model: Model, new: Table, old: Table | None, run: Run) -> Model:
         n_training=n_training,
         held_out=held_out,
         stats={"partitions": len(store.parts)},
-        complete=rule.is_complete and whole,
+        complete=options.is_complete and whole,
         exact_radii=exact,
     )
     if ceiling and len(updated) > ceiling:
@@ -118,21 +121,21 @@ def _least_memory(model: Model) -> int:
 
 
 def _covered(
-    model: Model, rule: Method, store: Store, whole: bool, ceiling: int | None
+    model: Model, options: CoverOptions, store: Store, whole: bool, ceiling: int | None
 ) -> tuple[Prototypes, bool]:
     """The old prototypes with the new ones, and whether all their radii are exact."""
     # Fast CPDD looks at uncovered rows only, which is what makes an update cheap.
-    tolerance = 0.0 if rule.method == "cpdd" else rule.tolerance
-    extending = replace(rule, method="fcpdd", tolerance=tolerance, prune=False)
-    task = Task(RadiusFinder(store, model.k), model.theta, extending, salt=(model.n_rows,))
-    chosen, exact = _old_prototypes(model, task, whole)
-    chosen = choose_prototypes(task, chosen)
+    tolerance = 0.0 if options.method == "cpdd" else options.tolerance
+    extending = replace(options, method="fcpdd", tolerance=tolerance)
+    problem = Problem(RadiusFinder(store, model.k), model.theta, extending, salt=(model.n_rows,))
+    chosen, exact = _old_prototypes(model, problem, whole)
+    chosen = cover(problem, chosen)
     # Under a ceiling the redundant prototypes are its fill, so they go only to make room.
-    if rule.prune and (not ceiling or len(chosen) > ceiling):
+    if options.prune and (not ceiling or len(chosen) > ceiling):
         # Without the old rows there is no telling which old prototypes are redundant.
         needed = np.arange(len(chosen)) < (0 if whole else len(model))
-        chosen = prune(store, chosen, rule.limits(model.theta), needed)
-    return fill(task, chosen, ceiling) if ceiling and whole else chosen, exact
+        chosen = prune(store, chosen, options.limits(model.theta), needed)
+    return fill(problem, chosen, ceiling) if ceiling and whole else chosen, exact
 
 
 def _hold_out(model: Model, census: Census, seed: int) -> tuple[HeldOut, int, str]:
@@ -169,14 +172,14 @@ def _open(
     return join_store(kept, sources, run), old
 
 
-def _old_prototypes(model: Model, task: Task, whole: bool) -> tuple[Prototypes, bool]:
+def _old_prototypes(model: Model, problem: Problem, whole: bool) -> tuple[Prototypes, bool]:
     """The model's prototypes with some radii tightened, and whether all are now exact.
 
     Wider balls make others redundant, which keeps a model from swelling over many updates.
     """
-    points = _points_of(model, task.store.plan.block_rows)
+    points = _points_of(model, problem.store.plan.block_rows)
     gains = np.zeros(len(model)) if model.gains is None else model.gains
-    radii, store = model.radii.copy(), task.store
+    radii, store = model.radii.copy(), problem.store
     due = np.full(len(model), whole and len(model) * model.k <= CHEAP_REMEASURING)
     if whole:
         # Each prototype has a fixed phase, and a window of phases moves on as the data grows.
@@ -184,7 +187,7 @@ def _old_prototypes(model: Model, task: Task, whole: bool) -> tuple[Prototypes, 
         due |= (model.rows * (math.sqrt(5) - 1) / 2 - first) % 1 < last - first
     if due.any():
         with store.run.progress.phase("tightening radii"):
-            found = task.radii_of(points if due.all() else points[due], radii[due])
+            found = problem.radii_of(points if due.all() else points[due], radii[due])
             radii[due] = np.minimum(radii[due], found)
     return Prototypes(points, radii, model.rows, gains), whole and bool(due.all())
 

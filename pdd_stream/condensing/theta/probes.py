@@ -1,15 +1,9 @@
-"""Choosing k and theta, and with them the prototypes, when the user gives no theta.
+"""What the first set of held-out rows shows about theta."""
 
-docs/quality.md has the measurements behind the defaults.
-"""
-
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from pdd_stream.condensing.filling import fill
-from pdd_stream.condensing.prototypes import Method, Prototypes, Task
-from pdd_stream.condensing.sizing import DEFAULT_CEILING, cover_within, guess_theta
 from pdd_stream.preparing.holdout import points_at
 from pdd_stream.preparing.requests import Request
 from pdd_stream.preparing.training import Prepared
@@ -21,9 +15,6 @@ from pdd_stream.store.rows import TrainingRows
 from pdd_stream.store.store import Store
 from pdd_stream.store.wide import is_wide
 
-ROWS_PER_K, LEAST_K, MOST_K = 1000, 4, 1000
-# Few prototypes need wide balls, and a ball's width is what the radius leaves of theta.
-PROTOTYPES_PER_K, LEAST_TIGHT_K = 1000, 3
 # Theta leaves at least this share of held-out rows above it.
 SHARE_ABOVE_THETA = 0.05
 NEIGHBOURS_SCORED = 3
@@ -36,40 +27,8 @@ class Probes(NamedTuple):
     radii: np.ndarray  # distances to the k-th nearest training row
     near: np.ndarray  # distances to the nearest of `sampled` random training rows
     far: np.ndarray  # the same for an eighth of those
-    scores: np.ndarray  # against all training rows, exact from `_level` up; not if `max_prototypes`
+    scores: np.ndarray  # against their nearest rows, exact from `theta_level` up, unless filling
     sampled: np.ndarray
-
-
-class Choice(NamedTuple):
-    task: Task
-    chosen: Prototypes
-    stats: dict[str, Any]
-
-
-def default_k(rows: int, max_prototypes: int | None) -> int:
-    k = min(max(rows // ROWS_PER_K, LEAST_K), MOST_K, rows)
-    if max_prototypes is None:
-        return k
-    return min(k, max(max_prototypes // PROTOTYPES_PER_K, LEAST_TIGHT_K))
-
-
-def choose(radii_of: RadiusFinder, probes: Probes, request: Request, rule: Method) -> Choice:
-    store, most = radii_of.store, request.max_prototypes or DEFAULT_CEILING
-    level = _level(request.rate)
-    tight, loose = probes.radii + probes.near, probes.radii + probes.far
-    guess = guess_theta(tight, loose, int(probes.sampled), most, store.size)
-    if request.max_prototypes is None:
-        first = floor = float(np.quantile(probes.scores, level, method="lower"))
-    else:
-        level = max(level, min(most / store.size, 1))
-        floor = float(np.quantile(probes.radii, level, method="higher"))
-        first = max(guess.theta, floor) if tight.any() else floor
-    filling = request.max_prototypes is not None
-    task, chosen, trials = cover_within(Task(radii_of, floor, rule), most, guess, first, filling)
-    stats = {"trials": [{"theta": one.theta, "prototypes": round(one.size)} for one in trials]}
-    if filling:
-        chosen = fill(task, chosen, most)
-    return Choice(task, chosen, stats)
 
 
 def probe(radii_of: RadiusFinder, prepared: Prepared, request: Request, seed: int) -> Probes:
@@ -92,7 +51,7 @@ def probe(radii_of: RadiusFinder, prepared: Prepared, request: Request, seed: in
         scores = np.empty(0)
         if neighbours:
             distances, positions = map(np.concatenate, zip(*neighbours, strict=True))
-            scores = _scores(radii_of, rows, distances, positions, _level(request.rate))
+            scores = _scores(radii_of, rows, distances, positions, theta_level(request.rate))
     radii, near, far = map(np.concatenate, zip(*found, strict=True))
     probes = Probes(radii, near, far, scores, np.array(len(sample)))
     run.check_inputs()
@@ -100,7 +59,7 @@ def probe(radii_of: RadiusFinder, prepared: Prepared, request: Request, seed: in
     return probes
 
 
-def _level(rate: float) -> float:
+def theta_level(rate: float) -> float:
     """Well below the threshold that the rate calls for, so that calibration has the last word."""
     return max(min(1 - SHARE_ABOVE_THETA, 1 - 2 * rate), (1 - rate) / 2)
 

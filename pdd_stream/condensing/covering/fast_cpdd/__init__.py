@@ -1,0 +1,1 @@
+"""Fast CPDD. `rounds` is the paper's loop, and `driver` runs it on a store of any size."""
