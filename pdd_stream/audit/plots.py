@@ -86,7 +86,7 @@ def draw_view(axes: Axes, model: Model, view: View, seen: Survey | None, threads
     shown = slice(None, None, len(model) // ROWS_DRAWN + 1)
     centres = view.place(model.cells[shown], model.radii[shown])
     places, labels = (seen.places, seen.labels) if seen else (np.empty((0, 2)), np.empty(0))
-    worst = seen.worst_places if seen else places
+    worst = seen.worst.places if seen else places
     low, high = _frame(np.vstack([centres, places[labels > 0]]), np.vstack([places, worst]))
     if model.width == 1 and not view.projected:
         low[1], high[1] = 0, max(high[1], 1.5 * model.threshold)

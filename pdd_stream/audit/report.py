@@ -1,20 +1,43 @@
 """The report: one HTML page about a model, with no scripts and nothing to fetch."""
 
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
 from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from pdd_stream import __version__
-from pdd_stream.audit.survey import Histogram, Survey, View, accepted_by_first, curve_steps, survey
-from pdd_stream.model import Model
-from pdd_stream.model.reading import table_for
+from pdd_stream.audit.night import Night, group_of
+from pdd_stream.audit.survey import (
+    Histogram,
+    Survey,
+    View,
+    accepted_by_first,
+    curve_steps,
+    survey,
+    survey_bytes,
+)
+from pdd_stream.audit.timelines import BINS, SEVERITIES, ends_of
+from pdd_stream.audit.times import duration, written
+from pdd_stream.model import Model, ScoreChunk
+from pdd_stream.model.gaps import Gap, GapOption, has_times
+from pdd_stream.model.reading import Reading, table_for
+from pdd_stream.model.scoring import score_chunks
+from pdd_stream.results.runs import with_alarms
 from pdd_stream.runtime.budget import DEFAULT_MEMORY, parse_memory
-from pdd_stream.runtime.errors import optional_module
+from pdd_stream.runtime.errors import optional_module, whole_number
 from pdd_stream.runtime.files import PathLike, atomic_path, check_output
 from pdd_stream.runtime.progress import Progress, ProgressOption
 from pdd_stream.runtime.threads import Threads
+from pdd_stream.runtime.workdir import Workdir
 from pdd_stream.tables import Table
+from pdd_stream.tables.spooling import spool
+
+LONGEST_TEXT = 200
 
 
 def write_report(
@@ -22,24 +45,41 @@ def write_report(
     path: PathLike,
     data: Any = None,
     *,
+    gap: GapOption = None,
+    min_rows: int = 1,
+    min_run: int = 1,
     memory: str | float = DEFAULT_MEMORY,
     threads: int | None = None,
     progress: ProgressOption = None,
 ) -> None:
-    """Write a page that describes the model and, if given, how it scores `data` in one pass."""
+    """Write a page that describes the model and, if given, how it scores `data`.
+
+    It opens with the incidents if the data has a time index or is of images, or if any of `gap`,
+    `min_rows` and `min_run` is given. Those are as in `write_scores`. The data is then read twice.
+    """
     jinja2 = optional_module("jinja2", "report", "The report")
     optional_module("matplotlib", "report", "The report")
-    budget, pool = parse_memory(memory), Threads(threads)
+    budget, pool, min_run = parse_memory(memory), Threads(threads), whole_number("min_run", min_run)
     table = None if data is None else table_for(model, data)
     inputs = [] if table is None else table.paths
     check_output(path, inputs)
-    view = View(model)
-    seen = None if table is None else survey(model, table, view, budget, pool, Progress(progress))
+    view, seen, night = View(model), None, None
+    if table is not None:
+        asked = gap is not None or (min_rows, min_run) != (1, 1)
+        if asked or has_times(table) or table.recipe.channel_axis is not None:
+            night = Night(model, table, gap, min_rows)
+        seen = _look(model, table, view, night, min_run, budget, pool, Progress(progress))
 
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    environment.filters.update(count="{:,}".format, number=_number, percent=_percent)
-    template = files(__package__).joinpath("report.html").read_text(encoding="utf-8")
-    page = environment.from_string(template).render(
+    templates = jinja2.FunctionLoader(lambda name: (files(__package__) / name).read_text("utf-8"))
+    environment = jinja2.Environment(
+        loader=templates, autoescape=True, undefined=jinja2.StrictUndefined
+    )
+    environment.filters.update(
+        count="{:,}".format, number=_number, percent=_percent, times=_times, short=_short
+    )
+    environment.filters.update(group=group_of, ends=ends_of, duration=duration)
+    environment.filters["written"] = partial(written, fine=night is None or night.fine)
+    page = environment.get_template("report.html").render(
         model=model.summary(),
         version=__version__,
         seen=seen,
@@ -47,10 +87,61 @@ def write_report(
         inputs=[str(one) for one in inputs],
         index_name=None if table is None else table.index_name,
         worst=[] if table is None or seen is None else _worst_rows(model, table, seen),
+        night=night,
+        **(_night_facts(night, min_run) if night else {}),
         **_figures(model, view, seen, pool),
     )
-    with atomic_path(path, inputs) as partial:
-        partial.write_text(page, encoding="utf-8", errors="backslashreplace")
+    with atomic_path(path, inputs) as unfinished:
+        unfinished.write_text(page, encoding="utf-8", errors="backslashreplace")
+
+
+def _look(
+    model: Model,
+    table: Table,
+    view: View,
+    night: Night | None,
+    min_run: int,
+    memory: int,
+    threads: Threads,
+    progress: Progress,
+) -> Survey:
+    """Make the passes over the data."""
+    reserved = survey_bytes(model) + (night.reserved if night else 0)
+    reading = Reading.within(table, memory, "the report", reserved)
+    if night is None:
+        return survey(model, score_chunks(model, reading, threads, progress), view)
+
+    def watched(chunks: Iterator[ScoreChunk], scratch: Path) -> Iterator[ScoreChunk]:
+        for chunk, alarm in with_alarms(chunks, min_run, scratch):
+            night.add(chunk, alarm)
+            yield chunk
+
+    with closing(Workdir(None)) as scratch:
+        if table.one_shot:
+            copy = spool(table, lambda: scratch.folder("spool"), memory // 2)
+            reading = Reading.within(copy, memory, "the report", reserved)
+        chunks = score_chunks(model, reading, threads, progress)
+        seen = survey(model, watched(chunks, scratch.folder("runs")), view)
+        peaks = night.finish(reading, threads, progress)
+    return replace(seen, worst=peaks.result(view)) if night.listed else seen
+
+
+def _night_facts(night: Night, min_run: int) -> dict[str, Any]:
+    table, least = night.table, night.finder.min_rows
+    whose = "" if table.group_name is None else " of a group"
+    joining = f"Alarms{whose} {_apart(night.finder.gap)} are one incident."
+    if table.recipe.channel_axis is not None:
+        joining = "The alarms of an image are one incident."
+    joining += f" An alarm takes a run of {min_run:,} rejected rows." * (min_run > 1)
+    joining += f" Incidents of fewer than {least:,} alarms are left out." * (least > 1)
+    axis = night.axis
+    span = axis and list(np.array([axis.low, axis.high], "M8[us]" if axis.dated else "m8[us]"))
+    return {"joining": joining, "span": span, "bins": BINS, "severities": SEVERITIES}
+
+
+def _apart(gap: Gap) -> str:
+    rows = f"{gap.size:,} {'row' if gap.size == 1 else 'rows'}"
+    return f"at most {duration(gap.size) if gap.timed else rows} apart"
 
 
 def _figures(model: Model, view: View, seen: Survey | None, threads: Threads) -> dict[str, Any]:
@@ -92,29 +183,38 @@ def _coverage_curve(
 
 
 def _worst_rows(model: Model, table: Table, seen: Survey) -> list[dict[str, Any]]:
-    worst, reasons = seen.worst, seen.worst.top()
+    worst, reasons = seen.worst.explanation, seen.worst.explanation.top()
     p_values = model.calibration.p_value(worst.score) if model.calibration else None
     return [
         {
             "where": table.describe_row(int(position)),
-            "id": None if seen.worst_ids is None else str(seen.worst_ids[row]),
+            "id": seen.worst.ids[row],
             "score": worst.score[row],
             "p_value": None if p_values is None else p_values[row],
             "rejected": worst.label[row] < 0,
             "prototype": None if worst.prototype[row] < 0 else int(worst.position[row]),
-            "prototype_id": None if worst.id is None else str(worst.id[row]),
+            "prototype_id": None if worst.id is None else worst.id[row],
             "reasons": [
                 (str(name), "" if np.isnan(difference) else _number(difference, "+"), share)
                 for name, difference, share in zip(*(part[row] for part in reasons), strict=True)
                 if share >= 0.02 * reasons.share[row, 0]
             ],
         }
-        for row, position in enumerate(seen.worst_positions)
+        for row, position in enumerate(seen.worst.positions)
     ]
 
 
 def _number(value: float, sign: str = "") -> str:
     return format(value, sign + (",.0f" if 1000 <= abs(value) < 1e9 else ".4g"))
+
+
+def _times(peak: float) -> str:
+    digits = 2 if peak < 10 else 0
+    return "∞" if peak == np.inf else f"{peak:,.{digits}f}×" if peak < 1e6 else f"{peak:.2g}×"
+
+
+def _short(text: str) -> str:
+    return text if len(text) <= LONGEST_TEXT else f"{text[:LONGEST_TEXT]}…"
 
 
 def _percent(share: float) -> str:

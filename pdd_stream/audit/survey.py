@@ -1,18 +1,16 @@
 """One bounded pass over data that gathers everything the report shows about it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from pdd_stream.model import Explanation, Model
+from pdd_stream.model import Explanation, Model, ScoreChunk
 from pdd_stream.model.explaining import explain_rows
-from pdd_stream.model.reading import Reading
 from pdd_stream.model.sampling import LowestKeys, row_keys
-from pdd_stream.model.scoring import score_chunks
 from pdd_stream.runtime.budget import MEGABYTE
-from pdd_stream.runtime.progress import Progress
 from pdd_stream.runtime.threads import Threads
-from pdd_stream.tables import Table
 
 WORST_ROWS = 20
 ROWS_DRAWN = 4000
@@ -74,6 +72,36 @@ class View:
         return places
 
 
+class Worst(NamedTuple):
+    """Rows in the order of their scores. `ids` are positions again if there is no index."""
+
+    explanation: Explanation
+    positions: np.ndarray
+    ids: np.ndarray
+    places: np.ndarray
+
+
+class Highest:
+    """Keeps the highest-scoring of the rows that it is offered."""
+
+    def __init__(self, model: Model) -> None:
+        self._model, self._kept = model, LowestKeys(WORST_ROWS)
+
+    def offer(self, chunk: ScoreChunk, chosen: np.ndarray) -> None:
+        positions = np.arange(chunk.start, chunk.start + len(chunk))
+        ids = positions if chunk.index is None else chunk.index
+        texts = np.empty((len(chunk), 0)) if chunk._categories is None else chunk._categories
+        keys = np.where(chosen, -chunk.score, np.inf)
+        self._kept.offer(keys, positions, ids, chunk.cells, chunk.prototype, texts)
+
+    def result(self, view: View) -> Worst:
+        model, nothing = self._model, np.empty(0, np.int64)
+        none = (np.empty(0), nothing, nothing, model.cells[:0], nothing, None)
+        keys, positions, ids, cells, prototype, texts = self._kept.result() or none
+        explanation = explain_rows(model, cells, -keys, prototype, texts)
+        return Worst(explanation, positions, ids, view.place(cells, -keys))
+
+
 @dataclass(frozen=True)
 class Survey:
     """Counts over all rows, a uniform sample to draw, and the rows that score highest."""
@@ -84,23 +112,21 @@ class Survey:
     histogram: Histogram
     places: np.ndarray
     labels: np.ndarray
-    worst: Explanation
-    worst_positions: np.ndarray
-    worst_ids: np.ndarray | None
-    worst_places: np.ndarray
+    worst: Worst
     sample: np.ndarray
 
 
-def survey(
-    model: Model, table: Table, view: View, memory: int, threads: Threads, progress: Progress
-) -> Survey:
-    """Score every row of the table once."""
-    reserved = DRAWING_BYTES + 5 * WORST_ROWS * 8 * model.width
-    reading = Reading.within(table, memory, "the report", reserved)
+def survey_bytes(model: Model) -> int:
+    """What a survey and its figures hold beside the rows being read."""
+    return DRAWING_BYTES + 5 * WORST_ROWS * 8 * model.width
+
+
+def survey(model: Model, chunks: Iterable[ScoreChunk], view: View) -> Survey:
+    """Look at every scored row once."""
     histogram, tally = Histogram(model), np.zeros(3, np.int64)
-    drawn, highest = LowestKeys(ROWS_DRAWN), LowestKeys(WORST_ROWS)
+    drawn, highest = LowestKeys(ROWS_DRAWN), Highest(model)
     kept = LowestKeys(min(ROWS_DRAWN, CURVE_VALUES // model.features.dimensions + 1))
-    for chunk in score_chunks(model, reading, threads, progress):
+    for chunk in chunks:
         usable = chunk.label != 0
         tally += np.bincount(chunk.label + 1, minlength=3)
         histogram.add(chunk.score[usable])
@@ -109,22 +135,10 @@ def survey(
         places = view.place(chunk.cells[chosen], chunk.score[chosen])
         drawn.offer(keys[chosen], places, chunk.label[chosen])
         kept.offer(np.where(usable, keys, np.inf), chunk.values)
-        positions = np.arange(chunk.start, chunk.start + len(chunk))
-        ids = positions if chunk.index is None else chunk.index
-        texts = np.empty((len(chunk), 0)) if chunk._categories is None else chunk._categories
-        highest.offer(-chunk.score, positions, ids, chunk.cells, chunk.prototype, texts)
+        highest.offer(chunk, usable)
 
     nothing = np.empty(0, np.int64)
     _, places, labels = drawn.result() or (nothing, np.empty((0, 2)), nothing)
-    found = highest.result() or (
-        np.empty(0),
-        nothing,
-        nothing,
-        model.cells[:0],
-        nothing,
-        np.empty((0, 0)),
-    )
-    keys, positions, ids, values, prototype, texts = found
     _, sample = kept.result() or (nothing, model.prototypes[:0])
     rejected, skipped, accepted = tally.tolist()
     return Survey(
@@ -134,10 +148,7 @@ def survey(
         histogram=histogram,
         places=places,
         labels=labels,
-        worst=explain_rows(model, values, -keys, prototype, texts),
-        worst_positions=positions,
-        worst_ids=None if table.index_name is None else ids,
-        worst_places=view.place(values, -keys),
+        worst=highest.result(view),
         sample=sample,
     )
 

@@ -16,6 +16,12 @@ gap_option = click.option(
     metavar="ROWS|TIME",
     help="Alarms at most this far apart, such as 10 or 30min, are one incident.  [default: 5]",
 )
+min_rows_option = click.option(
+    "--min-rows",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Leave out incidents of fewer alarms.  [default: 1]",
+)
 
 
 @click.command()
@@ -40,12 +46,7 @@ gap_option = click.option(
 @click.option("--locate", is_flag=True, help="Add each row's file and its row in that file.")
 @click.option("--incidents", metavar="FILE", help="Also write the incidents, as .csv or .parquet.")
 @gap_option
-@click.option(
-    "--min-rows",
-    type=click.IntRange(1),
-    metavar="N",
-    help="Leave out incidents of fewer alarms.  [default: 1]",
-)
+@min_rows_option
 @click.option("--fail-on-alarm", is_flag=True, help="Exit with status 1 if there is an alarm.")
 @shared.together(shared.reading, shared.resources, shared.printing)
 def score(model_path: str, inputs: tuple[str, ...], output: str, **options: Any) -> int:
@@ -71,7 +72,5 @@ def score(model_path: str, inputs: tuple[str, ...], output: str, **options: Any)
         "threshold": f"{model.threshold:.6g}",
     }
     result = {"output": output, "seconds": seconds, "threshold": model.threshold, **asdict(tally)}
-    if incidents:
-        result |= {"incidents": tally.incidents, "incidents_output": incidents}
     show(options, result, [f"Wrote {output} in {seconds:.1f} s.", *aligned(facts)])
     return CHECK_FAILED if options["fail_on_alarm"] and tally.alarms else DONE

@@ -35,15 +35,17 @@ _BATCH_BYTES = 8 * MEGABYTE
 
 @dataclass
 class Tally:
-    """How many input rows there were of each kind. The alarms are among the rejected."""
+    """How many input rows there were of each kind. The alarms are among the rejected.
+
+    `incidents` is how many those make, if a file of them was asked for.
+    """
 
     rows: int = 0
     accepted: int = 0
     rejected: int = 0
     skipped: int = 0
     alarms: int = 0
-    # How many were written to a file, if one was asked for. Not a field, as it counts no rows.
-    incidents = 0
+    incidents: int | None = None
 
     def add(self, label: np.ndarray, alarm: np.ndarray) -> None:
         self.rows += len(label)

@@ -19,7 +19,6 @@ from numpy.testing import assert_array_equal
 import pdd_stream as ps
 from pdd_stream.audit.report import write_report
 from pdd_stream.audit.survey import View, accepted_by_first, curve_steps, survey
-from pdd_stream.runtime.progress import Progress
 from pdd_stream.runtime.threads import Threads
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")
@@ -80,8 +79,8 @@ def test_the_survey_is_exact_and_the_same_under_any_budget(rng):
     rows[::1000], scores[::1000] = np.nan, np.nan
     table = ps.open_table(rows, missing="skip")
     small, large = (
-        survey(model, table, View(model), memory, Threads(), Progress())
-        for memory in (29 * 10**6, 10**9)
+        survey(model, model.iter_scores(table, memory=memory), View(model))
+        for memory in (5 * 10**6, 10**9)
     )
     assert (small.accepted, small.rejected, small.skipped) == (
         sum(scores <= 4),
@@ -90,7 +89,7 @@ def test_the_survey_is_exact_and_the_same_under_any_budget(rng):
     )
     assert small.histogram.counts[:30].sum() == small.accepted
     assert small.histogram.counts[-1] == sum(scores > 12) > 0
-    assert_array_equal(small.worst_positions, np.argsort(-scores, kind="stable")[:20])
+    assert_array_equal(small.worst.positions, np.argsort(-scores, kind="stable")[:20])
     assert_array_equal(small.labels, large.labels)
     assert np.isfinite(small.sample).all() and small.sample.shape == (4000, 3)
 

@@ -1,0 +1,70 @@
+"""Times as people write them, and where to put them along an axis."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+SECOND, MINUTE, HOUR, DAY = 10**6, 60 * 10**6, 3600 * 10**6, 86_400 * 10**6
+_UNITS = {"d": DAY, "h": HOUR, "min": MINUTE, "s": SECOND, "ms": 1000, "µs": 1}
+_STEPS = [
+    *(factor * 10**power for power in range(6) for factor in (1, 2, 5)),
+    *(factor * unit for unit in (SECOND, MINUTE) for factor in (1, 2, 5, 10, 15, 30)),
+    *(factor * HOUR for factor in (1, 2, 3, 6, 12)),
+    *(factor * DAY for factor in (1, 2, 7, 14, 28, 56, 91, 182)),
+    *(factor * 10**power * 365 * DAY for power in range(6) for factor in (1, 2, 5)),
+]
+
+
+def written(value: Any, fine: bool = False) -> str:
+    """Return an index value for reading. A time keeps parts of a second only if `fine`."""
+    if not isinstance(value, np.datetime64 | np.timedelta64):
+        return "" if value is None else str(value)
+    if np.isnat(value):
+        return "no time"
+    if isinstance(value, np.timedelta64):
+        return duration(int(value.astype("m8[us]").astype(np.int64)), parts=6 if fine else 4)
+    value = value if fine else value.astype("M8[s]")
+    text = str(np.datetime_as_string(value, "auto")).replace("T", " ")
+    return text if " " in text else f"{text} 00:00"
+
+
+def duration(microseconds: int, parts: int = 2) -> str:
+    """Return a length of time in its largest few units, as in "3 h 20 min"."""
+    words, rest, begun = [], abs(microseconds), 0
+    for name, unit in _UNITS.items():
+        count, rest = divmod(rest, unit)
+        begun += bool(count or begun)
+        if count and begun <= parts:
+            words.append(f"{count} {name}")
+    return "-" * (microseconds < 0) + (" ".join(words) or "0 s")
+
+
+@dataclass(frozen=True)
+class Axis:
+    """From `low` to `high` microseconds, of dates or else of elapsed time."""
+
+    low: int
+    high: int
+    dated: bool
+
+    def share(self, times: Any) -> Any:
+        """How far along the axis each time lies, from 0 to 1."""
+        return (times - self.low) / max(self.high - self.low, 1)
+
+    def bins(self, times: Any, count: int) -> Any:
+        return np.minimum(np.multiply(self.share(times), count).astype(np.int64), count - 1)
+
+    def ticks(self, most: int = 8) -> list[tuple[float, str]]:
+        """Round times, each as its share of the axis and its label."""
+        step = next((one for one in _STEPS if one * most > self.high - self.low), _STEPS[-1])
+        times = range(-(-self.low // step) * step, self.high + 1, step)
+        return [(self.share(time), self._label(time, step)) for time in times]
+
+    def _label(self, time: int, step: int) -> str:
+        if not self.dated:
+            return duration(time, parts=6)
+        date, clock = written(np.datetime64(time, "us"), fine=True).split()
+        if time % DAY == 0:
+            return date
+        return f"{clock}:00" if step < MINUTE and time % MINUTE == 0 else clock

@@ -1,0 +1,107 @@
+import re
+from html import unescape
+
+import machines
+import numpy as np
+import pandas as pd
+import peak
+import pytest
+from machines import MODEL, SENSORS, fleet, opened, scored
+
+import pdd_stream as ps
+from pdd_stream.audit.times import DAY, HOUR, Axis, written
+
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+
+ODD = '<i id="odd">pump & {{ 7*7 }}</i>'
+
+
+def page_of(tmp_path, table, model=MODEL, **options):
+    ps.write_report(model, tmp_path / "report.html", table, **options)
+    return (tmp_path / "report.html").read_text("utf-8")
+
+
+def cells(page, name):
+    body = page.partition(f'id="{name}"')[2].partition("<tbody>")[2].partition("</tbody>")[0]
+    rows = [re.findall(r"<td.*?>(.*?)</td>", row, re.DOTALL) for row in body.split("<tr>")[1:]]
+    return [[unescape(re.sub("<.*?>", " ", cell)).strip() for cell in row] for row in rows]
+
+
+def test_the_page_opens_with_the_incidents_and_each_has_one_highest_row(rng, tmp_path):
+    frame = fleet(rng, machines=[ODD, "b", "c"])
+    page, right = (
+        page_of(tmp_path, opened(frame), gap="5min"),
+        machines.incidents(scored(frame), "5min"),
+    )
+    assert re.search("<h1>(.*?)</h1>", page)[1] == f"{len(right)} incidents"
+    assert [row[1:6] for row in cells(page, "incidents")] == [
+        [group, f"{start:%Y-%m-%d %H:%M}", f"{end:%Y-%m-%d %H:%M}", str(rows), f"{top:.2f}×"]
+        for group, start, end, rows, top in right[:8]
+    ]
+    highest = cells(page, "worst")
+    assert len(highest) == 20
+    for row, (group, start, end, _, _) in zip(highest, right, strict=False):
+        assert row[0].endswith(group) and start <= pd.Timestamp(row[1]) <= end
+    assert page.count('class="lane timeline"') == 3 and "<i " not in page and "<script" not in page
+    assert set(re.findall(r'(?:src|href)="(\w*)', page)) == {"data"}
+    assert page_of(tmp_path, opened(frame, chunk=50), gap="5min") == page
+
+
+def test_timelines_and_traces_show_what_happened(tmp_path):
+    frame = pd.DataFrame(0.0, range(241), SENSORS)
+    frame["time"] = pd.date_range("2026-03-01", periods=241, freq="min", tz="UTC")
+    frame.loc[[100, 101, 102], "flow"] = [5, 10, 5]
+    page = page_of(tmp_path, opened(frame.drop(range(180, 210)), group=None))
+    paths = dict(re.findall(r'<path class="(\w+)" d="(.*?)"', page))
+    assert paths["rows"] == "M0 12v-12H180V12zM210 12v-12H240V12z"
+    assert paths["level3"] == "M100 12v-12H103V12z"
+    seen, expected = (re.findall(r" ([\d.]+)", paths[name]) for name in ("seen", "expected"))
+    assert [one for one in seen if one != "95.0"] == ["50.0", "5.0", "50.0"]
+    assert set(expected) == {"95.0"}
+    assert "2026-03-01 00:00 to 2026-03-01 04:00 UTC" in page and "01:40 for 2 min" in page
+
+
+def test_a_quiet_night_and_one_without_times_or_rows(tmp_path):
+    frame = pd.DataFrame(np.eye(3), columns=SENSORS).assign(machine=[1, 2, 2])
+    frame["time"] = pd.to_datetime(["2026-03-01", None, "2026-03-01"])
+    page = page_of(tmp_path, opened(frame))
+    assert "<h1>No incidents" in page and len(cells(page, "worst")) == 3
+    assert (
+        cells(page_of(tmp_path, opened(frame[1:2].assign(heat=9))), "incidents")[0][2] == "no time"
+    )
+    assert "no usable rows" in page_of(tmp_path, opened(frame[:0]))
+    assert "<h1>No incidents" in page_of(tmp_path, np.eye(3)[:1] * 9, min_run=2)
+
+
+def test_a_fitted_model_with_gaps_categories_and_rolling(rng, tmp_path):
+    frame = fleet(rng, 900).assign(mode="auto").drop(columns="fault")
+    model = ps.fit(ps.open_table(frame, index="time", group="machine"), per_group=True, rolling=3)
+    frame.loc[400, "mode"], frame.loc[700, "heat"] = "<manual>", 60
+    page = page_of(tmp_path, frame, model)
+    assert {row[-1].split()[0] for row in cells(page, "incidents")[:2]} == {"mode", "heat"}
+    assert "mode=&lt;manual&gt;" in page and "No number is to blame" in page
+
+
+def test_times_as_people_write_them():
+    time = np.datetime64("2026-03-01T14:05:07.250000000")
+    assert (written(time), written(time, True)) == (
+        "2026-03-01 14:05:07",
+        "2026-03-01 14:05:07.250",
+    )
+    assert written(np.datetime64("2026-03-01", "ns")) == "2026-03-01 00:00"
+    assert written(np.timedelta64(3725, "s")) == "1 h 2 min 5 s"
+    ticks = Axis(DAY - 6 * HOUR, DAY + 6 * HOUR, True).ticks(4)
+    assert ticks == [(0, "18:00"), (0.5, "1970-01-02"), (1, "06:00")]
+
+
+@pytest.mark.slow
+def test_thousands_of_machines_make_a_bounded_page_in_bounded_memory(rng, tmp_path):
+    frame, path = fleet(rng, 300_000, np.arange(5000)), tmp_path / "report.html"
+    frame[:500].to_parquet(tmp_path / "few.parquet")
+    frame.to_parquet(tmp_path / "all.parquet")
+    job = "ps.write_report(model, path, ps.open_table(data, **options), memory=memory)"
+    options = {"index": "time", "group": "machine", "missing": "skip", "columns": SENSORS}
+    names = {"model": MODEL, "path": path, "options": options, "data": tmp_path / "all.parquet"}
+    peak.within(100 * 10**6, job, {"data": tmp_path / "few.parquet"}, **names)
+    assert path.read_text("utf-8").count('class="lane timeline"') == 1000
+    assert path.stat().st_size < 1.5e6
