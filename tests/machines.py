@@ -1,4 +1,4 @@
-"""A small fleet with faults, and its incidents and measures as pandas and scikit-learn give them."""
+"""A small fleet with faults, and its incidents and measures by pandas and scikit-learn."""
 
 import numpy as np
 import pandas as pd

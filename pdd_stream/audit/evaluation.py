@@ -2,18 +2,20 @@
 
 import math
 import operator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from pdd_stream.audit.faults import TimedFaults
 from pdd_stream.audit.labels import Labels
 from pdd_stream.audit.ranking import Ranking
 from pdd_stream.model import Model
 from pdd_stream.model.gaps import Gap, GapOption
 from pdd_stream.model.reading import Reading
 from pdd_stream.model.scoring import score_chunks
-from pdd_stream.model.spells import Rows, Spells, Summarise
+from pdd_stream.model.spells import GroupedRows, Spells, Summarise
 from pdd_stream.runtime.budget import DEFAULT_MEMORY, MEGABYTE, parse_memory
 from pdd_stream.runtime.errors import warn
 from pdd_stream.runtime.progress import Progress, ProgressOption
@@ -62,8 +64,9 @@ class Evaluator:
     def __init__(self, gap: Gap, memory: int = 256 * MEGABYTE, images: bool = False) -> None:
         self._ranking = Ranking(max(memory, LEAST_BYTES) - 2 * SORTER_BYTES)
         self._incidents = Spells(gap, operator.or_)
-        silence = gap.size if gap.timed else None
-        self._faults = Spells(gap if images else Gap(1), operator.or_, silence)
+        self._faults: TimedFaults | Spells = (
+            TimedFaults(gap.size) if gap.timed else Spells(gap if images else Gap(1), operator.or_)
+        )
         # Scored rows, by whether they are faults and whether they are alarms.
         self._counts, self._skipped = np.zeros((2, 2), np.int64), 0
 
@@ -80,9 +83,12 @@ class Evaluator:
         self._skipped += len(score) - int(np.count_nonzero(scored))
         self._counts += np.bincount((2 * fault + alarm)[scored], minlength=4).reshape(2, 2)
         self._ranking.add(score[scored], fault[scored])
-        rows = Rows.of(scored, group, index)
+        rows = GroupedRows.of(scored, group, index)
         self._incidents.add(rows, alarm, _has_any(fault))
-        self._faults.add(rows, fault, _has_any(alarm))
+        if isinstance(self._faults, TimedFaults):
+            self._faults.add(rows, fault, alarm)
+        else:
+            self._faults.add(rows, fault, _has_any(alarm))
 
     def result(self) -> Evaluation:
         quality = self._ranking.quality()
@@ -118,8 +124,8 @@ def evaluate(
 
     Args:
         label: a column of `data`, or an array with a value for each row. Nonzero is a fault.
-        gap: joins alarms into incidents, as in `Model.incidents`. If it is a time, a longer
-            silence also ends a fault.
+        gap: joins alarms into incidents, as in `Model.incidents`. If it is a time, faults
+            follow the index and not the order of the rows, and a longer silence ends one.
     """
     budget, pool, labels = parse_memory(memory), Threads(threads), Labels(model, data, label)
     table = labels.table
@@ -142,7 +148,7 @@ def _has_any(mask: np.ndarray) -> Summarise:
     return lambda rows, firsts: np.logical_or.reduceat(mask[rows], firsts).tolist()
 
 
-def _count(spells: Spells) -> tuple[int, int]:
+def _count(spells: Iterable[bool]) -> tuple[int, int]:
     """How many spells there are, and how many of them are marked."""
     counts = [0, 0]
     for marked in spells:

@@ -1,11 +1,11 @@
 """What the report tells of some data's incidents.
 
-The survey's pass finds them. A second pass scores only the rows around the worst.
+The overview's pass finds them. A second pass scores only the rows around the worst.
 """
 
 import numpy as np
 
-from pdd_stream.audit.survey import WORST_ROWS, Highest
+from pdd_stream.audit.overview import WORST_ROWS, Highest
 from pdd_stream.audit.timelines import BINS, Timeline, Traces, ends_of
 from pdd_stream.audit.times import SECOND, Axis
 from pdd_stream.model import Incident, Model, ScoreChunk
@@ -13,7 +13,7 @@ from pdd_stream.model.gaps import NO_TIME, GapOption, has_times
 from pdd_stream.model.incidents import IncidentFinder
 from pdd_stream.model.reading import Reading
 from pdd_stream.model.scoring import BlockScorer
-from pdd_stream.model.spells import Rows
+from pdd_stream.model.spells import GroupedRows
 from pdd_stream.runtime.budget import MEGABYTE
 from pdd_stream.runtime.progress import Progress
 from pdd_stream.runtime.threads import Threads
@@ -46,7 +46,7 @@ class Night:
         self.finder.add(chunk, alarm)
         if not has_times(self.table):
             return
-        rows = Rows.of(chunk.label != 0, chunk.group, chunk.index)
+        rows = GroupedRows.of(chunk.label != 0, chunk.group, chunk.index)
         if rows.times is not None and len(times := rows.times[rows.times != NO_TIME]):
             ends = [
                 times.min(),
@@ -118,7 +118,7 @@ class Night:
     def _windows(self, block: Block) -> list[tuple[Traces, np.ndarray, np.ndarray]]:
         """Mark where the groups have rows, and return the rows and times that each trace wants."""
         usable = np.ones(len(block.values), bool) if block.usable is None else block.usable
-        places, names, codes, times = Rows.of(usable, block.group, block.index)
+        places, names, codes, times = GroupedRows.of(usable, block.group, block.index)
         if self.axis is None or times is None:
             return []
         places, codes, times = (one[times != NO_TIME] for one in (places, codes, times))

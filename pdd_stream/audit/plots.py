@@ -14,7 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullFormatter, PercentFormatter, StrMethodFormatter
 
-from pdd_stream.audit.survey import ROWS_DRAWN, Histogram, Survey, View
+from pdd_stream.audit.overview import ROWS_DRAWN, Histogram, Overview, View
 from pdd_stream.model import Model
 from pdd_stream.runtime.threads import Threads
 
@@ -81,7 +81,7 @@ def draw_coverage(axes: Axes, counts: np.ndarray, shares: np.ndarray, label: str
     axes.grid(alpha=0.25)
 
 
-def draw_view(axes: Axes, model: Model, view: View, seen: Survey | None, threads: Threads) -> int:
+def draw_view(axes: Axes, model: Model, view: View, seen: Overview | None, threads: Threads) -> int:
     """Draw the prototypes over a sample of rows, and return how many rows lie off the plot."""
     shown = slice(None, None, len(model) // ROWS_DRAWN + 1)
     centres = view.place(model.cells[shown], model.radii[shown])

@@ -12,14 +12,14 @@ import numpy as np
 
 from pdd_stream import __version__
 from pdd_stream.audit.night import Night, group_of
-from pdd_stream.audit.survey import (
+from pdd_stream.audit.overview import (
     Histogram,
-    Survey,
+    Overview,
     View,
     accepted_by_first,
     curve_steps,
-    survey,
-    survey_bytes,
+    overview,
+    overview_bytes,
 )
 from pdd_stream.audit.timelines import BINS, SEVERITIES, ends_of
 from pdd_stream.audit.times import duration, written
@@ -104,12 +104,12 @@ def _look(
     memory: int,
     threads: Threads,
     progress: Progress,
-) -> Survey:
+) -> Overview:
     """Make the passes over the data."""
-    reserved = survey_bytes(model) + (night.reserved if night else 0)
+    reserved = overview_bytes(model) + (night.reserved if night else 0)
     reading = Reading.within(table, memory, "the report", reserved)
     if night is None:
-        return survey(model, score_chunks(model, reading, threads, progress), view)
+        return overview(model, score_chunks(model, reading, threads, progress), view)
 
     def watched(chunks: Iterator[ScoreChunk], scratch: Path) -> Iterator[ScoreChunk]:
         for chunk, alarm in with_alarms(chunks, min_run, scratch):
@@ -121,7 +121,7 @@ def _look(
             copy = spool(table, lambda: scratch.folder("spool"), memory // 2)
             reading = Reading.within(copy, memory, "the report", reserved)
         chunks = score_chunks(model, reading, threads, progress)
-        seen = survey(model, watched(chunks, scratch.folder("runs")), view)
+        seen = overview(model, watched(chunks, scratch.folder("runs")), view)
         peaks = night.finish(reading, threads, progress)
     return replace(seen, worst=peaks.result(view)) if night.listed else seen
 
@@ -144,7 +144,7 @@ def _apart(gap: Gap) -> str:
     return f"at most {duration(gap.size) if gap.timed else rows} apart"
 
 
-def _figures(model: Model, view: View, seen: Survey | None, threads: Threads) -> dict[str, Any]:
+def _figures(model: Model, view: View, seen: Overview | None, threads: Threads) -> dict[str, Any]:
     from pdd_stream.audit import plots
 
     found: dict[str, Any] = dict.fromkeys(("histogram", "coverage", "covered"))
@@ -168,7 +168,7 @@ def _figures(model: Model, view: View, seen: Survey | None, threads: Threads) ->
 
 
 def _coverage_curve(
-    model: Model, seen: Survey | None, threads: Threads
+    model: Model, seen: Overview | None, threads: Threads
 ) -> tuple[np.ndarray, np.ndarray, str] | None:
     """Measure the curve on the data if there is any, else take the one that the fit recorded."""
     if not len(model) or model.rule != "ball":
@@ -182,7 +182,7 @@ def _coverage_curve(
     return steps, np.minimum(covered, 1), "training rows covered"
 
 
-def _worst_rows(model: Model, table: Table, seen: Survey) -> list[dict[str, Any]]:
+def _worst_rows(model: Model, table: Table, seen: Overview) -> list[dict[str, Any]]:
     worst, reasons = seen.worst.explanation, seen.worst.explanation.top()
     p_values = model.calibration.p_value(worst.score) if model.calibration else None
     return [

@@ -84,19 +84,14 @@ def microseconds(index: np.ndarray | None) -> np.ndarray | None:
 
 
 class RowClock:
-    """Numbers each group's rows across chunks, remembering only the groups with an open spell.
+    """Numbers each group's rows across chunks, remembering only the groups with an open spell."""
 
-    A silence of more than `silence` microseconds counts as one row more.
-    """
+    def __init__(self, gap: int) -> None:
+        self.gap, self._next = gap, 0
+        # For each group: the numbers of its last row and of its last flagged row.
+        self._open: dict[str, tuple[int, int]] = {}
 
-    def __init__(self, gap: int, silence: int | None = None) -> None:
-        self.gap, self.silence, self._next = gap, silence, 0
-        # For each group: the numbers of its last row and last flagged row, and its last time.
-        self._open: dict[str, tuple[int, int, int]] = {}
-
-    def numbers(
-        self, names: list[str], codes: np.ndarray, flagged: np.ndarray, times: np.ndarray | None
-    ) -> np.ndarray:
+    def numbers(self, names: list[str], codes: np.ndarray, flagged: np.ndarray) -> np.ndarray:
         """Number the next rows, of which there is at least one for each name."""
         if self.gap >= _LONGEST:
             return np.zeros(len(codes), np.int64)
@@ -104,23 +99,14 @@ class RowClock:
         firsts = np.flatnonzero(np.diff(codes[order], prepend=-1))
         lasts = np.append(firsts[1:], len(codes)) - 1
         # A forgotten group starts again beyond every number that has been given out.
-        new = (self._next, -_LONGEST - 1, NO_TIME)
+        new = (self._next, -_LONGEST - 1)
         before = np.array([self._open.pop(name, new) for name in names], np.int64)
-        steps = np.ones(len(codes), np.int64)
-        times = np.full(len(codes), NO_TIME) if times is None else times[order]
-        if self.silence is not None:
-            earlier = np.roll(times, 1)
-            earlier[firsts] = before[:, 2]
-            steps += (
-                (times != NO_TIME) & (earlier != NO_TIME) & (abs(times - earlier) > self.silence)
-            )
-        counted = np.cumsum(steps)
-        counted += (before[:, 0] - counted[firsts] + steps[firsts])[codes[order]]
+        counted = np.arange(1, len(codes) + 1) + (before[:, 0] - firsts)[codes[order]]
         latest = np.maximum.reduceat(np.where(flagged[order], counted, new[1]), firsts)
-        states = np.column_stack([counted[lasts], np.maximum(latest, before[:, 1]), times[lasts]])
+        states = np.column_stack([counted[lasts], np.maximum(latest, before[:, 1])])
         for code in np.flatnonzero(states[:, 0] - states[:, 1] < self.gap).tolist():
             self._open[names[code]] = tuple(states[code].tolist())
-        self._next += 2 * len(codes)
+        self._next += len(codes)
         numbers = np.empty_like(counted)
         numbers[order] = counted
         return numbers

@@ -11,7 +11,7 @@ from pdd_stream.model.fitted import Fitted
 from pdd_stream.model.gaps import NO_TIME, Gap, GapOption, microseconds
 from pdd_stream.model.reading import Reading
 from pdd_stream.model.scoring import ScoreChunk, score_chunks
-from pdd_stream.model.spells import Rows, Spells
+from pdd_stream.model.spells import GroupedRows, Spells
 from pdd_stream.runtime.budget import MEGABYTE
 from pdd_stream.runtime.errors import whole_number
 from pdd_stream.runtime.progress import Progress
@@ -92,7 +92,9 @@ class IncidentFinder:
         """Take the next chunk. Its alarms are the rejected rows, unless a mask is given."""
         alarm = chunk.label < 0 if alarm is None else alarm
         # Under a gap in time, the rows between alarms do not matter.
-        rows = Rows.of(alarm if self.gap.timed else chunk.label != 0, chunk.group, chunk.index)
+        rows = GroupedRows.of(
+            alarm if self.gap.timed else chunk.label != 0, chunk.group, chunk.index
+        )
         self._spells.add(rows, alarm, lambda *run: self._pieces(chunk, *run), self._most_rows)
 
     def ranked(self) -> Iterator[Incident]:

@@ -15,7 +15,7 @@ from pdd_stream.tables.ids import coded
 Summarise = Callable[[np.ndarray, np.ndarray], list[Any]]
 
 
-class Rows(NamedTuple):
+class GroupedRows(NamedTuple):
     """The rows of a chunk that count: their places in it, their groups and their times."""
 
     places: np.ndarray
@@ -24,10 +24,16 @@ class Rows(NamedTuple):
     times: np.ndarray | None
 
     @classmethod
-    def of(cls, counted: np.ndarray, group: np.ndarray | None, index: np.ndarray | None) -> "Rows":
+    def of(
+        cls, counted: np.ndarray, group: np.ndarray | None, index: np.ndarray | None
+    ) -> "GroupedRows":
         places, times = np.flatnonzero(counted), microseconds(index)
         names, codes = ([""], np.zeros(len(places), int)) if group is None else coded(group[places])
         return cls(places, names, codes, None if times is None else times[places])
+
+    def key(self, code: int) -> bytes:
+        """A group's name as a `Sorter` takes it."""
+        return self.names[code].encode(errors="surrogatepass")
 
 
 class Spells:
@@ -37,19 +43,19 @@ class Spells:
     alone. `join` makes one summary of two, and must not care how the rows were divided.
     """
 
-    def __init__(
-        self, gap: Gap, join: Callable[[Any, Any], Any], silence: int | None = None
-    ) -> None:
+    def __init__(self, gap: Gap, join: Callable[[Any, Any], Any]) -> None:
         self.gap, self._join = gap, join
-        self._clock, self._pieces = RowClock(gap.size, silence), Sorter(keys=2)
+        self._clock, self._pieces = RowClock(gap.size), Sorter(keys=2)
 
-    def add(self, rows: Rows, flagged: np.ndarray, summarise: Summarise, most: int = 4096) -> None:
+    def add(
+        self, rows: GroupedRows, flagged: np.ndarray, summarise: Summarise, most: int = 4096
+    ) -> None:
         """Take a chunk and its mask. `summarise` is given at most `most` rows at a time."""
         if not len(rows.places):
             return
         flagged = flagged[rows.places]
         if not self.gap.timed:
-            clock = self._clock.numbers(rows.names, rows.codes, flagged, rows.times)
+            clock = self._clock.numbers(rows.names, rows.codes, flagged)
         elif rows.times is None:
             raise InputError("The gap is a time, but some rows have none; give the gap in rows.")
         else:
@@ -63,7 +69,7 @@ class Spells:
             )
             firsts = np.flatnonzero(np.append(True, apart))
             lasts = np.append(firsts[1:], len(ticks)) - 1
-            names = [rows.names[code].encode(errors="surrogatepass") for code in codes[firsts]]
+            names = [rows.key(code) for code in codes[firsts]]
             summaries = summarise(rows.places[chosen[part]], firsts)
             values = zip(ticks[lasts].tolist(), summaries, strict=True)
             self._pieces.extend(zip(names, ticks[firsts].tolist(), values, strict=True))

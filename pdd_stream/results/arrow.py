@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import compute, csv, parquet
 
-from pdd_stream.results.columns import TEXT, Batch, Coded, Layout
+from pdd_stream.results.columns import TEXT, Batch, FileColumns, Repeating
 from pdd_stream.runtime.budget import MEGABYTE
 
 # Parquet keeps every row group's metadata in memory until the end, so they must not be tiny.
@@ -24,7 +24,7 @@ _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 
 
 @contextmanager
-def open_csv(path: Path, columns: Layout) -> Iterator[Callable[[Batch], None]]:
+def open_csv(path: Path, columns: FileColumns) -> Iterator[Callable[[Batch], None]]:
     """Yield a function that appends a batch to a new CSV file."""
     names = _defused(_text_array(list(columns.types))).to_pylist()
     schema = _schema(names, columns)
@@ -33,7 +33,7 @@ def open_csv(path: Path, columns: Layout) -> Iterator[Callable[[Batch], None]]:
 
 
 @contextmanager
-def open_parquet(path: Path, columns: Layout) -> Iterator[Callable[[Batch], None]]:
+def open_parquet(path: Path, columns: FileColumns) -> Iterator[Callable[[Batch], None]]:
     """Yield a function that appends a batch to a new Parquet file."""
     schema = _schema(list(columns.types), columns)
     results = [name for name in columns.types if columns.sides.get(name) != "index"]
@@ -62,7 +62,7 @@ def open_parquet(path: Path, columns: Layout) -> Iterator[Callable[[Batch], None
         flush()
 
 
-def _schema(names: list[str], columns: Layout) -> pa.Schema:
+def _schema(names: list[str], columns: FileColumns) -> pa.Schema:
     types = []
     for name, dtype in columns.types.items():
         kind = pa.string() if dtype == TEXT else pa.from_numpy_dtype(dtype)
@@ -81,7 +81,7 @@ def _record_batch(batch: Batch, schema: pa.Schema, protect: Callable[[Any], Any]
     codes: dict[int, pa.Array] = {}
     arrays = []
     for column in batch.values():
-        if isinstance(column, Coded):
+        if isinstance(column, Repeating):
             key = id(column.codes)
             if key not in codes:
                 codes[key] = _array(column.codes, column.codes >= 0)

@@ -29,17 +29,17 @@ _OWN_NAMES = (
 )
 
 
-class Coded(NamedTuple):
+class Repeating(NamedTuple):
     """A column that repeats a few values: row i holds `values[codes[i]]`, or nothing for -1."""
 
     values: np.ndarray
     codes: np.ndarray
 
 
-Batch = dict[str, np.ndarray | Coded]
+Batch = dict[str, np.ndarray | Repeating]
 
 
-class Layout(Protocol):
+class FileColumns(Protocol):
     """A file's columns and their types, which are ids, and which of those are times in UTC."""
 
     types: dict[str, np.dtype]
@@ -63,7 +63,7 @@ class RowColumns:
                 self.sides[name] = side
         self.in_utc = {name for name, side in self.sides.items() if side in self.table.in_utc}
 
-    def ids(self, ids: np.ndarray, name: str) -> np.ndarray | Coded:
+    def ids(self, ids: np.ndarray, name: str) -> np.ndarray | Repeating:
         dtype = self.types[name]
         if dtype.kind == "U":
             return ids if ids.dtype.kind in "UT" else spelled(ids)
@@ -74,7 +74,7 @@ class RowColumns:
         with suppress(ValueError, TypeError, OverflowError), np.errstate(invalid="ignore"):
             converted = ids[present].astype(dtype)
             if np.array_equal(converted.astype(ids.dtype), ids[present]):
-                return Coded(converted, np.where(present, np.cumsum(present) - 1, -1))
+                return Repeating(converted, np.where(present, np.cumsum(present) - 1, -1))
         raise InputError(
             f"The {self.sides[name]} column {self.table.side_names[self.sides[name]]!r} holds "
             f"values that do not fit the {dtype} of its other rows; store it in one type."
@@ -82,7 +82,7 @@ class RowColumns:
 
 
 @dataclass
-class Columns(RowColumns):
+class ScoreColumns(RowColumns):
     """The columns of one score file. `types` lists them in order; `batch` fills them."""
 
     model: Model
@@ -134,14 +134,14 @@ class Columns(RowColumns):
         if self.locates:
             starts = np.array(self.table.origins.starts[: len(self._files)])
             file = np.searchsorted(starts, position, side="right") - 1
-            found |= {"file": Coded(self._files, file), "row": position - starts[file]}
+            found |= {"file": Repeating(self._files, file), "row": position - starts[file]}
         if self.reasons:
             rejected = label < 0
             codes = np.where(rejected, np.cumsum(rejected) - 1, -1)
             top = chunk.explain(position[rejected] - chunk.start).top(self.reasons)
             for number in range(self.reasons):
                 for name, values in zip(REASON_COLUMNS, top, strict=True):
-                    found[f"{name}_{number + 1}"] = Coded(values[:, number], codes)
+                    found[f"{name}_{number + 1}"] = Repeating(values[:, number], codes)
         return {name: found[name] for name in self.types}
 
 

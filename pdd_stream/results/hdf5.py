@@ -10,7 +10,7 @@ import h5py
 import numpy as np
 
 from pdd_stream import __version__
-from pdd_stream.results.columns import Batch, Coded, RowColumns
+from pdd_stream.results.columns import Batch, Repeating, RowColumns
 
 FORMAT, VERSION = "pdd-stream scores", 1
 CHUNK_ROWS = 2**13
@@ -55,8 +55,8 @@ def _create(file: h5py.File, name: str, dtype: np.dtype) -> h5py.Dataset:
     return dataset
 
 
-def _stored(column: np.ndarray | Coded) -> np.ndarray:
-    if isinstance(column, Coded):
+def _stored(column: np.ndarray | Repeating) -> np.ndarray:
+    if isinstance(column, Repeating):
         dtype = column.values.dtype
         nothing = np.iinfo(dtype).min if dtype.kind in "iu" else _NOTHING[dtype.kind]
         choices = np.append(column.values, np.array(nothing, dtype))

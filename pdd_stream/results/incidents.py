@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pdd_stream.model.incidents import Incident, IncidentFinder
-from pdd_stream.results.columns import TEXT, Coded, id_type
+from pdd_stream.results.columns import TEXT, Repeating, id_type
 from pdd_stream.runtime.errors import InputError, optional_module
 from pdd_stream.runtime.files import PathLike, atomic_path
 from pdd_stream.tables.ids import spelling
@@ -29,7 +29,7 @@ def write_incidents(
     finder: IncidentFinder, path: PathLike, incidents: Iterable[Incident] | None = None
 ) -> int:
     """Write a finder's incidents, or these of its `ranked`, whole or not at all; count them."""
-    kind, layout, count = check_incident_format(path), _Layout(finder), 0
+    kind, layout, count = check_incident_format(path), _IncidentColumns(finder), 0
     from pdd_stream.results import arrow
 
     opener = arrow.open_csv if kind == "csv" else arrow.open_parquet
@@ -41,7 +41,7 @@ def write_incidents(
     return count
 
 
-class _Layout:
+class _IncidentColumns:
     def __init__(self, finder: IncidentFinder) -> None:
         table = finder.table
         ends = np.int64 if table.index_name is None else id_type(table, "index")
@@ -63,4 +63,4 @@ def _column(incidents: list[Incident], name: str, dtype: np.dtype) -> Any:
         return np.array([one if isinstance(one, str) else spell(one) for one in values], "T")
     present = np.array([one is not None for one in values])
     known = np.array([one for one in values if one is not None], dtype)
-    return Coded(known, np.where(present, np.cumsum(present) - 1, -1))
+    return Repeating(known, np.where(present, np.cumsum(present) - 1, -1))

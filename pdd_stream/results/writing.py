@@ -15,7 +15,7 @@ from pdd_stream.model.gaps import GapOption
 from pdd_stream.model.incidents import IncidentFinder
 from pdd_stream.model.reading import Reading, table_for
 from pdd_stream.model.scoring import score_chunks
-from pdd_stream.results.columns import Batch, Columns, RowColumns
+from pdd_stream.results.columns import Batch, RowColumns, ScoreColumns
 from pdd_stream.results.hdf5 import FORMAT, open_hdf5
 from pdd_stream.results.incidents import check_incident_format, write_incidents
 from pdd_stream.results.runs import rows_of, with_alarms
@@ -93,7 +93,7 @@ def write_scores(
     """
     kind, table = check_format(path), table_for(model, data)
     min_run, reasons = whole_number("min_run", min_run), whole_number("reasons", reasons, 0)
-    columns = Columns(
+    columns = ScoreColumns(
         model,
         table,
         only_alarms=only_rejected,
@@ -151,7 +151,7 @@ def write_scores(
     return tally
 
 
-def _bytes_for_each_row(columns: Columns) -> tuple[int, int]:
+def _bytes_for_each_row(columns: ScoreColumns) -> tuple[int, int]:
     """Estimate what writing a row takes, and what explaining a rejected one adds."""
     row_bytes = sum(160 if dtype.kind == "U" else 16 for dtype in columns.types.values())
     if not columns.reasons:

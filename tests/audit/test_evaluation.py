@@ -35,6 +35,12 @@ def test_faults_are_counted_in_time_whatever_the_order_of_the_rows(rng):
     assert asdict(ps.evaluate(MODEL, opened(frame), gap="8min")) == right(frame, "8min")
 
 
+def test_faults_are_counted_in_time_whatever_the_order_of_the_files(rng):
+    frame = fleet(rng, 400)
+    frame = pd.concat(frame[at : at + 20] for at in rng.permutation(range(0, 400, 20)))
+    assert asdict(ps.evaluate(MODEL, opened(frame, 20), gap="8min")) == right(frame, "8min")
+
+
 def test_a_silence_ends_a_fault():
     times = pd.to_datetime(["2026-03-01 23:58", "2026-03-01 23:59", "2026-03-05 00:00"])
     frame = pd.DataFrame(np.eye(3), columns=SENSORS).assign(time=times, fault=1)

@@ -17,8 +17,8 @@ from model.handmade import METRICS, cover, model_of, write_table
 from numpy.testing import assert_array_equal
 
 import pdd_stream as ps
+from pdd_stream.audit.overview import View, accepted_by_first, curve_steps, overview
 from pdd_stream.audit.report import write_report
-from pdd_stream.audit.survey import View, accepted_by_first, curve_steps, survey
 from pdd_stream.runtime.threads import Threads
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")
@@ -72,14 +72,14 @@ def test_chromium_shows_the_plots_and_the_worst_row(page, tmp_path):
         assert (np.abs(pixels - colour).max(axis=2) < 2).sum() > 10_000
 
 
-def test_the_survey_is_exact_and_the_same_under_any_budget(rng):
+def test_the_overview_is_exact_and_the_same_under_any_budget(rng):
     rows = rng.integers(-9, 10, (40_000, 3)).astype(np.float32)
     model = model_of(rows[:9], np.ones(9), 4.0)
     scores = oracle.scores(rows, rows[:9], np.ones(9))
     rows[::1000], scores[::1000] = np.nan, np.nan
     table = ps.open_table(rows, missing="skip")
     small, large = (
-        survey(model, model.iter_scores(table, memory=memory), View(model))
+        overview(model, model.iter_scores(table, memory=memory), View(model))
         for memory in (5 * 10**6, 10**9)
     )
     assert (small.accepted, small.rejected, small.skipped) == (

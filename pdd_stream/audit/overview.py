@@ -103,7 +103,7 @@ class Highest:
 
 
 @dataclass(frozen=True)
-class Survey:
+class Overview:
     """Counts over all rows, a uniform sample to draw, and the rows that score highest."""
 
     accepted: int
@@ -116,12 +116,12 @@ class Survey:
     sample: np.ndarray
 
 
-def survey_bytes(model: Model) -> int:
-    """What a survey and its figures hold beside the rows being read."""
+def overview_bytes(model: Model) -> int:
+    """What an overview and its figures hold beside the rows being read."""
     return DRAWING_BYTES + 5 * WORST_ROWS * 8 * model.width
 
 
-def survey(model: Model, chunks: Iterable[ScoreChunk], view: View) -> Survey:
+def overview(model: Model, chunks: Iterable[ScoreChunk], view: View) -> Overview:
     """Look at every scored row once."""
     histogram, tally = Histogram(model), np.zeros(3, np.int64)
     drawn, highest = LowestKeys(ROWS_DRAWN), Highest(model)
@@ -141,7 +141,7 @@ def survey(model: Model, chunks: Iterable[ScoreChunk], view: View) -> Survey:
     _, places, labels = drawn.result() or (nothing, np.empty((0, 2)), nothing)
     _, sample = kept.result() or (nothing, model.prototypes[:0])
     rejected, skipped, accepted = tally.tolist()
-    return Survey(
+    return Overview(
         accepted=accepted,
         rejected=rejected,
         skipped=skipped,
