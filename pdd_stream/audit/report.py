@@ -34,8 +34,8 @@ from pdd_stream.runtime.files import PathLike, atomic_path, check_output
 from pdd_stream.runtime.progress import Progress, ProgressOption
 from pdd_stream.runtime.threads import Threads
 from pdd_stream.runtime.workdir import Workdir
+from pdd_stream.store.spooling import spool
 from pdd_stream.tables import Table
-from pdd_stream.tables.spooling import spool
 
 LONGEST_TEXT = 200
 
