@@ -6,7 +6,7 @@ from typing import Self
 from pdd_stream.features.cells import cell_count
 from pdd_stream.model.calibration import FEWEST_ALARMS
 from pdd_stream.preparing.requests import FitRequest
-from pdd_stream.runtime.budget import MEGABYTE, require_memory
+from pdd_stream.runtime.budget import MEGABYTE, Budget
 from pdd_stream.store.plan import Plan
 from pdd_stream.tables import Table
 
@@ -14,15 +14,15 @@ from pdd_stream.tables import Table
 MOST_SAMPLE_ROWS = 2**19
 LEAST_SAMPLE_ROWS = 500
 # The scratch space of the searches, and the slices that are scored.
-FIXED_BYTES = 10 * MEGABYTE
-SAMPLE_SHARE, READER_SHARE = 0.6, 0.2
+SEARCHING_BYTES = 8 * MEGABYTE
+SAMPLE_PARTS, READER_PARTS, BLOCK_PARTS = 5 / 3, 5, 16
 # Larger blocks leave the processor's caches.
 BLOCK_BYTES = 12 * MEGABYTE
 
 
 @dataclass(frozen=True)
 class Limits:
-    memory: int
+    budget: Budget
     cells: int
     per_group: bool
     rate: float
@@ -31,25 +31,25 @@ class Limits:
     @classmethod
     def of(cls, table: Table, request: FitRequest, memory: int) -> Self:
         cells = cell_count(table.width, request.rolling, len(table.category_names))
-        limits = cls(memory, cells, request.per_group, request.rate, table.side_bytes)
+        budget = Budget(memory).less(SEARCHING_BYTES)
+        limits = cls(budget, cells, request.per_group, request.rate, table.side_bytes)
         limits.require(
             min(LEAST_SAMPLE_ROWS, table.known_rows or LEAST_SAMPLE_ROWS),
             cells,
             advice=table.width_advice,
         )
         reader = table.least_memory + table.resident_bytes
-        require_memory(memory, FIXED_BYTES + int(reader / READER_SHARE), "reading this table")
+        budget.require("reading this table", reader, READER_PARTS)
         return limits
 
     def require(
         self, rows: int, dimensions: int, job: str = "this table", advice: str = ""
     ) -> None:
-        least = FIXED_BYTES + int(rows * self._row_bytes(dimensions) / SAMPLE_SHARE) + 1
-        require_memory(self.memory, least, job, advice)
+        self.budget.require(job, rows * self._row_bytes(dimensions) + 1, SAMPLE_PARTS, advice)
 
     def sample_rows(self, dimensions: int) -> int:
         """The rows that can be held, when their points have this many coordinates."""
-        return int(SAMPLE_SHARE * (self.memory - FIXED_BYTES)) // self._row_bytes(dimensions)
+        return self.budget.share(SAMPLE_PARTS) // self._row_bytes(dimensions)
 
     @property
     def group_rows(self) -> int:
@@ -60,11 +60,11 @@ class Limits:
 
     def block_rows(self, dimensions: int) -> int:
         row_bytes = Plan(0, dimensions).block_row_bytes + self.side_bytes + 100
-        return max(min((self.memory - FIXED_BYTES) // 16, BLOCK_BYTES) // row_bytes, 1)
+        return max(min(self.budget.share(BLOCK_PARTS), BLOCK_BYTES) // row_bytes, 1)
 
     @property
     def reader_bytes(self) -> int:
-        return int(READER_SHARE * (self.memory - FIXED_BYTES))
+        return self.budget.share(READER_PARTS)
 
     def _row_bytes(self, dimensions: int) -> int:
         # While the sample is drawn, tasks hold parts of it, and trimming copies it. With groups no

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from pdd_stream.model.fitted import Fitted
-from pdd_stream.runtime.budget import MEGABYTE, require_memory
+from pdd_stream.runtime.budget import MEGABYTE, Budget
 from pdd_stream.runtime.progress import Progress
 from pdd_stream.store.transform import with_directions
 from pdd_stream.tables import Block, Table, open_like
@@ -15,7 +15,8 @@ from pdd_stream.tables import Block, Table, open_like
 BLOCK_BYTES = 96 * MEGABYTE
 MOST_BLOCK_ROWS = 2**18
 LEAST_BLOCK_ROWS = 16
-FIXED_BYTES = 4 * MEGABYTE
+# The scratch space of the searches.
+SCORING_BYTES = 2 * MEGABYTE
 
 
 def table_for(model: Fitted, data: Any, **options: Any) -> Table:
@@ -35,19 +36,18 @@ class Reading(NamedTuple):
     @classmethod
     def within(cls, table: Table, memory: int, job: str, reserved: int = 0) -> Self:
         """Plan passes for a job that holds `reserved` bytes itself, or refuse the budget."""
-        least, row_bytes = cls.least_memory(table) + reserved, _row_bytes(table)
-        require_memory(memory, least, job)
-        spare = min((memory - least) // 2, BLOCK_BYTES)
-        more = min(spare // row_bytes, MOST_BLOCK_ROWS - LEAST_BLOCK_ROWS)
-        rest = memory - least - more * row_bytes
+        budget, row_bytes = _for_blocks(table, memory).less(reserved), _row_bytes(table)
+        budget.require(job)
+        more = min(budget.share(2), BLOCK_BYTES) // row_bytes
+        more = min(more, MOST_BLOCK_ROWS - LEAST_BLOCK_ROWS)
+        rest = budget.less(more * row_bytes).free
         spare = rest // 2 if table.recipe.mixed else 0
         return cls(table, LEAST_BLOCK_ROWS + more, table.least_memory + rest - spare, spare)
 
     @staticmethod
     def least_memory(table: Table) -> int:
         """Return the smallest budget for a pass over the table."""
-        reader = table.least_memory + table.resident_bytes
-        return FIXED_BYTES + reader + LEAST_BLOCK_ROWS * _row_bytes(table)
+        return _for_blocks(table, 0).least()
 
     def blocks(self, progress: Progress, phase: str) -> Iterator[Block]:
         """Make one pass, reporting it as `phase`."""
@@ -55,6 +55,12 @@ class Reading(NamedTuple):
             for block in self.table.blocks(self.rows, self.reader_memory):
                 yield block
                 reach(block.start + len(block.values))
+
+
+def _for_blocks(table: Table, memory: int) -> Budget:
+    """What is left once the reader and the smallest block have theirs."""
+    reader = table.least_memory + table.resident_bytes
+    return Budget(memory).less(SCORING_BYTES + reader + LEAST_BLOCK_ROWS * _row_bytes(table))
 
 
 def _row_bytes(table: Table) -> int:

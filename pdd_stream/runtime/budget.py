@@ -1,12 +1,41 @@
-"""The memory budget: reading it, printing it, and refusing one that is too small."""
+"""The memory budget: reading it, sharing it out, and refusing one that is too small."""
 
 import math
+from dataclasses import dataclass
 from numbers import Real
 
 from pdd_stream.runtime.errors import InputError
 
 DEFAULT_MEMORY = "1GB"
 MEGABYTE = 10**6
+# Python objects, thread stacks and allocator slack, whatever the job.
+FIXED_BYTES = 2 * MEGABYTE
+
+
+@dataclass(frozen=True)
+class Budget:
+    """A job's `memory`. It sets aside what it holds throughout, and sizes the rest in shares."""
+
+    memory: int
+    set_aside: int = FIXED_BYTES
+
+    def less(self, size: int) -> "Budget":
+        return Budget(self.memory, self.set_aside + size)
+
+    @property
+    def free(self) -> int:
+        return self.memory - self.set_aside
+
+    def share(self, parts: float) -> int:
+        """One of so many parts of what is free."""
+        return int(self.free / parts)
+
+    def least(self, size: int = 0, parts: float = 1) -> int:
+        """The smallest `memory` whose `share(parts)` is `size`."""
+        return self.set_aside + math.ceil(size * parts)
+
+    def require(self, job: str, size: int = 0, parts: float = 1, advice: str = "") -> None:
+        require_memory(self.memory, self.least(size, parts), job, advice)
 
 
 def parse_memory(memory: str | float) -> int:

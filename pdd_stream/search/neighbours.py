@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pdd_stream.kernels.tree import EUCLIDEAN
-from pdd_stream.runtime.budget import DEFAULT_MEMORY, require_memory
+from pdd_stream.runtime.budget import DEFAULT_MEMORY, Budget, require_memory
 from pdd_stream.runtime.errors import InputError, whole_number
 from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.runtime.run import Run
@@ -18,7 +18,7 @@ from pdd_stream.search.indexed import LEAST_QUERIES_FOR_BOXES
 from pdd_stream.search.searcher import Searcher, nearest_bytes
 from pdd_stream.search.sweep import query_visits, sweep
 from pdd_stream.store.partition import METRIC_CODES, Partition, build_partition, narrowest
-from pdd_stream.store.plan import FIXED_BYTES, MOST_ROWS, Plan
+from pdd_stream.store.plan import MOST_ROWS, READER_PARTS, SCRATCH_PARTS, Plan
 from pdd_stream.store.route import NEVER_BOXES, boxes_prune
 from pdd_stream.store.rows import listed, settle, usable_points
 from pdd_stream.store.store import Store
@@ -56,7 +56,9 @@ def knn(
     if table.known_rows is not None:
         _check_k(k, table.known_rows)
     with Run(memory, threads, progress) as run:
-        least = FIXED_BYTES + max(4 * table.least_memory, 32 * (nearest_bytes(k) + MERGE_BYTES * k))
+        budget = Budget(run.memory)
+        reading = budget.least(table.least_memory, READER_PARTS)
+        least = max(reading, budget.least(nearest_bytes(k) + MERGE_BYTES * k, SCRATCH_PARTS))
         require_memory(run.memory, max(least, Plan.least_memory(table.width)), "this search")
         asked = settle(asked, run, "queries")
         count = asked.known_rows or 0

@@ -1,4 +1,4 @@
-"""How the memory budget is shared out.
+"""The shares of the budget that a store and its searches get.
 
 Every size here follows from the budget and from the values of the rows. None depends on threads,
 file layout or timing, which is what makes a model reproducible.
@@ -8,15 +8,14 @@ import math
 from dataclasses import dataclass
 
 from pdd_stream.kernels.tree import LEAF
-from pdd_stream.runtime.budget import MEGABYTE
+from pdd_stream.runtime.budget import MEGABYTE, Budget
 
-# Python objects, thread stacks and allocator slack, whatever the job.
-FIXED_BYTES = 2 * MEGABYTE
 # Slots are int32, and a single split should answer Ctrl-C in time.
 MOST_ROWS = 2**26
 # Per row, beside its values: position, slot, sort keys, and the counters of CPDD or of pruning.
 ROW_OVERHEAD = 36
 HANDLE_BYTES = 1500
+READER_PARTS, SCRATCH_PARTS = 4, 32
 
 
 @dataclass(frozen=True)
@@ -32,10 +31,14 @@ class Plan:
         smallest = 2 * MEGABYTE + 8 * 2 * LEAF * plan.block_row_bytes
         # There are about 8 * rows * row_bytes / memory partitions.
         for_handles = math.isqrt(10 * 8 * rows * plan.row_bytes * HANDLE_BYTES)
-        return FIXED_BYTES + max(smallest, for_handles)
+        return plan.budget.least(max(smallest, for_handles))
+
+    @property
+    def budget(self) -> Budget:
+        return Budget(self.memory)
 
     def share(self, parts: float) -> int:
-        return int((self.memory - FIXED_BYTES) / parts)
+        return self.budget.share(parts)
 
     @property
     def row_bytes(self) -> int:
@@ -74,12 +77,12 @@ class Plan:
     @property
     def reader_bytes(self) -> int:
         """For decoding input. Half of it may stay in use, as a small table's spool."""
-        return self.share(4)
+        return self.share(READER_PARTS)
 
     @property
     def scratch_bytes(self) -> int:
         """For the kernels of one partition; as much again for its balls or its results."""
-        return self.share(32)
+        return self.share(SCRATCH_PARTS)
 
     @property
     def merge_bytes(self) -> int:

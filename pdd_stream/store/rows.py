@@ -6,13 +6,13 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from pdd_stream.runtime.budget import require_memory
+from pdd_stream.runtime.budget import Budget, require_memory
 from pdd_stream.runtime.executors import Executor
 from pdd_stream.runtime.run import Run
 from pdd_stream.runtime.stripes import TASKS_AT_ONCE, blocks_of, stripes_of
 from pdd_stream.runtime.threads import Threads
 from pdd_stream.store.partition import fits_float32
-from pdd_stream.store.plan import FIXED_BYTES, Plan
+from pdd_stream.store.plan import READER_PARTS, Plan
 from pdd_stream.store.spooling import spool
 from pdd_stream.store.transform import Transform
 from pdd_stream.tables import Block, Table
@@ -84,7 +84,7 @@ def listed(positions: np.ndarray | int, count: int) -> np.ndarray:
 def settle(table: Table, run: Run, role: str = "input") -> Table:
     """A table that is cheap to read many times: the same one if it is mapped, else a spool."""
     least = Plan.least_memory(table.width, table.known_rows or 0)
-    least = max(least, FIXED_BYTES + 4 * table.least_memory)
+    least = max(least, Budget(run.memory).least(table.least_memory, READER_PARTS))
     require_memory(run.memory, least, "this table", table.width_advice)
     run.guards.append(table.check_unchanged)
     if run.cluster:
