@@ -25,10 +25,10 @@ from pdd_stream.runtime.run import Run
 from pdd_stream.runtime.threads import slices
 from pdd_stream.search.radii import RadiusFinder
 from pdd_stream.store.fingerprints import fingerprint
-from pdd_stream.store.joining import join_store, kept_prefix
 from pdd_stream.store.partition import narrowest
 from pdd_stream.store.rows import TrainingRows, settle
-from pdd_stream.store.store import Store
+from pdd_stream.store.segments import kept_prefix
+from pdd_stream.store.store import Store, open_store
 from pdd_stream.tables import Table
 from pdd_stream.tables.ids import joined_ids
 
@@ -157,19 +157,19 @@ def _open(
 ) -> tuple[Store, Table | None]:
     """The store of all the rows at hand, and the old table, which is read only if it must be."""
     if old is None:
-        return join_store([], [new_rows], run), None
+        return open_store(new_rows, run, earlier=[]), None
     run.guards.append(old.check_unchanged)
     kept = (
         [] if old.one_shot else kept_prefix(TrainingRows(old, model.transform, model.held_out), run)
     )
-    sources = [new_rows]
+    unkept = []
     if sum(len(segment.files) for segment in kept) < len(fingerprint(old) if kept else [0]):
         old = settle(old, run, "previous rows")
         start = kept[-1].stop if kept else 0
-        sources.insert(0, TrainingRows(old, model.transform, model.held_out, start=start))
-    rows = sources[0].span.stop if len(sources) > 1 else kept[-1].stop
+        unkept.append(TrainingRows(old, model.transform, model.held_out, start=start))
+    rows = unkept[0].span.stop if unkept else kept[-1].stop
     check_previous(model, rows, old if old.seekable else None)
-    return join_store(kept, sources, run), old
+    return open_store(new_rows, run, earlier=[*kept, *unkept]), old
 
 
 def _old_prototypes(model: Model, problem: Problem, whole: bool) -> tuple[Prototypes, bool]:

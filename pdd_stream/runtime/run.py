@@ -47,10 +47,6 @@ class Run:
     def __exit__(self, *error: object) -> None:
         self._cleanup.close()
 
-    @property
-    def executor(self) -> Executor:
-        return self.cluster or self.local
-
     def map(
         self,
         task: Task,
@@ -66,7 +62,8 @@ class Run:
                 self.tasks += 1
                 yield arguments
 
-        return (self.local if local else self.executor).map(task, counted(), at_once)
+        executor: Executor = self.local if local or self.cluster is None else self.cluster
+        return executor.map(task, counted(), at_once)
 
     def scan(
         self,

@@ -30,17 +30,17 @@ def sweep(
     sent: deque[Visit] = deque()
     run = store.run
 
-    def calls() -> Iterator[tuple[Any, ...]]:
+    def calls() -> Iterator[tuple[int, tuple[Any, ...]]]:
         for visit in visits:
             part = store.parts[visit.part]
             if run.cluster is None:
                 part.prefetch()
-            run.bytes_read += part.cost(positions)
-            run.tasks += 1
             sent.append(visit._replace(arguments=()))
-            yield part, store.plan.scratch_bytes, step, visit.arguments
+            yield part.cost(positions), (part, store.plan.scratch_bytes, step, visit.arguments)
 
-    for result in store.executor.map(visit_partition, calls(), store.at_once):
+    for result in run.map(
+        visit_partition, calls(), store.at_once, local=store.resident is not None
+    ):
         yield sent.popleft(), result
 
 

@@ -52,7 +52,7 @@ def regroup(
     size = int(found.counts.sum())
     wanted = min(int(np.ceil(size / (FILL * plan.partition_rows))), MOST_CELLS)
     if len(found.sample) < min(LEAST_SAMPLE_PER_CELL * wanted, plan.sample_rows // 4, size // 4):
-        found = survey(source, plan.block_rows, sample_rate(size, plan), run, run.executor)
+        found = survey(source, plan.block_rows, sample_rate(size, plan), run)
     count = max(min(wanted, len(found.sample) // LEAST_SAMPLE_PER_CELL), 2)
     cells = _scatter(source, _choose_splits(found, count), stem, plan, run)
     del found
@@ -68,7 +68,7 @@ def regroup(
     for cell in cells:
         if len(cell.span) > plan.partition_rows:
             rate = sample_rate(len(cell.span), plan)
-            inside = survey(cell, plan.block_rows, rate, run, run.executor)
+            inside = survey(cell, plan.block_rows, rate, run)
             parts[cell.path] = regroup(cell, inside, cell.path.with_suffix(""), metric, plan, run)
         cell.path.unlink(missing_ok=True)
     return [part for cell in cells for part in parts.get(cell.path, [])]

@@ -7,9 +7,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from pdd_stream.runtime.budget import Budget, require_memory
-from pdd_stream.runtime.executors import Executor
 from pdd_stream.runtime.run import Run
-from pdd_stream.runtime.stripes import TASKS_AT_ONCE, blocks_of, stripes_of
+from pdd_stream.runtime.stripes import blocks_of
 from pdd_stream.runtime.threads import Threads
 from pdd_stream.store.partition import fits_float32
 from pdd_stream.store.plan import READER_PARTS, Plan
@@ -118,18 +117,10 @@ class Survey(NamedTuple):
     sample_positions: np.ndarray
 
 
-def survey(source: RowSource, rows: int, rate: float, run: Run, executor: Executor) -> Survey:
+def survey(source: RowSource, rows: int, rate: float, run: Run, local: bool = False) -> Survey:
     """Check and count the rows in blocks of `rows`, and sample about a share `rate` of them."""
-    stripes = stripes_of(source.span, rows)
-    found: list[Survey] = []
-    with run.progress.phase("checking the rows", len(stripes)) as reach:
-        calls = ((source, stripe, rows, rate) for stripe in stripes)
-        for one in executor.map(_survey_stripe, calls, TASKS_AT_ONCE):
-            found.append(one)
-            reach(len(found))
-    run.bytes_read += len(source.span) * source.row_bytes
-    run.tasks += len(stripes)
-    return join_surveys(found)
+    found = run.scan("checking the rows", _survey_stripe, source, rows, rate, local=local)
+    return join_surveys(list(found))
 
 
 def join_surveys(found: list[Survey]) -> Survey:

@@ -14,7 +14,7 @@ from filelock import FileLock
 from nightly.plant import SENSORS, Plant
 
 import pdd_stream as ps
-from pdd_stream.store.store import PREFIX
+from pdd_stream.store.segments import PREFIX
 
 
 @pytest.fixture
