@@ -5,6 +5,7 @@ import re
 import shutil
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 import h5py
 import numpy as np
@@ -13,8 +14,10 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import pdd_stream as ps
+from pdd_stream.fitting import limits
 from pdd_stream.runtime import checksums
 from pdd_stream.runtime import workdir as workdirs
+from pdd_stream.store import coded_parts, wide
 from pdd_stream.store.fingerprints import fingerprint
 from pdd_stream.store.spooling import spool
 
@@ -41,7 +44,7 @@ def delete(path, rng):
 
 def swap_with_a_neighbour(path, rng):
     others = [one for one in sorted(path.parent.iterdir()) if one != path]
-    other = others[rng.integers(len(others))]
+    other = others[rng.integers(len(others))] if others else path
     mine, theirs = path.read_bytes(), other.read_bytes()
     path.write_bytes(theirs), other.write_bytes(mine)
 
@@ -80,28 +83,69 @@ def stop_at_pruning(event):
         raise Stop
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("damage", DAMAGES)
-@pytest.mark.parametrize("options", [{"k": 3, "theta": 0.9}, {"max_prototypes": 30}], ids=str)
-def test_each_kind_of_kept_file(tmp_path, rng, anywhere, monkeypatch, damage, options):
+def outcome(result):
+    if isinstance(result, ps.Model):
+        return result.rows, result.prototypes, result.radii, result.threshold
+    return result
+
+
+def damage_each_kind(job, folder, rng, expected):
+    """Leave a workdir half done or finished, spoil each kind of file in each way, and go on."""
+    right, work, intact = outcome(job()), folder / "work", folder / "intact"
+    with suppress(Stop):  # one that is not pruned runs to its end
+        job(workdir=work, progress=stop_at_pruning)
+    shutil.copytree(work, intact)
+    for damage in DAMAGES:
+        victims = [path.relative_to(intact) for path in one_of_each_kind(intact, rng)]
+        assert not [kind for kind in expected if not any(path.match(kind) for path in victims)]
+        for victim in victims:
+            shutil.rmtree(work)
+            shutil.copytree(intact, work)
+            damage(work / victim, rng)
+            for found, wanted in zip(outcome(job(workdir=work)), right, strict=True):
+                assert_array_equal(found, wanted, f"{damage.__name__} of {victim}")
+
+
+@pytest.fixture
+def everything_kept(monkeypatch):
     monkeypatch.setattr(workdirs, "CHECKPOINT_SHARE", np.inf)
     monkeypatch.setattr(os, "fsync", lambda file: None)
-    data = compressed(tmp_path / "rows.h5", rng.standard_normal((1500, 3)))
-    work, intact = tmp_path / "work", tmp_path / "intact"
     monkeypatch.setattr("pdd_stream.store.rows.spool", spool_to_disk)
-    right = ps.condense(data, **options)
-    with suppress(Stop):  # one that is not pruned runs to its end
-        ps.condense(data, workdir=work, progress=stop_at_pruning, **options)
-    shutil.copytree(work, intact)
-    victims = one_of_each_kind(work, rng)
-    assert {".part", ".jsonl", ".json", ".npz"} <= {path.suffix for path in victims}
-    assert any("spool" in path.parent.name for path in victims)
-    for victim in victims:
-        shutil.rmtree(work)
-        shutil.copytree(intact, work)
-        if damage is not swap_with_a_neighbour or len(list(victim.parent.iterdir())) > 1:
-            damage(victim, rng)
-            assert_same(ps.condense(data, workdir=work, **options), right, str(victim))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{"k": 3, "theta": 0.9}, {"max_prototypes": 30}], ids=str)
+def test_each_kind_of_file_that_condense_keeps(tmp_path, rng, anywhere, everything_kept, options):
+    data = compressed(tmp_path / "rows.h5", rng.standard_normal((1500, 3)))
+    kinds = ["*.part", "store-*/*.jsonl", "store-*/*.json", "*.npz", "spool-*/values"]
+    damage_each_kind(partial(ps.condense, data, **options), tmp_path, rng, kinds)
+
+
+@pytest.mark.slow
+def test_each_kind_of_file_of_wide_rows(
+    tmp_path, rng, tiny_partitions, everything_kept, monkeypatch
+):
+    monkeypatch.setattr(wide, "LEAST_ROWS", 2)
+    monkeypatch.setattr(wide, "LEAST_VALUES", 0)
+    monkeypatch.setattr(coded_parts, "rotated_queries_pay", lambda *_: True)
+    rows = rng.standard_normal((700, 4)) @ rng.standard_normal((4, 100))
+    kinds = ["*.codes", "codes-*/frame.npz", "codes-*/*.jsonl", "codes-*/*.json"]
+    damage_each_kind(partial(ps.condense, rows, k=3, theta=20), tmp_path, rng, kinds)
+
+
+@pytest.mark.slow
+def test_each_kind_of_file_that_fit_keeps(tmp_path, rng, everything_kept, monkeypatch):
+    monkeypatch.setattr(limits, "MOST_SAMPLE_ROWS", 2000)
+    np.save(data := tmp_path / "rows.npy", rng.standard_normal((12_000, 3)))
+    job = partial(ps.fit, data, max_prototypes=40, false_alarm_rate=0.05)
+    damage_each_kind(job, tmp_path, rng, ["sample.npz", "tails.npz"])
+
+
+@pytest.mark.slow
+def test_each_kind_of_file_that_coreset_keeps(tmp_path, rng, everything_kept):
+    data = compressed(tmp_path / "rows.h5", rng.standard_normal((1500, 3)))
+    kinds = ["sample.npz", "coreset.npz", "spool-*/values"]
+    damage_each_kind(partial(ps.coreset, data, 20), tmp_path, rng, kinds)
 
 
 def spool_to_disk(table, folder, memory, to_disk):
