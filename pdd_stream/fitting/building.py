@@ -1,6 +1,7 @@
 """From tables to a model: the passes of `fit` in their order."""
 
 from dataclasses import asdict, replace
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -195,6 +196,7 @@ def _assembled(
     held_out = holdout.merged(*np.concatenate([one.held_out for one in learned]).T)
     stats: dict[str, Any] = {"sampled_rows": sample.held}
     stats["held_out_as"] = last.order if len(held_out) else None
+    blank = np.isnan(np.fmax.reduce(sample.rows.cells[:, : table.width]))
     record = Record(
         rows=positions,
         ids=None if sides is None else sides.index,
@@ -202,7 +204,7 @@ def _assembled(
         feature_names=table.feature_names,
         index_name=table.index_name,
         ids_in_utc=table.times_in_utc,
-        recipe=table.recipe,
+        recipe=replace(table.recipe, blank=tuple(compress(table.recipe.columns, blank))),
         n_rows=sample.n_rows,
         n_training=sample.counts.total() - sum(one.held for one in learned),
         held_out=held_out,

@@ -25,6 +25,8 @@ class Recipe:
     index: Column | None = None
     group: Column | None = None
     left_out: tuple[Column, ...] = ()
+    # Those of `columns` that had no value, and so may as well be meant for text.
+    blank: tuple[Column, ...] = ()
     # Places are trusted only in a file with as many columns as this.
     file_width: int | None = None
     # Where the categories lie among the columns in use, for an array that has no others.
@@ -54,7 +56,7 @@ class Recipe:
     def from_json(cls, stored: Mapping[str, Any]) -> "Recipe":
         try:
             recipe = cls(**{name: _frozen(value) for name, value in stored.items()})
-            labels = (*recipe.columns, *recipe.categories, *recipe.left_out)
+            labels = (*recipe.columns, *recipe.categories, *recipe.left_out, *recipe.blank)
             if all(type(one) in (str, int) for one in labels):
                 dict(recipe.na_values), dict(recipe.guesses)
                 if set(recipe.text_options) <= set(TEXT_OPTIONS):

@@ -23,9 +23,10 @@ from pdd_stream.tables.formats.maps import by_position
 from pdd_stream.tables.ids import ids_of, spelled, spelling
 from pdd_stream.tables.options import Options
 from pdd_stream.tables.recipe import Column, Recipe
-from pdd_stream.tables.schema.choice import Schema, recipe_of, roles_in
+from pdd_stream.tables.schema.choice import Schema, recipe_of
 from pdd_stream.tables.schema.filters import Filter
 from pdd_stream.tables.schema.lookup import check_width
+from pdd_stream.tables.schema.roles import roles_in
 
 _INEXACT = "float64 cannot hold exactly; make that column the index, exclude it, or convert it"
 
@@ -147,7 +148,8 @@ class Shard:
                 self.sides["index"], self.numbered_ids = index, [index]
         if self.labels and all(isinstance(label, str) for label in self.labels):
             self.names = self.recipe.names or list(map(str, self.labels))
-        self.notes, self.order = schema.notes, schema.order()
+        self.notes = [*schema.notes, *(note for one in self.filters for note in one.notes)]
+        self.order = schema.order()
         named = zip(schema.categories, schema.category_labels, strict=True)
         self.declared = [str(label) for pick, label in named if pick in schema.declared]
 
@@ -214,6 +216,8 @@ class Shard:
                     piece[row, column] = number
                     if text.lstrip("+-").isdecimal() and number != float(number):
                         raise fault(row, column, text[:60], _INEXACT)
+                elif self.recipe.columns[before + column] in self.recipe.blank:
+                    continue
                 elif not is_missing(text) and text.strip() not in fillers:
                     cause = "is not a number; repair it, or name it in na_values"
                     raise fault(row, column, repr(str(text[:60])), cause)

@@ -238,3 +238,74 @@ def test_many_files_and_wide_ones_keep_the_budget(tmp_path, files, rows, width):
     job = "result = sum(len(one.values) for one in ps.open_table(data).blocks(4, memory // 2))"
     small, data = str(tmp_path / "small.txt"), str(tmp_path / "*.csv")
     assert peak.within(64 * 10**6, job, {"data": small}, data=data) == files * rows
+
+
+NOTED = lines("{a},{b},{c},ok", "a,b,c,note\n")
+
+
+@pytest.mark.parametrize(
+    ("line", "note"), [("1,2,3", ""), ("1,2,3,pump, north,off", "pump, north,off")]
+)
+def test_a_closing_note_may_be_absent_or_hold_delimiters(opened, line, note):
+    with pytest.warns(ps.DataWarning, match="Line 42 .* put down to the text"):
+        values, _, notes = read(opened(f"{NOTED}{line}\n4,5,6,end\n", index="note"))
+    assert values[-2:].tolist() == [[1, 2, 3], [4, 5, 6]]
+    assert notes[-2:].tolist() == [note, "end"]
+
+
+@pytest.mark.filterwarnings("ignore:.*put down to the text")
+def test_a_closing_note_may_be_rare(opened):
+    table = opened(lines("{a},{b},{c}", "a,b,c,note\n") + "1,2,3,oiled\n4,5,6\n")
+    assert values_of(table).tolist() == [*VALUES.tolist(), [1, 2, 3], [4, 5, 6]]
+
+
+@pytest.mark.parametrize("line", ["1,2", "1,5,2,3,ok", "1,2,3,ok4,5,6,ok", "1,2,ok"])
+@pytest.mark.filterwarnings("ignore:.*put down to the text")
+def test_no_number_moves_to_mend_a_line(opened, line):
+    with pytest.raises(ps.InputError, match="Line 42 "):
+        values_of(opened(f"{NOTED}{line}\n4,5,6,end\n"))
+
+
+def test_bytes_of_another_encoding_matter_only_where_they_are_used(tmp_path):
+    (path := tmp_path / "a.csv").write_bytes(f"Halle Süd\n{NOTED}1,2,3,café\n".encode("cp1252"))
+    assert values_of(ps.open_table(path)).tolist() == [*VALUES.tolist(), [1, 2, 3]]
+    with pytest.raises(ps.InputError, match=r"Line 43 .* 'note'.* set encoding"):
+        read(ps.open_table(path, index="note"))
+    assert read(ps.open_table(path, index="note", encoding="cp1252"))[2][-1] == "café"
+
+
+def test_addresses_are_text_and_fortran_exponents_are_numbers(opened):
+    table = opened("ip,x\n192.168.100.147,1.5D+02\n192.168.100.150,2.5d-01\n")
+    assert values_of(table).tolist() == [[150], [0.25]]
+
+
+def test_whole_numbers_above_fractions_may_be_names(opened):
+    with pytest.warns(ps.DataWarning, match="Line 1 .* read as values"):
+        opened(lines("{a},{b},{c}", "400,410,420\n"))
+
+
+def test_where_tells_ids_apart_however_far_down_they_lie(opened):
+    content = "lot,a\n" + "7.10,1\n" * 20_000
+    for wanted in ("7.1", 7.1):
+        table = opened(content + "7.1,2\n", where={"lot": wanted})
+        assert np.flatnonzero(read(table, 50_000)[1]).tolist() == [20_000]
+    with pytest.warns(ps.DataWarning, match="equal numbers '7.10'"):
+        table = opened(content + "8.00,2\n", where={"lot": 7.1})
+    assert read(table, 50_000)[1].sum() == 20_000
+
+
+def test_a_last_column_without_a_name_may_go_blank(opened, tmp_path):
+    history = opened(lines("{a},{b},{c}"))
+    (tmp_path / "today.csv").write_text("1,2,\n3,4,\n")
+    values = next(open_like(tmp_path / "today.csv", history.recipe).iter_chunks())
+    np.testing.assert_array_equal(values, [[1, 2, np.nan], [3, 4, np.nan]])
+
+
+@pytest.mark.filterwarnings("ignore:These columns are blank")
+def test_a_note_may_appear_in_a_column_that_was_blank(opened, tmp_path):
+    model = ps.fit(opened(lines("{a},{b},{c},", "a,b,c,note\n") + "1,2,3,\n" * 100))
+    model.save(tmp_path / "model.h5")
+    (tmp_path / "today.csv").write_text("a,b,c,note\n1,2,3,oiled\n1,2,3,\n1,2,3,dry\n1,2,3,7\n")
+    with pytest.warns(ps.DataWarning, match="'note' was blank in training"):
+        labels = ps.load(tmp_path / "model.h5").predict(tmp_path / "today.csv")
+    assert labels.tolist() == [1, 1, 1, -1]

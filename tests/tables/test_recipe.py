@@ -53,7 +53,7 @@ def test_any_form_of_a_row_is_read_alike(recipe, data):
 
 
 def test_an_open_table_keeps_its_filter_and_gains_the_rest(recipe):
-    with pytest.warns(ps.DataWarning, match="Only fit uses"):
+    with pytest.warns(ps.DataWarning, match="fit still uses"):
         table = ps.open_table(HISTORY, where={"id": 2})
     (block,) = open_like(table, recipe, label="spare").blocks(10)
     assert (block.usable.tolist(), block.index.tolist()) == ([False, True], [1, 2])

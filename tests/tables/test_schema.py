@@ -241,3 +241,16 @@ def test_feature_maps_are_filtered_and_named_by_what_lies_beside_them(tmp_path):
         ps.open_table(np.ones((2, 3)), channel_axis=1)
     with pytest.raises(ps.InputError, match="set channel_axis"):
         ps.open_table(np.broadcast_to(0.0, (2, 64, 64, 2048)))
+
+
+@pytest.mark.filterwarnings("ignore:Columns .* left out")
+def test_no_values_months_and_durations_are_alike_in_every_format(tmp_path):
+    frame = pd.DataFrame({"a": [1.5, 2.5], "none": None, "took": pd.to_timedelta([1, 90], "h")})
+    frame["month"] = pd.period_range("2024-01", periods=2, freq="M")
+    frame.to_parquet(tmp_path / "t.parquet")
+    frame.to_csv(tmp_path / "t.csv", index=False)
+    for source in (frame, tmp_path / "t.parquet", tmp_path / "t.csv"):
+        table = open_mixed(source)
+        assert (table.feature_names, table.category_names) == (["a", "none"], [])
+    for source in (frame, tmp_path / "t.parquet"):
+        assert ps.open_table(source).feature_names == ["a"]

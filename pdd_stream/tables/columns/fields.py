@@ -22,7 +22,7 @@ SAMPLE = 1000
 
 
 class Role(StrEnum):
-    """What a column is. Formats only hint at it; `schema.role_of` decides."""
+    """What a column is. Formats only hint at it; `role_of` decides."""
 
     NUMBER = "number"
     CATEGORY = "category"

@@ -169,7 +169,7 @@ def _objects(values: np.ndarray, names: Names, name: str | int) -> Field:
         field.doubt = doubt_about([str(value) for value in sample], name, "the input")
     else:
         field = _converted(names, values, np.dtype(float), partial(_numbers, name=name))
-        field.blank = not sample
+        field.blank, field.hint = not sample, None if sample or not names else Role.OTHER
     return field
 
 

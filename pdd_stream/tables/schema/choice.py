@@ -1,6 +1,5 @@
-"""The one place that decides what a column is, and what it is used for."""
+"""Choosing what each column is used for: by its role, by the options, or as a model did."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -8,52 +7,11 @@ import numpy as np
 
 from pdd_stream.runtime.errors import InputError, listing
 from pdd_stream.tables.blocks import SIDES
-from pdd_stream.tables.columns.fields import OTHER, Pick, Role, Source
-from pdd_stream.tables.columns.values import number_of
-from pdd_stream.tables.columns.words import is_missing
+from pdd_stream.tables.columns.fields import OTHER, TEXT, Pick, Role, Source
 from pdd_stream.tables.options import Options
 from pdd_stream.tables.recipe import TEXT_OPTIONS, Column, Fillers, Recipe
 from pdd_stream.tables.schema.lookup import ColumnFinder, mismatch, width_advice
-
-# What pandas calls its row numbers once they have been through a file.
-_ROW_NUMBERS = re.compile(r"Unnamed: 0(\.\d+)?|__index_level_\d+__")
-_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
-_DAY = rf"""\d{{4}}([-/.])\d\d?[-/.]\d\d? | \d\d?([-/.])\d\d?[-/.]\d{{4}} | \d\d?[-/]\d\d?[-/]\d\d
-    | \d\d\.\d\d\.\d\d | \d\d?[-\s]{_MONTH}[-\s]\d{{2,4}} | {_MONTH}\s\d\d?,?\s\d{{4}}"""
-_CLOCK = r"\d\d?:\d\d(:\d\d([.,]\d+)?)? \s*([ap]m|z|utc|[-+]\d\d(:?\d\d)?)?"
-_TIME = re.compile(rf"({_DAY}) ([t\s]\s*{_CLOCK})? | {_CLOCK}", re.VERBOSE | re.IGNORECASE)
-
-
-def role_of(source: Source, pick: Pick, options: Options) -> Role:
-    """Say what a column is, from its type, its format's hint, its name and its first cells."""
-    field, at = pick
-    name = field.names[at] if field.names else ""
-    if field.dtype == OTHER or field.dtype.kind in "Mm":
-        return Role.OTHER if field.dtype == OTHER else Role.TIME
-    if _ROW_NUMBERS.fullmatch(name):
-        return Role.ROW_NUMBER
-    if field.blank:
-        return options.roles.get(name, field.hint or Role.NUMBER)
-    if field.numeric or field.hint not in (None, Role.CATEGORY):
-        return field.hint or Role.NUMBER
-    cells = [cell.strip() for cell in source.sample(field) if not is_missing(cell)]
-    if 2 * sum(_TIME.fullmatch(cell) is not None for cell in cells) > len(cells):
-        return Role.TIME
-    words = {cell for cell in cells if number_of(cell) is None}
-    # A column of numbers that was stored as text for the sake of a declared filler.
-    spoilt = words and words != set(cells) and words <= set(options.filler_words)
-    return field.hint or (Role.NUMBER if spoilt else Role.TEXT)
-
-
-def roles_in(shards: Sequence[Source], options: Options) -> dict[Column, Role]:
-    """Return the role of each named column in the first shard where it is not blank."""
-    roles: dict[Column, Role] = {}
-    for shard in shards:
-        for field in (field for field in shard.fields if not field.blank):
-            for at, name in enumerate(field.names or ()):
-                if name not in roles:
-                    roles[name] = role_of(shard, (field, at), options)
-    return roles
+from pdd_stream.tables.schema.roles import role_of
 
 
 class Schema(ColumnFinder):
@@ -89,6 +47,7 @@ class Schema(ColumnFinder):
             index=sides.get("index"),
             group=sides.get("group"),
             left_out=tuple(self.label(pick) for pick in self.numbered if pick not in used),
+            blank=self.options.like.blank if self.options.like else (),
             file_width=len(self.numbered),
             category_slots=tuple(map(ordered.index, self.categories)),
             na_values=tuple(fillers.items()),
@@ -162,7 +121,7 @@ class Schema(ColumnFinder):
     def _note_unused(self, unused: Mapping[Pick, Role]) -> None:
         note = f"Columns that are not numeric features were left out: {self._listing(unused)}."
         if words := [pick for pick, role in unused.items() if role in (Role.TEXT, Role.CATEGORY)]:
-            note += f" Only fit uses text and categories, such as {self._listing(words[:1])}."
+            note += f" As categories, fit still uses {self._listing(words)}."
         self.notes += [note] * bool(unused)
 
     def _listing(self, picks: Iterable[Pick]) -> str:
@@ -183,7 +142,9 @@ class Schema(ColumnFinder):
             for side, place in remembered.items():
                 if side not in self.sides and (pick := self._left_at(like, place, picks)):
                     self.sides[side] = pick
-        for pick in picks[: like.width]:
+        for pick, label in zip(picks, like.columns, strict=False):
+            if pick[0].dtype == TEXT and label in like.blank:
+                self.notes.append(f"Column {label!r} was blank in training; its words are ignored.")
             if pick[0].dtype.kind in "MmO":
                 raise InputError(
                     f"Column {self.label(pick)!r} of {self.source.label} is not numeric, as it "

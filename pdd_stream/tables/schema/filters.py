@@ -2,13 +2,12 @@
 
 import re
 from dataclasses import dataclass
-from decimal import Decimal
 from typing import Any
 
 import numpy as np
 
-from pdd_stream.runtime.errors import InputError
-from pdd_stream.tables.columns.fields import Pick, Role, Source
+from pdd_stream.runtime.errors import InputError, listing
+from pdd_stream.tables.columns.fields import SAMPLE, Field, Pick, Role, Source
 from pdd_stream.tables.columns.values import coerced, number_of
 from pdd_stream.tables.ids import spelling
 
@@ -19,8 +18,7 @@ _PADDED = re.compile(r"-?(0\d.*|\d*\.\d*0)")
 class Filter:
     pick: Pick
     wanted: np.ndarray
-    # In numbers that are read as text, these match however a cell spells them.
-    numbers: frozenset[Decimal | None] | None = None
+    notes: tuple[str, ...] = ()
 
     @classmethod
     def on(cls, source: Source, stored: Pick, pick: Pick, wanted: Any, name: str) -> "Filter":
@@ -31,12 +29,9 @@ class Filter:
             pick = stored  # an enum or an encoded time, asked for by its code
         dtype = pick[0].dtype
         if dtype.kind == "U" and stored[0].numeric:
-            # 7.10 and 007 are ids, unless the column never writes the number in that way.
-            wanted, seen = list(map(spelling, wanted)), set(map(spelling, source.sample(pick[0])))
-            loose = [
-                number_of(one) for one in wanted if not (one in seen or _PADDED.fullmatch(one))
-            ]
-            return cls(pick, np.array(wanted, str), frozenset(loose) - {None})
+            cells, others = _as_written(source, pick[0], set(map(spelling, wanted)))
+            note = f"where keeps the equal numbers {listing(sorted(others))} in column {name!r}."
+            return cls(pick, np.array([*cells, *others], str), (note,) * bool(others))
         found = []
         for value in wanted:
             try:
@@ -54,10 +49,21 @@ class Filter:
         if values.dtype.kind not in "UT":
             return np.isin(values, self.wanted) & present
         cells, wanted = values.tolist(), set(self.wanted.tolist())
-        if (numbers := self.numbers) is not None:
-            wanted |= {
-                cell
-                for cell in set(cells)
-                if spelling(cell) in wanted or (numbers and number_of(cell) in numbers)
-            }
         return np.fromiter(map(wanted.__contains__, cells), bool, len(cells)) & present
+
+
+def _as_written(source: Source, field: Field, wanted: set[str]) -> tuple[set[str], set[str]]:
+    """Find the cells that spell the wanted numbers, and those that stand in for any never spelt so.
+
+    7.10 and 007 are ids. They are 7.1 and 7 only in a column that never has these.
+    """
+    numbers = {number_of(one) for one in wanted if not _PADDED.fullmatch(one)} - {None}
+    exact, equal = set(), set()
+    for batch in source.batches([field], 16 * SAMPLE, source.least_memory([field])):
+        for cell in set(batch[field][:, 0].tolist()):
+            if spelling(cell) in wanted:
+                exact.add(cell)
+            elif numbers and number_of(cell) in numbers:
+                equal.add(cell)
+    spelt = set(map(number_of, exact))
+    return exact, {cell for cell in equal if number_of(cell) not in spelt}

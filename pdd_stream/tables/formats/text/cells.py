@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pdd_stream.tables.columns.words import MISSING, NUMBER
+from pdd_stream.tables.columns.words import ADDRESS, MISSING, NUMBER
 
 _MONTH = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
 _D, _M, _Y = r"(?P<d>\d\d?)", rf"(?P<m>\d\d?|(?:{_MONTH})[a-z]*)", r"(?P<y>\d\d|\d{4})"
@@ -32,7 +32,8 @@ def _nulled(cells: pa.Array, fillers: Sequence[str] = ()) -> pa.Array:
 
 def votes(cells: pa.Array, fillers: Sequence[str] = ()) -> np.ndarray:
     """Return 1 for each number, -1 for each word and 0 for what is missing."""
-    return np.asarray(_nulled(cells, fillers).is_valid()) * (2 * matches(cells, NUMBER) - 1)
+    numeric = matches(cells, NUMBER) & ~matches(cells, ADDRESS)
+    return np.asarray(_nulled(cells, fillers).is_valid()) * (2 * numeric - 1)
 
 
 def fits(read: Callable[[pa.Array], np.ndarray], cells: pa.Array) -> bool:
@@ -53,8 +54,9 @@ def numbers(cells: pa.Array, decimal: str | None, fillers: Sequence[str] = ()) -
     try:
         values = cast(cells)
     except ValueError:
-        cells = _nulled(pc.utf8_trim_whitespace(cells), fillers)
-        cells = pc.replace_substring(pc.utf8_lower(cells), "−", "-")
+        cells = pc.utf8_lower(_nulled(pc.utf8_trim_whitespace(cells), fillers))
+        for written, plain in (("−", "-"), ("d+", "e+"), ("d-", "e-")):  # d is Fortran's e
+            cells = pc.replace_substring(cells, written, plain)
         for word, digit in (("true", "1"), ("false", "0")):
             cells = pc.if_else(pc.equal(cells, word), digit, cells)
         # Commas and points mark thousands only once the decimal mark is known.
@@ -89,7 +91,7 @@ class IdKind:
 
     def __call__(self, cells: pa.Array) -> np.ndarray:
         if pa.types.is_timestamp(self.type):
-            cells = _nulled(cells)
+            cells = pc.replace_substring(_nulled(cells), " UTC", "Z")
             return np.asarray((self._iso(cells) if self.order else cells).cast(self.type))
         values = pc.if_else(pc.equal(cells, ""), None, cells).cast(self.type)
         if self.type == pa.float64():

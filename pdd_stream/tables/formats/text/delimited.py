@@ -5,18 +5,18 @@ import re
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pdd_stream.runtime.errors import InputError
+from pdd_stream.runtime.errors import InputError, warn
 from pdd_stream.runtime.stamps import Stamp
 from pdd_stream.tables.arrays.rows import WINDOW
 from pdd_stream.tables.columns.fields import SAMPLE, STRINGS, TEXT, Batch, Field, Pick, Role, Source
-from pdd_stream.tables.columns.words import is_word
+from pdd_stream.tables.columns.words import is_number, is_word
 from pdd_stream.tables.formats.text.cells import (
     ID_KINDS,
     IdKind,
@@ -28,7 +28,7 @@ from pdd_stream.tables.formats.text.cells import (
     why_no_number,
 )
 from pdd_stream.tables.formats.text.layout import TextLayout, is_comment
-from pdd_stream.tables.formats.text.parsing import BLOCK, LONGEST, Records, Text
+from pdd_stream.tables.formats.text.parsing import BLOCK, LONGEST, UNREADABLE, Records, Text, below
 from pdd_stream.tables.options import Options
 
 # The most bytes that a character takes on its way to becoming a number.
@@ -39,7 +39,7 @@ _is_summary = re.compile(r"(?i)((grand |sub)?totals?|sum|mean|average):?").fullm
 class Csv(Source):
     shards: Sequence[Source] = ()
     used: np.ndarray | None = None
-    has_text = False
+    has_text = warned = False
     # The bytes that are held beside a block.
     held = 8 * WINDOW
 
@@ -53,17 +53,21 @@ class Csv(Source):
         self.places: dict[Field, int] = {}
         self.fitting: dict[int, list[IdKind]] = {}
         self.ids: dict[Field, IdKind] = {}
-        self._add_fields({one for one, role in options.roles.items() if role == Role.NUMBER})
+        # The place from which on all columns are text.
+        self.tail = self.layout.numeric.max(initial=-1) + 1
+        self._add_fields(options)
+        ends = [at + field.width for field, at in self.places.items() if field.numeric]
+        self.tail = max(ends, default=0)
         if self.rows == 0:
             self.layout.notes.append(f"{path} has no rows.")
 
-    def _add_fields(self, known_numbers: set[str | int]) -> None:
+    def _add_fields(self, options: Options) -> None:
         """Give each column the type of most of its first values, however far down they lie."""
         names, width = self.layout.names, self.layout.width
         balance, seen, unknown = np.zeros(width, int), np.zeros(width, int), np.arange(width)
         # Without a name or a value, a column comes of a delimiter at the edge of each line.
         named = np.array(list(map(bool, names))) if names else unknown < width - 1
-        real = named.copy()
+        real = named | bool(not names and options.like and options.like.file_width == width)
         for records in self._rows():
             cells, self.rows = records.columns(unknown), None
             found = votes(cells, self.fillers).reshape(-1, len(unknown))
@@ -73,9 +77,12 @@ class Csv(Source):
             if not len(unknown := np.flatnonzero((seen < 10) & real)):
                 break
 
+        known = {one for one, role in options.roles.items() if role is Role.NUMBER}
+        known -= set(options.like.blank if options.like else ())
+
         def run_of(at: int) -> tuple[bool, int]:
             """Adjacent numbers make one field, since each field has its cost in every block."""
-            numeric = balance[at] >= 0 or self._name(at) in known_numbers
+            numeric = balance[at] >= 0 or self._name(at) in known
             return numeric, -1 if numeric and seen[at] and (named[at] or not names) else at
 
         for (numeric, _), run in groupby(range(width), run_of):
@@ -103,7 +110,8 @@ class Csv(Source):
 
     def _try_kinds(self, places: list[int]) -> None:
         """Find the kinds that alter no cell. A date's shows once day and month are told apart."""
-        unsettled = {at for at in places if at not in self.fitting}
+        self.fitting |= {at: ID_KINDS[:1] for at in {*places} - {*self.fitting} if self._counts(at)}
+        unsettled = {*places} - {*self.fitting}
         self.fitting |= dict.fromkeys(unsettled, ID_KINDS)
         for records in self._rows(2 * BLOCK) if unsettled else ():
             for at in list(unsettled):
@@ -113,6 +121,17 @@ class Csv(Source):
                     unsettled.remove(at)
             if not unsettled:
                 break
+
+    def _counts(self, place: int) -> bool:
+        """Whether every line has a plain integer here, which needs no parsing to see."""
+        dialect = self.layout.dialect
+        if dialect.aligned or dialect.escape or not dialect.delimiter or place > 100:
+            return False
+        mark = re.escape(dialect.delimiter)
+        before = rf"([^{mark}{dialect.quote}\n]*{mark}){{{place}}}"
+        lines = rf"^({before}(0|-?[1-9]\d{{0,17}})({mark}.*)?\n+)*$"
+        pieces = below(self.text(2 * BLOCK, LONGEST), self.layout.skip)
+        return all(matches(pa.array([one]), lines)[0] for one in pieces)
 
     def _order_in_shards(self, place: int) -> str | None:
         """Let the 13th of a month in one day's file tell how to read 01/02 in another's."""
@@ -144,6 +163,10 @@ class Csv(Source):
         source.used = np.unique([self.places[field] + at for field, at in features])
         return source
 
+    def sample(self, field: Field) -> list[str]:
+        cells = (one for rows in self._rows() for one in rows.columns(self.places[field]).tolist())
+        return list(islice(cells, SAMPLE))
+
     def access(self, fields: Sequence[Field]) -> str:
         layout = self.layout
         marks = "runs of spaces" if layout.dialect.aligned else repr(layout.dialect.delimiter)
@@ -173,11 +196,10 @@ class Csv(Source):
 
     def _converted(self, records: Records, field: Field, first: bool) -> np.ndarray:
         place, decimal = self.places[field], self.layout.decimal
-        if field.dtype == TEXT:
-            return np.array(records.columns(place).to_pylist(), STRINGS)[:, None]
         places, kind = np.arange(place, place + field.width), self.ids.get(field)
-        places = places if kind or self.used is None else np.intersect1d(places, self.used, True)
-        cells = records.columns(places, trimmed=kind is not None)
+        if field.numeric and not kind and self.used is not None:
+            places = np.intersect1d(places, self.used, True)
+        cells = records.columns(places, trimmed=bool(kind) or field.dtype == TEXT)
 
         def fault(at: int, cause: str) -> InputError:
             (row, column), cell = divmod(at, len(places)), cells[at].as_py().strip()[:60]
@@ -186,6 +208,13 @@ class Csv(Source):
                 f"{self._name(places[column])!r}, which {cause}."
             )
 
+        if field.dtype == TEXT:
+            if (unreadable := pc.match_substring(cells, UNREADABLE)).true_count:
+                cause = (
+                    "is in another encoding; set encoding, for instance to cp1252, or exclude it"
+                )
+                raise fault(pc.index(unreadable, True).as_py(), cause)
+            return np.array(cells.to_pylist(), STRINGS)[:, None]
         if first and not (kind or decimal) and self.layout.dialect.delimiter == ";":
             pointed = matches(cells, r"\.")
             if pointed.any() and matches(cells, r"^ *[-+]?[1-9]\d{0,2}\.\d{3} *$")[pointed].all():
@@ -215,12 +244,9 @@ class Csv(Source):
         """Yield the rows. Amid nothing but numbers, a line of only delimiters is a dropout."""
         layout, width, held = self.layout, self.layout.width, 0
         for records in layout.dialect.read(self.text(size, most), layout.skip, most, self.label):
-            for at in np.flatnonzero((records.widths != width) & records.filled):
-                if not is_comment(records.row(at)[0]):
-                    raise InputError(
-                        f"Line {records.lines[at]} of {self.path} does not have {width} cells like "
-                        f"the others, but {records.widths[at]}; repair or delete that line."
-                    )
+            ragged = np.flatnonzero((records.widths != width) & records.filled).tolist()
+            if ragged := [at for at in ragged if not is_comment(records.row(at)[0])]:
+                records = records.replaced({at: self._mended(records, at) for at in ragged})
             records = records.only(
                 (records.widths == width) & (records.filled | (not self.has_text))
             )
@@ -231,6 +257,25 @@ class Csv(Source):
             if end:
                 yield records.only(slice(end))
             held += len(records.starts) - end
+
+    def _mended(self, records: Records, at: int) -> list[str]:
+        """Return a line that lacks its closing text, or has delimiters in it; no number moves."""
+        cells, width = records.row(at, trimmed=False), self.layout.width
+        fault = (
+            f"Line {records.lines[at]} of {self.path} does not have {width} cells like the others, "
+            f"but {len(cells)}"
+        )
+        if (
+            not 0 < self.tail < width
+            or len(cells) < self.tail
+            or any(map(is_number, cells[self.tail :]))
+        ):
+            raise InputError(f"{fault}; repair or delete that line.")
+        if not self.warned:
+            self.warned = True
+            warn(f"{fault}; in such lines, the difference is put down to the text at the end.")
+        last = self.layout.dialect.delimiter.join(cells[width - 1 :])
+        return [*cells[: width - 1], *[""] * (width - 1 - len(cells)), last]
 
     def _check_quotes(self, records: Records) -> None:
         """Refuse a cell that has swallowed rows after a stray quote. A note may have lines too."""

@@ -13,7 +13,16 @@ import pyarrow.compute as pc
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.tables.columns.words import is_number, is_word
 from pdd_stream.tables.formats.text.cells import matches, votes
-from pdd_stream.tables.formats.text.parsing import BLOCK, LONGEST, Dialect, Records, Text
+from pdd_stream.tables.formats.text.parsing import (
+    BLOCK,
+    LONGEST,
+    UNREADABLE,
+    Dialect,
+    Records,
+    Text,
+    below,
+    not_text,
+)
 from pdd_stream.tables.options import Options
 
 is_comment = re.compile("# |##|#$").match
@@ -26,12 +35,11 @@ class TextLayout:
     """The dialect, the decimal mark, the names, and how many lines lie above the first row."""
 
     def __init__(self, text: Text, path: str, options: Options) -> None:
-        self.path, self.skip, top, lines = path, options.skip_rows or 0, "\n", 0
+        self.path, self.skip, top = path, options.skip_rows or 0, "\n"
         self.names: list[str] | None = None
         self.notes: list[str] = []
-        for piece in text(BLOCK, LONGEST):
-            top += piece.split("\n", max(0, self.skip - lines))[-1]
-            if (lines := lines + piece.count("\n")) > self.skip + (99 if len(top) < 1e6 else 2):
+        for piece in below(text(BLOCK, LONGEST), self.skip):
+            if (top := top + piece).count("\n") > (100 if len(top) < 1e6 else 3):
                 break
         self.longest, self.dialect = max(map(len, top.split("\n"))), _dialect(top, options)
         records, body = _records(self.dialect, top, self.skip)
@@ -75,7 +83,9 @@ class TextLayout:
             # Text above the numbers is never dropped unasked, since it may be a header after all.
             header, at = (True, titles[0]) if titles and titles[0] < at else (False, at)
         if header:
-            self.names = list(map(sys.intern, self._names(top.row(at), body, lines[at])))
+            if UNREADABLE in "".join(top.row(at)):
+                raise not_text(self.path, options.encoding or "UTF-8")
+            self.names = list(map(sys.intern, self._names(top, at, body)))
             while at + 2 < len(lines) and self._is_units(top.row(at + 1), row):
                 self.notes.append(
                     f"Line {lines[(at := at + 1)]} of {self.path} was skipped as units."
@@ -93,22 +103,26 @@ class TextLayout:
         words = set(filter(is_word, over)).difference(options.filler_words)
         if not any(map(is_number, over)) or len(words) > 1:
             return bool(words) or not over
-        below, line = body.columns(range(self.width)), f"Line {self.skip + 1} of {self.path}"
+        under, line = body.columns(range(self.width)), f"Line {self.skip + 1} of {self.path}"
         names = [
             at for at, cell in enumerate(cells[: self.width]) if cell.isalpha() and is_word(cell)
         ]
-        words.update(cells[at] for at in names if _is_date(below[at].as_py()))
+        words.update(cells[at] for at in names if _is_date(under[at].as_py()))
         # pandas writes 0, 1, 2, ... for the names of columns that have none.
         counts = len(cells) > 1 and all(a == str(b) for b, a in enumerate(cells[not cells[0] :]))
         if known or (known is False and not counts):
             return known and bool(words or counts)
-        if words or (counts and not (cells[0] and matches(below, r"^\d+$").all())):
+        if words or (counts and not (cells[0] and matches(under, r"^\d+$").all())):
             raise InputError(f"{line} could be names or values; set header to true or false.")
+        # Wavelengths or years, say, above measurements.
+        whole = len(over) > 2 and all(map(str.isdecimal, over)) and len(set(over)) == len(over)
+        counts |= whole and matches(body.columns(self.numeric), r"[.,]").mean() > 0.9
         if counts or (0 in names and pc.sum(pc.equal(body.cells, cells[0])).as_py() == 1):
             self.notes.append(f"{line} was read as values; if it holds names, set header to true.")
         return False
 
-    def _names(self, names: list[str], body: Records, line: int) -> list[str]:
+    def _names(self, top: Records, at: int, body: Records) -> list[str]:
+        names, line = top.row(at), top.lines[at]
         # NumPy's savetxt writes the header as a comment.
         names = names[names[0] == "#" and len(names) > self.width :]
         names[0] = names[0].removeprefix("# ")
@@ -123,6 +137,12 @@ class TextLayout:
                 names.append("")
             elif sure and (counted or not (0 in self.numeric or any(map(_is_date, labels)))):
                 names.insert(0, "")  # R gives its row names no cell in the header
+        elif len(names) > self.width > 1 and any(
+            is_word(top.row(one)[-1])
+            for one in np.flatnonzero(top.widths == len(names))
+            if one > at
+        ):  # a closing note that few rows have
+            self.width = len(names)
         if len(names) != self.width:
             raise InputError(
                 f"Line {line} of {self.path} names {len(names)} columns but the rows have "

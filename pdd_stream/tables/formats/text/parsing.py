@@ -1,8 +1,8 @@
 """The one parser of delimited text: from a file's bytes to records of cells."""
 
+import codecs
 import io
 import zipfile
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -12,36 +12,47 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from pdd_stream.runtime.errors import InputError
+from pdd_stream.runtime.errors import InputError, refusing_damage
 
 # Characters that are parsed at a time, and the most in one record.
 BLOCK, LONGEST = 1 << 16, 1 << 24
 CODECS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"(\xb5/\xfd": "zstd", b'\x04"M\x18': "lz4"}
 # Yields about so many characters at a time, in whole lines no longer than the second number.
 Text = Callable[[int, int], Iterator[str]]
+# Stands for bytes that are not in the encoding. They are a fault only in a cell that is used.
+UNREADABLE = "\uffff"
+codecs.register_error(__name__, lambda error: (UNREADABLE, error.end))  # type: ignore[attr-defined]
+
+
+def not_text(path: str, encoding: str) -> InputError:
+    return InputError(
+        f"{path} is neither {encoding} text nor a known format; if it is a CSV file, "
+        "save it as UTF-8 or set encoding, for instance to cp1252 or utf-16."
+    )
 
 
 def file_text(path: str, member: Any, encoding: str, size: int, most: int) -> Iterator[str]:
     """The `Text` of a file, which may be compressed, or of one member of a zip archive."""
-    try:
-        with open(path, "rb") as file, ExitStack() as stack:
-            codec = next((CODECS[one] for one in CODECS if file.peek().startswith(one)), None)
-            raw: Any = stack.enter_context(zipfile.ZipFile(file).open(member)) if member else file
-            raw = pa.input_stream(raw, compression=codec) if codec else raw
-            lines = stack.enter_context(io.TextIOWrapper(raw, encoding))
-            while text := lines.read(size) + (end := lines.readline(most)):
-                if "\0" in text or "\1" in text:
-                    raise UnicodeError
-                if len(end) == most:
-                    raise InputError(f"{path} has a line above the limit of {most:,} characters.")
-                yield text.removeprefix("\ufeff") + "\n" * (text[-1] != "\n")
-    except UnicodeError:
-        raise InputError(
-            f"{path} is neither {encoding} text nor a known format; if it is a CSV file, "
-            "save it as UTF-8 or set encoding, for instance to cp1252 or utf-16."
-        ) from None
-    except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(f"{path} cannot be read ({error}); use a good copy.") from error
+    with refusing_damage(path), open(path, "rb") as file, ExitStack() as stack:
+        codec = next((CODECS[one] for one in CODECS if file.peek().startswith(one)), None)
+        raw: Any = stack.enter_context(zipfile.ZipFile(file).open(member)) if member else file
+        raw = pa.input_stream(raw, compression=codec) if codec else raw
+        lines = stack.enter_context(io.TextIOWrapper(raw, encoding, __name__))
+        while text := lines.read(size) + (end := lines.readline(most)):
+            if "\0" in text or "\1" in text:
+                raise not_text(path, encoding)
+            if len(end) == most:
+                raise InputError(f"{path} has a line above the limit of {most:,} characters.")
+            yield text.removeprefix("\ufeff") + "\n" * (text[-1] != "\n")
+
+
+def below(pieces: Iterator[str], skip: int) -> Iterator[str]:
+    """Yield the text without its first `skip` lines."""
+    for piece in pieces:
+        *skipped, text = piece.split("\n", skip)
+        skip -= len(skipped)
+        if text:
+            yield text
 
 
 class Records(NamedTuple):
@@ -57,14 +68,22 @@ class Records(NamedTuple):
     def only(self, which: Any) -> "Records":
         return Records(self.cells, *(one[which] for one in self[1:]))
 
-    def row(self, number: int | np.integer) -> list[str]:
+    def row(self, number: int | np.integer, trimmed: bool = True) -> list[str]:
         cells = self.cells.slice(self.starts[number], self.widths[number])
-        return pc.utf8_trim_whitespace(cells).to_pylist()
+        return (pc.utf8_trim_whitespace(cells) if trimmed else cells).to_pylist()
 
     def columns(self, places: Any, trimmed: bool = True) -> pa.Array:
         """Return the cells of some columns, row by row."""
         cells = self.cells.take(np.add.outer(self.starts, places).ravel())
         return pc.utf8_trim_whitespace(cells) if trimmed else cells
+
+    def replaced(self, rows: dict[int, list[str]]) -> "Records":
+        """Return the records with other cells in those that have these numbers."""
+        starts, widths, at = self.starts.copy(), self.widths.copy(), list(rows)
+        widths[at] = list(map(len, rows.values()))
+        starts[at] = len(self.cells) + np.cumsum(widths[at]) - widths[at]
+        added = pa.array([cell for row in rows.values() for cell in row], pa.string())
+        return Records(pa.concat_arrays([self.cells, added]), starts, widths, *self[3:])
 
 
 class Dialect(NamedTuple):
@@ -110,14 +129,11 @@ class Dialect(NamedTuple):
 
     def read(self, pieces: Iterator[str], skip: int, most: int, path: str) -> Iterator[Records]:
         """Yield the records below the first `skip` lines."""
-        line, rest = 1, ""
+        line, rest, pieces = skip + 1, "", below(pieces, skip)
         while len(rest) <= most and (text := next(pieces, "")):
-            below = text.split("\n", max(0, skip + 1 - line))
-            line += len(below) - 1
-            if text := rest + below[-1]:
-                records, rest = self.split(text, line)
-                line = int(records.last.max(initial=line - 1)) + 1
-                yield records
+            records, rest = self.split(rest + text, line)
+            line = int(records.last.max(initial=line - 1)) + 1
+            yield records
         if rest:
             raise InputError(f"Line {line} of {path} opens a quote that does not close; repair it.")
 
