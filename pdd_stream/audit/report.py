@@ -21,7 +21,7 @@ from pdd_stream.audit.overview import (
     overview,
     overview_bytes,
 )
-from pdd_stream.audit.timelines import BINS, SEVERITIES, ends_of
+from pdd_stream.audit.timelines import BINS, SEVERITIES, ends_of, fleet_outline
 from pdd_stream.audit.times import duration, written
 from pdd_stream.model import Model, ScoreChunk
 from pdd_stream.model.gaps import Gap, GapOption, has_times
@@ -77,7 +77,7 @@ def write_report(
     environment.filters.update(
         count="{:,}".format, number=_number, percent=_percent, times=_times, short=_short
     )
-    environment.filters.update(group=group_of, ends=ends_of, duration=duration)
+    environment.filters.update(group=group_of, ends=ends_of, duration=duration, fleet=fleet_outline)
     environment.filters["written"] = partial(written, fine=night is None or night.fine)
     page = environment.get_template("report.html").render(
         model=model.summary(),

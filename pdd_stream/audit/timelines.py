@@ -13,6 +13,8 @@ BINS = 240
 # An incident is drawn taller and darker from each of these peaks on.
 SEVERITIES = (1, 1.5, 3)
 MOST_TRACES = 3
+# A group is called silent if it has no rows for this share of the axis while others have.
+LEAST_SILENCE = 0.05
 
 
 def ends_of(incident: Incident) -> tuple[int, int] | None:
@@ -28,28 +30,51 @@ class Timeline:
     name: str
     incidents: int = 0
     peak: float = 0.0
+    last: int = NO_TIME
+    silence: float = 0.0
     present: np.ndarray = field(default_factory=lambda: np.zeros(BINS, bool))
     levels: np.ndarray = field(default_factory=lambda: np.zeros(BINS, np.int8))
 
     def add(self, incident: Incident, axis: Axis) -> None:
         self.incidents, self.peak = self.incidents + 1, max(self.peak, incident.peak)
-        if ends := ends_of(incident):
+        if (ends := ends_of(incident)) and ends[1] >= axis.low and ends[0] <= axis.high:
             first, last = axis.bins(np.array(ends), BINS)
             level = sum(incident.peak >= least for least in SEVERITIES)
             self.levels[first : last + 1] = np.maximum(self.levels[first : last + 1], level)
 
+    def bridge(self) -> None:
+        """Fill the usual steps between rows, which may be sparser than the bins."""
+        filled = np.flatnonzero(self.present)
+        if len(filled) > 1:
+            edges = np.concatenate([[0], filled, [BINS]])
+            usual = np.diff(edges) <= 2 * np.median(np.diff(filled))
+            self.present |= np.repeat(usual, np.diff(edges))
+
     def paths(self) -> list[tuple[str, str]]:
         """The class and outline of each layer, in a box of BINS by 12."""
-        filled = np.flatnonzero(self.present)
-        steps, present = np.diff(filled), self.present.copy()
-        # Rows may be sparser than the bins, so only an unusual step shows as a silence.
-        usual = steps <= 2 * (np.median(steps) if len(steps) else 0)
-        for first, step in zip(filled[:-1][usual], steps[usual], strict=True):
-            present[first : first + step] = True
-        layers = [("rows", _bars(present, 12))]
+        layers = [("rows", _bars(self.present, 12))]
         for level, height in enumerate((4, 8, 12), 1):
             layers.append((f"level{level}", _bars(self.levels == level, height)))
         return [layer for layer in layers if layer[1]]
+
+
+def mark_silences(timelines: list[Timeline]) -> None:
+    """A pause of most of the fleet, such as a weekend, is nobody's silence."""
+    for timeline in timelines:
+        timeline.bridge()
+    working = 2 * sum(one.present.astype(int) for one in timelines) >= len(timelines)
+    for timeline in timelines:
+        share = float(np.mean(working & ~timeline.present))
+        timeline.silence = share if share >= LEAST_SILENCE else 0.0
+
+
+def fleet_outline(timelines: list[Timeline]) -> tuple[str, int]:
+    """Bars of how many groups have an incident in each stretch, and the most that do."""
+    counts = np.sum([one.levels > 0 for one in timelines], axis=0)
+    most = int(counts.max())
+    unit = 12 / max(most, 10)  # a few at once are chance, and should look small
+    bars = (f"M{at} 12v-{unit * counts[at]:.1f}h1V12z" for at in np.flatnonzero(counts))
+    return "".join(bars), most
 
 
 def _bars(mask: np.ndarray, height: int) -> str:
@@ -85,21 +110,23 @@ class Traces:
         """For each column: its name, its range, and its two paths in a box of 1000 by 100."""
         filled, found = self._scores > -np.inf, []
         across = 1000 * self.axis.share(self._times[filled])
+        steps = np.diff(across)
+        unbroken = steps <= 4 * (np.median(steps) if len(steps) else 0)
         for number, name in enumerate(self.names):
             both = np.array([self._values[filled, number], self._expected[filled, number]])
             if len(known := both[np.isfinite(both)]):
                 low, high = known.min(), known.max()
                 up = 95 - 90 * (both - low) / (high - low) if high > low else 50 + 0 * both
-                seen, expected = (_line(across, one) for one in up)
+                seen, expected = (_line(across, one, unbroken) for one in up)
                 found.append(
                     {"name": name, "low": low, "high": high, "seen": seen, "expected": expected}
                 )
         return found
 
 
-def _line(across: np.ndarray, up: np.ndarray) -> str:
-    """A path that breaks at each gap. A point on its own shows as a dot."""
+def _line(across: np.ndarray, up: np.ndarray, unbroken: np.ndarray) -> str:
+    """A path that breaks at each blank and silence. A point on its own shows as a dot."""
     known = np.isfinite(up)
-    joined = np.append(False, known[:-1])
+    joined = np.append(False, known[:-1] & unbroken)
     points = zip(across[known], up[known], joined[known], strict=True)
     return "".join(f"L{x:.0f} {y:.1f}" if on else f"M{x:.0f} {y:.1f}h0" for x, y, on in points)

@@ -48,12 +48,22 @@ class Axis:
     high: int
     dated: bool
 
+    def without_strays(self, sample: np.ndarray) -> "Axis":
+        """Leave out a few far times, as from a clock that was reset, given a sample of all."""
+        low, high = np.quantile(sample, [0.01, 0.99], method="nearest").tolist()
+        low, high = low - 10 * (high - low), high + 10 * (high - low)
+        near = [time for time in (self.low, self.high, *sample.tolist()) if low <= time <= high]
+        return Axis(min(near), max(near), self.dated) if high > low else self
+
+    def holds(self, times: Any) -> Any:
+        return (self.low <= times) & (times <= self.high)
+
     def share(self, times: Any) -> Any:
         """How far along the axis each time lies, from 0 to 1."""
         return (times - self.low) / max(self.high - self.low, 1)
 
     def bins(self, times: Any, count: int) -> Any:
-        return np.minimum(np.multiply(self.share(times), count).astype(np.int64), count - 1)
+        return np.clip(np.multiply(self.share(times), count), 0, count - 1).astype(np.int64)
 
     def ticks(self, most: int = 8) -> list[tuple[float, str]]:
         """Round times, each as its share of the axis and its label."""

@@ -10,7 +10,7 @@ from pdd_stream.cli import options as shared
 from pdd_stream.cli.options import check_writable, open_inputs, run_options
 from pdd_stream.cli.printing import aligned, model_lines, name_list, show
 from pdd_stream.cli.process import CHECK_FAILED, DONE
-from pdd_stream.cli.scoring import gap_option, min_rows_option
+from pdd_stream.cli.scoring import gap_option, min_rows_option, min_run_option
 
 MOST_LISTED = 100
 
@@ -57,7 +57,8 @@ def info(path: str, **options: Any) -> None:
 @shared.model_argument
 @shared.inputs_argument(required=False)
 @shared.output_option("The HTML file to write.")
-@shared.together(gap_option, min_rows_option, shared.reading, shared.resources, shared.printing)
+@shared.together(gap_option, min_rows_option, min_run_option)
+@shared.together(shared.reading, shared.resources, shared.printing)
 def report(model_path: str, inputs: tuple[str, ...], output: str, **options: Any) -> None:
     """Write a page about a model and how it scores some rows."""
     from pdd_stream.audit.report import write_report
@@ -65,7 +66,7 @@ def report(model_path: str, inputs: tuple[str, ...], output: str, **options: Any
     model = ps.load(model_path)
     table = open_inputs(inputs, options, model.recipe) if inputs else None
     check_writable(output, [model_path, *(table.paths if table else ())])
-    joining = shared.given(options, ("gap", "min_rows"))
+    joining = shared.given(options, ("gap", "min_rows", "min_run"))
     write_report(model, output, table, **joining, **run_options(options))
     show(options, {"output": output}, [f"Wrote {output}."])
 

@@ -16,6 +16,13 @@ gap_option = click.option(
     metavar="ROWS|TIME",
     help="Alarms at most this far apart, such as 10 or 30min, are one incident.  [default: 5]",
 )
+min_run_option = click.option(
+    "--min-run",
+    type=click.IntRange(1),
+    default=1,
+    metavar="N",
+    help="Count rejected rows as alarms only in runs of at least N.  [default: 1]",
+)
 min_rows_option = click.option(
     "--min-rows",
     type=click.IntRange(1),
@@ -29,13 +36,7 @@ min_rows_option = click.option(
 @shared.inputs_argument()
 @shared.output_option("The results; the name ends in .h5, .csv or .parquet.")
 @click.option("--only-rejected", is_flag=True, help="Write only the rows that are alarms.")
-@click.option(
-    "--min-run",
-    type=click.IntRange(1),
-    default=1,
-    metavar="N",
-    help="Count rejected rows as alarms only in runs of at least N.  [default: 1]",
-)
+@min_run_option
 @click.option(
     "--reasons",
     type=click.IntRange(0),

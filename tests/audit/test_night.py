@@ -33,8 +33,10 @@ def test_the_page_opens_with_the_incidents_and_each_has_one_highest_row(rng, tmp
         page_of(tmp_path, opened(frame), gap="5min"),
         machines.incidents(scored(frame), "5min"),
     )
-    assert re.search("<h1>(.*?)</h1>", page)[1] == f"{len(right)} incidents"
-    assert [row[1:6] for row in cells(page, "incidents")] == [
+    assert re.search("<h1>(.*?)</h1>", page)[1].startswith(f"{len(right)} incidents")
+    assert [
+        [cell.removesuffix("  not over") for cell in row[1:6]] for row in cells(page, "incidents")
+    ] == [
         [group, f"{start:%Y-%m-%d %H:%M}", f"{end:%Y-%m-%d %H:%M}", str(rows), f"{top:.2f}×"]
         for group, start, end, rows, top in right[:8]
     ]
@@ -61,6 +63,37 @@ def test_timelines_and_traces_show_what_happened(tmp_path):
     assert "2026-03-01 00:00 to 2026-03-01 04:00 UTC" in page and "01:40 for 2 min" in page
 
 
+def calm(machines):
+    times = pd.date_range("2026-03-01", periods=241, freq="min")
+    rows = pd.MultiIndex.from_product([times, range(machines)], names=["time", "machine"])
+    frame = rows.to_frame(index=False).assign(**dict.fromkeys(SENSORS, 0.0))
+    return frame, frame.index // machines
+
+
+def text_of(page, name):
+    return re.sub("<.*?>", "", re.search(f'id="{name}">(.*?)</p>', page)[1])
+
+
+def test_a_large_fleet_shows_who_fell_silent_and_what_struck_many_at_once(tmp_path):
+    frame, minute = calm(40)
+    frame.loc[(minute == 60) & (frame.machine < 20), "heat"] = 3
+    frame.loc[(minute > 235) & (frame.machine == 5), "flow"] = 10
+    holiday, dead = (minute > 100) & (minute < 150), (frame.machine == 33) & (minute >= 180)
+    page = page_of(tmp_path, opened(frame[~holiday & ~dead]))
+    assert text_of(page, "silent") == "Silent for part of the time: 33 (25%)."
+    assert "1 severe" in page and "20 are a single alarm" in page
+    assert "up to 20 in an incident at once" in page
+    assert ["not over" in row[3] for row in cells(page, "incidents")] == [True] + [False] * 7
+
+
+def test_a_clock_that_was_reset_does_not_squash_the_night(tmp_path):
+    frame, _ = calm(1)
+    frame.loc[7, ["time", "heat"]] = pd.Timestamp("1970-01-01"), 9
+    page = page_of(tmp_path, opened(frame))
+    assert "2026-03-01 00:00 to 2026-03-01 04:00" in page and "Not drawn: 1 row " in page
+    assert cells(page, "incidents")[0][2] == "1970-01-01 00:00"
+
+
 def test_a_quiet_night_and_one_without_times_or_rows(tmp_path):
     frame = pd.DataFrame(np.eye(3), columns=SENSORS).assign(machine=[1, 2, 2])
     frame["time"] = pd.to_datetime(["2026-03-01", None, "2026-03-01"])
@@ -77,6 +110,7 @@ def test_a_fitted_model_with_gaps_categories_and_rolling(rng, tmp_path):
     frame = fleet(rng, 900).assign(mode="auto").drop(columns="fault")
     model = ps.fit(ps.open_table(frame, index="time", group="machine"), per_group=True, rolling=3)
     frame.loc[400, "mode"], frame.loc[700, "heat"] = "<manual>", 60
+    assert text_of(page_of(tmp_path, frame[frame.machine != "b"], model), "unheard").endswith(" b.")
     page = page_of(tmp_path, frame, model)
     assert {row[-1].split()[0] for row in cells(page, "incidents")[:2]} == {"mode", "heat"}
     assert "mode=&lt;manual&gt;" in page and "No number is to blame" in page
