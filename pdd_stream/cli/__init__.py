@@ -19,6 +19,7 @@ from pdd_stream.cli.process import run
         *(building.fit, building.condense, building.update, building.export, scoring.score),
         evaluating.evaluate,
         *(inspecting.verify, inspecting.info, inspecting.report, demo.demo, nightly.nightly),
+        *(nightly.backtest,),
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="Exit status: 0 done, 1 a check failed, 2 bad input or usage.",

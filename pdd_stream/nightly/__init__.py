@@ -1,11 +1,12 @@
 """Unattended jobs: score the new files, retrain, check the result, and only then publish it.
 
 `config` reads the jobs. For each, `running` takes the steps: `intake` finds, reads and scores the
-new files, `training` makes a candidate, and `folder` publishes it. `state` is what one run leaves
-for the next, and `record` what it leaves for people.
+new files, a `policy` (`refitting` or `condensing`) makes a candidate, and `folder` publishes it.
+`state` is what one run leaves for the next, and `record` what it leaves for people.
 """
 
+from pdd_stream.nightly.backtesting import backtest
 from pdd_stream.nightly.config import read_config
 from pdd_stream.nightly.running import run_jobs
 
-__all__ = ["read_config", "run_jobs"]
+__all__ = ["backtest", "read_config", "run_jobs"]

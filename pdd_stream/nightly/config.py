@@ -9,6 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from pdd_stream.model.gaps import Gap, parse_duration
+from pdd_stream.preparing.requests import FitRequest, checked_size
 from pdd_stream.runtime.budget import DEFAULT_MEMORY, parse_memory
 from pdd_stream.runtime.errors import InputError, MissingFileError, number_in, one_of, whole_number
 from pdd_stream.runtime.files import PathLike
@@ -26,8 +28,14 @@ class Job:
     output: Path
     workdir: Path
     reading: dict[str, Any]  # for open_table
-    settings: dict[str, Any]  # for condense
+    settings: dict[str, Any]  # for fit or condense
+    model: str = "condense"
+    # The window is so many files, or else a span of so many microseconds, or else everything.
     window: int | None = None
+    span: int | None = None
+    feedback: Path | None = None
+    gap: int | str | None = None
+    min_rows: int = 1
     settle_seconds: float = 0
     min_run: int = 1
     drift_limit: float | None = None
@@ -38,6 +46,12 @@ class Job:
     memory: int = parse_memory(DEFAULT_MEMORY)
     threads: int | None = None
     scheduler: str | None = None
+    # In a backtest, the files that have arrived so far, in place of those that `input` matches.
+    arrived: tuple[str, ...] | None = None
+
+    @property
+    def feedback_path(self) -> Path:
+        return self.feedback or self.output / "feedback.csv"
 
     @property
     def resources(self) -> dict[str, Any]:
@@ -64,14 +78,34 @@ def _tolerance(name: str, value: Any) -> float | None:
     return None if value == "none" else number_in(name, value, "[0, 1)")
 
 
+def _window(name: str, value: Any) -> int | str:
+    if not isinstance(value, str):
+        return whole_number(name, value)
+    if value.strip().isdecimal() or not parse_duration(name, value):
+        raise InputError(f'{name} must be a count without quotes, or a time such as "14d".')
+    return value
+
+
+def _gap(name: str, value: Any) -> Any:
+    Gap.of(value)
+    return value
+
+
+def _as_given(name: str, value: Any) -> Any:
+    return value
+
+
 Check = Callable[[str, Any], Any]
 
-_READING = ("dataset", "columns", "exclude", "index", "where", "missing", "decimal", "header")
+_READING = (
+    *("dataset", "columns", "exclude", "index", "group", "categories", "where", "missing"),
+    *("na_values", "decimal", "header", "delimiter", "skip_rows", "encoding", "channel_axis"),
+)
 _SETTINGS: dict[str, Check] = {
     "k": whole_number,
     "theta": partial(number_in, interval="[0, inf)"),
     "false_alarm_rate": partial(number_in, interval="(0, 1)"),
-    "max_prototypes": whole_number,
+    "max_prototypes": checked_size,
     "calibration": partial(one_of, choices=("auto", "random", "blocks")),
     "method": partial(one_of, choices=("fcpdd", "cpdd")),
     "rho": partial(number_in, interval="(0, 1]"),
@@ -83,22 +117,41 @@ _SETTINGS: dict[str, Check] = {
     "scale": partial(one_of, choices=("standard", "robust", "minmax")),
     "seed": partial(whole_number, least=0),
 }
+# FitRequest checks those that are taken as given.
+_FIT_SETTINGS: dict[str, Check] = {
+    **dict.fromkeys(("false_alarm_rate", "max_prototypes", "contamination"), _as_given),
+    **dict.fromkeys(("metric", "seed"), _as_given),
+    **dict.fromkeys(("scale", "rolling"), lambda name, value: None if value == "none" else value),
+    "calibration": _SETTINGS["calibration"],
+    "per_group": _flag,
+}
 _OWN: dict[str, Check] = {
+    "model": partial(one_of, choices=("condense", "fit")),
     "input": _texts,
     "output": _text,
     "workdir": _text,
-    "window": whole_number,
+    "window": _window,
     "settle_seconds": partial(number_in, interval="[0, inf)"),
     "min_run": whole_number,
-    "drift_limit": partial(number_in, interval="(0, 1]"),
     "learn_alarms": _flag,
-    "max_updates": partial(whole_number, least=0),
     "keep": whole_number,
     "report": _flag,
     "memory": lambda name, value: parse_memory(value),
     "threads": whole_number,
     "scheduler": _text,
 }
+# For each kind of model: its settings, and the job's own keys that only it has.
+_KINDS: dict[str, tuple[dict[str, Check], dict[str, Check]]] = {
+    "condense": (
+        _SETTINGS,
+        {
+            "drift_limit": partial(number_in, interval="(0, 1]"),
+            "max_updates": partial(whole_number, least=0),
+        },
+    ),
+    "fit": (_FIT_SETTINGS, {"feedback": _text, "gap": _gap, "min_rows": whole_number}),
+}
+KEYS = [*_OWN, *_READING, *{key: 0 for kind in _KINDS.values() for keys in kind for key in keys}]
 
 
 def read_config(path: PathLike, names: Sequence[str] = ()) -> list[Job]:
@@ -136,18 +189,34 @@ def read_config(path: PathLike, names: Sequence[str] = ()) -> list[Job]:
 
 
 def _job(name: str, keys: dict[str, Any], base: Path) -> Job:
-    _refuse_unknown(keys, [*_OWN, *_READING, *_SETTINGS])
+    _refuse_unknown(keys, KEYS)
+    kind = _OWN["model"]("model", keys.get("model", "condense"))
+    of_model, of_job = _KINDS[kind]
+    for key in keys:
+        if key not in (*_OWN, *_READING, *of_model, *of_job):
+            wants = 'is not for model = "fit"' if kind == "fit" else 'needs model = "fit"'
+            raise InputError(f"the key {key!r} {wants}; remove it, or change the model.")
     for key in ("input", "output"):
         if key not in keys:
             raise InputError(f"the key {key!r} is missing; add it.")
     own, settings = (
         {key: check(key, keys[key]) for key, check in checks.items() if key in keys}
-        for checks in (_OWN, _SETTINGS)
+        for checks in (_OWN | of_job, of_model)
     )
     reading = {key: keys[key] for key in _READING if key in keys}
     if not isinstance(reading.get("where", {}), dict):
         raise InputError('where must be a table, such as { state = "running" }.')
     parse_options(**reading)
+    if kind == "fit":
+        FitRequest(**settings)
+    if settings.get("per_group") and not {"group", "channel_axis"} & set(reading):
+        raise InputError("per_group needs the key group, which names each row's machine.")
+    if isinstance(own.get("window"), str):
+        if kind != "fit" or "index" not in reading:
+            raise InputError('a window of time needs model = "fit" and an index of times.')
+        own["span"] = parse_duration("window", own.pop("window")).astype(int).item()
+    if "feedback" in own:
+        own["feedback"] = base / os.path.expanduser(own["feedback"])
     if "theta" in settings:
         for key in ("false_alarm_rate", "max_prototypes", "calibration"):
             if key in settings:

@@ -18,6 +18,7 @@ from pdd_stream.runtime.locks import LOCK, lock_folder
 from pdd_stream.runtime.messages import strict_json
 
 SUFFIXES = {"models": ".h5", "reports": ".html", "alarms": ".csv", "runs": ".json"}
+SUFFIXES["incidents"] = ".csv"
 _RUN = re.compile(r"\d{6,}_\d{4}-\d\d-\d\d")
 
 
@@ -51,7 +52,7 @@ class Folder:
         self.root.mkdir(parents=True, exist_ok=True)
         lock = lock_folder(self.root)
         try:
-            for kind in SUFFIXES:
+            for kind in SUFFIXES.keys() - {"incidents"}:
                 (self.root / kind).mkdir(exist_ok=True)
             yield
         finally:

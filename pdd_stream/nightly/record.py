@@ -16,13 +16,17 @@ Log = Callable[[str, bool], None]
 
 EXIT_STATUS = {
     **dict.fromkeys(("published", "scored", "unchanged"), 0),
-    **dict.fromkeys(("drift", "failed_verification"), 1),
+    **dict.fromkeys(("drift", "unhealthy", "failed_verification"), 1),
     **dict.fromkeys(("bad_file", "busy", "error", "running", "interrupted", "killed"), 2),
 }
 
 
 def now() -> str:
     return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def count_of_files(names: list[str]) -> str:
+    return "1 file" if len(names) == 1 else f"{len(names):,} files"
 
 
 @dataclass(kw_only=True)
@@ -39,8 +43,12 @@ class Record:
     warnings: list[str] = field(default_factory=list)
     new_files: list[dict[str, Any]] = field(default_factory=list)
     left_out: list[dict[str, Any]] = field(default_factory=list)
+    health: list[str] = field(default_factory=list)
+    changes: list[str] = field(default_factory=list)
     alarms: int | None = None
     alarm_list: str | None = None
+    incidents: int | None = None
+    incident_list: str | None = None
     training: str | None = None
     training_files: list[str] = field(default_factory=list)
     model: dict[str, Any] | None = None

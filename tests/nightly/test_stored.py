@@ -57,7 +57,7 @@ def test_a_configuration_saved_on_windows_reads_the_same(tmp_path):
 def test_the_example_is_valid_and_every_key_is_documented():
     assert len(read_config(ROOT / "docs" / "nightly.example.toml")) == 2
     documented = set(re.findall(r"`(\w+)`", (ROOT / "docs" / "nightly.md").read_text()))
-    assert {*config._OWN, *config._READING, *config._SETTINGS} <= documented
+    assert set(config.KEYS) <= documented
 
 
 @pytest.fixture
@@ -90,7 +90,7 @@ def test_a_state_in_format_1_is_carried_on(frozen):
         (lambda text: text.replace('"good"', '"goof"'), "damaged"),
         (lambda text: text.replace('"alarm_bits": "e', '"alarm_bits": "f'), "damaged"),
         (lambda text: re.sub(r'"run": ".*"', '"run": null', text), "damaged"),
-        (lambda text: text.replace('"format_version": 1', '"format_version": 2'), "upgrade"),
+        (lambda text: text.replace('"format_version": 1', '"format_version": 3'), "upgrade"),
     ],
 )
 def test_a_state_that_cannot_be_read_is_left_alone(frozen, spoil, cause):

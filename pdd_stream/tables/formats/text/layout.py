@@ -41,7 +41,7 @@ class TextLayout:
         for piece in below(text(BLOCK, LONGEST), self.skip):
             if (top := top + piece).count("\n") > (100 if len(top) < 1e6 else 3):
                 break
-        self.longest, self.dialect = max(map(len, top.split("\n"))), _dialect(top, options)
+        self.longest, self.dialect = max(map(len, top.split("\n"))), dialect_of(top, options)
         records, body = _records(self.dialect, top, self.skip)
         self.width = int(body.widths.max(initial=1))
         cells = body.columns(range(self.width))
@@ -161,7 +161,7 @@ def _records(dialect: Dialect, top: str, line: int = 1) -> tuple[Records, Record
     return records, lower.only(np.flatnonzero(lower.widths == usual)[-100:])
 
 
-def _dialect(top: str, options: Options) -> Dialect:
+def dialect_of(top: str, options: Options) -> Dialect:
     """Take the delimiter that leaves most of the text in numbers."""
     bare = re.sub(r"(?<![^,;|\s])'[^'\n]*'(?![^,;|\s])", "", top) if "'" in top else top
     quote = "'" if bare != top and "'" not in bare and '"' not in bare else '"'

@@ -1,0 +1,104 @@
+"""The rows that a job with `model = "fit"` learns from."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from pdd_stream.model.gaps import NO_TIME, microseconds
+from pdd_stream.model.reading import Reading
+from pdd_stream.nightly.deliveries import DAY, Deliveries
+from pdd_stream.nightly.feedback import Feedback
+from pdd_stream.nightly.nights import REMEMBERED
+from pdd_stream.nightly.reading import Reader
+from pdd_stream.nightly.spans import Spans
+from pdd_stream.nightly.state import GOOD, mask_of
+from pdd_stream.runtime.errors import InputError
+from pdd_stream.runtime.progress import Progress
+from pdd_stream.tables import Table
+
+EVER, NEVER = -(2**62), 2**62
+
+
+class Window:
+    """Opens files less their severe incidents and marked faults, at a byte for each row."""
+
+    def __init__(self, intake: Deliveries, reader: Reader, feedback: Feedback) -> None:
+        self.intake, self.reader, self.job = intake, reader, intake.job
+        self.faults, self.normal = Spans(feedback.faults), Spans(feedback.normal)
+        self.newest = intake.newest()
+
+    @property
+    def start(self) -> int:
+        """The earliest time in the window."""
+        span = self.job.span
+        return EVER if span is None or self.newest is None else self.newest + 1 - span
+
+    def table(self, names: list[str], start: int = EVER, stop: int = NEVER) -> Table:
+        """The rows to learn from the times `start` up to `stop`."""
+        edges = np.cumsum([0, *(self.intake.state.files[name].rows for name in names)])
+        mask = np.empty(edges[-1], bool)
+        for name, own in zip(names, np.split(mask, edges[1:-1]), strict=True):
+            own[:] = self._learned(name, start, stop)
+        if not mask.any():
+            raise InputError(
+                "Every row in the window is marked as a fault or lies in a severe incident; "
+                "widen the window, or correct the feedback."
+            )
+        return self.reader.open(names, None if mask.all() else mask)
+
+    def last_nights(self) -> Iterator[tuple[Table, Table]]:
+        """For each of the last days, or files without times: the window before it, and itself."""
+        intake, count, span = self.intake, self.job.window, self.job.span
+        good = intake.with_status(GOOD, intake.present)[::-1]
+        ends = {name: (intake.contents(name).first, intake.contents(name).last) for name in good}
+        timed = {name: (a, b) for name, (a, b) in ends.items() if a is not None and b is not None}
+        nights = [
+            (good[:at][-(count or at) :], EVER, NEVER, [good[at]], NEVER)
+            for at in range(max(len(good) - REMEMBERED, 1), len(good) * (not timed))
+        ]
+        days = {
+            day * DAY
+            for first, last in timed.values()
+            for day in range(first // DAY, last // DAY + 1)[-REMEMBERED:]
+        }
+        for day in sorted(days)[-REMEMBERED:]:
+            start = EVER if span is None else day - span
+            before = [
+                name for name, (first, last) in timed.items() if first < day and last >= start
+            ]
+            own = [
+                name for name, (first, last) in timed.items() if first < day + DAY and last >= day
+            ]
+            nights.append((before[-(count or len(before)) :], start, day, own, day + DAY))
+        for before, start, stop, own, end in (night for night in nights if night[0]):
+            try:
+                tables = (
+                    self.table(before, start, stop),
+                    self.table(own, stop if timed else EVER, end),
+                )
+            except InputError:
+                continue  # no rows, or a file outside the window that has other columns
+            yield tables
+
+    def _learned(self, name: str, start: int, stop: int) -> np.ndarray:
+        contents, rows = self.intake.contents(name), self.intake.state.files[name].rows
+        learned = ~mask_of("" if self.job.learn_alarms else contents.severe_bits, rows)
+        first, last = contents.first, contents.last
+        if first is None or last is None:
+            first, last, start, stop = EVER, NEVER - 1, EVER, NEVER
+        is_marked = any(spans.touch(None, first, last) for spans in (self.faults, self.normal))
+        if start <= first and last < stop and not is_marked:
+            return learned
+        reading = Reading.within(self.reader.open([name]), self.job.memory, "reading")
+        for block in reading.blocks(Progress(), ""):
+            own, times = learned[block.start :][: len(block.values)], microseconds(block.index)
+            if len(own) < len(block.values):
+                raise InputError("An input grew during the run; raise settle_seconds.")
+            if block.index is None or block.index.dtype.kind in "UT":
+                break
+            keys = block.index.astype(float) if times is None else times
+            own |= self.normal.holding(block.group, keys)
+            own &= ~self.faults.holding(block.group, keys)
+            if times is not None:
+                own &= (times == NO_TIME) | ((start <= times) & (times < stop))
+        return learned
