@@ -1,8 +1,7 @@
 """Unattended jobs: score the new files, retrain, check the result, and only then publish it.
 
-`config` reads the jobs. For each, `running` takes the steps: `intake` finds, reads and scores the
-new files, a `policy` (`refitting` or `condensing`) makes a candidate, and `folder` publishes it.
-`state` is what one run leaves for the next, and `record` what it leaves for people.
+`config` reads the jobs. For each, `running` takes the steps: `inputs` finds, reads and scores the
+new files, a `policy` (`refitting` or `gating`) makes a candidate, and `outputs` publishes it.
 """
 
 from pdd_stream.nightly.backtesting import backtest

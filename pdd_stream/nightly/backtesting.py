@@ -17,12 +17,12 @@ from pdd_stream.model.gaps import NO_TIME, Gap, GapOption, microseconds
 from pdd_stream.model.incidents import excess
 from pdd_stream.model.reading import Reading
 from pdd_stream.nightly.config import Job
-from pdd_stream.nightly.deliveries import DAY, Deliveries
-from pdd_stream.nightly.folder import Folder
-from pdd_stream.nightly.intake import Observer, find_inputs
-from pdd_stream.nightly.record import Log
+from pdd_stream.nightly.inputs.deliveries import DAY, Deliveries
+from pdd_stream.nightly.inputs.intake import Observer, find_inputs
+from pdd_stream.nightly.outputs.folder import Folder
+from pdd_stream.nightly.outputs.record import Log
+from pdd_stream.nightly.outputs.state import EMPTY, GOOD, UNREADABLE, State
 from pdd_stream.nightly.running import run_job
-from pdd_stream.nightly.state import EMPTY, GOOD, UNREADABLE, State
 from pdd_stream.runtime.budget import require_memory
 from pdd_stream.runtime.errors import InputError, warn
 from pdd_stream.runtime.progress import Progress
@@ -34,8 +34,8 @@ HISTORY, MOST_HISTORY = 7, 2 / 3
 
 
 @dataclass
-class _Judge:
-    """A `Watcher` that gathers one evaluation over all nights."""
+class _Evaluating:
+    """A `Judge` that gathers one evaluation over all nights."""
 
     label: str
     memory: int
@@ -59,7 +59,7 @@ class _Judge:
 
 def backtest(job: Job, label: str, log: Log, history: int | None = None) -> tuple[Evaluation, int]:
     """Return the figures, and the nights scored. The first run gets `history` nights' files."""
-    judge = _Judge(label, max(job.memory // 8, LEAST_BYTES))
+    judge = _Evaluating(label, max(job.memory // 8, LEAST_BYTES))
     require_memory(job.memory, 2 * judge.memory, "a backtest")
     with tempfile.TemporaryDirectory(prefix="pdd-backtest-") as folder:
         scratch = Path(folder).resolve()
@@ -114,7 +114,7 @@ def _nights(job: Job, label: str, scratch: Path) -> tuple[Job, list[list[str]]]:
     """The paths that arrive on each night: those of a day, or one file if there are no times."""
     intake = Deliveries(job, folder := Folder(job.output), State())
     with catch_warnings(action="ignore"):
-        intake.survey(None, warn)
+        intake.take_stock(None, warn)
     files, good = intake.state.files, intake.with_status(GOOD, intake.new)
     for name in intake.with_status(UNREADABLE, intake.new):
         if not good:
@@ -127,7 +127,7 @@ def _nights(job: Job, label: str, scratch: Path) -> tuple[Job, list[list[str]]]:
         days[is_timed, ((first or 0) + (last or 0)) // (2 * DAY) if is_timed else at].append(name)
     spans = [(one.last or 0) - (one.first or 0) for one in map(intake.contents, good)]
     if spans and min(spans) > 2 * DAY and len(days) < HISTORY:
-        return _cut_into_days(job, intake.reader.open(good, label=label), scratch / "days")
+        return _cut_into_days(job, intake.opener.open(good, label=label), scratch / "days")
     return job, [list(map(folder.path_of, days[day])) for day in sorted(days)]
 
 

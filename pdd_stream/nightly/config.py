@@ -1,20 +1,23 @@
 """The configuration file: one table of keys for each job, all checked before any job runs."""
 
 import difflib
+import inspect
 import os
 import tomllib
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from pdd_stream.condensing.prototypes import Method
 from pdd_stream.model.gaps import Gap, parse_duration
-from pdd_stream.preparing.requests import FitRequest, checked_size
+from pdd_stream.preparing.holdout import KINDS
+from pdd_stream.preparing.requests import FitRequest, Request
 from pdd_stream.runtime.budget import DEFAULT_MEMORY, parse_memory
 from pdd_stream.runtime.errors import InputError, MissingFileError, number_in, one_of, whole_number
 from pdd_stream.runtime.files import PathLike
-from pdd_stream.store.transform import METRICS
+from pdd_stream.tables import open_table
 from pdd_stream.tables.options import parse_options
 
 
@@ -74,10 +77,6 @@ def _flag(name: str, value: Any) -> bool:
     return value
 
 
-def _tolerance(name: str, value: Any) -> float | None:
-    return None if value == "none" else number_in(name, value, "[0, 1)")
-
-
 def _window(name: str, value: Any) -> int | str:
     if not isinstance(value, str):
         return whole_number(name, value)
@@ -91,40 +90,10 @@ def _gap(name: str, value: Any) -> Any:
     return value
 
 
-def _as_given(name: str, value: Any) -> Any:
-    return value
-
-
 Check = Callable[[str, Any], Any]
 
-_READING = (
-    *("dataset", "columns", "exclude", "index", "group", "categories", "where", "missing"),
-    *("na_values", "decimal", "header", "delimiter", "skip_rows", "encoding", "channel_axis"),
-)
-_SETTINGS: dict[str, Check] = {
-    "k": whole_number,
-    "theta": partial(number_in, interval="[0, inf)"),
-    "false_alarm_rate": partial(number_in, interval="(0, 1)"),
-    "max_prototypes": checked_size,
-    "calibration": partial(one_of, choices=("auto", "random", "blocks")),
-    "method": partial(one_of, choices=("fcpdd", "cpdd")),
-    "rho": partial(number_in, interval="(0, 1]"),
-    "eta": partial(number_in, interval="(0, 1]"),
-    "sample_size": whole_number,
-    "tolerance": _tolerance,
-    "prune": _flag,
-    "metric": partial(one_of, choices=METRICS),
-    "scale": partial(one_of, choices=("standard", "robust", "minmax")),
-    "seed": partial(whole_number, least=0),
-}
-# FitRequest checks those that are taken as given.
-_FIT_SETTINGS: dict[str, Check] = {
-    **dict.fromkeys(("false_alarm_rate", "max_prototypes", "contamination"), _as_given),
-    **dict.fromkeys(("metric", "seed"), _as_given),
-    **dict.fromkeys(("scale", "rolling"), lambda name, value: None if value == "none" else value),
-    "calibration": _SETTINGS["calibration"],
-    "per_group": _flag,
-}
+# The library declares and checks how to read and how to make a model. A job passes those on.
+_READING = list(inspect.signature(open_table).parameters)[1:]
 _OWN: dict[str, Check] = {
     "model": partial(one_of, choices=("condense", "fit")),
     "input": _texts,
@@ -140,18 +109,30 @@ _OWN: dict[str, Check] = {
     "threads": whole_number,
     "scheduler": _text,
 }
-# For each kind of model: its settings, and the job's own keys that only it has.
-_KINDS: dict[str, tuple[dict[str, Check], dict[str, Check]]] = {
-    "condense": (
-        _SETTINGS,
+
+
+class _Kind(NamedTuple):
+    """A value of `model`: the classes that hold its options, and the keys that only it has."""
+
+    requests: tuple[type, ...]
+    own: dict[str, Check]
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        return {one.name: one.default for request in self.requests for one in fields(request)}
+
+
+_KINDS = {
+    "condense": _Kind(
+        (Request, Method),
         {
             "drift_limit": partial(number_in, interval="(0, 1]"),
             "max_updates": partial(whole_number, least=0),
         },
     ),
-    "fit": (_FIT_SETTINGS, {"feedback": _text, "gap": _gap, "min_rows": whole_number}),
+    "fit": _Kind((FitRequest,), {"feedback": _text, "gap": _gap, "min_rows": whole_number}),
 }
-KEYS = [*_OWN, *_READING, *{key: 0 for kind in _KINDS.values() for keys in kind for key in keys}]
+KEYS = [*_OWN, *_READING, *{key: 0 for one in _KINDS.values() for key in one.defaults | one.own}]
 
 
 def read_config(path: PathLike, names: Sequence[str] = ()) -> list[Job]:
@@ -190,47 +171,53 @@ def read_config(path: PathLike, names: Sequence[str] = ()) -> list[Job]:
 
 def _job(name: str, keys: dict[str, Any], base: Path) -> Job:
     _refuse_unknown(keys, KEYS)
-    kind = _OWN["model"]("model", keys.get("model", "condense"))
-    of_model, of_job = _KINDS[kind]
+    model = _OWN["model"]("model", keys.get("model", "condense"))
+    kind = _KINDS[model]
     for key in keys:
-        if key not in (*_OWN, *_READING, *of_model, *of_job):
-            wants = 'is not for model = "fit"' if kind == "fit" else 'needs model = "fit"'
+        if key not in (*_OWN, *_READING, *kind.defaults, *kind.own):
+            wants = 'is not for model = "fit"' if model == "fit" else 'needs model = "fit"'
             raise InputError(f"the key {key!r} {wants}; remove it, or change the model.")
     for key in ("input", "output"):
         if key not in keys:
             raise InputError(f"the key {key!r} is missing; add it.")
-    own, settings = (
-        {key: check(key, keys[key]) for key, check in checks.items() if key in keys}
-        for checks in (_OWN | of_job, of_model)
-    )
+    own = {key: check(key, keys[key]) for key, check in (_OWN | kind.own).items() if key in keys}
+    settings = _settings(kind, keys)
     reading = {key: keys[key] for key in _READING if key in keys}
     if not isinstance(reading.get("where", {}), dict):
         raise InputError('where must be a table, such as { state = "running" }.')
     parse_options(**reading)
-    if kind == "fit":
-        FitRequest(**settings)
     if settings.get("per_group") and not {"group", "channel_axis"} & set(reading):
         raise InputError("per_group needs the key group, which names each row's machine.")
     if isinstance(own.get("window"), str):
-        if kind != "fit" or "index" not in reading:
+        if model != "fit" or "index" not in reading:
             raise InputError('a window of time needs model = "fit" and an index of times.')
         own["span"] = parse_duration("window", own.pop("window")).astype(int).item()
     if "feedback" in own:
         own["feedback"] = base / os.path.expanduser(own["feedback"])
-    if "theta" in settings:
-        for key in ("false_alarm_rate", "max_prototypes", "calibration"):
-            if key in settings:
-                raise InputError(f"theta and {key} exclude each other; remove one.")
-        if "drift_limit" not in own:
-            raise InputError(
-                "with theta there is no calibrated rate to judge drift by; set drift_limit to the "
-                "share of a file's rows that may be rejected."
-            )
+    if settings.get("theta") is not None and "drift_limit" not in own:
+        raise InputError(
+            "with theta there is no calibrated rate to judge drift by; set drift_limit to the "
+            "share of a file's rows that may be rejected."
+        )
     own["output"] = (base / os.path.expanduser(own["output"])).resolve()
     own["workdir"] = (
         base / os.path.expanduser(own.get("workdir", own["output"] / "work"))
     ).resolve()
     return Job(name=name, base=base, reading=reading, settings=settings, **own)
+
+
+def _settings(kind: _Kind, keys: dict[str, Any]) -> dict[str, Any]:
+    """The options for the model. TOML has no None, so that is spelt "none"."""
+    given = {}
+    for key, default in kind.defaults.items():
+        if key in keys:
+            value = None if keys[key] == "none" else keys[key]
+            given[key] = _flag(key, value) if isinstance(default, bool) else value
+    # To the library, anything else would be separate rows to calibrate on.
+    one_of("calibration", given.get("calibration", "auto"), KINDS)
+    for request in kind.requests:
+        request(**{one.name: given[one.name] for one in fields(request) if one.name in given})
+    return given
 
 
 def _refuse_unknown(keys: Collection[str], known: list[str]) -> None:

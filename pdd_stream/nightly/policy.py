@@ -6,12 +6,12 @@ from typing import Any, Protocol
 import numpy as np
 
 from pdd_stream.model import Model, ScoreChunk
-from pdd_stream.nightly.intake import Intake
-from pdd_stream.nightly.state import Published
+from pdd_stream.nightly.inputs.intake import Intake
+from pdd_stream.nightly.outputs.state import Published
 from pdd_stream.tables import Table
 
 
-class Watcher(Protocol):
+class Judge(Protocol):
     """A backtest, which is shown the scores of every night beside the column `label`."""
 
     label: str
@@ -32,7 +32,7 @@ class Policy(Protocol):
     def prepare(self) -> list[str]:
         """Look at whatever else the job reads, and return its faults."""
 
-    def score(self, model: Model, names: list[str], run: str, watcher: Watcher | None) -> None:
+    def score(self, model: Model, names: list[str], run: str, judge: Judge | None) -> None:
         """Write the alarms of some new files, and decide what is to be learned from them."""
 
     def health(self) -> list[str]:

@@ -11,14 +11,14 @@ from filelock import Timeout
 from pdd_stream.audit.report import write_report
 from pdd_stream.audit.verification import verify
 from pdd_stream.model import Model
-from pdd_stream.nightly.condensing import Condensing
 from pdd_stream.nightly.config import Job
-from pdd_stream.nightly.folder import Folder, replace_with_copy
-from pdd_stream.nightly.intake import find_inputs, modified
-from pdd_stream.nightly.policy import Policy, Watcher
-from pdd_stream.nightly.record import Log, Record, count_of_files
-from pdd_stream.nightly.refitting import Refitting
-from pdd_stream.nightly.state import GOOD, HELD, UNREADABLE, State
+from pdd_stream.nightly.gating import Gating
+from pdd_stream.nightly.inputs.intake import find_inputs, modified
+from pdd_stream.nightly.outputs.folder import Folder, replace_with_copy
+from pdd_stream.nightly.outputs.record import Log, RunRecord, count_of_files
+from pdd_stream.nightly.outputs.state import GOOD, HELD, UNREADABLE, State
+from pdd_stream.nightly.policy import Judge, Policy
+from pdd_stream.nightly.refitting.policy import Refitting
 from pdd_stream.runtime.errors import DataWarning, InputError, MissingFileError, optional_module
 from pdd_stream.runtime.messages import explain_failure
 from pdd_stream.runtime.stamps import changed
@@ -26,12 +26,12 @@ from pdd_stream.runtime.stamps import changed
 # A status of the record, and the message that goes with it.
 Outcome = tuple[str, str]
 
-POLICIES: dict[str, Callable[..., Policy]] = {"condense": Condensing, "fit": Refitting}
+POLICIES: dict[str, Callable[..., Policy]] = {"condense": Gating, "fit": Refitting}
 LEAP = 3
 MOST_IN_A_MESSAGE = 10
 
 
-def run_jobs(jobs: Sequence[Job], log: Log, accept: Sequence[str] = ()) -> list[Record]:
+def run_jobs(jobs: Sequence[Job], log: Log, accept: Sequence[str] = ()) -> list[RunRecord]:
     """Run every job, whether or not the others fail. `accept` are inputs declared normal."""
     wanted = {os.path.realpath(path): path for path in accept}
     accepted = [
@@ -45,13 +45,13 @@ def run_jobs(jobs: Sequence[Job], log: Log, accept: Sequence[str] = ()) -> list[
     return [run_job(job, log, paths) for job, paths in zip(jobs, accepted, strict=True)]
 
 
-def run_job(job: Job, log: Log, accept: list[str], watcher: Watcher | None = None) -> Record:
-    record, folder = Record(job=job.name, log=log), Folder(job.output)
+def run_job(job: Job, log: Log, accept: list[str], judge: Judge | None = None) -> RunRecord:
+    record, folder = RunRecord(job=job.name, log=log), Folder(job.output)
     try:
         with folder.locked(), warnings.catch_warnings():
             warnings.simplefilter("always", DataWarning)
             warnings.showwarning = lambda message, *more: record.warn(str(message))  # type: ignore[assignment]
-            _Run(job, folder, record, watcher).recorded(accept)
+            _Steps(job, folder, record, judge).recorded(accept)
     except Timeout:
         record.finish("busy", f"Another run is at work in {job.output}; let it finish.")
     except (OSError, InputError) as error:
@@ -60,12 +60,12 @@ def run_job(job: Job, log: Log, accept: list[str], watcher: Watcher | None = Non
     return record
 
 
-class _Run:
+class _Steps:
     """The steps of one job, taken while its folder is locked."""
 
-    def __init__(self, job: Job, folder: Folder, record: Record, watcher: Watcher | None) -> None:
+    def __init__(self, job: Job, folder: Folder, record: RunRecord, judge: Judge | None) -> None:
         self.job, self.folder, self.record, self.progress = job, folder, record, record.progress
-        self.state, self.watcher = State(), watcher
+        self.state, self.judge = State(), judge
 
     def recorded(self, accept: list[str]) -> None:
         """Take the steps, and leave a record of them unless there was nothing to do."""
@@ -93,7 +93,7 @@ class _Run:
         before = asdict(state)
         current = self.folder.current_model(state, self.record.warn)
         try:
-            current = intake.survey(current, self.record.warn)
+            current = intake.take_stock(current, self.record.warn)
         except MissingFileError as error:
             if policy.is_cautious or current is None:
                 raise
@@ -104,7 +104,7 @@ class _Run:
             f"The folder {self.folder.path_of(name)} has vanished." for name in state.away
         ]
         if intake.new or accept:
-            self._screen(current, accept)
+            self._score_new(current, accept)
         elif before != asdict(state) and (before["reading"] is not None or state.to_judge):
             state.save(self.folder.state)
         self._mention_left_out()
@@ -163,13 +163,13 @@ class _Run:
                 self.folder.write_record(self.record.summary())
         return self.record.run
 
-    def _screen(self, current: Model | None, accept: list[str]) -> None:
+    def _score_new(self, current: Model | None, accept: list[str]) -> None:
         """Score the new files, judge them, and commit the verdicts whatever training may bring."""
         run, intake, record = self._begin(), self.intake, self.record
         scored = intake.with_status(GOOD, intake.new) if current is not None else []
         if current is not None and scored:
             alarm_list = self.folder.of_run("alarms", run)
-            self.policy.score(current, scored, run, self.watcher)
+            self.policy.score(current, scored, run, self.judge)
             record.alarm_list = str(alarm_list)
             record.alarms = sum(self.state.files[name].alarms for name in scored)
             record.say(f"{record.alarms:,} alarms in {count_of_files(scored)}: {alarm_list}")
@@ -235,8 +235,8 @@ class _Run:
             if new > LEAP * old:
                 whose = "" if one.group is None else f" of {one.group!r}"
                 self.record.warn(
-                    f"The threshold{whose} more than tripled, from {old:.3g} to {new:.3g}, so faults "
-                    "may now pass; check the new files for one that was learned."
+                    f"The threshold{whose} more than tripled, from {old:.3g} to {new:.3g}, so "
+                    "faults may now pass; check the new files for one that was learned."
                 )
 
     def _next_afresh(self) -> None:
@@ -251,7 +251,7 @@ class _Run:
             return
         path = self.folder.of_run("reports", self._begin())
         try:
-            table = self.intake.reader.open(names)
+            table = self.intake.opener.open(names)
             options = self.job.resources | self.policy.report_options()
             write_report(model, path, table, progress=self.progress, **options)
             replace_with_copy(self.folder.report, path)

@@ -112,8 +112,8 @@ class Request(_Shared):
         for name, default in unset.items():
             if self.theta is not None and getattr(self, name) != default:
                 raise InputError(
-                    f"theta and {name} cannot both be given, because theta already fixes the "
-                    "model's size and threshold; leave one of them out."
+                    f"theta and {name} cannot both be given; they exclude each other, because "
+                    "theta already fixes the model's size and threshold, so leave one out."
                 )
 
 

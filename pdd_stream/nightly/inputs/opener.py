@@ -8,7 +8,7 @@ from warnings import catch_warnings
 import numpy as np
 
 from pdd_stream.nightly.config import Job
-from pdd_stream.nightly.folder import Folder
+from pdd_stream.nightly.outputs.folder import Folder
 from pdd_stream.runtime.errors import warn
 from pdd_stream.tables import Recipe, Table
 from pdd_stream.tables.opening import build_table
@@ -16,7 +16,7 @@ from pdd_stream.tables.options import parse_options
 
 
 @dataclass(frozen=True)
-class Reader:
+class Opener:
     """Opens inputs by their names in the state. Without a `recipe` they choose the columns."""
 
     job: Job
@@ -43,7 +43,7 @@ class Reader:
             warn(note)
         return table
 
-    def chosen_from(self, names: list[str]) -> "Reader":
+    def chosen_from(self, names: list[str]) -> "Opener":
         """Choose the columns afresh from some files, newest first; keep them if that fails."""
         if table := self._tried(sorted(names)):
             return self._like(table)
@@ -59,7 +59,7 @@ class Reader:
         gained = {*oldest.recipe.columns} < {*newest.recipe.columns}
         return self._like(oldest if gained else newest)
 
-    def _like(self, table: Table) -> "Reader":
+    def _like(self, table: Table) -> "Opener":
         for note in table.notes:
             warn(note)
         return replace(self, recipe=table.recipe)
@@ -67,6 +67,6 @@ class Reader:
     def _tried(self, names: list[str]) -> Table | None:
         # A damaged file can make its format's library raise anything. Reading it will say why.
         with suppress(Exception), catch_warnings(action="ignore"):
-            table = Reader(self.job).open(names)
+            table = Opener(self.job).open(names)
             return table if table.known_rows != 0 else None
         return None

@@ -14,9 +14,9 @@ from pdd_stream.model import Calibration, Model, ScoreChunk
 from pdd_stream.model.calibrating import by_group
 from pdd_stream.model.calibration import most_rows, rows_needed, threshold_rank
 from pdd_stream.model.gaps import NO_TIME, microseconds
-from pdd_stream.nightly.deliveries import DAY
-from pdd_stream.nightly.spans import Spans
-from pdd_stream.nightly.state import Night, packed, unpacked
+from pdd_stream.nightly.inputs.deliveries import DAY
+from pdd_stream.nightly.outputs.state import Night, packed, unpacked
+from pdd_stream.nightly.refitting.spans import Spans
 from pdd_stream.preparing.requests import FitRequest
 
 # A week holds every day of a machine's routine. Its upper quartile passes over one or two bad days.
@@ -44,7 +44,7 @@ def plain_scores(model: Model, chunk: ScoreChunk) -> np.ndarray:
     return plain
 
 
-class Scores:
+class ScoreCounts:
     """Counts one pass's scores by group and day. Without times, all are of the day `otherwise`."""
 
     def __init__(self, model: Model, otherwise: int) -> None:
@@ -66,12 +66,12 @@ class Scores:
 
 
 class Nights:
-    """Each group's nights, as the state has them. Days with too few rows for the rate are joined."""
+    """Each group's nights, as in the state. Days with too few rows for the rate are joined."""
 
     def __init__(self, nights: dict[str, list[Night]], request: FitRequest) -> None:
         self.nights, self.request, self.needed = nights, request, rows_needed(request.rate)
 
-    def add(self, scores: Scores) -> None:
+    def add(self, scores: ScoreCounts) -> None:
         for (group, day), counts in sorted(scores.counts.items(), key=lambda pair: pair[0]):
             own = self.nights.setdefault(group, [])
             at, first, last = sum(night.first <= day for night in own), day, day

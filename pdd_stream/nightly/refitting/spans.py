@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pdd_stream.nightly.deliveries import groups_in
+from pdd_stream.nightly.inputs.deliveries import groups_in
 
 
 class Span(NamedTuple):

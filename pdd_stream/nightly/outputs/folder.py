@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from pdd_stream.model import Model, load
-from pdd_stream.nightly.state import State
+from pdd_stream.nightly.outputs.state import State
 from pdd_stream.runtime.checksums import file_checksum
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.runtime.files import atomic_path

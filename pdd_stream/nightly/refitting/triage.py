@@ -8,10 +8,10 @@ from pdd_stream.model import Model, ScoreChunk
 from pdd_stream.model.gaps import NO_TIME, GapOption, has_times, microseconds
 from pdd_stream.model.incidents import Incident, IncidentFinder
 from pdd_stream.nightly.config import Job
-from pdd_stream.nightly.deliveries import DAY, groups_in
-from pdd_stream.nightly.health import step_of
-from pdd_stream.nightly.spans import Span, Spans
-from pdd_stream.nightly.state import Contents
+from pdd_stream.nightly.inputs.deliveries import DAY, groups_in
+from pdd_stream.nightly.inputs.health import step_of
+from pdd_stream.nightly.outputs.state import Contents
+from pdd_stream.nightly.refitting.spans import Span, Spans
 from pdd_stream.tables import Table
 from pdd_stream.tables.ids import spelling
 
@@ -32,7 +32,7 @@ def gap_for(job: Job, table: Table, files: list[Contents]) -> GapOption:
     return np.timedelta64(int(np.clip(QUIET, *np.median(steps) * np.array(QUIET_ROWS))), "us")
 
 
-class Screening:
+class Triage:
     """Watches the scoring of one table. It holds a byte for each row."""
 
     def __init__(self, model: Model, table: Table, gap: GapOption, job: Job, rows: int) -> None:

@@ -13,17 +13,17 @@ from pdd_stream.model import Model, ScoreChunk
 from pdd_stream.model.gaps import GapOption, has_times, microseconds
 from pdd_stream.model.reading import Reading
 from pdd_stream.nightly.config import Job
-from pdd_stream.nightly.deliveries import Deliveries
-from pdd_stream.nightly.feedback import Feedback, read_feedback
-from pdd_stream.nightly.folder import Folder
-from pdd_stream.nightly.health import faults_of_the_data
-from pdd_stream.nightly.nights import ENOUGH, Nights, Scores, plain_scores
-from pdd_stream.nightly.policy import Watcher
-from pdd_stream.nightly.record import Record, count_of_files
-from pdd_stream.nightly.screening import Screening, gap_for
-from pdd_stream.nightly.spans import Spans
-from pdd_stream.nightly.state import GOOD, Published, State, as_stored, bits_of, digest
-from pdd_stream.nightly.window import Window
+from pdd_stream.nightly.inputs.deliveries import Deliveries
+from pdd_stream.nightly.inputs.health import faults_of_the_data
+from pdd_stream.nightly.outputs.folder import Folder
+from pdd_stream.nightly.outputs.record import RunRecord, count_of_files
+from pdd_stream.nightly.outputs.state import GOOD, Published, State, as_stored, bits_of, digest
+from pdd_stream.nightly.policy import Judge
+from pdd_stream.nightly.refitting.feedback import Feedback, read_feedback
+from pdd_stream.nightly.refitting.spans import Spans
+from pdd_stream.nightly.refitting.thresholds import ENOUGH, Nights, ScoreCounts, plain_scores
+from pdd_stream.nightly.refitting.triage import Triage, gap_for
+from pdd_stream.nightly.refitting.window import Window
 from pdd_stream.preparing.requests import FitRequest
 from pdd_stream.results import write_incidents
 from pdd_stream.runtime.budget import require_memory
@@ -40,7 +40,7 @@ class Refitting:
 
     is_cautious = False
 
-    def __init__(self, job: Job, folder: Folder, state: State, record: Record) -> None:
+    def __init__(self, job: Job, folder: Folder, state: State, record: RunRecord) -> None:
         self.job, self.folder, self.state, self.record = job, folder, state, record
         self.intake, self.request = Deliveries(job, folder, state), FitRequest(**job.settings)
         self.feedback, self.nights = Feedback(), Nights(state.nights, self.request)
@@ -55,7 +55,7 @@ class Refitting:
             if self.job.feedback is not None:
                 warn(f"The feedback file {path} does not exist.")
         elif good := intake.with_status(GOOD, intake.present):
-            table = intake.reader.open(good[:1])
+            table = intake.opener.open(good[:1])
             numbered = "index" in table.id_types and table.id_types["index"].kind in "iuf"
             index = "time" if has_times(table) else "number" if numbered else "other"
             files = self.state.files.values()
@@ -70,40 +70,40 @@ class Refitting:
     def report_options(self) -> dict[str, Any]:
         return {"gap": self.gap, "min_run": self.job.min_run}
 
-    def score(self, model: Model, names: list[str], run: str, watcher: Watcher | None) -> None:
+    def score(self, model: Model, names: list[str], run: str, judge: Judge | None) -> None:
         intake, job, record = self.intake, self.job, self.record
         if intake.has_returned and model.groups is None:
             model = self._with_what_returned(model)
-        table = intake.reader.open(names, label=watcher and watcher.label)
+        table = intake.opener.open(names, label=judge and judge.label)
         edges = np.cumsum([0, *(self.state.files[name].rows for name in names)])
         self.gap = gap_for(job, table, list(map(intake.contents, names)))
-        screening = Screening(model, table, self.gap, job, edges[-1])
-        scores, learned = Scores(model, self.state.runs), self._learned_until(names)
+        triage = Triage(model, table, self.gap, job, edges[-1])
+        scores, learned = ScoreCounts(model, self.state.runs), self._learned_until(names)
 
         def observe(chunk: ScoreChunk, alarm: np.ndarray) -> None:
             plain, times = plain_scores(model, chunk), microseconds(chunk.index)
-            screening.add(chunk, alarm, plain)
+            triage.add(chunk, alarm, plain)
             files = np.searchsorted(edges, chunk.start + np.arange(len(chunk)), "right") - 1
             scores.add(chunk, plain, learned[files] < (0 if times is None else times))
 
-        observers = [observe, *([watcher.night(model, table, self.gap)] if watcher else [])]
-        reserved = screening.finder.reserved
+        observers = [observe, *([judge.night(model, table, self.gap)] if judge else [])]
+        reserved = triage.finder.reserved
         require_memory(job.memory, reserved + Reading.least_memory(table), "finding incidents")
         options = job.resources | {"memory": job.memory - reserved, "progress": record.progress}
         path = self.folder.of_run("alarms", run)
         intake.score(model, names, table, *observers, path=path, **options)
         (path := self.folder.of_run("incidents", run)).parent.mkdir(exist_ok=True)
-        record.incidents, record.incident_list = write_incidents(screening.finder, path), str(path)
+        record.incidents, record.incident_list = write_incidents(triage.finder, path), str(path)
         record.say(f"{record.incidents:,} incidents: {path}")
 
         if self.state.nights_of == self._kind_of_scores(model.recipe):
             self.nights.add(scores)
-        ended, record.changes = screening.verdicts()
+        ended, record.changes = triage.verdicts()
         for change in record.changes:
             record.say(change)
-        severe, reading = screening.remote, Reading.within(table, options["memory"], "reading")
+        severe, reading = triage.remote, Reading.within(table, options["memory"], "reading")
         for block in reading.blocks(Progress(), "") if ended else ():
-            keys = screening.keys(block.start, len(block.values), block.index)
+            keys = triage.keys(block.start, len(block.values), block.index)
             severe[block.start : block.start + len(keys)] &= ended.holding(block.group, keys)
         for name, mask in zip(names, np.split(severe, edges[1:-1]), strict=True):
             intake.contents(name).severe_bits = bits_of(mask) if ended else ""
@@ -120,7 +120,7 @@ class Refitting:
         intake, state, self.names = self.intake, self.state, names[::-1]
         self.record.training = "fit"
         self.record.say(f"fitting {count_of_files(names)}")
-        window = Window(intake, intake.reader.chosen_from(names), self.feedback)
+        window = Window(intake, intake.opener.chosen_from(names), self.feedback)
         table = window.table(self.names, window.start)
         if state.nights_of != (kind := self._kind_of_scores(table.recipe)):
             state.nights.clear()
@@ -177,7 +177,7 @@ class Refitting:
             try:
                 with catch_warnings(action="ignore"):
                     model = self._built(before, calibrated=False, workdir=False)
-                    scores = Scores(model, number)
+                    scores = ScoreCounts(model, number)
                     for chunk in model.iter_scores(day, **self.job.resources):
                         scores.add(chunk, plain_scores(model, chunk))
             except InputError:
@@ -190,7 +190,7 @@ class Refitting:
         names = [one for one in intake.with_status(GOOD, intake.window()) if one not in intake.new]
         if not names or self.state.nights_of != self._kind_of_scores(model.recipe):
             return model
-        window = Window(intake, intake.reader, self.feedback)
+        window = Window(intake, intake.opener, self.feedback)
         return self._fitted(window.table(names[::-1], window.start), names, model)
 
     def _learned_until(self, names: list[str]) -> np.ndarray:

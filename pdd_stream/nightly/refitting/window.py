@@ -6,12 +6,12 @@ import numpy as np
 
 from pdd_stream.model.gaps import NO_TIME, microseconds
 from pdd_stream.model.reading import Reading
-from pdd_stream.nightly.deliveries import DAY, Deliveries
-from pdd_stream.nightly.feedback import Feedback
-from pdd_stream.nightly.nights import REMEMBERED
-from pdd_stream.nightly.reading import Reader
-from pdd_stream.nightly.spans import Spans
-from pdd_stream.nightly.state import GOOD, mask_of
+from pdd_stream.nightly.inputs.deliveries import DAY, Deliveries
+from pdd_stream.nightly.inputs.opener import Opener
+from pdd_stream.nightly.outputs.state import GOOD, mask_of
+from pdd_stream.nightly.refitting.feedback import Feedback
+from pdd_stream.nightly.refitting.spans import Spans
+from pdd_stream.nightly.refitting.thresholds import REMEMBERED
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.runtime.progress import Progress
 from pdd_stream.tables import Table
@@ -22,8 +22,8 @@ EVER, NEVER = -(2**62), 2**62
 class Window:
     """Opens files less their severe incidents and marked faults, at a byte for each row."""
 
-    def __init__(self, intake: Deliveries, reader: Reader, feedback: Feedback) -> None:
-        self.intake, self.reader, self.job = intake, reader, intake.job
+    def __init__(self, intake: Deliveries, opener: Opener, feedback: Feedback) -> None:
+        self.intake, self.opener, self.job = intake, opener, intake.job
         self.faults, self.normal = Spans(feedback.faults), Spans(feedback.normal)
         self.newest = intake.newest()
 
@@ -44,7 +44,7 @@ class Window:
                 "Every row in the window is marked as a fault or lies in a severe incident; "
                 "widen the window, or correct the feedback."
             )
-        return self.reader.open(names, None if mask.all() else mask)
+        return self.opener.open(names, None if mask.all() else mask)
 
     def last_nights(self) -> Iterator[tuple[Table, Table]]:
         """For each of the last days, or files without times: the window before it, and itself."""
@@ -89,7 +89,7 @@ class Window:
         is_marked = any(spans.touch(None, first, last) for spans in (self.faults, self.normal))
         if start <= first and last < stop and not is_marked:
             return learned
-        reading = Reading.within(self.reader.open([name]), self.job.memory, "reading")
+        reading = Reading.within(self.opener.open([name]), self.job.memory, "reading")
         for block in reading.blocks(Progress(), ""):
             own, times = learned[block.start :][: len(block.values)], microseconds(block.index)
             if len(own) < len(block.values):

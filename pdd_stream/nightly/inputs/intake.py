@@ -14,9 +14,9 @@ import numpy as np
 from pdd_stream.model import Model, ScoreChunk
 from pdd_stream.model.reading import Reading, describer, points_of, table_for
 from pdd_stream.nightly.config import Job
-from pdd_stream.nightly.folder import Folder
-from pdd_stream.nightly.reading import Reader
-from pdd_stream.nightly.state import (
+from pdd_stream.nightly.inputs.opener import Opener
+from pdd_stream.nightly.outputs.folder import Folder
+from pdd_stream.nightly.outputs.state import (
     EMPTY,
     GOOD,
     HELD,
@@ -30,8 +30,8 @@ from pdd_stream.results import write_scores
 from pdd_stream.runtime.errors import InputError, MissingFileError
 from pdd_stream.runtime.messages import explain_failure
 from pdd_stream.runtime.progress import Progress
-from pdd_stream.tables import Block, Table, no_rows_error
 from pdd_stream.runtime.stamps import Stamp
+from pdd_stream.tables import Block, Table, no_rows_error
 
 # A folder that has been away for so many runs with new files is taken to be gone for good.
 PATIENCE = 7
@@ -77,9 +77,9 @@ class Intake:
     has_returned: bool = False
 
     def __post_init__(self) -> None:
-        self.reader = Reader(self.job)
+        self.opener = Opener(self.job)
 
-    def survey(self, current: Model | None, warn: Callable[[str], None]) -> Model | None:
+    def take_stock(self, current: Model | None, warn: Callable[[str], None]) -> Model | None:
         """Read through what is new or changed, and try again what could not be read.
 
         Return the current model, unless the job has been told to read other columns since.
@@ -208,11 +208,11 @@ class Intake:
     def _choose_columns(self, model: Model | None) -> Model | None:
         """Keep the model's columns while the keys stand. Return the model if it can score."""
         if model is not None and self._published_reading() == as_stored(self.job.reading):
-            self.reader = Reader(self.job, model.recipe)
+            self.opener = Opener(self.job, model.recipe)
             if model.recipe.mixed == (self.job.model == "fit"):
                 return model
-        self.reader = Reader(self.job).chosen_from(self.present[: self._room()])
-        if model is None or (recipe := self.reader.recipe) is None:
+        self.opener = Opener(self.job).chosen_from(self.present[: self._room()])
+        if model is None or (recipe := self.opener.recipe) is None:
             return model
         wanted = (*model.recipe.columns, *model.recipe.categories)
         if model.recipe.names is None or recipe.names is None:
@@ -256,7 +256,7 @@ class Intake:
         """Read one file on its own, so that a fault in it cannot spoil the others' alarm list."""
         entry = InputFile(status=UNREADABLE, stamps={name: self._stamp(name)})
         try:
-            table = self.reader.announced(name)
+            table = self.opener.announced(name)
             entry.stamps |= {self.folder.name_of(path): stamp for path, stamp in table.stamps}
             scored = table if model is None else table_for(model, table)
             rows = usable = 0

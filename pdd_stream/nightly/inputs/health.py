@@ -1,12 +1,12 @@
-"""What has gone wrong with the data itself: a machine that went silent, a sensor that went blank."""
+"""Faults of the data itself: a machine that went silent, a sensor that went blank."""
 
 from collections import defaultdict
 
 import numpy as np
 
-from pdd_stream.nightly.deliveries import DAY, Deliveries
-from pdd_stream.nightly.intake import PATIENCE
-from pdd_stream.nightly.state import EMPTY, GOOD, Sighting
+from pdd_stream.nightly.inputs.deliveries import DAY, Deliveries
+from pdd_stream.nightly.inputs.intake import PATIENCE
+from pdd_stream.nightly.outputs.state import EMPTY, GOOD, Sighting
 from pdd_stream.runtime.errors import listing
 
 # A group is silent if it stops this long before the rest, and so many of its own steps.

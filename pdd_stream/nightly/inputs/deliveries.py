@@ -12,8 +12,8 @@ import numpy as np
 from pdd_stream.features.codes import rows_by_number
 from pdd_stream.model import Model
 from pdd_stream.model.gaps import NO_TIME, has_times, microseconds
-from pdd_stream.nightly.intake import Intake, modified
-from pdd_stream.nightly.state import (
+from pdd_stream.nightly.inputs.intake import Intake, modified
+from pdd_stream.nightly.outputs.state import (
     DUPLICATE,
     EMPTY,
     GOOD,
@@ -47,7 +47,7 @@ def groups_in(group: np.ndarray | None, rows: np.ndarray) -> list[tuple[str, np.
     return [(names[number], rows[own]) for number, own in rows_by_number(numbers)]
 
 
-class _Watch:
+class _Sightings:
     """Notes each group's rows, times and blank columns while one file is read."""
 
     def __init__(self, needs_times: bool) -> None:
@@ -96,17 +96,17 @@ class _Watch:
 
 @dataclass
 class Deliveries(Intake):
-    """After the survey, `present` goes by what the files hold, not by when they were written."""
+    """Once stock is taken, `present` goes by what the files hold, not by when they were written."""
 
     checksums: dict[str, str] = field(default_factory=dict)
     # Whose verdict stands for the bytes with each checksum.
     owners: dict[str, str] = field(default_factory=dict)
 
-    def survey(self, current: Model | None, warn: Callable[[str], None]) -> Model | None:
+    def take_stock(self, current: Model | None, warn: Callable[[str], None]) -> Model | None:
         for name, entry in self.state.files.items():
             if entry.contents is not None and entry.status in (GOOD, EMPTY):
                 self.owners[entry.contents.checksum] = name
-        model = super().survey(current, warn)
+        model = super().take_stock(current, warn)
         self.present.sort(key=self._age(), reverse=True)
         arrived = set(self.new)
         self.new = [name for name in reversed(self.present) if name in arrived]
@@ -133,7 +133,7 @@ class Deliveries(Intake):
         return len(self.present)  # only reading a file tells how old it is
 
     def _age(self) -> Callable[[str], tuple[object, ...]]:
-        """Order files by their times, else by the dates or numbers in their names, else as found."""
+        """Order files by their times, else by dates or numbers in their names, else as written."""
         files, names = self.state.files, self.present
         contents = {name: one for name in names if (one := name in files and files[name].contents)}
         written = {name: modified(self.folder.path_of(name)) for name in names}
@@ -198,7 +198,7 @@ class Deliveries(Intake):
         self, name: str, model: Model | None, see: Callable[[Table, Block], None] | None = None
     ) -> InputFile:
         checksum = self.checksums.get(name) or self._checksum(name)
-        watch = _Watch(needs_times=self.job.span is not None)
+        watch = _Sightings(needs_times=self.job.span is not None)
         entry = super()._read_through(name, model, watch.see)
         if entry.status != UNREADABLE:
             entry.contents = Contents(

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from pdd_stream.model.gaps import microseconds
-from pdd_stream.nightly.deliveries import DAY
-from pdd_stream.nightly.spans import Span
+from pdd_stream.nightly.inputs.deliveries import DAY
+from pdd_stream.nightly.refitting.spans import Span
 from pdd_stream.runtime.errors import InputError, warn
 from pdd_stream.tables.ids import spelling
 from pdd_stream.tables.options import parse_options
@@ -72,7 +72,7 @@ def read_feedback(
 
 
 def _lines(path: Path, encoding: str | None) -> list[tuple[int, list[str]]]:
-    """The cells of each line as the table reader splits them, not yet made dates of."""
+    """The cells of each line as the table opener splits them, not yet made dates of."""
     from pdd_stream.tables.formats.text.layout import dialect_of, is_comment
     from pdd_stream.tables.formats.text.parsing import BLOCK, LONGEST, file_text
 

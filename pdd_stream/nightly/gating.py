@@ -8,11 +8,11 @@ import numpy as np
 import pdd_stream as ps
 from pdd_stream.model import Model
 from pdd_stream.nightly.config import Job
-from pdd_stream.nightly.folder import Folder
-from pdd_stream.nightly.intake import Intake
-from pdd_stream.nightly.policy import Watcher
-from pdd_stream.nightly.record import Record, count_of_files
-from pdd_stream.nightly.state import HELD, InputFile, Published, State, as_stored
+from pdd_stream.nightly.inputs.intake import Intake
+from pdd_stream.nightly.outputs.folder import Folder
+from pdd_stream.nightly.outputs.record import RunRecord, count_of_files
+from pdd_stream.nightly.outputs.state import HELD, InputFile, Published, State, as_stored
+from pdd_stream.nightly.policy import Judge
 from pdd_stream.preparing.requests import count_for
 from pdd_stream.runtime.connecting import connected
 from pdd_stream.tables import Table
@@ -23,12 +23,12 @@ DRIFT_FACTOR = 5
 LEAST_DRIFTING_ROWS = 10
 
 
-class Condensing:
+class Gating:
     """A `Policy`. Its plan is to learn from the files `old`, then `new`."""
 
     is_cautious = True
 
-    def __init__(self, job: Job, folder: Folder, state: State, record: Record) -> None:
+    def __init__(self, job: Job, folder: Folder, state: State, record: RunRecord) -> None:
         self.job, self.folder, self.state, self.record = job, folder, state, record
         self.intake = Intake(job, folder, state)
         # What the current model was made from, if it is to be updated; else empty.
@@ -44,9 +44,9 @@ class Condensing:
     def report_options(self) -> dict[str, Any]:
         return {}
 
-    def score(self, model: Model, names: list[str], run: str, watcher: Watcher | None) -> None:
-        table = self.intake.reader.open(names, label=watcher and watcher.label)
-        observers = [watcher.night(model, table, None)] if watcher else []
+    def score(self, model: Model, names: list[str], run: str, judge: Judge | None) -> None:
+        table = self.intake.opener.open(names, label=judge and judge.label)
+        observers = [judge.night(model, table, None)] if judge else []
         options = {"path": self.folder.of_run("alarms", run), "progress": self.record.progress}
         self.intake.score(model, names, table, *observers, **options, **self.job.resources)
         limit = self.job.drift_limit
@@ -134,7 +134,7 @@ class Condensing:
             for entry in entries:
                 np.logical_not(entry.alarm_mask(), out=mask[start : start + entry.rows])
                 start += entry.rows
-        return self.intake.reader.open(names, mask)
+        return self.intake.opener.open(names, mask)
 
     def _options(self) -> tuple[dict[str, Any], dict[str, Any]]:
         settings = self.job.settings | {"learn_alarms": self.job.learn_alarms}

@@ -1,0 +1,1 @@
+"""The input files: which there are, what is new in them, and what is wrong with them."""
