@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 from cli.running import run
 from filelock import FileLock
+from nightly.fleet import days
 from nightly.plant import SENSORS, Plant
 
 import pdd_stream as ps
@@ -24,10 +25,6 @@ def plant(tmp_path):
     plant.history = [plant.log(1), plant.log(2)]
     assert plant.night()["status"] == "published"
     return plant
-
-
-def days(record):
-    return [int(path.rpartition("-")[2].split(".")[0]) for path in record["training_files"]]
 
 
 @pytest.mark.parametrize("max_updates", [0, 30])

@@ -10,7 +10,7 @@ import numpy as np
 
 from pdd_stream.model.gaps import microseconds
 from pdd_stream.nightly.inputs.deliveries import DAY
-from pdd_stream.nightly.refitting.spans import Span
+from pdd_stream.nightly.refitting.stretches import Stretch
 from pdd_stream.runtime.errors import InputError, warn
 from pdd_stream.tables.ids import spelling
 from pdd_stream.tables.options import parse_options
@@ -25,8 +25,8 @@ _MINUTE = 60 * 10**6
 class Feedback:
     """The lines that could be read, and a sentence on each that could not."""
 
-    faults: list[Span] = field(default_factory=list)
-    normal: list[Span] = field(default_factory=list)
+    faults: list[Stretch] = field(default_factory=list)
+    normal: list[Stretch] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
 
 
@@ -47,7 +47,9 @@ def read_feedback(
         )
         for line, cells in lines[places is not None :]
     ]
-    ends = _Times([cell for _, cells in rows for cell in cells[1:3]]) if index == "time" else None
+    ends = (
+        _TimeCells([cell for _, cells in rows for cell in cells[1:3]]) if index == "time" else None
+    )
     for line, (group, first, last, verdict) in rows:
         try:
             if (verdict := verdict.lower()) not in VERDICTS:
@@ -66,8 +68,8 @@ def read_feedback(
             continue
         if (group := spelling(group)) and group not in groups:
             warn(f"Line {line} of {path} names the group {group!r}, which no input has.")
-        spans = feedback.faults if verdict == "fault" else feedback.normal
-        spans.append(Span(group or None, low, high))
+        stretches = feedback.faults if verdict == "fault" else feedback.normal
+        stretches.append(Stretch(group or None, low, high))
     return feedback
 
 
@@ -107,7 +109,7 @@ def _number(cell: str) -> float:
     return float(cell)
 
 
-class _Times:
+class _TimeCells:
     """Reads each cell on its own, so that a file may mix dates, times and zones."""
 
     def __init__(self, cells: list[str]) -> None:

@@ -11,7 +11,7 @@ from pdd_stream.nightly.config import Job
 from pdd_stream.nightly.inputs.deliveries import DAY, groups_in
 from pdd_stream.nightly.inputs.health import step_of
 from pdd_stream.nightly.outputs.state import Contents
-from pdd_stream.nightly.refitting.spans import Span, Spans
+from pdd_stream.nightly.refitting.stretches import Stretch, Stretches
 from pdd_stream.tables import Table
 from pdd_stream.tables.ids import spelling
 
@@ -56,40 +56,40 @@ class Triage:
             self._last[group] = last[-1 if gap.timed else -min(gap.size + 1, 1000) :].copy()
 
     def keys(self, start: int, count: int, index: np.ndarray | None) -> np.ndarray:
-        """What spans are measured in, for consecutive rows."""
+        """What stretches are measured in, for consecutive rows."""
         times = microseconds(index) if self.finder.gap.timed else None
         return np.arange(start, start + count) if times is None else times
 
-    def verdicts(self) -> tuple[Spans, list[str]]:
-        """The spans that are not to be learned, and a sentence on each change that is."""
+    def verdicts(self) -> tuple[Stretches, list[str]]:
+        """The stretches that are not to be learned, and a sentence on each change that is."""
         ended, changes = [], []
         for incident in self.finder.ranked():
-            span = self._span(incident)
+            stretch = self._stretch(incident)
             # The pooled detector knows too little of a new group to rule on its rows.
-            if incident.pooled or span.first == NO_TIME:
+            if incident.pooled or stretch.first == NO_TIME:
                 continue
-            if self._lasts(incident, span):
+            if self._lasts(incident, stretch):
                 changes.append(_change(incident, "lasted"))
-            elif incident.peak > SEVERE and self._goes_on(span):
+            elif incident.peak > SEVERE and self._goes_on(stretch):
                 changes.append(_change(incident, "had not ended"))
             elif incident.peak > SEVERE:
-                ended.append(span)
+                ended.append(stretch)
         if len(changes) > MOST_CHANGES:
             changes[MOST_CHANGES:] = [f"So are {len(changes) - MOST_CHANGES:,} milder changes."]
-        return Spans(ended), changes
+        return Stretches(ended), changes
 
-    def _span(self, incident: Incident) -> Span:
+    def _stretch(self, incident: Incident) -> Stretch:
         ends = sorted([incident.start_position, incident.end_position])
         if self.finder.gap.timed:
             ends = self._times(incident)
-        return Span(spelling(incident.group), *ends)
+        return Stretch(spelling(incident.group), *ends)
 
     def _times(self, incident: Incident) -> list[int]:
         times = microseconds(np.array([incident.start, incident.end]))
         return [NO_TIME] * 2 if times is None else times.tolist()
 
-    def _lasts(self, incident: Incident, span: Span) -> bool:
-        least, rows = QUIET_ROWS[0], self.rows.get(span.group or "")
+    def _lasts(self, incident: Incident, stretch: Stretch) -> bool:
+        least, rows = QUIET_ROWS[0], self.rows.get(stretch.group or "")
         if rows is None or incident.rows < least:
             return False
         if not self.timed:
@@ -97,9 +97,9 @@ class Triage:
         first, last = self._times(incident)
         return last - first >= LASTING * DAY
 
-    def _goes_on(self, span: Span) -> bool:
-        gap, last = self.finder.gap, self._last.get(span.group or "")
-        return last is not None and bool(span.last + gap.size * gap.timed >= last[0])
+    def _goes_on(self, stretch: Stretch) -> bool:
+        gap, last = self.finder.gap, self._last.get(stretch.group or "")
+        return last is not None and bool(stretch.last + gap.size * gap.timed >= last[0])
 
 
 def _change(incident: Incident, why: str) -> str:

@@ -10,7 +10,7 @@ from pdd_stream.nightly.inputs.deliveries import DAY, Deliveries
 from pdd_stream.nightly.inputs.opener import Opener
 from pdd_stream.nightly.outputs.state import GOOD, mask_of
 from pdd_stream.nightly.refitting.feedback import Feedback
-from pdd_stream.nightly.refitting.spans import Spans
+from pdd_stream.nightly.refitting.stretches import Stretches
 from pdd_stream.nightly.refitting.thresholds import REMEMBERED
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.runtime.progress import Progress
@@ -24,7 +24,7 @@ class Window:
 
     def __init__(self, intake: Deliveries, opener: Opener, feedback: Feedback) -> None:
         self.intake, self.opener, self.job = intake, opener, intake.job
-        self.faults, self.normal = Spans(feedback.faults), Spans(feedback.normal)
+        self.faults, self.normal = Stretches(feedback.faults), Stretches(feedback.normal)
         self.newest = intake.newest()
 
     @property
@@ -86,7 +86,7 @@ class Window:
         first, last = contents.first, contents.last
         if first is None or last is None:
             first, last, start, stop = EVER, NEVER - 1, EVER, NEVER
-        is_marked = any(spans.touch(None, first, last) for spans in (self.faults, self.normal))
+        is_marked = any(marks.touch(None, first, last) for marks in (self.faults, self.normal))
         if start <= first and last < stop and not is_marked:
             return learned
         reading = Reading.within(self.opener.open([name]), self.job.memory, "reading")

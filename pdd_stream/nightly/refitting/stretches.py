@@ -9,7 +9,7 @@ import numpy as np
 from pdd_stream.nightly.inputs.deliveries import groups_in
 
 
-class Span(NamedTuple):
+class Stretch(NamedTuple):
     """From `first` to `last`, both included. A `group` of None stands for every group."""
 
     group: str | None
@@ -17,13 +17,13 @@ class Span(NamedTuple):
     last: float
 
 
-class Spans:
-    """Any number of spans, which may overlap."""
+class Stretches:
+    """Any number of stretches, which may overlap."""
 
-    def __init__(self, spans: Iterable[Span]) -> None:
+    def __init__(self, stretches: Iterable[Stretch]) -> None:
         own = defaultdict(list)
-        for span in spans:
-            own[span.group].append(span[1:])
+        for stretch in stretches:
+            own[stretch.group].append(stretch[1:])
         self._ends: dict[str | None, tuple[np.ndarray, np.ndarray]] = {}
         for group, ends in own.items():
             firsts, lasts = np.array(sorted(ends)).T
@@ -33,12 +33,12 @@ class Spans:
         return bool(self._ends)
 
     def touch(self, group: str | None, first: float, last: float) -> bool:
-        """Whether a span of this group, or of any for None, overlaps `first` to `last`."""
+        """Whether a stretch of this group, or of any for None, overlaps `first` to `last`."""
         groups = self._ends if group is None else (None, group)
         return any(self._overlap(one, np.array([first]), np.array([last]))[0] for one in groups)
 
     def holding(self, group: np.ndarray | None, keys: np.ndarray) -> np.ndarray:
-        """The mask of the rows that lie in a span, given their groups and their keys."""
+        """The mask of the rows that lie in a stretch, given their groups and their keys."""
         found = self._overlap(None, keys, keys)
         if self._ends.keys() - {None}:
             for name, rows in groups_in(group, np.arange(len(keys))):

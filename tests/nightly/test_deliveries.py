@@ -1,0 +1,98 @@
+"""Files that come twice, late or not at all, and data that goes wrong, under `model = "fit"`."""
+
+import os
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+from nightly.fleet import MACHINES, Fleet, days
+
+
+def test_the_same_bytes_change_nothing_under_any_name(fleet):
+    before = fleet.model_bytes
+    os.utime(fleet.root / "data/day-1.parquet")
+    shutil.copy(fleet.root / "data/day-4.parquet", fleet.root / "data/again-9.parquet")
+    record = fleet.night()
+    assert (record["status"], fleet.model_bytes) == ("unchanged", before)
+    fleet.log(6)
+    record = fleet.night()
+    assert (days(record), len(record["new_files"])) == ([2, 3, 4, 5, 6], 1)
+
+
+def test_an_old_day_never_displaces_a_newer_one(fleet):
+    before = fleet.model_bytes
+    os.utime(fleet.log(0))
+    record = fleet.night()
+    assert (record["exit"], record["health"], fleet.model_bytes) == (0, [], before)
+    os.utime(fleet.log(1, fault=[3]))
+    fleet.log(6)
+    assert days(fleet.night()) == [2, 3, 4, 5, 6]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "told"),
+    [
+        (lambda rows: rows[rows.machine != "c"], "'c' has been silent since 2024-03-05 23:50"),
+        (lambda rows: rows[(rows.machine != "c") | (rows.time.dt.hour < 9)], "2024-03-06 08:50"),
+        (lambda rows: rows.assign(heat=rows.heat.where(rows.machine != "a")), "blank for 'a'"),
+        (lambda rows: rows.assign(heat=np.nan), "'heat' has gone blank"),
+        (lambda rows: rows.drop(columns="heat"), "'heat'"),
+    ],
+)
+def test_ill_health_exits_1_but_the_night_is_scored_and_published(fleet, spoil, told):
+    fleet.log(6, frame=spoil(fleet.frame(6, slice(30, 40))))
+    record = fleet.night()
+    assert (record["exit"], record["status"], days(record)[-1]) == (1, "unhealthy", 6)
+    assert told in " ".join(record["health"])
+    assert record["alarms"] >= 10 and fleet.model.groups == MACHINES
+    fleet.log(7)
+    record = fleet.night()
+    assert (record["exit"], record["health"]) == (0, []) and record["alarms"] < 20
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_an_empty_cell_and_a_new_column_stop_nothing(fleet, suffix):
+    fleet.configure(input="data/*", window=2)
+    for day in (6, 7):
+        frame = fleet.frame(day).assign(speed=lambda rows: rows.flow % 1)
+        frame.loc[7, "heat"] = np.nan
+        fleet.log(day, frame=frame, suffix=suffix)
+        record = fleet.night()
+        assert (record["status"], days(record)) == ("published", [day - 1, day]), record["log"]
+        assert ("speed" in fleet.model.feature_names) == (day == 7)
+
+
+def test_a_corrupt_file_fails_the_run_but_the_rest_is_published(fleet):
+    fleet.log(6, cut=True), fleet.log(7)
+    record = fleet.night()
+    assert (record["status"], days(record)) == ("bad_file", [2, 3, 4, 5, 7])
+
+
+def test_a_machine_keeps_its_detector_while_its_folder_is_away(tmp_path):
+    fleet = Fleet(tmp_path, input="data/*/*.parquet", window="5d")
+
+    def log(day, machines):
+        for machine in machines:
+            (folder := tmp_path / "data" / machine).mkdir(exist_ok=True)
+            fleet.frame(day).query("machine == @machine").to_parquet(folder / f"day-{day}.parquet")
+
+    log(1, MACHINES), log(2, MACHINES), fleet.night()
+    (tmp_path / "data/c").rename(tmp_path / "away")
+    log(3, "ab")
+    record = fleet.night()
+    assert (record["exit"], days(record)[-1], fleet.model.groups) == (1, 3, MACHINES)
+    assert "has vanished" in record["message"]
+    (tmp_path / "away").rename(tmp_path / "data/c")
+    log(4, MACHINES)
+    record = fleet.night()
+    assert (record["exit"], len(record["new_files"])) == (0, 3)
+    assert not pd.read_csv(record["incident_list"]).pooled.any()
+
+
+def test_with_every_input_away_the_model_stays(fleet):
+    before = fleet.model_bytes
+    (fleet.root / "data").rename(fleet.root / "away")
+    assert (fleet.night()["exit"], fleet.model_bytes) == (1, before)
+    (fleet.root / "away").rename(fleet.root / "data")
+    assert fleet.night()["status"] == "unchanged"
