@@ -114,7 +114,8 @@ class _Steps:
         causes = [self._cause(name) for name in unreadable + held]
         if held and current is not None:
             self._report(current, held)
-        if policy.is_cautious and (causes or state.away):
+        is_bare = not intake.with_status(GOOD, intake.present)
+        if (policy.is_cautious and (causes or state.away)) or (causes and is_bare):
             status, message = "scored", "Nothing was published."
         else:
             status, message = self._learn(current)

@@ -37,7 +37,6 @@ def test_an_old_day_never_displaces_a_newer_one(fleet):
         (lambda rows: rows[(rows.machine != "c") | (rows.time.dt.hour < 9)], "2024-03-06 08:50"),
         (lambda rows: rows.assign(heat=rows.heat.where(rows.machine != "a")), "blank for 'a'"),
         (lambda rows: rows.assign(heat=np.nan), "'heat' has gone blank"),
-        (lambda rows: rows.drop(columns="heat"), "'heat'"),
     ],
 )
 def test_ill_health_exits_1_but_the_night_is_scored_and_published(fleet, spoil, told):
@@ -61,6 +60,15 @@ def test_an_empty_cell_and_a_new_column_stop_nothing(fleet, suffix):
         record = fleet.night()
         assert (record["status"], days(record)) == ("published", [day - 1, day]), record["log"]
         assert ("speed" in fleet.model.feature_names) == (day == 7)
+
+
+def test_a_column_that_is_gone_fails_until_it_is_excluded(fleet):
+    fleet.log(6, frame=fleet.frame(6).drop(columns="heat"))
+    record = fleet.night()
+    assert record["status"] == "bad_file" and "lacks 'heat'" in record["message"]
+    fleet.configure(exclude="heat")
+    record = fleet.night()
+    assert (record["exit"], days(record)) == (0, [2, 3, 4, 5, 6]), record["log"]
 
 
 def test_a_corrupt_file_fails_the_run_but_the_rest_is_published(fleet):

@@ -4,17 +4,21 @@ import json
 import os
 import re
 import shutil
+from inspect import signature
 from pathlib import Path
 
 import pytest
 from cli.running import run
 from nightly.plant import Plant
 
+import pdd_stream as ps
 from pdd_stream.nightly import config, read_config
 
 ROOT = Path(__file__).resolve().parents[2]
+PAGE = ROOT / "docs" / "nightly.md"
 FROZEN = Path(__file__).with_name("frozen") / "state-1"
 JOB = '[jobs.a]\ninput = "*.h5"\noutput = "out"\n'
+FIT = JOB + 'model = "fit"\n'
 
 
 @pytest.mark.parametrize(
@@ -37,6 +41,17 @@ JOB = '[jobs.a]\ninput = "*.h5"\noutput = "out"\n'
         (JOB + 'missing = "drop"', "missing must be"),
         (JOB + "theta = 2", "set drift_limit"),
         (JOB + "theta = 2\nfalse_alarm_rate = 0.1", "exclude each other"),
+        (JOB + 'prune = "false"', "true or false"),
+        (JOB + "rho = 2", "rho must be"),
+        (JOB + 'calibration = "held.csv"', "calibration must be"),
+        (JOB + "rolling = 5", 'needs model = "fit"'),
+        (JOB + 'window = "14d"\nindex = "time"', 'needs model = "fit"'),
+        (FIT + "drift_limit = 0.1", 'is not for model = "fit"'),
+        (FIT + "rolling = 1", "rolling must be"),
+        (FIT + "per_group = true", "needs the key group"),
+        (FIT + 'window = "14d"', "an index of times"),
+        (FIT + 'window = "14"', "a count without quotes"),
+        (FIT + 'gap = "soon"', "gap must be"),
         (JOB + JOB.replace(".a", ".b").replace('"out"', '"./out/"'), "twice"),
     ],
 )
@@ -54,10 +69,28 @@ def test_a_configuration_saved_on_windows_reads_the_same(tmp_path):
     assert read_config(tmp_path / "windows.toml") == read_config(tmp_path / "plain.toml")
 
 
-def test_the_example_is_valid_and_every_key_is_documented():
+def test_the_example_is_valid_and_the_job_s_own_keys_are_documented():
     assert len(read_config(ROOT / "docs" / "nightly.example.toml")) == 2
-    documented = set(re.findall(r"`(\w+)`", (ROOT / "docs" / "nightly.md").read_text()))
-    assert set(config.KEYS) <= documented
+    documented = set(re.findall(r"`(\w+)`", PAGE.read_text()))
+    passed_on = {
+        key for one in (ps.open_table, ps.fit, ps.condense) for key in signature(one).parameters
+    }
+    assert set(config.KEYS) - passed_on <= documented
+    assert passed_on - set(config.KEYS) == {"source", "data", "client", "progress"}
+
+
+def test_the_manual_s_fleet_runs_as_written(tmp_path, monkeypatch):
+    blocks = dict(re.findall(r"```(\w+)\n(.*?)```", PAGE.read_text(), re.DOTALL))
+    monkeypatch.chdir(tmp_path)
+    exec(blocks["python"], {})
+    Path("jobs.toml").write_text(blocks["toml"])
+    backtest, nightly = (run(*line.split()[1:]) for line in blocks["sh"].splitlines())
+    assert (backtest.status, nightly.status) == (0, 0)
+    assert "1 of 1" in backtest.out and Path("out/report.html").exists()
+    assert ps.load("out/model.h5").prototypes[:, 1].max() > 15
+    Path("out/feedback.csv").write_text(blocks["csv"])
+    assert run(*blocks["crontab"].split()[6:7], "jobs.toml", "--quiet") == (0, "", "")
+    assert ps.load("out/model.h5").prototypes[:, 1].max() < 15
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import glob
 import os
 import re
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -159,6 +159,9 @@ class Intake:
             entry.rejected = int(rejected[number])
             entry.set_alarms(alarms[edges[number] : edges[number + 1]])
 
+    def blocks(self, table: Table) -> Iterator[Block]:
+        return Reading.within(table, self.job.memory, "reading").blocks(Progress(), "")
+
     def accept(self, path: str) -> None:
         """Take every row of a file as normal, on the operator's word."""
         entry = self.state.files.get(name := self.folder.name_of(path))
@@ -258,13 +261,17 @@ class Intake:
         try:
             table = self.opener.announced(name)
             entry.stamps |= {self.folder.name_of(path): stamp for path, stamp in table.stamps}
-            scored = table if model is None else table_for(model, table)
-            rows = usable = 0
-            for block in Reading.within(scored, self.job.memory, "reading").blocks(Progress(), ""):
-                if model is not None:
+            if model is not None and (scored := table_for(model, table)) is not table:
+                # The keys have changed, so the model reads the file in another way than the job.
+                for block in self.blocks(scored):
                     _refuse_what_cannot_be_scored(model, scored, block)
+                model = None
+            rows = usable = 0
+            for block in self.blocks(table):
+                if model is not None:
+                    _refuse_what_cannot_be_scored(model, table, block)
                 if see is not None:
-                    see(scored, block)
+                    see(table, block)
                 rows += len(block.values)
                 usable += len(block.values) if block.usable is None else int(block.usable.sum())
             if rows and not usable and see is None:
@@ -278,7 +285,7 @@ class Intake:
     def _refuse_blank(self, table: Table) -> None:
         """A day that `where` leaves empty is fine, but not one that is lost to missing values."""
         with_gaps = table.reopened(replace(table.options, missing=None)).mixed()
-        for block in Reading.within(with_gaps, self.job.memory, "reading").blocks(Progress(), ""):
+        for block in self.blocks(with_gaps):
             if block.usable is None or block.usable.any():
                 raise no_rows_error(table)
 

@@ -1,6 +1,6 @@
 """What one run leaves for the next: a verdict on each input file, and how the model was made.
 
-Replacing the state file is the one step that commits anything. docs/nightly.md gives its format.
+Replacing the state file is the one step that commits anything.
 """
 
 import base64

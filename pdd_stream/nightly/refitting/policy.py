@@ -11,7 +11,7 @@ from pdd_stream.fitting.api import fit_tables
 from pdd_stream.fitting.building import build
 from pdd_stream.model import Model, ScoreChunk
 from pdd_stream.model.gaps import GapOption, has_times, microseconds
-from pdd_stream.model.reading import Reading
+from pdd_stream.model.reading import Reading, table_for
 from pdd_stream.nightly.config import Job
 from pdd_stream.nightly.inputs.deliveries import Deliveries
 from pdd_stream.nightly.inputs.health import faults_of_the_data
@@ -68,13 +68,13 @@ class Refitting:
         return faults_of_the_data(self.intake)
 
     def report_options(self) -> dict[str, Any]:
-        return {"gap": self.gap, "min_run": self.job.min_run}
+        return {"gap": self.gap, "min_run": self.job.min_run, "min_rows": self.job.min_rows}
 
     def score(self, model: Model, names: list[str], run: str, judge: Judge | None) -> None:
         intake, job, record = self.intake, self.job, self.record
         if intake.has_returned and model.groups is None:
             model = self._with_what_returned(model)
-        table = intake.opener.open(names, label=judge and judge.label)
+        table = table_for(model, intake.opener.open(names, label=judge and judge.label))
         edges = np.cumsum([0, *(self.state.files[name].rows for name in names)])
         self.gap = gap_for(job, table, list(map(intake.contents, names)))
         triage = Triage(model, table, self.gap, job, edges[-1])

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from pdd_stream.model.gaps import NO_TIME, microseconds
-from pdd_stream.model.reading import Reading
 from pdd_stream.nightly.inputs.deliveries import DAY, Deliveries
 from pdd_stream.nightly.inputs.opener import Opener
 from pdd_stream.nightly.outputs.state import GOOD, mask_of
@@ -13,7 +12,6 @@ from pdd_stream.nightly.refitting.feedback import Feedback
 from pdd_stream.nightly.refitting.stretches import Stretches
 from pdd_stream.nightly.refitting.thresholds import REMEMBERED
 from pdd_stream.runtime.errors import InputError
-from pdd_stream.runtime.progress import Progress
 from pdd_stream.tables import Table
 
 EVER, NEVER = -(2**62), 2**62
@@ -89,8 +87,7 @@ class Window:
         is_marked = any(marks.touch(None, first, last) for marks in (self.faults, self.normal))
         if start <= first and last < stop and not is_marked:
             return learned
-        reading = Reading.within(self.opener.open([name]), self.job.memory, "reading")
-        for block in reading.blocks(Progress(), ""):
+        for block in self.intake.blocks(self.opener.open([name])):
             own, times = learned[block.start :][: len(block.values)], microseconds(block.index)
             if len(own) < len(block.values):
                 raise InputError("An input grew during the run; raise settle_seconds.")
