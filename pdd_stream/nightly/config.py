@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pdd_stream.condensing.prototypes import Method
+from pdd_stream.condensing.covering.problem import CoverOptions
 from pdd_stream.model.gaps import Gap, parse_duration
 from pdd_stream.preparing.holdout import KINDS
 from pdd_stream.preparing.requests import FitRequest, Request
@@ -124,7 +124,7 @@ class _Kind(NamedTuple):
 
 _KINDS = {
     "condense": _Kind(
-        (Request, Method),
+        (Request, CoverOptions),
         {
             "drift_limit": partial(number_in, interval="(0, 1]"),
             "max_updates": partial(whole_number, least=0),

@@ -261,17 +261,18 @@ class Intake:
         try:
             table = self.opener.announced(name)
             entry.stamps |= {self.folder.name_of(path): stamp for path, stamp in table.stamps}
-            if model is not None and (scored := table_for(model, table)) is not table:
-                # The keys have changed, so the model reads the file in another way than the job.
+            scored = table if model is None else table_for(model, table)
+            if model is not None and scored.side_names != table.side_names:
+                # The model supplies an index or a group that the job no longer has.
                 for block in self.blocks(scored):
                     _refuse_what_cannot_be_scored(model, scored, block)
-                model = None
+                model, scored = None, table
             rows = usable = 0
-            for block in self.blocks(table):
+            for block in self.blocks(scored):
                 if model is not None:
-                    _refuse_what_cannot_be_scored(model, table, block)
+                    _refuse_what_cannot_be_scored(model, scored, block)
                 if see is not None:
-                    see(table, block)
+                    see(scored, block)
                 rows += len(block.values)
                 usable += len(block.values) if block.usable is None else int(block.usable.sum())
             if rows and not usable and see is None:
