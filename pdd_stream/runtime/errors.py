@@ -81,10 +81,11 @@ def listing(names: Iterable[Any], most: int = 12) -> str:
 
 
 @contextmanager
-def refusing_damage(path: str, remedy: str = "use a good copy") -> Iterator[None]:
+def refusing_damage(what: str, remedy: str = "use a good copy") -> Iterator[None]:
+    """Turn whatever a library raises while it reads `what` into an InputError."""
     try:
         yield
     except (InputError, MemoryError):
         raise
     except Exception as error:  # each library has errors of its own
-        raise InputError(f"{path} cannot be read ({error}); {remedy}.") from error
+        raise InputError(f"{what} cannot be read ({error}); {remedy}.") from error

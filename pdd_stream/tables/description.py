@@ -73,28 +73,17 @@ def _schema(shard: Shard) -> list[dict[str, Any]]:
     uses = dict.fromkeys(schema.filtered, "filter") | dict.fromkeys(schema.features, "feature")
     uses |= dict.fromkeys(schema.categories, "category, for fit")
     uses |= {pick: side for side, pick in schema.sides.items()}
+    as_read = {schema.sides[side]: pick for side, pick in shard.sides.items()}
     entries: list[dict[str, Any]] = []
     for pick in dict.fromkeys([*schema.numbered, *uses]):
-        field, role = pick[0], schema.role(pick)
-        if read := next(
-            (shard.sides[one] for one in shard.sides if schema.sides[one] == pick), None
-        ):
-            field = read[0]
-            role = (
-                {"M": Role.TIME, "U": Role.TEXT}.get(field.dtype.kind, role)
-                if role is Role.NUMBER
-                else role
-            )
+        field, role = as_read.get(pick, pick)[0], schema.role(pick)
+        if role is Role.NUMBER and pick in as_read:
+            role = {"M": Role.TIME, "U": Role.TEXT}.get(field.dtype.kind, role)
         stored = "text" if field.dtype.kind == "U" else str(field.dtype) + ", UTC" * field.utc
         entry = {"kind": str(role), "type": stored, "use": uses.get(pick, "left out")}
-        label = schema.label(pick)
-        if (
-            isinstance(label, int)
-            and entries
-            and entries[-1].items() >= entry.items()
-            and isinstance(entries[-1]["column"], int)
-        ):
-            entries[-1]["count"] += 1
+        label, last = schema.label(pick), entries[-1] if entries else {}
+        if type(label) is type(last.get("column")) is int and last.items() >= entry.items():
+            last["count"] += 1
         else:
             entries.append({"column": label, "count": 1, **entry})
     return entries

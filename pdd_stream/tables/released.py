@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from pdd_stream.tables.columns.fields import Field
-from pdd_stream.tables.formats.files import open_file
+from pdd_stream.tables.formats.files import open_files
 from pdd_stream.tables.options import Options
 from pdd_stream.tables.schema.lookup import ColumnFinder
 from pdd_stream.tables.shards import Shard
@@ -78,6 +78,6 @@ def shards_again(state: dict[str, Any]) -> tuple[list[Shard], Options]:
             ]
         options = Options(columns=tuple(columns), **given)
         # Arrays describe themselves, whereas the readers of streams are made afresh.
-        source = old.source if old.arrays else open_file(old.source.stamps[0].path, options)
+        source = old.source if old.arrays else open_files(old.source.stamps[0].path, options)[0]
         shards.append(Shard(source, options))
     return shards, Options(**given)

@@ -161,9 +161,8 @@ class Shard:
             return
         start = 0
         used = [(one, at) for one, within, _ in self.spans for at in _numbers_in(within)]
-        for batch in self.source.reading([*used, *self.numbered_ids]).batches(
-            self.fields, rows, memory
-        ):
+        source = self.source.reading([*used, *self.numbered_ids])
+        for batch in source.batches(self.fields, rows, memory):
             count = len(batch[self.fields[0]])
             yield self._assemble(batch, dtype, range(start, start + count))
             start += count
@@ -297,12 +296,7 @@ def _numbers_in(within: slice | list[int]) -> Sequence[int]:
 
 def _side_by_side(pieces: list[np.ndarray], shape: tuple[int, int], dtype: np.dtype) -> np.ndarray:
     only = pieces[0] if len(pieces) == 1 else None
-    if (
-        type(only) is np.ndarray
-        and only.dtype == dtype
-        and only.flags.c_contiguous
-        and only.flags.aligned
-    ):
+    if type(only) is np.ndarray and only.dtype == dtype and only.flags["C"] and only.flags.aligned:
         return only
     values, column = np.empty(shape, dtype), 0
     for piece in pieces:

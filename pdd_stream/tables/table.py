@@ -126,10 +126,6 @@ class Table:
         return self.side_names.get("group")
 
     @property
-    def label_name(self) -> str | None:
-        return self.side_names.get("label")
-
-    @property
     def times_in_utc(self) -> bool:
         return "index" in self.in_utc
 

@@ -4,12 +4,13 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any
+from tempfile import TemporaryFile
+from typing import IO, Any
 
 import numpy as np
 
 from pdd_stream.tables.arrays.rows import WINDOW, Reader, RowArray
-from pdd_stream.tables.arrays.staging import Staging, Strip, staging
+from pdd_stream.tables.arrays.staging import Strip
 
 # Takes a start, a stop, and perhaps a slice for each further axis.
 Fetch = Callable[..., np.ndarray]
@@ -77,14 +78,14 @@ class ChunkedArray(RowArray):
             fetch = stack.enter_context(self.open())
             # Decoding a band twice is cheaper than a trip to the disk; more often is not.
             if 2 * room < self.chunks[0] and not self.dtype.hasobject:
-                fetch = _StagedBands(self, fetch, stack.enter_context(staging()))
+                fetch = _StagedBands(self, fetch, stack.enter_context(TemporaryFile()))
             yield read
 
 
 class _StagedBands:
     """Serves slices of bands that are too tall for memory, such as chunks of a whole column."""
 
-    def __init__(self, array: ChunkedArray, fetch: Fetch, stage: Staging) -> None:
+    def __init__(self, array: ChunkedArray, fetch: Fetch, stage: IO[bytes]) -> None:
         self.array, self.fetch, self.stage = array, fetch, stage
         self.low = self.high = 0
         self.strips: list[tuple[tuple[slice, ...], Strip]] = []
@@ -99,9 +100,9 @@ class _StagedBands:
 
     def _stage(self, low: int, high: int) -> None:
         self.low, self.high, self.strips = low, high, []
-        self.stage.clear()
+        self.stage.truncate(0)
         for within in self.array.columns_of_chunks():
             values = self.fetch(low, high, *within)
-            self.strips.append((within, self.stage.strip(values.shape, self.array.dtype)))
+            self.strips.append((within, Strip(self.stage, values.shape, self.array.dtype)))
             self.strips[-1][1].write(0, values)
             del values

@@ -33,6 +33,8 @@ class RowArray:
     seekable = False
     portable = False
     least_memory = 0
+    # Rows are gathered by reading ranges no longer than this.
+    run_rows = 4096
     stamps: Sequence[Stamp] = ()
     notes: Sequence[str] = ()
     # Why it cannot be read; an error only if one of its columns is wanted.
@@ -48,7 +50,10 @@ class RowArray:
 
     def gather(self, rows: np.ndarray) -> np.ndarray:
         """Return the rows with these ascending numbers (seekable arrays only)."""
-        raise NotImplementedError
+        runs = np.split(rows, np.flatnonzero(np.diff(rows // self.run_rows)) + 1)
+        found = [self.read(int(one[0]), int(one[-1]) + 1)[one - one[0]] for one in runs if len(one)]
+        masked = any(map(np.ma.isMaskedArray, found))
+        return (np.ma if masked else np).concatenate(found or [self.read(0, 0)])
 
     def reader(self, memory: int) -> AbstractContextManager[Reader]:
         """Open the array for reading consecutive ranges, holding at most `memory` bytes."""

@@ -17,12 +17,6 @@ _SINCE = re.compile(
 )
 
 
-def text_attribute(node: Any, name: str) -> str:
-    """Return an attribute that holds text, or "" if there is none."""
-    value = node.attrs.get(name)
-    return str(as_text(value)) if isinstance(value, str | bytes) else ""
-
-
 def _numbers(node: Any, name: str) -> np.ndarray:
     values = np.ravel(node.attrs.get(name, []))
     return values if values.dtype.kind in "iuf" else np.empty(0)
@@ -63,7 +57,7 @@ def unpack(field: Field, node: Any) -> None:
     if field.dtype.kind not in "iuf":
         return
     signed = stored = field.dtype
-    if stored.kind == "i" and text_attribute(node, "_Unsigned").lower() == "true":
+    if stored.kind == "i" and node.text("_Unsigned").lower() == "true":
         stored = np.dtype(f"u{stored.itemsize}")
     scale, offset = _numbers(node, "scale_factor")[:1], _numbers(node, "add_offset")[:1]
     packing = [one for one in (scale, offset) if one.size]
@@ -99,9 +93,9 @@ def decode_column(field: Field, node: Any) -> None:
     """Unpack a single column, and say so if its numbers stand for names or times."""
     unpack(field, node)
     name_enum(field)
-    units = text_attribute(node, "units")
-    if field.numeric and (" since " in units or "timedelta" in text_attribute(node, "dtype")):
-        field.hint, field.exact = Role.TIME, _times(field, units, text_attribute(node, "calendar"))
+    units = node.text("units")
+    if field.numeric and (" since " in units or "timedelta" in node.text("dtype")):
+        field.hint, field.exact = Role.TIME, _times(field, units, node.text("calendar"))
 
 
 @dataclass(frozen=True, eq=False)

@@ -92,15 +92,11 @@ def hierarchy(path: str, kind: str) -> AbstractContextManager[Hierarchy]:
     return hdf5_file(path)
 
 
-def open_files(path: str, options: Options) -> list[Source]:
+def open_files(path: str, options: Options, folder: str | None = None) -> list[Source]:
     """Open a file, or each file in a folder of Parquet."""
-    if os.path.isdir(path) and format_of(path) == "Parquet":
-        return [open_file(one, options, folder=path) for one in parquet_files(path)]
-    return [open_file(path, options)]
-
-
-def open_file(path: str, options: Options, folder: str | None = None) -> Source:
     kind = format_of(path)
+    if kind == "Parquet" and os.path.isdir(path):
+        return [open_files(one, options, path)[0] for one in parquet_files(path)]
     source: Source
     if kind == "NumPy":
         source = open_npy(path)
@@ -115,7 +111,7 @@ def open_file(path: str, options: Options, folder: str | None = None) -> Source:
     else:
         source = _open_text(path, kind, options)
     source.path = path
-    return source
+    return [source]
 
 
 def _open_text(path: str, kind: str, options: Options) -> Source:

@@ -85,10 +85,8 @@ def open_objects(array: np.ndarray) -> Source:
 
 
 def _sparse_type(column: Any) -> Any:
-    sparse = column.dtype.kind in "biuf" and isinstance(
-        getattr(column.dtype, "fill_value", ""), NUMBERS
-    )
-    return column.dtype.name if sparse else None
+    fill = getattr(column.dtype, "fill_value", "")
+    return column.dtype.name if column.dtype.kind in "biuf" and isinstance(fill, NUMBERS) else None
 
 
 def _converted(

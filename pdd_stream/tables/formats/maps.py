@@ -21,30 +21,21 @@ class _Positions(RowArray):
 
     def __init__(self, images: RowArray, each: int, axis: int | None) -> None:
         self.images, self.each, self.axis = images, each, axis
+        self.run_rows = each
         tail = images.shape[1:] if axis is None else (images.shape[axis],)
         self.shape, self.dtype = (images.shape[0] * each, *tail), images.dtype
         for name in ("access", "seekable", "portable", "stamps", "notes", "problem"):
             setattr(self, name, getattr(images, name))
         self.least_memory = images.least_memory + 4 * images.row_bytes
 
-    def _picked(self, images: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        image, position = np.divmod(rows, self.each)
+    def read(self, start: int, stop: int, read: Reader | None = None) -> np.ndarray:
+        first = start // self.each
+        images = (read or self.images.read)(first, -(-stop // self.each))
+        image, position = np.divmod(np.arange(start, stop) - first * self.each, self.each)
         if self.axis is None:
             return images[image]
         last = np.moveaxis(images, self.axis, -1)
         return last[image, *np.unravel_index(position, last.shape[1:-1])]
-
-    def read(self, start: int, stop: int, read: Reader | None = None) -> np.ndarray:
-        first = start // self.each
-        images = (read or self.images.read)(first, -(-stop // self.each))
-        return self._picked(images, np.arange(start, stop) - first * self.each)
-
-    def gather(self, rows: np.ndarray) -> np.ndarray:
-        pieces = []
-        for own in np.split(rows, np.flatnonzero(np.diff(rows // self.each)) + 1):
-            image = int(own[0]) // self.each
-            pieces.append(self._picked(self.images.read(image, image + 1), own % self.each))
-        return np.ma.concatenate(pieces) if np.ma.isMA(pieces[0]) else np.concatenate(pieces)
 
     @contextmanager
     def reader(self, memory: int) -> Iterator[Reader]:

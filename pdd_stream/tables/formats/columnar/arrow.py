@@ -12,6 +12,7 @@ from pyarrow import types
 
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.tables.arrays.lazy import ConvertedArray
+from pdd_stream.tables.arrays.rows import RowArray
 from pdd_stream.tables.columns.fields import (
     OTHER,
     SAMPLE,
@@ -43,12 +44,8 @@ def open_arrow(data: Any) -> Source:
 
 
 class _ArrowColumn(ConvertedArray):
-    def gather(self, rows: np.ndarray) -> np.ndarray:
-        # Arrow's own take would join all the chunks first, and does not know text views.
-        pieces = np.split(rows, np.flatnonzero(np.diff(rows // 4096)) + 1)
-        found = [self.read(one[0], one[-1] + 1)[one - one[0]] for one in pieces if len(one)]
-        masked = any(map(np.ma.isMaskedArray, found))
-        return (np.ma if masked else np).concatenate(found or [self.read(0, 0)])
+    # Arrow's own take would join all the chunks first, and does not know text views.
+    gather = RowArray.gather
 
 
 def memory_field(name: str, column: pa.ChunkedArray, label: str) -> Field:
@@ -142,24 +139,20 @@ def _to_numpy(column: Any, dtype: np.dtype, width: int, name: str) -> np.ndarray
         if not column.null_count:
             return values
         rows = np.ma.masked_all((len(column), width), dtype)
-        rows[as_numpy(column.is_valid())] = values
+        rows[np.asarray(column.is_valid())] = values
         return rows
     if types.is_dictionary(column.type):
         known = column.dictionary
         known = known.cast(pa.large_string()) if types.is_string_view(known.type) else known
         column = known.take(column.indices)
     if column.type in TEXT_TYPES:
-        return as_text(as_numpy(column))[:, None]
+        return as_text(np.asarray(column))[:, None]
     if dtype == TEXT:
         return as_text(np.array(column.to_pylist(), object))[:, None]
     if types.is_decimal(column.type) or types.is_null(column.type):
         # Through text, because Arrow's direct cast of decimals is not correctly rounded.
         column = column.cast(pa.string()).cast(pa.float64())
     if dtype.kind in "Mmf" or not column.null_count:
-        return as_numpy(column).astype(dtype, copy=False)[:, None]
-    values = as_numpy(column.fill_null(False if dtype.kind == "b" else 0))
-    return np.ma.MaskedArray(values, as_numpy(column.is_null()))[:, None]
-
-
-def as_numpy(column: pa.Array) -> np.ndarray:
-    return column.to_numpy(zero_copy_only=False)
+        return np.asarray(column).astype(dtype, copy=False)[:, None]
+    values = np.asarray(column.fill_null(False if dtype.kind == "b" else 0))
+    return np.ma.MaskedArray(values, np.asarray(column.is_null()))[:, None]

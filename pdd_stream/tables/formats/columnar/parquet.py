@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from tempfile import TemporaryFile
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +14,7 @@ import pyarrow.parquet as pq
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.runtime.stamps import Stamp
 from pdd_stream.tables.arrays.rows import WINDOW
-from pdd_stream.tables.arrays.staging import staging
+from pdd_stream.tables.arrays.staging import Strip
 from pdd_stream.tables.columns.fields import TEXT, Batch, Field, Role, Source, as_text
 from pdd_stream.tables.columns.words import doubt_about
 from pdd_stream.tables.formats.columnar.arrow import (
@@ -197,10 +198,10 @@ class Parquet(Source):
     ) -> Iterator[tuple[int, Batch]]:
         """Decode the numbers a column at a time, when a page of each is more than memory holds."""
         size, strips = sum(file.metadata.row_group(at).num_rows for at in groups), {}
-        with staging() as stage:
+        with TemporaryFile() as stage:
             for field in (field for field in fields if field.numeric):
-                values = stage.strip((size, field.width), field.dtype)
-                mask = stage.strip((size, field.width), np.dtype(bool)) if field.nullable else None
+                values = Strip(stage, (size, field.width), field.dtype)
+                mask = Strip(stage, (size, field.width), np.dtype(bool)) if field.nullable else None
                 strips[field], start = (values, mask), 0
                 for count, batch in self._pages(
                     file, groups, [field], WINDOW // 8 // field.width + 1

@@ -68,9 +68,8 @@ def npz_arrays(path: str) -> dict[str, RowArray]:
         for name in archive.namelist():
             with archive.open(name) as file:
                 old = npy.read_magic(file) == (1, 0)
-                shape, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(
-                    file
-                )
+                read_header = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
+                shape, _, dtype = read_header(file)
             if shape:
                 arrays[name[:-4]] = WholeArray(path, shape, dtype, partial(_member, name))
     return arrays

@@ -10,7 +10,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from pdd_stream.runtime.errors import InputError
+from pdd_stream.runtime.errors import InputError, refusing_damage
 from pdd_stream.runtime.stamps import Stamp
 from pdd_stream.tables.arrays.chunks import ChunkedArray, Fetch
 from pdd_stream.tables.arrays.rows import WINDOW, FileArray, RowArray
@@ -111,13 +111,9 @@ class DatasetArray(ChunkedArray):
 
             def fetch(start: int, stop: int, *within: slice) -> np.ndarray:
                 key = (slice(start, stop), *within[: dataset.ndim - 1], ...)[:: self.way]
-                try:
+                what = f"Rows {start} to {stop - 1} of {self.name} in {self.path}"
+                with refusing_damage(what, "the file is damaged or closed, so open a good copy"):
                     rows = dataset[key] if self.way > 0 else dataset[key].T
-                except (OSError, RuntimeError, ValueError) as error:
-                    raise InputError(
-                        f"Rows {start} to {stop - 1} of {self.name} in {self.path} cannot be read "
-                        f"({error}); the file is damaged or closed, so open a good copy."
-                    ) from error
                 if len(rows) == stop - start:
                     return rows
                 # A netCDF variable may end before its unlimited dimension does.

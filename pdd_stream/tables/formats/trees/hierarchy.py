@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from enum import IntEnum
 from functools import partial
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pdd_stream.runtime.errors import InputError, listing
-from pdd_stream.tables.columns.fields import Field, Role, Source, as_text, fields_of
+from pdd_stream.tables.columns.fields import Role, Source, as_text, fields_of
 from pdd_stream.tables.columns.packing import name_enum, unpack
 from pdd_stream.tables.formats.trees.nodes import Node
 
@@ -59,11 +60,8 @@ class Hierarchy(NamedTuple):
             raise InputError(f"{self.path} has no data set {dataset!r}{link}; {remedy}.")
         entry = self._only(node, bool(dataset))
         source = entry.source()
-        source.path, source.dataset, source.kind = (
-            self.path,
-            entry.name,
-            f"{self.kind} {entry.kind}",
-        )
+        source.path, source.dataset = self.path, entry.name
+        source.kind = f"{self.kind} {entry.kind}"
         # What is missing might have been another column, or the table that was meant.
         home = entry.node.parent if entry.node.is_array and entry.node is not node else entry.node
         if home and home.lost:
@@ -137,13 +135,8 @@ def _matrix(node: Node) -> Source:
     for group in filter(None, (node.parent, _annotations(node.root, "obs"))):
         for member in group.members.values():
             if member is not node and member.length == rows:
-                fields += map(_side, member.column())
+                fields += (replace(field, side=True) for field in member.column())
     return Source("matrix", fields, rows)
-
-
-def _side(field: Field) -> Field:
-    field.side = True
-    return field
 
 
 def _columns_of(group: Node) -> list[Node]:

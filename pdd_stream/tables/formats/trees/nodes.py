@@ -12,8 +12,8 @@ from pdd_stream.runtime.errors import InputError
 from pdd_stream.tables.arrays.lazy import rows_of
 from pdd_stream.tables.arrays.rows import RowArray
 from pdd_stream.tables.arrays.sparse import SparseArray
-from pdd_stream.tables.columns.fields import OTHER, Field, Source, fields_of
-from pdd_stream.tables.columns.packing import Categories, decode_column, text_attribute
+from pdd_stream.tables.columns.fields import OTHER, Field, Source, as_text, fields_of
+from pdd_stream.tables.columns.packing import Categories, decode_column
 
 
 class Node:
@@ -80,7 +80,9 @@ class Node:
         return node
 
     def text(self, attribute: str) -> str:
-        return text_attribute(self, attribute)
+        """Return an attribute that holds text, or "" if there is none."""
+        value = self.attrs.get(attribute)
+        return str(as_text(value)) if isinstance(value, str | bytes) else ""
 
     @cached_property
     def coordinates(self) -> set[str]:

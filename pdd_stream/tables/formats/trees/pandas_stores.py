@@ -101,10 +101,8 @@ def _value(node: Any, name: str) -> Any:
     """Return an attribute, which PyTables pickles unless it is a number or text."""
     value = node.attrs.get(name)
     if isinstance(value, bytes) and value.endswith(b"."):
-        try:
+        with suppress(ValueError):  # text that happens to end in a full stop
             return literals(value)
-        except ValueError:
-            pass  # text that happens to end in a full stop
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 

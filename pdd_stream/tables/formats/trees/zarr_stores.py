@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pdd_stream.runtime.errors import InputError, optional_module
+from pdd_stream.runtime.errors import InputError, optional_module, refusing_damage
 from pdd_stream.runtime.stamps import Stamp
 from pdd_stream.tables.arrays.chunks import Fetch
 from pdd_stream.tables.arrays.lazy import SlicedArray
@@ -93,18 +93,11 @@ class ZarrArray(SlicedArray):
         return super().open()
 
     def fetch(self, start: int, stop: int, *within: slice) -> np.ndarray:
-        try:
+        with refusing_damage(f"Rows {start} to {stop - 1} of {self.label}"):
             if within:
                 return np.asarray(self.array[start:stop, *within])
             band = np.empty((stop - start, *self.shape[1:]), self.dtype)
             # One column of chunks at a time, since Zarr decodes all it is asked for at once.
             for columns in self.columns_of_chunks():
                 band[:, *columns] = self.array[start:stop, *columns]
-        except Exception as error:  # each codec has errors of its own
-            if isinstance(error, MemoryError):
-                raise
-            raise InputError(
-                f"Rows {start} to {stop - 1} of {self.label} cannot be read ({error}); "
-                "use a good copy."
-            ) from error
         return band
