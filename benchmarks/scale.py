@@ -1,11 +1,13 @@
 """Runs beyond memory: peak resident memory, bytes read and time, each in a process of its own.
 
-python benchmarks/scale.py FOLDER [WORD ...]     only the groups whose names hold one of the words
+python benchmarks/scale.py FOLDER [JOB ...] [--checkout PATH]
 
-FOLDER takes the generated tables, which are kept for the next run, and the scratch files.
+FOLDER takes the generated tables, which are kept for the next run, and the scratch files. With a
+checkout of an earlier version, each `condense` of a file is run by that too.
 "ram" must be named to run: it needs about 2.4 times this machine's memory in free disk.
 """
 
+import argparse
 import multiprocessing
 import os
 import re
@@ -13,15 +15,20 @@ import shutil
 import sys
 import tempfile
 import time
+import timeit
+import warnings
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import workloads  # isort: skip (sets Numba's cache folder before Numba is imported)
 
 import numpy as np
 
 import pdd_stream as ps
-from pdd_stream.cli import main as command
+
+FRESH_ROWS = 500_000
 
 
 def status(name):
@@ -36,7 +43,10 @@ def warm_up():
             ps.condense(few, k=k, theta=theta, memory=memory).predict(few)
 
 
-def _measure(job, arguments):
+def _measure(job, arguments, checkout):
+    if checkout:
+        assert Path(ps.__file__).is_relative_to(checkout)
+        os.environ["NUMBA_CACHE_DIR"] = str(checkout / ".cache" / "n")
     warm_up()
     Path("/proc/self/clear_refs").write_text("5")
     before, started = status("VmRSS"), time.perf_counter()
@@ -44,28 +54,44 @@ def _measure(job, arguments):
     return result, time.perf_counter() - started, status("VmHWM") - before
 
 
-def measured(job, *arguments):
+def measured(job, *arguments, checkout=None):
     """The job's result, its seconds, and its peak resident memory above the warmed-up process."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_measure, job, arguments).result()
+    # A spawned process takes over its parent's search path.
+    with (
+        patch.object(sys, "path", [str(checkout or workloads.ROOT), *sys.path]),
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
+    ):
+        return pool.submit(_measure, job, arguments, checkout).result()
 
 
 def _condense(path, options):
+    warnings.simplefilter("ignore", ps.DataWarning)
     return ps.condense(path, **options)
+
+
+def report(label, name, path, options, checkout=None):
+    """Condense a file and print a line about it. Return the model, the seconds and the reads."""
+    os.sync()
+    cold = cold_read(path)
+    model, seconds, peak = measured(_condense, path, options, checkout=checkout)
+    reads = model.stats["bytes_read"] / path.stat().st_size
+    alarms = np.mean(model.predict(workloads.table(name, FRESH_ROWS, seed=99)) == -1)
+    print(
+        f"| {label} | {len(model):,} | {model.theta:.4g} | {alarms:.3%} | {peak / 1e6:.0f} "
+        f"| {reads:.1f} | {seconds:.1f} | {seconds / cold:.0f} |\n    {model.stats}",
+        flush=True,
+    )
+    return model, seconds, reads
 
 
 def fit(folder, name, n, **options):
     path = workloads.written(name, n, folder)
-    os.sync()
-    model, seconds, peak = measured(_condense, path, options)
-    reads = model.stats["bytes_read"] / path.stat().st_size
-    shown = ", ".join(f"{key} = {value}" for key, value in options.items())
-    print(
-        f"| {name}, {n:.1e} rows, {shown} | {len(model):,} | {peak / 1e6:.0f} | {reads:.1f} "
-        f"| {seconds:.1f} |\n    {model.stats}",
-        flush=True,
-    )
-    return model, seconds, reads
+    label = ", ".join([name, f"{n:.1e} rows", *(f"{key} = {to}" for key, to in options.items())])
+    ours = report(label, name, path, options)
+    if ARGUMENTS.checkout:
+        before = report("the same, before", name, path, options, ARGUMENTS.checkout.resolve())
+        print(f"{before[1] / ours[1]:.2f}× as fast as before", flush=True)
+    return ours
 
 
 def cold_read(path):
@@ -78,26 +104,16 @@ def cold_read(path):
     return time.perf_counter() - started
 
 
-def _score(model, data, output):
-    arguments = ["score", model, data, "-o", output, "--memory", "128MB", "--quiet"]
-    if command(list(map(str, arguments))):
-        raise RuntimeError("scoring failed")
-
-
-def wide_balls(folder):
+def budgets(folder):
     roomy, roomy_seconds, _ = fit(folder, "cover10", 10**7, k=10**4, theta=500, memory="4GB")
     tight, seconds, _ = fit(folder, "cover10", 10**7, k=10**4, theta=500, memory="128MB")
     print(f"128MB against 4GB: {len(tight) / len(roomy):.2f}× the prototypes,", end=" ")
     print(f"{seconds / roomy_seconds:.2f}× the time")
-    model, long, _ = fit(folder, "cover10", 10**8, k=10**5, theta=500, memory="512MB")
-    data = workloads.written("cover10", 10**8, folder)
-    print(
-        f"1e8 rows: {long / seconds:.1f}× the time of 1e7, {long / cold_read(data):.0f} cold reads"
-    )
-    model.save(folder / "model.h5")
-    _, seconds, peak = measured(_score, folder / "model.h5", data, folder / "scores.h5")
-    (folder / "scores.h5").unlink()
-    print(f"| scoring those rows, file to file, 128MB | | {peak / 1e6:.0f} | 1.0 | {seconds:.1f} |")
+
+
+def wide_balls_1e8(folder):
+    model, _, _ = fit(folder, "cover10", 10**8, k=10**5, theta=500, memory="1GB")
+    model.save(folder / "wide_balls_1e8.h5")
 
 
 def small_balls(folder):
@@ -111,8 +127,34 @@ def embeddings(folder):
     fit(folder, "embed128", 4 * 10**6, k=100, theta=17, memory="256MB")
 
 
-def default_call(folder):
+def default_1e7(folder):
     fit(folder, "cover10", 10**7)
+
+
+def default_1e8(folder):
+    fit(folder, "cover10", 10**8)
+
+
+def _copies_and_distinct():
+    rng, size = np.random.default_rng(0), 200_000
+    rows = rng.standard_normal((size, 10), np.float32)
+    bits = (rng.random((size, 12)) < 0.1).astype(np.float32)
+    jittered = bits + rng.normal(0, 0.1, bits.shape).astype(np.float32)
+    for name, job, tables in [
+        ("condense, equal rows", partial(ps.condense, memory="8MB"), (0 * rows + 1, rows)),
+        ("knn, binary columns", lambda x: ps.knn(x, x[:20_000], 10), (bits, jittered)),
+    ]:
+        warnings.simplefilter("ignore", ps.DataWarning)
+        job(tables[0][:50_000])
+        tied, distinct = (timeit.timeit(partial(job, table), number=1) for table in tables)
+        print(f"{name}: {tied:.2f} s, {tied / distinct:.2f}× the time of distinct rows", flush=True)
+
+
+def copies(folder):
+    measured(_copies_and_distinct)
+    if ARGUMENTS.checkout:
+        print("Before:", flush=True)
+        measured(_copies_and_distinct, checkout=ARGUMENTS.checkout.resolve())
 
 
 def updates(folder):
@@ -169,10 +211,20 @@ def ram(folder):
     path.unlink()
 
 
+JOBS = [default_1e7, default_1e8, wide_balls_1e8, budgets, small_balls, embeddings, copies]
+JOBS += [updates, cluster, ram]
+
 if __name__ == "__main__":
-    os.environ["TMPDIR"] = tempfile.tempdir = sys.argv[1]
-    print("| Run | Prototypes | Peak (MB) | Reads (× file) | Time (s) |\n|---|--:|--:|--:|--:|")
-    for group in (wide_balls, small_balls, embeddings, default_call, updates, cluster, ram):
-        words = sys.argv[2:]
-        if any(word in group.__name__ for word in words) if words else group is not ram:
-            group(Path(sys.argv[1]))
+    named = {job.__name__: job for job in JOBS}
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("jobs", nargs="*", help=", ".join(named))
+    parser.add_argument("--checkout", type=Path)
+    ARGUMENTS = parser.parse_args()
+    if unknown := set(ARGUMENTS.jobs) - set(named):
+        parser.error(f"no job is named {', '.join(unknown)}; there are {', '.join(named)}")
+    os.environ["TMPDIR"] = tempfile.tempdir = str(ARGUMENTS.folder)
+    print("| Run | Prototypes | θ | False alarms | Peak (MB) | Reads | Time (s) | Cold reads |")
+    print("|---|--:|--:|--:|--:|--:|--:|--:|")
+    for name in ARGUMENTS.jobs or [name for name in named if name != "ram"]:
+        named[name](ARGUMENTS.folder)

@@ -8,7 +8,7 @@ import numpy as np
 from pdd_stream import __version__
 from pdd_stream.condensing.covering.problem import CoverOptions, Problem
 from pdd_stream.condensing.covering.stages import cover
-from pdd_stream.condensing.diagnostics import doubts_about, say_scan_cost
+from pdd_stream.condensing.diagnostics import doubts_about, say_reads, say_scan_cost
 from pdd_stream.condensing.finishing.assembly import assemble
 from pdd_stream.condensing.finishing.pruning import prune_cover
 from pdd_stream.condensing.theta.choice import choose, default_k
@@ -142,7 +142,8 @@ def _uncalibrated(prepared: Prepared, request: Request, options: CoverOptions, r
         raise InputError(f"k is {k:,} but there are only {store.size:,} training rows; lower k.")
     say_scan_cost(store)
     radii_of = RadiusFinder(store, k)
-    probes = None if request.theta is not None else probe(radii_of, prepared, request, options.seed)
+    say_reads(rows, radii_of, options, request.theta is not None)
+    probes = None if request.theta is not None else probe(radii_of, prepared, request, options)
     for doubt in doubts_about(rows, radii_of, np.empty(0) if probes is None else probes.radii):
         warn(doubt)
     if probes is not None:

@@ -1,7 +1,9 @@
-"""Signs in the data that a model will not do what its user hopes, and the cost of a plain scan."""
+"""Signs in the data that a model will not do what its user hopes, and what a run will cost."""
 
 import numpy as np
 
+from pdd_stream.condensing.covering.fast_cpdd.shortcut import shortcut_pays
+from pdd_stream.condensing.covering.problem import CoverOptions
 from pdd_stream.preparing.doubts import warn_of_counters, warn_of_fillers
 from pdd_stream.runtime.errors import listing
 from pdd_stream.search.radii import RadiusFinder
@@ -22,6 +24,8 @@ NORMS = {"manhattan": 1, "chebyshev": np.inf}
 # A round figure for one thread of the fused tile.
 PRODUCTS_PER_SECOND = 25e9
 LONG_SECONDS = 30
+# Typical sweeps of a store: for one cover, for steering theta, and for trials of whole covers.
+COVER_SWEEPS, STEERING_SWEEPS, TRIAL_SWEEPS = 13, 16, 35
 
 
 def doubts_about(rows: TrainingRows, radii_of: RadiusFinder, radii: np.ndarray) -> list[str]:
@@ -69,6 +73,20 @@ def say_scan_cost(store: Store) -> None:
             f"at most about {_duration(1000 * each)} for 1,000 candidates, and "
             f"{_duration(each * store.size)} if every row is tried. A small model needs the fewest."
         )
+
+
+def say_reads(
+    rows: TrainingRows, radii_of: RadiusFinder, options: CoverOptions, theta_given: bool
+) -> None:
+    """Estimate the bytes that a run beyond memory reads, in multiples of its rows as given."""
+    store = radii_of.store
+    if store.resident is not None or options.method == "cpdd":
+        return
+    choosing = STEERING_SWEEPS if shortcut_pays(radii_of, options) else TRIAL_SWEEPS
+    sweeps = (COVER_SWEEPS if theta_given else choosing) * len(options.limits(1.0))
+    total = store.run.bytes_read + sweeps * sum(part.cost(False) for part in store.parts)
+    reads = total / (len(rows.span) * rows.row_bytes)
+    store.run.progress.say(f"In all, this will take about {reads:.0f} reads of the rows.")
 
 
 def _rows_in_order(rows: TrainingRows, store: Store) -> list[np.ndarray]:

@@ -1,5 +1,6 @@
 """The k-th distance over a whole store: by merging lists for a small k, by counting otherwise."""
 
+import math
 from functools import cached_property
 
 import numpy as np
@@ -8,7 +9,7 @@ from pdd_stream.runtime.threads import slices
 from pdd_stream.search.copies import distinct, has_many_copies
 from pdd_stream.search.counting import BYTES_PER_QUERY, kth_by_counting
 from pdd_stream.search.own_rows import OwnRows
-from pdd_stream.search.sampling import sample_rows
+from pdd_stream.search.sampling import thinned_rows
 from pdd_stream.search.searcher import Searcher, nearest_bytes
 from pdd_stream.search.sweep import query_visits, sweep
 from pdd_stream.store.partition import build_partition
@@ -22,6 +23,8 @@ LARGEST_DISTANCE = 1e160  # no two points are this far apart
 # A bracket spans this many standard deviations of the sample's count on each side.
 DEVIATIONS = 3.5
 BRACKET_RANK = 2000
+# The sample of a regrouped store is at most one row in so many.
+THINNING = 10
 
 
 class RadiusFinder:
@@ -45,6 +48,15 @@ class RadiusFinder:
         np.maximum.at(widest, which, limits)
         radii = self._by_sweeps(points[originals], widest, lists_fit)[which]
         return np.where(radii <= limits, radii, np.inf)
+
+    @property
+    def estimated_rank(self) -> int:
+        """Which neighbour in a sample of the store stands for the k-th in all of it."""
+        return self.k * self._reference_size // self.store.size
+
+    def estimate(self, points: np.ndarray) -> np.ndarray:
+        """Radii as that sample suggests them. They can be too low, and need no further sweep."""
+        return self._reference.kth_distance(points, self.estimated_rank)
 
     @cached_property
     def own_rows(self) -> OwnRows | None:
@@ -108,14 +120,23 @@ class RadiusFinder:
         return shells
 
     @cached_property
-    def _reference(self) -> Searcher:
+    def _reference_size(self) -> int:
         store, plan = self.store, self.store.plan
-        rank = max(min(BRACKET_RANK, plan.scratch_bytes // 200), 1)
-        size = max(min(plan.sample_rows // 2, rank * store.size // self.k), 1)
-        sample = sample_rows(store, size, seed=0)
+        most, rank = plan.sample_rows // 2, max(min(BRACKET_RANK, plan.scratch_bytes // 200), 1)
+        if store.is_regrouped:
+            # A higher rank makes a search of the sample dearer, and the count that follows cheaper.
+            most, rank = plan.reference_rows, min(rank, 2 * math.isqrt(self.k), self.k // THINNING)
+        # A whole rank makes an estimate unbiased.
+        rank = min(rank, most * self.k // store.size)
+        return -(-rank * store.size // self.k) or max(min(most, store.size), 1)
+
+    @cached_property
+    def _reference(self) -> Searcher:
+        store, threads = self.store, self.store.run.threads
+        points = thinned_rows(store, min(self._reference_size, store.size))
         boxes = store.is_regrouped or (store.resident is not None and store.resident.has_boxes)
-        partition = build_partition(sample.points, 0, store.metric, boxes, store.run.threads)
-        return Searcher(partition, store.run.threads, plan.scratch_bytes)
+        partition = build_partition(points, 0, store.metric, boxes, threads)
+        return Searcher(partition, threads, store.plan.scratch_bytes)
 
 
 def _nearest_distances(

@@ -4,6 +4,7 @@ Each row's lot is a hash of a seed, its partition and its slot. The rows with th
 a uniform sample, and the lots after those are a fresh one.
 """
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -97,9 +98,30 @@ def sample_rows(store: Store, size: int, seed: int) -> Sample:
     return lottery.winners()
 
 
+def thinned_rows(store: Store, size: int) -> np.ndarray:
+    """`size` rows, one from each equal stretch of slots, which under boxes is a small region."""
+    edges = np.cumsum([0, *(part.size for part in store.parts)]).tolist()
+    edges = [edge * size // edges[-1] for edge in edges]
+    points = np.empty((size, store.plan.width), f"f{store.plan.itemsize}")
+    visits = (
+        Visit(part, (stop - start, part, points.dtype), slice(start, stop))
+        for part, (start, stop) in enumerate(pairwise(edges))
+        if stop > start
+    )
+    for visit, found in sweep(store, _thin, visits):
+        points[visit.note] = found
+    return points
+
+
 def seed_key(*seeds: int) -> int:
     """An int64 that depends on all of the non-negative `seeds`."""
     return int(shuffle_keys(*seeds).view(np.int64)[0])
+
+
+def _thin(searcher: Searcher, count: int, seed: int, dtype: np.dtype) -> np.ndarray:
+    edges = np.arange(count + 1) * len(searcher.partition) // count
+    slots = np.random.default_rng(seed).integers(edges[:-1], edges[1:])
+    return searcher.partition.points_at(slots, dtype)
 
 
 def _draw_from_all(searcher: Searcher, ticket: Ticket) -> tuple[Sample, int]:

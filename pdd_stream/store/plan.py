@@ -70,6 +70,11 @@ class Plan:
         return min(self.share(10) // (self.row_bytes + 2 * self.itemsize * self.width), 2**20)
 
     @property
+    def reference_rows(self) -> int:
+        """Rows of a regrouped store that stay in memory, without positions, to estimate radii."""
+        return min(self.share(7) // (self.row_bytes - ROW_OVERHEAD + 8), 2**22)
+
+    @property
     def batch_rows(self) -> int:
         """The most candidates in one round, and the most that wait in the queue."""
         return min(self.share(12) // (16 * self.width + 200), 2**18)

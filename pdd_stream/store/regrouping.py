@@ -42,7 +42,9 @@ class Cell:
 
     def read(self, span: range) -> tuple[np.ndarray, np.ndarray]:
         records = np.fromfile(self.path, self.record, len(span), offset=span.start * self.row_bytes)
-        return np.ascontiguousarray(records["point"]), records["position"].copy()
+        points = np.empty(records["point"].shape, records["point"].dtype)
+        _whole_rows(points)[:] = _whole_rows(records["point"])
+        return points, records["position"].copy()
 
 
 def regroup(
@@ -159,7 +161,11 @@ def _scatter_stripe(
         ends, order = np.cumsum(counts) - counts, np.empty(len(points), np.int64)
         building.group_by_cell(numbers, ends, order)
         records = np.empty(len(points), record)
-        records["position"], records["point"] = positions[order], points.take(order, axis=0)
+        points = points.take(order, axis=0).astype(records["point"].dtype, copy=False)
+        records["position"], _whole_rows(records["point"])[:] = (
+            positions[order],
+            _whole_rows(points),
+        )
         for number in np.flatnonzero(counts):
             with open(cells[number].path, "r+b") as file:
                 file.seek(written[number] * record.itemsize)
@@ -167,6 +173,11 @@ def _scatter_stripe(
                     records[ends[number] - counts[number] : ends[number]].view(np.uint8).data
                 )
         written += counts
+
+
+def _whole_rows(points: np.ndarray) -> np.ndarray:
+    """A view with each row as one item, which NumPy copies far faster than its values."""
+    return points.view(f"V{points.shape[1] * points.itemsize}")
 
 
 def _build(threads: Threads, cell: Cell, metric: str) -> StoredPart:

@@ -71,8 +71,9 @@ def usable_points(
     if block.usable is None:
         points = transform.apply(block.values, lambda row: table.describe_row(block.start + row))
         return points, block.start
-    positions = np.flatnonzero(block.usable) + block.start
-    values = block.values[block.usable]
+    positions = np.flatnonzero(block.usable)
+    values = block.values.take(positions, axis=0)  # several times as fast as a mask
+    positions += block.start
     return transform.apply(values, lambda row: table.describe_row(positions[row])), positions
 
 

@@ -66,8 +66,7 @@ def write_segment(
         scratch += 2 * TASKS_AT_ONCE * plan.partition_rows * plan.row_bytes
         run.progress.say(
             f"The rows do not fit in {format_size(run.memory)}; regrouping them into about "
-            f"{format_size(scratch)} of scratch files in {run.workdir.root.parent}. That takes "
-            "three passes, and choosing prototypes then takes some 15 to 40 more."
+            f"{format_size(scratch)} of scratch files in {run.workdir.root.parent}."
         )
         run.workdir.require_space(scratch)
         parts = regroup(rows, content, folder / "rows", rows.transform.metric, plan, run)

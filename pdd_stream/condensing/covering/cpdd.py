@@ -61,7 +61,8 @@ def cover_exactly(
             coverage.add(new)
             run.rounds += 1
             if len(chosen) > problem.ceiling:
-                raise TooManyPrototypes(len(chosen) + max(inliers - covered, 0) / new.gains[-1])
+                to_come = max(inliers - covered, 0) / new.gains[-1]
+                raise TooManyPrototypes(problem.theta, len(chosen) + to_come)
             if len(new) and run.checkpoints.due:
                 run.check_inputs()
                 run.checkpoints.save(name, chosen.saved("chosen"))

@@ -73,8 +73,8 @@ class Problem:
 
 
 class TooManyPrototypes(Exception):
-    """A cover passed its ceiling and was given up. `expected` estimates its final size."""
+    """A cover passed its ceiling and was given up. `expected` estimates its size at `theta`."""
 
-    def __init__(self, expected: float) -> None:
-        super().__init__(expected)
-        self.expected = expected
+    def __init__(self, theta: float, expected: float) -> None:
+        super().__init__(theta, expected)
+        self.theta, self.expected = theta, expected

@@ -8,13 +8,12 @@ from itertools import count
 
 import numpy as np
 
-from pdd_stream.condensing.covering.fast_cpdd.draws import mark_and_draw
+from pdd_stream.condensing.covering.fast_cpdd.draws import draw_uncovered
 from pdd_stream.condensing.covering.marking import Coverage
 from pdd_stream.condensing.covering.problem import Problem
 from pdd_stream.condensing.covering.prototypes import Prototypes
-from pdd_stream.search.sampling import Lottery, Sample, seed_key
+from pdd_stream.search.sampling import Sample, seed_key
 from pdd_stream.search.scoring import Scorer
-from pdd_stream.search.sweep import Visit, sweep
 from pdd_stream.store.ledger import fresh_ledger
 
 LEAST_POOL, POOL_PER_PICK = 2048, 8
@@ -38,31 +37,18 @@ def fill(problem: Problem, chosen: Prototypes, most: int) -> Prototypes:
                 new, marked = chosen[marked:], len(chosen)
                 copies.add(Prototypes(new.points, 0 * new.radii, new.positions, new.gains))
             size = min(size, max(store.plan.sample_rows // 2, 1))
-            pool, others = _draw(copies, size, seed_key(problem.options.seed, 1, attempt))
+            pool, unmarked = draw_uncovered(
+                copies, size, seed_key(problem.options.seed, 1, attempt)
+            )
             rng = np.random.default_rng([problem.options.seed, attempt])
             added = _pick(problem, chosen, pool, most - len(chosen), rng)
             chosen, size = Prototypes.joined([chosen, added]), 4 * size
             reach(len(chosen))
-            if not others or (attempt and not len(added)):
+            if unmarked == len(pool.lots) or (attempt and not len(added)):
                 break
     run.check_inputs()
     run.checkpoints.save(name, chosen.saved("chosen"))
     return chosen
-
-
-def _draw(copies: Coverage, size: int, seed: int) -> tuple[Sample, int]:
-    """A sample of the unmarked rows, and how many it left out."""
-    store = copies.store
-    lottery = Lottery(store, size, seed)
-    visits = (
-        Visit(part, (copies.marking(part), lottery.ticket(part)))
-        for part in range(len(store.parts))
-    )
-    for _, (drawn,) in sweep(store, mark_and_draw, visits, positions=True):
-        lottery.add(drawn)
-    copies.all_marked()
-    pool = lottery.winners()
-    return pool, lottery.entrants - len(pool.lots)
 
 
 def _pick(

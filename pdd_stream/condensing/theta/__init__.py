@@ -1,1 +1,4 @@
-"""Choosing theta: `probes` suggest one, `trials` meet a ceiling, and `choice` joins the two."""
+"""Choosing theta, in `choice`. `probes` suggest one, and it is raised to meet a ceiling.
+
+That takes `trials` of whole covers, or on a large store the `steering` of a single one.
+"""

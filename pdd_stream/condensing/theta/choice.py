@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pdd_stream.condensing.covering.fast_cpdd.shortcut import shortcut_pays
 from pdd_stream.condensing.covering.problem import CoverOptions, Problem
 from pdd_stream.condensing.covering.prototypes import Prototypes
 from pdd_stream.condensing.finishing.filling import fill
 from pdd_stream.condensing.theta.probes import Probes, theta_level
+from pdd_stream.condensing.theta.steering import steer_within
 from pdd_stream.condensing.theta.trials import DEFAULT_CEILING, cover_within, guess_theta
 from pdd_stream.preparing.requests import Request
 from pdd_stream.search.radii import RadiusFinder
@@ -47,9 +49,11 @@ def choose(
         floor = float(np.quantile(probes.radii, level, method="higher"))
         first = max(guess.theta, floor) if tight.any() else floor
     filling = request.max_prototypes is not None
-    problem, chosen, trials = cover_within(
-        Problem(radii_of, floor, options), most, guess, first, filling
-    )
+    problem = Problem(radii_of, floor, options)
+    if shortcut_pays(radii_of, options):
+        problem, chosen, trials = steer_within(problem, most, guess, first, filling)
+    else:
+        problem, chosen, trials = cover_within(problem, most, guess, first, filling)
     stats = {"trials": [{"theta": one.theta, "prototypes": round(one.size)} for one in trials]}
     if filling:
         chosen = fill(problem, chosen, most)

@@ -1,9 +1,12 @@
 """What the first set of held-out rows shows about theta."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
+from pdd_stream.condensing.covering.fast_cpdd.shortcut import shortcut_pays
+from pdd_stream.condensing.covering.problem import CoverOptions
 from pdd_stream.preparing.holdout import points_at
 from pdd_stream.preparing.requests import Request
 from pdd_stream.preparing.training import Prepared
@@ -22,7 +25,7 @@ DEFAULT_SAMPLE = 4096
 
 
 class Probes(NamedTuple):
-    """What the first held-out set shows, a value for each row."""
+    """What the first held-out set shows, a value for each row. Radii may be estimates."""
 
     radii: np.ndarray  # distances to the k-th nearest training row
     near: np.ndarray  # distances to the nearest of `sampled` random training rows
@@ -31,27 +34,30 @@ class Probes(NamedTuple):
     sampled: np.ndarray
 
 
-def probe(radii_of: RadiusFinder, prepared: Prepared, request: Request, seed: int) -> Probes:
+def probe(
+    radii_of: RadiusFinder, prepared: Prepared, request: Request, options: CoverOptions
+) -> Probes:
     store, rows, run = radii_of.store, prepared.rows, radii_of.store.run
     if saved := run.checkpoints.load("probes"):
         return Probes(**saved)
     size = max(min(request.max_prototypes or DEFAULT_SAMPLE, store.plan.sample_rows // 2), 8)
     found, neighbours = [], []
+    radii_at = radii_of.estimate if shortcut_pays(radii_of, options) else radii_of
     with run.progress.phase("choosing theta"):
-        sample = sample_rows(store, size, seed).points
+        sample = sample_rows(store, size, options.seed).points
         scorers = [
             Scorer(some, np.zeros(len(some)), store.metric)
             for some in (sample, sample[: -(-len(sample) // 8)])
         ]
         for points, own in points_at(rows.table, prepared.held.for_theta, rows.transform, run):
             gaps = [scorer.least(points, run.threads)[0] for scorer in scorers]
-            found.append((radii_of(points), *gaps))
+            found.append((radii_at(points), *gaps))
             if not request.max_prototypes:
                 neighbours.append(_neighbours(store, points, own))
         scores = np.empty(0)
         if neighbours:
             distances, positions = map(np.concatenate, zip(*neighbours, strict=True))
-            scores = _scores(radii_of, rows, distances, positions, theta_level(request.rate))
+            scores = _scores(store, radii_at, rows, distances, positions, theta_level(request.rate))
     radii, near, far = map(np.concatenate, zip(*found, strict=True))
     probes = Probes(radii, near, far, scores, np.array(len(sample)))
     run.check_inputs()
@@ -72,7 +78,8 @@ def _neighbours(store: Store, points: np.ndarray, own: np.ndarray) -> tuple[np.n
 
 
 def _scores(
-    radii_of: RadiusFinder,
+    store: Store,
+    radii_at: Callable[[np.ndarray], np.ndarray],
     rows: TrainingRows,
     distances: np.ndarray,
     positions: np.ndarray,
@@ -82,13 +89,13 @@ def _scores(
 
     Only the quantile at `level` is used, so a score that is surely below it may be too high.
     """
-    store, radii = radii_of.store, np.full(distances.shape, np.inf)
+    radii = np.full(distances.shape, np.inf)
 
     def measure(wanted: np.ndarray) -> np.ndarray:
         if (wanted := wanted & np.isinf(radii)).any():
             distinct, which = np.unique(positions[wanted], return_inverse=True)
             batches = points_at(rows.table, distinct, rows.transform, store.run)
-            radii[wanted] = np.concatenate([radii_of(points) for points, _ in batches])[which]
+            radii[wanted] = np.concatenate([radii_at(points) for points, _ in batches])[which]
         return (distances + radii).min(axis=1)
 
     # Under boxes a radius is cheap, and a further sweep is not.

@@ -28,6 +28,12 @@ class Trial(NamedTuple):
     theta: float
     size: float  # an estimate, if it was given up
 
+    def told(self, most: int, following: float) -> str:
+        return (
+            f"Theta = {self.theta:.6g} takes about {self.size:,.0f} prototypes, with room for "
+            f"{most:,}; trying {following:.6g}."
+        )
+
 
 class Guess(NamedTuple):
     """Around `theta`, the size is thought to fall as theta to the power `-steepness`."""
@@ -72,11 +78,8 @@ def cover_within(
         enough = ENOUGH * most / 2 ** max(len(trials) - PATIENCE, 0)
         if best and (best[0].theta == floor or len(best[1]) >= enough):
             return *best, trials
-        theta = max(_next_theta(trials, most, guess), floor)
-        problem.store.run.progress.say(
-            f"Theta = {trials[-1].theta:.6g} takes about {size:,.0f} prototypes, with room for "
-            f"{most:,}; trying {theta:.6g}."
-        )
+        theta = max(next_theta(trials, most, guess), floor)
+        problem.store.run.progress.say(trials[-1].told(most, theta))
 
 
 def _try(problem: Problem, prune_above: int) -> tuple[Prototypes | None, float]:
@@ -96,9 +99,9 @@ def _try(problem: Problem, prune_above: int) -> tuple[Prototypes | None, float]:
     return chosen, len(chosen)
 
 
-def _next_theta(trials: list[Trial], most: int, guess: Guess) -> float:
+def next_theta(trials: list[Trial], most: float, guess: Guess, aimed_share: float = AIM) -> float:
     """Follow a power law through the trials nearest to the aim."""
-    aim = max(AIM * most, 1)
+    aim = max(aimed_share * most, 1)
     over = max((trial for trial in trials if trial.size > most), default=None)
     under = min((trial for trial in trials if trial.size <= most), default=None)
     if over and under and over.theta > 0:

@@ -1,4 +1,4 @@
-"""Where Fast CPDD's candidates and witnesses come from: the only part that knows about memory.
+"""Where Fast CPDD's candidates and witnesses come from, in memory and beyond it.
 
 Both kinds of draw go through the uncovered rows in one fixed random order, so that every batch
 is a fresh uniform sample and no row is a candidate twice. `cursor` is the place in that order.
@@ -84,7 +84,7 @@ class SampledDraw:
             Visit(part, (self.coverage.marking(part), order.ticket(part), panel.ticket(part)))
             for part in range(len(store.parts))
         )
-        for _, (for_order, for_panel) in sweep(store, mark_and_draw, visits, positions=True):
+        for _, (for_order, for_panel) in sweep(store, _mark_and_draw, visits, positions=True):
             order.add(for_order)
             panel.add(for_panel)
         self.coverage.all_marked()
@@ -134,7 +134,21 @@ class SampledDraw:
         return slots
 
 
-def mark_and_draw(
+def draw_uncovered(coverage: Coverage, size: int, seed: int) -> tuple[Sample, int]:
+    """Mark, and return a uniform sample of the uncovered rows, and how many of them there are."""
+    store = coverage.store
+    lottery = Lottery(store, size, seed)
+    visits = (
+        Visit(part, (coverage.marking(part), lottery.ticket(part)))
+        for part in range(len(store.parts))
+    )
+    for _, (drawn,) in sweep(store, _mark_and_draw, visits, positions=True):
+        lottery.add(drawn)
+    coverage.all_marked()
+    return lottery.winners(), lottery.entrants
+
+
+def _mark_and_draw(
     searcher: Searcher, marking: Marking, *tickets: Ticket
 ) -> list[tuple[Sample, int]]:
     live = marking.apply(searcher)

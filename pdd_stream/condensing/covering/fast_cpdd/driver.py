@@ -96,7 +96,7 @@ class FastCover:
         expected = self._count + max(left, 0) / self._pace.mean_gain
         hopeless = len(chosen) >= TELLING and expected > HOPELESS * self._problem.ceiling
         if hopeless or self._count > self._problem.ceiling:
-            raise TooManyPrototypes(expected)
+            raise TooManyPrototypes(self._problem.theta, expected)
 
     def _cover_regions(self) -> None:
         if self._wave in (NOT_STARTED, FINISHED):
@@ -112,7 +112,7 @@ class FastCover:
                 to_go = max(min(WAVES, len(store.parts)) / self._wave, 1)
                 expected = self._count + len(self._unconfirmed) * to_go
                 if expected > problem.ceiling * min(to_go, HOPELESS):
-                    raise TooManyPrototypes(expected)
+                    raise TooManyPrototypes(self._problem.theta, expected)
                 self._checkpoint()
                 reach(self._wave)
             confirmed = with_exact_radii(self._unconfirmed, problem.radii_of)
