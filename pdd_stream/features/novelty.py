@@ -87,6 +87,11 @@ class Novelty:
     def only(self, watches: np.ndarray) -> Self:
         return replace(self, watched=self.watched & watches)
 
+    def with_categories(self, kept: list[int]) -> Self:
+        numbers = 2 * len(self.constants)
+        watched = np.concatenate([self.watched[:numbers], self.watched[numbers:][kept]])
+        return replace(self, watched=watched, known=tuple(self.known[column] for column in kept))
+
     def merged(self, other: "Novelty") -> Self:
         """What is novel to both of two widenings of one start."""
         return replace(self, watched=self.watched & other.watched)._knowing(list(other.known))

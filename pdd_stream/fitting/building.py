@@ -14,6 +14,7 @@ from pdd_stream.fitting.limits import Limits
 from pdd_stream.fitting.sample import EVERY_ROW, Rows, Sample, draw
 from pdd_stream.fitting.screening import screened
 from pdd_stream.fitting.source import Source
+from pdd_stream.fitting.streaming import Stream
 from pdd_stream.fitting.tails import HeldScores, Tail, Tails
 from pdd_stream.model import Calibration, Model
 from pdd_stream.model.calibrating import BYTES_PER_SCORE, by_group
@@ -31,12 +32,12 @@ from pdd_stream.runtime.workdir import Arrays
 from pdd_stream.store.fingerprints import fingerprint
 from pdd_stream.store.rows import settle
 from pdd_stream.store.transform import with_directions
-from pdd_stream.tables import Table, no_rows_error
+from pdd_stream.tables import Block, Table, no_rows_error
 
 LEAST_ROWS = 2
 # A smaller group is served better by the pooled detector than by one of its own.
 LEAST_GROUP_ROWS = 100
-POOLED_ROWS, REFERENCE_ROWS = 20_000, 2000
+POOLED_ROWS = 20_000
 
 
 class Learned(NamedTuple):
@@ -52,21 +53,28 @@ class Learned(NamedTuple):
 def build(tables: list[Table], request: FitRequest, run: Run) -> Model:
     """Fit mixed tables, one after another. Under separate calibration the model has none yet."""
     source = _source(tables, request, run)
-    sample = draw(source, request.seed)
+    stream = Stream(source, request) if source.tables[0].one_shot else None
+    sample = stream.read(source) if stream else draw(source, request.seed)
     if (total := sample.counts.total()) < LEAST_ROWS:
         few = f"No threshold can be set with n_samples={total}; give more normal rows."
         raise InputError(few) if total else no_rows_error(source.tables[0])
     source, dimensions = screened(source, sample, request)
-    table, reference = source.tables[0], min(REFERENCE_ROWS, sample.room // 5)
-    maker = Maker(request, table.width, reference, source.describe, run.threads)
+    table, maker = source.tables[0], Maker.of(request, source, sample)
     with run.progress.phase("choosing prototypes"):
         if request.per_group:
             learned = _for_each_group(maker, source, sample, dimensions)
         else:
             images = table.recipe.channel_axis is not None
-            made = lesson(maker, sample.rows, total, images, sample.n_rows)
-            learned = _finished({EVERY_ROW: made}, source, dimensions)
-    return _assembled(learned, source, sample, request)
+            made = lesson(maker, sample.rows, total, images, None if stream else sample.n_rows)
+            if stream and not made.is_whole:
+                learned = [_streamed(made, stream, source)]
+            else:
+                learned = _finished({EVERY_ROW: made}, source, dimensions)
+    sides = None
+    if table.index_name or table.category_names:
+        positions = np.concatenate([one.positions for one in learned])
+        sides = stream.sides_at(positions, table) if stream else source.gather(positions)
+    return _assembled(learned, sides, source, sample, request)
 
 
 def _source(tables: list[Table], request: FitRequest, run: Run) -> Source:
@@ -78,9 +86,10 @@ def _source(tables: list[Table], request: FitRequest, run: Run) -> Source:
     for table, role in zip(tables, ("input", "new rows"), strict=False):
         table = with_directions(table, request.outline)
         run.guards.append(table.check_unchanged)
-        # Only rows that cannot be read again, or that workers cannot read, are copied.
-        ready.append(settle(table, run, role) if table.one_shot or run.cluster else table)
-    if run.workdir.kept:
+        # Rows are copied only if workers cannot read them, or if they are the stream of an update.
+        copies = len(tables) > 1 if table.one_shot else run.cluster is not None
+        ready.append(settle(table, run, role) if copies else table)
+    if run.workdir.kept and not ready[0].one_shot:
         run.resume(__version__, [fingerprint(table) for table in ready], request)
     return Source(tuple(ready), request.rolling, limits, run)
 
@@ -103,7 +112,8 @@ def _for_each_group(maker: Maker, source: Source, sample: Sample, dimensions: in
 
     def learn(name: str) -> Lesson | Learned:
         made = lesson(own, rows.picked(groups[name]), counts[name], False, None)
-        return _learned(made, name, None, len(made.held), source) if made.is_whole else made
+        is_all = made.is_whole or source.tables[0].one_shot
+        return _learned(made, name, None, len(made.held), source) if is_all else made
 
     found = dict(zip(names, Threads(at_once).map(learn, names), strict=True))
     drafted = {name: one for name, one in found.items() if isinstance(one, Lesson)}
@@ -152,6 +162,23 @@ def _finished(lessons: dict[str, Lesson], source: Source, dimensions: int) -> li
     return learned
 
 
+def _streamed(made: Lesson, stream: Stream, source: Source) -> Learned:
+    """Finish a draft with what the only pass found.
+
+    That pass could not know which rows would be held out. So they are scored before the model
+    learns which values they showed, which can only lower its false alarms.
+    """
+    others, novelty = stream.finds(made, source.tables[0])
+    learned = _learned(made, None, others, int(np.diff(made.ranges).sum()), source)
+    if made.total < stream.sample.n_rows:  # the usable rows within the ranges were not counted
+        learned = _holding_only_scored(learned, made)
+    features = learned.detector.features
+    if novelty is None or features.novelty is None:
+        return learned
+    features = replace(features, novelty=replace(novelty, distance=features.novelty.distance))
+    return learned._replace(detector=replace(learned.detector, features=features))
+
+
 def _learned(
     made: Lesson, group: str | None, others: Rows | None, held: int, source: Source
 ) -> Learned:
@@ -164,11 +191,15 @@ def _learned(
         asked = (request.rate, made.kind, request.contamination)
         calibration = Calibration.as_near_as_allowed(scores, *asked)
         detector = detector.novel_beyond(calibration.threshold(0.0))
-    if request.per_group:
-        # A group's ranges span other groups' rows, so only the rows that were scored are recorded.
-        ranges, held = made.draft.rows.positions[made.held, None] + [0, 1], len(made.held)
     detector = replace(detector, group=group)
-    return Learned(detector, positions, calibration, ranges, held, made.order, made.is_whole)
+    learned = Learned(detector, positions, calibration, ranges, held, made.order, made.is_whole)
+    # A group's ranges span other groups' rows.
+    return _holding_only_scored(learned, made) if request.per_group else learned
+
+
+def _holding_only_scored(learned: Learned, made: Lesson) -> Learned:
+    ranges = made.draft.rows.positions[made.held, None] + [0, 1]
+    return learned._replace(held_out=ranges, held=len(made.held))
 
 
 def _held_scores(made: Lesson, detector: Detector, source: Source) -> np.ndarray:
@@ -182,7 +213,7 @@ def _held_scores(made: Lesson, detector: Detector, source: Source) -> np.ndarray
 
 
 def _assembled(
-    learned: list[Learned], source: Source, sample: Sample, request: FitRequest
+    learned: list[Learned], sides: Block | None, source: Source, sample: Sample, request: FitRequest
 ) -> Model:
     run, table, last = source.run, source.tables[0], learned[-1]
     detectors, calibration = tuple(one.detector for one in learned), last.calibration
@@ -190,15 +221,13 @@ def _assembled(
     if request.per_group and calibration is not None:
         own = [one.calibration for one in learned]
         detectors, calibration = by_group(detectors, own, request.rate)
-    positions = np.concatenate([one.positions for one in learned])
-    sides = source.gather(positions) if table.index_name or table.category_names else None
     run.check_inputs()
     held_out = holdout.merged(*np.concatenate([one.held_out for one in learned]).T)
     stats: dict[str, Any] = {"sampled_rows": sample.held}
     stats["held_out_as"] = last.order if len(held_out) else None
     blank = np.isnan(np.fmax.reduce(sample.rows.cells[:, : table.width]))
     record = Record(
-        rows=positions,
+        rows=np.concatenate([one.positions for one in learned]),
         ids=None if sides is None else sides.index,
         categories=None if sides is None else sides.categories,
         feature_names=table.feature_names,

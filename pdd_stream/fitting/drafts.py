@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
@@ -9,7 +10,8 @@ from pdd_stream.features import Features
 from pdd_stream.features.encoding import Encoding
 from pdd_stream.features.novelty import Novelty
 from pdd_stream.fitting import selection
-from pdd_stream.fitting.sample import Rows
+from pdd_stream.fitting.sample import Rows, Sample
+from pdd_stream.fitting.source import Source
 from pdd_stream.fitting.tuning import K, blend_for
 from pdd_stream.model.detector import Detector
 from pdd_stream.preparing.requests import FitRequest
@@ -17,7 +19,7 @@ from pdd_stream.preparing.scaling import scale_of
 from pdd_stream.runtime.threads import Threads, slices
 from pdd_stream.store.transform import Transform
 
-SCALE_ROWS = 50_000
+SCALE_ROWS, REFERENCE_ROWS = 50_000, 2000
 # What training never showed lies this many times as far away as rows do from their mean.
 NOVEL_SPREADS = 10
 VALUES_AT_ONCE = 2**16
@@ -32,6 +34,11 @@ class Maker:
     reference: int
     describe: Callable[[int], str]
     threads: Threads
+
+    @classmethod
+    def of(cls, request: FitRequest, source: Source, sample: Sample) -> Self:
+        reference = min(REFERENCE_ROWS, sample.room // 5)
+        return cls(request, source.tables[0].width, reference, source.describe, source.run.threads)
 
 
 @dataclass(frozen=True, eq=False)

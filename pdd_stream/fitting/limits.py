@@ -27,12 +27,15 @@ class Limits:
     per_group: bool
     rate: float
     side_bytes: int
+    # What the ids and categories of a sampled row take, where they cannot be read again.
+    noted_bytes: int = 0
 
     @classmethod
     def of(cls, table: Table, request: FitRequest, memory: int) -> Self:
         cells = cell_count(table.width, request.rolling, len(table.category_names))
         budget = Budget(memory).less(SEARCHING_BYTES)
-        limits = cls(budget, cells, request.per_group, request.rate, table.side_bytes)
+        noted = table.side_bytes // 2 if table.one_shot else 0
+        limits = cls(budget, cells, request.per_group, request.rate, table.side_bytes, noted)
         limits.require(
             min(LEAST_SAMPLE_ROWS, table.known_rows or LEAST_SAMPLE_ROWS),
             cells,
@@ -70,4 +73,4 @@ class Limits:
         # While the sample is drawn, tasks hold parts of it, and trimming copies it. With groups no
         # task can tell ahead how much it will keep. Later come the points and their indexes.
         drawing = (9 if self.per_group else 4) * (8 * self.cells + 32)
-        return max(drawing, 8 * self.cells + 24 * dimensions + 200)
+        return max(drawing, 8 * self.cells + 24 * dimensions + 200) + self.noted_bytes

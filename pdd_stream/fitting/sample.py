@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from pdd_stream.features.codes import codes_of, rows_by_number
+from pdd_stream.fitting.limits import Limits
 from pdd_stream.fitting.source import Source
 from pdd_stream.model.sampling import row_keys
 from pdd_stream.runtime.threads import Threads
@@ -68,7 +69,8 @@ class Sample:
             name: own.get(code, none) for name, code in zip(names, codes_of(names), strict=True)
         }
 
-    def add(self, block: Block, cells: np.ndarray, threads: Threads) -> None:
+    def add(self, block: Block, cells: np.ndarray, threads: Threads) -> np.ndarray:
+        """Return the positions of the rows that were taken."""
         keys = row_keys(block.start, len(cells), self.seed)
         usable = slice(None) if block.usable is None else block.usable
         self.n_rows = block.start + len(cells)
@@ -88,6 +90,7 @@ class Sample:
             codes = codes_of(names)[numbers]
         if len(rows):
             self._keep([Rows(cells[rows], block.start + rows, keys[rows], codes)])
+        return block.start + rows
 
     def fresh(self) -> Self:
         return replace(self, cutoffs=dict(self.cutoffs), counts=Counter(), _parts=[])
@@ -131,11 +134,14 @@ class Sample:
             self.trim()
 
 
+def empty_sample(limits: Limits, seed: int, most: int | None = None) -> Sample:
+    wanted = most or limits.group_rows
+    return Sample(limits.sample_rows(limits.cells), wanted, limits.per_group, seed)
+
+
 def draw(source: Source, seed: int, most: int | None = None) -> Sample:
     """Sample the source, with at most `most` rows of a group, or find its sample in the workdir."""
-    limits = source.limits
-    wanted = most or limits.group_rows
-    empty = Sample(limits.sample_rows(limits.cells), wanted, limits.per_group, seed)
+    limits, empty = source.limits, empty_sample(source.limits, seed, most)
     room = min(empty.room, empty.group_room)
 
     def drawn(usable: int | None) -> Sample:

@@ -1,5 +1,6 @@
 """Passes over the rows of `fit`, straight from the input."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count
 from typing import Any, Protocol, Self
@@ -20,7 +21,7 @@ from pdd_stream.tables.blocks import joined
 class Collector(Protocol):
     """What a pass gathers. The result may not depend on how the rows were cut into blocks."""
 
-    def add(self, block: Block, cells: np.ndarray, threads: Threads) -> None: ...
+    def add(self, block: Block, cells: np.ndarray, threads: Threads) -> object: ...
 
     def fresh(self) -> Self:
         """An empty one for later rows, which knows what is no longer worth keeping."""
@@ -44,19 +45,25 @@ class Source:
 
     def feed(self, collector: Collector, phase: str, dimensions: int) -> None:
         """Make one pass: in stripes where rows can be read apart, and else in order."""
+        run, rows = self.run, self.limits.block_rows(dimensions)
+        if self.rolling or not all(table.seekable and table.known_rows for table in self.tables):
+            for block, cells in self.in_order(phase, dimensions):
+                collector.add(block, cells, run.threads)
+            return
+        for table, offset in self._placed():
+            source = TrainingRows(table, Transform(), offset=offset)
+            each = (collector.fresh() for _ in count())
+            for found in run.scan(phase, _collect, source, rows, each=each):
+                collector.merge(found)
+
+    def in_order(self, phase: str, dimensions: int) -> Iterator[tuple[Block, np.ndarray]]:
+        """Make one pass here, yielding each block with its cells."""
         run, rows, spare = self.run, self.limits.block_rows(dimensions), self.limits.reader_bytes
         reader = CellReader(self.rolling, spare // 2)
         for table, offset in self._placed():
-            if table.seekable and table.known_rows and not self.rolling:
-                source = TrainingRows(table, Transform(), offset=offset)
-                each = (collector.fresh() for _ in count())
-                for found in run.scan(phase, _collect, source, rows, each=each):
-                    collector.merge(found)
-                continue
             with run.progress.phase(phase, table.known_rows) as reach:
                 for block in table.blocks(rows, max(spare // 2, table.least_memory)):
-                    placed = block._replace(start=block.start + offset)
-                    collector.add(placed, reader.cells(block), run.threads)
+                    yield block._replace(start=block.start + offset), reader.cells(block)
                     run.bytes_read += block.values.nbytes
                     reach(block.start + len(block.values))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -33,23 +33,35 @@ class Tail:
     held_out: np.ndarray
     pool: LowestKeys
     held: int = 0
-    _index: IndexedPoints | None = None
+    # A list, so that the tasks of a pass share the index that the first of them builds.
+    _index: list[IndexedPoints] = field(default_factory=list)
 
-    def add(self, cells: np.ndarray, positions: np.ndarray, threads: Threads) -> None:
+    def add(self, cells: np.ndarray, positions: np.ndarray, threads: Threads) -> np.ndarray:
+        """Return the positions of the rows that joined the pool."""
         first, last = np.searchsorted(self.held_out.ravel(), positions[[0, -1]], side="right")
         if first % 2 or last > first:
-            training = ~within(self.held_out, positions)
+            # The few edges are looked up among the many positions, not the other way round.
+            edges = np.searchsorted(positions, self.held_out.ravel()[first:last])
+            lengths = np.diff(edges, prepend=0, append=len(positions))
+            training = np.repeat(np.arange(first, last + 1) % 2 == 0, lengths)
             self.held += len(training) - int(np.count_nonzero(training))
-            cells, positions = cells[training], positions[training]
+            cells, positions = cells.compress(training, axis=0), positions[training]
         self.novelty = self.novelty.shown(*self.features.as_read(cells))
-        if self.pool.size and len(cells):
-            points = self.features.points(cells, _naming(positions))
-            self._index = self._index or IndexedPoints(self.typical, "euclidean", threads)
-            gaps = self._index.gaps_beyond(points, -self.pool.cutoff, threads)
-            self.pool.offer(-gaps * (self.features.fullness(cells) == 1), cells, positions)
+        if not self.pool.size or not len(cells):
+            return positions[:0]
+        points = self.features.points(cells, _naming(positions))
+        if not self._index:
+            self._index[:] = [IndexedPoints(self.typical, "euclidean", threads)]
+        gaps = self._index[0].gaps_beyond(points, -self.pool.cutoff, threads)
+        if self.features.rolling:
+            gaps *= self.features.fullness(cells) == 1
+        return positions[self.pool.offer(-gaps, cells, positions)]
 
     def fresh(self) -> Self:
-        return replace(self, pool=LowestKeys(self.pool.size, self.pool.cutoff), held=0, _index=None)
+        return replace(self, pool=LowestKeys(self.pool.size, self.pool.cutoff), held=0)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_index": []}
 
     def merge(self, later: Self) -> None:
         self.novelty, self.held = self.novelty.merged(later.novelty), self.held + later.held

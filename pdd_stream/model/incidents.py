@@ -154,7 +154,7 @@ def find_incidents(
 ) -> list[Incident]:
     """Make the finder's pass, and list what it found."""
     reading = Reading.within(finder.table, memory, "finding incidents", finder.reserved)
-    for chunk in score_chunks(finder.model, reading, threads, progress):
+    for chunk in score_chunks(finder.model, reading, threads, progress, lenient=True):
         finder.add(chunk)
     return list(finder.worst_first())
 

@@ -25,14 +25,15 @@ class LowestKeys:
         self._parts: list[tuple[np.ndarray, ...]] = []
         self._held = 0
 
-    def offer(self, keys: np.ndarray, *fields: np.ndarray) -> None:
-        """Consider items given as arrays of equal length."""
+    def offer(self, keys: np.ndarray, *fields: np.ndarray) -> np.ndarray:
+        """Consider items given as arrays of equal length, and return the numbers of those taken."""
         wanted = np.flatnonzero(keys < self.cutoff)
         if len(wanted) or not self._parts:
             self._parts.append(tuple(array[wanted] for array in (keys, *fields)))
             self._held += len(wanted)
         if self._held > 2 * self.size or len(self._parts) > 1000:
             self._trim()
+        return wanted
 
     def result(self) -> tuple[np.ndarray, ...]:
         """Return the keys, ascending, and each field; an empty tuple if nothing was offered."""

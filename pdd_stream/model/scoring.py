@@ -83,11 +83,17 @@ class ScoreChunk:
 
 
 class BlockScorer:
-    """Scores the blocks of one pass over a table, in order."""
+    """Scores the blocks of one pass over a table, in order. See `Scorer.least` for `enough`."""
 
     def __init__(
-        self, model: Fitted, reading: Reading, threads: Threads, quiet: bool = False
+        self,
+        model: Fitted,
+        reading: Reading,
+        threads: Threads,
+        quiet: bool = False,
+        enough: float = -np.inf,
     ) -> None:
+        self.enough = enough
         self.model, self.table, self.threads = model, reading.table, threads
         self.reader = CellReader(model.features.rolling, reading.spare)
         self.per_group, self._has_warned = model.groups is not None, quiet
@@ -103,7 +109,8 @@ class BlockScorer:
                 "one group" + ", and scored by the pooled detector" * self.per_group
             )
         if chosen is None and not self.per_group:
-            return cells, *model.detectors[0].score(cells, threads, describer(self.table, block))
+            describe = describer(self.table, block)
+            return cells, *model.detectors[0].score(cells, threads, describe, self.enough)
         score, prototype = np.full(len(cells), np.nan), np.full(len(cells), -1)
         shares = self._shares(block, chosen)
         # Many small groups keep the threads busier side by side than one after another.
@@ -112,7 +119,8 @@ class BlockScorer:
         def score_share(share: tuple[int, np.ndarray]) -> None:
             number, rows = share
             describe = describer(self.table, block, rows)
-            score[rows], own = model.detectors[number].score(cells[rows], inner, describe)
+            detector = model.detectors[number]
+            score[rows], own = detector.score(cells[rows], inner, describe, self.enough)
             prototype[rows] = own + model.firsts[number]
 
         outer.map(score_share, shares)
@@ -138,10 +146,10 @@ class BlockScorer:
 
 
 def score_chunks(
-    model: Fitted, reading: Reading, threads: Threads, progress: Progress
+    model: Fitted, reading: Reading, threads: Threads, progress: Progress, lenient: bool = False
 ) -> Iterator[ScoreChunk]:
-    """Score every block of one pass."""
-    scorer = BlockScorer(model, reading, threads)
+    """Score every block of one pass. If `lenient`, only the label of an accepted row is right."""
+    scorer = BlockScorer(model, reading, threads, enough=model.threshold if lenient else -np.inf)
     for block in reading.blocks(progress, "scoring"):
         cells, score, prototype = scorer.score(block, block.usable)
         # A side column can be a view of the same mapping.
@@ -156,11 +164,17 @@ def score_chunks(
 
 
 def chunks_of(
-    model: Fitted, table: Table, memory: str | float, threads: int | None, progress: ProgressOption
+    model: Fitted,
+    table: Table,
+    memory: str | float,
+    threads: int | None,
+    progress: ProgressOption,
+    lenient: bool = False,
 ) -> Iterator[ScoreChunk]:
     """Check the options at once, and score an opened table when asked."""
     budget, pool = parse_memory(memory), Threads(threads)
-    return score_chunks(model, Reading.within(table, budget, "scoring"), pool, Progress(progress))
+    reading = Reading.within(table, budget, "scoring")
+    return score_chunks(model, reading, pool, Progress(progress), lenient)
 
 
 def score_whole(
@@ -184,8 +198,8 @@ def score_whole(
                 return finish(detector.scorer.least(rows, pool)[0])
             return finish(detector.score(rows, pool)[0])
 
-    table = table_for(model, data)
-    chunks, nothing = chunks_of(model, table, memory, threads, progress), finish(np.empty(0))
+    table, nothing = table_for(model, data), finish(np.empty(0))
+    chunks = chunks_of(model, table, memory, threads, progress, lenient=finish == model.label)
     if table.known_rows is None:
         return np.concatenate([nothing, *(finish(chunk.score) for chunk in chunks)])
     results = np.empty(table.known_rows, nothing.dtype)

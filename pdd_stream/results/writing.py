@@ -115,7 +115,8 @@ def write_scores(
     if (kind != "hdf5" or finder) and "pyarrow.compute" not in sys.modules:
         reserved += _ARROW_BYTES
     reading = Reading.within(table, parse_memory(memory), "scoring", reserved)
-    chunks = score_chunks(model, reading, Threads(threads), Progress(progress))
+    lenient = only_rejected and observe is None
+    chunks = score_chunks(model, reading, Threads(threads), Progress(progress), lenient)
     tally = Tally()
     # A second thread writes one chunk while the next is scored. Ctrl-C never lands on that
     # thread, and so never inside a library's write.

@@ -56,7 +56,9 @@ class Blender:
         self.index = IndexedPoints(points, "euclidean", Threads(1))
         self._neighbours = min(rule.neighbours, len(points))
 
-    def least(self, points: np.ndarray, threads: Threads) -> tuple[np.ndarray, np.ndarray]:
+    def least(
+        self, points: np.ndarray, threads: Threads, enough: float = -np.inf
+    ) -> tuple[np.ndarray, np.ndarray]:
         nearest = self.nearest(points, threads)
         return self.solve(points, nearest)[0], nearest[:, 0]
 

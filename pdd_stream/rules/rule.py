@@ -12,8 +12,13 @@ from pdd_stream.runtime.threads import Threads
 class Scorer(Protocol):
     """A rule over indexed prototypes. It never changes, so threads and forks can share it."""
 
-    def least(self, points: np.ndarray, threads: Threads) -> tuple[np.ndarray, np.ndarray]:
-        """Each point's score, and the number of the prototype that decides it."""
+    def least(
+        self, points: np.ndarray, threads: Threads, enough: float = -np.inf
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Each point's score, and the number of the prototype that decides it.
+
+        Where the score is at most `enough`, any other that is may stand in for it.
+        """
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -5,9 +5,11 @@ import numpy as np
 from pdd_stream.kernels.lanes import LANES
 from pdd_stream.kernels.least import Least
 from pdd_stream.kernels.margins import ROUNDOFF
+from pdd_stream.kernels.shortlists import Shortlists
 from pdd_stream.kernels.tree import LEAF, Tree
 from pdd_stream.runtime.threads import Threads
 from pdd_stream.search.searcher import Searcher
+from pdd_stream.search.shortlists import queries_to_repay, settled_by, shortlists_of
 from pdd_stream.store.partition import (
     Partition,
     build_partition,
@@ -43,6 +45,8 @@ class Scorer:
             self._partition = build_partition(points, 0, metric, boxes, Threads(1))
         self._radii, self._scratch_bytes = np.array(radii, np.float64), scratch_bytes
         self._laid_out: tuple[np.ndarray, Radii] | None = None
+        self._shortlists: Shortlists | None = None
+        self._lenient_queries = 0
 
     def least(
         self, points: np.ndarray, threads: Threads, enough: float = -np.inf
@@ -53,8 +57,24 @@ class Scorer:
         """
         if self._partition is None:
             return np.full(len(points), np.inf), np.full(len(points), -1, np.int64)
-        scores, winners = np.empty(len(points)), np.empty(len(points), np.int64)
         searcher = Searcher(self._partition, threads, self._scratch_bytes).ready_for(len(points))
+        if enough == -np.inf:
+            return self._searched(searcher, points, enough)
+        # Threads may race here, at the price of building the lists later or twice.
+        self._lenient_queries += len(points)
+        if self._shortlists is None:
+            if self._lenient_queries < queries_to_repay(self._partition):
+                return self._searched(searcher, points, enough)
+            self._shortlists = shortlists_of(searcher, self._radii[searcher.tree.row_of])
+        scores, winners = settled_by(self._shortlists, points, enough, threads)
+        if len(rest := np.flatnonzero(winners < 0)):
+            scores[rest], winners[rest] = self._searched(searcher, points[rest], enough)
+        return scores, winners
+
+    def _searched(
+        self, searcher: Searcher, points: np.ndarray, enough: float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        scores, winners = np.empty(len(points)), np.empty(len(points), np.int64)
         # A wide index is rebuilt once it has seen enough queries, and the radii must follow.
         tree, laid_out = searcher.tree, self._laid_out
         if laid_out is None or laid_out[0] is not tree.row_of:

@@ -12,6 +12,7 @@ METRICS = ("euclidean", "manhattan", "chebyshev", "angular")
 
 # Beyond this a sum of squared differences can overflow float64.
 LARGEST_VALUE = 1e150
+JOINED_VALUES = 512
 
 
 def checked_metric(metric: object, choices: Collection[str] = METRICS) -> str:
@@ -44,10 +45,10 @@ class Transform:
         """
         if self.is_identity and np.can_cast(rows.dtype, np.float32):
             return np.require(rows, np.float32, ["C", "A"])
-        points = np.require(rows, np.float64, ["C", "A"])
-        if self.divisor is not None:
-            points = points - self.centre
-            points /= self.divisor
+        if self.centre is None or self.divisor is None:
+            points = np.require(rows, np.float64, ["C", "A"])
+        else:
+            points = _scaled(np.array(rows, np.float64, order="C"), self.centre, self.divisor)
         if self.metric == "angular":
             return _unit_length(points, describe)
         if points.size and max(points.max(), -points.min()) > LARGEST_VALUE:
@@ -57,6 +58,19 @@ class Transform:
                 "overflow; rescale the column or mark the value as missing."
             )
         return points
+
+
+def _scaled(points: np.ndarray, centre: np.ndarray, divisor: np.ndarray) -> np.ndarray:
+    """Scale in place. NumPy pays for each row that it loops over, so narrow ones are joined."""
+    count = JOINED_VALUES // max(len(centre), 1)
+    joined = len(points) - len(points) % count if 1 < count < len(points) // 8 else 0
+    if joined:
+        long = points[:joined].reshape(joined // count, -1)
+        long -= np.tile(centre, count)
+        long /= np.tile(divisor, count)
+    points[joined:] -= centre
+    points[joined:] /= divisor
+    return points
 
 
 def _unit_length(points: np.ndarray, describe: Callable[[int], str]) -> np.ndarray:

@@ -1,0 +1,71 @@
+"""`fit` on rows that can be read only once."""
+
+import pandas as pd
+import pytest
+from fitting import plain
+from numpy.testing import assert_array_equal
+
+import pdd_stream as ps
+from pdd_stream.fitting import limits, streaming
+
+OPTIONS = {"max_prototypes": 200, "false_alarm_rate": 0.02}
+
+
+@pytest.fixture(autouse=True)
+def small_sample(monkeypatch):
+    monkeypatch.setattr(limits, "MOST_SAMPLE_ROWS", 3500)
+    monkeypatch.setattr(streaming, "ROUGH_PROTOTYPES", 200)
+
+
+def chunks(rows, size):
+    return (rows[start : start + size] for start in range(0, len(rows), size))
+
+
+def rejected(model, rows):
+    return (model.predict(rows) == -1).mean()
+
+
+def test_one_pass_learns_a_rare_state_and_a_late_one(rng, tmp_path):
+    rows = rng.normal(size=(60_000, 3))
+    rows[45_000:, 2] += 8
+    rows[rng.choice(25_000, 12, replace=False)] = rng.normal([9, 9, 0], 0.02, (12, 3))
+    model = ps.fit(chunks(rows, 7001), workdir=tmp_path, calibration="random", **OPTIONS)
+    assert (model.stats["bytes_read"], model.exact_radii) == (rows.nbytes, False)
+    assert sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file()) < 1000
+    assert rejected(model, rng.normal([9, 9, 0], 0.02, (100, 3))) < 0.1
+    assert rejected(model, rng.normal([9, -9, 0], 0.02, (100, 3))) == 1
+    fresh = rng.normal(size=(8000, 3))
+    fresh[6000:, 2] += 8
+    assert 0.01 < rejected(model, fresh) < 0.035
+    assert ps.verify(model, rows)
+
+
+@pytest.mark.filterwarnings("ignore::pdd_stream.DataWarning")
+@pytest.mark.parametrize("more", [{}, {"rolling": 3}, {"per_group": True}, {"contamination": 0.01}])
+def test_any_chunking_gives_one_model_with_its_ids_and_categories(rng, more):
+    frame = pd.DataFrame(rng.normal(size=(count := 24_000, 2)), columns=["a", "b"]).assign(
+        id=[f"r{row}" for row in range(count)],
+        note=[f"n{row}" for row in range(count)],
+        kind=rng.choice(["tcp", "udp"], count),
+        site=rng.choice(["x", "y"], count),
+        used=rng.random(count) < 0.9,
+    )
+    frame.loc[20_000, ["kind", "used"]] = "icmp", True
+    reading = {"index": "id", "group": "site", "where": {"used": True}}
+    first, second = (
+        ps.fit(ps.open_table(chunks(frame, size), **reading), threads=threads, **OPTIONS, **more)
+        for size, threads in ((1777, 1), (count, 2))
+    )
+    plain.assert_same_model(first, second)
+    assert_array_equal(first.ids, frame.id.to_numpy()[first.rows])
+    assert_array_equal(first.prototypes, frame[["a", "b"]].to_numpy()[first.rows])
+    assert first.category_names == ["kind"]
+    assert rejected(first, frame[:200].assign(kind="smtp")) == 1
+    if not more:
+        assert (first.anomaly_score(frame[:200].assign(kind="icmp")) < 5).all()
+    assert ps.verify(first, ps.open_table(frame, **reading))
+
+
+def test_a_stream_that_the_sample_holds_gives_the_model_of_its_rows(rng):
+    rows = rng.normal(size=(3000, 3))
+    plain.assert_same_model(ps.fit(chunks(rows, 700), **OPTIONS), ps.fit(rows, **OPTIONS))
