@@ -12,7 +12,7 @@ from pdd_stream.features.novelty import Novelty
 from pdd_stream.fitting.sample import EVERY_ROW, Rows
 from pdd_stream.model.detector import Detector
 from pdd_stream.model.sampling import LowestKeys, row_keys
-from pdd_stream.runtime.arrays import within
+from pdd_stream.runtime.arrays import outside, within
 from pdd_stream.runtime.threads import Threads
 from pdd_stream.runtime.workdir import Arrays
 from pdd_stream.search.indexed import IndexedPoints
@@ -38,12 +38,7 @@ class Tail:
 
     def add(self, cells: np.ndarray, positions: np.ndarray, threads: Threads) -> np.ndarray:
         """Return the positions of the rows that joined the pool."""
-        first, last = np.searchsorted(self.held_out.ravel(), positions[[0, -1]], side="right")
-        if first % 2 or last > first:
-            # The few edges are looked up among the many positions, not the other way round.
-            edges = np.searchsorted(positions, self.held_out.ravel()[first:last])
-            lengths = np.diff(edges, prepend=0, append=len(positions))
-            training = np.repeat(np.arange(first, last + 1) % 2 == 0, lengths)
+        if (training := outside(self.held_out, positions)) is not None:
             self.held += len(training) - int(np.count_nonzero(training))
             cells, positions = cells.compress(training, axis=0), positions[training]
         self.novelty = self.novelty.shown(*self.features.as_read(cells))

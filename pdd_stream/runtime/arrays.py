@@ -17,3 +17,15 @@ def unshared(values: Any, dtype: type | None = None) -> np.ndarray:
 def within(ranges: np.ndarray, positions: np.ndarray) -> np.ndarray:
     """Whether each position lies in one of the ascending [start, stop) `ranges`."""
     return np.searchsorted(ranges.ravel(), positions, side="right") % 2 == 1
+
+
+def outside(ranges: np.ndarray, positions: np.ndarray | range) -> np.ndarray | None:
+    """The opposite of `within` for ascending positions, but quicker; None if all lie outside."""
+    edges = ranges.ravel()
+    first, last = np.searchsorted(edges, [positions[0], positions[-1]], side="right")
+    if first == last and first % 2 == 0:
+        return None
+    edges = edges[first:last]
+    places = edges - positions[0] if isinstance(positions, range) else positions.searchsorted(edges)
+    lengths = np.diff(places, prepend=0, append=len(positions))
+    return np.repeat(np.arange(first, last + 1) % 2 == 0, lengths)

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from pdd_stream.runtime.arrays import outside
 from pdd_stream.runtime.budget import Budget, require_memory
 from pdd_stream.runtime.run import Run
 from pdd_stream.runtime.stripes import blocks_of
@@ -54,11 +55,7 @@ class TrainingRows:
 
     def read(self, span: range) -> tuple[np.ndarray, np.ndarray | int]:
         block = self.table.read(span.start - self.offset, span.stop - self.offset)
-        edges = self.held_out.ravel()
-        first, last = np.searchsorted(edges, [span.start, span.stop - 1], side="right")
-        if first % 2 or last > first:
-            runs = np.diff(edges[first:last], prepend=span.start, append=span.stop)
-            kept = np.repeat(np.arange(first, last + 1) % 2 == 0, runs)
+        if span and (kept := outside(self.held_out, span)) is not None:
             block = block._replace(usable=kept if block.usable is None else kept & block.usable)
         points, positions = usable_points(self.table, block, self.transform)
         return points, positions + self.offset
