@@ -309,3 +309,17 @@ def test_a_note_may_appear_in_a_column_that_was_blank(opened, tmp_path):
     with pytest.warns(ps.DataWarning, match="'note' was blank in training"):
         labels = ps.load(tmp_path / "model.h5").predict(tmp_path / "today.csv")
     assert labels.tolist() == [1, 1, 1, -1]
+
+
+@pytest.mark.slow
+def test_a_category_of_a_million_values_keeps_the_budget(tmp_path):
+    for name, rows in (("small.csv", 12_000), ("large.csv", 1_000_000)):
+        numbers = np.random.default_rng(0).normal(size=rows).round(3).tolist()
+        body = "".join(f"{number},user-{at}\n" for at, number in enumerate(numbers))
+        (tmp_path / name).write_text("a,user\n" + body)
+    job = (
+        "table = ps.open_table(data, categories='user')\n"
+        "result = ps.fit(table, max_prototypes=200, memory=memory, threads=1).category_names"
+    )
+    small, data = str(tmp_path / "small.csv"), str(tmp_path / "large.csv")
+    assert list(peak.within(100 * 10**6, job, {"data": small}, data=data)) == ["user"]

@@ -1,5 +1,6 @@
 """One table reads the same, and gives the same model, however it was saved."""
 
+import gzip
 import json
 import pickle
 import sys
@@ -134,6 +135,9 @@ def test_too_many_columns_are_refused(tmp_path):
         ("a.mat", b"MATLAB 5.0 MAT-file", r"-v7\.3"),
         ("a.xlsx", b"PK\x03\x04....", "save the table as CSV"),
         ("a.pkl", pickle.dumps([1]), "never loaded"),
+        ("a.gz", gzip.compress(b"@relation r\n@attribute a real\n@data\n1\n", mtime=0), "is ARFF"),
+        ("a.orc", b"ORC\x11\0\0", "ORC"),
+        ("a.csv", b"version https://git-lfs.github.com/spec/v1\nsize 12\n", "LFS pointer"),
         ("a.bin", bytes(range(256)), "neither UTF-8 text"),
     ],
 )

@@ -33,6 +33,10 @@ NOT_READ = {
     rb"\xd0\xcf\x11\xe0|(mimetype|xl/workbook\.bin)$": "a spreadsheet other than .xlsx",
     rb"indptr\.npy$|row\.npy$": "a sparse matrix, which scipy.sparse.load_npz loads",
     rb"ARROW1": "an Arrow or Feather file",
+    rb"ORC[\0-\x1f]|Obj\x01": "an ORC or Avro file",
+    rb"<stata_dta>|[q-s][\x01\x02]\x01|\$FL[23]@|\0{12}\xc2\xea": "a Stata, SPSS or SAS file",
+    rb"\x89PNG|\xff\xd8\xff|%PDF-": "a picture or a PDF",
+    rb"version https://git-lfs": "a Git LFS pointer, whose data git lfs pull fetches",
     rb"SQLite format": "an SQLite database",
     rb"\xfd7zXZ|7z\xbc\xaf|Rar!|\x1f\x9d": "an xz, 7z, rar or .Z archive",
     rb"(?i)(\s|%[^\n]*\n)*@relation\s": "ARFF, read only if skip_rows passes its @ lines",
@@ -48,7 +52,8 @@ def format_of(path: str) -> str:
             return "Zarr"
         if parquet_files(path):
             return "Parquet"
-        pattern = os.path.join(path, "*.h5")
+        suffix = os.path.splitext(max(os.listdir(path), default=""))[1] or ".h5"
+        pattern = os.path.join(path, f"*{suffix}")
         raise InputError(f"{path} is a folder; name its files, with a pattern such as {pattern}.")
     if not os.path.isfile(path):
         raise InputError(f"{path} is a pipe or a device; save the data to a file first.")
@@ -123,7 +128,8 @@ def _open_text(path: str, kind: str, options: Options) -> Source:
             raise SeveralTablesError(
                 f"{path} holds several files; set dataset to one of {listing(names)}."
             )
-    elif kind == "CSV" and options.skip_rows is None and options.header is None:
+    guessed = options.skip_rows is None and options.header is None
+    if kind == "CSV" and guessed:
         with open(path, "rb") as file:
             _refuse_others(path, [file.read(1 << 16)])
     if kind == "CSV" and path.lower().endswith(BINARY_SUFFIXES):
@@ -135,4 +141,6 @@ def _open_text(path: str, kind: str, options: Options) -> Source:
     if kind == "Excel":
         return excel.open_sheet(path, options)
     text = partial(parsing.file_text, os.path.abspath(path), member, options.encoding or "UTF-8")
+    if guessed:  # again, since it may have been compressed
+        _refuse_others(path, [next(text(parsing.BLOCK, parsing.LONGEST), "").encode()])
     return delimited.Csv(path, options, text)
