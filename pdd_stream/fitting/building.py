@@ -87,7 +87,10 @@ def _source(tables: list[Table], request: FitRequest, run: Run) -> Source:
         table = with_directions(table, request.outline)
         run.guards.append(table.check_unchanged)
         # Rows are copied only if workers cannot read them, or if they are the stream of an update.
-        copies = len(tables) > 1 if table.one_shot else run.cluster is not None
+        workers = None if request.rolling else run.cluster
+        copies = len(tables) > 1 if table.one_shot else bool(workers and not table.portable)
+        if workers and table.portable:
+            workers.check_visible(table.paths)
         ready.append(settle(table, run, role) if copies else table)
     if run.workdir.kept and not ready[0].one_shot:
         run.resume(__version__, [fingerprint(table) for table in ready], request)

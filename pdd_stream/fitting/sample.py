@@ -147,7 +147,7 @@ def draw(source: Source, seed: int, most: int | None = None) -> Sample:
     def drawn(usable: int | None) -> Sample:
         sample = empty.fresh()
         # Tasks that start together learn no cutoff from each other, and would each keep a sample.
-        if usable and not limits.per_group and all(table.seekable for table in source.tables):
+        if usable and not limits.per_group and source.in_tasks:
             sample.cutoffs[EVERY_ROW] = GENEROSITY * room / usable
         source.feed(sample, "sampling the rows", limits.cells)
         sample.trim()

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, repeat
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -12,10 +12,12 @@ from pdd_stream.fitting.limits import Limits
 from pdd_stream.runtime.run import Run
 from pdd_stream.runtime.stripes import blocks_of
 from pdd_stream.runtime.threads import Threads
+from pdd_stream.store.decoding import scan_stretches, workers_decode
 from pdd_stream.store.rows import TrainingRows
 from pdd_stream.store.transform import Transform
 from pdd_stream.tables import Block, Table
 from pdd_stream.tables.blocks import joined
+from pdd_stream.tables.stretches import Stretch
 
 
 class Collector(Protocol):
@@ -43,17 +45,31 @@ class Source:
         counts = [table.known_rows for table in self.tables]
         return None if None in counts else sum(one or 0 for one in counts)
 
+    @property
+    def in_tasks(self) -> bool:
+        """Whether the rows can be read apart."""
+        return all(
+            (table.seekable and table.known_rows) or workers_decode(table, self.run)
+            for table in self.tables
+        )
+
     def feed(self, collector: Collector, phase: str, dimensions: int) -> None:
         """Make one pass: in stripes where rows can be read apart, and else in order."""
         run, rows = self.run, self.limits.block_rows(dimensions)
-        if self.rolling or not all(table.seekable and table.known_rows for table in self.tables):
+        if self.rolling or not self.in_tasks:
             for block, cells in self.in_order(phase, dimensions):
                 collector.add(block, cells, run.threads)
             return
         for table, offset in self._placed():
-            source = TrainingRows(table, Transform(), offset=offset)
             each = (collector.fresh() for _ in count())
-            for found in run.scan(phase, _collect, source, rows, each=each):
+            if table.seekable:
+                source = TrainingRows(table, Transform(), offset=offset)
+                results = run.scan(phase, _collect, source, rows, each=each)
+            else:
+                memory = max(self.limits.reader_bytes // 2, table.least_memory)
+                arguments = ((offset, rows, memory, one) for one in each)
+                results = scan_stretches(phase, _collect_stretch, table, run, arguments)
+            for found in results:
                 collector.merge(found)
 
     def in_order(self, phase: str, dimensions: int) -> Iterator[tuple[Block, np.ndarray]]:
@@ -73,7 +89,12 @@ class Source:
         numbers = np.searchsorted([offset for _, offset in self._placed()], positions, "right") - 1
         for number, (table, offset) in enumerate(self._placed()):
             own = positions[order][numbers[order] == number] - offset
-            found.append(table.gather(own, max(self.limits.reader_bytes, table.least_memory)))
+            memory = max(self.limits.reader_bytes, table.least_memory)
+            if workers_decode(table, self.run) and len(own):
+                each = repeat((own, memory))
+                found += scan_stretches("fetching prototypes", _gather, table, self.run, each)
+            else:
+                found.append(table.gather(own, memory))
         return joined(found).picked(np.argsort(order))
 
     def describe(self, position: int) -> str:
@@ -92,3 +113,18 @@ def _collect(threads: Threads, source: TrainingRows, stripe: range, rows: int, i
         block = source.table.read(span.start - source.offset, span.stop - source.offset)
         into.add(block._replace(start=span.start), reader.cells(block), threads)
     return into
+
+
+def _collect_stretch(
+    threads: Threads, stretch: Stretch, offset: int, rows: int, memory: int, into: Any
+) -> Any:
+    reader = CellReader(None)
+    for block in stretch.blocks(rows, memory):
+        threads.check()
+        into.add(block._replace(start=block.start + offset), reader.cells(block), threads)
+    return into
+
+
+def _gather(threads: Threads, stretch: Stretch, positions: np.ndarray, memory: int) -> Block:
+    span = stretch.span
+    return stretch.gather(positions[(span.start <= positions) & (positions < span.stop)], memory)

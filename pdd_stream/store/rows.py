@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -11,9 +12,10 @@ from pdd_stream.runtime.budget import Budget, require_memory
 from pdd_stream.runtime.run import Run
 from pdd_stream.runtime.stripes import blocks_of
 from pdd_stream.runtime.threads import Threads
+from pdd_stream.store.decoding import workers_decode
 from pdd_stream.store.partition import fits_float32
 from pdd_stream.store.plan import READER_PARTS, Plan
-from pdd_stream.store.spooling import spool
+from pdd_stream.store.spooling import spool, spool_on_workers
 from pdd_stream.store.transform import Transform
 from pdd_stream.tables import Block, Table
 
@@ -88,13 +90,12 @@ def settle(table: Table, run: Run, role: str = "input") -> Table:
         run.cluster.check_visible([run.workdir.root, *(table.paths if table.portable else [])])
     if table.seekable and (table.portable or not run.cluster):
         return table
-    with run.progress.phase(f"reading the {role}"):
-        copy = spool(
-            table,
-            lambda: run.workdir.folder(f"spool-{role.replace(' ', '-')}"),
-            Plan(run.memory, table.width).reader_bytes,
-            to_disk=run.cluster is not None,
-        )
+    phase, memory = f"reading the {role}", Plan(run.memory, table.width).reader_bytes
+    folder = partial(run.workdir.folder, f"spool-{role.replace(' ', '-')}")
+    if workers_decode(table, run):
+        return spool_on_workers(table, folder(), memory, phase, run)
+    with run.progress.phase(phase):
+        copy = spool(table, folder, memory, to_disk=run.cluster is not None)
     require_memory(run.memory, Plan.least_memory(table.width, copy.known_rows or 0), "this table")
     run.bytes_read += (copy.known_rows or 0) * copy.width * copy.dtype.itemsize
     return copy

@@ -84,14 +84,13 @@ class Shard:
         picks += [pick for pick, _ in self.categories]
         self.fields = list(dict.fromkeys(pick[0] for pick in picks))
         self.arrays = arrays_of(self.fields)
-        self.seekable = self.portable = bool(self.arrays)
+        self.seekable, self.portable = bool(self.arrays), bool(source.entries(self.fields))
         for array in self.arrays:
             if array.problem:
                 raise array.problem
             self.notes += array.notes
             self.stamps += array.stamps
             self.seekable &= array.seekable
-            self.portable &= array.portable
         self.least_memory = 0 if self.seekable else source.least_memory(self.fields)
 
     def _take_whole(self) -> bool:
@@ -153,16 +152,22 @@ class Shard:
         named = zip(schema.categories, schema.category_labels, strict=True)
         self.declared = [str(label) for pick, label in named if pick in schema.declared]
 
-    def stream(self, rows: int, memory: int, dtype: np.dtype) -> Iterator[Block]:
+    def stream(
+        self, rows: int, memory: int, dtype: np.dtype, span: range | None = None
+    ) -> Iterator[Block]:
+        """Yield all the rows, or a `span` that lies between entries of the source."""
         if self.seekable:
-            assert self.rows is not None
-            for start in range(0, self.rows, rows):
-                yield self.read(start, min(start + rows, self.rows), dtype)
+            span = span or range(self.rows or 0)
+            for start in span[::rows]:
+                yield self.read(start, min(start + rows, span.stop), dtype)
             return
-        start = 0
         used = [(one, at) for one, within, _ in self.spans for at in _numbers_in(within)]
-        source = self.source.reading([*used, *self.numbered_ids])
-        for batch in source.batches(self.fields, rows, memory):
+        source, asked = (
+            self.source.reading([*used, *self.numbered_ids]),
+            (self.fields, rows, memory),
+        )
+        start = span.start if span else 0
+        for batch in source.batches_in(span, *asked) if span else source.batches(*asked):
             count = len(batch[self.fields[0]])
             yield self._assemble(batch, dtype, range(start, start + count))
             start += count
@@ -241,7 +246,9 @@ class StreamShard(Shard):
     def reopened(self, options: Options) -> Shard:
         return StreamShard(shards_of([self.source], options)[0], self._unread)
 
-    def stream(self, rows: int, memory: int, dtype: np.dtype) -> Iterator[Block]:
+    def stream(
+        self, rows: int, memory: int, dtype: np.dtype, span: range | None = None
+    ) -> Iterator[Block]:
         if not self._unread:
             raise InputError(
                 "An iterator can be read only once; give a list, an array or a file instead."

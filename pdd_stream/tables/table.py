@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -251,21 +251,26 @@ class Table:
 
     def _pass(self, rows: int, memory: int | None) -> Iterator[Block]:
         memory = max(READER_MEMORY, 2 * self.least_memory) if memory is None else memory
-        self.check_unchanged()
         start = 0
-        for number, shard in enumerate(self.shards):
-            try:
+        with self._unchanging():
+            for number, shard in enumerate(self.shards):
                 for found in shard.stream(rows, memory, self.dtype):
                     self.dtype = found.values.dtype
                     yield found._replace(start=start)
                     start += len(found.values)
                     del found  # a mapped window is released before the next is made
-            except InputError:
-                self.check_unchanged()  # the likelier cause of whatever went wrong
-                raise
-            self.extents.ends_at(number, start)
-        self.check_unchanged()
+                self.extents.ends_at(number, start)
         self._check_mask(start, whole=True)
+
+    @contextmanager
+    def _unchanging(self) -> Iterator[None]:
+        self.check_unchanged()
+        try:
+            yield
+        except InputError:
+            self.check_unchanged()  # the likelier cause of whatever went wrong
+            raise
+        self.check_unchanged()
 
     def _checked(self, block: Block) -> Block:
         start, values, usable = block[:3]

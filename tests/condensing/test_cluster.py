@@ -4,12 +4,19 @@ import os
 import signal
 
 import h5py
+import hdf5plugin
 import numpy as np
+import pandas as pd
 import pytest
 from distributed import Client, LocalCluster
 from numpy.testing import assert_array_equal
 
 import pdd_stream as ps
+from pdd_stream.fitting import limits
+from pdd_stream.store import decoding
+from pdd_stream.tables import open_mixed
+from pdd_stream.tables.columns.fields import Source
+from pdd_stream.tables.formats.columnar.parquet import Parquet
 
 MEMORY = "8MB"
 
@@ -51,6 +58,76 @@ def test_the_model_is_the_local_one(client, tmp_path, rng, shape, options):
     assert after - before == remote.stats["tasks"] > 10
     assert_array_equal(remote.rows, local.rows)
     assert_array_equal(remote.radii, local.radii)
+
+
+@pytest.fixture(scope="module", params=["parquet", "hdf5"])
+def shards(request, tmp_path_factory):
+    """Files that have to be decoded, and the options that they are opened with."""
+    folder = tmp_path_factory.mktemp(request.param)
+    for number, size in enumerate([50_000, 1, 70_000]):
+        rows = np.random.default_rng(number).standard_normal((size, 3)).astype(np.float32)
+        if request.param == "parquet":
+            frame = pd.DataFrame(rows).add_prefix("c")
+            frame["id"] = [f"{number}-{row}" for row in range(size)]
+            frame["state"] = np.where(rows[:, 0] > 1, "on", "off")
+            frame["y"] = np.arange(size) < 99 * number
+            frame.to_parquet(folder / f"{number}.parquet", row_group_size=9000)
+        else:
+            codec = hdf5plugin.Zstd() if number else {"compression": "gzip"}
+            with h5py.File(folder / f"{number}.h5", "w") as file:
+                file.create_dataset("X", data=rows, chunks=(min(size, 7000), 3), **codec)
+    return folder / "*", {
+        "index": "id",
+        "where": {"y": False},
+    } if request.param == "parquet" else {}
+
+
+@pytest.fixture
+def only_workers_decode(monkeypatch):
+    """Call this to cut small tables finely, and to fail any decoding in this process."""
+
+    def forbid():
+        monkeypatch.setattr(decoding, "LEAST_BYTES", 200_000)
+        monkeypatch.setattr(Source, "batches_in", None)
+        monkeypatch.setattr(Parquet, "_pages", None)
+
+    return forbid
+
+
+def assert_same(remote, local):
+    for name in ("rows", "prototypes", "radii", "ids", "threshold", "held_out", "n_training"):
+        assert_array_equal(getattr(remote, name), getattr(local, name), name)
+
+
+@pytest.mark.slow
+def test_workers_decode_shards_for_fit(client, shards, tmp_path, only_workers_decode, monkeypatch):
+    monkeypatch.setattr(limits, "MOST_SAMPLE_ROWS", 5000)
+    options = {"max_prototypes": 100, "false_alarm_rate": 0.02}
+    table = open_mixed(ps.open_table(shards[0], **shards[1]))
+    local = ps.fit(table, **options)
+    only_workers_decode()
+    remote = ps.fit(table, client=client, workdir=tmp_path, **options)
+    assert_same(remote, local)
+    assert_array_equal(remote.calibration.scores, local.calibration.scores)
+    assert remote.stats["tasks"] > 10
+    assert not list(tmp_path.rglob("spool*"))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*left out")
+def test_workers_decode_shards_for_condense(client, shards, tmp_path, only_workers_decode):
+    table = ps.open_table(shards[0], **shards[1])
+    options = {"memory": "80MB" if table.index_name else MEMORY}
+    local = ps.condense(table, **options)
+    only_workers_decode()
+    assert_same(ps.condense(table, client=client, workdir=tmp_path, **options), local)
+
+    options |= {"k": 50, "theta": 2, "client": client}
+    spoilt, *sound = sorted(tmp_path.rglob("values"))
+    spoilt.write_bytes(bytes(spoilt.stat().st_size))
+    written_at = [path.stat().st_mtime_ns for path in sound]
+    assert_same(ps.condense(table, workdir=tmp_path, **options), ps.condense(table, **options))
+    assert written_at == [path.stat().st_mtime_ns for path in sound] != []
 
 
 def test_an_array_is_spooled_for_the_workers(client, rng):

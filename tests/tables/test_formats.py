@@ -17,6 +17,7 @@ from saving import WRITERS, frame_of, hdf5, read, saved, values_of
 
 import pdd_stream as ps
 from pdd_stream.tables import describe
+from pdd_stream.tables.stretches import stretches_of
 
 ROWS = np.random.default_rng(0).normal(size=(300, 4))
 ROWS[::7, 1] = 0
@@ -64,8 +65,10 @@ def test_every_format_reads_back_exactly(tmp_path, name):
         assert_array_equal(block.values, ROWS[block.start : block.start + len(block.values)])
     assert_array_equal(table.take([299, 0, 41, 0])[0], ROWS[[299, 0, 41, 0]])
     assert_array_equal(values_of(ps.open_table(path, columns=[3, "0"])), ROWS[:, [3, 0]])
-    if table.portable:
+    if table.portable and table.seekable:
         assert_array_equal(pickle.loads(pickle.dumps(table)).read(5, 90).values, ROWS[5:90])
+    for stretch in stretches_of(table, 70) if table.portable else ():
+        assert_array_equal(values_of(pickle.loads(pickle.dumps(stretch))), ROWS[stretch.span])
     found = json.loads(json.dumps(describe(path)))
     assert (found["rows"], found["columns"], found["notes"]) == (300, 4, [])
 

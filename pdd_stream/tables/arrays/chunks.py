@@ -29,6 +29,10 @@ class ChunkedArray(RowArray):
     # How many times over a band is held while it is made.
     band_copies = 1
 
+    @property
+    def chunk_rows(self) -> int:
+        return self.chunks[0]
+
     def open(self) -> AbstractContextManager[Fetch]:
         raise NotImplementedError
 

@@ -31,6 +31,7 @@ class RowArray:
     dtype: np.dtype
     access = "in memory"
     seekable = False
+    # Whether another process can read it from a pickle, which does not hold the values.
     portable = False
     least_memory = 0
     # Rows are gathered by reading ranges no longer than this.
@@ -43,6 +44,11 @@ class RowArray:
     @property
     def row_bytes(self) -> int:
         return max(1, math.prod(self.shape[1:]) * self.dtype.itemsize)
+
+    @property
+    def chunk_rows(self) -> int:
+        """Reading may begin at any multiple of this without decoding a row in vain."""
+        return 1
 
     def read(self, start: int, stop: int) -> np.ndarray:
         """Return a range of rows (seekable arrays only)."""

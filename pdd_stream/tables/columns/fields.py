@@ -121,9 +121,22 @@ class Source:
     def least_memory(self, fields: Sequence[Field]) -> int:
         return sum(array.least_memory for array in arrays_of(fields))
 
+    def entries(self, fields: Sequence[Field]) -> Sequence[int]:
+        """Return the rows where another process can begin to read `fields`; none if it cannot."""
+        arrays = arrays_of(fields)
+        if not arrays or not all(array.portable for array in arrays):
+            return ()
+        return range(0, self.rows or 1, max(array.chunk_rows for array in arrays))
+
     def batches(self, fields: Sequence[Field], rows: int, memory: int) -> Iterator[Batch]:
         """Yield the decoded `fields`, at most `rows` rows at a time."""
         assert self.rows is not None
+        return self.batches_in(range(self.rows), fields, rows, memory)
+
+    def batches_in(
+        self, span: range, fields: Sequence[Field], rows: int, memory: int
+    ) -> Iterator[Batch]:
+        """Like `batches`, from one of the `entries` to another, or to the end."""
         arrays = arrays_of(fields)
         spare = memory - self.least_memory(fields)
         row_bytes = sum(array.row_bytes for array in arrays) or 1
@@ -134,8 +147,8 @@ class Source:
                 )
                 for array in arrays
             }
-            for start in range(0, self.rows, rows):
-                stop = min(start + rows, self.rows)
+            for start in span[::rows]:
+                stop = min(start + rows, span.stop)
                 yield decoded(fields, {array: read(start, stop) for array, read in readers.items()})
 
 

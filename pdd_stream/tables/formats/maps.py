@@ -28,6 +28,10 @@ class _Positions(RowArray):
             setattr(self, name, getattr(images, name))
         self.least_memory = images.least_memory + 4 * images.row_bytes
 
+    @property
+    def chunk_rows(self) -> int:
+        return self.images.chunk_rows * self.each
+
     def read(self, start: int, stop: int, read: Reader | None = None) -> np.ndarray:
         first = start // self.each
         images = (read or self.images.read)(first, -(-stop // self.each))
@@ -45,7 +49,8 @@ class _Positions(RowArray):
             def forward(first: int, stop: int) -> np.ndarray:
                 """Keep the last image, since readers do not go back."""
                 nonlocal held, end
-                pieces = [held[-1:]] * (first < end) + ([read(end, stop)] if end < stop else [])
+                unread = [read(max(first, end), stop)] if end < stop else []
+                pieces = [held[-1:]] * (first < end) + unread
                 held, end = pieces[0] if len(pieces) == 1 else np.concatenate(pieces), stop
                 return held
 

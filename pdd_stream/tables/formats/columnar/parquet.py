@@ -2,9 +2,11 @@
 
 import errno
 import os
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 from tempfile import TemporaryFile
 
 import numpy as np
@@ -65,9 +67,11 @@ class Parquet(Source):
         self.implied: dict[Field, range | str | None] = {}
         with self._explained(), open(self.stamps[0].path, "rb") as raw:
             self.footer, stored = Footer(raw), dict[str, _Stored]()
-            for file in self._pieces():
+            self.group_starts: list[int] = []
+            for file, _ in self._pieces():
                 schema = file.schema_arrow
                 for group in map(file.metadata.row_group, range(file.num_row_groups)):
+                    self.group_starts.append(self.rows)
                     self.rows += group.num_rows
                     for chunk in map(group.column, range(group.num_columns)):
                         stored.setdefault(chunk.path_in_schema, _Stored()).add(chunk)
@@ -111,7 +115,7 @@ class Parquet(Source):
             return int(kind.list_size)
         if stored.memory > COLUMN_MEMORY and self.rows and stored.values % self.rows == 0:
             return stored.values // self.rows
-        for file in self._pieces():
+        for file, _ in self._pieces():
             for batch in file.iter_batches(16, columns=[name], use_threads=False):
                 for cell in batch.column(name).drop_null():
                     return len(cell)
@@ -136,21 +140,25 @@ class Parquet(Source):
                 f"{self.path} cannot be read as Parquet ({reason}); use a good copy."
             ) from error
 
-    def _pieces(self) -> Iterator[pq.ParquetFile]:
-        """Open the file once for each piece of its footer."""
+    def _pieces(self, low: int = 0, high: int = 2**62) -> Iterator[tuple[pq.ParquetFile, range]]:
+        """Open the file for each piece of its footer, with its row groups from `low` to `high`."""
+        firsts = [group for _, group in self.footer.cuts[:-1]] or [0]
         with (
             open(self.stamps[0].path, "rb") as raw,
             pa.OSFile(os.fsencode(self.stamps[0].path)) as stream,
         ):
-            for number in range(max(1, len(self.footer.cuts) - 1)):
+            for number, (first, end) in enumerate(pairwise([*firsts, 2**62])):
+                if end <= low or high <= first:
+                    continue
                 piece = len(self.footer.cuts) > 1 and self.footer.piece(raw, number)
-                yield pq.ParquetFile(
+                file = pq.ParquetFile(
                     stream,
                     metadata=pq.read_metadata(pa.BufferReader(piece)) if piece else None,
                     buffer_size=1 << 16,
                     pre_buffer=False,
                     page_checksum_verification=True,
                 )
+                yield file, range(max(low - first, 0), min(high - first, file.num_row_groups))
 
     def access(self, fields: Sequence[Field]) -> str:
         return "read page by page"
@@ -163,21 +171,26 @@ class Parquet(Source):
         others = self._memory([field for field in fields if not field.numeric])
         return BASE_MEMORY + 12 * self.footer.size + staged + others
 
-    def batches(self, fields: Sequence[Field], rows: int, memory: int) -> Iterator[Batch]:
-        stored, start = [field for field in fields if field in self.columns], 0
+    def entries(self, fields: Sequence[Field]) -> Sequence[int]:
+        return self.group_starts or [0]
+
+    def batches_in(
+        self, span: range, fields: Sequence[Field], rows: int, memory: int
+    ) -> Iterator[Batch]:
+        stored, start = [field for field in fields if field in self.columns], span.start
+        low, high = (bisect_left(self.group_starts, row) for row in (span.start, span.stop))
         texts = [self.columns[field][1].total for field in stored if field.dtype == TEXT]
         size = 8 * sum(field.width for field in fields) + 2 * sum(texts) // (self.rows or 1)
         rows = min(rows, max(1, 2 * WINDOW // (size + 128 * len(texts) or 1)))
         together = memory >= self.least_memory([]) + self._memory(stored)
         read = self._pages if together else self._staged
         with self._explained():
-            for file in self._pieces():
-                groups = range(file.num_row_groups)
+            for file, groups in self._pieces(low, high):
                 # Small row groups are read several at a time.
                 step = (
                     rows // max([1, *(file.metadata.row_group(at).num_rows for at in groups)]) + 1
                 )
-                for first in groups[::step]:
+                for first in range(0, len(groups), step):
                     for count, batch in read(file, groups[first : first + step], stored, rows):
                         for field in self.implied.keys() & fields:
                             batch[field] = _implied(field, self.implied[field], start, count)

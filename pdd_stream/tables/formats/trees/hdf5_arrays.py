@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property
 from typing import Any
@@ -14,7 +14,13 @@ from pdd_stream.runtime.errors import InputError, refusing_damage
 from pdd_stream.runtime.stamps import Stamp
 from pdd_stream.tables.arrays.chunks import ChunkedArray, Fetch
 from pdd_stream.tables.arrays.rows import WINDOW, FileArray, RowArray
-from pdd_stream.tables.formats.trees.hdf5_storage import Storage, external_folder, opened, path_of
+from pdd_stream.tables.formats.trees.hdf5_storage import (
+    Storage,
+    external_folder,
+    opened,
+    path_of,
+    require_filter,
+)
 
 # An uncompressed chunk of whole rows above this size is read in pieces rather than cached.
 LARGEST_CACHED = 4 * WINDOW
@@ -49,11 +55,11 @@ def array_of(dataset: h5py.Dataset, transposed: bool, keep_open: bool) -> RowArr
         storage.inspect(dataset)
     except InputError as error:
         array.problem = error
-    array.notes, array.folder = storage.notes, storage.folder
+    array.notes, array.folder, array.filters = storage.notes, storage.folder, storage.filters
     if settled or not keep_open:
         array.stamps = [Stamp.of(file.filename), *storage.stamps]
     if storage.chunks:
-        array.follow(storage.chunks, storage.filtered, dataset.is_virtual)
+        array.follow(storage.chunks, bool(storage.filters), dataset.is_virtual)
     return array
 
 
@@ -85,10 +91,12 @@ class DatasetArray(ChunkedArray):
     access = "read through HDF5"
     cache = 0
     folder = ""
+    filters: Collection[int] = ()
 
     def __init__(self, dataset: h5py.Dataset, transposed: bool, keep_open: bool) -> None:
         self.path, self.name = path_of(dataset), dataset.name
         self.dataset: Any = dataset if keep_open else None
+        self.portable = not keep_open
         self.external = dataset.external and external_folder(dataset)
         self.way, self.cell = -1 if transposed else 1, dataset.dtype.shape
         self.shape, self.dtype = dataset.shape[:: self.way] + self.cell, dataset.dtype.base
@@ -106,6 +114,8 @@ class DatasetArray(ChunkedArray):
 
     @contextmanager
     def open(self) -> Iterator[Fetch]:
+        for code in self.filters:  # this may be another process than the one that opened it
+            require_filter(code, f"{self.name} in {self.path}")
         with opened(self.path) if self.dataset is None else nullcontext() as file:
             dataset = self.dataset if file is None else self._reopened(file)
 

@@ -43,6 +43,16 @@ def opened(path: str) -> Iterator[h5py.File]:
         yield file
 
 
+def require_filter(code: int, label: str) -> None:
+    if not h5py.h5z.filter_avail(code):
+        optional_module("hdf5plugin", "plugins", f"The compression of {label}")
+    if not h5py.h5z.filter_avail(code):
+        raise InputError(
+            f"{label} needs HDF5 filter {code}, which is not installed; "
+            "put its plugin on HDF5_PLUGIN_PATH or save the data with gzip."
+        )
+
+
 class Storage:
     """Finds what HDF5 would pass off as fill values, and the chunks and files behind a data set."""
 
@@ -50,7 +60,7 @@ class Storage:
         self.stamps: list[Stamp] = []
         self.notes: list[str] = []
         self.chunks: tuple[int, ...] = ()
-        self.filtered = False
+        self.filters: set[int] = set()
         # The working folder, if a virtual source was found only there.
         self.folder = ""
         self._seen: set[tuple[str, str]] = set()
@@ -74,14 +84,8 @@ class Storage:
         plist = dataset.id.get_create_plist()
         for number in range(plist.get_nfilters()):
             code = plist.get_filter(number)[0]
-            self.filtered = True
-            if not h5py.h5z.filter_avail(code):
-                optional_module("hdf5plugin", "plugins", f"The compression of {label}")
-            if not h5py.h5z.filter_avail(code):
-                raise InputError(
-                    f"{label} needs HDF5 filter {code}, which is not installed; "
-                    "put its plugin on HDF5_PLUGIN_PATH or save the data with gzip."
-                )
+            require_filter(code, label)
+            self.filters.add(code)
         self.chunks = max(self.chunks, dataset.chunks, key=lambda one: (math.prod(one), one))
         grid = math.prod(-(-a // b) for a, b in zip(dataset.shape, dataset.chunks, strict=True))
         if (absent := grid - dataset.id.get_num_chunks()) > 0:

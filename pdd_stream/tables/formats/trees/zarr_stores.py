@@ -68,7 +68,7 @@ class ZarrArray(SlicedArray):
         self.label = os.path.join(folder or "", array.path).rstrip("/") or "the Zarr array"
         if folder is None or not os.path.isdir(self.label):
             return
-        self.stamps = [Stamp.of(self.label)]
+        self.stamps, self.portable = [Stamp.of(self.label)], True
         grid = zip(array.shape, array.shards or array.chunks, strict=True)
         chunks = math.prod(-(-length // step) for length, step in grid)
         stored = sum(
