@@ -99,7 +99,7 @@ def _rows_in_order(rows: TrainingRows, store: Store) -> list[np.ndarray]:
     window = min(kept * (4 * (extent // store.size) - 3), store.plan.block_rows)
     found = []
     for start, stop in zip(starts.tolist(), edges[1:].tolist(), strict=True):
-        block = table.read(start, min(start + window, stop))
+        block = table.read(start, min(start + window, stop), sides=())
         usable = block.values if block.usable is None else block.values[block.usable]
         found.append(usable[:kept].astype(np.float64))
     return found

@@ -110,7 +110,8 @@ def _collect(threads: Threads, source: TrainingRows, stripe: range, rows: int, i
     reader = CellReader(None)
     for span in blocks_of(stripe, rows):
         threads.check()
-        block = source.table.read(span.start - source.offset, span.stop - source.offset)
+        start, stop = span.start - source.offset, span.stop - source.offset
+        block = source.table.read(start, stop, sides=["group", "categories"])
         into.add(block._replace(start=span.start), reader.cells(block), threads)
     return into
 

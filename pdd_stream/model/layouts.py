@@ -5,7 +5,6 @@ import math
 from dataclasses import fields, is_dataclass
 from typing import Any
 
-import h5py
 import numpy as np
 
 from pdd_stream.features import Features
@@ -106,6 +105,8 @@ def stored_ids(ids: np.ndarray) -> np.ndarray:
 
 
 def utf8(texts: list[str]) -> np.ndarray:
+    import h5py
+
     # Fixed-length strings lie in the data set itself, where the checksum covers all of them.
     encoded = [text.encode() for text in texts]
     return np.array(encoded, h5py.string_dtype("utf-8", max([1, *map(len, encoded)])))

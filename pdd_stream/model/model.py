@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from pdd_stream.model import exports, formats
 from pdd_stream.model.calibrating import calibrated_on
 from pdd_stream.model.explaining import explain_rows
 from pdd_stream.model.explanation import Explanation, joined
@@ -158,11 +157,15 @@ class Model(Fitted):
         weights = np.zeros(len(self), np.int64)
         for chunk in self.iter_scores(table, memory=memory, threads=threads, progress=progress):
             weights += np.bincount(chunk.prototype[chunk.prototype >= 0], minlength=len(self))
-        exports.write_export(self, weights, path, table.paths)
+        from pdd_stream.model.exports import write_export
+
+        write_export(self, weights, path, table.paths)
 
     def save(self, path: PathLike) -> None:
         """Write the model as HDF5. The file appears whole or not at all."""
-        formats.write_model(self, path)
+        from pdd_stream.model.formats import write_model  # h5py is loaded only for its files
+
+        write_model(self, path)
 
     def summary(self) -> dict[str, Any]:
         """Return the facts about the model as a dict that `json.dumps` accepts."""
@@ -222,4 +225,6 @@ _SUMMARY = (
 
 def load(path: PathLike) -> Model:
     """Read a model that `Model.save` wrote. Nothing in the file is ever executed."""
-    return formats.read_model(path, Model)
+    from pdd_stream.model.formats import read_model
+
+    return read_model(path, Model)

@@ -65,7 +65,7 @@ class Census:
             start, offsets = number * self.block_rows, ranks[which] - self.firsts[number]
             stop = min(start + self.block_rows, self.table.known_rows or 0)
             if self.firsts[number + 1] - self.firsts[number] < stop - start:
-                block = self.table.read(start, stop)
+                block = self.table.read(start, stop, sides=())
                 assert block.usable is not None
                 offsets = np.flatnonzero(block.usable)[offsets]
                 self.run.bytes_read += block.values.nbytes
@@ -99,7 +99,7 @@ def _count(
     counts, spans, before = [], Spans(), 0
     for span in blocks_of(stripe, rows):
         threads.check()
-        block = source.table.read(span.start, span.stop)
+        block = source.table.read(span.start, span.stop, sides=["group"])
         counts.append(len(span) if block.usable is None else int(np.count_nonzero(block.usable)))
         if block.group is not None and counts[-1]:
             groups = block.group if block.usable is None else block.group[block.usable]

@@ -101,7 +101,7 @@ def _search_table(
 
     @lru_cache(maxsize=int(len(batches) == 1))
     def queries_in(start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
-        points, where = usable_points(asked, asked.read(start, stop), transform)
+        points, where = usable_points(asked, asked.read(start, stop, sides=()), transform)
         return points, listed(where, len(points))
 
     with run.progress.phase("searching", table.known_rows) as reach:

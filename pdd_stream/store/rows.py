@@ -56,7 +56,7 @@ class TrainingRows:
         return self.table.width * self.table.dtype.itemsize
 
     def read(self, span: range) -> tuple[np.ndarray, np.ndarray | int]:
-        block = self.table.read(span.start - self.offset, span.stop - self.offset)
+        block = self.table.read(span.start - self.offset, span.stop - self.offset, sides=())
         if span and (kept := outside(self.held_out, span)) is not None:
             block = block._replace(usable=kept if block.usable is None else kept & block.usable)
         points, positions = usable_points(self.table, block, self.transform)

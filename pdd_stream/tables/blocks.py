@@ -8,6 +8,8 @@ import numpy as np
 from pdd_stream.tables.ids import joined_ids
 
 SIDES = ("index", "group", "label")
+# All that a block may hold beside its values.
+BESIDE = (*SIDES, "categories")
 
 
 class Block(NamedTuple):

@@ -1,16 +1,17 @@
 """One source seen through the options: its batches of columns turned into blocks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property, partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pdd_stream.runtime.errors import InputError
-from pdd_stream.tables.blocks import SIDES, Block
-from pdd_stream.tables.columns.fields import Batch, Field, Pick, Source, arrays_of, decoded
+from pdd_stream.tables.blocks import BESIDE, SIDES, Block
+from pdd_stream.tables.columns.fields import TEXT, Batch, Field, Pick, Source, arrays_of, decoded
 from pdd_stream.tables.columns.values import (
     among,
     feature_dtype,
@@ -80,9 +81,7 @@ class Shard:
         self.dtype = dtypes.pop() if len(dtypes) == 1 else np.result_type(*dtypes or [float])
         # The types that the sides are given in. A table sets them where its shards differ.
         self.id_types = {side: field.dtype for side, (field, _) in self.sides.items()}
-        picks: list[Any] = [*self.spans, *self.sides.values(), *(one.pick for one in self.filters)]
-        picks += [pick for pick, _ in self.categories]
-        self.fields = list(dict.fromkeys(pick[0] for pick in picks))
+        self.fields = self._fields_for(BESIDE)
         self.arrays = arrays_of(self.fields)
         self.seekable, self.portable = bool(self.arrays), bool(source.entries(self.fields))
         for array in self.arrays:
@@ -162,25 +161,44 @@ class Shard:
                 yield self.read(start, min(start + rows, span.stop), dtype)
             return
         used = [(one, at) for one, within, _ in self.spans for at in _numbers_in(within)]
-        source, asked = (
-            self.source.reading([*used, *self.numbered_ids]),
-            (self.fields, rows, memory),
-        )
-        start = span.start if span else 0
-        for batch in source.batches_in(span, *asked) if span else source.batches(*asked):
+        source, start = self.source.reading([*used, *self.numbered_ids]), span.start if span else 0
+        batches = partial(source.batches_in, span) if span else source.batches
+        for batch in batches(self.fields, rows, memory):
             count = len(batch[self.fields[0]])
             yield self._assemble(batch, dtype, range(start, start + count))
             start += count
 
-    def read(self, start: int, stop: int, dtype: np.dtype) -> Block:
-        stored = {array: array.read(start, stop) for array in self.arrays}
-        return self._assemble(decoded(self.fields, stored), dtype, range(start, stop))
+    def read(
+        self, start: int, stop: int, dtype: np.dtype, sides: Collection[str] = BESIDE
+    ) -> Block:
+        fields = self._fields_for(sides)
+        stored = {array: array.read(start, stop) for array in arrays_of(fields)}
+        return self._assemble(decoded(fields, stored), dtype, range(start, stop), sides)
+
+    def _fields_for(self, sides: Collection[str]) -> list[Field]:
+        picks: list[Any] = [*self.spans, *(self.sides[one] for one in self.sides if one in sides)]
+        picks += [one.pick for one in self.filters]
+        picks += [pick for pick, _ in self.categories if "categories" in sides]
+        return list(dict.fromkeys(pick[0] for pick in picks))
+
+    @cached_property
+    def text_length(self) -> int:
+        """The characters in a row's ids and categories. Streams bound their own batches."""
+        fields = (one for one in self.fields if one.dtype == TEXT and one.array and self.rows)
+        samples = filter(None, map(self.source.sample, fields))
+        return sum(sum(map(len, cells)) // len(cells) for cells in samples)
 
     def gather(self, rows: np.ndarray, dtype: np.dtype) -> Block:
         stored = {array: array.gather(rows) for array in self.arrays}
         return self._assemble(decoded(self.fields, stored), dtype, rows)
 
-    def _assemble(self, batch: Batch, dtype: np.dtype, numbers: range | np.ndarray) -> Block:
+    def _assemble(
+        self,
+        batch: Batch,
+        dtype: np.dtype,
+        numbers: range | np.ndarray,
+        wanted: Collection[str] = BESIDE,
+    ) -> Block:
         keep, count = None, len(numbers)
         for one in self.filters:
             kept = one.keeps(batch[one.pick[0]][:, one.pick[1]])
@@ -191,11 +209,13 @@ class Shard:
             before += pieces[-1].shape[1]
         sides: dict[str, Any] = {"index": None}
         for side, id_type in self.id_types.items():
+            if side not in wanted:
+                continue
             if (pick := self.sides.get(side)) and not pick[0].blank:
                 sides[side] = ids_of(batch[pick[0]][:, pick[1]], id_type)
             else:
                 sides[side] = ids_of(np.ma.MaskedArray(np.zeros(count, id_type), True))
-        if self.categories:
+        if self.categories and "categories" in wanted:
             columns = [spelled(ids_of(batch[field][:, at])) for (field, at), _ in self.categories]
             for column, (_, blanks) in zip(columns, self.categories, strict=True):
                 for blank in blanks:

@@ -1,7 +1,7 @@
 """The table: shards strung together, with one count of positions across them."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
@@ -11,7 +11,7 @@ import numpy as np
 from pdd_stream.runtime.budget import require_memory
 from pdd_stream.runtime.errors import InputError, whole_number
 from pdd_stream.tables.arrays.rows import WINDOW
-from pdd_stream.tables.blocks import SIDES, Block, joined
+from pdd_stream.tables.blocks import BESIDE, SIDES, Block, joined
 from pdd_stream.tables.columns.fields import STRINGS
 from pdd_stream.tables.columns.values import finite_rows
 from pdd_stream.tables.ids import ids_of, shared_type
@@ -24,6 +24,8 @@ from pdd_stream.tables.shards import Shard, StreamShard, shards_of
 
 # What a reader may hold when the caller names no limit.
 READER_MEMORY = 256 * 10**6
+# How often a text is held at once on its way from a file to a result.
+TEXT_COPIES = 8
 
 
 class Table:
@@ -132,7 +134,8 @@ class Table:
     @property
     def side_bytes(self) -> int:
         """What a row's ids and categories take while blocks are read."""
-        return 512 * len(self.side_names) + 256 * len(self.category_names)
+        usual = 512 * len(self.side_names) + 256 * len(self.category_names)
+        return usual and max(usual, TEXT_COPIES * self.shards[0].text_length)
 
     @property
     def width_advice(self) -> str:
@@ -151,14 +154,14 @@ class Table:
         self._check_memory(memory)
         return map(self._checked, self._pass(rows, memory))
 
-    def read(self, start: int, stop: int) -> Block:
-        """Return exactly these positions of a seekable table."""
+    def read(self, start: int, stop: int, sides: Collection[str] = BESIDE) -> Block:
+        """Return exactly these positions of a seekable table, with only those `sides`."""
         if not (self.seekable and 0 <= start <= stop <= (self.known_rows or 0)):
             raise IndexError(f"cannot read rows {start} to {stop} of {self!r}")
         if not self.known_rows:
             return self.gather([])
         found = [
-            self.shards[number].read(low, high, self.dtype)
+            self.shards[number].read(low, high, self.dtype, sides)
             for number, low, high in self.extents.spans(start, stop)
         ]
         return self._checked(joined(found)._replace(start=start))

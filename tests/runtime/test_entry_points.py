@@ -2,7 +2,9 @@
 
 import re
 
+import h5py
 import numpy as np
+import pandas as pd
 import peak
 import pytest
 from model.handmade import model_of
@@ -82,6 +84,67 @@ rows = np.load(data, mmap_mode=mode)
 ps.condense({view}, k=5, theta=4, memory=memory)
 """
     peak.within(16 * MB, job, {"data": files / "small.npy"}, data=files / "large.npy", mode=mode)
+
+
+def with_ids(path, rows, length):
+    frame = pd.DataFrame(np.random.default_rng(0).standard_normal((rows, 2)), columns=["a", "b"])
+    frame["id"] = [str(row).rjust(length, "x") for row in range(rows)]
+    if path.suffix == ".parquet":
+        frame.to_parquet(path)
+    else:
+        with h5py.File(path, "w") as file:
+            file["X"], file["id"] = frame[["a", "b"]].to_numpy(), frame["id"].to_numpy(object)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("name", "budget", "rows", "length"),
+    [("a.h5", 24, 300_000, 60), ("a.h5", 32, 30_000, 1500), ("a.parquet", 128, 100_000, 1000)],
+)
+def test_many_long_ids(tmp_path, name, budget, rows, length):
+    job = """
+table = ps.open_table(data, index="id")
+ps.condense(table, k=5, theta=4, memory=memory)
+model = ps.fit(table, max_prototypes=50, memory=memory)
+result = sum(len(chunk.label) for chunk in model.iter_scores(table, memory=memory))
+"""
+    warm = {"data": with_ids(tmp_path / f"few-{name}", 12_000, 70)}
+    data = with_ids(tmp_path / name, rows, length)
+    assert peak.within(budget * MB, job, warm, data=data) == rows
+    data.unlink()
+
+
+def least_budget(job, **names):
+    """The first budget that `job` accepts, if each refusal is answered with what it asks for."""
+    memory = MB
+    while True:
+        try:
+            exec(job, {"ps": ps, "memory": memory} | names)
+            return memory
+        except ps.InputError as refusal:
+            asked = int(re.search(r"at least (\d+)MB", str(refusal))[1]) * MB
+            assert asked > memory
+            memory = asked
+
+
+@pytest.mark.filterwarnings("ignore::pdd_stream.DataWarning")
+@pytest.mark.parametrize("verb", ["condense(data, k=2, theta=99,", "fit(data, max_prototypes=9,"])
+def test_a_wide_csv_on_the_least_budget(tmp_path, rng, verb):
+    for name, shape in (("few.csv", (250, 100)), ("wide.csv", (250, 4000))):
+        np.savetxt(tmp_path / name, rng.integers(3, size=shape), "%d.5", ",")
+    job, data = f"ps.{verb} memory=memory)", tmp_path / "wide.csv"
+    peak.within(least_budget(job, data=data), job, {"data": tmp_path / "few.csv"}, data=data)
+
+
+@pytest.mark.parametrize(
+    "job", ["ps.fit(data, max_prototypes=50,", "ps.condense(data, k=200,", "model.calibrate(data,"]
+)
+def test_a_very_low_false_alarm_rate(tmp_path, rng, job):
+    rows = rng.standard_normal((1_500_000, 2), np.float32)
+    np.save(data := tmp_path / "rows.npy", rows)
+    model, warm = model_of(rows[:9], np.zeros(9), 1.0), {"data": rows[:150_000], "rate": 1e-3}
+    job = f"{job} false_alarm_rate=rate, memory=memory)"
+    peak.within(24 * MB, job, warm, data=data, model=model, rate=1e-5)
 
 
 @pytest.fixture(scope="module")

@@ -17,6 +17,8 @@ Fetch = Callable[..., np.ndarray]
 
 # Libraries keep some kilobytes for each chunk that one read touches.
 MOST_CHUNKS = 256
+# The allowance for a text, of which an array's own size counts only the address.
+TEXT_BYTES = 2048
 
 
 class ChunkedArray(RowArray):
@@ -28,6 +30,10 @@ class ChunkedArray(RowArray):
     overhead = 0
     # How many times over a band is held while it is made.
     band_copies = 1
+
+    @property
+    def row_bytes(self) -> int:
+        return super().row_bytes + TEXT_BYTES * self.dtype.hasobject * math.prod(self.shape[1:])
 
     @property
     def chunk_rows(self) -> int:
