@@ -4,7 +4,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, wait
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 from pdd_stream.runtime.allocator import prompt_freeing
 from pdd_stream.runtime.errors import InputError, optional_module
 from pdd_stream.runtime.executors import Task, perform
+from pdd_stream.runtime.pools import shared_pool
 from pdd_stream.runtime.progress import Progress
 from pdd_stream.runtime.threads import Threads
 
@@ -61,16 +62,13 @@ class DaskExecutor:
                     self.client.cancel(list(running))
 
     def _first_result(self, running: deque[Any]) -> Any:
-        outcome, patience = None, POLL_SECONDS
-        while outcome is None:
-            with self._talking(), suppress(TimeoutError):
-                outcome = running[0].result(timeout=patience)
-            if outcome is None:
-                self._worker_threads(REPLACEMENT_SECONDS)
-                # A large result may need longer to arrive.
-                patience = 2 * patience if running[0].done() else POLL_SECONDS
+        # Dask's own timeout would cancel a slow transfer, and with it those that follow.
+        fetching = shared_pool().submit(running[0].result)
+        while not wait([fetching], POLL_SECONDS).done:
+            self._worker_threads(REPLACEMENT_SECONDS)
+        with self._talking():
+            result, error = fetching.result()
         running.popleft()
-        result, error = outcome
         if error:
             raise error
         return result

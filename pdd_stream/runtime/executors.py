@@ -4,13 +4,12 @@ A task is a module-level function that takes `Threads` and then arguments that c
 It keeps no state and may be run twice, so a lost worker costs only time.
 """
 
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
 from pdd_stream.runtime.pools import Pool
-from pdd_stream.runtime.threads import Threads
+from pdd_stream.runtime.threads import Errand, Threads
 
 Task = Callable[..., Any]
 
@@ -30,20 +29,19 @@ class LocalExecutor:
             for call in calls:
                 yield perform(task, self.threads, call)
             return
-        abandoned = threading.Event()
-        share = Threads(self.threads.count // at_once, abandoned)
+        errand, share = Errand(), Threads(self.threads.count // at_once)
         running: deque[Any] = deque()
         with Pool(at_once) as pool:
             try:
                 for call in calls:
-                    running.append(pool.submit(perform, task, share, call))
+                    running.append(pool.submit(errand.run, perform, task, share, call))
                     # Calls in reserve keep the threads busy while an earlier, slower one finishes.
                     if len(running) >= 2 * at_once:
                         yield running.popleft().result()
                 while running:
                     yield running.popleft().result()
             finally:
-                abandoned.set()
+                errand.abandon()
 
 
 def perform(task: Task, threads: Threads, call: tuple[Any, ...]) -> Any:

@@ -17,17 +17,41 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-class Threads:
-    """A number of threads, the caller's among them. Setting `stop` abandons their work."""
+_this_thread = threading.local()
 
-    def __init__(self, count: int | None = None, stop: threading.Event | None = None) -> None:
+
+class Errand:
+    """Work handed to other threads. Abandoning it also abandons whatever those hand on."""
+
+    def __init__(self) -> None:
+        self._outer: Errand | None = getattr(_this_thread, "errand", None)
+        self._given_up = False
+
+    def abandon(self) -> None:
+        self._given_up = True
+
+    @property
+    def is_abandoned(self) -> bool:
+        return self._given_up or (self._outer is not None and self._outer.is_abandoned)
+
+    def run(self, work: Callable[..., Result], *arguments: Any) -> Result:
+        before, _this_thread.errand = getattr(_this_thread, "errand", None), self
+        try:
+            return work(*arguments)
+        finally:
+            _this_thread.errand = before
+
+
+class Threads:
+    """A number of threads, the caller's among them."""
+
+    def __init__(self, count: int | None = None) -> None:
         self.count = available_cores() if count is None else whole_number("threads", count)
-        self.stop = stop
 
     def check(self) -> None:
         """Between two pieces of work: tidy up, and raise if the rest has been abandoned."""
         return_freed_memory()
-        if self.stop is not None and self.stop.is_set():
+        if (errand := getattr(_this_thread, "errand", None)) and errand.is_abandoned:
             raise CancelledError
 
     def map(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
@@ -44,10 +68,13 @@ class Threads:
                 for _ in waiting:
                     pass
 
-        helpers = [shared_pool().submit(take_turns) for _ in range(min(self.count, len(items)) - 1)]
+        errand, others = Errand(), range(min(self.count, len(items)) - 1)
+        helpers = [shared_pool().submit(errand.run, take_turns) for _ in others]
         try:
             take_turns()
+            wait([helper for helper in helpers if not helper.cancel()])
         finally:
+            errand.abandon()
             started = [helper for helper in helpers if not helper.cancel()]
             wait(started)
         for helper in started:

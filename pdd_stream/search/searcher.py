@@ -181,7 +181,7 @@ class Searcher:
         seat_bytes += 16 * width + PROBE.itemsize
         affordable = max(self.memory // seat_bytes, 1)
         if affordable < threads.count:
-            threads = Threads(affordable, threads.stop)
+            threads = Threads(affordable)
         products = tree.size * width
         if walks:
             seats = 1

@@ -41,7 +41,7 @@ def run_staged(
     seat_bytes += (8 + CODING_BYTES) * width + PROBE.itemsize + sieve_bytes(nodes)
     affordable = max(memory // seat_bytes, 1)
     if affordable < threads.count:
-        threads = Threads(affordable, threads.stop)
+        threads = Threads(affordable)
     products = tree.size * width
     most = min(affordable // threads.count, MOST_SEATS, PRODUCTS_PER_CALL // products + 1)
     early = min(EARLY_ROWS_PER_K * k // LEAF + LEAST_EARLY, MOST_EARLY)

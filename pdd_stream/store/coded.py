@@ -36,7 +36,7 @@ def code_rows(plain: Tree, frame: Frame, threads: Threads, memory: int) -> Coded
     """Code the rows that `plain` holds. On principal axes they are also ordered and boxed."""
     rows, divisors, width = exact_rows(plain), plain.divisors, len(plain.origin)
     affordable = memory // (CODING_BYTES * width * _block_rows(width))
-    threads = Threads(min(threads.count, max(affordable, 1)), threads.stop)
+    threads = Threads(min(threads.count, max(affordable, 1)))
     coded = _code(plain, frame, threads)
     if LEAST_NORM <= coded.tree.norms.max() < LARGEST_NORM:
         return coded

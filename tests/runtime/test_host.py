@@ -2,9 +2,13 @@
 
 import os
 import platform
+import signal
 import subprocess
 import sys
 import threading
+import time
+from concurrent.futures import CancelledError
+from contextlib import suppress
 
 import pytest
 
@@ -54,6 +58,37 @@ def test_a_pass_leaves_no_thread_behind_even_if_it_fails():
     with pytest.raises(ZeroDivisionError):
         list(LocalExecutor(Threads(2)).map(lambda _, n: 1 / n, zip(range(-9, 9)), 2))
     assert threading.active_count() == before
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="sends signals")
+@pytest.mark.parametrize("while_waiting", [False, True])
+def test_ctrl_c_reaches_work_that_has_threads_of_its_own(while_waiting, request):
+    # A job in the background of a shell ignores this signal.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+    under_way, stopped = threading.Event(), []
+
+    def until_abandoned(_):
+        under_way.set()
+        with suppress(CancelledError):
+            for _ in range(20_000):
+                Threads(1).check()
+                time.sleep(0.001)
+            return
+        stopped.append(True)
+
+    def work(_):
+        if threading.current_thread() is not threading.main_thread():
+            return Threads(2).map(until_abandoned, [0])
+        under_way.wait()
+        if not while_waiting:
+            raise KeyboardInterrupt
+        main = threading.main_thread().ident
+        threading.Timer(0.2, signal.pthread_kill, (main, signal.SIGINT)).start()
+
+    with pytest.raises(KeyboardInterrupt):
+        Threads(2).map(work, [0, 1])
+    assert stopped == [True]
 
 
 def test_a_pool_runs_its_calls_at_the_same_time():

@@ -11,6 +11,7 @@ from distributed import Client, LocalCluster
 
 import pdd_stream as ps
 from pdd_stream.runtime import cluster as clusters
+from pdd_stream.runtime.progress import Progress
 
 pytestmark = pytest.mark.slow
 
@@ -57,6 +58,14 @@ def test_no_worker_is_left(data, monkeypatch):
     ):
         ps.condense(data, k=4, theta=1, memory="8MB", client=client, progress=dismiss)
     assert "Waiting up to 1 s for a dask worker." in remarks
+
+
+def test_a_result_that_is_slow_to_arrive(monkeypatch):
+    monkeypatch.setattr(clusters, "POLL_SECONDS", 0.001)
+    with LocalCluster(**LOCAL) as cluster, Client(cluster) as client:
+        executor = clusters.DaskExecutor(client, 10**9, Progress())
+        found = executor.map(lambda _, n: np.full(10**6, n), zip(range(20)), 1)
+        assert [one[-1] for one in found] == list(range(20))
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sends signals")
