@@ -22,7 +22,7 @@ from pdd_stream.nightly.policy import Judge
 from pdd_stream.nightly.refitting.feedback import Feedback, read_feedback
 from pdd_stream.nightly.refitting.stretches import Stretches
 from pdd_stream.nightly.refitting.thresholds import ENOUGH, Nights, ScoreCounts, plain_scores
-from pdd_stream.nightly.refitting.triage import Triage, gap_for
+from pdd_stream.nightly.refitting.triage import SEVERE, Triage, gap_for
 from pdd_stream.nightly.refitting.window import Window
 from pdd_stream.preparing.requests import FitRequest
 from pdd_stream.results import write_incidents
@@ -96,9 +96,10 @@ class Refitting:
         record.incidents, record.incident_list = write_incidents(triage.finder, path), str(path)
         record.say(f"{record.incidents:,} incidents: {path}")
 
+        ended, record.changes, changed = triage.verdicts()
         if self.state.nights_of == self._kind_of_scores(model.recipe):
+            scores.cap(SEVERE, spared=changed)
             self.nights.add(scores)
-        ended, record.changes = triage.verdicts()
         for change in record.changes:
             record.say(change)
         severe, reading = triage.remote, Reading.within(table, options["memory"], "reading")

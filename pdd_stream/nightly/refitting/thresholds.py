@@ -4,7 +4,7 @@ A night's scores are kept as counts in narrow bins, so that any number of them f
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 import numpy as np
@@ -21,7 +21,8 @@ from pdd_stream.preparing.requests import FitRequest
 
 # A week holds every day of a machine's routine. Its upper quartile passes over one or two bad days.
 REMEMBERED, QUANTILE = 7, 0.75
-MARGIN = 1.0
+# A row that barely passes is nearly always a lone false alarm, and each of those is an incident.
+MARGIN = 1.05
 # With fewer nights than this, a threshold is never below the one that `fit` finds by itself.
 ENOUGH = 3
 BINS_PER_DOUBLING, LEAST_SCORE = 128, 2.0**-40
@@ -58,11 +59,23 @@ class ScoreCounts:
         counted = counted & (plain == chunk.score) & (numbers >= (self.model.groups is not None))
         rows = np.flatnonzero(counted if times is None else counted & (times != NO_TIME))
         days = np.full(len(rows), self.otherwise) if times is None else times[rows] // DAY
-        raw = np.clip(chunk.score[rows] * self._units[numbers[rows]], LEAST_SCORE, 1 / LEAST_SCORE)
-        bins = np.ceil(np.log2(raw) * BINS_PER_DOUBLING).astype(np.int64)
+        bins = _bins(chunk.score[rows] * self._units[numbers[rows]])
         cells = np.unique(np.column_stack([numbers[rows], days, bins]), axis=0, return_counts=True)
         for (number, day, place), count in zip(*(one.tolist() for one in cells), strict=True):
             self.counts[self.model.detectors[number].group or "", day][place] += count
+
+    def cap(self, most: float, spared: Collection[str]) -> None:
+        """Count no score as more than `most` thresholds, except in the groups `spared`.
+
+        Else two days with faults would raise the threshold to their own height for a week.
+        """
+        for (group, _), counts in self.counts.items():
+            unit = self._units[self.model.detector_for(group)]
+            top = _bins(np.array([most * unit * self.model.threshold])).item()
+            # One detector for all groups is spared by a change in any.
+            if not (group in spared if group else spared):
+                for place in [one for one in counts if one > top]:
+                    counts[top] += counts.pop(place)
 
 
 class Nights:
@@ -111,7 +124,7 @@ class Nights:
                 found.append(None)
                 continue
             tails = [self._tail(counts) for counts in own]
-            threshold = threshold_from(tails) / detector.unit
+            threshold = MARGIN * float(np.quantile(tails, QUANTILE)) / detector.unit
             if len(own) < ENOUGH and model.calibration is not None:
                 threshold = max(threshold, model.threshold)
             rows = (together := sum(own, Counter[int]())).total()
@@ -120,19 +133,22 @@ class Nights:
             found.append(Calibration(scores, request.rate, "nights", False, dirt, threshold))
         if not any(found):
             return model
-        if not request.per_group:
-            return replace(model, calibration=found[0])
-        detectors, calibration = by_group(model.detectors, found, request.rate)
+        detectors, calibration = model.detectors, found[0]
+        if request.per_group:
+            detectors, calibration = by_group(detectors, found, request.rate)
+        assert calibration is not None
+        detectors = tuple(one.novel_beyond(calibration.threshold(0.0)) for one in detectors)
         return replace(model, detectors=detectors, calibration=calibration)
 
     def _tail(self, counts: Counter[int]) -> float:
+        """The threshold that would have given the asked rate on one night."""
         rank = threshold_rank(self.request.rate + self.request.contamination, counts.total())
         return float(_ranked(counts, np.array([max(counts.total() - rank, 0)]))[0])
 
 
-def threshold_from(tails: list[float]) -> float:
-    """`tails` are the thresholds that would have given the asked rate on each of some nights."""
-    return MARGIN * float(np.quantile(tails, QUANTILE))
+def _bins(scores: np.ndarray) -> np.ndarray:
+    octaves = np.log2(np.clip(scores, LEAST_SCORE, 1 / LEAST_SCORE))
+    return np.ceil(octaves * BINS_PER_DOUBLING).astype(np.int64)
 
 
 def _counts(night: Night) -> Counter[int]:

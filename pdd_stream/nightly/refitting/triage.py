@@ -1,6 +1,7 @@
 """One night's incidents: which were severe and have ended, and which are changes that last."""
 
 from collections import Counter
+from typing import NamedTuple
 
 import numpy as np
 
@@ -32,6 +33,14 @@ def gap_for(job: Job, table: Table, files: list[Contents]) -> GapOption:
     return np.timedelta64(int(np.clip(QUIET, *np.median(steps) * np.array(QUIET_ROWS))), "us")
 
 
+class Verdicts(NamedTuple):
+    """What is not to be learned, a sentence on each change that is, and whose changes lasted."""
+
+    ended: Stretches
+    changes: list[str]
+    changed: set[str]
+
+
 class Triage:
     """Watches the scoring of one table. It holds a byte for each row."""
 
@@ -60,9 +69,8 @@ class Triage:
         times = microseconds(index) if self.finder.gap.timed else None
         return np.arange(start, start + count) if times is None else times
 
-    def verdicts(self) -> tuple[Stretches, list[str]]:
-        """The stretches that are not to be learned, and a sentence on each change that is."""
-        ended, changes = [], []
+    def verdicts(self) -> Verdicts:
+        ended, changes, changed = [], [], set()
         for incident in self.finder.ranked():
             stretch = self._stretch(incident)
             # The pooled detector knows too little of a new group to rule on its rows.
@@ -70,13 +78,14 @@ class Triage:
                 continue
             if self._lasts(incident, stretch):
                 changes.append(_change(incident, "lasted"))
+                changed.add(stretch.group or "")
             elif incident.peak > SEVERE and self._goes_on(stretch):
                 changes.append(_change(incident, "had not ended"))
             elif incident.peak > SEVERE:
                 ended.append(stretch)
         if len(changes) > MOST_CHANGES:
             changes[MOST_CHANGES:] = [f"So are {len(changes) - MOST_CHANGES:,} milder changes."]
-        return Stretches(ended), changes
+        return Verdicts(Stretches(ended), changes, changed)
 
     def _stretch(self, incident: Incident) -> Stretch:
         ends = sorted([incident.start_position, incident.end_position])
