@@ -65,7 +65,7 @@ def backtest(job: Job, label: str, log: Log, history: int | None = None) -> tupl
         scratch = Path(folder).resolve()
         job = replace(
             _without(job, label),
-            arrived=tuple(find_inputs(job)),
+            arrived=tuple(reversed(find_inputs(job))),
             feedback=job.feedback_path if job.feedback_path.exists() else None,
             output=scratch / "out",
             workdir=scratch / "work",

@@ -49,7 +49,7 @@ class Job:
     memory: int = parse_memory(DEFAULT_MEMORY)
     threads: int | None = None
     scheduler: str | None = None
-    # In a backtest, the files that have arrived so far, in place of those that `input` matches.
+    # In a backtest, the files that have arrived so far, oldest first, in place of `input`.
     arrived: tuple[str, ...] | None = None
 
     @property

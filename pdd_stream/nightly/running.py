@@ -101,7 +101,8 @@ class _Steps:
             return "unhealthy", str(error)
         faults = policy.prepare()
         self.record.health = policy.health() + [
-            f"The folder {self.folder.path_of(name)} has vanished." for name in state.away
+            f"The folder {self.folder.path_of(name)} has vanished; restore it, or change input."
+            for name in state.away
         ]
         if intake.new or accept:
             self._score_new(current, accept)

@@ -62,6 +62,14 @@ def test_an_empty_cell_and_a_new_column_stop_nothing(fleet, suffix):
         assert ("speed" in fleet.model.feature_names) == (day == 7)
 
 
+@pytest.mark.parametrize("keys", [{}, {"missing": "skip"}], ids=repr)
+def test_a_sensor_that_is_blank_throughout_a_csv_is_named(fleet, keys):
+    fleet.configure(input="data/*", **keys)
+    fleet.log(6, frame=fleet.frame(6).assign(heat=np.nan), suffix="csv")
+    record = fleet.night()
+    assert record["exit"] == 1 and "'heat' has gone blank" in record["message"]
+
+
 def test_a_column_that_is_gone_fails_until_it_is_excluded(fleet):
     fleet.log(6, frame=fleet.frame(6).drop(columns="heat"))
     record = fleet.night()
@@ -83,7 +91,8 @@ def test_a_machine_keeps_its_detector_while_its_folder_is_away(tmp_path):
     def log(day, machines):
         for machine in machines:
             (folder := tmp_path / "data" / machine).mkdir(exist_ok=True)
-            fleet.frame(day).query("machine == @machine").to_parquet(folder / f"day-{day}.parquet")
+            rows = fleet.frame(day).assign(mode=lambda rows: np.where(rows.index % 2, "hi", "lo"))
+            rows.query("machine == @machine").to_parquet(folder / f"day-{day}.parquet")
 
     log(1, MACHINES), log(2, MACHINES), fleet.night()
     (tmp_path / "data/c").rename(tmp_path / "away")

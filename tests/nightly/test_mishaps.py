@@ -70,6 +70,16 @@ def test_a_folder_that_is_away_for_a_night_does_not_shrink_the_model(tmp_path):
     assert (sorted(days(record)), record["new_files"]) == ([1, 2, 3, 4], [])
 
 
+def test_a_folder_that_the_job_no_longer_names_is_not_missed(tmp_path):
+    plant = started(tmp_path, input=["data/*.parquet", "more/**/day-[0-9].parquet"])
+    (more := tmp_path / "more").mkdir()
+    plant.log(3).rename(more / "day-3.parquet"), plant.night()
+    more.rename(tmp_path / "away")
+    assert plant.night()["status"] == "unhealthy"
+    plant.configure()
+    assert days(plant.night()) == [1, 2]
+
+
 def test_a_threshold_that_more_than_triples_gets_a_warning(tmp_path):
     plant = started(tmp_path, window=1)
     wild = plant.frame(3)

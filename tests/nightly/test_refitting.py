@@ -106,6 +106,24 @@ def test_thresholds_follow_drift_that_a_hold_out_cannot_see(tmp_path):
     assert np.mean(alarms[1:]) / (3 * ROWS) < 0.08
 
 
+def test_days_with_faults_do_not_raise_the_threshold_to_their_height(fleet):
+    for day in (6, 7, 8):
+        fleet.log(day, MORNING)
+        assert fleet.night()["alarms"] >= 10
+    mild = fleet.frame(9, MORNING)
+    mild["pressure"] -= 20 * (mild.pressure > 30)
+    assert (fleet.model.predict(mild.query("machine == 'b'"))[MORNING] == -1).all()
+
+
+def test_a_machine_that_gets_rougher_for_good_is_soon_quiet_again(fleet):
+    for day in (6, 7, 8, 9):
+        frame = fleet.frame(day)
+        frame.loc[frame.machine == "a", SENSORS] *= 20
+        fleet.log(day, frame=frame)
+        record = fleet.night()
+    assert record["alarms"] < 15
+
+
 def test_a_new_machine_is_scored_by_the_pooled_detector_and_then_gets_its_own(fleet):
     frame = fleet.frame(6)
     added = frame.query("machine == 'c'").assign(machine="d", flow=lambda rows: rows.flow + 50)

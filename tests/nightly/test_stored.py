@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from cli.running import run
+from nightly.fleet import Fleet, days
 from nightly.plant import Plant
 
 import pdd_stream as ps
@@ -111,6 +112,39 @@ def test_a_state_in_format_1_is_carried_on(frozen):
     record = frozen.night()
     assert (record["run"][:6], record["training"]) == ("000005", "update")
     frozen.check_model([frozen.root / f"data/day-{day}.parquet" for day in (1, 2, 5)])
+
+
+@pytest.fixture
+def frozen_fleet(tmp_path):
+    """A folder that format 2 left after four days, the last with a severe incident."""
+    shutil.copytree(FROZEN.with_name("state-2"), tmp_path, dirs_exist_ok=True)
+    return Fleet(tmp_path)
+
+
+def test_a_state_in_format_2_is_carried_on(frozen_fleet):
+    fleet, nights = frozen_fleet, frozen_fleet.state["nights"]
+    assert fleet.night()["status"] == "unchanged"
+    fleet.log(5)
+    record = fleet.night()
+    assert (record["run"][:6], days(record), len(record["new_files"])) == (
+        "000003",
+        [1, 2, 3, 4, 5],
+        1,
+    )
+    assert not fleet.knows_the_fault
+    assert {group: own[:-1] for group, own in fleet.state["nights"].items()} == nights
+
+
+@pytest.mark.parametrize("key", ["counts", "severe_bits", "low", "checksum"])
+def test_a_damaged_state_in_format_2_ends_in_one_line(frozen_fleet, key):
+    state = frozen_fleet.out / "state.json"
+    state.write_text(re.sub(f'"{key}": ("e|-?[0-9]+|"[0-9a-f]+")', _spoilt, state.read_text()))
+    done = run("nightly", frozen_fleet.config)
+    assert (done.status, done.err.count("\n")) == (2, 1) and f"{state} is damaged" in done.err
+
+
+def _spoilt(found):
+    return found[0].replace(found[1], '"f' if found[1] == '"e' else "[]")
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -42,8 +43,10 @@ Observer = Callable[[ScoreChunk, np.ndarray], None]
 
 def find_inputs(job: Job) -> list[str]:
     """Return the paths that the job's patterns match, newest first."""
-    folder, found = Folder(job.output), set(job.arrived or ())
-    for pattern in map(os.path.expanduser, job.input if job.arrived is None else ()):
+    if job.arrived is not None:
+        return list(reversed(job.arrived))
+    folder, found = Folder(job.output), set()
+    for pattern in map(os.path.expanduser, job.input):
         literal = os.path.lexists(job.base / pattern)
         matches = [pattern] if literal else glob.glob(pattern, root_dir=job.base, recursive=True)
         found |= {os.path.normpath(job.base / match) for match in matches}
@@ -234,7 +237,8 @@ class Intake:
         away: dict[str, int] = {}
         for at, name in enumerate(names):
             folder = os.path.dirname(name)
-            if folder in folders or os.path.lexists(self.folder.path_of(name)):
+            path = self.folder.path_of(name)
+            if folder in folders or os.path.lexists(path) or not _could_match(self.job, path):
                 continue
             is_moved = _likeness(name, self.known[name]) in moved
             # Clearing away the oldest of some dated folders is housekeeping.
@@ -289,6 +293,13 @@ class Intake:
         for block in self.blocks(with_gaps):
             if block.usable is None or block.usable.any():
                 raise no_rows_error(table)
+
+
+def _could_match(job: Job, path: str) -> bool:
+    """Whether the job still asks for a file that is not there. In doubt, it does."""
+    whole = (os.path.normpath(job.base / os.path.expanduser(one)) for one in job.input)
+    # Brackets may be a set of letters or part of a name, and ** may stand for no folder at all.
+    return any(fnmatch(path, re.sub(r"\[.*?]|\*\*[/\\]", "*", one)) for one in whole)
 
 
 def _likeness(name: str, entry: InputFile) -> object:

@@ -21,7 +21,13 @@ from pdd_stream.nightly.outputs.state import GOOD, Published, State, as_stored, 
 from pdd_stream.nightly.policy import Judge
 from pdd_stream.nightly.refitting.feedback import Feedback, read_feedback
 from pdd_stream.nightly.refitting.stretches import Stretches
-from pdd_stream.nightly.refitting.thresholds import ENOUGH, Nights, ScoreCounts, plain_scores
+from pdd_stream.nightly.refitting.thresholds import (
+    ENOUGH,
+    REMEMBERED,
+    Nights,
+    ScoreCounts,
+    plain_scores,
+)
 from pdd_stream.nightly.refitting.triage import SEVERE, Triage, gap_for
 from pdd_stream.nightly.refitting.window import Window
 from pdd_stream.preparing.requests import FitRequest
@@ -94,7 +100,7 @@ class Refitting:
         intake.score(model, names, table, *observers, path=path, **options)
         (path := self.folder.of_run("incidents", run)).parent.mkdir(exist_ok=True)
         record.incidents, record.incident_list = write_incidents(triage.finder, path), str(path)
-        record.say(f"{record.incidents:,} incidents: {path}")
+        record.say(f"{record.incidents:,} incident{'s' * (record.incidents != 1)}: {path}")
 
         ended, record.changes, changed = triage.verdicts()
         if self.state.nights_of == self._kind_of_scores(model.recipe):
@@ -174,7 +180,8 @@ class Refitting:
 
     def _replay(self, window: Window) -> None:
         """Start the thresholds with how the last days of the history would have been scored."""
-        for number, (before, day) in enumerate(window.last_nights(), self.state.runs - 2**20):
+        # Nights without times are numbered by their runs, and these come before the first.
+        for number, (before, day) in enumerate(window.last_nights(), -REMEMBERED):
             try:
                 with catch_warnings(action="ignore"):
                     model = self._built(before, calibrated=False, workdir=False)
