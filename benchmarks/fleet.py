@@ -8,6 +8,7 @@ The figures come from the job's own alarm lists, and are counted here without th
 """
 
 import argparse
+import json
 import os
 import tempfile
 import time
@@ -40,7 +41,9 @@ def job_alarms(fleet, start, window, keys):
         for day, rows in fleet.drop(columns="fault").groupby(days):
             rows.to_parquet(root / f"data/{day.date()}.parquet", index=False)
             if day + pd.Timedelta(days=1) >= start:
-                assert command(["nightly", str(root / "jobs.toml"), "--quiet"]) < 2
+                command(["nightly", str(root / "jobs.toml"), "--quiet"])
+                record = json.loads((root / "out/last-run.json").read_text())
+                assert record["status"] in ("published", "unhealthy"), record["message"]
         lists = [pd.read_csv(path, parse_dates=["time"]) for path in root.glob("out/alarms/*")]
     alarms = pd.concat(one for one in lists if len(one)).astype({"machine": fleet.machine.dtype})
     sides = ["machine", "time"]
@@ -63,7 +66,8 @@ def forest(rows):
 
 
 def rival_alarms(fleet, start, window, fit):
-    """Each machine's detector learns its whole window, and gets its threshold as the job's does."""
+    """Each machine's detector learns its whole window, and its threshold is the upper quartile of
+    what would have given the rate on each of the last seven days."""
     alarm, nights = np.zeros(len(fleet), bool), (fleet.time - start).dt.days.to_numpy()
     values = fleet.drop(columns=["machine", "time", "fault"]).to_numpy()
     for own in fleet.groupby("machine").indices.values():
@@ -104,6 +108,7 @@ def main():
     print(
         "| Fleet | Method | False rows | Fault rows found | Faults caught | False incidents | CPU |"
     )
+    print("|---" * 7 + "|")
     for name in given.fleets:
         path, _, window = name.rpartition(":")
         if name in WINDOWS:

@@ -130,7 +130,7 @@ def _for_each_group(maker: Maker, source: Source, sample: Sample, dimensions: in
     count = min(POOLED_ROWS, int(np.isfinite(keys).sum()))
     pooled_rows = rows.picked(np.sort(np.argsort(keys)[:count]))
     pooled = _learned(lesson(maker, pooled_rows, count, False, None), None, None, 0, source)
-    return [pooled._replace(held_out=held[:0], is_whole=False), *learned]
+    return [pooled._replace(held_out=held[:0], held=0, is_whole=False), *learned]
 
 
 def _finished(lessons: dict[str, Lesson], source: Source, dimensions: int) -> list[Learned]:

@@ -166,3 +166,11 @@ def test_the_report_tells_the_night_with_the_model_that_scored_it(fleet):
     fleet.log(6, FROM_NOON)
     assert fleet.night()["report"] is not None
     assert "2024-03-06 12:00" in (fleet.out / "report.html").read_text(encoding="utf-8")
+
+
+def test_a_fleet_large_enough_to_hold_rows_out_passes_verification(tmp_path):
+    fleet, count = Fleet(tmp_path), 12_000
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(count, 3)), columns=SENSORS)
+    times = pd.date_range("2024-03-01", periods=count, freq="s")
+    fleet.log(1, frame=frame.assign(time=times, machine=["a", "b"] * (count // 2)))
+    assert (fleet.night()["status"], fleet.model.n_training) == ("published", count)

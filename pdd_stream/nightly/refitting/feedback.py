@@ -10,7 +10,7 @@ import numpy as np
 
 from pdd_stream.model.gaps import microseconds
 from pdd_stream.nightly.inputs.deliveries import DAY
-from pdd_stream.nightly.refitting.stretches import Stretch
+from pdd_stream.nightly.refitting.periods import Period
 from pdd_stream.runtime.errors import InputError, warn
 from pdd_stream.tables.ids import spelling
 from pdd_stream.tables.options import parse_options
@@ -25,8 +25,8 @@ _MINUTE = 60 * 10**6
 class Feedback:
     """The lines that could be read, and a sentence on each that could not."""
 
-    faults: list[Stretch] = field(default_factory=list)
-    normal: list[Stretch] = field(default_factory=list)
+    faults: list[Period] = field(default_factory=list)
+    normal: list[Period] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
 
 
@@ -68,8 +68,8 @@ def read_feedback(
             continue
         if (group := spelling(group)) and group not in groups:
             warn(f"Line {line} of {path} names the group {group!r}, which no input has.")
-        stretches = feedback.faults if verdict == "fault" else feedback.normal
-        stretches.append(Stretch(group or None, low, high))
+        periods = feedback.faults if verdict == "fault" else feedback.normal
+        periods.append(Period(group or None, low, high))
     return feedback
 
 

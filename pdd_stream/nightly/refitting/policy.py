@@ -20,7 +20,7 @@ from pdd_stream.nightly.outputs.record import RunRecord, count_of_files
 from pdd_stream.nightly.outputs.state import GOOD, Published, State, as_stored, bits_of, digest
 from pdd_stream.nightly.policy import Judge
 from pdd_stream.nightly.refitting.feedback import Feedback, read_feedback
-from pdd_stream.nightly.refitting.stretches import Stretches
+from pdd_stream.nightly.refitting.periods import Periods
 from pdd_stream.nightly.refitting.thresholds import (
     ENOUGH,
     REMEMBERED,
@@ -148,7 +148,7 @@ class Refitting:
 
     def _fitted(self, table: Table, names: list[str], current: Model | None) -> Model:
         """Rows are held out, or folds fitted, only while some threshold has no other source."""
-        faults, rows = Stretches(self.feedback.faults if has_times(table) else ()), Counter[str]()
+        faults, rows = Periods(self.feedback.faults if has_times(table) else ()), Counter[str]()
         for name in names:
             for group, seen in self.intake.contents(name).groups.items():
                 rows[group if self.request.per_group else ""] += seen.rows

@@ -16,7 +16,7 @@ from pdd_stream.model.calibration import most_rows, rows_needed, threshold_rank
 from pdd_stream.model.gaps import NO_TIME, microseconds
 from pdd_stream.nightly.inputs.deliveries import DAY
 from pdd_stream.nightly.outputs.state import Night, packed, unpacked
-from pdd_stream.nightly.refitting.stretches import Stretches
+from pdd_stream.nightly.refitting.periods import Periods
 from pdd_stream.preparing.requests import FitRequest
 
 # A week holds every day of a machine's routine. Its upper quartile passes over one or two bad days.
@@ -103,7 +103,7 @@ class Nights:
             if not own or not is_known(group):
                 del self.nights[group]
 
-    def of(self, group: str, faults: Stretches) -> list[Counter[int]]:
+    def of(self, group: str, faults: Periods) -> list[Counter[int]]:
         """The last nights with enough rows, and without a marked fault if enough such are left."""
         own = [(night, _counts(night)) for night in self.nights.get(group, [])]
         own = [(night, counts) for night, counts in own if counts.total() >= self.needed]
@@ -114,7 +114,7 @@ class Nights:
         ]
         return [counts for _, counts in (clean if len(clean) >= ENOUGH else own)[-REMEMBERED:]]
 
-    def calibrated(self, model: Model, faults: Stretches) -> Model:
+    def calibrated(self, model: Model, faults: Periods) -> Model:
         """Set the threshold of every detector that has nights; the others keep what they have."""
         request, found = self.request, list[Calibration | None]()
         size = max(most_rows(request.rate) // len(model.detectors), self.needed)

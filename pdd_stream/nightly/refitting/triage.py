@@ -12,7 +12,7 @@ from pdd_stream.nightly.config import Job
 from pdd_stream.nightly.inputs.deliveries import DAY, groups_in
 from pdd_stream.nightly.inputs.health import step_of
 from pdd_stream.nightly.outputs.state import Contents
-from pdd_stream.nightly.refitting.stretches import Stretch, Stretches
+from pdd_stream.nightly.refitting.periods import Period, Periods
 from pdd_stream.tables import Table
 from pdd_stream.tables.ids import spelling
 
@@ -36,7 +36,7 @@ def gap_for(job: Job, table: Table, files: list[Contents]) -> GapOption:
 class Verdicts(NamedTuple):
     """What is not to be learned, a sentence on each change that is, and whose changes lasted."""
 
-    ended: Stretches
+    ended: Periods
     changes: list[str]
     changed: set[str]
 
@@ -65,40 +65,40 @@ class Triage:
             self._last[group] = last[-1 if gap.timed else -min(gap.size + 1, 1000) :].copy()
 
     def keys(self, start: int, count: int, index: np.ndarray | None) -> np.ndarray:
-        """What stretches are measured in, for consecutive rows."""
+        """What periods are measured in, for consecutive rows."""
         times = microseconds(index) if self.finder.gap.timed else None
         return np.arange(start, start + count) if times is None else times
 
     def verdicts(self) -> Verdicts:
         ended, changes, changed = [], [], set()
         for incident in self.finder.ranked():
-            stretch = self._stretch(incident)
+            period = self._period(incident)
             # The pooled detector knows too little of a new group to rule on its rows.
-            if incident.pooled or stretch.first == NO_TIME:
+            if incident.pooled or period.first == NO_TIME:
                 continue
-            if self._lasts(incident, stretch):
+            if self._lasts(incident, period):
                 changes.append(_change(incident, "lasted"))
-                changed.add(stretch.group or "")
-            elif incident.peak > SEVERE and self._goes_on(stretch):
+                changed.add(period.group or "")
+            elif incident.peak > SEVERE and self._goes_on(period):
                 changes.append(_change(incident, "had not ended"))
             elif incident.peak > SEVERE:
-                ended.append(stretch)
+                ended.append(period)
         if len(changes) > MOST_CHANGES:
             changes[MOST_CHANGES:] = [f"So are {len(changes) - MOST_CHANGES:,} milder changes."]
-        return Verdicts(Stretches(ended), changes, changed)
+        return Verdicts(Periods(ended), changes, changed)
 
-    def _stretch(self, incident: Incident) -> Stretch:
+    def _period(self, incident: Incident) -> Period:
         ends = sorted([incident.start_position, incident.end_position])
         if self.finder.gap.timed:
             ends = self._times(incident)
-        return Stretch(spelling(incident.group), *ends)
+        return Period(spelling(incident.group), *ends)
 
     def _times(self, incident: Incident) -> list[int]:
         times = microseconds(np.array([incident.start, incident.end]))
         return [NO_TIME] * 2 if times is None else times.tolist()
 
-    def _lasts(self, incident: Incident, stretch: Stretch) -> bool:
-        least, rows = QUIET_ROWS[0], self.rows.get(stretch.group or "")
+    def _lasts(self, incident: Incident, period: Period) -> bool:
+        least, rows = QUIET_ROWS[0], self.rows.get(period.group or "")
         if rows is None or incident.rows < least:
             return False
         if not self.timed:
@@ -106,9 +106,9 @@ class Triage:
         first, last = self._times(incident)
         return last - first >= LASTING * DAY
 
-    def _goes_on(self, stretch: Stretch) -> bool:
-        gap, last = self.finder.gap, self._last.get(stretch.group or "")
-        return last is not None and bool(stretch.last + gap.size * gap.timed >= last[0])
+    def _goes_on(self, period: Period) -> bool:
+        gap, last = self.finder.gap, self._last.get(period.group or "")
+        return last is not None and bool(period.last + gap.size * gap.timed >= last[0])
 
 
 def _change(incident: Incident, why: str) -> str:

@@ -9,7 +9,7 @@ from pdd_stream.nightly.inputs.deliveries import DAY, Deliveries
 from pdd_stream.nightly.inputs.opener import Opener
 from pdd_stream.nightly.outputs.state import GOOD, mask_of
 from pdd_stream.nightly.refitting.feedback import Feedback
-from pdd_stream.nightly.refitting.stretches import Stretches
+from pdd_stream.nightly.refitting.periods import Periods
 from pdd_stream.nightly.refitting.thresholds import REMEMBERED
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.tables import Table
@@ -22,7 +22,7 @@ class Window:
 
     def __init__(self, intake: Deliveries, opener: Opener, feedback: Feedback) -> None:
         self.intake, self.opener, self.job = intake, opener, intake.job
-        self.faults, self.normal = Stretches(feedback.faults), Stretches(feedback.normal)
+        self.faults, self.normal = Periods(feedback.faults), Periods(feedback.normal)
         self.newest = intake.newest()
 
     @property

@@ -1,4 +1,4 @@
-"""Stretches of a group's rows, by time, index or position, and the rows that lie in them."""
+"""Periods of a group's rows, by time, index or position, and the rows that lie in them."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ import numpy as np
 from pdd_stream.nightly.inputs.deliveries import groups_in
 
 
-class Stretch(NamedTuple):
+class Period(NamedTuple):
     """From `first` to `last`, both included. A `group` of None stands for every group."""
 
     group: str | None
@@ -17,13 +17,13 @@ class Stretch(NamedTuple):
     last: float
 
 
-class Stretches:
-    """Any number of stretches, which may overlap."""
+class Periods:
+    """Any number of periods, which may overlap."""
 
-    def __init__(self, stretches: Iterable[Stretch]) -> None:
+    def __init__(self, periods: Iterable[Period]) -> None:
         own = defaultdict(list)
-        for stretch in stretches:
-            own[stretch.group].append(stretch[1:])
+        for period in periods:
+            own[period.group].append(period[1:])
         self._ends: dict[str | None, tuple[np.ndarray, np.ndarray]] = {}
         for group, ends in own.items():
             firsts, lasts = np.array(sorted(ends)).T
@@ -33,12 +33,12 @@ class Stretches:
         return bool(self._ends)
 
     def touch(self, group: str | None, first: float, last: float) -> bool:
-        """Whether a stretch of this group, or of any for None, overlaps `first` to `last`."""
+        """Whether a period of this group, or of any for None, overlaps `first` to `last`."""
         groups = self._ends if group is None else (None, group)
         return any(self._overlap(one, np.array([first]), np.array([last]))[0] for one in groups)
 
     def holding(self, group: np.ndarray | None, keys: np.ndarray) -> np.ndarray:
-        """The mask of the rows that lie in a stretch, given their groups and their keys."""
+        """The mask of the rows that lie in a period, given their groups and their keys."""
         found = self._overlap(None, keys, keys)
         if self._ends.keys() - {None}:
             for name, rows in groups_in(group, np.arange(len(keys))):
