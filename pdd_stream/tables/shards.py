@@ -50,8 +50,6 @@ class Shard:
     one_shot = False
     order: tuple[int, ...] = ()
     declared: Sequence[str] = ()
-    # An index that is read as plain numbers, as it was for the model that asks.
-    numbered_ids: Sequence[Pick] = ()
 
     def __init__(self, source: Source, options: Options) -> None:
         self.source, self.rows, self.options = source, source.rows, options
@@ -133,6 +131,7 @@ class Shard:
             at = [number for (_, number), _ in picks]
             if self.options.filler_words and field.array and not (field.hint or field.exact):
                 field = source.as_id(field, at[0])[0]  # objects, among which words may lie
+            field, at = source.narrowed(field, at)
             adjacent = at == list(range(at[0], at[-1] + 1))
             self.spans.append(Span(field, slice(at[0], at[-1] + 1) if adjacent else at, own))
         for pick, label in zip(schema.categories, schema.category_labels, strict=True):
@@ -143,7 +142,9 @@ class Shard:
         if self.recipe.ids_dtype and (index := schema.sides.get("index")):
             kinds = {np.dtype(self.recipe.ids_dtype).kind, index[0].dtype.kind}
             if not exact[index][0].numeric and (kinds == {"f"} or kinds <= set("biu")):
-                self.sides["index"], self.numbered_ids = index, [index]
+                # Plain numbers, as they were for the model that asks.
+                field, (number,) = source.narrowed(index[0], [index[1]])
+                self.sides["index"] = field, number
         if self.labels and all(isinstance(label, str) for label in self.labels):
             self.names = self.recipe.names or list(map(str, self.labels))
         self.notes = [*schema.notes, *(note for one in self.filters for note in one.notes)]
@@ -160,9 +161,8 @@ class Shard:
             for start in span[::rows]:
                 yield self.read(start, min(start + rows, span.stop), dtype)
             return
-        used = [(one, at) for one, within, _ in self.spans for at in _numbers_in(within)]
-        source, start = self.source.reading([*used, *self.numbered_ids]), span.start if span else 0
-        batches = partial(source.batches_in, span) if span else source.batches
+        start = span.start if span else 0
+        batches = partial(self.source.batches_in, span) if span else self.source.batches
         for batch in batches(self.fields, rows, memory):
             count = len(batch[self.fields[0]])
             yield self._assemble(batch, dtype, range(start, start + count))
@@ -315,10 +315,6 @@ def _like_first(first: Shard, owner: str) -> Options:
         return replace(options, order=first.order)
     recipe = replace(first.recipe, columns=first.names) if first.names else first.recipe
     return replace(options, like=recipe, owner=owner, roles=recipe.roles, without=())
-
-
-def _numbers_in(within: slice | list[int]) -> Sequence[int]:
-    return range(within.start, within.stop) if isinstance(within, slice) else within
 
 
 def _side_by_side(pieces: list[np.ndarray], shape: tuple[int, int], dtype: np.dtype) -> np.ndarray:

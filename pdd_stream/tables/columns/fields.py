@@ -103,9 +103,9 @@ class Source:
         """Return `as_id` of all such columns at once, for a format that needs a pass to tell."""
         return [self.as_id(*pick) for pick in picks]
 
-    def reading(self, used: Sequence[Pick]) -> "Source":
-        """Return the source for a pass that uses only these columns of its fields."""
-        return self
+    def narrowed(self, field: Field, numbers: list[int]) -> tuple[Field, list[int]]:
+        """Return where to read some columns of a field, for a format that can skip the others."""
+        return field, numbers
 
     def sample(self, field: Field) -> list[str]:
         """Return the first cells of a text field."""

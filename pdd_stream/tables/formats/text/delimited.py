@@ -1,9 +1,10 @@
 """Delimited text as a source: what its columns hold, and reading those that are used."""
 
-import copy
 import re
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import groupby, islice
 from typing import Any
@@ -15,20 +16,12 @@ import pyarrow.compute as pc
 from pdd_stream.runtime.errors import InputError, warn
 from pdd_stream.runtime.stamps import Stamp
 from pdd_stream.tables.arrays.rows import WINDOW
-from pdd_stream.tables.columns.fields import SAMPLE, STRINGS, TEXT, Batch, Field, Pick, Role, Source
+from pdd_stream.tables.columns.fields import SAMPLE, TEXT, Batch, Field, Pick, Role, Source
 from pdd_stream.tables.columns.words import is_number, is_word
-from pdd_stream.tables.formats.text.cells import (
-    ID_KINDS,
-    IdKind,
-    fits,
-    fitting,
-    matches,
-    numbers,
-    votes,
-    why_no_number,
-)
+from pdd_stream.tables.formats.text import conversion
+from pdd_stream.tables.formats.text.conversion import ID_KINDS, IdKind, fits, fitting, matches
 from pdd_stream.tables.formats.text.layout import TextLayout, is_comment
-from pdd_stream.tables.formats.text.parsing import BLOCK, LONGEST, UNREADABLE, Records, Text, below
+from pdd_stream.tables.formats.text.parsing import BLOCK, LONGEST, Records, Text, below
 from pdd_stream.tables.options import Options
 
 # The most bytes that a character takes on its way to becoming a number.
@@ -38,8 +31,7 @@ _is_summary = re.compile(r"(?i)((grand |sub)?totals?|sum|mean|average):?").fullm
 
 class Csv(Source):
     shards: Sequence[Source] = ()
-    used: np.ndarray | None = None
-    has_text = warned = False
+    warned = False
     # The bytes that are held beside a block.
     held = 8 * WINDOW
 
@@ -49,15 +41,14 @@ class Csv(Source):
         self.layout = TextLayout(text, path, options)
         self.notes, self.fillers = self.layout.notes, options.filler_words
         self.date_order: str | None = options.guesses.get("date_order")
-        # The place in the file at which each field starts, and the kinds that fit each id's place.
-        self.places: dict[Field, int] = {}
+        # The places in the file of each field's columns, and the kinds that fit each id's place.
+        self.places: dict[Field, list[int]] = {}
         self.fitting: dict[int, list[IdKind]] = {}
         self.ids: dict[Field, IdKind] = {}
         # The place from which on all columns are text.
         self.tail = self.layout.numeric.max(initial=-1) + 1
         self._add_fields(options)
-        ends = [at + field.width for field, at in self.places.items() if field.numeric]
-        self.tail = max(ends, default=0)
+        self.tail = max((self.places[one][-1] + 1 for one in self.fields if one.numeric), default=0)
         if self.rows == 0:
             self.layout.notes.append(f"{path} has no rows.")
 
@@ -70,7 +61,7 @@ class Csv(Source):
         real = named | bool(not names and options.like and options.like.file_width == width)
         for records in self._rows():
             cells, self.rows = records.columns(unknown), None
-            found = votes(cells, self.fillers).reshape(-1, len(unknown))
+            found = conversion.votes(cells, self.fillers).reshape(-1, len(unknown))
             real[unknown] |= np.reshape(pc.binary_length(cells), found.shape).any(axis=0)
             balance[unknown] += found.sum(axis=0)
             seen[unknown] += np.count_nonzero(found, axis=0)
@@ -92,8 +83,7 @@ class Csv(Source):
                 field = Field(own, len(places), np.dtype(float) if numeric else TEXT)
                 # pandas and R write row numbers in a first column without a name.
                 field.hint = Role.ROW_NUMBER if names and not at and not named[0] else None
-                field.blank, self.has_text = not seen[at], self.has_text or not numeric
-                self.places[field] = at
+                field.blank, self.places[field] = not seen[at], places
         self.fields = list(self.places)
 
     def learn_from(self, shards: Sequence[Source]) -> None:
@@ -104,7 +94,7 @@ class Csv(Source):
         return found | {"header": bool(self.layout.names), "date_order": self.date_order}
 
     def as_ids(self, picks: Sequence[Pick]) -> list[Pick]:
-        places = [self.places[field] + at for field, at in picks]
+        places = [self.places[field][at] for field, at in picks]
         self._try_kinds(places)
         return [(self._id_field(place), 0) for place in places]
 
@@ -155,13 +145,13 @@ class Csv(Source):
             self.ids[field], self.date_order = kind, kind.order or self.date_order
             field.dtype = kind(pa.array([], pa.string())).dtype
             field.utc = bool(getattr(kind.type, "tz", None))
-        self.places[field] = place
+        self.places[field] = [place]
         return field
 
-    def reading(self, features: Sequence[Pick]) -> Source:
-        source = copy.copy(self)
-        source.used = np.unique([self.places[field] + at for field, at in features])
-        return source
+    def narrowed(self, field: Field, numbers: list[int]) -> tuple[Field, list[int]]:
+        narrow = replace(field, names=None, width=len(numbers))
+        self.places[narrow] = [self.places[field][at] for at in numbers]
+        return narrow, list(range(len(numbers)))
 
     def sample(self, field: Field) -> list[str]:
         cells = (one for rows in self._rows() for one in rows.columns(self.places[field]).tolist())
@@ -195,11 +185,10 @@ class Csv(Source):
             self._check_summary(*last, sums, count)
 
     def _converted(self, records: Records, field: Field, first: bool) -> np.ndarray:
-        place, decimal = self.places[field], self.layout.decimal
-        places, kind = np.arange(place, place + field.width), self.ids.get(field)
-        if field.numeric and not kind and self.used is not None:
-            places = np.intersect1d(places, self.used, True)
-        cells = records.columns(places, trimmed=bool(kind) or field.dtype == TEXT)
+        places, kind, decimal = self.places[field], self.ids.get(field), self.layout.decimal
+        numbers = partial(conversion.numbers, decimal=decimal, fillers=self.fillers)
+        read = kind or (numbers if field.numeric else conversion.texts)
+        cells = records.columns(places, trimmed=read is not numbers)
 
         def fault(at: int, cause: str) -> InputError:
             (row, column), cell = divmod(at, len(places)), cells[at].as_py().strip()[:60]
@@ -208,34 +197,15 @@ class Csv(Source):
                 f"{self._name(places[column])!r}, which {cause}."
             )
 
-        if field.dtype == TEXT:
-            if (unreadable := pc.match_substring(cells, UNREADABLE)).true_count:
-                cause = (
-                    "is in another encoding; set encoding, for instance to cp1252, or exclude it"
-                )
-                raise fault(pc.index(unreadable, True).as_py(), cause)
-            return np.array(cells.to_pylist(), STRINGS)[:, None]
-        if first and not (kind or decimal) and self.layout.dialect.delimiter == ";":
-            pointed = matches(cells, r"\.")
-            if pointed.any() and matches(cells, r"^ *[-+]?[1-9]\d{0,2}\.\d{3} *$")[pointed].all():
-                raise fault(
-                    int(pointed.argmax()), "has a point that may mark thousands; set decimal"
-                )
-        read = kind or partial(numbers, decimal=decimal, fillers=self.fillers)
-        try:
-            values = read(cells).reshape(len(records.starts), len(places))
-        except ValueError:
-            at = bisect_left(
-                range(len(cells)), True, key=lambda at: not fits(read, cells[: at + 1])
-            )
-            cause = why_no_number(cells[at].as_py().strip(), decimal)
-            raise fault(
-                at, "is not a date like those above; repair it" if kind else cause
-            ) from None
-        if len(places) < field.width:
-            values, read_values = np.full((len(values), field.width), np.nan), values
-            values[:, places - place] = read_values
-        return values
+        if first and read is numbers and not decimal and self.layout.dialect.delimiter == ";":
+            points = np.flatnonzero(matches(cells, r"\."))
+            if len(points) and matches(cells, r"^ *[-+]?[1-9]\d{0,2}\.\d{3} *$")[points].all():
+                raise fault(points[0], "has a point that may mark thousands; set decimal")
+        with suppress(ValueError):
+            return read(cells).reshape(-1, len(places))
+        at = bisect_left(range(len(cells)), True, key=lambda at: not fits(read, cells[: at + 1]))
+        cause = conversion.why_not(cells[at].as_py().strip(), decimal)
+        raise fault(at, "is not a date like those above; repair it" if kind else cause)
 
     def _name(self, place: int) -> str | int:
         return self.layout.names[place] if self.layout.names else int(place)
@@ -243,13 +213,12 @@ class Csv(Source):
     def _rows(self, size: int = BLOCK, most: int = LONGEST) -> Iterator[Records]:
         """Yield the rows. Amid nothing but numbers, a line of only delimiters is a dropout."""
         layout, width, held = self.layout, self.layout.width, 0
+        dropouts = all(field.numeric for field in self.fields)
         for records in layout.dialect.read(self.text(size, most), layout.skip, most, self.label):
             ragged = np.flatnonzero((records.widths != width) & records.filled).tolist()
             if ragged := [at for at in ragged if not is_comment(records.row(at)[0])]:
                 records = records.replaced({at: self._mended(records, at) for at in ragged})
-            records = records.only(
-                (records.widths == width) & (records.filled | (not self.has_text))
-            )
+            records = records.only((records.widths == width) & (records.filled | dropouts))
             end = np.flatnonzero(records.filled).max(initial=-1) + 1
             while end and held:  # empty rows count only once a filled one follows
                 held -= len(zeros := np.zeros(min(held, 1 + size // width), int))
@@ -265,11 +234,8 @@ class Csv(Source):
             f"Line {records.lines[at]} of {self.path} does not have {width} cells like the others, "
             f"but {len(cells)}"
         )
-        if (
-            not 0 < self.tail < width
-            or len(cells) < self.tail
-            or any(map(is_number, cells[self.tail :]))
-        ):
+        closing = 0 < self.tail < width and len(cells) >= self.tail
+        if not closing or any(map(is_number, cells[self.tail :])):
             raise InputError(f"{fault}; repair or delete that line.")
         if not self.warned:
             self.warned = True
@@ -283,7 +249,7 @@ class Csv(Source):
         for at in np.flatnonzero(records.last > records.lines):
             lines = [line.split(mark) for line in mark.join(records.row(at)).split("\n")]
             whole = [cells for cells in lines if len(cells) == self.layout.width]
-            numeric = [self.places[field] for field in self.fields if field.numeric]
+            numeric = [self.places[field][0] for field in self.fields if field.numeric]
             if sum(not any(is_word(cells[one]) for one in numeric) for cells in whole) > 1:
                 raise InputError(
                     f"Line {records.lines[at]} of {self.path} opens a quote that runs into other "
@@ -295,11 +261,8 @@ class Csv(Source):
         for back in range(1, min(4, len(values) + 1, count - 1)):
             row, sums = values[-back], sums - np.nan_to_num(values[-back])
             agrees = np.isclose(row, [sums, sums / (count - back)], 1e-3, 5e-3).any(axis=0)
-            if (
-                any(map(_is_summary, records.row(-back)))
-                and agrees.any()
-                and all(agrees | np.isnan(row))
-            ):
+            called = any(map(_is_summary, records.row(-back)))
+            if called and agrees.any() and all(agrees | np.isnan(row)):
                 raise InputError(
                     f"Line {records.lines[-back]} of {self.path} is a summary; delete that line."
                 )

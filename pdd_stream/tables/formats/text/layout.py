@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.tables.columns.words import is_number, is_word
-from pdd_stream.tables.formats.text.cells import matches, votes
+from pdd_stream.tables.formats.text.conversion import matches, votes
 from pdd_stream.tables.formats.text.parsing import (
     BLOCK,
     LONGEST,
@@ -87,9 +87,8 @@ class TextLayout:
                 raise not_text(self.path, options.encoding or "UTF-8")
             self.names = list(map(sys.intern, self._names(top, at, body)))
             while at + 2 < len(lines) and self._is_units(top.row(at + 1), row):
-                self.notes.append(
-                    f"Line {lines[(at := at + 1)]} of {self.path} was skipped as units."
-                )
+                at += 1
+                self.notes.append(f"Line {lines[at]} of {self.path} was skipped as units.")
             self.skip = int(top.last[at])
 
     def _is_units(self, cells: list[str], row: list[str]) -> bool:
@@ -104,9 +103,8 @@ class TextLayout:
         if not any(map(is_number, over)) or len(words) > 1:
             return bool(words) or not over
         under, line = body.columns(range(self.width)), f"Line {self.skip + 1} of {self.path}"
-        names = [
-            at for at, cell in enumerate(cells[: self.width]) if cell.isalpha() and is_word(cell)
-        ]
+        row = cells[: self.width]
+        names = [at for at, cell in enumerate(row) if cell.isalpha() and is_word(cell)]
         words.update(cells[at] for at in names if _is_date(under[at].as_py()))
         # pandas writes 0, 1, 2, ... for the names of columns that have none.
         counts = len(cells) > 1 and all(a == str(b) for b, a in enumerate(cells[not cells[0] :]))
@@ -137,12 +135,10 @@ class TextLayout:
                 names.append("")
             elif sure and (counted or not (0 in self.numeric or any(map(_is_date, labels)))):
                 names.insert(0, "")  # R gives its row names no cell in the header
-        elif len(names) > self.width > 1 and any(
-            is_word(top.row(one)[-1])
-            for one in np.flatnonzero(top.widths == len(names))
-            if one > at
-        ):  # a closing note that few rows have
-            self.width = len(names)
+        elif len(names) > self.width > 1:
+            fuller = [one for one in np.flatnonzero(top.widths == len(names)) if one > at]
+            if any(is_word(top.row(one)[-1]) for one in fuller):
+                self.width = len(names)  # a closing note that few rows have
         if len(names) != self.width:
             raise InputError(
                 f"Line {line} of {self.path} names {len(names)} columns but the rows have "

@@ -9,7 +9,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from pdd_stream.tables.columns.fields import STRINGS
 from pdd_stream.tables.columns.words import ADDRESS, MISSING, NUMBER
+from pdd_stream.tables.formats.text.parsing import UNREADABLE
 
 _MONTH = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
 _D, _M, _Y = r"(?P<d>\d\d?)", rf"(?P<m>\d\d?|(?:{_MONTH})[a-z]*)", r"(?P<y>\d\d|\d{4})"
@@ -72,13 +74,21 @@ def numbers(cells: pa.Array, decimal: str | None, fillers: Sequence[str] = ()) -
     return values
 
 
-def why_no_number(cell: str, decimal: str | None) -> str:
+def texts(cells: pa.Array) -> np.ndarray:
+    if pc.match_substring(cells, UNREADABLE).true_count:
+        raise ValueError("these are in another encoding")
+    return np.array(cells.to_pylist(), STRINGS)
+
+
+def why_not(cell: str, decimal: str | None) -> str:
+    """Say why a cell is no number, or no text."""
+    if UNREADABLE in cell:
+        return "is in another encoding; set encoding, for instance to cp1252, or exclude the column"
     if re.fullmatch(r"[-+]?[0-9]+", cell):
         return "float64 cannot hold exactly; make it the index, or exclude it"
     if re.fullmatch(r"[-+]?\d[\d ]*[.,][\d.,]*", cell):
-        return (
-            f"is not a number with the decimal mark {decimal or '.'!r}; set decimal to ',' or '.'"
-        )
+        mark = decimal or "."
+        return f"is not a number with the decimal mark {mark!r}; set decimal to ',' or '.'"
     return "is not a plain number; repair it, name it in na_values, or exclude the column"
 
 
@@ -129,10 +139,7 @@ def fitting(kinds: list[IdKind], cells: pa.Array) -> list[IdKind]:
     """Return the best kind that fits, or one for each order that dates could be in."""
     found: dict[str, IdKind] = {}
     for kind in kinds:
-        if (
-            found.keys().isdisjoint(("", kind.order))
-            and fits(kind, cells[:1])
-            and fits(kind, cells)
-        ):
+        # The first cell rules most kinds out at no cost.
+        if not found.keys() & {"", kind.order} and fits(kind, cells[:1]) and fits(kind, cells):
             found[kind.order] = kind
     return list(found.values())
