@@ -1,4 +1,4 @@
-"""FS-EOCC against its own base learner. Writes the tables of docs/ensemble.md.
+"""FS-EOCC against its own base learner. docs/quality.md gets the SVM's table.
 
 PDD_STREAM_DATA=folder python benchmarks/ensemble.py [quality] [svm] [memory]
 """
@@ -116,7 +116,9 @@ def main():
         parser.error(f"there is no part {unknown.pop()}")
     warnings.simplefilter("ignore", ps.DataWarning)
     for name in sorted(names):
-        fill(workloads.ROOT / "docs" / "ensemble.md", name, parts[name]())
+        print(result := parts[name](), flush=True)
+        if name == "svm":
+            fill(workloads.ROOT / "docs" / "quality.md", name, result)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Repeat the experiments of the PDD paper, and write the tables and plots of docs/paper.md.
+"""Repeat the PDD paper's experiments; docs/quality.md gets the Shuttle table and the plots.
 
 PDD_STREAM_DATA=folder python benchmarks/paper.py [EXPERIMENT ...]
 """
@@ -35,7 +35,9 @@ def main():
     with threadpool_limits(1):
         for name in names:
             started = time.process_time()
-            pages.fill(workloads.ROOT / "docs" / "paper.md", name, EXPERIMENTS[name]())
+            print(result := EXPERIMENTS[name]())
+            if name == "shuttle":
+                pages.fill(workloads.ROOT / "docs" / "quality.md", name, result)
             print(f"{name} took {time.process_time() - started:.0f} CPU seconds.\n", flush=True)
 
 

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from pdd_stream.audit.evaluation import Evaluation as Evaluation
     from pdd_stream.audit.evaluation import evaluate as evaluate
     from pdd_stream.audit.report import write_report as write_report
+    from pdd_stream.audit.verdict import Verification as Verification
     from pdd_stream.audit.verification import verify as verify
     from pdd_stream.condensing.api import condense as condense
     from pdd_stream.coresets.api import coreset as coreset
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from pdd_stream.model import Explanation as Explanation
     from pdd_stream.model import Incident as Incident
     from pdd_stream.model import Model as Model
+    from pdd_stream.model import Reasons as Reasons
     from pdd_stream.model import ScoreChunk as ScoreChunk
     from pdd_stream.model import load as load
     from pdd_stream.results import Tally as Tally
@@ -41,9 +43,11 @@ _HOMES = {
     "Incident": "model",
     "InputError": "runtime.errors",
     "Model": "model",
+    "Reasons": "model",
     "ScoreChunk": "model",
     "Table": "tables",
     "Tally": "results",
+    "Verification": "audit.verdict",
     "condense": "condensing.api",
     "coreset": "coresets.api",
     "distance_outliers": "search.outliers",

@@ -15,8 +15,7 @@ def table(header, rows):
 
 
 def fill(page, name, text):
-    """Print `text`, and put it between the page's comments `name` and `end`."""
-    print(text, flush=True)
+    """Put `text` between the page's comments `name` and `end`."""
     before, opening, rest = page.read_text("utf-8").partition(f"<!-- {name} -->")
     _, closing, after = rest.partition("<!-- end -->")
     if not closing:

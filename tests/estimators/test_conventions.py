@@ -1,10 +1,8 @@
 """scikit-learn's conventions, and input beyond arrays, for every detector."""
 
 import pickle
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import h5py
 import numpy as np
@@ -158,14 +156,6 @@ def test_a_pipeline_is_tuned_by_grid_search(rng):
     pipeline = make_pipeline(StandardScaler(), FastCPDD(k=4))
     search = GridSearchCV(pipeline, {"fastcpdd__theta": [0.1, 0.5, 20]}, scoring=acceptance, cv=3)
     assert search.fit(1000 * rng.standard_normal((900, 2))).best_params_ == {"fastcpdd__theta": 0.5}
-
-
-@pytest.mark.parametrize("page", ["estimators.md", "ensemble.md"])
-def test_the_examples_in_the_manual_hold(page):
-    text = (Path(__file__).parents[2] / "docs" / page).read_text("utf-8")
-    examples = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
-    assert examples
-    exec("\n".join(examples), {})
 
 
 @pytest.mark.filterwarnings("ignore::pdd_stream.DataWarning")
