@@ -45,7 +45,7 @@ class Gating:
         return {}
 
     def score(self, model: Model, names: list[str], run: str, judge: Judge | None) -> None:
-        table = self.intake.opener.open(names, label=judge and judge.label)
+        table = self.intake.opener.open(names, label=judge.label if judge else None)
         observers = [judge.night(model, table, None)] if judge else []
         options = {"path": self.folder.of_run("alarms", run), "progress": self.record.progress}
         self.intake.score(model, names, table, *observers, **options, **self.job.resources)

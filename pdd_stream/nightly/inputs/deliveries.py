@@ -89,7 +89,7 @@ class _Sightings:
         for name, runs in self.blank_runs.items():
             least = max(BLANK_ROWS, BLANK_SHARE * self.groups[name].rows)
             self.groups[name].blank = [
-                str(self.columns[at]) for at in np.flatnonzero(runs >= least)
+                str(self.columns[at]) for at in np.flatnonzero(runs >= least).tolist()
             ]
         return self.groups
 

@@ -209,7 +209,7 @@ class Intake:
         return entry
 
     def _published_reading(self) -> dict[str, Any] | None:
-        return self.state.published and self.state.published.reading
+        return self.state.published.reading if self.state.published else None
 
     def _choose_columns(self, model: Model | None) -> Model | None:
         """Keep the model's columns while the keys stand. Return the model if it can score."""

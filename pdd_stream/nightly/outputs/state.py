@@ -231,7 +231,8 @@ def _typed(value: Any, kind: Any) -> Any:
     if is_dataclass(outer):
         kinds = {one.name: one.type for one in fields(outer)}
         return kind(**{name: _typed(one, kinds[name]) for name, one in value.items()})
-    if not isinstance(value, (int, float) if outer is float else outer):
+    allowed: Any = (int, float) if outer is float else outer
+    if not isinstance(value, allowed):
         raise TypeError("a value of the wrong type")
     if outer is dict:
         return {name: _typed(one, inner[-1]) for name, one in value.items()}

@@ -35,7 +35,6 @@ from pdd_stream.results import write_incidents
 from pdd_stream.runtime.budget import require_memory
 from pdd_stream.runtime.connecting import connected
 from pdd_stream.runtime.errors import InputError, warn
-from pdd_stream.runtime.progress import Progress
 from pdd_stream.runtime.run import Run
 from pdd_stream.tables import Recipe, Table
 from pdd_stream.tables.ids import joined_ids
@@ -80,7 +79,7 @@ class Refitting:
         intake, job, record = self.intake, self.job, self.record
         if intake.has_returned and model.groups is None:
             model = self._with_what_returned(model)
-        table = table_for(model, intake.opener.open(names, label=judge and judge.label))
+        table = table_for(model, intake.opener.open(names, label=judge.label if judge else None))
         edges = np.cumsum([0, *(self.state.files[name].rows for name in names)])
         self.gap = gap_for(job, table, list(map(intake.contents, names)))
         triage = Triage(model, table, self.gap, job, edges[-1])
@@ -108,8 +107,8 @@ class Refitting:
             self.nights.add(scores)
         for change in record.changes:
             record.say(change)
-        severe, reading = triage.remote, Reading.within(table, options["memory"], "reading")
-        for block in reading.blocks(Progress(), "") if ended else ():
+        severe = triage.remote
+        for block in intake.blocks(table) if ended else ():
             keys = triage.keys(block.start, len(block.values), block.index)
             severe[block.start : block.start + len(keys)] &= ended.holding(block.group, keys)
         for name, mask in zip(names, np.split(severe, edges[1:-1]), strict=True):
