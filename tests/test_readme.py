@@ -115,6 +115,12 @@ def test_the_code_names_pages_that_exist():
                 assert (ROOT / path).exists(), source
 
 
+@pytest.mark.parametrize("page", PAGES)
+def test_a_page_names_modules_that_exist(page):
+    for path in re.findall(r"`(\w+/[\w/]+\.py)`", text_of(page)):
+        assert (ROOT / path).exists() or (ROOT / "pdd_stream" / path).exists(), path
+
+
 def first_column(page, pattern):
     """What matches in the first column of a page's first table."""
     table = re.search(r"(^\|.*\n)+", text_of(page), re.MULTILINE)[0]
