@@ -323,3 +323,7 @@ def test_a_category_of_a_million_values_keeps_the_budget(tmp_path):
     )
     small, data = str(tmp_path / "small.csv"), str(tmp_path / "large.csv")
     assert list(peak.within(100 * 10**6, job, {"data": small}, data=data)) == ["user"]
+
+
+def test_any_column_can_show_that_points_are_decimal(opened):
+    assert values_of(opened("a;s;b\n40.032;x;4.448e-01\n")).tolist() == [[40.032, 0.4448]]

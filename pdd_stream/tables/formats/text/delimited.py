@@ -199,7 +199,8 @@ class Csv(Source):
 
         if first and read is numbers and not decimal and self.layout.dialect.delimiter == ";":
             points = np.flatnonzero(matches(cells, r"\."))
-            if len(points) and matches(cells, r"^ *[-+]?[1-9]\d{0,2}\.\d{3} *$")[points].all():
+            every = records.columns(np.union1d(places, self.layout.numeric))
+            if len(points) and matches(every, r"^([^.]*|[-+]?[1-9]\d{0,2}\.\d{3})$").all():
                 raise fault(points[0], "has a point that may mark thousands; set decimal")
         with suppress(ValueError):
             return read(cells).reshape(-1, len(places))
