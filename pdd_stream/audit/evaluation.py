@@ -11,6 +11,7 @@ import numpy as np
 from pdd_stream.audit.faults import TimedFaults
 from pdd_stream.audit.labels import Labels
 from pdd_stream.audit.ranking import Ranking
+from pdd_stream.features.time_order import OrderWatch
 from pdd_stream.model import Model
 from pdd_stream.model.gaps import Gap, GapOption
 from pdd_stream.model.reading import Reading
@@ -67,6 +68,7 @@ class Evaluator:
         self._faults: TimedFaults | Spells = (
             TimedFaults(gap.size) if gap.timed else Spells(gap if images else Gap(1), operator.or_)
         )
+        self._order = OrderWatch("a gap in rows")
         # Scored rows, by whether they are faults and whether they are alarms.
         self._counts, self._skipped = np.zeros((2, 2), np.int64), 0
 
@@ -88,6 +90,7 @@ class Evaluator:
         if isinstance(self._faults, TimedFaults):
             self._faults.add(rows, fault, alarm)
         else:
+            self._order.see(index, group)
             self._faults.add(rows, fault, _has_any(alarm))
 
     def result(self) -> Evaluation:

@@ -158,8 +158,8 @@ def inputs_argument(name: str = "INPUT", required: bool = True) -> Decorator:
     return click.argument("inputs", metavar=metavar, nargs=-1, required=required)
 
 
-def output_option(description: str) -> Decorator:
-    return click.option("-o", "--output", metavar="FILE", required=True, help=description)
+def output_option(description: str, required: bool = True) -> Decorator:
+    return click.option("-o", "--output", metavar="FILE", required=required, help=description)
 
 
 def given(options: Options, names: Iterable[str]) -> Options:

@@ -34,7 +34,7 @@ min_rows_option = click.option(
 @click.command()
 @shared.model_argument
 @shared.inputs_argument()
-@shared.output_option("The results; the name ends in .h5, .csv or .parquet.")
+@shared.output_option("The results; the name ends in .h5, .csv or .parquet.", required=False)
 @click.option("--only-rejected", is_flag=True, help="Write only the rows that are alarms.")
 @min_run_option
 @click.option(
@@ -45,25 +45,32 @@ min_rows_option = click.option(
     help="Columns to blame for each rejected row, in CSV and Parquet.  [default: 3]",
 )
 @click.option("--locate", is_flag=True, help="Add each row's file and its row in that file.")
-@click.option("--incidents", metavar="FILE", help="Also write the incidents, as .csv or .parquet.")
+@click.option("--incidents", metavar="FILE", help="Write the incidents, as .csv or .parquet.")
 @gap_option
 @min_rows_option
 @click.option("--fail-on-alarm", is_flag=True, help="Exit with status 1 if there is an alarm.")
 @shared.together(shared.reading, shared.resources, shared.printing)
-def score(model_path: str, inputs: tuple[str, ...], output: str, **options: Any) -> int:
+def score(model_path: str, inputs: tuple[str, ...], output: str | None, **options: Any) -> int:
     """Score every row of some files against a model."""
-    from pdd_stream.results import check_format, write_scores
+    from pdd_stream.results.writing import check_format, write_incidents_alone, write_scores
 
-    started = time.perf_counter()
-    check_format(output)
+    started, incidents = time.perf_counter(), options["incidents"]
+    if output is not None:
+        check_format(output)
+    elif incidents is None:
+        raise click.UsageError("Missing option '-o' / '--output', or '--incidents'.")
     model = ps.load(model_path)
     table = shared.open_inputs(inputs, options, model.recipe)
-    shared.check_writable(output, [model_path, *table.paths])
-    if (incidents := options["incidents"]) is not None:
-        shared.check_writable(incidents, [model_path, *table.paths])
-    choices = shared.given(options, ("only_rejected", "min_run", "reasons", "locate"))
-    choices |= shared.given(options, ("incidents", "gap", "min_rows"))
-    tally = write_scores(model, table, output, **choices, **shared.run_options(options))
+    for path in (output, incidents):
+        if path is not None:
+            shared.check_writable(path, [model_path, *table.paths])
+    choices = shared.given(options, ("min_run", "incidents", "gap", "min_rows"))
+    choices |= shared.run_options(options)
+    if output is None:
+        tally = write_incidents_alone(model, table, **choices)
+    else:
+        choices |= shared.given(options, ("only_rejected", "reasons", "locate"))
+        tally = write_scores(model, table, output, **choices)
     seconds, min_run = time.perf_counter() - started, options["min_run"]
     facts = {
         "rejected": count_of(tally.rejected, tally.accepted + tally.rejected) + " scored rows",
@@ -73,5 +80,5 @@ def score(model_path: str, inputs: tuple[str, ...], output: str, **options: Any)
         "threshold": f"{model.threshold:.6g}",
     }
     result = {"output": output, "seconds": seconds, "threshold": model.threshold, **asdict(tally)}
-    show(options, result, [f"Wrote {output} in {seconds:.1f} s.", *aligned(facts)])
+    show(options, result, [f"Wrote {output or incidents} in {seconds:.1f} s.", *aligned(facts)])
     return CHECK_FAILED if options["fail_on_alarm"] and tally.alarms else DONE

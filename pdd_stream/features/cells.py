@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from pdd_stream.features.codes import codes_of
+from pdd_stream.features.time_order import OrderWatch
 from pdd_stream.runtime.budget import format_size
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.tables import Block
@@ -20,6 +21,7 @@ class CellReader:
 
     def __init__(self, rolling: int | None, memory: float = math.inf) -> None:
         self.rolling, self.memory = rolling, memory
+        self._order = OrderWatch("rolling")
         self._slots: dict[str, int] = {}
         self._rings, self._seen = np.empty((0, 0, 0)), np.empty(0, np.int64)
 
@@ -38,6 +40,7 @@ class CellReader:
         if self.rolling:
             from pdd_stream.kernels.windows import roll
 
+            self._order.see(block.index, block.group)
             groups = self._groups_of(block, self.rolling)
             roll(self._rings, self._seen, groups, np.empty(values.shape[1]), cells)
         return cells

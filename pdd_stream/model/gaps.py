@@ -50,7 +50,7 @@ class Gap(NamedTuple):
             cause = "there is no index" if name is None else f"the index {name!r} is not a time"
             raise InputError(
                 f"The gap {gap} is a time, but {cause}; give the gap in rows, or name a column "
-                "of times as the index."
+                "of times as the index. Epoch numbers, and text outside CSV, are not times."
             )
         return parsed if table.recipe.channel_axis is None else cls(_LONGEST)
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pdd_stream.features.time_order import OrderWatch
 from pdd_stream.model.fitted import Fitted
 from pdd_stream.model.gaps import NO_TIME, Gap, GapOption, microseconds
 from pdd_stream.model.reading import Reading
@@ -82,7 +83,8 @@ class IncidentFinder:
     ) -> None:
         self.model, self.table = model, table
         self.gap, self.min_rows = Gap.for_table(gap, table), whole_number("min_rows", min_rows)
-        self._names = model.column_names
+        self._names, self._order = model.column_names, OrderWatch("a gap in rows")
+        self.in_whole_seconds = True
         self._spells = Spells(self.gap, _Piece.joined)
         row_bytes = 1000 + 128 * len(self._names)
         self._most_rows = max(_EXPLAINING_BYTES // row_bytes, 1)
@@ -91,6 +93,10 @@ class IncidentFinder:
     def add(self, chunk: ScoreChunk, alarm: np.ndarray | None = None) -> None:
         """Take the next chunk. Its alarms are the rejected rows, unless a mask is given."""
         alarm = chunk.label < 0 if alarm is None else alarm
+        if not self.gap.timed:
+            self._order.see(chunk.index, chunk.group)
+        if (times := _picked(chunk.index, alarm)) is not None and times.dtype.kind == "M":
+            self.in_whole_seconds &= np.array_equal(times, times.astype("M8[s]"), equal_nan=True)
         # Under a gap in time, the rows between alarms do not matter.
         rows = GroupedRows.of(
             alarm if self.gap.timed else chunk.label != 0, chunk.group, chunk.index

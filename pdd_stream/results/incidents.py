@@ -29,7 +29,8 @@ def write_incidents(
     finder: IncidentFinder, path: PathLike, incidents: Iterable[Incident] | None = None
 ) -> int:
     """Write a finder's incidents, or these of its `ranked`, whole or not at all; count them."""
-    kind, layout, count = check_incident_format(path), _IncidentColumns(finder), 0
+    kind, count = check_incident_format(path), 0
+    layout = _IncidentColumns(finder, kind)
     from pdd_stream.results import arrow
 
     opener = arrow.open_csv if kind == "csv" else arrow.open_parquet
@@ -42,9 +43,12 @@ def write_incidents(
 
 
 class _IncidentColumns:
-    def __init__(self, finder: IncidentFinder) -> None:
+    def __init__(self, finder: IncidentFinder, kind: str) -> None:
         table = finder.table
         ends = np.int64 if table.index_name is None else id_type(table, "index")
+        # People read these, and spreadsheets show a time with decimals as minutes and seconds.
+        if kind == "csv" and np.dtype(ends).kind == "M" and finder.in_whole_seconds:
+            ends = np.dtype("M8[s]")
         types: dict[str, Any] = (
             {} if table.group_name is None else {"group": id_type(table, "group")}
         )

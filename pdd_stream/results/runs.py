@@ -10,6 +10,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from pdd_stream.features.time_order import OrderWatch
 from pdd_stream.model import ScoreChunk
 from pdd_stream.runtime.budget import MEGABYTE
 from pdd_stream.tables.ids import coded
@@ -37,7 +38,9 @@ def with_alarms(
             for _ in range(3)
         )
         runs, waiting = _Runs(min_run, outcomes), _Waiting(files, outcomes)
+        order = OrderWatch("min_run")
         for chunk in chunks:
+            order.see(chunk.index, chunk.group)
             alarm, tickets = runs.add(chunk)
             yield from waiting.release()
             undecided = np.flatnonzero(tickets >= 0)

@@ -152,6 +152,31 @@ def write_scores(
     return tally
 
 
+def write_incidents_alone(
+    model: Model,
+    data: Any,
+    incidents: PathLike,
+    *,
+    min_run: int = 1,
+    gap: GapOption = None,
+    min_rows: int = 1,
+    memory: str | float = DEFAULT_MEMORY,
+    threads: int | None = None,
+    progress: ProgressOption = None,
+) -> Tally:
+    """As `write_scores`, with no file of scores."""
+    finder, tally = IncidentFinder(model, table_for(model, data), gap, min_rows), Tally()
+    reserved = finder.reserved + _WRITER_BYTES[check_incident_format(incidents)]
+    reserved += _ARROW_BYTES * ("pyarrow.compute" not in sys.modules)
+    reading = Reading.within(finder.table, parse_memory(memory), "scoring", reserved)
+    chunks = score_chunks(model, reading, Threads(threads), Progress(progress))
+    for chunk, alarm in with_alarms(chunks, min_run, Path(incidents).absolute().parent):
+        tally.add(chunk.label, alarm)
+        finder.add(chunk, alarm)
+    tally.incidents = write_incidents(finder, incidents)
+    return tally
+
+
 def _bytes_for_each_row(columns: ScoreColumns) -> tuple[int, int]:
     """Estimate what writing a row takes, and what explaining a rejected one adds."""
     row_bytes = sum(160 if dtype.kind == "U" else 16 for dtype in columns.types.values())

@@ -1,5 +1,6 @@
 import re
 from html import unescape
+from unittest.mock import MagicMock
 
 import machines
 import numpy as np
@@ -9,11 +10,19 @@ import pytest
 from machines import MODEL, SENSORS, fleet, opened, scored
 
 import pdd_stream as ps
+from pdd_stream.audit import plots
 from pdd_stream.audit.times import DAY, HOUR, Axis, written
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 ODD = '<i id="odd">pump & {{ 7*7 }}</i>'
+
+
+@pytest.fixture(autouse=True)
+def without_figures(request, monkeypatch):
+    """They take most of the time, and only a test with a fitted model adds to their own tests."""
+    if "fitted" not in request.node.name and not request.node.get_closest_marker("slow"):
+        monkeypatch.setattr(plots, "render", lambda draw, *_: draw(MagicMock()) or b"")
 
 
 def page_of(tmp_path, table, model=MODEL, **options):

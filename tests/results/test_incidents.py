@@ -18,6 +18,7 @@ def facts(incidents):
     return [(one.group, one.start, one.end, one.rows, one.peak) for one in incidents]
 
 
+@pytest.mark.filterwarnings("ignore:The rows are not in time order")
 @pytest.mark.parametrize("shuffled", [False, True])
 @pytest.mark.parametrize("gap", [0, 1, 4, "0s", "6min"])
 def test_incidents_are_those_of_pandas_in_any_chunks(rng, gap, shuffled):
@@ -124,6 +125,32 @@ def test_the_command_joins_alarms_across_files(rng, tmp_path, name):
     assert list(written) == ["group", "start", "end", "rows", "peak", "columns"]
     assert facts(written.itertuples()) == right
     assert done.json["incidents"] == len(right) > 2
+    alone = tmp_path / f"alone-{name}"
+    assert run("score", *files[:2], "--incidents", alone, *options.split()).status == 0
+    assert alone.read_bytes() == output.read_bytes()
+    assert run("score", *files[:2]).status == 2
+
+
+@pytest.mark.parametrize("time", ["2026-03-01 12:00:05", "2026-03-01 12:00:05.250"])
+def test_times_in_csv_have_decimals_only_where_they_need_them(tmp_path, time):
+    frame = pd.DataFrame([[9, 0, 0]], columns=SENSORS).assign(time=[np.datetime64(time, "ms")])
+    path = tmp_path / "i.csv"
+    ps.write_scores(MODEL, opened(frame, group=None), tmp_path / "s.h5", incidents=path)
+    assert path.read_text().splitlines()[1].split(",")[0].rstrip("0") == time.rstrip("0")
+
+
+@pytest.mark.filterwarnings("error::pdd_stream.DataWarning")
+def test_whatever_counts_rows_warns_if_they_are_shuffled(rng, tmp_path):
+    frame, path = fleet(rng, 150).fillna(0), tmp_path / "s.h5"
+    for what, call in [
+        ("a gap in rows", MODEL.incidents),
+        ("a gap in rows", lambda table: ps.evaluate(MODEL, table)),
+        ("min_run", lambda table: ps.write_scores(MODEL, table, path, min_run=2)),
+        ("rolling", lambda table: ps.fit(table, rolling=3, false_alarm_rate=0.05)),
+    ]:
+        call(opened(pd.concat([frame[75:], frame[:75]])[::-1]))
+        with pytest.warns(ps.DataWarning, match=f"not in time order, but {what}"):
+            call(opened(frame.sample(frac=1, random_state=0)))
 
 
 def test_no_incidents_leave_a_header_and_failures_leave_nothing(tmp_path):
