@@ -60,6 +60,7 @@ class Chunk:
     start: int
     label: np.ndarray
     group: np.ndarray
+    index: None = None
 
     def __len__(self):
         return len(self.label)
