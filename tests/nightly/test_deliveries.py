@@ -36,6 +36,7 @@ def test_an_old_day_never_displaces_a_newer_one(fleet):
         (lambda rows: rows[rows.machine != "c"], "'c' has been silent since 2024-03-05 23:50"),
         (lambda rows: rows[(rows.machine != "c") | (rows.time.dt.hour < 9)], "2024-03-06 08:50"),
         (lambda rows: rows.assign(heat=rows.heat.where(rows.machine != "a")), "blank for 'a'"),
+        (lambda rows: rows[(rows.machine == "b") | (rows.time.dt.hour < 3)], "'a' has been silent"),
         (lambda rows: rows.assign(heat=np.nan), "'heat' has gone blank"),
     ],
 )

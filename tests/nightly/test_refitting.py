@@ -55,6 +55,7 @@ def test_a_marked_fault_is_forgotten_until_its_line_is_deleted(fleet):
     "text",
     [
         "b,2024-03-06 05:00,2024-03-06 06:30,normal",
+        "group,from,to,verdict\n'b,2024-03-06 05:00:00,,10,9.5,pressure,false,normal",
         "\ufeffMachine;From;To;Verdict;Note\r\nb;06.03.2024 05:00;06.03.2024 06:30;Normal;a, b\r\n",
         "# a test run\ngroup,from,to,label\n,2024-03-06T06:00+01:00,2024-03-06T06:30:00Z,normal\n",
     ],
@@ -79,6 +80,30 @@ def test_bad_lines_of_feedback_are_named_and_the_rest_are_used(fleet):
     assert (record["exit"], days(record)[-1], fleet.knows_the_fault) == (2, 6, False)
     assert [f"Line {line} " in record["message"] for line in range(2, 8)] == [True] * 5 + [False]
     assert "'z', which no input has" in record["log"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["b,2024-03-06,,fault".encode("utf-16"), b"from,to,verdict,pump\n2024-03-06,,fault,b"],
+)
+def test_feedback_that_cannot_be_read_at_all_keeps_the_model(fleet, text):
+    before = fleet.model_bytes
+    fleet.log(6, FROM_NOON)
+    (fleet.out / "feedback.csv").write_bytes(text)
+    record = fleet.night()
+    assert (record["exit"], fleet.model_bytes, record["alarms"] > 50) == (2, before, True)
+
+
+def test_a_stray_time_or_a_few_rows_after_a_pause_do_not_empty_the_window(fleet):
+    fleet.configure(window="3d")
+    frame = fleet.frame(6)
+    frame.loc[7, "time"] += pd.Timedelta(days=30)
+    fleet.log(6, frame=frame)
+    assert days(fleet.night()) == [4, 5, 6]
+    fleet.log(20, frame=fleet.frame(20)[:30])
+    assert days(fleet.night()) == [4, 5, 6, 20]
+    fleet.log(21)
+    assert days(fleet.night()) == [20, 21]
 
 
 def test_a_window_of_time_cuts_through_files(fleet):

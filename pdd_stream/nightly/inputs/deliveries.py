@@ -3,8 +3,10 @@
 import os
 import re
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -32,6 +34,8 @@ from pdd_stream.tables.ids import coded
 DAY = 86_400 * 10**6
 # A time this far ahead of the clock is a slip, and must not push everything out of the window.
 FUTURE = 30 * DAY
+# So is one that lies this many days after most of its file, with nothing in between.
+STRAY_DAYS = 3
 # Groups beyond this many in a file are not machines, and are followed as one.
 MOST_GROUPS = 5000
 # A column has gone blank if it is so for this many of a group's last rows, and this share of them.
@@ -55,6 +59,7 @@ class _Sightings:
         self.groups: dict[str, Sighting] = {}
         self.blank_runs: dict[str, np.ndarray] = {}
         self.columns: Sequence[object] = ()
+        self.days: Counter[int] = Counter()
 
     def see(self, table: Table, block: Block) -> None:
         if self.needs_times and not has_times(table):
@@ -63,6 +68,9 @@ class _Sightings:
                 "write them as 2026-03-05 14:30:00, or give the window as a count of files."
             )
         self.columns, times = table.column_labels, microseconds(block.index)
+        if times is not None:
+            days, counts = np.unique(times[times != NO_TIME] // DAY, return_counts=True)
+            self.days.update(dict(zip(days.tolist(), counts.tolist(), strict=True)))
         group = None if table.recipe.channel_axis is not None else block.group
         for name, rows in groups_in(group, np.arange(len(block.values))):
             name = name if name in self.groups or len(self.groups) < MOST_GROUPS else ""
@@ -85,7 +93,19 @@ class _Sightings:
             times = past if len(past := times[times <= self.horizon]) else times
             seen.first, seen.last = int(times.min()), int(times.max())
 
+    def _end(self) -> int | None:
+        """The end of the last day before any stray times, if there are some."""
+        rows, half = 0, self.days.total() / 2
+        for day, following in pairwise(sorted(self.days)):
+            if (rows := rows + self.days[day]) > half and following - day >= STRAY_DAYS:
+                return (day + 1) * DAY - 1
+        return None
+
     def result(self) -> dict[str, Sighting]:
+        if (end := self._end()) is not None:
+            for seen in self.groups.values():
+                if seen.first is not None and seen.last is not None:
+                    seen.first, seen.last = min(seen.first, end), min(seen.last, end)
         for name, runs in self.blank_runs.items():
             least = max(BLANK_ROWS, BLANK_SHARE * self.groups[name].rows)
             self.groups[name].blank = [
@@ -122,11 +142,25 @@ class Deliveries(Intake):
         lasts = (self.contents(name).last for name in self.with_status(GOOD, self.present))
         return max((one for one in lasts if one is not None), default=None)
 
+    def start(self) -> int | None:
+        """The earliest time in a window of time. Just after a pause it keeps the days before."""
+        if (span := self.job.span) is None or (end := self.newest()) is None:
+            return None
+        good = self.with_status(GOOD, self.present)
+        files = [(self.contents(one).last or end, self.state.files[one].usable) for one in good]
+        paused = max((last for last, _ in files if last <= end - span), default=end)
+        now, before = (
+            sum(rows for last, rows in files if stop - span < last <= stop)
+            for stop in (end, paused)
+        )
+        # Under half a day's rows are too few to replace a model.
+        return (paused if 2 * now < before * min(DAY / span, 0.5) else end) + 1 - span
+
     def window(self) -> list[str]:
-        if self.job.span is None or (end := self.newest()) is None:
+        if (start := self.start()) is None:
             return super().window()
         good = self.with_status(GOOD, self.present)
-        inside = [name for name in good if (self.contents(name).last or end) > end - self.job.span]
+        inside = [name for name in good if (self.contents(name).last or start) >= start]
         return self.present[: self.present.index(inside[-1]) + 1]
 
     def _room(self) -> int:

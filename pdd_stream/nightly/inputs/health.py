@@ -52,8 +52,8 @@ def _silent(history: dict[str, list[tuple[Sighting, bool]]], per_group: bool) ->
         return []
     tonight = [own[0][0] for own in history.values() if own[0][1]]
     timed = [seen for seen in tonight if seen.last is not None]
-    # The middle of the fleet, so that one fast clock does not make all the others late.
-    usual = sorted(timed, key=lambda seen: seen.last or 0)[len(timed) // 2] if timed else None
+    # The upper quartile, since most of a fleet may have stopped, and a few clocks may be fast.
+    usual = sorted(timed, key=lambda seen: seen.last or 0)[3 * len(timed) // 4] if timed else None
     found = []
     for group, ((seen, is_new), *_) in sorted(history.items(), key=lambda pair: pair[0]):
         if usual is None or usual.first is None or usual.last is None or seen.last is None:

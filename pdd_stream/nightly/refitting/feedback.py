@@ -18,7 +18,7 @@ from pdd_stream.tables.options import parse_options
 NAMES = ("group", "from", "to", "verdict")
 VERDICTS = ("fault", "normal")
 _OTHER_NAMES = {"start": "from", "end": "to"}
-_MINUTE = 60 * 10**6
+_MINUTE, _OPEN_END = 60 * 10**6, 2**62
 
 
 @dataclass
@@ -28,6 +28,7 @@ class Feedback:
     faults: list[Period] = field(default_factory=list)
     normal: list[Period] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
+    is_readable: bool = True
 
 
 def read_feedback(
@@ -38,15 +39,12 @@ def read_feedback(
     try:
         lines = _lines(path, encoding)
     except InputError as error:
-        return Feedback(problems=[str(error)])
+        return Feedback(problems=[str(error)], is_readable=False)
     places = _places(lines[0][1], str(group_name).lower()) if lines else None
-    rows = [
-        (
-            line,
-            [cells[at] if at is not None and at < len(cells) else "" for at in places or range(4)],
-        )
-        for line, cells in lines[places is not None :]
-    ]
+    if places and places[0] is None and any(groups) and len(lines[0][1]) > len(NAMES) - 1:
+        problem = f"The header of {path} has no column 'group'; add one, empty for all groups."
+        return Feedback(problems=[problem], is_readable=False)
+    rows = [(line, _picked(cells, places)) for line, cells in lines[places is not None :]]
     ends = (
         _TimeCells([cell for _, cells in rows for cell in cells[1:3]]) if index == "time" else None
     )
@@ -56,16 +54,17 @@ def read_feedback(
                 raise ValueError(f"has {verdict[:40]!r} where 'fault' or 'normal' should be")
             if index == "other":
                 raise ValueError("cannot be used, since the job has no index of times or numbers")
-            if not (first and last):
-                raise ValueError("needs both from and to")
-            low, high = (
-                (ends.first(first), ends.last(last)) if ends else map(_number, (first, last))
-            )
+            if not first:
+                raise ValueError("needs a value under from")
+            low = ends.first(first) if ends else _number(first)
+            high = (ends.last(last) if ends else _number(last)) if last else _OPEN_END
             if low > high:
                 raise ValueError("ends before it starts")
         except ValueError as error:
             feedback.problems.append(f"Line {line} of {path} {error}; correct it.")
             continue
+        if group not in groups:
+            group = group.removeprefix("'")  # which keeps a name in a list from being a formula
         if (group := spelling(group)) and group not in groups:
             warn(f"Line {line} of {path} names the group {group!r}, which no input has.")
         periods = feedback.faults if verdict == "fault" else feedback.normal
@@ -101,6 +100,14 @@ def _places(cells: list[str], group_name: str) -> list[int | None] | None:
         places[0] = 0
     places[3] = names.index("to") + 1 if places[3] is None else places[3]
     return places
+
+
+def _picked(cells: list[str], places: list[int | None] | None) -> list[str]:
+    """The cells under `NAMES`. A line that is pasted from an incident list has its verdict last."""
+    found = [cells[at] if at is not None and at < len(cells) else "" for at in places or range(4)]
+    if found[3].lower() not in VERDICTS and cells[-1].lower() in VERDICTS:
+        found[3] = cells[-1]
+    return found
 
 
 def _number(cell: str) -> float:

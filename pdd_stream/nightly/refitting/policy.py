@@ -116,6 +116,8 @@ class Refitting:
 
     def has_to_learn(self, names: list[str]) -> bool:
         current = self.state.published
+        if current is not None and not self.feedback.is_readable:
+            return False  # the next model would learn every marked fault
         if current is None or (current.reading, current.settings) != self._options():
             return True
         tokens = sorted(self.state.files[name].token() for name in names)

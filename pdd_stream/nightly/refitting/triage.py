@@ -1,6 +1,7 @@
 """One night's incidents: which were severe and have ended, and which are changes that last."""
 
 from collections import Counter
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -46,6 +47,7 @@ class Triage:
 
     def __init__(self, model: Model, table: Table, gap: GapOption, job: Job, rows: int) -> None:
         self.finder = IncidentFinder(model, table, gap, job.min_rows)
+        self.feedback = job.feedback_path
         self.threshold, self.timed = model.threshold, has_times(table)
         # What is an alarm only for being new, such as a category, is news once and then learned.
         self.remote = np.zeros(rows, bool)
@@ -77,10 +79,10 @@ class Triage:
             if incident.pooled or period.first == NO_TIME:
                 continue
             if self._lasts(incident, period):
-                changes.append(_change(incident, "lasted"))
+                changes.append(_change(incident, "lasted", self.feedback))
                 changed.add(period.group or "")
             elif incident.peak > SEVERE and self._goes_on(period):
-                changes.append(_change(incident, "had not ended"))
+                changes.append(_change(incident, "had not ended", self.feedback))
             elif incident.peak > SEVERE:
                 ended.append(period)
         if len(changes) > MOST_CHANGES:
@@ -111,11 +113,11 @@ class Triage:
         return last is not None and bool(period.last + gap.size * gap.timed >= last[0])
 
 
-def _change(incident: Incident, why: str) -> str:
+def _change(incident: Incident, why: str, feedback: Path) -> str:
     where = "" if incident.group is None else f" of {spelling(incident.group)!r}"
     start = incident.start
     start = start.astype("M8[s]") if isinstance(start, np.datetime64) else start
     return (
         f"The change in {', '.join(incident.columns)}{where} from {start} on {why}, so it is "
-        "learned; if it is a fault, say so in the feedback file."
+        f"learned; if it is a fault, say so in {feedback}."
     )

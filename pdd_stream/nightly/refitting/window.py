@@ -23,13 +23,7 @@ class Window:
     def __init__(self, intake: Deliveries, opener: Opener, feedback: Feedback) -> None:
         self.intake, self.opener, self.job = intake, opener, intake.job
         self.faults, self.normal = Periods(feedback.faults), Periods(feedback.normal)
-        self.newest = intake.newest()
-
-    @property
-    def start(self) -> int:
-        """The earliest time in the window."""
-        span = self.job.span
-        return EVER if span is None or self.newest is None else self.newest + 1 - span
+        self.start = EVER if (start := intake.start()) is None else start
 
     def table(self, names: list[str], start: int = EVER, stop: int = NEVER) -> Table:
         """The rows to learn from the times `start` up to `stop`."""
