@@ -145,7 +145,7 @@ class _TimeCells:
     def _ways(cell: str) -> dict[str, int]:
         import pyarrow as pa
 
-        from pdd_stream.tables.formats.text.cells import ID_KINDS, fitting
+        from pdd_stream.tables.formats.text.conversion import ID_KINDS, fitting
 
         cells = pa.array([re.sub(r"(?i) *(utc|z)$", "Z", re.sub(r" (?=[-+][\d:]+$)", "", cell))])
         kinds = fitting([one for one in ID_KINDS if pa.types.is_timestamp(one.type)], cells)
