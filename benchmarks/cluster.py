@@ -64,9 +64,11 @@ def timed(verb, paths, **options):
 
 
 def compare(verb, kind, n, memory, folder, client):
-    few, paths = files_of(kind, 700_000, folder), files_of(kind, n, folder)
+    few, paths = files_of(kind, 200_000, folder), files_of(kind, n, folder)
     # Kernels and readers are loaded, here and on the workers, and the files cached.
-    size = {"memory": "32MB", "k": 100, "theta": 900} if verb is ps.condense else {}
+    size = {"memory": "100MB", "max_prototypes": 1000}
+    if verb is ps.condense:
+        size = {"memory": "32MB", "k": 100, "theta": 2000}
     for where in (None, client):
         verb(few, client=where, **size)
     for path in paths:

@@ -178,26 +178,6 @@ def updates(folder):
     )
 
 
-def cluster(folder):
-    from distributed import Client, LocalCluster
-
-    path = workloads.written("cover10", 4 * 10**7, folder)
-    options = {"k": 4 * 10**4, "theta": 700, "memory": "512MB"}
-    local, local_seconds, _ = fit(folder, "cover10", 4 * 10**7, threads=2, **options)
-    workers = {"n_workers": 2, "threads_per_worker": 1, "dashboard_address": None}
-    loopback = {"host": "127.0.0.1", "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"}}
-    with LocalCluster(**workers, **loopback) as running, Client(running) as client:
-        few = workloads.written("cover10", 10**6, folder)
-        ps.condense(few, k=1000, theta=700, memory="16MB", client=client, threads=1)
-        started, spent = time.perf_counter(), time.thread_time()
-        remote = ps.condense(path, client=client, threads=1, **options)
-        seconds, serial = time.perf_counter() - started, time.thread_time() - spent
-    print(
-        f"Two workers: {seconds:.1f} s ({seconds / local_seconds:.2f}×), of which {serial:.1f} s "
-        f"in the client; same model: {np.array_equal(remote.rows, local.rows)}\n    {remote.stats}"
-    )
-
-
 def _verify(model, path):
     return ps.verify(model, path, memory="1GB").summary()
 
@@ -212,7 +192,7 @@ def ram(folder):
 
 
 JOBS = [default_1e7, default_1e8, wide_balls_1e8, budgets, small_balls, embeddings, copies]
-JOBS += [updates, cluster, ram]
+JOBS += [updates, ram]
 
 if __name__ == "__main__":
     named = {job.__name__: job for job in JOBS}

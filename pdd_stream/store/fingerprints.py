@@ -6,6 +6,7 @@ from functools import singledispatch
 
 import numpy as np
 
+from pdd_stream.runtime.checksums import Checksum
 from pdd_stream.tables import Block, Table
 from pdd_stream.tables.arrays.rows import WINDOW
 from pdd_stream.tables.ids import spelling
@@ -53,7 +54,7 @@ class ContentHash:
     def __init__(self, table: Table) -> None:
         names = (table.feature_names, table.category_names, table.side_names)
         columns = (table.width, table.dtype.str, names)
-        self.hashes = [hashlib.sha256(ascii(columns).encode()) for _ in Block._fields[1:]]
+        self.hashes = [Checksum(ascii(columns).encode()) for _ in Block._fields[1:]]
 
     def add(self, block: Block) -> None:
         values, skipped, *others = self.hashes

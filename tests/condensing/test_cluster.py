@@ -44,10 +44,11 @@ def written(path, rows):
     [
         ((120_000, 3), {"k": 4, "theta": 0.12}),
         ((120_000, 3), {"k": 200, "theta": 0.9}),
+        pytest.param((120_000, 3), {"max_prototypes": 200}, marks=pytest.mark.slow),
         ((9000, 100), {"k": 3, "theta": 26}),
         ((60_000, 3), {"k": 3, "theta": 50, "method": "cpdd", "eta": 0.5}),
     ],
-    ids=["regions", "counting", "in place", "cpdd"],
+    ids=["regions", "counting", "theta chosen", "in place", "cpdd"],
 )
 def test_the_model_is_the_local_one(client, tmp_path, rng, shape, options):
     data = written(tmp_path / "data.h5", rng.standard_normal(shape))
@@ -100,6 +101,7 @@ def assert_same(remote, local):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*left out")
 def test_workers_decode_shards_for_fit(client, shards, tmp_path, only_workers_decode, monkeypatch):
     monkeypatch.setattr(limits, "MOST_SAMPLE_ROWS", 5000)
     options = {"max_prototypes": 100, "false_alarm_rate": 0.02}
@@ -117,7 +119,7 @@ def test_workers_decode_shards_for_fit(client, shards, tmp_path, only_workers_de
 @pytest.mark.filterwarnings("ignore:.*left out")
 def test_workers_decode_shards_for_condense(client, shards, tmp_path, only_workers_decode):
     table = ps.open_table(shards[0], **shards[1])
-    options = {"memory": "80MB" if table.index_name else MEMORY}
+    options = {"memory": "80MB"}
     local = ps.condense(table, **options)
     only_workers_decode()
     assert_same(ps.condense(table, client=client, workdir=tmp_path, **options), local)

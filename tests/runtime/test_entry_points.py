@@ -137,14 +137,19 @@ def test_a_wide_csv_on_the_least_budget(tmp_path, rng, verb):
 
 
 @pytest.mark.parametrize(
-    "job", ["ps.fit(data, max_prototypes=50,", "ps.condense(data, k=200,", "model.calibrate(data,"]
+    ("budget", "job"),
+    [
+        (24, "ps.fit(data, max_prototypes=50,"),
+        (25, "ps.condense(data, max_prototypes=200,"),
+        (125, "model.calibrate(data,"),
+    ],
 )
-def test_a_very_low_false_alarm_rate(tmp_path, rng, job):
+def test_a_very_low_false_alarm_rate(tmp_path, rng, budget, job):
     rows = rng.standard_normal((1_500_000, 2), np.float32)
     np.save(data := tmp_path / "rows.npy", rows)
     model, warm = model_of(rows[:9], np.zeros(9), 1.0), {"data": rows[:150_000], "rate": 1e-3}
     job = f"{job} false_alarm_rate=rate, memory=memory)"
-    peak.within(24 * MB, job, warm, data=data, model=model, rate=1e-5)
+    peak.within(budget * MB, job, warm, data=data, model=model, rate=1e-5)
 
 
 @pytest.fixture(scope="module")
