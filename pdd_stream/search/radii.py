@@ -35,18 +35,13 @@ class RadiusFinder:
 
     def __call__(self, points: np.ndarray, bounds: np.ndarray | float = np.inf) -> np.ndarray:
         """Distances beyond `bounds` are infinity. A tight bound saves much of the work."""
-        store, plan = self.store, self.store.plan
-        lists_fit = nearest_bytes(self.k) <= plan.scratch_bytes
-        if store.resident is not None and lists_fit:
-            searcher = Searcher(store.resident, store.run.threads, plan.scratch_bytes)
-            return searcher.kth_distance(points, self.k, bounds)
         limits = np.full(len(points), bounds, np.float64)
         if not has_many_copies(points):
-            return self._by_sweeps(points, limits, lists_fit)
+            return self._find(points, limits)
         originals, which = distinct(points)
         widest = np.full(len(originals), -np.inf)
         np.maximum.at(widest, which, limits)
-        radii = self._by_sweeps(points[originals], widest, lists_fit)[which]
+        radii = self._find(points[originals], widest)[which]
         return np.where(radii <= limits, radii, np.inf)
 
     @property
@@ -68,8 +63,12 @@ class RadiusFinder:
             return None
         return OwnRows(Searcher(rows, self.store.run.threads, plan.scratch_bytes), self.k)
 
-    def _by_sweeps(self, points: np.ndarray, limits: np.ndarray, lists_fit: bool) -> np.ndarray:
+    def _find(self, points: np.ndarray, limits: np.ndarray) -> np.ndarray:
         store, plan = self.store, self.store.plan
+        lists_fit = nearest_bytes(self.k) <= plan.scratch_bytes
+        if store.resident is not None and lists_fit:
+            searcher = Searcher(store.resident, store.run.threads, plan.scratch_bytes)
+            return searcher.kth_distance(points, self.k, limits)
         find, each = self._by_counting, BYTES_PER_QUERY
         # Counting takes two sweeps, which cost a scan far more than they cost a tree. So a scan
         # keeps longer lists too, unless they would split it into many small visits.

@@ -50,6 +50,13 @@ def test_narrow_rows(narrow, k, theta):
     assert_array_equal(again.rows, model.rows)
 
 
+def test_theta_is_steered_on_samples(narrow):
+    rows, path = narrow
+    model = condensed(path, rows[:100_000], k=2500, scale="standard", calibration="random")
+    assert model.stats["rounds"] <= 6
+    assert np.mean(model.predict(rows[::10]) == -1) < 0.015
+
+
 def test_knn(narrow):
     rows, path = narrow
     job = "ps.knn(data, queries, k=10, memory=memory)"

@@ -65,7 +65,7 @@ class Greedy:
     def waiting(self) -> np.ndarray:
         """The drawn candidates that may still have a gain."""
         drawn = self._candidates[: self.clock["drawn"][0]]
-        return drawn[drawn["gain"] > 0]
+        return drawn.compress(drawn["gain"] > 0)  # far faster than a mask, for records
 
     def offer(self, slots: np.ndarray, radii: np.ndarray) -> int:
         """Line up witnesses to be drawn, in order. Return how many have a gain as things stand."""
@@ -113,7 +113,7 @@ class Greedy:
             self._fetch_best()
         numbers, gains = self._picks[: self.clock["chosen"][0]].T
         self.clock["chosen"] = 0
-        picked = self._candidates[numbers]
+        picked = self._candidates.take(numbers)
         points = self.searcher.partition.points_at(picked["slot"], f"f{self._plan.itemsize}")
         rows = 1 + (gains - 1.0) * self.weight
         self._picked.append(Prototypes(points, picked["radius"], picked["position"], rows))
@@ -122,7 +122,8 @@ class Greedy:
     def _make_room(self, more: int) -> None:
         waiting = self.waiting()
         capacity = len(waiting) + len(waiting) // 2 + more
-        self._candidates = np.concatenate([waiting, np.zeros(capacity - len(waiting), CANDIDATE)])
+        self._candidates = np.zeros(capacity, CANDIDATE)
+        self._candidates[: len(waiting)] = waiting
         self._heap, self._picks = np.empty(capacity, np.int64), np.empty((capacity, 2), np.int64)
         self.clock["drawn"] = self._end = len(waiting)
         greedy.requeue(self._queue, False)

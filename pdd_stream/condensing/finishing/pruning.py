@@ -65,7 +65,8 @@ def prune_cover(problem: Problem, chosen: Prototypes) -> Prototypes:
 def _sole_coverers(
     searcher: Searcher, points: np.ndarray, radii: np.ndarray, limit: float, kept: np.ndarray
 ) -> np.ndarray:
-    everything = all_rows(len(searcher.partition))
+    # The earliest have the widest balls, and leave the others few rows to look at.
+    points, radii, everything = points[::-1], radii[::-1], all_rows(len(searcher.partition))
     once, twice = np.zeros((2, len(everything)), np.int64)
     held, room = [], searcher.memory // (2 * PAIR_BYTES)
     for batch in searcher.balls(points, radii, limit, everything):
@@ -81,7 +82,7 @@ def _sole_coverers(
         done = batch.queries.stop
     if done < len(points):
         alone[done:] = searcher.gains(points[done:], radii[done:], limit, sole)[0] > 0
-    return alone
+    return alone[::-1]
 
 
 def _still_needed(

@@ -15,7 +15,7 @@ from pdd_stream.condensing.finishing.pruning import prune_cover
 from pdd_stream.condensing.theta.trials import BEFORE_PRUNING, Guess, Trial, next_theta
 
 # A rehearsal is aimed at this share of the room left, and may leave that share of all room unused.
-AIM, SLACK = 0.95, 0.1
+AIM, SLACK = 0.96, 0.05
 MOST_REHEARSALS = 8
 # A step always has this share of the room, since pruning may yet win it back.
 SPARE = 0.02
