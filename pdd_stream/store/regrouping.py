@@ -135,6 +135,7 @@ def _routed(
         positions, cells = listed(where, len(points)), np.empty(len(points), np.int64)
         building.route(frozen(points), positions, frozen(splits), cells)
         yield points, positions, cells
+        del points, where, positions, cells
 
 
 def _count_stripe(
@@ -161,11 +162,9 @@ def _scatter_stripe(
         ends, order = np.cumsum(counts) - counts, np.empty(len(points), np.int64)
         building.group_by_cell(numbers, ends, order)
         records = np.empty(len(points), record)
-        points = points.take(order, axis=0).astype(records["point"].dtype, copy=False)
-        records["position"], _whole_rows(records["point"])[:] = (
-            positions[order],
-            _whole_rows(points),
-        )
+        points = points.astype(records["point"].dtype, copy=False)
+        records["position"] = positions[order]
+        _whole_rows(records["point"])[:] = _whole_rows(points.take(order, axis=0))
         for number in np.flatnonzero(counts):
             with open(cells[number].path, "r+b") as file:
                 file.seek(written[number] * record.itemsize)
@@ -173,6 +172,7 @@ def _scatter_stripe(
                     records[ends[number] - counts[number] : ends[number]].view(np.uint8).data
                 )
         written += counts
+        del points, positions, numbers, order, records  # before the next block is read
 
 
 def _whole_rows(points: np.ndarray) -> np.ndarray:
