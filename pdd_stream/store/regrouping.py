@@ -8,6 +8,7 @@ partition, or is regrouped in turn if it is too large.
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -83,32 +84,30 @@ def sample_rate(size: int, plan: Plan) -> float:
 
 def _choose_splits(found: Survey, cells: int) -> np.ndarray:
     """Halve the sample along its widest column, again and again. A child ~c is cell c."""
-    splits: list[tuple[float, int, int, tuple[int, int]]] = []
-
-    def split(members: np.ndarray, first: int, count: int) -> int:
-        if count == 1:
-            return ~first
-        glance = found.sample[members[:: len(members) // 512 + 1]]
-        column = int(np.abs(glance - glance.mean(axis=0)).sum(axis=0).argmax())
-        # Members are in the order of their positions, and a stable sort keeps ties so.
-        members = members[np.argsort(found.sample[members, column], kind="stable")]
-        left, cut = count // 2, len(members) * (count // 2) // count
-        node, pivot = len(splits), members[cut]
-        splits.append((0.0, 0, 0, (0, 0)))
-        children = (
-            split(np.sort(members[:cut]), first, left),
-            split(np.sort(members[cut:]), first + left, count - left),
-        )
-        splits[node] = (
-            found.sample[pivot, column],
-            found.sample_positions[pivot],
-            column,
-            children,
-        )
-        return node
-
-    split(np.arange(len(found.sample)), 0, cells)
+    splits: list[tuple[Any, ...]] = []
+    _split(found, np.arange(len(found.sample)), 0, cells, splits)
     return np.array(splits, SPLIT)
+
+
+# A nested function that called itself would hold on to the sample until a garbage collection.
+def _split(
+    found: Survey, members: np.ndarray, first: int, count: int, splits: list[tuple[Any, ...]]
+) -> int:
+    if count == 1:
+        return ~first
+    glance = found.sample[members[:: len(members) // 512 + 1]]
+    column = int(np.abs(glance - glance.mean(axis=0)).sum(axis=0).argmax())
+    # Members are in the order of their positions, and a stable sort keeps ties so.
+    members = members[np.argsort(found.sample[members, column], kind="stable")]
+    left, cut = count // 2, len(members) * (count // 2) // count
+    node, pivot = len(splits), members[cut]
+    splits.append(())
+    children = (
+        _split(found, np.sort(members[:cut]), first, left, splits),
+        _split(found, np.sort(members[cut:]), first + left, count - left, splits),
+    )
+    splits[node] = (found.sample[pivot, column], found.sample_positions[pivot], column, children)
+    return node
 
 
 def _scatter(source: RowSource, splits: np.ndarray, stem: Path, plan: Plan, run: Run) -> list[Cell]:

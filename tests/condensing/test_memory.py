@@ -52,8 +52,8 @@ def test_narrow_rows(narrow, k, theta):
 
 def test_theta_is_steered_on_samples(narrow):
     rows, path = narrow
-    model = condensed(path, rows[:100_000], k=2500, scale="standard", calibration="random")
-    assert model.stats["rounds"] <= 6
+    model = condensed(path, rows[:100_000], k=2500, max_prototypes=300, calibration="random")
+    assert 240 <= len(model) <= 300
     assert np.mean(model.predict(rows[::10]) == -1) < 0.015
 
 
