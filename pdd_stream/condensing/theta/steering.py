@@ -17,10 +17,10 @@ from pdd_stream.condensing.theta.trials import BEFORE_PRUNING, Guess, Trial, nex
 # A rehearsal is aimed at this share of the room left, and may leave that share of all room unused.
 AIM, SLACK = 0.96, 0.05
 MOST_REHEARSALS = 8
-# A step always has this share of the room, since pruning may yet win it back.
-SPARE = 0.02
+# A later step always has this share of the room, since pruning may yet win it back.
+SPARE = 0.01
 # Pruning drops at least about this share of a large cover, so it may be so much over its ceiling.
-PRUNED = 0.05
+PRUNED = 0.04
 
 
 def steer_within(
@@ -58,8 +58,11 @@ def _tune(
     room: float, guess: Guess, first: float, rehearsal: Rehearsal
 ) -> tuple[float, Prototypes]:
     """About the least theta at which the whole cover is expected to fit in `room`."""
-    floor, left = rehearsal.problem.theta, max(room - len(rehearsal.chosen), SPARE * room)
-    theta, trials, best = floor if len(rehearsal.chosen) else max(first, floor), [], None
+    floor, trials, best = rehearsal.problem.theta, [], None
+    theta, left = max(first, floor), room
+    if len(rehearsal.chosen):
+        # Small counts are noisy, and squeezing a step into too little room would send theta far up.
+        theta, left = floor, max(room - len(rehearsal.chosen), SPARE * room + 2 * room**0.5)
     for _ in range(MOST_REHEARSALS):
         picks, size = rehearsal.cover(theta, left)
         trials.append(Trial(theta, size))
