@@ -59,7 +59,8 @@ def knn(
         budget = Budget(run.memory)
         reading = budget.least(table.least_memory, READER_PARTS)
         least = max(reading, budget.least(nearest_bytes(k) + MERGE_BYTES * k, SCRATCH_PARTS))
-        require_memory(run.memory, max(least, Plan.least_memory(table.width)), "this search")
+        least = max(least, Plan.least_memory(table.width))
+        require_memory(run.memory, least, "this search", table.width_advice)
         asked = settle(asked, run, "queries")
         count = asked.known_rows or 0
         distances, positions = np.full((count, k), np.inf), np.full((count, k), -1, np.int64)
