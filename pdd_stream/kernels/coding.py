@@ -11,8 +11,10 @@ import numpy as np
 
 from pdd_stream.kernels.jit import kernel
 from pdd_stream.kernels.lanes import (
-    FLOAT_TILE,
+    FULL_TILE,
     LANES,
+    STRIP,
+    STRIP_PANELS,
     add,
     float_row,
     float_tile,
@@ -86,20 +88,22 @@ def rotate(
     `centred` has room for whole tiles. `members` counts from 0 to a tile's size.
     """
     width, stride = axes.shape[1], centred.shape[1]
-    for panel in range(len(axes)):
-        for first in range(0, count, FLOAT_TILE):
-            size = min(count - first, FLOAT_TILE)
-            for start in range(0, width, CHUNK):
-                at, columns = (panel * width + start) * LANES, min(CHUNK, width - start)
-                source = first * stride + start
+    for panel in range(0, len(axes), STRIP_PANELS):
+        parts = min(len(axes) - panel, STRIP_PANELS)
+        apart = (parts - 1) * width * LANES  # a strip that lacks a panel takes its first twice
+        for start in range(0, width, CHUNK):
+            at, columns = (panel * width + start) * LANES, min(CHUNK, width - start)
+            for first in range(0, count, FULL_TILE):
+                size, source = min(count - first, FULL_TILE), first * stride + start
                 if size > 1:
-                    float_tile(axes, at, columns, centred, source, stride, members, 0, sums)
+                    float_tile(axes, at, apart, columns, centred, source, stride, members, 0, sums)
                 else:
-                    float_row(axes, at, columns, centred, source, stride, members, 0, sums)
-                for member in range(size):
-                    to = (first + member) * rotated.shape[1] + panel * LANES
-                    before = load(rotated, to) if start else splat(0.0)
-                    store(rotated, to, add(before, load(sums, member * LANES)))
+                    float_row(axes, at, apart, columns, centred, source, stride, members, 0, sums)
+                for part in range(parts):
+                    for member in range(size):
+                        to = (first + member) * rotated.shape[1] + (panel + part) * LANES
+                        before = load(rotated, to) if start else splat(0.0)
+                        store(rotated, to, add(before, load(sums, member * STRIP + part * LANES)))
 
 
 @kernel

@@ -5,6 +5,7 @@ Offsets count elements of the flattened array and are not checked.
 """
 
 from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 from llvmlite import ir
@@ -18,11 +19,13 @@ _VECTOR, _INTEGERS = ir.VectorType(_FLOAT, LANES), ir.VectorType(_INT32, LANES)
 _CODE = ir.IntType(16)
 
 # The queries in a tile: as many as leave registers for the operands. Sixteen lanes take one of
-# AVX-512's 32 registers, or two of AVX2's 16. Numba keys its cache on these same features.
+# AVX-512's 32 registers, or two of AVX2's 16. Loading a query's word for just one register of
+# rows would take as long as using it, so a tile spans a *strip* of two registers.
+# Numba keys its cache on these same features.
 _CHOSEN = getattr(config, "CPU_FEATURES", None)
 _FEATURES = codegen.get_host_cpu_features() if _CHOSEN is None else _CHOSEN
-CODE_TILE, FLOAT_TILE = (8, 12) if "+avx512bw" in _FEATURES else (6, 6)
-HALF_TILE = CODE_TILE // 2
+FULL_TILE, STRIP_PANELS = (8, 2) if "+avx512bw" in _FEATURES else (6, 1)
+HALF_TILE, STRIP = FULL_TILE // 2, STRIP_PANELS * LANES
 
 
 class LanesType(types.Type):
@@ -243,41 +246,46 @@ def _add_float_products(builder: Any, sums: Any, a: Any, b: Any) -> Any:
 
 
 def _tile(size: int, kind: Any, add_products: Callable[..., Any]) -> Any:
-    """Define the dot products of `size` queries with the sixteen rows of a panel.
+    """Define the dot products of `size` queries with the rows of a strip.
 
-    They run over `count` words of 32 bits, from `at` in `panels`. With i counting from `first`, a
-    query starts in `queries` at `start + stride * members[i]`. Its products go to row i of `sums`.
+    They run over `count` words of 32 bits, from `at` in `panels`, which lie `apart`. With i
+    counting from `first`, a query starts in `queries` at `start + stride * members[i]`. Its
+    products go to row i of `sums`.
     """
     index = types.int64
 
-    @operation(types.void, ARRAY, index, index, ARRAY, index, index, ARRAY, index, ARRAY)
+    @operation(types.void, ARRAY, index, index, index, ARRAY, index, index, ARRAY, index, ARRAY)
     def tile(builder: Any, *operands: Any) -> None:
-        panels, at, count, queries, start, stride, members, first, sums = operands
-        sources, totals = [], []
+        panels, at, apart, count, queries, start, stride, members, first, sums = operands
+        starts = [builder.add(at, builder.mul(apart, _INT64(part))) for part in range(STRIP_PANELS)]
+        sources, totals, zero = [], [], ir.Constant(kind, None)
         for number in range(size):
             member = builder.load(builder.gep(members, [builder.add(first, _INT64(number))]))
             offset = builder.add(start, builder.mul(stride, builder.sext(member, _INT64)))
             source = builder.gep(queries, [offset], inbounds=True)
             sources.append(builder.bitcast(source, _FLOAT.as_pointer()))
-            totals.append(cgutils.alloca_once_value(builder, ir.Constant(kind, None)))
+            totals.append([cgutils.alloca_once_value(builder, zero) for _ in starts])
         with cgutils.for_range(builder, count) as loop:
-            place = builder.add(at, builder.mul(loop.index, _INT64(LANES)))
-            rows = builder.load(_address(builder, panels, place), align=4)
-            for source, so_far in zip(sources, totals, strict=True):
+            place = builder.mul(loop.index, _INT64(LANES))
+            addresses = [_address(builder, panels, builder.add(one, place)) for one in starts]
+            rows = [builder.load(address, align=4) for address in addresses]
+            for source, own in zip(sources, totals, strict=True):
                 word = builder.load(builder.gep(source, [loop.index], inbounds=True))
-                more = add_products(builder, builder.load(so_far), rows, _splat(builder, word))
-                builder.store(more, so_far)
-        for number, so_far in enumerate(totals):
+                word = _splat(builder, word)
+                for panel, so_far in zip(rows, own, strict=True):
+                    builder.store(add_products(builder, builder.load(so_far), panel, word), so_far)
+        begin = builder.mul(first, _INT64(STRIP))
+        for number, so_far in enumerate(chain.from_iterable(totals)):
             found = builder.load(so_far)
             found = found if kind is _VECTOR else builder.sitofp(found, _VECTOR)
-            row = builder.mul(builder.add(first, _INT64(number)), _INT64(LANES))
-            builder.store(found, _address(builder, sums, row), align=4)
+            to = builder.add(begin, _INT64(number * LANES))
+            builder.store(found, _address(builder, sums, to), align=4)
 
     return tile
 
 
-code_tile = _tile(CODE_TILE, _INTEGERS, _add_code_products)
+code_tile = _tile(FULL_TILE, _INTEGERS, _add_code_products)
 code_half_tile = _tile(HALF_TILE, _INTEGERS, _add_code_products)
 code_row = _tile(1, _INTEGERS, _add_code_products)
-float_tile = _tile(FLOAT_TILE, _VECTOR, _add_float_products)
+float_tile = _tile(FULL_TILE, _VECTOR, _add_float_products)
 float_row = _tile(1, _VECTOR, _add_float_products)

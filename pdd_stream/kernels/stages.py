@@ -1,7 +1,7 @@
 """The staged scan: the traversal for wide Euclidean rows, on int16 codes.
 
 Many queries go through the leaves together. Boxes on the leading axes say which of them visit a
-leaf. On each of its panels those are then sifted, a stage of columns at a time: a query drops out
+leaf. On each of its strips those are then sifted, a stage of columns at a time: a query drops out
 as soon as no row can come within its bound, and the others close ranks into full tiles.
 """
 
@@ -12,9 +12,11 @@ import numpy as np
 from pdd_stream.kernels.coding import BOX_AXES, Coded, Codes
 from pdd_stream.kernels.jit import inline, kernel, routine
 from pdd_stream.kernels.lanes import (
-    CODE_TILE,
+    FULL_TILE,
     HALF_TILE,
     LANES,
+    STRIP,
+    STRIP_PANELS,
     add,
     at_most,
     below,
@@ -56,9 +58,9 @@ class Sieve(NamedTuple):
     early: np.ndarray  # (nodes, seats) uint16: the leaves that each seat visits before the others
     visitors: np.ndarray  # (LANES, seats) int32: the seats that visit each leaf of a node
     counts: np.ndarray  # (LANES,) int64: how many those are
-    left: np.ndarray  # (seats,) int32: the seats still left on a panel
-    values: np.ndarray  # (seats, LANES) float32: their values so far
-    sums: np.ndarray  # (GROUP, LANES) float32
+    left: np.ndarray  # (seats,) int32: the seats still left on a strip
+    values: np.ndarray  # (seats, STRIP) float32: their values so far
+    sums: np.ndarray  # (GROUP, STRIP) float32
 
 
 @inline
@@ -115,15 +117,15 @@ def _products(
     sums: np.ndarray,
 ) -> None:
     """Fill `sums` with a stage's dot products for `count` of `seats`, in the largest tiles."""
-    rows, done = codes.words, 0
-    while count - done >= CODE_TILE:
-        code_tile(rows, at, words, queries.words, source, words, seats, done, sums)
-        done += CODE_TILE
+    rows, apart, done = codes.words, codes.words.shape[1] * LANES, 0
+    while count - done >= FULL_TILE:
+        code_tile(rows, at, apart, words, queries.words, source, words, seats, done, sums)
+        done += FULL_TILE
     if count - done >= HALF_TILE:
-        code_half_tile(rows, at, words, queries.words, source, words, seats, done, sums)
+        code_half_tile(rows, at, apart, words, queries.words, source, words, seats, done, sums)
         done += HALF_TILE
     while done < count:
-        code_row(rows, at, words, queries.words, source, words, seats, done, sums)
+        code_row(rows, at, apart, words, queries.words, source, words, seats, done, sums)
         done += 1
 
 
@@ -146,29 +148,30 @@ def _stage(
     words = (codes.ends[np.uint64(stage + 1)] >> 1) - start
     at, source = (panel * codes.words.shape[1] + start) * LANES, len(queries.norms) * start
     factors = (panel * codes.factors.shape[1] + stage) * 2 * LANES
-    own, kept = queries.factors[np.uint64(stage)], 0
+    own, kept, apart = queries.factors[np.uint64(stage)], 0, codes.factors.shape[1] * 2 * LANES
     for first in range(0, count, GROUP):
-        size = min(count - first, GROUP)
+        size, hopeful = min(count - first, GROUP), 0
         _products(codes, at, words, queries, source, seats[first:], size, sieve.sums)
-        steps, to_come = load(codes.factors, factors), load(codes.factors, factors + LANES)
-        norms, hopeful = only(load(tree.norms, panel * LANES), rows), 0
-        for member in range(size):
-            number = first + member
-            seat = np.uint32(seats[np.uint64(number)])
-            probe = work.probes[seat]
-            values = (
-                load(sieve.values, number * LANES) if stage else add(norms, splat(probe["norm"]))
-            )
-            products = multiply(load(sieve.sums, member * LANES), steps)
-            values = multiply_add(products, broadcast(own, 2 * seat), values)
-            store(sieve.values, number * LANES, values)
-            least = multiply_add(to_come, broadcast(own, 2 * seat + 1), values)
-            hopeful |= int(at_most(least, outer_values(job, tree, probe, panel)) != 0) << member
+        for part in range(STRIP_PANELS):
+            steps = load(codes.factors, factors + part * apart)
+            to_come = load(codes.factors, factors + part * apart + LANES)
+            norms = only(load(tree.norms, (panel + part) * LANES), rows >> part * LANES)
+            for member in range(size):
+                seat = np.uint32(seats[np.uint64(first + member)])
+                probe, place = work.probes[seat], (first + member) * STRIP + part * LANES
+                values = load(sieve.values, place) if stage else add(norms, splat(probe["norm"]))
+                products = multiply(load(sieve.sums, member * STRIP + part * LANES), steps)
+                values = multiply_add(products, broadcast(own, 2 * seat), values)
+                store(sieve.values, place, values)
+                least = multiply_add(to_come, broadcast(own, 2 * seat + 1), values)
+                within = at_most(least, outer_values(job, tree, probe, panel + part))
+                hopeful |= int(within != 0) << member
         # Closing ranks a group at a time keeps the sums from waiting for where each result goes.
         while hopeful:
             number = first + first_bit(hopeful)
             hopeful = drop_first_bit(hopeful)
-            store(sieve.values, kept * LANES, load(sieve.values, number * LANES))
+            for lane in range(0, STRIP, LANES):
+                store(sieve.values, kept * STRIP + lane, load(sieve.values, number * STRIP + lane))
             sieve.left[np.uint64(kept)] = seats[np.uint64(number)]
             kept += 1
     return kept
@@ -186,9 +189,9 @@ def _visit_leaf(
     leaf: int,
 ) -> None:
     child = leaf & (LANES - 1)
-    for part in range(PANELS):
-        panel, shift = leaf * PANELS + part, part * LANES
-        rows = wanted_rows(job, tree, leaf) >> shift & low_bits(LANES)
+    for shift in range(0, LEAF, STRIP):
+        panel = leaf * PANELS + (shift >> 4)
+        rows = wanted_rows(job, tree, leaf) >> shift & low_bits(STRIP)
         seats, count = sieve.visitors[child], sieve.counts[child] if rows else 0
         for stage in range(len(codes.ends) - 1):
             if not count:
@@ -196,14 +199,17 @@ def _visit_leaf(
             count = _stage(job, tree, work, codes, queries, sieve, panel, rows, stage, seats, count)
             seats = sieve.left
         for number in range(count):
-            seat, values = np.int64(sieve.left[number]), load(sieve.values, number * LANES)
+            seat, within, sure = np.int64(sieve.left[number]), 0, 0
             probe = work.probes[seat]
-            within = at_most(values, splat(probe["outer"])) & rows
-            sure = 0 if shrinks(job) else below(values, splat(probe["inner"])) & rows
-            if within:
-                store(work.values, shift, values)
-                maybe = within & ~sure
-                visit(job, tree, work, seat, points[seat], leaf, sure << shift, maybe << shift)
+            for lane in range(0, STRIP, LANES):
+                values = load(sieve.values, number * STRIP + lane)
+                store(work.values, shift + lane, values)
+                within |= at_most(values, splat(probe["outer"])) << lane
+                if not shrinks(job):
+                    sure |= below(values, splat(probe["inner"])) << lane
+            if within & rows:
+                sure, maybe = (sure & rows) << shift, (within & ~sure & rows) << shift
+                visit(job, tree, work, seat, points[seat], leaf, sure, maybe)
 
 
 @kernel

@@ -3,7 +3,7 @@
 import numpy as np
 
 from pdd_stream.kernels.filters import TILE
-from pdd_stream.kernels.lanes import LANES
+from pdd_stream.kernels.lanes import LANES, STRIP
 from pdd_stream.kernels.margins import PROBE, Work
 from pdd_stream.kernels.stages import GROUP, Sieve
 from pdd_stream.kernels.tree import LEAF
@@ -28,11 +28,11 @@ def new_sieve(seats: int, nodes: int) -> Sieve:
         np.empty((LANES, seats), np.int32),
         np.empty(LANES, np.int64),
         np.empty(seats, np.int32),
-        aligned_empty((seats, LANES)),
-        aligned_empty((GROUP, LANES)),
+        aligned_empty((seats, STRIP)),
+        aligned_empty((GROUP, STRIP)),
     )
 
 
 def sieve_bytes(nodes: int) -> int:
     """What a seat takes of a sieve."""
-    return 2 * nodes + 8 * LANES + 4
+    return 2 * nodes + 4 * (LANES + STRIP + 1)

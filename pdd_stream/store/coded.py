@@ -17,7 +17,7 @@ from pdd_stream.store.ordering import arrange_panels
 # For each value of a block: centred, rotated, and as a code.
 CODING_BYTES = 10
 # Rows are rotated this many values at a time, which the second-level cache holds.
-BLOCK_VALUES = 2**16
+BLOCK_VALUES = 2**17
 # If no row has a greater squared length in the frame, underflow would blunt the filter.
 LEAST_NORM = 2.0**-20
 

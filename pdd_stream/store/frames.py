@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from pdd_stream.kernels import coding
-from pdd_stream.kernels.lanes import FLOAT_TILE, LANES
+from pdd_stream.kernels.lanes import FULL_TILE, LANES, STRIP
 from pdd_stream.kernels.margins import ROUNDOFF
 from pdd_stream.runtime.blas import one_blas_thread
 from pdd_stream.runtime.budget import MEGABYTE
@@ -25,7 +25,7 @@ REMOTE = 5
 # Stages on principal axes start short, since most rows drop out early. The longest fits the cache.
 FIRST_ENDS, ROTATED_STAGE, PLAIN_STAGE = (0, 32, 64, 96, 128, 192, 256), 128, 256
 NO_DIVISORS = frozen(np.empty(0))
-_MEMBERS = frozen(np.arange(FLOAT_TILE, dtype=np.int32))
+_MEMBERS = frozen(np.arange(FULL_TILE, dtype=np.int32))
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +50,7 @@ class Frame:
     ) -> np.ndarray:
         """The picked rows in float32, on all the axes or on the first `panels` of them."""
         count, width = len(picks), int(self.ends[-1])
-        centred = aligned_empty((count + FLOAT_TILE, width))
+        centred = aligned_empty((count + FULL_TILE, width))
         centred[count:], centred[:, len(self.origin) :] = 0, 0
         picks = frozen(picks.astype(np.int32, copy=False))
         coding.centre(frozen(rows), divisors, picks, frozen(self.origin), self.scale, centred)
@@ -59,7 +59,7 @@ class Frame:
         axes = frozen(self.axes[:panels])
         rotated, sums = (
             aligned_empty((count, len(axes) * LANES)),
-            aligned_empty((FLOAT_TILE, LANES)),
+            aligned_empty((FULL_TILE, STRIP)),
         )
         coding.rotate(centred, count, axes, _MEMBERS, sums, rotated)
         return rotated
