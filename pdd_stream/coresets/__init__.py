@@ -2,4 +2,5 @@
 
 - `rounds` samples the rows and chooses among them, as many at a time as the budget holds.
 - `serving` is the pass that gives every row to its nearest chosen one, and draws the next sample.
+- `sketches` shortens wide rows for the steps that only draw lots.
 """

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pdd_stream.coresets.serving import Assignment, Far, Serving
+from pdd_stream.coresets.sketches import sketched
 from pdd_stream.fitting import selection
 from pdd_stream.fitting.sample import draw
 from pdd_stream.fitting.source import Source
@@ -92,13 +93,14 @@ class Chooser:
         del sample
         if remote:
             wanted = min(size // PICKS_PER_SCOUT + 1, MOST_SCOUTS, remote)
-            few = points[: SAMPLE_PER_PICK * wanted]
-            scouts = points[selection.spread_out(few, wanted, self.rng, threads, self.metric)]
+            few = sketched(points[: SAMPLE_PER_PICK * wanted], self.metric)
+            scouts = few[selection.spread_out(few, wanted, self.rng, threads, self.metric)]
             far = self.serve("looking for remote rows", np.arange(len(scouts)), scouts, remote)
             drawn = far.positions[~np.isin(far.positions, positions)]
             positions = np.concatenate([positions, drawn])
             points = np.concatenate([points, self.points_at(drawn)])
-            gaps = selection.kth_gaps(points, scouts, 1, threads, metric=self.metric)
+            sketches = sketched(points, self.metric)
+            gaps = selection.kth_gaps(sketches, scouts, 1, threads, metric=self.metric)
             share = len(order) / total
             weights = 1 / (share + (1 - share) * far.chances(gaps))
         return Pool(positions, points, np.full(len(points), np.inf), weights, not remote)
@@ -110,7 +112,9 @@ class Chooser:
     def picks(self, pool: Pool, size: int) -> np.ndarray:
         """The numbers of `size` distinct points of the pool, or of all there are, by position."""
         threads, metric, (_, points, gaps, weights, _) = self.source.run.threads, self.metric, pool
-        picks = selection.spread_out(points, size, self.rng, threads, metric, gaps, weights)
+        # Seeds are drawn by lot, so rough distances serve.
+        arguments = (self.rng, threads, metric, gaps, weights)
+        picks = selection.spread_out(sketched(points, metric), size, *arguments)
         new = picks = selection.central(points, picks, LLOYD_PASSES, threads, metric, gaps, weights)
         # Centres can share their nearest point, and seeds of one batch can be copies of each other.
         while len(picks) < size:
@@ -131,10 +135,13 @@ class Chooser:
         before: Assignment | None = None,
         after: Assignment | None = None,
     ) -> Far:
-        """Make a pass that offers these rows to all, and return `room` of those left far away."""
+        """Make a pass that offers these rows to all, and return `room` of those left far away.
+
+        Without an `after` to fill, the distances may be rough, and `points` are sketches.
+        """
         source, run, seed = self.source, self.source.run, int(self.rng.integers(2**62))
         offer = (source.tables[0], self.transform, self.metric, points, positions)
-        serving = Serving(*offer, before, after, LowestKeys(room and room + 1), seed)
+        serving = Serving(*offer, before, after, LowestKeys(room and room + 1), seed, after is None)
         if not run.cluster:
             serving = replace(serving, index=IndexedPoints(points, self.metric, run.threads))
         source.feed(serving, phase, source.limits.cells)

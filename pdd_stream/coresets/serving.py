@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from pdd_stream.coresets.sketches import sketched
 from pdd_stream.model.sampling import LowestKeys, row_keys
 from pdd_stream.runtime.run import Run
 from pdd_stream.runtime.threads import Threads
@@ -86,6 +87,7 @@ class Serving:
     after: Assignment | None
     far: LowestKeys
     seed: int
+    by_sketch: bool  # whether `points` are sketches, which the rows must be turned into as well
     index: IndexedPoints | None = None  # shared by the tasks of one process
 
     def add(self, block: Block, cells: np.ndarray, threads: Threads) -> None:
@@ -96,6 +98,7 @@ class Serving:
         else:
             served = self.before.read(block.start).copy()
         if len(rows):
+            points = sketched(points, self.metric) if self.by_sketch else points
             self._serve(points, rows, served, threads)
         if self.after is not None:
             self.after.write(block.start, served)

@@ -3,8 +3,10 @@
 import numpy as np
 
 from pdd_stream.kernels.farthest import pick_farthest
+from pdd_stream.kernels.means import add_to_cells
 from pdd_stream.runtime.threads import Threads
 from pdd_stream.search.indexed import IndexedPoints
+from pdd_stream.store.arrays import frozen
 
 LEAST_SIZE, SHARE, MOST_SIZE = 1000, 0.02, 16_384
 # The tail is what a subsample lacks. It keeps rare normal rows from using up the false alarms.
@@ -74,14 +76,14 @@ def central(
 
     A point joins no centre beyond its gap, which is its distance to what was chosen before.
     """
-    centres = points[seeds]
+    centres, weights = points[seeds], np.ones(len(points)) if weights is None else weights
     for _ in range(passes):
         index = indexed(centres, len(points), threads, metric)
         cells = index.nearest(points, 1, threads, gaps)[1][:, 0] + 1
         counts = np.bincount(cells, weights)
         counts[0] = 0
-        columns = points.T if weights is None else (weights * column for column in points.T)
-        sums = np.column_stack([np.bincount(cells, column) for column in columns])
+        sums = np.zeros((len(counts), points.shape[1]))
+        add_to_cells(frozen(np.ascontiguousarray(points)), weights, cells, sums)
         centres = sums[counts > 0] / counts[counts > 0, None] if counts.any() else centres
     index = indexed(points, len(centres), threads, metric)
     return np.unique(index.nearest(centres, 1, threads)[1])

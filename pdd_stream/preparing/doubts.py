@@ -8,7 +8,7 @@ from pdd_stream.model import Model
 from pdd_stream.runtime.errors import warn
 from pdd_stream.runtime.progress import Progress
 
-MOST_NAMED = 3
+MOST_NAMED, GLANCE_ROWS = 3, 128
 # A label by which the rows are sorted takes a few steps too, but a counter takes many.
 LEAST_STEPS = 8
 # A filler is repeated, and lies this many times the others' range away from them; or less far, if
@@ -42,6 +42,11 @@ def warn_of_fillers(values: np.ndarray, labels: Sequence[object]) -> bool:
         ends = fold.reduce(values, axis=0)
         repeats = np.count_nonzero(values == ends, axis=0)
         spiked = (repeats >= LEAST_REPEATS) & (repeats <= len(values) - LEAST_OTHERS)
+        # More rows only bring others nearer and spread them wider, so a few clear most columns.
+        few = np.abs(values[:: len(values) // GLANCE_ROWS + 1].astype(np.float64) - ends)
+        few[few == 0] = np.nan
+        nearest, farthest = np.fmin.reduce(few), np.fmax.reduce(few)
+        spiked &= ~(nearest <= FAR_IF_KNOWN * (farthest - nearest))
         for column in np.flatnonzero(spiked).tolist():
             own, end = values[:, column].astype(np.float64), float(ends[column])
             reach = np.abs(own[(own != end) & ~np.isnan(own)] - end)

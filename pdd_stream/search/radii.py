@@ -44,6 +44,11 @@ class RadiusFinder:
         radii = self._find(points[originals], widest)[which]
         return np.where(radii <= limits, radii, np.inf)
 
+    def expect(self, queries: int) -> None:
+        """Build at once the index that so many queries are worth, and no lesser one before it."""
+        if (rows := self.store.resident) is not None:
+            Searcher(rows, self.store.run.threads, self.store.plan.scratch_bytes).ready_for(queries)
+
     @property
     def estimated_rank(self) -> int:
         """Which neighbour in a sample of the store stands for the k-th in all of it."""

@@ -64,9 +64,25 @@ def test_it_serves_better_than_a_random_sample(rng, room, size):
     assert mean_square(rows, ps.coreset(rows, size)[0]) < 0.9 * chance
 
 
-def test_a_few_remote_rows_are_found_outside_the_sample(rng, room):
-    rows = rng.standard_normal((6000, 2))
-    rows[[17, 5999]] += 1000
+def test_wide_rows_are_served_well_and_weighed_exactly(rng, room):
+    rows = rng.standard_normal((1500, 3)) @ rng.standard_normal((3, 90))
+    positions, weights = ps.coreset(rows, 60)
+    assert len(positions) == 60
+    assert_array_equal(weights, nearest_counts(rows, positions))
+    chance = np.mean([mean_square(rows, rng.permutation(1500)[:60]) for _ in range(5)])
+    assert mean_square(rows, positions) < 0.9 * chance
+
+
+def test_wide_rows_that_no_sketch_tells_apart_are_all_chosen(room):
+    rows = np.zeros((40, 90))
+    rows[:, 0], rows[:, 32] = 1e30, np.arange(40) % 20
+    assert_array_equal(ps.coreset(rows, 25), [np.arange(20), np.full(20, 2)])
+
+
+@pytest.mark.parametrize("width", [2, 70])
+def test_a_few_remote_rows_are_found_outside_the_sample(rng, room, width):
+    rows = rng.standard_normal((6000, width))
+    rows[[17, 5999], -1] += 1000 * width**0.5
     for seed in range(3):
         positions, weights = ps.coreset(rows, 5, seed=seed)
         assert weights[np.isin(positions, [17, 5999])].tolist() == [2]

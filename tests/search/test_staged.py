@@ -1,5 +1,7 @@
 """The staged scan gives the oracle's bits, plain or rotated, and its margins hold."""
 
+from functools import partial
+
 import numpy as np
 import oracle
 import pytest
@@ -224,3 +226,29 @@ def test_a_short_disk_gets_no_codes(staged, tiny_partitions, rng, tmp_path, monk
     model = ps.condense(rows, k=4, theta=20, workdir=tmp_path)
     assert_array_equal(model.radii, oracle.kth_distances(model.prototypes, rows, 4))
     assert not list(tmp_path.rglob("*.codes"))
+
+
+def test_the_default_condense_codes_its_rows_once(rng, monkeypatch):
+    coded, code_rows = [], wide.code_rows
+
+    def noting(tree, frame, *others):
+        coded.append((tree.size, frame.axes is not None))
+        return code_rows(tree, frame, *others)
+
+    monkeypatch.setattr(wide, "code_rows", noting)
+    model = ps.condense(sheet(rng, 9000, 200, noise=0.1).astype(np.float32))
+    assert [rotated for size, rotated in coded if size == model.n_training] == [True]
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        ps.fit,
+        ps.condense,
+        partial(ps.coreset, size=2),
+        lambda x, memory: ps.knn(x, x, 1, memory=memory),
+    ],
+)
+def test_feature_maps_that_are_too_wide_are_told_of_channel_axis(job):
+    with pytest.raises(ps.InputError, match="set channel_axis"):
+        job(np.ones((40, 14, 14, 256), np.float32), memory="16MB")

@@ -22,6 +22,8 @@ from pdd_stream.store.wide import is_wide
 SHARE_ABOVE_THETA = 0.05
 NEIGHBOURS_SCORED = 3
 DEFAULT_SAMPLE = 4096
+# Roughly the searches that a probe leads to, and the share of the rows that a cover then draws.
+SEARCHES_PER_PROBE, CANDIDATE_SHARE = 3, 0.05
 
 
 class Probes(NamedTuple):
@@ -44,6 +46,8 @@ def probe(
     found, neighbours = [], []
     radii_at = radii_of.estimate if shortcut_pays(radii_of, options) else radii_of
     with run.progress.phase("choosing theta"):
+        searches = SEARCHES_PER_PROBE * len(prepared.held.for_theta)
+        radii_of.expect(searches + int(CANDIDATE_SHARE * store.size))
         sample = sample_rows(store, size, options.seed).points
         scorers = [
             Scorer(some, np.zeros(len(some)), store.metric)
