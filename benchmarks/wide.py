@@ -1,15 +1,17 @@
 """Races wide rows against an earlier checkout and FAISS's flat index, and compares the results.
 
-python benchmarks/wide.py FOLDER CHECKOUT [WORD ...] [--threads N]
+python benchmarks/wide.py FOLDER CHECKOUT [WORD ...] [--threads N] [--patience SECONDS]
 
 FOLDER holds the tables that `wide_rows.py` makes. With words, only the jobs whose names hold one
 of them are run. Each side runs once, warm, in a process of its own, building its index as it goes.
+The checkout is stopped when patience runs out, which leaves a bound on the ratio.
 """
 
 import argparse
 import hashlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -23,6 +25,7 @@ import h5py
 import numpy as np
 
 QUERIES, GAUSSIAN_QUERIES = 20_000, 2000
+WARMING_ROWS = 6000
 # What is done, to which table, and to at most how many of its rows.
 JOBS = {
     "condense fashion784": ("condense", "fashion784", None),
@@ -51,7 +54,7 @@ def rows_and_queries(folder, verb, table, most):
     return rows[order[asked:][:most]], rows[order[:asked]]
 
 
-def run_side(folder, name, threads, model_path):
+def run_side(folder, name, threads, patience, model_path):
     """Time a job with whichever pdd_stream is on the path, and print what came of it."""
     from numba.core import event
 
@@ -60,21 +63,22 @@ def run_side(folder, name, threads, model_path):
     verb, table, most = JOBS[name]
     if verb == "file":
         with h5py.File(folder / f"{table}.h5") as file:
-            rows = queries = file["X"][:6000]
+            rows = queries = file["X"][:WARMING_ROWS]
     else:
         rows, queries = rows_and_queries(folder, verb, table, most)
 
-    def job(rows, queries):
+    def job(rows, queries, small="128MB"):
         if verb == "knn":
             return ps.knn(rows, queries, 10, threads=threads)
         if verb == "score":
             return [ps.load(model_path).anomaly_score(queries, threads=threads)]
-        model = ps.condense(rows, threads=threads, memory="128MB" if verb == "file" else "1GB")
+        model = ps.condense(rows, threads=threads, memory=small if verb == "file" else "1GB")
         return model.rows, model.radii, np.array([model.theta, model.threshold])
 
     warnings.simplefilter("ignore")
-    job(rows[:6000], queries[:3000])
+    job(rows[:WARMING_ROWS], queries[:3000], small="10MB")
     while True:
+        signal.alarm(patience)
         with event.install_recorder("numba:compile") as compiled:
             started, used = time.perf_counter(), time.process_time()
             results = job(folder / f"{table}.h5" if verb == "file" else rows, queries)
@@ -85,11 +89,16 @@ def run_side(folder, name, threads, model_path):
     print(json.dumps([used if threads == 1 else seconds, checksum, len(results[0])]))
 
 
-def side(checkout, options, name, model_path):
+def side(checkout, options, name, model_path, patience=0):
+    """The seconds, and the checksum and length of the result unless it was stopped."""
     command = [sys.executable, __file__, options.folder, checkout, name, "--side", model_path]
-    command += ["--threads", str(options.threads)]
+    command += ["--threads", str(options.threads), "--patience", str(patience)]
     environment = os.environ | {"PYTHONPATH": str(checkout)}
-    return json.loads(subprocess.check_output(command, env=environment))
+    done = subprocess.run(command, env=environment, stdout=subprocess.PIPE)
+    if done.returncode == -signal.SIGALRM:
+        return patience, None, None
+    done.check_returncode()
+    return json.loads(done.stdout)
 
 
 def faiss_seconds(rows, queries, k, threads):
@@ -125,13 +134,15 @@ def race(options, name, model_path):
         model.save(model_path)
         rows, size = model.prototypes, f"{len(model):,} prototypes"
     ours, found, count = side(workloads.ROOT, options, name, model_path)
-    theirs, expected, _ = side(options.checkout, options, name, model_path)
+    theirs, expected, _ = side(options.checkout, options, name, model_path, options.patience)
     if verb in ("knn", "score"):
         peer = faiss_seconds(rows, queries, 10 if verb == "knn" else 1, options.threads)
-    cells = [name, size or f"{count:,} prototypes", f"{ours:.2f}", f"{theirs:.2f}"]
-    cells += [f"{theirs / ours:.1f}×", f"{peer / ours:.1f}×" if peer else ""]
-    print(f"| {' | '.join(cells)} | {'yes' if found == expected else 'NO'} |", flush=True)
-    return found == expected
+    over = "" if expected else "over "
+    cells = [name, size or f"{count:,} prototypes", f"{ours:.2f}", f"{over}{theirs:.2f}"]
+    cells += [f"{over}{theirs / ours:.1f}×", f"{peer / ours:.1f}×" if peer else ""]
+    cells += [{found: "yes", None: ""}.get(expected, "NO")]
+    print(f"| {' | '.join(cells)} |", flush=True)
+    return expected in (found, None)
 
 
 def main():
@@ -140,12 +151,14 @@ def main():
     parser.add_argument("checkout", type=Path)
     parser.add_argument("words", nargs="*")
     parser.add_argument("--threads", type=int, default=os.cpu_count(), help="1 gives CPU times")
+    parser.add_argument("--patience", type=int, default=0, help="with the checkout; 0 for no end")
     parser.add_argument("--side", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.side:
         if options.checkout != workloads.ROOT:
             os.environ["NUMBA_CACHE_DIR"] = str(options.checkout / ".cache" / "n")
-        return run_side(options.folder, options.words[0], options.threads, options.side)
+        limits = options.threads, options.patience
+        return run_side(options.folder, options.words[0], *limits, options.side)
     print("| Job | Size | Ours (s) | Before (s) | Ratio | Against FAISS | Identical |")
     print("|---|---|--:|--:|--:|--:|---|")
     names = [name for name in JOBS if any(word in name for word in options.words or [""])]

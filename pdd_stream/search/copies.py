@@ -13,7 +13,7 @@ def has_many_copies(points: np.ndarray) -> bool:
     if len(points) <= GLANCE_COPIES or points.dtype not in (np.float32, np.float64):
         return False
     hashes = np.sort(_hashes(points[:: -(-len(points) // GLANCE_ROWS)]))
-    return np.count_nonzero(hashes[1:] == hashes[:-1]) >= GLANCE_COPIES
+    return int(np.count_nonzero(hashes[1:] == hashes[:-1])) >= GLANCE_COPIES
 
 
 def distinct(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
