@@ -1,4 +1,4 @@
-"""The examples in docs/embeddings.md run as they are printed, and do what the page says."""
+"""The examples in docs/tasks/embeddings.md run as they are printed, and do what the page says."""
 
 import re
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-PAGE = Path(__file__).resolve().parent.parent / "docs/embeddings.md"
+PAGE = Path(__file__).resolve().parent.parent / "docs/tasks/embeddings.md"
 SENTENCES, PATCHES = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
 
 
