@@ -13,7 +13,8 @@ from pathlib import Path
 
 import numpy as np
 import workloads  # first, because it sets Numba's cache folder
-from reproduction.pages import fill, table
+from pages import fill
+from reproduction.figures import table
 from sklearn.metrics import roc_auc_score
 from sklearn.svm import OneClassSVM
 

@@ -13,7 +13,16 @@ import subprocess
 import sys
 from pathlib import Path
 
-TABLE = re.compile(r"^<!-- (\w+\.py.*) -->\n(?s:.*?)^<!-- end -->$", re.MULTILINE)
+COMMAND = re.compile(r"^<!-- (\w+\.py.*) -->$", re.MULTILINE)
+
+
+def fill(page, name, text):
+    """Put `text` between the page's comments `name` and `end`."""
+    before, opening, rest = page.read_text("utf-8").partition(f"<!-- {name} -->")
+    _, closing, after = rest.partition("<!-- end -->")
+    if not closing:
+        raise SystemExit(f"{page} has no place for {name}.")
+    page.write_text(f"{before}{opening}\n\n{text}\n\n{closing}{after}", "utf-8")
 
 
 def table_of(command):
@@ -31,12 +40,9 @@ def table_of(command):
 
 
 def refresh(page, words):
-    for command in TABLE.findall(page.read_text()):
+    for command in COMMAND.findall(page.read_text("utf-8")):
         if any(word in command for word in words or [""]):
-            new = f"<!-- {command} -->\n{table_of(command)}\n<!-- end -->"
-            text = page.read_text()
-            old = next(found for found in TABLE.finditer(text) if found[1] == command)
-            page.write_text(text[: old.start()] + new + text[old.end() :])
+            fill(page, command, table_of(command))
 
 
 if __name__ == "__main__":

@@ -7,8 +7,9 @@ import argparse
 import time
 import warnings
 
+import pages
 import workloads  # first, because it sets Numba's cache folder
-from reproduction import accuracy, pages, speed
+from reproduction import accuracy, speed
 from threadpoolctl import threadpool_limits
 
 import pdd_stream as ps

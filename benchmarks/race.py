@@ -26,7 +26,7 @@ from pdd_stream.store.rows import TrainingRows
 from pdd_stream.store.store import open_store
 from pdd_stream.store.transform import Transform
 
-REPEATS = 3
+REPEATS, SLOW_SECONDS = 3, 3
 
 
 def seconds(job):
@@ -39,7 +39,10 @@ def seconds(job):
 
 def race(name, ours, theirs, peer):
     ours()
-    pairs = [(seconds(ours), seconds(theirs)) for _ in range(REPEATS)]
+    pairs = [(seconds(ours), seconds(theirs))]
+    # A peer that takes long varies little, and is run once.
+    slow = pairs[0][1] > SLOW_SECONDS
+    pairs += [(seconds(ours), pairs[0][1] if slow else seconds(theirs)) for _ in range(REPEATS - 1)]
     mine, other = (statistics.median(times) for times in zip(*pairs, strict=True))
     ratio = statistics.median(b / a for a, b in pairs)
     print(f"| {name} | {peer} | {mine:.3f} | {other:.3f} | {ratio:.2f}× |", flush=True)

@@ -4,7 +4,7 @@ import numpy as np
 import workloads
 
 from reproduction.curves import best_svm, refitted, ten_folds
-from reproduction.pages import COLOURS, panels, save, table
+from reproduction.figures import COLOURS, panels, save, table
 
 SETTINGS = [(1, 1), (0.9, 1), (1, 0.95), (0.9, 0.95)]  # rho, eta
 # The paper's AUC for CPDD at each of those settings, and then for CNNDD.

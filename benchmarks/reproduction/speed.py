@@ -10,7 +10,7 @@ import workloads
 
 import pdd_stream as ps
 from reproduction.curves import METHODS
-from reproduction.pages import COLOURS, panels, save, table
+from reproduction.figures import COLOURS, panels, save, table
 
 # For each theta: prototypes, seconds, training rows rejected (%), anomalies rejected (%).
 PAPER_SHUTTLE = {

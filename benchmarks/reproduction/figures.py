@@ -1,4 +1,4 @@
-"""Putting results into the manual: Markdown tables, and small plots."""
+"""Markdown tables and small plots, for the manual."""
 
 import io
 
@@ -12,15 +12,6 @@ COLOURS = {"CPDD": "#0072b2", "CNNDD": "#d55e00", "Fast CPDD": "#009e73", "OneCl
 def table(header, rows):
     lines = [header, ["---"] * len(header), *rows]
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
-
-
-def fill(page, name, text):
-    """Put `text` between the page's comments `name` and `end`."""
-    before, opening, rest = page.read_text("utf-8").partition(f"<!-- {name} -->")
-    _, closing, after = rest.partition("<!-- end -->")
-    if not closing:
-        raise SystemExit(f"{page} has no place for {name}.")
-    page.write_text(f"{before}{opening}\n\n{text}\n\n{closing}{after}", "utf-8")
 
 
 def panels(rows, columns):
