@@ -43,7 +43,9 @@ def choose(source: Source, transform: Transform, size: int, seed: int) -> Arrays
     each = min(max(room // ENOUGH_PER_PICK, -(-size // ROUNDS)), room // LEAST_PER_PICK)
     chooser = Chooser(source, transform, seed, np.random.default_rng(seed))
     chosen: list[np.ndarray] = []
-    left, far, served = size, None, None
+    far: Far | None = None
+    served: Assignment | None = None
+    left = size
     while left and (far is None or len(far.positions)):
         pool = chooser.first_pool(size, room) if far is None else chooser.pool_of(far)
         # Rounds are of one size, so that none is left with a few rows to choose.

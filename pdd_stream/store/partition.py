@@ -140,7 +140,8 @@ def wide_partition(
     size, width = rows.shape
     empty = [np.empty((0,) * dimensions, np.float32) for dimensions in (3, 1, 4)]
     order = np.arange(size, dtype=np.int32)
-    arrays = [np.zeros(width), *empty, np.zeros(1, np.int64), order, *_exact_rows(rows), divisors]
+    arrays: list[np.ndarray] = [np.zeros(width), *empty, np.zeros(1, np.int64), order]
+    arrays += [*_exact_rows(rows), divisors]
     tree = Tree(EUCLIDEAN, size, 1.0, 0.0, *map(frozen, arrays))
     return Partition(tree, positions, WideIndex(tree))
 
