@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Run the jobs in a configuration file: the same as `pdd-stream nightly`. See docs/nightly.md."""
+"""Run the jobs in a configuration file, as `pdd-stream nightly` does. See docs/tasks/nightly.md."""
 
 import sys
 

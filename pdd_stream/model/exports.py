@@ -1,4 +1,4 @@
-"""The prototypes as a weighted data set for other tools. docs/model-format.md describes it."""
+"""The prototypes as a weighted data set for other tools: docs/reference/model-format.md."""
 
 from collections.abc import Iterable
 

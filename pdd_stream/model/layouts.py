@@ -1,4 +1,4 @@
-"""A model as named arrays, for files and pickles. docs/model-format.md describes both versions."""
+"""A model as named arrays, for files and pickles. See docs/reference/model-format.md."""
 
 import json
 import math

@@ -23,7 +23,7 @@ from pdd_stream.tables.options import parse_options
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """One job. docs/nightly.md explains its keys."""
+    """One job. docs/tasks/nightly.md explains its keys."""
 
     name: str
     base: Path  # the folder of the configuration, where relative patterns start

@@ -16,7 +16,7 @@ import pdd_stream as ps
 from pdd_stream.nightly import config, read_config
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGE = ROOT / "docs" / "nightly.md"
+PAGE = ROOT / "docs" / "tasks" / "nightly.md"
 FROZEN = Path(__file__).with_name("frozen") / "state-1"
 JOB = '[jobs.a]\ninput = "*.h5"\noutput = "out"\n'
 FIT = JOB + 'model = "fit"\n'

@@ -31,7 +31,7 @@ def count_of_files(names: list[str]) -> str:
 
 @dataclass(kw_only=True)
 class RunRecord:
-    """docs/nightly.md explains the fields. `run` stays None if there was nothing to do."""
+    """docs/tasks/nightly.md explains the fields. `run` stays None if there was nothing to do."""
 
     log: Log = field(repr=False)
     job: str
