@@ -173,7 +173,7 @@ class Intake:
         if entry.status in (GOOD, HELD):
             entry.status, entry.problem, entry.alarms, entry.alarm_bits = GOOD, "", 0, ""
             if entry.contents is not None:
-                entry.contents.severe_bits = ""
+                entry.contents.severe_bits = entry.contents.later_bits = ""
 
     def _room(self) -> int:
         """How many good files are worth reading, from the newest on."""

@@ -51,6 +51,8 @@ class Contents:
     groups: dict[str, Sighting] = field(default_factory=dict)
     # Its rows that are not learned, in the form of `InputFile.alarm_bits`.
     severe_bits: str = ""
+    # What takes their place once later rows have come: those, and the incidents that had not ended.
+    later_bits: str = ""
 
     @property
     def first(self) -> int | None:
@@ -115,8 +117,8 @@ class InputFile:
         counts = (self.rows, self.usable, self.rejected, self.alarms)
         if self.status not in STATUSES or min(counts) < 0 or max(counts) > self.rows:
             return False
-        severe = self.contents and self.contents.severe_bits
-        if severe and len(unpacked(severe)) != -(-self.rows // 8):
+        masks = (self.contents.severe_bits, self.contents.later_bits) if self.contents else ()
+        if any(bits and len(unpacked(bits)) != -(-self.rows // 8) for bits in masks):
             return False
         if not self.alarm_bits:
             return not self.alarms

@@ -101,18 +101,40 @@ class Refitting:
         record.incidents, record.incident_list = write_incidents(triage.finder, path), str(path)
         record.say(f"{record.incidents:,} incident{'s' * (record.incidents != 1)}: {path}")
 
-        ended, record.changes, changed = triage.verdicts()
+        ended, unended, record.changes, changed = triage.verdicts()
         if self.state.nights_of == self._kind_of_scores(model.recipe):
             scores.cap(SEVERE, spared=changed)
             self.nights.add(scores)
         for change in record.changes:
             record.say(change)
-        severe = triage.remote
-        for block in intake.blocks(table) if ended else ():
+        self._leave_out(names, table, edges, triage, ended, unended)
+
+    def _leave_out(
+        self,
+        names: list[str],
+        table: Table,
+        edges: np.ndarray,
+        triage: Triage,
+        ended: Periods,
+        unended: Periods,
+    ) -> None:
+        """An incident that had not ended is learned for a night. If it lasts, new rows show it."""
+        for entry in self.state.files.values():
+            if entry.contents is not None and entry.contents.later_bits:
+                entry.contents.severe_bits, entry.contents.later_bits = (
+                    entry.contents.later_bits,
+                    "",
+                )
+        severe, later = np.zeros((2, edges[-1]), bool)
+        for block in self.intake.blocks(table) if ended or unended else ():
+            rows = slice(block.start, block.start + len(block.values))
             keys = triage.keys(block.start, len(block.values), block.index)
-            severe[block.start : block.start + len(keys)] &= ended.holding(block.group, keys)
-        for name, mask in zip(names, np.split(severe, edges[1:-1]), strict=True):
-            intake.contents(name).severe_bits = bits_of(mask) if ended else ""
+            severe[rows] = triage.remote[rows] & ended.holding(block.group, keys)
+            later[rows] = triage.remote[rows] & unended.holding(block.group, keys)
+        for name, start, stop in zip(names, edges, edges[1:], strict=False):
+            contents, own = self.intake.contents(name), slice(start, stop)
+            contents.severe_bits = bits_of(severe[own]) if ended else ""
+            contents.later_bits = bits_of(severe[own] | later[own]) if later[own].any() else ""
 
     def has_to_learn(self, names: list[str]) -> bool:
         current = self.state.published

@@ -35,9 +35,10 @@ def gap_for(job: Job, table: Table, files: list[Contents]) -> GapOption:
 
 
 class Verdicts(NamedTuple):
-    """What is not to be learned, a sentence on each change that is, and whose changes lasted."""
+    """The severe incidents, a sentence on each change that is learned, and whose changes lasted."""
 
     ended: Periods
+    unended: Periods
     changes: list[str]
     changed: set[str]
 
@@ -72,7 +73,7 @@ class Triage:
         return np.arange(start, start + count) if times is None else times
 
     def verdicts(self) -> Verdicts:
-        ended, changes, changed = [], [], set()
+        ended, unended, changes, changed = [], [], [], set()
         for incident in self.finder.ranked():
             period = self._period(incident)
             # The pooled detector knows too little of a new group to rule on its rows.
@@ -82,12 +83,13 @@ class Triage:
                 changes.append(_change(incident, "lasted", self.feedback))
                 changed.add(period.group or "")
             elif incident.peak > SEVERE and self._goes_on(period):
+                unended.append(period)
                 changes.append(_change(incident, "had not ended", self.feedback))
             elif incident.peak > SEVERE:
                 ended.append(period)
         if len(changes) > MOST_CHANGES:
             changes[MOST_CHANGES:] = [f"So are {len(changes) - MOST_CHANGES:,} milder changes."]
-        return Verdicts(Periods(ended), changes, changed)
+        return Verdicts(Periods(ended), Periods(unended), changes, changed)
 
     def _period(self, incident: Incident) -> Period:
         ends = sorted([incident.start_position, incident.end_position])
