@@ -4,6 +4,7 @@ The first sample settles theta roughly. Each later one, of the rows still uncove
 how large the cover will be, and theta rises if it must. The prototypes so far stay valid.
 """
 
+import math
 from dataclasses import replace
 from functools import partial
 
@@ -19,6 +20,9 @@ AIM, SLACK = 0.96, 0.05
 MOST_REHEARSALS = 8
 # A later step always has this share of the room, since pruning may yet win it back.
 SPARE = 0.01
+# What is left after the first step shrinks far faster with theta than a whole cover, and a stride
+# too far cannot be taken back. So each later rehearsal raises theta by at most this factor.
+LATER_RISE = 1.03
 # Pruning drops at least about this share of a large cover, so it may be so much over its ceiling.
 PRUNED = 0.04
 
@@ -70,7 +74,8 @@ def _tune(
             best = theta, picks
             if theta == floor or left - size <= SLACK * room:
                 break
-        theta = max(next_theta(trials, left, guess, AIM), floor)
+        most_theta = LATER_RISE * theta if len(rehearsal.chosen) and theta else math.inf
+        theta = max(min(next_theta(trials, left, guess, AIM), most_theta), floor)
     if best is None:
         raise TooManyPrototypes(trials[-1].theta, max(len(rehearsal.chosen) + size, room + 1))
     return best
