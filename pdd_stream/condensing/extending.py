@@ -24,11 +24,11 @@ from pdd_stream.runtime.errors import warn
 from pdd_stream.runtime.run import Run
 from pdd_stream.runtime.threads import slices
 from pdd_stream.search.radii import RadiusFinder
+from pdd_stream.store import growing
 from pdd_stream.store.fingerprints import fingerprint
 from pdd_stream.store.partition import narrowest
 from pdd_stream.store.rows import TrainingRows, settle
-from pdd_stream.store.segments import kept_prefix
-from pdd_stream.store.store import Store, open_store
+from pdd_stream.store.store import Store
 from pdd_stream.tables import Table
 from pdd_stream.tables.ids import joined_ids
 
@@ -53,7 +53,7 @@ def extend(model: Model, new: Table, old: Table | None, run: Run) -> Model:
     held, held_rows, kind = _hold_out(model, census, options.seed)
     held_out = np.concatenate([model.held_out, held.ranges + model.n_rows])
     new_rows = TrainingRows(new, model.transform, held_out, offset=model.n_rows)
-    store, old = _open(model, old, new_rows, run)
+    store, stops, old = _open(model, old, new_rows, census.size - held_rows, run)
     old_training = store.size - (census.size - held_rows)
     if whole and old_training != model.n_training:
         raise not_previous(
@@ -81,7 +81,7 @@ def extend(model: Model, new: Table, old: Table | None, run: Run) -> Model:
         n_rows=new_rows.span.stop,
         n_training=n_training,
         held_out=held_out,
-        stats={"partitions": len(store.parts)},
+        stats={"partitions": len(store.parts), "segments": stops},
         complete=options.is_complete and whole,
         exact_radii=exact,
     )
@@ -153,23 +153,26 @@ def _hold_out(model: Model, census: Census, seed: int) -> tuple[HeldOut, int, st
 
 
 def _open(
-    model: Model, old: Table | None, new_rows: TrainingRows, run: Run
-) -> tuple[Store, Table | None]:
-    """The store of all the rows at hand, and the old table, which is read only if it must be."""
+    model: Model, old: Table | None, new_rows: TrainingRows, new_size: int, run: Run
+) -> tuple[Store, list[int], Table | None]:
+    """The store of the rows at hand, its segments' ends, and the old table, read if need be."""
+    recorded = model.stats.get("segments", [])
     if old is None:
-        return open_store(new_rows, run, earlier=[]), None
+        return growing.grown_store([], [new_rows], False, run)[0], recorded, None
     run.guards.append(old.check_unchanged)
-    kept = (
-        [] if old.one_shot else kept_prefix(TrainingRows(old, model.transform, model.held_out), run)
-    )
-    unkept = []
-    if sum(len(segment.files) for segment in kept) < len(fingerprint(old) if kept else [0]):
+    rows, kept = TrainingRows(old, model.transform, model.held_out), []
+    if growing.fits_in_memory(model.n_training + new_size, old.width, run):
+        stops = [model.n_rows]
+    else:
+        stops = growing.stops_for(recorded, model.n_rows)
+        kept = [] if old.one_shot else growing.kept_for(rows, recorded, stops, run)
+    if len(kept) < len(stops) or sum(len(one.files) for one in kept) < len(fingerprint(old)):
         old = settle(old, run, "previous rows")
-        start = kept[-1].stop if kept else 0
-        unkept.append(TrainingRows(old, model.transform, model.held_out, start=start))
-    rows = unkept[0].span.stop if unkept else kept[-1].stop
-    check_previous(model, rows, old if old.seekable else None)
-    return open_store(new_rows, run, earlier=[*kept, *unkept]), old
+        check_previous(model, old.known_rows or 0, old)
+    else:
+        check_previous(model, kept[-1].stop, old if old.seekable else None)
+    sources = [*growing.spans_of(replace(rows, table=old), kept, stops), new_rows]
+    return *growing.grown_store(kept, sources, bool(recorded), run), old
 
 
 def _old_prototypes(model: Model, problem: Problem, whole: bool) -> tuple[Prototypes, bool]:

@@ -38,7 +38,7 @@ class TrainingRows:
     """The usable rows of a seekable table, less those held out.
 
     The table's row 0 has position `offset`; `held_out` ranges are in positions, ascending.
-    Its rows before `start` are left out, being in another part of the store.
+    Its rows before `start` and from `stop` on are left out, being in another part of the store.
     """
 
     table: Table
@@ -46,10 +46,13 @@ class TrainingRows:
     held_out: np.ndarray = field(default_factory=lambda: np.empty((0, 2), np.int64))
     offset: int = 0
     start: int = 0
+    stop: int | None = None
 
     @property
     def span(self) -> range:
-        return range(self.offset + self.start, self.offset + (self.table.known_rows or 0))
+        return range(self.offset, self.offset + (self.table.known_rows or 0))[
+            self.start : self.stop
+        ]
 
     @property
     def row_bytes(self) -> int:

@@ -22,8 +22,6 @@ from pdd_stream.store.transform import Transform
 # A kept store of another layout is simply rebuilt.
 LAYOUT_VERSION = 3
 PREFIX, MANIFEST = "store-", "manifest.jsonl"
-# Every search visits each small segment, so beyond this many they are rebuilt as one.
-MOST_SEGMENTS = 24
 
 
 @dataclass(frozen=True)
@@ -93,8 +91,8 @@ def kept_segment(folder: Path, run: Run) -> Segment | None:
         return Segment(**fields | {"parts": [StoredPart.from_line(line, folder) for line in file]})
 
 
-def kept_prefix(rows: TrainingRows, run: Run) -> list[Segment]:
-    """The kept segments that hold the first files of `rows`, one after another."""
+def kept_prefix(rows: TrainingRows, stops: list[int], run: Run) -> list[Segment]:
+    """The kept segments that hold the first files of `rows`, and end at the first of `stops`."""
     if not run.workdir.kept:
         return []
     files, chain = fingerprint(rows.table), []
@@ -104,7 +102,7 @@ def kept_prefix(rows: TrainingRows, run: Run) -> list[Segment]:
     for segment in segments:
         span = range(start, segment.stop)
         name = segment_name(files[: len(segment.files)], span, rows.transform, rows.held_out, run)
-        if name == segment.name:
+        if name == segment.name and [segment.stop] == stops[len(chain) :][:1]:
             chain.append(segment)
             files, start = files[len(segment.files) :], segment.stop
-    return chain if len(chain) < MOST_SEGMENTS else chain[:1]
+    return chain

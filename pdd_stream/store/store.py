@@ -15,7 +15,7 @@ from pdd_stream.store.parts import InPlacePart, Part, ResidentPart, StoredPart
 from pdd_stream.store.plan import Plan
 from pdd_stream.store.regrouping import sample_rate
 from pdd_stream.store.route import boxes_prune
-from pdd_stream.store.rows import Survey, TrainingRows, join_surveys, survey
+from pdd_stream.store.rows import Survey, TrainingRows, survey
 from pdd_stream.store.segments import PREFIX, Segment, kept_segment, segment_name, write_segment
 
 
@@ -49,66 +49,37 @@ class Store:
         )
 
 
-def open_store(
-    rows: TrainingRows, run: Run, earlier: Sequence[Segment | TrainingRows] | None = None
-) -> Store:
-    """Index the rows: in memory if they fit, else regrouped on disk or scanned in place.
-
-    An update gives what it has of the `earlier` rows: kept segments, and then the rows that those
-    lack. Its own rows become a segment too, for the next update to build on.
-    """
-    plan, growing = Plan(run.memory, rows.table.width), earlier is not None
-    kept = [one for one in earlier or () if isinstance(one, Segment)]
-    sources = [*(one for one in earlier or () if isinstance(one, TrainingRows)), rows]
-    files = _files_of(rows, kept, run)
+def open_store(rows: TrainingRows, run: Run) -> Store:
+    """Index the rows: in memory if they fit, else regrouped on disk or scanned in place."""
+    plan = Plan(run.memory, rows.table.width)
+    files = fingerprint(rows.table) if run.workdir.kept else []
     name = segment_name(files, rows.span, rows.transform, rows.held_out, run)
 
     def store_of(parts: Sequence[Part]) -> Store:
-        if not growing and len(parts) == 1 and isinstance(only := parts[0], StoredPart):
+        if len(parts) == 1 and isinstance(only := parts[0], StoredPart):
             run.bytes_read += only.length
             parts = [ResidentPart(only.load(run.threads))]
         return Store(list(parts), rows.transform.metric, plan, run)
 
-    if not growing and (segment := _taken_up(name, run)):
+    if segment := _taken_up(name, run):
         plan = replace(plan, itemsize=segment.itemsize)
         return store_of(segment.parts)
 
-    surveys = [_surveyed(one, run, alone=not growing) for one in sources]
-    found = join_surveys(surveys)
-    plan = replace(plan, itemsize=max([found.itemsize, *(one.itemsize for one in kept)]))
-    if not kept:
-        if not (size := int(found.counts.sum())):
-            return store_of([])
-        if not growing and directions_fit(rows, size, plan):
-            return store_of([ResidentPart(gather_directions(rows, size, plan, run))])
-        if size <= (plan.partition_rows if growing and run.workdir.kept else plan.resident_rows):
-            partition = gather_rows(sources, size, plan, run)
-            if run.workdir.kept and partition.has_boxes and not growing:
-                write_segment(rows, files, partition, plan, run)
-            return store_of([ResidentPart(partition)])
-        if not boxes_prune(found.sample, rows.transform.metric):
-            pairs = zip(sources, surveys, strict=True)
-            ranges = [part for pair in pairs for part in _in_place(*pair, plan)]
-            return store_of(
-                ranges if growing else coded_parts.with_codes(ranges, found.sample, name, plan, run)
-            )
-
-    if earlier:  # new rows alone say nothing about what else is worth keeping
-        run.workdir.keep_only(PREFIX, [one.name for one in kept])
-    segments = list(kept)
-    for one, seen in zip(sources, surveys, strict=True):
-        if size := int(seen.counts.sum()):
-            small = growing and size <= plan.partition_rows
-            content = gather_rows([one], size, plan, run, boxes=True) if small else seen
-            own = files if one is rows else _files_of(one, kept, run)
-            segments.append(write_segment(one, own, content, plan, run, joined=growing))
-    return store_of([part for segment in segments for part in segment.parts])
-
-
-def _files_of(rows: TrainingRows, kept: list[Segment], run: Run) -> list[str]:
-    """The fingerprints of the files that hold `rows`, which may continue the `kept` segments."""
-    done = sum(len(one.files) for one in kept) if rows.start else 0
-    return fingerprint(rows.table)[done:] if run.workdir.kept else []
+    found = surveyed(rows, run, alone=True)
+    plan = replace(plan, itemsize=found.itemsize)
+    if not (size := int(found.counts.sum())):
+        return store_of([])
+    if directions_fit(rows, size, plan):
+        return store_of([ResidentPart(gather_directions(rows, size, plan, run))])
+    if size <= plan.resident_rows:
+        partition = gather_rows([rows], size, plan, run)
+        if run.workdir.kept and partition.has_boxes:
+            write_segment(rows, files, partition, plan, run)
+        return store_of([ResidentPart(partition)])
+    if not boxes_prune(found.sample, rows.transform.metric):
+        ranges = in_place(rows, found, plan)
+        return store_of(coded_parts.with_codes(ranges, found.sample, name, plan, run))
+    return store_of(write_segment(rows, files, found, plan, run).parts)
 
 
 def _taken_up(name: str, run: Run) -> Segment | None:
@@ -125,7 +96,7 @@ def _taken_up(name: str, run: Run) -> Segment | None:
     return segment
 
 
-def _surveyed(rows: TrainingRows, run: Run, alone: bool) -> Survey:
+def surveyed(rows: TrainingRows, run: Run, alone: bool) -> Survey:
     """Rows that are `alone` in the store and surely fit in memory need no sample."""
     plan, extent = Plan(run.memory, rows.table.width), len(rows.span)
     if extent == 0:
@@ -135,6 +106,6 @@ def _surveyed(rows: TrainingRows, run: Run, alone: bool) -> Survey:
     return survey(rows, plan.block_rows, sample_rate(extent, plan), run)
 
 
-def _in_place(rows: TrainingRows, found: Survey, plan: Plan) -> list[InPlacePart]:
+def in_place(rows: TrainingRows, found: Survey, plan: Plan) -> list[InPlacePart]:
     blocks = zip(blocks_of(rows.span, plan.block_rows), found.counts.tolist(), strict=True)
     return [InPlacePart(rows, span, count) for span, count in blocks if count]

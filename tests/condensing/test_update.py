@@ -1,5 +1,7 @@
 """Updates keep promise 1 always, and promise 2 with the previous data."""
 
+import shutil
+
 import h5py
 import numpy as np
 import oracle
@@ -9,6 +11,7 @@ from numpy.testing import assert_array_equal
 
 import pdd_stream as ps
 from pdd_stream.condensing import extending
+from pdd_stream.store import growing
 
 
 @pytest.fixture
@@ -46,6 +49,25 @@ def test_new_files_join_a_kept_store(days, tmp_path, tiny_partitions):
         model = ps.update(model, paths[day], previous=paths[:day], workdir=tmp_path)
         after = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.part")}
         assert before.items() < after.items()
+
+
+@pytest.mark.parametrize("most_segments", [3, 24])
+def test_no_state_of_the_workdir_changes_an_update(
+    days, tmp_path, anywhere, monkeypatch, most_segments
+):
+    monkeypatch.setattr(growing, "MOST_SEGMENTS", most_segments)
+    (paths, tables), work = days, tmp_path / "work"
+    model = ps.condense(paths[0], k=5, theta=0.4, workdir=work)
+    for day in range(1, len(paths)):
+        others = [ps.update(model, paths[day], previous=np.vstack(tables[:day]))]
+        for lost in range(len(list(work.glob("store-*")))):
+            copy = shutil.copytree(work, tmp_path / f"copy-{day}-{lost}")
+            shutil.rmtree(sorted(copy.glob("store-*"))[lost])
+            others.append(ps.update(model, paths[day], previous=paths[:day], workdir=copy))
+        model = ps.update(model, paths[day], previous=paths[:day], workdir=work)
+        for other in others:
+            assert_array_equal(other.rows, model.rows)
+            assert_array_equal(other.radii, model.radii)
 
 
 def test_an_old_outlier_becomes_an_inlier_only_with_history():

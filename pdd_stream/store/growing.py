@@ -1,0 +1,101 @@
+"""The store of an update: the earlier rows and the new ones.
+
+A model depends on its store's layout, and a workdir must not change a model. So each update
+records where its segments end, and the next lays out the same ones, whichever it finds kept.
+"""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import replace
+
+from pdd_stream.runtime.run import Run
+from pdd_stream.store.fingerprints import fingerprint
+from pdd_stream.store.gathering import gather_rows
+from pdd_stream.store.parts import Part, ResidentPart
+from pdd_stream.store.plan import Plan
+from pdd_stream.store.route import boxes_prune
+from pdd_stream.store.rows import Survey, TrainingRows, join_surveys
+from pdd_stream.store.segments import PREFIX, Segment, kept_prefix, write_segment
+from pdd_stream.store.store import Store, in_place, surveyed
+
+# Every search visits each small segment, so beyond this many they are rebuilt as one.
+MOST_SEGMENTS = 24
+
+
+def stops_for(recorded: Sequence[int], rows: int) -> list[int]:
+    """Where the segments of `rows` earlier rows end, given what their last update recorded."""
+    stops = sorted({*recorded, rows})
+    return stops if len(stops) < MOST_SEGMENTS else [stops[0], rows]
+
+
+def kept_for(
+    rows: TrainingRows, recorded: Sequence[int], stops: list[int], run: Run
+) -> list[Segment]:
+    """The workdir's segments that are the first of those wanted."""
+    kept = kept_prefix(rows, stops, run)
+    # Without a record, only a segment that `condense` wrote shows that boxes prune these rows.
+    return kept if recorded or not (kept and kept[0].joined) else []
+
+
+def fits_in_memory(size: int, width: int, run: Run) -> bool:
+    return size <= Plan(run.memory, width).resident_rows
+
+
+def grown_store(
+    kept: list[Segment], sources: list[TrainingRows], is_segmented: bool, run: Run
+) -> tuple[Store, list[int]]:
+    """The store of `kept` and `sources`, and where its segments end, if it has any.
+
+    `is_segmented` says that the last update chose segments.
+    """
+    metric, width = sources[0].transform.metric, sources[0].table.width
+    surveys = [surveyed(one, run, alone=False) for one in sources]
+    found = join_surveys(surveys)
+    plan = Plan(run.memory, width, max([found.itemsize, *(one.itemsize for one in kept)]))
+    parts: list[Part]
+    if not kept and fits_in_memory(size := int(found.counts.sum()), width, run):
+        return Store([ResidentPart(gather_rows(sources, size, plan, run))], metric, plan, run), []
+    prunes = bool(kept) or is_segmented or boxes_prune(found.sample, metric)
+    if not prunes and not _would_be_kept(sources[0], surveys[0], run):
+        pairs = zip(sources, surveys, strict=True)
+        parts = [part for pair in pairs for part in in_place(*pair, plan)]
+        return Store(parts, metric, plan, run), []
+
+    if kept or len(sources) > 1:  # new rows alone say nothing about what else is worth keeping
+        run.workdir.keep_only(PREFIX, [one.name for one in kept])
+    segments = list(kept)
+    for rows, seen in zip(sources, surveys, strict=True):
+        if size := int(seen.counts.sum()):
+            own = Plan(run.memory, width, max([seen.itemsize, *(s.itemsize for s in segments)]))
+            # The first is laid out as `condense` does it.
+            whole = size <= (own.partition_rows if rows.span.start else own.resident_rows)
+            content = gather_rows([rows], size, own, run, boxes=True) if whole else seen
+            segments.append(write_segment(rows, _files_of(rows, run), content, own, run, True))
+    parts = [part for segment in segments for part in segment.parts]
+    return Store(parts, metric, plan, run), [segment.stop for segment in segments]
+
+
+def spans_of(rows: TrainingRows, kept: list[Segment], stops: list[int]) -> list[TrainingRows]:
+    """The earlier rows that are not kept, a segment at a time."""
+    spans = list(zip([0, *stops], stops, strict=False))[len(kept) :]
+    return [replace(rows, start=start, stop=stop) for start, stop in spans]
+
+
+def _would_be_kept(rows: TrainingRows, seen: Survey, run: Run) -> bool:
+    """Whether `condense` gives these rows boxes, and so a segment."""
+    plan, size = Plan(run.memory, rows.table.width, seen.itemsize), int(seen.counts.sum())
+    if 0 < size <= plan.resident_rows:
+        return gather_rows([rows], size, plan, run).has_boxes
+    return size > 0 and boxes_prune(seen.sample, rows.transform.metric)
+
+
+def _files_of(rows: TrainingRows, run: Run) -> list[str]:
+    """The fingerprints of the files that hold just these rows."""
+    if not run.workdir.kept:
+        return []
+    files, starts = fingerprint(rows.table), rows.table.origins.starts
+    if len(rows.span) == rows.table.known_rows:
+        return files
+    if len(files) == len(starts) - 1 and {rows.start, rows.stop} <= set(starts):
+        return files[starts.index(rows.start) : starts.index(rows.stop or 0)]
+    return [f"part of a file {secrets.token_hex(16)}"]
