@@ -6,7 +6,7 @@ import numpy as np
 
 from pdd_stream.model.gaps import NO_TIME
 from pdd_stream.model.spells import GroupedRows
-from pdd_stream.runtime.sorting import Sorter
+from pdd_stream.runtime.sorting import DiskSorter
 
 
 class TimedFaults:
@@ -17,7 +17,7 @@ class TimedFaults:
     """
 
     def __init__(self, silence: int) -> None:
-        self._silence, self._runs, self._rows = silence, Sorter(keys=3), 0
+        self._silence, self._runs, self._rows = silence, DiskSorter(keys=3), 0
 
     def add(self, rows: GroupedRows, fault: np.ndarray, alarm: np.ndarray) -> None:
         if rows.times is None or not len(rows.places):

@@ -30,7 +30,7 @@ TIMES_SAMPLED = 10_000
 ROWS_AROUND = 40
 
 
-class Night:
+class NightStory:
     """`listed` are the worst incidents of `count`. Without times there is no `axis`.
 
     `unheard` are the groups with a detector and no rows, and `off_axis` counts the rows whose

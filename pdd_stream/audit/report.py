@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from pdd_stream import __version__
-from pdd_stream.audit.night import Night, group_of
+from pdd_stream.audit.night import NightStory, group_of
 from pdd_stream.audit.overview import (
     Histogram,
     Overview,
@@ -67,7 +67,7 @@ def write_report(
     if table is not None:
         asked = gap is not None or (min_rows, min_run) != (1, 1)
         if asked or has_times(table) or table.recipe.channel_axis is not None:
-            night = Night(model, table, gap, min_rows)
+            night = NightStory(model, table, gap, min_rows)
         seen = _look(model, table, view, night, min_run, budget, pool, Progress(progress))
 
     templates = jinja2.FunctionLoader(lambda name: (files(__package__) / name).read_text("utf-8"))
@@ -99,7 +99,7 @@ def _look(
     model: Model,
     table: Table,
     view: View,
-    night: Night | None,
+    night: NightStory | None,
     min_run: int,
     memory: int,
     threads: Threads,
@@ -126,7 +126,7 @@ def _look(
     return replace(seen, worst=peaks.result(view)) if night.listed else seen
 
 
-def _night_facts(night: Night, min_run: int) -> dict[str, Any]:
+def _night_facts(night: NightStory, min_run: int) -> dict[str, Any]:
     table, least = night.table, night.finder.min_rows
     whose = "" if table.group_name is None else " of a group"
     joining = f"Alarms{whose} {_apart(night.finder.gap)} are one incident."

@@ -7,7 +7,7 @@ import numpy as np
 from pdd_stream import __version__
 from pdd_stream.coresets.rounds import choose
 from pdd_stream.fitting.limits import Limits
-from pdd_stream.fitting.source import Source
+from pdd_stream.fitting.source import Passes
 from pdd_stream.preparing.census import Census
 from pdd_stream.preparing.holdout import NOTHING
 from pdd_stream.preparing.requests import FitRequest, Request, checked_size, count_for
@@ -72,7 +72,7 @@ def coreset(
             if request.scaling:
                 fitted = fit_scale(census, NOTHING.ranges, request.scaling, seed)
                 transform = Transform(request.metric, *fitted)
-            source, count = Source((table,), None, limits, run), count_for(size, census.size)
+            source, count = Passes((table,), None, limits, run), count_for(size, census.size)
             return choose(source, transform, min(count, census.size), seed)
 
         found = run.step("coreset", chosen)

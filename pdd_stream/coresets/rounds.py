@@ -10,7 +10,7 @@ from pdd_stream.coresets.serving import Assignment, Far, Serving
 from pdd_stream.coresets.sketches import sketched
 from pdd_stream.fitting import selection
 from pdd_stream.fitting.sample import draw
-from pdd_stream.fitting.source import Source
+from pdd_stream.fitting.source import Passes
 from pdd_stream.model.sampling import LowestKeys
 from pdd_stream.runtime.workdir import Arrays
 from pdd_stream.search.indexed import IndexedPoints
@@ -25,7 +25,7 @@ FAR_SHARE, PICKS_PER_SCOUT, MOST_SCOUTS = 0.125, 16, 1000
 ROUNDS, ENOUGH_PER_PICK, LEAST_PER_PICK = 16, 8, 2
 
 
-class Pool(NamedTuple):
+class Finalists(NamedTuple):
     """Rows to choose from, in random order. Each stands for `weights` rows of the table."""
 
     positions: np.ndarray
@@ -35,7 +35,7 @@ class Pool(NamedTuple):
     is_whole: bool
 
 
-def choose(source: Source, transform: Transform, size: int, seed: int) -> Arrays:
+def choose(source: Passes, transform: Transform, size: int, seed: int) -> Arrays:
     """The positions and weights of up to `size` rows of one seekable table."""
     limits, run = source.limits, source.run
     fitting = min(limits.sample_rows(limits.cells), limits.group_rows)
@@ -68,7 +68,7 @@ def choose(source: Source, transform: Transform, size: int, seed: int) -> Arrays
 
 @dataclass(frozen=True, eq=False)
 class Chooser:
-    source: Source
+    source: Passes
     transform: Transform
     seed: int
     rng: np.random.Generator
@@ -84,7 +84,7 @@ class Chooser:
             rows = source.tables[0].gather(positions).values
         return self.transform.apply(rows, lambda row: source.describe(int(positions[row])))
 
-    def first_pool(self, size: int, room: int) -> Pool:
+    def first_pool(self, size: int, room: int) -> Finalists:
         """All the rows if there is room, and else a uniform sample and some remote rows."""
         threads, sample = self.source.run.threads, draw(self.source, self.seed, room)
         total = sample.counts.total()
@@ -105,13 +105,13 @@ class Chooser:
             gaps = selection.kth_gaps(sketches, scouts, 1, threads, metric=self.metric)
             share = len(order) / total
             weights = 1 / (share + (1 - share) * far.chances(gaps))
-        return Pool(positions, points, np.full(len(points), np.inf), weights, not remote)
+        return Finalists(positions, points, np.full(len(points), np.inf), weights, not remote)
 
-    def pool_of(self, far: Far) -> Pool:
+    def pool_of(self, far: Far) -> Finalists:
         points, weights = self.points_at(far.positions), 1 / far.chances(far.gaps)
-        return Pool(far.positions, points, far.gaps, weights, far.cutoff == np.inf)
+        return Finalists(far.positions, points, far.gaps, weights, far.cutoff == np.inf)
 
-    def picks(self, pool: Pool, size: int) -> np.ndarray:
+    def picks(self, pool: Finalists, size: int) -> np.ndarray:
         """The numbers of `size` distinct points of the pool, or of all there are, by position."""
         threads, metric, (_, points, gaps, weights, _) = self.source.run.threads, self.metric, pool
         # Seeds are drawn by lot, so rough distances serve.

@@ -25,7 +25,7 @@ from pdd_stream.tables import Recipe, Table, as_table, open_like
 from pdd_stream.tables.arrays.lazy import is_a
 
 
-class Detector(OutlierMixin, BaseEstimator):
+class BaseDetector(OutlierMixin, BaseEstimator):
     """Accepts a row whose anomaly score is at most `threshold_`.
 
     A subclass gives `_fit(table)`, which sets that, and `_anomaly_scores(table)`.

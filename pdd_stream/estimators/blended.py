@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 import numpy as np
 from sklearn.utils import Tags
 
-from pdd_stream.estimators.base import Detector
+from pdd_stream.estimators.base import BaseDetector
 from pdd_stream.estimators.training import usable_rows
 from pdd_stream.fitting.api import fit
 from pdd_stream.fitting.selection import LEAST_SIZE
@@ -18,7 +18,7 @@ from pdd_stream.tables import Table, open_mixed
 SMALL_TABLE_ANOMALIES = 0.01
 
 
-class BlendDetector(Detector):
+class BlendDetector(BaseDetector):
     """The detector of `pdd_stream.fit`, which takes gaps and categories. Start with this one.
 
     The parameters are those of `fit`, with `random_state` for `seed` and `anomaly_share` for

@@ -13,7 +13,7 @@ from threadpoolctl import threadpool_limits
 from pdd_stream.estimators.training import Training
 from pdd_stream.model.sampling import LowestKeys, row_keys
 from pdd_stream.search.neighbours import knn
-from pdd_stream.search.scoring import Scorer
+from pdd_stream.search.scoring import BallScorer
 
 # K-means sees a uniform sample: this many rows for each cluster, and no fewer in all.
 ROWS_PER_CLUSTER, LEAST_SAMPLE = 40, 10_000
@@ -66,7 +66,7 @@ class Clustering:
 
     def nearest(self, centres: np.ndarray, points: np.ndarray) -> np.ndarray:
         """The number of each point's nearest centre, the earliest on a tie."""
-        scorer = Scorer(centres, np.zeros(len(centres)), "euclidean")
+        scorer = BallScorer(centres, np.zeros(len(centres)), "euclidean")
         return scorer.least(points, self.run.threads)[1]
 
     def gather(self, centres: np.ndarray, sizes: np.ndarray, name: str) -> list[np.ndarray | Path]:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from pdd_stream.condensing.api import condense
-from pdd_stream.estimators.base import Detector
+from pdd_stream.estimators.base import BaseDetector
 from pdd_stream.estimators.training import suited_to
 from pdd_stream.preparing.requests import Request
 from pdd_stream.runtime.budget import DEFAULT_MEMORY
@@ -18,7 +18,7 @@ from pdd_stream.store.rows import settle
 from pdd_stream.tables import Table
 
 
-class _Condensed(Detector):
+class _Condensed(BaseDetector):
     _method: str
 
     def _fit(self, table: Table) -> None:

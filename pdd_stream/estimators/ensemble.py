@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
-from pdd_stream.estimators.base import Detector, scores_by_block
+from pdd_stream.estimators.base import BaseDetector, scores_by_block
 from pdd_stream.estimators.clusters import Clustering, cluster_count
 from pdd_stream.estimators.members import BaseLearner, check_signs, with_zeros_filled
 from pdd_stream.estimators.training import Training, training_on
@@ -26,7 +26,7 @@ MEMBERS_SHARE = 0.6
 FOLDER = "clusters"
 
 
-class FSEOCC(Detector):
+class FSEOCC(BaseDetector):
     """The fast structural ensemble: accepts a row that the model of any one cluster accepts.
 
     The first clusters come from k-means. The second come from k-means started between those,

@@ -8,7 +8,7 @@ import numpy as np
 from sklearn.base import clone
 from sklearn.utils import get_tags
 
-from pdd_stream.estimators.base import Detector
+from pdd_stream.estimators.base import BaseDetector
 from pdd_stream.estimators.condensed import FastCPDD
 from pdd_stream.estimators.neighbours import NNDD
 from pdd_stream.estimators.training import default_rate
@@ -47,7 +47,7 @@ class BaseLearner:
 
     @property
     def is_ours(self) -> bool:
-        return self.estimator is None or isinstance(self.estimator, Detector)
+        return self.estimator is None or isinstance(self.estimator, BaseDetector)
 
     @property
     def complexity(self) -> float:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pdd_stream.condensing.theta.choice import default_k
-from pdd_stream.estimators.base import Detector, scores_by_block
+from pdd_stream.estimators.base import BaseDetector, scores_by_block
 from pdd_stream.estimators.norms import HeldPoints, NeighbourNorm
 from pdd_stream.estimators.subset import consistent_subset
 from pdd_stream.estimators.training import training_on
@@ -27,7 +27,7 @@ SUBSET_K = 4
 SHARE_ABOVE_THETA = 0.05
 
 
-class _Neighbours(Detector):
+class _Neighbours(BaseDetector):
     _reference: HeldPoints | TrainingRows
 
     def __init__(

@@ -10,7 +10,7 @@ from pdd_stream.estimators.norms import HeldPoints, NeighbourNorm, indexed
 from pdd_stream.estimators.training import Training
 from pdd_stream.search.neighbours import MERGE_BYTES, nearest_in_store
 from pdd_stream.search.outliers import SAFETY, UNDERFLOW
-from pdd_stream.search.scoring import Scorer
+from pdd_stream.search.scoring import BallScorer
 from pdd_stream.search.searcher import Searcher
 from pdd_stream.store.store import Store
 
@@ -67,7 +67,7 @@ class _Witnesses:
         self.limit = theta * SAFETY / self.slope - UNDERFLOW
         self.most = min(store.plan.sample_rows, MOST_BATCH) if rule.k >= WITNESS_K else 0
         self.points, self.radii = np.empty((0, store.plan.width)), np.empty(0)
-        self.scorer, self.unindexed = Scorer(self.points, self.radii, store.metric), 0
+        self.scorer, self.unindexed = BallScorer(self.points, self.radii, store.metric), 0
 
     def vouch_for(self, points: np.ndarray) -> np.ndarray:
         return self.scorer.least(points, self.store.run.threads)[0] <= self.limit
@@ -77,7 +77,7 @@ class _Witnesses:
         self.radii = np.concatenate([scores / self.slope, self.radii])[: self.most]
         self.unindexed += len(points)
         if self.most and self.unindexed > len(self.radii) // 16:
-            self.scorer, self.unindexed = Scorer(self.points, self.radii, self.store.metric), 0
+            self.scorer, self.unindexed = BallScorer(self.points, self.radii, self.store.metric), 0
 
 
 class _GrowingSubset:

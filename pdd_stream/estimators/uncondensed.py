@@ -5,7 +5,7 @@ from typing import Any, Self
 import numpy as np
 
 from pdd_stream.condensing.theta.choice import default_k
-from pdd_stream.estimators.base import Detector, scores_by_block
+from pdd_stream.estimators.base import BaseDetector, scores_by_block
 from pdd_stream.estimators.training import Training, training_on
 from pdd_stream.runtime.budget import DEFAULT_MEMORY
 from pdd_stream.runtime.errors import InputError, warn
@@ -13,12 +13,12 @@ from pdd_stream.runtime.files import PathLike
 from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.runtime.run import Run
 from pdd_stream.search.radii import RadiusFinder
-from pdd_stream.search.scoring import Scorer
+from pdd_stream.search.scoring import BallScorer
 from pdd_stream.store.store import open_store
 from pdd_stream.tables import Table
 
 
-class PDD(Detector):
+class PDD(BaseDetector):
     """Scores a row by the least distance + radius over all inliers, or over given prototypes.
 
     The model holds every inlier, so it is about as large as the data. The parameters are those of
@@ -79,7 +79,7 @@ class PDD(Detector):
         points, radii, positions = map(np.concatenate, zip(*kept, strict=True))
         if theta is None:
             # A row with a radius above theta accepts nothing, so dropping it changes no verdict.
-            scorer = Scorer(points, radii, store.metric)
+            scorer = BallScorer(points, radii, store.metric)
             theta = training.threshold(lambda held_out: scorer.least(held_out, run.threads)[0])
         self.theta_ = theta
         self.radii_, self.support_ = radii[radii <= theta], positions[radii <= theta]
@@ -105,12 +105,12 @@ class PDD(Detector):
 class _LazyScorer:
     """The index of the prototypes is built on first use and never pickled."""
 
-    _built: Scorer | None = None
+    _built: BallScorer | None = None
 
-    def of(self, model: PDD) -> Scorer:
+    def of(self, model: PDD) -> BallScorer:
         if self._built is None:
             points = model._transform.apply(model.prototypes_)
-            self._built = Scorer(points, model.radii_, model._transform.metric)
+            self._built = BallScorer(points, model.radii_, model._transform.metric)
         return self._built
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -13,7 +13,7 @@ from pdd_stream.fitting.lessons import Lesson, lesson, with_novelty
 from pdd_stream.fitting.limits import Limits
 from pdd_stream.fitting.sample import EVERY_ROW, Rows, Sample, draw
 from pdd_stream.fitting.screening import screened
-from pdd_stream.fitting.source import Source
+from pdd_stream.fitting.source import Passes
 from pdd_stream.fitting.streaming import Stream
 from pdd_stream.fitting.tails import HeldScores, Tail, Tails
 from pdd_stream.model import Calibration, Model
@@ -77,7 +77,7 @@ def build(tables: list[Table], request: FitRequest, run: Run) -> Model:
     return _assembled(learned, sides, source, sample, request)
 
 
-def _source(tables: list[Table], request: FitRequest, run: Run) -> Source:
+def _source(tables: list[Table], request: FitRequest, run: Run) -> Passes:
     if request.per_group and any(table.group_name is None for table in tables):
         raise InputError("per_group needs a group column; open the table with group.")
     if request.metric == "angular" and not tables[0].width:
@@ -94,10 +94,10 @@ def _source(tables: list[Table], request: FitRequest, run: Run) -> Source:
         ready.append(settle(table, run, role) if copies else table)
     if run.workdir.kept and not ready[0].one_shot:
         run.resume(__version__, [fingerprint(table) for table in ready], request)
-    return Source(tuple(ready), request.rolling, limits, run)
+    return Passes(tuple(ready), request.rolling, limits, run)
 
 
-def _for_each_group(maker: Maker, source: Source, sample: Sample, dimensions: int) -> list[Learned]:
+def _for_each_group(maker: Maker, source: Passes, sample: Sample, dimensions: int) -> list[Learned]:
     """The pooled detector, and then one for each group that is large enough."""
     rows, counts, groups = sample.rows, sample.counts, sample.by_group()
     names = [name for name in groups if counts[name] >= LEAST_GROUP_ROWS]
@@ -133,7 +133,7 @@ def _for_each_group(maker: Maker, source: Source, sample: Sample, dimensions: in
     return [pooled._replace(held_out=held[:0], held=0, is_whole=False), *learned]
 
 
-def _finished(lessons: dict[str, Lesson], source: Source, dimensions: int) -> list[Learned]:
+def _finished(lessons: dict[str, Lesson], source: Passes, dimensions: int) -> list[Learned]:
     """Finish drafts, after one pass for all those whose rows the sample does not hold."""
     limits, tails = source.limits, {}
     for name, made in lessons.items():
@@ -165,7 +165,7 @@ def _finished(lessons: dict[str, Lesson], source: Source, dimensions: int) -> li
     return learned
 
 
-def _streamed(made: Lesson, stream: Stream, source: Source) -> Learned:
+def _streamed(made: Lesson, stream: Stream, source: Passes) -> Learned:
     """Finish a draft with what the only pass found.
 
     That pass could not know which rows would be held out. So they are scored before the model
@@ -183,7 +183,7 @@ def _streamed(made: Lesson, stream: Stream, source: Source) -> Learned:
 
 
 def _learned(
-    made: Lesson, group: str | None, others: Rows | None, held: int, source: Source
+    made: Lesson, group: str | None, others: Rows | None, held: int, source: Passes
 ) -> Learned:
     detector, positions = made.draft.finished(others)
     request, ranges, calibration = made.draft.maker.request, made.ranges, None
@@ -205,7 +205,7 @@ def _holding_only_scored(learned: Learned, made: Lesson) -> Learned:
     return learned._replace(held_out=ranges, held=len(made.held))
 
 
-def _held_scores(made: Lesson, detector: Detector, source: Source) -> np.ndarray:
+def _held_scores(made: Lesson, detector: Detector, source: Passes) -> np.ndarray:
     rate, memory = made.draft.maker.request.rate, source.run.memory
     sample = LowestKeys(min(most_rows(rate), memory // (4 * BYTES_PER_SCORE)))
     source.feed(
@@ -216,7 +216,7 @@ def _held_scores(made: Lesson, detector: Detector, source: Source) -> np.ndarray
 
 
 def _assembled(
-    learned: list[Learned], sides: Block | None, source: Source, sample: Sample, request: FitRequest
+    learned: list[Learned], sides: Block | None, source: Passes, sample: Sample, request: FitRequest
 ) -> Model:
     run, table, last = source.run, source.tables[0], learned[-1]
     detectors, calibration = tuple(one.detector for one in learned), last.calibration

@@ -11,7 +11,7 @@ from pdd_stream.features.encoding import Encoding
 from pdd_stream.features.novelty import Novelty
 from pdd_stream.fitting import selection
 from pdd_stream.fitting.sample import Rows, Sample
-from pdd_stream.fitting.source import Source
+from pdd_stream.fitting.source import Passes
 from pdd_stream.fitting.tuning import K, blend_for
 from pdd_stream.model.detector import Detector
 from pdd_stream.preparing.requests import FitRequest
@@ -36,7 +36,7 @@ class Maker:
     threads: Threads
 
     @classmethod
-    def of(cls, request: FitRequest, source: Source, sample: Sample) -> Self:
+    def of(cls, request: FitRequest, source: Passes, sample: Sample) -> Self:
         reference = min(REFERENCE_ROWS, sample.room // 5)
         return cls(request, source.tables[0].width, reference, source.describe, source.run.threads)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from pdd_stream.features.codes import codes_of, rows_by_number
 from pdd_stream.fitting.limits import Limits
-from pdd_stream.fitting.source import Source
+from pdd_stream.fitting.source import Passes
 from pdd_stream.model.sampling import row_keys
 from pdd_stream.runtime.threads import Threads
 from pdd_stream.runtime.workdir import Arrays
@@ -139,7 +139,7 @@ def empty_sample(limits: Limits, seed: int, most: int | None = None) -> Sample:
     return Sample(limits.sample_rows(limits.cells), wanted, limits.per_group, seed)
 
 
-def draw(source: Source, seed: int, most: int | None = None) -> Sample:
+def draw(source: Passes, seed: int, most: int | None = None) -> Sample:
     """Sample the source, with at most `most` rows of a group, or find its sample in the workdir."""
     limits, empty = source.limits, empty_sample(source.limits, seed, most)
     room = min(empty.room, empty.group_room)

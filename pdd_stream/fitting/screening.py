@@ -9,7 +9,7 @@ from pdd_stream.features.codes import codes_of
 from pdd_stream.features.encoding import MOST_LEVELS
 from pdd_stream.fitting.limits import LEAST_SAMPLE_ROWS
 from pdd_stream.fitting.sample import Sample
-from pdd_stream.fitting.source import Source
+from pdd_stream.fitting.source import Passes
 from pdd_stream.preparing.doubts import warn_of_counters, warn_of_fillers
 from pdd_stream.preparing.requests import FitRequest
 from pdd_stream.runtime.errors import InputError, listing, warn
@@ -19,7 +19,7 @@ UNIQUE_SHARE, FEW_VALUES = 0.5, 8
 STEPS_SEEN, LEAST_ROWS, VALUES_SEEN = 96, 30, 2**17
 
 
-def screened(source: Source, sample: Sample, request: FitRequest) -> tuple[Source, int]:
+def screened(source: Passes, sample: Sample, request: FitRequest) -> tuple[Passes, int]:
     """The source without nearly unique text, and how many coordinates a point may have.
 
     The sample loses the same columns, and as many rows as points of that size call for.

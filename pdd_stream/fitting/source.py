@@ -32,7 +32,7 @@ class Collector(Protocol):
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
+class Passes:
     """One table, or the previous and the new one of an update, with their positions in a row."""
 
     tables: tuple[Table, ...]

@@ -13,7 +13,7 @@ from pdd_stream.features.novelty import Novelty
 from pdd_stream.fitting.drafts import Maker, draft
 from pdd_stream.fitting.lessons import Lesson
 from pdd_stream.fitting.sample import Rows, Sample, empty_sample
-from pdd_stream.fitting.source import Source
+from pdd_stream.fitting.source import Passes
 from pdd_stream.fitting.tails import Tail
 from pdd_stream.model.sampling import LowestKeys
 from pdd_stream.preparing import holdout
@@ -31,7 +31,7 @@ SAMPLED_PER_POOLED = 16
 class Stream:
     """Collects into `sample`, and keeps the ids and categories of every row that is still held."""
 
-    def __init__(self, source: Source, request: FitRequest) -> None:
+    def __init__(self, source: Passes, request: FitRequest) -> None:
         table, self.limits = source.tables[0], source.limits
         self.sample = sample = empty_sample(source.limits, request.seed)
         self.maker = Maker.of(request, source, sample)
@@ -45,7 +45,7 @@ class Stream:
         self._sides: list[Block] = []
         self._noted = 0
 
-    def read(self, source: Source) -> Sample:
+    def read(self, source: Passes) -> Sample:
         for block, cells in source.in_order("reading the rows", self._most_dimensions):
             # Under per_group, a rough draft for each group would cost more than the fit.
             while not self.sample.per_group and block.start + len(cells) > self._due:

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from pdd_stream.fitting.selection import kth_gaps
-from pdd_stream.rules import Blend
+from pdd_stream.rules import BlendRule
 from pdd_stream.runtime.blas import one_blas_thread
 from pdd_stream.runtime.threads import Threads
 
@@ -27,10 +27,10 @@ def blend_for(
     reference: np.ndarray,
     contaminated: bool,
     threads: Threads,
-) -> Blend:
+) -> BlendRule:
     """`reference` is a uniform sample of the training points."""
     doubts = RADIUS_WEIGHT * radii**2
-    rule = Blend(radii=radii, k=k, doubts=doubts, slack=np.zeros((prototypes.shape[1], 0)))
+    rule = BlendRule(radii=radii, k=k, doubts=doubts, slack=np.zeros((prototypes.shape[1], 0)))
     if len(prototypes) < 2:
         return rule
     blender = rule.over(prototypes, "euclidean")

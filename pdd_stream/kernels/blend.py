@@ -30,7 +30,7 @@ class Solver(NamedTuple):
     along: np.ndarray  # (axes,): a residual's part along each axis of slack
 
 
-class Prototypes(NamedTuple):
+class Blendable(NamedTuple):
     """`rules/blend.py` says what these mean. `slack` has a multiple of `STEP` columns."""
 
     points: np.ndarray
@@ -132,7 +132,7 @@ def _misfit(solver: Solver, slack: np.ndarray, residual: np.ndarray) -> float:
 @kernel
 def blend(
     solver: Solver,
-    prototypes: Prototypes,
+    prototypes: Blendable,
     queries: np.ndarray,
     nearest: np.ndarray,
     scores: np.ndarray,

@@ -23,7 +23,7 @@ from pdd_stream.kernels.lanes import (
     square_root,
     subtract,
 )
-from pdd_stream.kernels.tree import EUCLIDEAN, _total
+from pdd_stream.kernels.tree import EUCLIDEAN, folded_gaps
 
 # Descents are independent, so the processor overlaps those that take a level together.
 TOGETHER = 32
@@ -103,7 +103,7 @@ def try_shortlists(
         for number in range(len(some)):
             if found[number] >= 0:
                 ball = np.uint64(found[number])
-                square = _total(EUCLIDEAN, some[number], lists.centres[ball], 1.0)
+                square = folded_gaps(EUCLIDEAN, some[number], lists.centres[ball], 1.0)
                 score = math.sqrt(square) + lists.radii[ball]
                 scores[first + number] = score
                 found[number] = lists.numbers[ball] if score <= enough else -1

@@ -58,7 +58,7 @@ def _include(metric: int, total: float, gap: float) -> float:
 
 
 @inline
-def _total(metric: int, point: np.ndarray, row: np.ndarray, divisor: float) -> float:
+def folded_gaps(metric: int, point: np.ndarray, row: np.ndarray, divisor: float) -> float:
     total = 0.0
     for column in range(len(point)):
         total = _include(metric, total, abs(point[column] - np.float64(row[column]) / divisor))
@@ -69,14 +69,14 @@ def _total(metric: int, point: np.ndarray, row: np.ndarray, divisor: float) -> f
 def distance(tree: Tree, slot: int, point: np.ndarray) -> float:
     """The defining distance: direct differences in float64, summed in column order."""
     if len(tree.rows64):
-        total = _total(tree.metric, point, tree.rows64[tree.row_of[slot]], 1.0)
+        total = folded_gaps(tree.metric, point, tree.rows64[tree.row_of[slot]], 1.0)
     elif len(tree.divisors):
         row = tree.row_of[slot]
-        total = _total(EUCLIDEAN, point, tree.rows32[row], tree.divisors[row])
+        total = folded_gaps(EUCLIDEAN, point, tree.rows32[row], tree.divisors[row])
     elif len(tree.rows32):
-        total = _total(tree.metric, point, tree.rows32[tree.row_of[slot]], 1.0)
+        total = folded_gaps(tree.metric, point, tree.rows32[tree.row_of[slot]], 1.0)
     else:
-        total = _total(tree.metric, point, tree.panels[slot >> 4, :, slot & (LANES - 1)], 1.0)
+        total = folded_gaps(tree.metric, point, tree.panels[slot >> 4, :, slot & (LANES - 1)], 1.0)
     return math.sqrt(total) if tree.metric == EUCLIDEAN else total
 
 

@@ -9,7 +9,7 @@ from pdd_stream.features import Features
 from pdd_stream.model.calibration import Calibration
 from pdd_stream.model.detector import Detector
 from pdd_stream.model.record import Record
-from pdd_stream.rules import Ball
+from pdd_stream.rules import BallRule
 from pdd_stream.runtime.arrays import unshared
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.store.transform import Transform
@@ -174,7 +174,7 @@ def _name(label: str | int) -> str:
 
 
 def _ball(prototypes: Any, transform: Transform, **rule: Any) -> Detector:
-    return Detector(Features(np.shape(prototypes)[-1], transform), Ball(**rule), prototypes)
+    return Detector(Features(np.shape(prototypes)[-1], transform), BallRule(**rule), prototypes)
 
 
 def _changed(

@@ -16,7 +16,7 @@ from pdd_stream.model.spells import GroupedRows, Spells
 from pdd_stream.runtime.budget import MEGABYTE
 from pdd_stream.runtime.errors import whole_number
 from pdd_stream.runtime.progress import Progress
-from pdd_stream.runtime.sorting import SORTER_BYTES, Sorter
+from pdd_stream.runtime.sorting import SORTER_BYTES, DiskSorter
 from pdd_stream.runtime.threads import Threads
 from pdd_stream.tables import Table
 
@@ -105,7 +105,7 @@ class IncidentFinder:
 
     def ranked(self) -> Iterator[Incident]:
         """Yield the incidents so far, the highest peak first, with times as the table has them."""
-        ranking = Sorter(keys=2)
+        ranking = DiskSorter(keys=2)
         ranking.extend(
             (*piece.worst[:2], self._fields(piece))
             for piece in self._spells

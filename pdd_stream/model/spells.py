@@ -7,7 +7,7 @@ import numpy as np
 
 from pdd_stream.model.gaps import NO_TIME, Gap, RowClock, microseconds
 from pdd_stream.runtime.errors import InputError
-from pdd_stream.runtime.sorting import Sorter
+from pdd_stream.runtime.sorting import DiskSorter
 from pdd_stream.runtime.threads import slices
 from pdd_stream.tables.ids import coded
 
@@ -32,7 +32,7 @@ class GroupedRows(NamedTuple):
         return cls(places, names, codes, None if times is None else times[places])
 
     def key(self, code: int) -> bytes:
-        """A group's name as a `Sorter` takes it."""
+        """A group's name as a `DiskSorter` takes it."""
         return self.names[code].encode(errors="surrogatepass")
 
 
@@ -45,7 +45,7 @@ class Spells:
 
     def __init__(self, gap: Gap, join: Callable[[Any, Any], Any]) -> None:
         self.gap, self._join = gap, join
-        self._clock, self._pieces = RowClock(gap.size), Sorter(keys=2)
+        self._clock, self._pieces = RowClock(gap.size), DiskSorter(keys=2)
 
     def add(
         self, rows: GroupedRows, flagged: np.ndarray, summarise: Summarise, most: int = 4096

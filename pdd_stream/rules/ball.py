@@ -8,10 +8,10 @@ from pdd_stream.rules.rule import Rule, Scorer
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Ball(Rule):
+class BallRule(Rule):
     name = "ball"
 
     def over(self, prototypes: np.ndarray, metric: str) -> Scorer:
         from pdd_stream.search import scoring
 
-        return scoring.Scorer(prototypes, self.radii, metric)
+        return scoring.BallScorer(prototypes, self.radii, metric)

@@ -19,7 +19,7 @@ from pdd_stream.runtime.threads import Threads
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Blend(Rule):
+class BlendRule(Rule):
     """`doubts` is (prototypes,). `slack` is (dimensions, axes), orthogonal and shorter than 1."""
 
     name = "blend"
@@ -39,8 +39,8 @@ class Blend(Rule):
 
 
 class Blender:
-    def __init__(self, rule: Blend, prototypes: np.ndarray) -> None:
-        from pdd_stream.kernels.blend import Prototypes, padded_to_steps
+    def __init__(self, rule: BlendRule, prototypes: np.ndarray) -> None:
+        from pdd_stream.kernels.blend import Blendable, padded_to_steps
         from pdd_stream.search.indexed import IndexedPoints
 
         # The kernel checks no bounds.
@@ -50,7 +50,7 @@ class Blender:
         slack = np.zeros((width, padded_to_steps(axes)))
         slack[:, :axes] = rule.slack
         points, doubts = (np.array(one, np.float64, order="C") for one in (prototypes, rule.doubts))
-        self._prototypes = Prototypes(
+        self._prototypes = Blendable(
             points, doubts, slack, *map(float, (rule.ridge, rule.cost_weight))
         )
         self.index = IndexedPoints(points, "euclidean", Threads(1))

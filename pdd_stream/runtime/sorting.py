@@ -13,7 +13,7 @@ from pdd_stream.runtime.budget import MEGABYTE
 SORTER_BYTES = 3 * MEGABYTE
 
 
-class Sorter:
+class DiskSorter:
     """Records of `keys` numbers or bytes and then any object, read back in the order of the keys.
 
     They lie in a private SQLite database, which moves to a nameless temporary file as it grows.

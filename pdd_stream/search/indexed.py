@@ -3,7 +3,7 @@
 import numpy as np
 
 from pdd_stream.runtime.threads import Threads
-from pdd_stream.search.scoring import SCRATCH_BYTES, Scorer
+from pdd_stream.search.scoring import SCRATCH_BYTES, BallScorer
 from pdd_stream.search.searcher import Searcher
 from pdd_stream.store.partition import build_partition, narrowest
 from pdd_stream.store.route import boxes_prune
@@ -30,7 +30,7 @@ class IndexedPoints:
         boxes = queries >= LEAST_QUERIES_FOR_BOXES and boxes_prune(points, metric)
         self.partition = build_partition(points, 0, metric, boxes, threads)
         self.scratch_bytes = scratch_bytes
-        self._scorer = Scorer(self.partition, np.zeros(len(points)), metric, scratch_bytes)
+        self._scorer = BallScorer(self.partition, np.zeros(len(points)), metric, scratch_bytes)
 
     def __len__(self) -> int:
         return len(self.partition)

@@ -19,7 +19,7 @@ NO_LOT, LAST_LOT = -(2**63), 2**63 - 1
 LEAVES_AT_A_TIME = 1024
 
 
-class Sample(NamedTuple):
+class StoreSample(NamedTuple):
     lots: np.ndarray
     points: np.ndarray
     positions: np.ndarray
@@ -40,27 +40,27 @@ class Lottery:
 
     def __init__(self, store: Store, size: int, seed: int, after: int = NO_LOT) -> None:
         self._ticket = Ticket(seed, after, LAST_LOT, size, store.plan.itemsize)
-        self._samples: list[Sample] = []
+        self._samples: list[StoreSample] = []
         self._held = 0
         self.entrants = 0  # all the live rows above `after`
 
     def ticket(self, part: int) -> Ticket:
         return self._ticket._replace(key=self._ticket.key ^ part << 32)
 
-    def add(self, drawn: tuple[Sample, int]) -> None:
+    def add(self, drawn: tuple[StoreSample, int]) -> None:
         self._samples.append(drawn[0])
         self._held += len(drawn[0].lots)
         self.entrants += drawn[1]
         if self._held > 1.25 * self._ticket.size:
             self._cut()
 
-    def winners(self) -> Sample:
+    def winners(self) -> StoreSample:
         """The sample, in the order of its lots."""
         self._cut()
-        sample = Sample(*map(np.concatenate, zip(*self._samples, strict=True)))
+        sample = StoreSample(*map(np.concatenate, zip(*self._samples, strict=True)))
         self._samples.clear()
         order = np.argsort(sample.lots)
-        return Sample(*(array[order] for array in sample))
+        return StoreSample(*(array[order] for array in sample))
 
     def _cut(self) -> None:
         size = self._ticket.size
@@ -69,10 +69,12 @@ class Lottery:
             last = int(np.partition(lots, size - 1)[size - 1])
             self._ticket, self._held = self._ticket._replace(up_to=last), size
             for number, sample in enumerate(self._samples):
-                self._samples[number] = Sample(*(array[sample.lots <= last] for array in sample))
+                self._samples[number] = StoreSample(
+                    *(array[sample.lots <= last] for array in sample)
+                )
 
 
-def draw(searcher: Searcher, live: np.ndarray, ticket: Ticket) -> tuple[Sample, int]:
+def draw(searcher: Searcher, live: np.ndarray, ticket: Ticket) -> tuple[StoreSample, int]:
     """One partition's entries in a lottery, and how many of its rows could have won."""
     slots = lots = np.empty(0, np.int64)
     entrants, up_to = 0, ticket.up_to
@@ -86,10 +88,10 @@ def draw(searcher: Searcher, live: np.ndarray, ticket: Ticket) -> tuple[Sample, 
             up_to = int(np.partition(lots, ticket.size - 1)[ticket.size - 1])
             slots, lots = slots[lots <= up_to], lots[lots <= up_to]
     points = searcher.partition.points_at(slots, f"f{ticket.itemsize}")
-    return Sample(lots, points, searcher.partition.positions_at(slots)), entrants
+    return StoreSample(lots, points, searcher.partition.positions_at(slots)), entrants
 
 
-def sample_rows(store: Store, size: int, seed: int) -> Sample:
+def sample_rows(store: Store, size: int, seed: int) -> StoreSample:
     """A uniform sample of all the rows, in random order."""
     lottery = Lottery(store, size, seed_key(seed))
     visits = (Visit(part, (lottery.ticket(part),)) for part in range(len(store.parts)))
@@ -124,5 +126,5 @@ def _thin(searcher: Searcher, count: int, seed: int, dtype: np.dtype) -> np.ndar
     return searcher.partition.points_at(slots, dtype)
 
 
-def _draw_from_all(searcher: Searcher, ticket: Ticket) -> tuple[Sample, int]:
+def _draw_from_all(searcher: Searcher, ticket: Ticket) -> tuple[StoreSample, int]:
     return draw(searcher, all_rows(len(searcher.partition)), ticket)

@@ -25,7 +25,7 @@ SCRATCH_BYTES = 8 * 2**20
 Radii = tuple[float, np.ndarray, np.ndarray, np.ndarray]
 
 
-class Scorer:
+class BallScorer:
     """Prototypes, indexed once. Threads and forked processes can share it.
 
     `points` may also be a partition that holds them.

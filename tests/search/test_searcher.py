@@ -89,7 +89,7 @@ def test_least_score_and_its_earliest_prototype(cases, rng, metric, boxes, monke
     monkeypatch.setattr(scoring, "boxes_prune", lambda *_: boxes)
     for _, rows, queries, d in cases:
         for radii in (np.zeros(len(rows)), rng.integers(0, 4, len(rows)) * np.median(d) / 4):
-            check_least(scoring.Scorer(rows, radii, metric), queries, d + radii)
+            check_least(scoring.BallScorer(rows, radii, metric), queries, d + radii)
 
 
 def test_gaps_are_exact_beyond_the_reach(rng):

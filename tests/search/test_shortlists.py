@@ -34,7 +34,9 @@ def test_a_score_is_the_least_or_low_enough(rng, settled, offset, size, on_a_gri
         rows, radii = rows.round(), radii.round()
     rows, radii, limit = offset + size * rows, size * radii, 2.0 * size
     balls, queries = rows[:700], rows[700:]
-    scores, winners = scoring.Scorer(balls, radii, "euclidean").least(queries, Threads(2), limit)
+    scores, winners = scoring.BallScorer(balls, radii, "euclidean").least(
+        queries, Threads(2), limit
+    )
     every = oracle.distances(queries, balls) + radii
     least = every.min(axis=1)
     assert_array_equal(scores, every[np.arange(2000), winners])

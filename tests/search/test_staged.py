@@ -15,7 +15,7 @@ from pdd_stream.search import neighbours
 from pdd_stream.search.indexed import IndexedPoints
 from pdd_stream.search.live import all_rows, strike
 from pdd_stream.search.own_rows import OwnRows
-from pdd_stream.search.scoring import Scorer
+from pdd_stream.search.scoring import BallScorer
 from pdd_stream.search.searcher import Searcher
 from pdd_stream.store import coded_parts, frames, route, wide
 from pdd_stream.store.partition import build_partition
@@ -123,7 +123,7 @@ def test_every_job_gives_the_defining_result(staged, shape, rng):
         check_shells(searcher, queries, d)
         check_own_rows(searcher, d[:own])
         radii = rng.integers(0, 4, n) * np.median(d) / 4
-        check_least(Scorer(rows, radii, "euclidean"), queries, d + radii)
+        check_least(BallScorer(rows, radii, "euclidean"), queries, d + radii)
 
 
 @pytest.mark.parametrize("shape", ["normal", "rank deficient", "one hot", "signs", "heavy tails"])
@@ -182,7 +182,7 @@ def test_rows_are_rotated_once_their_queries_pay_and_only_if_that_prunes(rng):
 
 def test_a_scorers_radii_follow_its_rows_into_their_new_order(rng):
     rows, radii = sheet(rng, 4000, 100, noise=0.1), 10 * rng.random(4000)
-    scorer, expected = Scorer(rows, radii, "euclidean"), oracle.scores(rows[:20], rows, radii)
+    scorer, expected = BallScorer(rows, radii, "euclidean"), oracle.scores(rows[:20], rows, radii)
     for count in (20, 4000, 20):
         assert_array_equal(scorer.least(rows[:count], Threads(2))[0][:20], expected)
 

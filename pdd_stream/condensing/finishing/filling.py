@@ -12,8 +12,8 @@ from pdd_stream.condensing.covering.fast_cpdd.draws import draw_uncovered
 from pdd_stream.condensing.covering.marking import Coverage
 from pdd_stream.condensing.covering.problem import Problem
 from pdd_stream.condensing.covering.prototypes import Prototypes
-from pdd_stream.search.sampling import Sample, seed_key
-from pdd_stream.search.scoring import Scorer
+from pdd_stream.search.sampling import StoreSample, seed_key
+from pdd_stream.search.scoring import BallScorer
 from pdd_stream.store.ledger import fresh_ledger
 
 LEAST_POOL, POOL_PER_PICK = 2048, 8
@@ -52,14 +52,14 @@ def fill(problem: Problem, chosen: Prototypes, most: int) -> Prototypes:
 
 
 def _pick(
-    problem: Problem, chosen: Prototypes, pool: Sample, wanted: int, rng: np.random.Generator
+    problem: Problem, chosen: Prototypes, pool: StoreSample, wanted: int, rng: np.random.Generator
 ) -> Prototypes:
     store, points = problem.store, pool.points
     if not len(points):
         return chosen[:0]
 
     def least(centres: np.ndarray, radii: np.ndarray | float = 0.0) -> np.ndarray:
-        scorer = Scorer(centres, np.full(len(centres), radii), store.metric)
+        scorer = BallScorer(centres, np.full(len(centres), radii), store.metric)
         return scorer.least(points, store.run.threads)[0]
 
     # A row's radius is never above its score, so an accepted row is an inlier.

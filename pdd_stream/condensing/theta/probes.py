@@ -13,7 +13,7 @@ from pdd_stream.preparing.training import Prepared
 from pdd_stream.search.neighbours import nearest_in_store
 from pdd_stream.search.radii import RadiusFinder
 from pdd_stream.search.sampling import sample_rows
-from pdd_stream.search.scoring import Scorer
+from pdd_stream.search.scoring import BallScorer
 from pdd_stream.store.rows import TrainingRows
 from pdd_stream.store.store import Store
 from pdd_stream.store.wide import is_wide
@@ -50,7 +50,7 @@ def probe(
         radii_of.expect(searches + int(CANDIDATE_SHARE * store.size))
         sample = sample_rows(store, size, options.seed).points
         scorers = [
-            Scorer(some, np.zeros(len(some)), store.metric)
+            BallScorer(some, np.zeros(len(some)), store.metric)
             for some in (sample, sample[: -(-len(sample) // 8)])
         ]
         for points, own in points_at(rows.table, prepared.held.for_theta, rows.transform, run):

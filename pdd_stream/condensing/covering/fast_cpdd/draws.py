@@ -14,7 +14,7 @@ from pdd_stream.condensing.covering.prototypes import Prototypes
 from pdd_stream.kernels.bitmaps import draw_shuffled
 from pdd_stream.kernels.greedy import CANDIDATE
 from pdd_stream.search.live import all_rows, count_live, is_live, shuffle_keys, strike
-from pdd_stream.search.sampling import NO_LOT, Lottery, Sample, Ticket, draw, seed_key
+from pdd_stream.search.sampling import NO_LOT, Lottery, StoreSample, Ticket, draw, seed_key
 from pdd_stream.search.searcher import Searcher
 from pdd_stream.search.sweep import Visit, sweep
 from pdd_stream.store.partition import build_partition
@@ -114,7 +114,7 @@ class SampledDraw:
             "waiting live": self._waiting_live,
         }
 
-    def _watch(self, drawn: Sample, panel: Lottery) -> np.ndarray:
+    def _watch(self, drawn: StoreSample, panel: Lottery) -> np.ndarray:
         """Give the queue its new witnesses, and return the slots of the `drawn` rows."""
         store, waiting, sample = self.coverage.store, self._waiting, panel.winners()
         weight = panel.entrants / max(len(sample.lots), 1)
@@ -134,7 +134,7 @@ class SampledDraw:
         return slots
 
 
-def draw_uncovered(coverage: Coverage, size: int, seed: int) -> tuple[Sample, int]:
+def draw_uncovered(coverage: Coverage, size: int, seed: int) -> tuple[StoreSample, int]:
     """Mark, and return a uniform sample of the uncovered rows, and how many of them there are."""
     store = coverage.store
     lottery = Lottery(store, size, seed)
@@ -150,6 +150,6 @@ def draw_uncovered(coverage: Coverage, size: int, seed: int) -> tuple[Sample, in
 
 def _mark_and_draw(
     searcher: Searcher, marking: Marking, *tickets: Ticket
-) -> list[tuple[Sample, int]]:
+) -> list[tuple[StoreSample, int]]:
     live = marking.apply(searcher)
     return [draw(searcher, live, ticket) for ticket in tickets]

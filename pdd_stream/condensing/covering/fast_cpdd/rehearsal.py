@@ -17,7 +17,7 @@ from pdd_stream.condensing.covering.fast_cpdd.rounds import (
 from pdd_stream.condensing.covering.problem import Problem
 from pdd_stream.condensing.covering.prototypes import Prototypes
 from pdd_stream.search.live import all_rows
-from pdd_stream.search.sampling import Sample
+from pdd_stream.search.sampling import StoreSample
 from pdd_stream.search.searcher import Searcher
 from pdd_stream.store.partition import build_partition
 
@@ -44,7 +44,7 @@ class Rehearsal:
     """
 
     def __init__(
-        self, problem: Problem, chosen: Prototypes, sample: Sample, uncovered: int, seed: int
+        self, problem: Problem, chosen: Prototypes, sample: StoreSample, uncovered: int, seed: int
     ) -> None:
         self.problem, self.chosen, self._seed = problem, chosen, seed
         self.weight, self.exact_up_to = uncovered / len(sample.lots), -math.inf
