@@ -102,7 +102,7 @@ def _warn_of_wider_scale(model: Model, updated: Model) -> None:
     for new in updated.detectors:
         old = model.detectors[model.detector_for(new.group)]
         before, after = (one.features.transform.divisor for one in (old, new))
-        if old.group != new.group or before is None or not model.width:
+        if old.group != new.group or before is None or after is None or not model.width:
             continue
         growth = after[: model.width] / before[: model.width]
         if growth.max() > WIDER_SCALE * growth.min():

@@ -85,7 +85,8 @@ class Passes:
 
     def gather(self, positions: np.ndarray) -> Block:
         """The rows at some positions, in the order given."""
-        order, found = np.argsort(positions), []
+        order = np.argsort(positions)
+        found: list[Block] = []
         numbers = np.searchsorted([offset for _, offset in self._placed()], positions, "right") - 1
         for number, (table, offset) in enumerate(self._placed()):
             own = positions[order][numbers[order] == number] - offset

@@ -15,7 +15,7 @@ GapOption = int | str | timedelta | np.timedelta64 | None
 DEFAULT_GAP_ROWS = 5
 NO_TIME = np.iinfo(np.int64).min
 _LONGEST = 2**62
-_SECONDS = {
+_SECONDS: dict[str, Fraction | int] = {
     **dict.fromkeys(("ms", "millisecond", "milliseconds"), Fraction(1, 1000)),
     **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
     **dict.fromkeys(("min", "mins", "minute", "minutes"), 60),

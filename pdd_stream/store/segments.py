@@ -95,7 +95,8 @@ def kept_prefix(rows: TrainingRows, stops: list[int], run: Run) -> list[Segment]
     """The kept segments that hold the first files of `rows`, and end at the first of `stops`."""
     if not run.workdir.kept:
         return []
-    files, chain = fingerprint(rows.table), []
+    files = fingerprint(rows.table)
+    chain: list[Segment] = []
     folders = run.workdir.root.glob(f"{PREFIX}{LAYOUT_VERSION}-*")
     whole = [segment for folder in sorted(folders) if (segment := kept_segment(folder, run))]
     segments, start = sorted(whole, key=lambda one: one.start), 0
