@@ -161,8 +161,8 @@ def _open(
         return growing.grown_store([], [new_rows], False, run)[0], recorded, None
     run.guards.append(old.check_unchanged)
     rows, kept = TrainingRows(old, model.transform, model.held_out), []
-    if growing.fits_in_memory(model.n_training + new_size, old.width, run):
-        stops = [model.n_rows]
+    if growing.fits_in_memory(model.n_training + new_size, [rows, new_rows], run):
+        recorded, stops = [], [model.n_rows]
     else:
         stops = growing.stops_for(recorded, model.n_rows)
         kept = [] if old.one_shot else growing.kept_for(rows, recorded, stops, run)

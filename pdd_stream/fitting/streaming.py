@@ -23,7 +23,7 @@ from pdd_stream.runtime.threads import Threads
 from pdd_stream.tables import Block, Table
 from pdd_stream.tables.blocks import joined
 
-ROUGH_ROWS, ROUGH_PROTOTYPES = 40_000, 4000
+LEAST_ROUGH_ROWS, ROUGH_ROWS, ROUGH_PROTOTYPES = 40, 40_000, 4000
 # Two pools are held, which together are as large as that of a second pass.
 SAMPLED_PER_POOLED = 16
 
@@ -37,7 +37,7 @@ class Stream:
         self.maker = Maker.of(request, source, sample)
         self.labels = table.recipe.categories
         self._keeps_sides = bool(table.index_name or self.labels)
-        self._due = min(sample.room, sample.group_room)
+        self._due = self._stride = min(sample.room, sample.group_room)
         self._most_dimensions = self.limits.cells + table.width + MOST_LEVELS * len(self.labels)
         self._tail: Tail | None = None
         # A change of state floods the current pool, so earlier finds wait in one of their own.
@@ -55,6 +55,10 @@ class Stream:
                 self._draft_again()
             self._add(block, cells)
         self.sample.trim()
+        # Points with many flags leave room for fewer rows, and those let go must be seen first.
+        may_shrink = self.sample.held > self.limits.sample_rows(self._most_dimensions)
+        if self._tail is None and may_shrink and not self.sample.per_group:
+            self._draft_again()
         return self.sample
 
     def finds(self, made: Lesson, table: Table) -> tuple[Rows | None, Novelty | None]:
@@ -107,10 +111,11 @@ class Stream:
             self._noted = len(self._sides[0].values)
 
     def _draft_again(self) -> None:
-        self._due *= 2
         self.sample.trim()
-        if self.sample.held < ROUGH_PROTOTYPES // 100:
+        if self.sample.held < LEAST_ROUGH_ROWS:
+            self._due += self._stride
             return
+        self._due *= 2
         rows, threads, tail = self.sample.rows, self.maker.threads, self._tail
         count = min(ROUGH_ROWS, self.limits.sample_rows(self._most_dimensions) // 4)
         few = rows.picked(np.sort(np.argsort(rows.keys)[: max(count, 2)]))

@@ -5,8 +5,11 @@ records where its segments end, and the next lays out the same ones, whichever i
 """
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import cache
+
+import numpy as np
 
 from pdd_stream.runtime.run import Run
 from pdd_stream.store.fingerprints import fingerprint
@@ -37,8 +40,13 @@ def kept_for(
     return kept if recorded or not (kept and kept[0].joined) else []
 
 
-def fits_in_memory(size: int, width: int, run: Run) -> bool:
-    return size <= Plan(run.memory, width).resident_rows
+def fits_in_memory(size: int, sources: list[TrainingRows], run: Run) -> bool:
+    """Judged before any row is read, since kept rows are not."""
+    tables = [one.table for one in sources]
+    narrow = sources[0].transform.is_identity and all(
+        np.can_cast(table.dtype, np.float32) for table in tables
+    )
+    return size <= Plan(run.memory, tables[0].width, 4 if narrow else 8).resident_rows
 
 
 def grown_store(
@@ -46,33 +54,43 @@ def grown_store(
 ) -> tuple[Store, list[int]]:
     """The store of `kept` and `sources`, and where its segments end, if it has any.
 
-    `is_segmented` says that the last update chose segments.
+    `is_segmented` says that the last update chose segments, and that the rows still need them.
     """
     metric, width = sources[0].transform.metric, sources[0].table.width
-    surveys = [surveyed(one, run, alone=False) for one in sources]
-    found = join_surveys(surveys)
-    plan = Plan(run.memory, width, max([found.itemsize, *(one.itemsize for one in kept)]))
-    parts: list[Part]
-    if not kept and fits_in_memory(size := int(found.counts.sum()), width, run):
-        return Store([ResidentPart(gather_rows(sources, size, plan, run))], metric, plan, run), []
-    prunes = bool(kept) or is_segmented or boxes_prune(found.sample, metric)
-    if not prunes and not _would_be_kept(sources[0], surveys[0], run):
-        pairs = zip(sources, surveys, strict=True)
-        parts = [part for pair in pairs for part in in_place(*pair, plan)]
-        return Store(parts, metric, plan, run), []
+    # Each survey holds a sample, so those of many segments are made one at a time.
+    surveys: Iterable[Survey] = (surveyed(one, run, alone=False) for one in sources)
+    if not kept and not is_segmented:
+        surveys = list(surveys)
+        if (store := _without_segments(sources, surveys, run)) is not None:
+            return store, []
 
     if kept or len(sources) > 1:  # new rows alone say nothing about what else is worth keeping
         run.workdir.keep_only(PREFIX, [one.name for one in kept])
-    segments = list(kept)
+    segments, files_in = list(kept), cache(fingerprint)
+    plan = Plan(run.memory, width, max((one.itemsize for one in kept), default=4))
     for rows, seen in zip(sources, surveys, strict=True):
         if size := int(seen.counts.sum()):
-            own = Plan(run.memory, width, max([seen.itemsize, *(s.itemsize for s in segments)]))
+            plan = replace(plan, itemsize=max(plan.itemsize, seen.itemsize))
+            files = _files_of(rows, files_in(rows.table)) if run.workdir.kept else []
             # The first is laid out as `condense` does it.
-            whole = size <= (own.partition_rows if rows.span.start else own.resident_rows)
-            content = gather_rows([rows], size, own, run, boxes=True) if whole else seen
-            segments.append(write_segment(rows, _files_of(rows, run), content, own, run, True))
-    parts = [part for segment in segments for part in segment.parts]
+            whole = size <= (plan.partition_rows if rows.span.start else plan.resident_rows)
+            content = gather_rows([rows], size, plan, run, boxes=True) if whole else seen
+            segments.append(write_segment(rows, files, content, plan, run, joined=True))
+            del content
+    parts: list[Part] = [part for segment in segments for part in segment.parts]
     return Store(parts, metric, plan, run), [segment.stop for segment in segments]
+
+
+def _without_segments(sources: list[TrainingRows], surveys: list[Survey], run: Run) -> Store | None:
+    """The rows in memory if they fit, or in place if no boxes prune them."""
+    found, metric = join_surveys(surveys), sources[0].transform.metric
+    plan, size = Plan(run.memory, sources[0].table.width, found.itemsize), int(found.counts.sum())
+    if fits_in_memory(size, sources, run):
+        return Store([ResidentPart(gather_rows(sources, size, plan, run))], metric, plan, run)
+    if boxes_prune(found.sample, metric) or _would_be_kept(sources[0], surveys[0], run):
+        return None
+    pairs = zip(sources, surveys, strict=True)
+    return Store([part for pair in pairs for part in in_place(*pair, plan)], metric, plan, run)
 
 
 def spans_of(rows: TrainingRows, kept: list[Segment], stops: list[int]) -> list[TrainingRows]:
@@ -89,11 +107,9 @@ def _would_be_kept(rows: TrainingRows, seen: Survey, run: Run) -> bool:
     return size > 0 and boxes_prune(seen.sample, rows.transform.metric)
 
 
-def _files_of(rows: TrainingRows, run: Run) -> list[str]:
-    """The fingerprints of the files that hold just these rows."""
-    if not run.workdir.kept:
-        return []
-    files, starts = fingerprint(rows.table), rows.table.origins.starts
+def _files_of(rows: TrainingRows, files: list[str]) -> list[str]:
+    """Those of their table's fingerprints that stand for just these rows."""
+    starts = rows.table.origins.starts
     if len(rows.span) == rows.table.known_rows:
         return files
     if len(files) == len(starts) - 1 and {rows.start, rows.stop} <= set(starts):

@@ -103,7 +103,9 @@ def kept_prefix(rows: TrainingRows, stops: list[int], run: Run) -> list[Segment]
     for segment in segments:
         span = range(start, segment.stop)
         name = segment_name(files[: len(segment.files)], span, rows.transform, rows.held_out, run)
-        if name == segment.name and [segment.stop] == stops[len(chain) :][:1]:
+        # An update without the earlier rows may have cut its own for a narrower type.
+        fits = not chain or segment.itemsize >= chain[-1].itemsize
+        if fits and name == segment.name and [segment.stop] == stops[len(chain) :][:1]:
             chain.append(segment)
             files, start = files[len(segment.files) :], segment.stop
     return chain

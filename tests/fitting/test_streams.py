@@ -69,3 +69,19 @@ def test_any_chunking_gives_one_model_with_its_ids_and_categories(rng, more):
 def test_a_stream_that_the_sample_holds_gives_the_model_of_its_rows(rng):
     rows = rng.normal(size=(3000, 3))
     plain.assert_same_model(ps.fit(chunks(rows, 700), **OPTIONS), ps.fit(rows, **OPTIONS))
+
+
+def test_usable_rows_that_come_late_are_all_seen(rng):
+    frame = pd.DataFrame(rng.normal(size=(55_000, 2)), columns=["a", "b"])
+    frame["used"], frame["flag"] = frame.index >= 30_000, frame.index == 50_000
+    model = ps.fit(ps.open_table(chunks(frame, 9000), where={"used": True}), **OPTIONS)
+    assert (model.anomaly_score(frame[:100].assign(flag=True)) < 5).all()
+
+
+def test_rows_that_the_flags_of_a_category_push_out_are_seen(rng, monkeypatch):
+    monkeypatch.setattr(limits.Limits, "sample_rows", lambda _, width: 3000 if width < 9 else 600)
+    frame = pd.DataFrame({"a": rng.normal(size=2900), "kind": rng.choice(list("abcdefgh"), 2900)})
+    frame.loc[:9, "kind"] = rare = list("qrstuvwxyz")
+    model = ps.fit(chunks(frame, 1000), **OPTIONS)
+    assert model.stats["sampled_rows"] == 600
+    assert (model.anomaly_score(frame[:10].assign(kind=rare)) < 5).all()

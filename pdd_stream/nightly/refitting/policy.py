@@ -17,7 +17,15 @@ from pdd_stream.nightly.inputs.deliveries import Deliveries
 from pdd_stream.nightly.inputs.health import faults_of_the_data
 from pdd_stream.nightly.outputs.folder import Folder
 from pdd_stream.nightly.outputs.record import RunRecord, count_of_files
-from pdd_stream.nightly.outputs.state import GOOD, Published, State, as_stored, bits_of, digest
+from pdd_stream.nightly.outputs.state import (
+    GOOD,
+    Published,
+    State,
+    as_stored,
+    bits_of,
+    digest,
+    mask_of,
+)
 from pdd_stream.nightly.policy import Judge
 from pdd_stream.nightly.refitting.feedback import Feedback, read_feedback
 from pdd_stream.nightly.refitting.periods import Periods
@@ -119,12 +127,10 @@ class Refitting:
         unended: Periods,
     ) -> None:
         """An incident that had not ended is learned for a night. If it lasts, new rows show it."""
-        for entry in self.state.files.values():
-            if entry.contents is not None and entry.contents.later_bits:
-                entry.contents.severe_bits, entry.contents.later_bits = (
-                    entry.contents.later_bits,
-                    "",
-                )
+        groups = {group for name in names for group in self.intake.contents(name).groups}
+        for contents in filter(None, (entry.contents for entry in self.state.files.values())):
+            if contents.later_bits and not groups.isdisjoint(contents.groups):
+                contents.severe_bits, contents.later_bits = contents.later_bits, ""
         severe, later = np.zeros((2, edges[-1]), bool)
         for block in self.intake.blocks(table) if ended or unended else ():
             rows = slice(block.start, block.start + len(block.values))
@@ -133,7 +139,13 @@ class Refitting:
             later[rows] = triage.remote[rows] & unended.holding(block.group, keys)
         for name, start, stop in zip(names, edges, edges[1:], strict=False):
             contents, own = self.intake.contents(name), slice(start, stop)
-            contents.severe_bits = bits_of(severe[own]) if ended else ""
+            # A file that grew is scored again, by a model that has learned how it used to end.
+            old = self.intake.known.get(name)
+            before = old.contents if old and old.rows < stop - start else None
+            if old and before and before.first == contents.first:
+                for bits in (before.severe_bits, before.later_bits):
+                    severe[start : start + old.rows] |= mask_of(bits, old.rows)
+            contents.severe_bits = bits_of(severe[own]) if severe[own].any() else ""
             contents.later_bits = bits_of(severe[own] | later[own]) if later[own].any() else ""
 
     def has_to_learn(self, names: list[str]) -> bool:
