@@ -58,6 +58,7 @@ def read_only_install(tmp_path):
     return {"cwd": package.parent, "env": {"HOME": str(tmp_path / "home")}}
 
 
+@pytest.mark.slow
 def test_only_the_first_process_compiles_and_it_says_so(tmp_path, scoring, read_only_install):
     def cached():
         return {path: path.stat().st_mtime_ns for path in tmp_path.glob("home/**/*.nb?")}

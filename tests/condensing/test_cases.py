@@ -117,7 +117,7 @@ def test_without_inliers_the_model_rejects_everything(rng, method, anywhere):
         ({"tolerance": 1}, "tolerance must be"),
         ({"sample_size": 0}, "sample_size must be"),
         ({"method": "pdd"}, "method must be"),
-        ({"metric": "cosine"}, "metric must be"),
+        ({"metric": "hamming"}, "metric must be"),
         ({"metric": "angular"}, "row 0 is all zeros"),
         ({"memory": "lots"}, "memory must be"),
         ({"memory": "1MB"}, "give at least"),

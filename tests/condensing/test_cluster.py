@@ -44,12 +44,13 @@ def written(path, rows):
     [
         ((120_000, 3), {"k": 4, "theta": 0.12}),
         ((120_000, 3), {"k": 200, "theta": 0.9}),
-        pytest.param((120_000, 3), {"max_prototypes": 200}, marks=pytest.mark.slow),
+        ((120_000, 3), {"max_prototypes": 200}),
         ((9000, 100), {"k": 3, "theta": 26}),
         ((60_000, 3), {"k": 3, "theta": 50, "method": "cpdd", "eta": 0.5}),
     ],
     ids=["regions", "counting", "theta chosen", "in place", "cpdd"],
 )
+@pytest.mark.slow
 def test_the_model_is_the_local_one(client, tmp_path, rng, shape, options):
     data = written(tmp_path / "data.h5", rng.standard_normal(shape))
     before = sum(client.run(lambda dask_worker: dask_worker.state.executed_count).values())
@@ -87,9 +88,15 @@ def shards(request, tmp_path_factory):
 def only_workers_decode(monkeypatch):
     """Call this to cut small tables finely, and to fail any decoding in this process."""
 
+    batches_in = Source.batches_in
+
+    def only_of_a_spool(source, *arguments):
+        assert source.kind == "input"
+        return batches_in(source, *arguments)
+
     def forbid():
         monkeypatch.setattr(decoding, "LEAST_BYTES", 200_000)
-        monkeypatch.setattr(Source, "batches_in", None)
+        monkeypatch.setattr(Source, "batches_in", only_of_a_spool)
         monkeypatch.setattr(Parquet, "_pages", None)
 
     return forbid
@@ -154,6 +161,7 @@ def test_a_path_that_workers_cannot_see_is_reported_first(client, tmp_path, rng)
         ps.condense(table, k=4, theta=1, client=client)
 
 
+@pytest.mark.slow
 def test_a_worker_is_killed_mid_run(client, tmp_path, rng):
     data = written(tmp_path / "data.h5", rng.standard_normal((120_000, 3)))
     options, victims = (

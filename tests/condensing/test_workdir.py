@@ -90,6 +90,7 @@ PHASES = [
 ]
 
 
+@pytest.mark.slow
 def test_killed_in_each_phase(tmp_path, rng):
     data = write(tmp_path / "data.h5", rng.standard_normal((150_000, 3)).astype(np.float32))
     options = {"k": 4, "theta": 0.1, "memory": "8MB"}

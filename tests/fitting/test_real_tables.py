@@ -61,6 +61,7 @@ def test_a_known_category_in_the_wrong_company_is_caught(rng):
     )
 
 
+@pytest.mark.slow
 def test_common_surprises_are_not_novel(rng):
     def rows(seed):
         frame = readings(3000, seed).assign(user=[f"u{n}" for n in rng.zipf(1.6, 3000)])

@@ -80,6 +80,7 @@ def test_the_example_is_valid_and_the_job_s_own_keys_are_documented():
     assert passed_on - set(config.KEYS) == {"source", "data", "client", "progress"}
 
 
+@pytest.mark.slow
 def test_the_manual_s_fleet_runs_as_written(tmp_path, monkeypatch):
     blocks = dict(re.findall(r"```(\w+)\n(.*?)```", PAGE.read_text(), re.DOTALL))
     monkeypatch.chdir(tmp_path)

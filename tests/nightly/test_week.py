@@ -7,11 +7,13 @@ import sys
 from pathlib import Path
 
 import pandas as pd
+import pytest
 from nightly.plant import Plant
 
 SCRIPT = Path(__file__).resolve().parents[2] / "scripts" / "nightly.py"
 
 
+@pytest.mark.slow
 def test_a_week_with_a_corrupt_file_a_sensor_fault_and_a_kill(tmp_path):
     plant = Plant(tmp_path, rows=2000, input="data/*", report=True, keep=2, tolerance=0)
     command = [sys.executable, SCRIPT, plant.config]

@@ -5,7 +5,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 
+
+@pytest.mark.slow
 def test_the_searches_on_a_generic_processor():
     tests = [Path(__file__).with_name(name) for name in ("test_searcher.py", "test_staged.py")]
     command = [sys.executable, "-m", "pytest", "-q", *tests, "-k", "offset or tenths or heavy"]
