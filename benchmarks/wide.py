@@ -3,7 +3,8 @@
 python benchmarks/wide.py FOLDER CHECKOUT [WORD ...] [--threads N] [--patience SECONDS]
 
 FOLDER holds the tables that `wide_rows.py` makes. With words, only the jobs whose names hold one
-of them are run. Each side runs once, warm, in a process of its own, building its index as it goes.
+of them are run. Each side runs warm, in a process of its own, building its index as it goes. A
+short job is repeated, and the median taken.
 The checkout is stopped when patience runs out, which leaves a bound on the ratio.
 """
 
@@ -26,6 +27,7 @@ import numpy as np
 
 QUERIES, GAUSSIAN_QUERIES = 20_000, 2000
 WARMING_ROWS = 6000
+MOST_RUNS, ENOUGH_SECONDS = 5, 8
 # What is done, to which table, and to at most how many of its rows.
 JOBS = {
     "condense fashion784": ("condense", "fashion784", None),
@@ -71,22 +73,23 @@ def run_side(folder, name, threads, patience, model_path):
         if verb == "knn":
             return ps.knn(rows, queries, 10, threads=threads)
         if verb == "score":
-            return [ps.load(model_path).anomaly_score(queries, threads=threads)]
+            return [unused.pop().anomaly_score(queries, threads=threads)]
         model = ps.condense(rows, threads=threads, memory=small if verb == "file" else "1GB")
         return model.rows, model.radii, np.array([model.theta, model.threshold])
 
     warnings.simplefilter("ignore")
+    # A model indexes its prototypes when it first scores, so each run gets one of its own.
+    unused = [ps.load(model_path) for _ in range(2 * MOST_RUNS)] if verb == "score" else []
     job(rows[:WARMING_ROWS], queries[:3000], small="10MB")
-    while True:
+    clock, times = time.process_time if threads == 1 else time.perf_counter, []
+    while len(times) < MOST_RUNS and sum(times) < ENOUGH_SECONDS:
         signal.alarm(patience)
         with event.install_recorder("numba:compile") as compiled:
-            started, used = time.perf_counter(), time.process_time()
+            started = clock()
             results = job(folder / f"{table}.h5" if verb == "file" else rows, queries)
-        if not compiled.buffer:
-            break
-    seconds, used = time.perf_counter() - started, time.process_time() - used
+        times += [] if compiled.buffer else [clock() - started]
     checksum = hashlib.sha256(b"".join(array.tobytes() for array in results)).hexdigest()
-    print(json.dumps([used if threads == 1 else seconds, checksum, len(results[0])]))
+    print(json.dumps([float(np.median(times)), checksum, len(results[0])]))
 
 
 def side(checkout, options, name, model_path, patience=0):
