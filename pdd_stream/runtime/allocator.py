@@ -8,6 +8,7 @@ With another C library this does nothing.
 
 import ctypes
 import mmap
+import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -70,11 +71,15 @@ def return_threads_memory() -> None:
 
 
 def _resident() -> int:
+    # This is asked between any two pieces of work, so it makes no file object.
     try:
-        with open("/proc/self/statm", "rb", buffering=0) as file:
-            return int(file.read(100).split()[1]) * mmap.PAGESIZE
+        file = os.open("/proc/self/statm", os.O_RDONLY)
     except OSError:
         return 0
+    try:
+        return int(os.read(file, 100).split()[1]) * mmap.PAGESIZE
+    finally:
+        os.close(file)
 
 
 @cache

@@ -77,6 +77,11 @@ def plain_frame(rows: np.ndarray, divisors: np.ndarray = NO_DIVISORS) -> Frame:
     return Frame(origin, 1.0).scaled_for(float(np.abs(few - origin).max()))
 
 
+def sample_size(rows: int) -> int:
+    """The rows that the axes are found on. One thread does that, so few rows get few."""
+    return min(max(rows // 4, 2 * TRIAL_ROWS), SAMPLE_ROWS, rows)
+
+
 def principal_bytes(width: int) -> int:
     """What `principal_frame` takes: LAPACK's copies and work space, and a block of the sample."""
     return 40 * width**2 + 16 * TRIAL_ROWS * width + 2 * MEGABYTE
@@ -85,7 +90,7 @@ def principal_bytes(width: int) -> int:
 def principal_frame(rows: np.ndarray, divisors: np.ndarray = NO_DIVISORS) -> Frame:
     """A frame on the principal axes of a sample; a plain one if those would prune too little."""
     plain, width = plain_frame(rows, divisors), rows.shape[1]
-    picks = np.random.default_rng(0).choice(len(rows), min(len(rows), SAMPLE_ROWS), replace=False)
+    picks = np.random.default_rng(0).choice(len(rows), sample_size(len(rows)), replace=False)
     trial = plain.apply(rows, divisors, picks[:TRIAL_ROWS])[:, :width]
     remote = REMOTE * float(np.quantile(np.linalg.norm(trial, axis=1), 0.9))
     count, sums, products = 0, np.zeros(width), np.zeros((width, width))

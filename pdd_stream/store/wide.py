@@ -8,10 +8,10 @@ from pdd_stream.kernels.tree import Tree
 from pdd_stream.runtime.threads import Threads
 from pdd_stream.store.coded import CodedRows, code_rows, exact_rows
 from pdd_stream.store.frames import (
-    SAMPLE_ROWS,
     plain_frame,
     principal_bytes,
     principal_frame,
+    sample_size,
 )
 
 # With fewer columns, rows or values, a float32 scan is about as fast and has less to set up.
@@ -34,7 +34,7 @@ def rotated_queries_pay(size: int, width: int) -> bool:
 
 
 def rotation_pays(size: int, width: int, queries: float) -> bool:
-    building = (size + min(size, SAMPLE_ROWS) + AXES_COST * width) * width**2
+    building = (size + sample_size(size) + AXES_COST * width) * width**2
     return queries * width * (SAVING * size - width) > building + size * ORDERING_COST
 
 

@@ -64,7 +64,9 @@ def test_leaving_alarms_out_does_not_drive_the_false_alarm_rate_up(tmp_path, key
     assert 0.01 < np.mean(alarms[-6:]) / plant.rows < 0.075
 
 
-def test_updates_add_to_the_store_in_the_workdir_despite_the_alarms_left_out(tiny_partitions, plant):
+def test_updates_add_to_the_store_in_the_workdir_despite_the_alarms_left_out(
+    tiny_partitions, plant
+):
     def store():
         files = plant.out.glob(f"work/*/{PREFIX}*/*")
         return {(path, path.stat().st_mtime_ns) for path in files}
