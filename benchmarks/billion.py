@@ -80,7 +80,7 @@ def fit(label, path, job=_fit, fresh=10**6, share=0.0, **options):
     alarms = rejected(model, blocks(fresh, 99, share))
     print(
         f"| {label} | {model.stats['bytes_read'] / path.stat().st_size:.1f} | {seconds:.0f} "
-        f"| {seconds / cold:.1f} | {peak / 1e6:.0f} | {alarms:.3g} |   cold read {cold:.1f} s",
+        f"| {seconds / cold:.1f} | {peak / 1e6:.0f} | {100 * alarms:.3g}% |\n    cold {cold:.1f} s",
         flush=True,
     )
     return model
