@@ -105,7 +105,7 @@ def modes(folder):
         sampled = ps.fit(file["X"][: 10**6], false_alarm_rate=rate)
     rare = next(blocks(10_000, 98, 1 / MODES))
     print(
-        f"Accepted rows of the modes: {1 - rejected(whole, rare):.1%}, and from a 1% sample "
+        f"\nAccepted rows of the modes: {1 - rejected(whole, rare):.1%}, and from a 1% sample "
         f"{1 - rejected(sampled, rare):.1%}"
     )
 
