@@ -19,7 +19,7 @@ from pdd_stream.model.sampling import LowestKeys
 from pdd_stream.preparing import holdout
 from pdd_stream.preparing.requests import FitRequest
 from pdd_stream.runtime.arrays import within
-from pdd_stream.runtime.threads import Threads
+from pdd_stream.runtime.threads import slices
 from pdd_stream.tables import Block, Table
 from pdd_stream.tables.blocks import joined
 
@@ -129,7 +129,8 @@ class Stream:
         fresh = Tail(features, novelty, rough.typical_points(), holdout.NOTHING.ranges, pool)
         cells, positions = rows[:2] if tail is None else self._pooled()
         earlier = fresh.fresh()
-        _offer(earlier, cells, positions, self.limits.block_rows(features.dimensions), threads)
+        for part in slices(len(cells), self.limits.block_rows(features.dimensions)):
+            earlier.add(cells[part], positions[part], threads)
         self._tail, self._earlier = replace(fresh, novelty=earlier.novelty), earlier.pool
 
     def _pooled(self) -> tuple[np.ndarray, np.ndarray]:
@@ -143,10 +144,3 @@ class Stream:
         cells, positions = map(np.concatenate, zip(*filter(None, found), none, strict=True))
         order = np.argsort(positions)
         return cells[order], positions[order]
-
-
-def _offer(
-    tail: Tail, cells: np.ndarray, positions: np.ndarray, at_once: int, threads: Threads
-) -> None:
-    for first in range(0, len(cells), at_once):
-        tail.add(cells[first : first + at_once], positions[first : first + at_once], threads)
