@@ -14,6 +14,7 @@ from pdd_stream.estimators.neighbours import NNDD
 from pdd_stream.estimators.training import default_rate
 from pdd_stream.preparing.holdout import least_rows
 from pdd_stream.runtime.errors import InputError
+from pdd_stream.runtime.python_parser import PYTHON_PARSER
 from pdd_stream.tables import open_table
 
 # The default rate of our own members. At 1%, one cluster with a few remote rows gets so wide a
@@ -90,7 +91,8 @@ class BaseLearner:
         if self.is_ours and not isinstance(member, NNDD):
             member.fit(table)
         else:
-            rows = np.load(cluster) if isinstance(cluster, Path) else cluster
+            with PYTHON_PARSER:
+                rows = np.load(cluster) if isinstance(cluster, Path) else cluster
             if negatives is None:
                 member.fit(rows)
             else:

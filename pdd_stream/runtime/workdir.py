@@ -19,6 +19,7 @@ from pdd_stream.runtime.checksums import arrays_checksum
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.runtime.files import PathLike, atomic_path
 from pdd_stream.runtime.locks import LOCK, NoLocksError, lock_folder
+from pdd_stream.runtime.python_parser import PYTHON_PARSER
 
 # Everything lives in this subfolder, so a workdir may hold the user's own files too.
 SUBFOLDER = "pdd-stream-work"
@@ -110,8 +111,9 @@ class Checkpoints:
     def load(self, name: str) -> Arrays | None:
         """The arrays last saved under `name`. A damaged checkpoint is as good as none."""
         if self.folder is not None:
+            path = self.folder / f"{name}.npz"
             # Damage makes the readers of zip and npy raise almost anything.
-            with suppress(Exception), open(self.folder / f"{name}.npz", "rb") as file:
+            with suppress(Exception), PYTHON_PARSER, open(path, "rb") as file:
                 arrays = dict(np.load(file))
                 if str(arrays.pop(CHECKSUM)) == self._checksum(name, arrays):
                     return arrays

@@ -16,6 +16,7 @@ from pdd_stream.kernels.coding import Codes
 from pdd_stream.kernels.tree import EUCLIDEAN
 from pdd_stream.runtime.budget import format_size
 from pdd_stream.runtime.checksums import is_intact, seal
+from pdd_stream.runtime.python_parser import PYTHON_PARSER
 from pdd_stream.runtime.run import Run
 from pdd_stream.runtime.threads import Threads
 from pdd_stream.store.array_files import map_arrays, read_ahead, write_arrays
@@ -114,7 +115,7 @@ def _kept(parts: list[InPlacePart], folder: Path, run: Run) -> list[CodedPart]:
     with run.progress.phase("checking the workdir"):
         if not folder.is_dir() or not is_intact(folder, 1):
             return []
-    with np.load(folder / FRAME) as saved, open(folder / MANIFEST) as file:
+    with PYTHON_PARSER, np.load(folder / FRAME) as saved, open(folder / MANIFEST) as file:
         frame = Frame(saved["origin"], float(saved["scale"]), saved["axes"])
         return [
             CodedPart(part, frame, str(folder / f"{number}.codes"), *json.loads(line))

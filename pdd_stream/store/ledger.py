@@ -15,7 +15,7 @@ PREFIX = "ledger-"
 
 
 class Ledger:
-    """Named arrays. With a folder it can be sent to workers.
+    """Named vectors, whose types the caller knows. With a folder it can be sent to workers.
 
     An array keeps its size, and any mix of its old and new values must be valid, as it is for
     bitmaps and upper bounds. Then a task killed while writing can simply be run again.
@@ -25,24 +25,24 @@ class Ledger:
         self._folder = folder
         self._arrays: dict[str, np.ndarray] = {}
 
-    def get(self, name: str) -> np.ndarray | None:
+    def get(self, name: str, dtype: type) -> np.ndarray | None:
         if self._folder is None:
             return self._arrays.get(name)
-        path = self._folder / f"{name}.npy"
-        return np.load(path) if path.exists() else None
+        path = self._folder / name
+        return np.fromfile(path, dtype) if path.exists() else None
 
     def put(self, name: str, array: np.ndarray) -> None:
         if self._folder is None:
             self._arrays[name] = array
             return
-        path = self._folder / f"{name}.npy"
+        path = self._folder / name
         if path.exists():
             # Renaming over a file would make ext4 wait for the disk.
             with open(path, "r+b") as file:
-                np.save(file, array)
+                file.write(array.data)
         else:
             with atomic_path(path, durable=False) as partial, open(partial, "wb") as file:
-                np.save(file, array)
+                file.write(array.data)
 
 
 @contextmanager

@@ -116,10 +116,11 @@ def _shortlist_part(
     searcher: Searcher, marking: Marking, counted: np.ndarray, size: int
 ) -> tuple[Shortlist, int]:
     ledger, partition = marking.ledger, searcher.partition
-    radii, gains = ledger.get(f"radii-{marking.part}"), ledger.get(f"gains-{marking.part}")
+    radii = ledger.get(f"radii-{marking.part}", np.float64)
+    gains = ledger.get(f"gains-{marking.part}", np.int64)
     assert radii is not None
     if gains is None:
-        gains = np.where(radii <= marking.limit, UNKNOWN_GAIN, 0)
+        gains = np.where(radii <= marking.limit, UNKNOWN_GAIN, np.int64(0))
     gains[counted["slot"]] = counted["gain"]
     ledger.put(f"gains-{marking.part}", gains)
     best = np.zeros(0, CANDIDATE)

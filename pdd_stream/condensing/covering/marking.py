@@ -26,7 +26,7 @@ class Marking(NamedTuple):
 
     def apply(self, searcher: Searcher) -> np.ndarray:
         """Return the bitmap. Marking twice does no harm, so a task may be run again."""
-        live = self.ledger.get(f"live-{self.part}")
+        live = self.ledger.get(f"live-{self.part}", np.int64)
         if live is None:
             live = all_rows(len(searcher.partition))
         if len(self.points):

@@ -6,6 +6,7 @@ import os
 import numpy as np
 
 from pdd_stream.runtime.errors import InputError
+from pdd_stream.runtime.python_parser import PYTHON_PARSER
 from pdd_stream.runtime.stamps import Stamp
 from pdd_stream.tables.arrays.memmaps import memmap_behind
 from pdd_stream.tables.arrays.rows import FileArray
@@ -15,7 +16,8 @@ from pdd_stream.tables.columns.fields import Source, fields_of
 def open_npy(path: str) -> Source:
     stamp = Stamp.of(path)
     try:
-        mapped = np.load(path, mmap_mode="r", allow_pickle=False)
+        with PYTHON_PARSER:
+            mapped = np.load(path, mmap_mode="r", allow_pickle=False)
     except (ValueError, EOFError, SyntaxError) as error:
         raise InputError(
             f"{path} is cut short or holds pickled objects ({error}); save plain numbers again."

@@ -8,6 +8,7 @@ from itertools import count, takewhile
 from typing import Any
 
 from pdd_stream.runtime.errors import InputError, listing
+from pdd_stream.runtime.python_parser import PYTHON_PARSER
 from pdd_stream.tables.columns.fields import Pick, Source, column_name
 from pdd_stream.tables.recipe import Column
 
@@ -49,7 +50,7 @@ class ColumnFinder:
         if not isinstance(name, str) or name in self.named:
             return self.named.get(name, [])  # type: ignore[arg-type]
         if name.startswith("("):  # a nested name, as pandas writes it to Parquet
-            with suppress(ValueError, SyntaxError):
+            with suppress(ValueError, SyntaxError), PYTHON_PARSER:
                 name = column_name(ast.literal_eval(name))
         alike = self._folded.get(name.casefold(), [])
         return self.named[alike[0]] if len(alike) == 1 else []

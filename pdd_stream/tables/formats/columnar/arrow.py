@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from pdd_stream.runtime.errors import InputError
+from pdd_stream.runtime.python_parser import PYTHON_PARSER
 from pdd_stream.tables.arrays.lazy import ConvertedArray
 from pdd_stream.tables.arrays.rows import RowArray
 from pdd_stream.tables.columns.fields import (
@@ -76,7 +77,7 @@ def follow_pandas(fields: list[Field], schema: pa.Schema, rows: int) -> dict[str
         if name == "__index_level_0__":
             field.names, field.hint = ["index"], None if field.side else Role.ROW_NUMBER
         elif len(notes.get("column_indexes", ())) > 1 and field.width == 1 and name[:1] == "(":
-            with suppress(ValueError, SyntaxError):
+            with suppress(ValueError, SyntaxError), PYTHON_PARSER:
                 field.names = [column_name(ast.literal_eval(name))]
     ranges = {
         str(one["name"] or "index"): range(one["start"], one["stop"], one["step"])

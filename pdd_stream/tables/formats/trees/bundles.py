@@ -12,6 +12,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from pdd_stream.runtime.errors import optional_module, refusing_damage
+from pdd_stream.runtime.python_parser import PYTHON_PARSER
 from pdd_stream.runtime.stamps import Stamp
 from pdd_stream.tables.arrays.rows import WINDOW, Reader, RowArray
 
@@ -66,7 +67,7 @@ def npz_arrays(path: str) -> dict[str, RowArray]:
     arrays: dict[str, RowArray] = {}
     with refusing_damage(path), zipfile.ZipFile(path) as archive:
         for name in archive.namelist():
-            with archive.open(name) as file:
+            with archive.open(name) as file, PYTHON_PARSER:
                 old = npy.read_magic(file) == (1, 0)
                 read_header = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
                 shape, _, dtype = read_header(file)
@@ -76,7 +77,7 @@ def npz_arrays(path: str) -> dict[str, RowArray]:
 
 
 def _member(name: str, path: str) -> np.ndarray:
-    with np.load(path, allow_pickle=False) as archive:
+    with PYTHON_PARSER, np.load(path, allow_pickle=False) as archive:
         return archive[name]
 
 
