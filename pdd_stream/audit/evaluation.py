@@ -17,8 +17,9 @@ from pdd_stream.model.gaps import Gap, GapOption
 from pdd_stream.model.reading import Reading
 from pdd_stream.model.scoring import score_chunks
 from pdd_stream.model.spells import GroupedRows, Spells, Summarise
-from pdd_stream.runtime.budget import DEFAULT_MEMORY, MEGABYTE, parse_memory
+from pdd_stream.runtime.budget import MEGABYTE, parse_memory
 from pdd_stream.runtime.errors import warn
+from pdd_stream.runtime.options import DEFAULT_MEMORY
 from pdd_stream.runtime.progress import Progress, ProgressOption
 from pdd_stream.runtime.sorting import SORTER_BYTES
 from pdd_stream.runtime.threads import Threads

@@ -28,9 +28,10 @@ from pdd_stream.model.gaps import Gap, GapOption, has_times
 from pdd_stream.model.reading import Reading, table_for
 from pdd_stream.model.scoring import score_chunks
 from pdd_stream.results.runs import with_alarms
-from pdd_stream.runtime.budget import DEFAULT_MEMORY, parse_memory
+from pdd_stream.runtime.budget import parse_memory
 from pdd_stream.runtime.errors import optional_module, whole_number
 from pdd_stream.runtime.files import PathLike, atomic_path, check_output
+from pdd_stream.runtime.options import DEFAULT_MEMORY
 from pdd_stream.runtime.progress import Progress, ProgressOption
 from pdd_stream.runtime.threads import Threads
 from pdd_stream.runtime.workdir import Workdir

@@ -22,8 +22,9 @@ from pdd_stream.audit.verdict import Verification
 from pdd_stream.model import Model
 from pdd_stream.model.reading import Reading, points_of, prototypes_in, table_for
 from pdd_stream.model.sampling import LowestKeys, row_keys
-from pdd_stream.runtime.budget import DEFAULT_MEMORY, parse_memory, require_memory
+from pdd_stream.runtime.budget import parse_memory, require_memory
 from pdd_stream.runtime.errors import InputError, number_in, whole_number
+from pdd_stream.runtime.options import DEFAULT_MEMORY
 from pdd_stream.runtime.progress import Progress, ProgressOption
 from pdd_stream.runtime.threads import Threads, slices
 from pdd_stream.runtime.workdir import Workdir

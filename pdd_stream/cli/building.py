@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -13,12 +13,22 @@ from pdd_stream.cli import options as shared
 from pdd_stream.cli.options import Options, check_writable, open_inputs, run_options
 from pdd_stream.cli.printing import model_lines, show
 from pdd_stream.runtime.connecting import connected
+from pdd_stream.runtime.options import (
+    DEFAULT_RATE,
+    DEFAULT_SAMPLE_SIZE,
+    DEFAULT_TOLERANCE,
+    FIT_METRICS,
+    HOLD_OUTS,
+    METHODS,
+    METRIC_ALIASES,
+    METRICS,
+    SCALES,
+)
 
 if TYPE_CHECKING:
     from pdd_stream.model import Model
     from pdd_stream.tables import Table
 
-CALIBRATION_KINDS = ("auto", "random", "blocks")
 _SHARED = ("false_alarm_rate", "max_prototypes", "metric", "scale", "seed", "calibration")
 _OF_FIT = ("contamination", "rolling", "per_group")
 _OF_CONDENSE = ("k", "theta", "method", "rho", "eta", "sample_size", "prune")
@@ -36,14 +46,14 @@ def size_of(context: click.Context, option: click.Parameter, text: str | None) -
     return (click.FLOAT if set(text) & set(".eE") else click.INT)(text, option, context)
 
 
-def _shaping(metrics: list[str], scale: str) -> shared.Decorator:
+def _shaping(metrics: Sequence[str], scale: str) -> shared.Decorator:
     return shared.together(
         shared.inputs_argument(),
         shared.output_option("The model file to write."),
         click.option(
             "--false-alarm-rate",
             type=float,
-            help="The share of new normal rows that may be rejected.  [default: 0.01]",
+            help=f"The share of new normal rows that may be rejected.  [default: {DEFAULT_RATE}]",
         ),
         click.option(
             "--max-prototypes",
@@ -53,7 +63,7 @@ def _shaping(metrics: list[str], scale: str) -> shared.Decorator:
         ),
         click.option(
             "--calibration",
-            metavar="auto|random|blocks|FILE",
+            metavar="|".join([*HOLD_OUTS, "FILE"]),
             help="How to hold rows out, or a file or quoted glob of other normal rows.  "
             "[default: auto]",
         ),
@@ -61,16 +71,16 @@ def _shaping(metrics: list[str], scale: str) -> shared.Decorator:
     )
 
 
-def measuring(metrics: list[str], scale: str) -> shared.Decorator:
+def measuring(metrics: Sequence[str], scale: str) -> shared.Decorator:
     return shared.together(
         click.option(
             "--metric",
-            type=click.Choice([*metrics, "angular", "cosine"]),
+            type=click.Choice([*metrics, *METRIC_ALIASES]),
             help="[default: euclidean]",
         ),
         click.option(
             "--scale",
-            type=click.Choice(["auto", "standard", "robust", "minmax", "none"]),
+            type=click.Choice([*SCALES, "none"]),
             help=f"Put the columns on one scale.  [default: {scale}]",
         ),
         click.option("--seed", type=int, metavar="N", help="[default: 0]"),
@@ -78,7 +88,7 @@ def measuring(metrics: list[str], scale: str) -> shared.Decorator:
 
 
 @click.command()
-@_shaping(["euclidean"], "auto")
+@_shaping(FIT_METRICS, "auto")
 @click.option(
     "--contamination",
     type=float,
@@ -105,7 +115,7 @@ def fit(inputs: tuple[str, ...], output: str, **options: Any) -> None:
 
 
 @click.command()
-@_shaping(["euclidean", "manhattan", "chebyshev"], "none")
+@_shaping(METRICS, "none")
 @click.option(
     "-k",
     "--k",
@@ -114,16 +124,21 @@ def fit(inputs: tuple[str, ...], output: str, **options: Any) -> None:
     help="The smallest group of rows that counts as normal.  [default: from the row count]",
 )
 @click.option("--theta", type=float, help="A fixed radius, instead of calibrating.")
-@click.option("--method", type=click.Choice(["fcpdd", "cpdd"]), help="[default: fcpdd]")
+@click.option("--method", type=click.Choice(METHODS), help="[default: fcpdd]")
 @click.option("--rho", type=float, help="Cover rows within rho times theta.  [default: 1]")
 @click.option("--eta", type=float, help="Below 1, stop before all is covered.  [default: 1]")
-@click.option("--sample-size", type=int, metavar="N", help="Candidates a round.  [default: 100]")
+@click.option(
+    "--sample-size",
+    type=int,
+    metavar="N",
+    help=f"Candidates a round.  [default: {DEFAULT_SAMPLE_SIZE}]",
+)
 @click.option(
     "--tolerance",
     metavar="SHARE|none",
     callback=_tolerance,
     help="The share of rows that may be rejected inliers; 0 decides every row, and none is the "
-    "paper's stopping rule.  [default: 0.0001]",
+    f"paper's stopping rule.  [default: {DEFAULT_TOLERANCE}]",
 )
 @click.option(
     "--prune/--no-prune", default=None, help="Drop redundant prototypes.  [default: prune]"
@@ -143,7 +158,7 @@ def _made(
     settings, read = settings | shared.given(options, _SHARED), table.paths
     if settings.get("scale") == "none":
         settings["scale"] = None
-    if settings.get("calibration", "auto") not in CALIBRATION_KINDS:
+    if settings.get("calibration", "auto") not in HOLD_OUTS:
         settings["calibration"] = open_inputs([options["calibration"]], options, table.recipe)
         read = read + settings["calibration"].paths
     check_writable(output, read)

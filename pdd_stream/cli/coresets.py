@@ -9,8 +9,9 @@ import pdd_stream as ps
 from pdd_stream.cli import options as shared
 from pdd_stream.cli.building import measuring, size_of
 from pdd_stream.cli.printing import count_of, show
-from pdd_stream.runtime.budget import DEFAULT_MEMORY, parse_memory
+from pdd_stream.runtime.budget import parse_memory
 from pdd_stream.runtime.connecting import connected
+from pdd_stream.runtime.options import DEFAULT_MEMORY, METRICS
 
 
 @click.command()
@@ -23,7 +24,7 @@ from pdd_stream.runtime.connecting import connected
     callback=size_of,
     help="How many rows to choose: a count, or a share of the rows below 1.",
 )
-@measuring(["euclidean", "manhattan", "chebyshev"], "none")
+@measuring(METRICS, "none")
 @shared.together(shared.reading, shared.resources, shared.scratch, shared.printing)
 def coreset(inputs: tuple[str, ...], output: str, size: float, **options: Any) -> None:
     """Choose rows that stand for all the others.

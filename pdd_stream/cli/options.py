@@ -11,6 +11,7 @@ import click
 
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.runtime.files import check_output
+from pdd_stream.runtime.options import DEFAULT_MEMORY
 
 if TYPE_CHECKING:
     from pdd_stream.tables import Recipe, Table
@@ -137,7 +138,9 @@ reading = together(
     ),
 )
 resources = together(
-    click.option("--memory", metavar="SIZE", help="The most memory to use.  [default: 1GB]"),
+    click.option(
+        "--memory", metavar="SIZE", help=f"The most memory to use.  [default: {DEFAULT_MEMORY}]"
+    ),
     click.option("--threads", type=int, metavar="N", help="[default: one for each core]"),
 )
 scratch = together(

@@ -17,9 +17,9 @@ from pdd_stream.model import Model
 from pdd_stream.preparing.doubts import tell_of_zero_threshold
 from pdd_stream.preparing.requests import Request, count_for
 from pdd_stream.preparing.training import Prepared, prepare
-from pdd_stream.runtime.budget import DEFAULT_MEMORY
 from pdd_stream.runtime.errors import InputError, warn
 from pdd_stream.runtime.files import PathLike
+from pdd_stream.runtime.options import DEFAULT_MEMORY, DEFAULT_SAMPLE_SIZE, DEFAULT_TOLERANCE
 from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.runtime.run import Run
 from pdd_stream.search.radii import RadiusFinder
@@ -40,8 +40,8 @@ def condense(
     method: str = "fcpdd",
     rho: float = 1.0,
     eta: float = 1.0,
-    sample_size: int = 100,
-    tolerance: float | None = 1e-4,
+    sample_size: int = DEFAULT_SAMPLE_SIZE,
+    tolerance: float | None = DEFAULT_TOLERANCE,
     prune: bool = True,
     metric: str = "euclidean",
     scale: str | None = None,

@@ -12,9 +12,9 @@ from pdd_stream.preparing.census import Census
 from pdd_stream.preparing.holdout import NOTHING
 from pdd_stream.preparing.requests import FitRequest, Request, checked_size, count_for
 from pdd_stream.preparing.scaling import fit_scale
-from pdd_stream.runtime.budget import DEFAULT_MEMORY
 from pdd_stream.runtime.errors import whole_number
 from pdd_stream.runtime.files import PathLike
+from pdd_stream.runtime.options import DEFAULT_MEMORY
 from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.runtime.run import Run
 from pdd_stream.runtime.workdir import Arrays

@@ -9,8 +9,9 @@ from pdd_stream.estimators.base import BaseDetector
 from pdd_stream.estimators.training import usable_rows
 from pdd_stream.fitting.api import fit
 from pdd_stream.fitting.selection import LEAST_SIZE
-from pdd_stream.runtime.budget import DEFAULT_MEMORY, parse_memory
+from pdd_stream.runtime.budget import parse_memory
 from pdd_stream.runtime.files import PathLike
+from pdd_stream.runtime.options import DEFAULT_MEMORY, DEFAULT_RATE
 from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.tables import Table, open_mixed
 
@@ -36,7 +37,7 @@ class BlendDetector(BaseDetector):
     def __init__(
         self,
         *,
-        false_alarm_rate: float = 0.01,
+        false_alarm_rate: float = DEFAULT_RATE,
         max_prototypes: float | None = None,
         anomaly_share: float | None = None,
         scale: str | None = "auto",

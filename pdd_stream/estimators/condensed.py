@@ -9,8 +9,8 @@ from pdd_stream.condensing.api import condense
 from pdd_stream.estimators.base import BaseDetector
 from pdd_stream.estimators.training import suited_to
 from pdd_stream.preparing.requests import Request
-from pdd_stream.runtime.budget import DEFAULT_MEMORY
 from pdd_stream.runtime.files import PathLike
+from pdd_stream.runtime.options import DEFAULT_MEMORY, DEFAULT_SAMPLE_SIZE, DEFAULT_TOLERANCE
 from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.runtime.run import Run
 from pdd_stream.runtime.workdir import SUBFOLDER
@@ -103,8 +103,8 @@ class FastCPDD(_Condensed):
         calibration: Any = "auto",
         rho: float = 1.0,
         eta: float = 1.0,
-        sample_size: int = 100,
-        tolerance: float | None = 1e-4,
+        sample_size: int = DEFAULT_SAMPLE_SIZE,
+        tolerance: float | None = DEFAULT_TOLERANCE,
         prune: bool = True,
         metric: str = "euclidean",
         scale: str | None = None,

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from pdd_stream.preparing import holdout
-from pdd_stream.preparing.requests import DEFAULT_RATE, Request
+from pdd_stream.preparing.requests import Request
 from pdd_stream.preparing.training import PointScorer, Prepared, prepare
 from pdd_stream.runtime.errors import InputError, warn
+from pdd_stream.runtime.options import DEFAULT_RATE
 from pdd_stream.runtime.run import Run
 from pdd_stream.runtime.stripes import blocks_of
 from pdd_stream.store.plan import Plan

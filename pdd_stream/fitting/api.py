@@ -8,10 +8,10 @@ from pdd_stream.model import Model
 from pdd_stream.model.calibrating import calibrated_on
 from pdd_stream.model.reading import table_for
 from pdd_stream.preparing.doubts import tell_of_zero_threshold
-from pdd_stream.preparing.requests import DEFAULT_RATE, FitRequest
+from pdd_stream.preparing.requests import FitRequest
 from pdd_stream.preparing.training import open_calibration
-from pdd_stream.runtime.budget import DEFAULT_MEMORY
 from pdd_stream.runtime.files import PathLike
+from pdd_stream.runtime.options import DEFAULT_MEMORY, DEFAULT_RATE
 from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.runtime.run import Run
 from pdd_stream.tables import Table, open_mixed

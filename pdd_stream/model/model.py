@@ -17,9 +17,10 @@ from pdd_stream.model.incidents import Incident, IncidentFinder, find_incidents
 from pdd_stream.model.layouts import arrays_of, parts_of, to_json
 from pdd_stream.model.reading import table_for
 from pdd_stream.model.scoring import Finish, ScoreChunk, chunks_of, score_whole
-from pdd_stream.runtime.budget import DEFAULT_MEMORY, parse_memory
+from pdd_stream.runtime.budget import parse_memory
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.runtime.files import PathLike, check_output
+from pdd_stream.runtime.options import DEFAULT_MEMORY
 from pdd_stream.runtime.progress import Progress, ProgressOption
 from pdd_stream.runtime.threads import Threads
 

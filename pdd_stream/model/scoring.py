@@ -12,8 +12,9 @@ from pdd_stream.model.explaining import explain_rows
 from pdd_stream.model.explanation import Explanation
 from pdd_stream.model.fitted import Fitted
 from pdd_stream.model.reading import Reading, describer, table_for
-from pdd_stream.runtime.budget import DEFAULT_MEMORY, parse_memory
+from pdd_stream.runtime.budget import parse_memory
 from pdd_stream.runtime.errors import InputError, warn
+from pdd_stream.runtime.options import DEFAULT_MEMORY
 from pdd_stream.runtime.progress import Progress, ProgressOption
 from pdd_stream.runtime.threads import Threads
 from pdd_stream.tables import Block, Table

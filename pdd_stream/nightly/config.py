@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 from pdd_stream.condensing.covering.problem import CoverOptions
 from pdd_stream.model.gaps import Gap, parse_duration
-from pdd_stream.preparing.holdout import KINDS
 from pdd_stream.preparing.requests import FitRequest, Request
-from pdd_stream.runtime.budget import DEFAULT_MEMORY, parse_memory
+from pdd_stream.runtime.budget import parse_memory
 from pdd_stream.runtime.errors import InputError, MissingFileError, number_in, one_of, whole_number
 from pdd_stream.runtime.files import PathLike
+from pdd_stream.runtime.options import DEFAULT_MEMORY, HOLD_OUTS
 from pdd_stream.tables import open_table
 from pdd_stream.tables.options import parse_options
 
@@ -214,7 +214,7 @@ def _settings(kind: _Kind, keys: dict[str, Any]) -> dict[str, Any]:
             value = None if keys[key] == "none" else keys[key]
             given[key] = _flag(key, value) if isinstance(default, bool) else value
     # To the library, anything else would be separate rows to calibrate on.
-    one_of("calibration", given.get("calibration", "auto"), KINDS)
+    one_of("calibration", given.get("calibration", "auto"), HOLD_OUTS)
     for request in kind.requests:
         request(**{one.name: given[one.name] for one in fields(request) if one.name in given})
     return given

@@ -16,6 +16,7 @@ from pdd_stream.store.plan import Plan
 from pdd_stream.store.rows import TrainingRows
 from pdd_stream.store.transform import Transform
 from pdd_stream.tables import Table
+from pdd_stream.tables.columns.values import finite_rows
 from pdd_stream.tables.ids import coded
 
 # Beyond this many groups, each is too small a part of the rows to need a block of its own.
@@ -40,10 +41,12 @@ class Census:
 
     @classmethod
     def of(cls, table: Table, run: Run) -> Self:
-        """Count a seekable table in one pass."""
+        """Count a seekable table. That takes a pass only if it has groups or may lose rows."""
         rows = Plan(run.memory, table.width + table.side_bytes // 28).block_rows
         counts, spans = [0], Spans()
-        if table.known_rows:
+        if table.keeps_every_row and table.group_name is None:
+            counts += map(len, blocks_of(range(table.known_rows or 0), rows))
+        elif table.known_rows:
             source = TrainingRows(table, Transform())
             for found, groups in run.scan("counting the rows", _count, source, rows):
                 _widen(spans, groups, sum(counts))
@@ -88,9 +91,18 @@ def edges_between(spans: list[tuple[int, int]], rows: int) -> np.ndarray:
 
 
 def values_at(table: Table, positions: np.ndarray, run: Run) -> np.ndarray:
+    """Some rows that a census takes for usable. They may be the first of the table to be read."""
     values, _ = table.take(positions, Plan(run.memory, table.width).reader_bytes)
+    if finite_rows(values, table.options.takes_gaps) is not None:
+        check_rows(table, run)
     run.bytes_read += values.nbytes
     return values
+
+
+def check_rows(table: Table, run: Run) -> None:
+    """Refuse a table at its first unfit row."""
+    for _ in table.blocks(Plan(run.memory, table.width + table.side_bytes // 28).block_rows):
+        run.threads.check()
 
 
 def _count(

@@ -23,7 +23,6 @@ from pdd_stream.store.plan import Plan
 from pdd_stream.store.transform import Transform
 from pdd_stream.tables import Table
 
-KINDS = ("auto", "random", "blocks")
 THETA_ROWS = 1000
 # The threshold rests on up to this many alarms among its rows, as far as the data can spare them.
 MOST_ALARMS = 100

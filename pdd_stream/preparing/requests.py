@@ -10,12 +10,10 @@ from typing import Any, Self
 import numpy as np
 
 from pdd_stream.model.calibration import checked_rate
-from pdd_stream.preparing.holdout import KINDS
-from pdd_stream.preparing.scaling import SCALES
 from pdd_stream.runtime.errors import InputError, number_in, one_of, whole_number
+from pdd_stream.runtime.options import DEFAULT_RATE, FIT_METRICS, HOLD_OUTS, SCALES
 from pdd_stream.store.transform import Transform, checked_metric
 
-DEFAULT_RATE = 0.01
 MOST_ROLLING = 10_000
 
 
@@ -59,7 +57,7 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
     "max_prototypes": _or_none(partial(checked_size, "max_prototypes")),
     "contamination": partial(number_in, "contamination", interval="[0, 0.5)"),
     # Anything but a way to hold rows out is taken for rows to calibrate on.
-    "calibration": lambda value: value if isinstance(value, str) and value in KINDS else "separate",
+    "calibration": lambda way: way if isinstance(way, str) and way in HOLD_OUTS else "separate",
     "metric": checked_metric,
     "scale": _or_none(partial(one_of, "scale", choices=SCALES)),
     "rolling": _or_none(_checked_rolling),
@@ -72,7 +70,7 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
 class _Shared:
     false_alarm_rate: float | None = None
     max_prototypes: Any = None
-    calibration: str = "auto"  # one of holdout.KINDS, or "separate"
+    calibration: str = "auto"  # one of HOLD_OUTS, or "separate"
     metric: str = "euclidean"
     scale: str | None = None
 
@@ -101,7 +99,7 @@ class _Shared:
 
 @dataclass(frozen=True, kw_only=True)
 class Request(_Shared):
-    """The options of `condense`, beside its `Method`."""
+    """The options of `condense`, beside its `CoverOptions`."""
 
     k: int | None = None
     theta: float | None = None
@@ -129,7 +127,7 @@ class FitRequest(_Shared):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.metric not in ("euclidean", "angular"):
+        if self.metric not in FIT_METRICS:
             raise InputError(
                 f"fit blends rows, which takes the metric euclidean or angular, not "
                 f"{self.metric!r}; condense has the others."

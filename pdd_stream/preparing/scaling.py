@@ -14,7 +14,6 @@ from pdd_stream.store.plan import Plan
 from pdd_stream.store.rows import TrainingRows, read_blocks
 from pdd_stream.store.transform import Transform
 
-SCALES = ("auto", "standard", "robust", "minmax")
 # Quartiles come from a sample of at most this many rows, which fixes them to about 0.3%.
 MOST_QUARTILE_ROWS = 2**18
 # "auto" clips one row in this many at each end, and divides by at least this share of the range,

@@ -12,12 +12,13 @@ from pdd_stream.model.calibrating import calibrated_on, reading_for, sampled_sco
 from pdd_stream.model.calibration import most_rows, require_rows
 from pdd_stream.model.reading import describer
 from pdd_stream.preparing import holdout
-from pdd_stream.preparing.census import Census
+from pdd_stream.preparing.census import Census, check_rows
 from pdd_stream.preparing.holdout import HeldOut
 from pdd_stream.preparing.ordering import say_ordered, table_looks_ordered
 from pdd_stream.preparing.requests import Request
 from pdd_stream.preparing.scaling import fit_scale
 from pdd_stream.runtime.errors import InputError, MissingFileError
+from pdd_stream.runtime.options import HOLD_OUTS
 from pdd_stream.runtime.run import Run
 from pdd_stream.store.rows import TrainingRows, settle
 from pdd_stream.store.transform import Transform, with_directions
@@ -69,7 +70,7 @@ class Prepared:
 
 def open_calibration(data: Any, table: Table, outline: Transform) -> Table:
     """Open separate calibration rows as `table` was read."""
-    choices = f"calibration must be {', '.join(holdout.KINDS)} or normal data"
+    choices = f"calibration must be {', '.join(HOLD_OUTS)} or normal data"
     if data is None or isinstance(data, Number):
         raise InputError(f"{choices}, not {data!r}.")
     try:
@@ -85,6 +86,7 @@ def prepare(table: Table, request: Request, calibration: Any, seed: int, run: Ru
         # Unfit rows are refused before the long work starts.
         separate = open_calibration(calibration, table, request.outline)
         separate = settle(separate, run, "calibration rows")
+        check_rows(separate, run)
         require_rows(request.rate, Census.of(separate, run).size)
     saved = run.step("prepared", lambda: _prepared(table, request, seed, run))
     held, kind = HeldOut(*(saved[name] for name in HeldOut._fields)), str(saved["kind"])

@@ -19,9 +19,10 @@ from pdd_stream.results.columns import Batch, RowColumns, ScoreColumns
 from pdd_stream.results.hdf5 import FORMAT, open_hdf5
 from pdd_stream.results.incidents import check_incident_format, write_incidents
 from pdd_stream.results.runs import rows_of, with_alarms
-from pdd_stream.runtime.budget import DEFAULT_MEMORY, MEGABYTE, parse_memory
+from pdd_stream.runtime.budget import MEGABYTE, parse_memory
 from pdd_stream.runtime.errors import InputError, optional_module, whole_number
 from pdd_stream.runtime.files import PathLike, atomic_path, check_output
+from pdd_stream.runtime.options import DEFAULT_MEMORY
 from pdd_stream.runtime.pools import Pool
 from pdd_stream.runtime.progress import Progress, ProgressOption
 from pdd_stream.runtime.threads import Threads, slices

@@ -6,7 +6,6 @@ from numbers import Real
 
 from pdd_stream.runtime.errors import InputError
 
-DEFAULT_MEMORY = "1GB"
 MEGABYTE = 10**6
 # Python objects, thread stacks and allocator slack, whatever the job.
 FIXED_BYTES = 2 * MEGABYTE

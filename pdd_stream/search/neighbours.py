@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from pdd_stream.kernels.tree import EUCLIDEAN
-from pdd_stream.runtime.budget import DEFAULT_MEMORY, Budget, require_memory
+from pdd_stream.runtime.budget import Budget, require_memory
 from pdd_stream.runtime.errors import InputError, whole_number
+from pdd_stream.runtime.options import DEFAULT_MEMORY
 from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.runtime.run import Run
 from pdd_stream.runtime.threads import Threads, slices

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from pdd_stream.runtime.budget import DEFAULT_MEMORY
 from pdd_stream.runtime.errors import number_in
+from pdd_stream.runtime.options import DEFAULT_MEMORY
 from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.runtime.run import Run
 from pdd_stream.search.live import all_rows, live_slots, strike

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from pdd_stream.runtime.errors import InputError, one_of
+from pdd_stream.runtime.options import METRIC_ALIASES, METRICS
 from pdd_stream.tables import Table
-
-METRICS = ("euclidean", "manhattan", "chebyshev", "angular")
 
 # Beyond this a sum of squared differences can overflow float64.
 LARGEST_VALUE = 1e150
@@ -16,9 +15,9 @@ JOINED_VALUES = 512
 
 
 def checked_metric(metric: object, choices: Collection[str] = METRICS) -> str:
-    """Return the metric under its own name: "cosine" is another for "angular"."""
-    name = one_of("metric", metric, (*choices, "cosine"))
-    return "angular" if name == "cosine" else name
+    """Return the metric under its own name."""
+    name = one_of("metric", metric, (*choices, *METRIC_ALIASES))
+    return METRIC_ALIASES.get(name, name)
 
 
 @dataclass(frozen=True, eq=False)

@@ -24,7 +24,7 @@ from pdd_stream.tables.formats.maps import by_position
 from pdd_stream.tables.ids import ids_of, spelled, spelling
 from pdd_stream.tables.options import Options
 from pdd_stream.tables.recipe import Column, Recipe
-from pdd_stream.tables.schema.choice import Schema, recipe_of
+from pdd_stream.tables.schema.choice import recipe_of, schema_of
 from pdd_stream.tables.schema.filters import Filter
 from pdd_stream.tables.schema.lookup import check_width
 from pdd_stream.tables.schema.roles import roles_in
@@ -115,7 +115,7 @@ class Shard:
         return True
 
     def _choose(self) -> None:
-        source, schema = self.source, Schema(self.source, self.options)
+        source, schema = self.source, schema_of(self.source, self.options)
         fillers = schema.fillers()
 
         def fillers_of(label: Column) -> tuple[float | str, ...]:

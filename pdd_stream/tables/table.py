@@ -120,6 +120,11 @@ class Table:
         return self.extents.total
 
     @property
+    def keeps_every_row(self) -> bool:
+        filtered = self._mask is not None or any(shard.filters for shard in self.shards)
+        return not filtered and self.options.missing != "skip"
+
+    @property
     def index_name(self) -> str | None:
         return self.side_names.get("index")
 

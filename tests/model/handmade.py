@@ -5,7 +5,8 @@ import numpy as np
 import oracle
 
 from pdd_stream.model import Model
-from pdd_stream.store.transform import METRICS, Transform
+from pdd_stream.runtime.options import METRICS
+from pdd_stream.store.transform import Transform
 
 __all__ = ["METRICS", "cover", "model_of", "write_table"]
 

@@ -274,6 +274,33 @@ def test_bytes_of_another_encoding_matter_only_where_they_are_used(tmp_path):
     assert read(ps.open_table(path, index="note", encoding="cp1252"))[2][-1] == "café"
 
 
+@pytest.mark.parametrize(
+    ("note", "cause"), [("a\0b\1", "is damaged"), ('"unfinished ""5', "opens a quote")]
+)
+@pytest.mark.parametrize("rows_below", [0, 1, 20_000])
+def test_damage_matters_only_where_it_is_used(opened, note, cause, rows_below):
+    content = f"{NOTED}1,2,3,{note}\n" + "4,5,6,ok\n" * rows_below
+    expected = [*VALUES.tolist(), [1, 2, 3], *[[4, 5, 6]] * rows_below]
+    assert values_of(opened(content)).tolist() == expected
+    with pytest.raises(ps.InputError, match=f"Line 42 .* 'note', which {cause}"):
+        read(opened(content, index="note"))
+
+
+def test_zeros_in_place_of_rows_are_refused(opened):
+    with pytest.raises(ps.InputError, match="stretch of zero bytes"):
+        values_of(opened(f"{NOTED}1,2,3,o" + "\0" * 512 + "k\n4,5,6,ok\n"))
+
+
+def test_a_name_in_another_encoding_matters_only_if_its_column_is_used(tmp_path):
+    path = tmp_path / "a.csv"
+    path.write_bytes(lines("{a},{b},{c},{n},ok", "a,b,c,°C,Größe\n").encode("cp1252"))
+    for options in ({"columns": NAMES}, {"exclude": [3]}):
+        assert values_of(ps.open_table(path, **options)).tolist() == VALUES.tolist()
+    for options in ({}, {"exclude": ["°C"]}, {"columns": NAMES, "index": 4}):
+        with pytest.raises(ps.InputError, match="set encoding"):
+            ps.open_table(path, **options)
+
+
 def test_addresses_are_text_and_fortran_exponents_are_numbers(opened):
     table = opened("ip,x\n192.168.100.147,1.5D+02\n192.168.100.150,2.5d-01\n")
     assert values_of(table).tolist() == [[150], [0.25]]

@@ -4,11 +4,10 @@ import math
 from dataclasses import dataclass
 
 from pdd_stream.runtime.errors import number_in, one_of, whole_number
+from pdd_stream.runtime.options import DEFAULT_SAMPLE_SIZE, DEFAULT_TOLERANCE, METHODS
 from pdd_stream.runtime.workdir import digest
 from pdd_stream.search.radii import RadiusFinder
 from pdd_stream.store.store import Store
-
-METHODS = ("fcpdd", "cpdd")
 
 
 @dataclass(frozen=True)
@@ -18,8 +17,8 @@ class CoverOptions:
     method: str = "fcpdd"
     rho: float = 1.0
     eta: float = 1.0
-    sample_size: int = 100
-    tolerance: float | None = 1e-4
+    sample_size: int = DEFAULT_SAMPLE_SIZE
+    tolerance: float | None = DEFAULT_TOLERANCE
     prune: bool = True
     seed: int = 0
 

@@ -77,6 +77,8 @@ class Source:
     dataset: str | None = None
     stamps: Sequence[Stamp] = ()
     notes: Sequence[str] = ()
+    # Why some of its names are unreadable, to be said if they turn out to matter.
+    garbled = ""
     # Of feature maps: the side field that is the group by default, and how many images there are.
     group: str | None = None
     images = 0

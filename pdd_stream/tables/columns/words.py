@@ -3,6 +3,8 @@
 import re
 
 MISSING = ("", "na", "n/a", "nan", "-nan", "null", "none", "#n/a", "<na>", "?")
+# Unicode's non-characters stand for damage, which is a fault only in a cell that is used.
+UNREADABLE, STRAY_QUOTE = "\uffff", "\ufffe"
 
 # Wide on purpose: what a person would call a number, whether or not it can be read as it stands.
 NUMBER = (

@@ -2,12 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 
 import numpy as np
 
 from pdd_stream.runtime.errors import InputError, listing
 from pdd_stream.tables.blocks import SIDES
 from pdd_stream.tables.columns.fields import OTHER, TEXT, Pick, Role, Source
+from pdd_stream.tables.columns.words import UNREADABLE
 from pdd_stream.tables.options import Options
 from pdd_stream.tables.recipe import TEXT_OPTIONS, Column, Fillers, Recipe
 from pdd_stream.tables.schema.lookup import ColumnFinder, mismatch, width_advice
@@ -216,6 +218,16 @@ class Schema(ColumnFinder):
         alike = like.names is None and like.file_width in (None, len(self.numbered))
         found = alike and str(place).isdecimal() and self.numbered[int(place or 0) :][:1]
         return found[0] if found and found[0] not in used else None
+
+
+def schema_of(source: Source, options: Options) -> Schema:
+    """Unreadable names refuse a source if one is in use, or may be why a column is not found."""
+    with suppress(*[InputError] * bool(source.garbled)):
+        schema = Schema(source, options)
+        used = [*schema.features, *schema.categories, *schema.sides.values()]
+        if not source.garbled or not any(UNREADABLE in str(schema.label(one)) for one in used):
+            return schema
+    raise InputError(source.garbled)
 
 
 def recipe_of(source: Source, options: Options, na_values: Fillers, **columns: object) -> Recipe:

@@ -10,8 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pdd_stream.tables.columns.fields import STRINGS
-from pdd_stream.tables.columns.words import ADDRESS, MISSING, NUMBER
-from pdd_stream.tables.formats.text.parsing import UNREADABLE
+from pdd_stream.tables.columns.words import ADDRESS, MISSING, NUMBER, STRAY_QUOTE, UNREADABLE
 
 _MONTH = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
 _D, _M, _Y = r"(?P<d>\d\d?)", rf"(?P<m>\d\d?|(?:{_MONTH})[a-z]*)", r"(?P<y>\d\d|\d{4})"
@@ -75,15 +74,17 @@ def numbers(cells: pa.Array, decimal: str | None, fillers: Sequence[str] = ()) -
 
 
 def texts(cells: pa.Array) -> np.ndarray:
-    if pc.match_substring(cells, UNREADABLE).true_count:
-        raise ValueError("these are in another encoding")
+    if matches(cells, f"[{UNREADABLE}{STRAY_QUOTE}]").any():
+        raise ValueError("these are damaged")
     return np.array(cells.to_pylist(), STRINGS)
 
 
 def why_not(cell: str, decimal: str | None) -> str:
     """Say why a cell is no number, or no text."""
     if UNREADABLE in cell:
-        return "is in another encoding; set encoding, for instance to cp1252, or exclude the column"
+        return "is damaged or in another encoding; set encoding, such as cp1252, or exclude it"
+    if STRAY_QUOTE in cell:
+        return "opens a quote that does not close; repair it"
     if re.fullmatch(r"[-+]?[0-9]+", cell):
         return "float64 cannot hold exactly; make it the index, or exclude it"
     if re.fullmatch(r"[-+]?\d[\d ]*[.,][\d.,]*", cell):

@@ -17,11 +17,11 @@ from pdd_stream.runtime.errors import InputError, warn
 from pdd_stream.runtime.stamps import Stamp
 from pdd_stream.tables.arrays.rows import WINDOW
 from pdd_stream.tables.columns.fields import SAMPLE, TEXT, Batch, Field, Pick, Role, Source
-from pdd_stream.tables.columns.words import is_number, is_word
+from pdd_stream.tables.columns.words import UNREADABLE, is_number, is_word
 from pdd_stream.tables.formats.text import conversion
 from pdd_stream.tables.formats.text.conversion import ID_KINDS, IdKind, fits, fitting, matches
 from pdd_stream.tables.formats.text.layout import TextLayout, is_comment
-from pdd_stream.tables.formats.text.parsing import BLOCK, LONGEST, Records, Text, below
+from pdd_stream.tables.formats.text.parsing import BLOCK, LONGEST, Records, Text, below, not_text
 from pdd_stream.tables.options import Options
 
 # The most bytes that a character takes on its way to becoming a number.
@@ -40,6 +40,8 @@ class Csv(Source):
         self.path, self.stamps, self.text = path, [Stamp.of(path)], text
         self.layout = TextLayout(text, path, options)
         self.notes, self.fillers = self.layout.notes, options.filler_words
+        if UNREADABLE in "".join(self.layout.names or ()):
+            self.garbled = not_text(path, options.encoding or "UTF-8").args[0]
         self.date_order: str | None = options.guesses.get("date_order")
         # The places in the file of each field's columns, and the kinds that fit each id's place.
         self.places: dict[Field, list[int]] = {}

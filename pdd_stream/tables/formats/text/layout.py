@@ -13,16 +13,7 @@ import pyarrow.compute as pc
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.tables.columns.words import is_number, is_word
 from pdd_stream.tables.formats.text.conversion import matches, votes
-from pdd_stream.tables.formats.text.parsing import (
-    BLOCK,
-    LONGEST,
-    UNREADABLE,
-    Dialect,
-    Records,
-    Text,
-    below,
-    not_text,
-)
+from pdd_stream.tables.formats.text.parsing import BLOCK, LONGEST, Dialect, Records, Text, below
 from pdd_stream.tables.options import Options
 
 is_comment = re.compile("# |##|#$").match
@@ -83,8 +74,6 @@ class TextLayout:
             # Text above the numbers is never dropped unasked, since it may be a header after all.
             header, at = (True, titles[0]) if titles and titles[0] < at else (False, at)
         if header:
-            if UNREADABLE in "".join(top.row(at)):
-                raise not_text(self.path, options.encoding or "UTF-8")
             self.names = list(map(sys.intern, self._names(top, at, body)))
             while at + 2 < len(lines) and self._is_units(top.row(at + 1), row):
                 at += 1

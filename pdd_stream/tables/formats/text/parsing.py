@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import re
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -13,14 +14,15 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from pdd_stream.runtime.errors import InputError, refusing_damage
+from pdd_stream.tables.columns.words import STRAY_QUOTE, UNREADABLE
 
 # Characters that are parsed at a time, and the most in one record.
 BLOCK, LONGEST = 1 << 16, 1 << 24
 CODECS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"(\xb5/\xfd": "zstd", b'\x04"M\x18': "lz4"}
 # Yields about so many characters at a time, in whole lines no longer than the second number.
 Text = Callable[[int, int], Iterator[str]]
-# Stands for bytes that are not in the encoding. They are a fault only in a cell that is used.
-UNREADABLE = "\uffff"
+# Zeros where a sector was lost, which may have held rows.
+_LOST_SECTOR = "\0" * 256
 codecs.register_error(__name__, lambda error: (UNREADABLE, error.end))  # type: ignore[attr-defined]
 
 
@@ -38,9 +40,15 @@ def file_text(path: str, member: Any, encoding: str, size: int, most: int) -> It
         raw: Any = stack.enter_context(zipfile.ZipFile(file).open(member)) if member else file
         raw = pa.input_stream(raw, compression=codec) if codec else raw
         lines = stack.enter_context(io.TextIOWrapper(raw, encoding, __name__))
+        starting = True
         while text := lines.read(size) + (end := lines.readline(most)):
             if "\0" in text or "\1" in text:
-                raise not_text(path, encoding)
+                if starting and re.search("\\A.*[\0\1]|" + UNREADABLE, text):
+                    raise not_text(path, encoding)
+                if _LOST_SECTOR in text:
+                    raise InputError(f"{path} has a stretch of zero bytes; use a good copy.")
+                text = re.sub("[\0\1]", UNREADABLE, text)
+            starting = False
             if len(end) == most:
                 raise InputError(f"{path} has a line above the limit of {most:,} characters.")
             yield text.removeprefix("\ufeff") + "\n" * (text[-1] != "\n")
@@ -128,14 +136,21 @@ class Dialect(NamedTuple):
         return Records(cells, starts, ends - starts, line + first[:-1], line + last, filled), rest
 
     def read(self, pieces: Iterator[str], skip: int, most: int, path: str) -> Iterator[Records]:
-        """Yield the records below the first `skip` lines."""
+        """Yield the records below the first `skip` lines. A quote that never closes is stray."""
         line, rest, pieces = skip + 1, "", below(pieces, skip)
-        while len(rest) <= most and (text := next(pieces, "")):
+        while (text := next(pieces, "")) or rest:
+            if rest and (not text or len(rest) > most):
+                # Within an open cell quotes come in pairs, so the last odd one opened it.
+                runs = re.finditer(f"{self.quote}+", rest)
+                if (at := max((run.start() for run in runs if len(run[0]) % 2), default=-1)) < 0:
+                    raise InputError(f"Line {line} of {path} does not end; repair it.")
+                rest = rest[:at] + STRAY_QUOTE + rest[at + 1 :]
+            elif rest and not self.escape and self.quote not in text:
+                rest += text
+                continue
             records, rest = self.split(rest + text, line)
             line = int(records.last.max(initial=line - 1)) + 1
             yield records
-        if rest:
-            raise InputError(f"Line {line} of {path} opens a quote that does not close; repair it.")
 
 
 def _offsets(cells: pa.Array) -> np.ndarray:
