@@ -21,7 +21,7 @@ FASHION = Path("/usr/share/datasets/fashion-mnist")  # Debian's dataset-fashion-
 BLOCK_ROWS = 250_000
 
 # Numba does not notice an edited callee in another file, so any edit gets a new cache.
-_sources = b"".join(path.read_bytes() for path in sorted(ROOT.glob("pdd_stream/kernels/*.py")))
+_sources = b"".join(path.read_bytes() for path in sorted(ROOT.glob("pdd_stream/kernels/**/*.py")))
 os.environ["NUMBA_CACHE_DIR"] = str(ROOT / ".cache" / hashlib.sha256(_sources).hexdigest()[:16])
 
 

@@ -12,8 +12,8 @@ from pdd_stream.model.reading import Reading, table_for
 from pdd_stream.model.scoring import BlockScorer
 from pdd_stream.preparing.previous import check_previous
 from pdd_stream.preparing.requests import FitRequest
+from pdd_stream.runtime.disk.files import PathLike
 from pdd_stream.runtime.errors import InputError, warn
-from pdd_stream.runtime.files import PathLike
 from pdd_stream.runtime.options import DEFAULT_MEMORY
 from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.runtime.run import Run

@@ -10,7 +10,7 @@ import pytest
 ROOT = Path(__file__).resolve().parent.parent
 
 # Numba does not notice an edited callee in another file, so any edit gets a new cache.
-_sources = b"".join(path.read_bytes() for path in sorted(ROOT.glob("pdd_stream/kernels/*.py")))
+_sources = b"".join(path.read_bytes() for path in sorted(ROOT.glob("pdd_stream/kernels/**/*.py")))
 _caches = Path(os.environ.get("PDD_STREAM_TEST_CACHE", ROOT / ".cache"))
 os.environ["NUMBA_CACHE_DIR"] = str(_caches / hashlib.sha256(_sources).hexdigest()[:16])
 

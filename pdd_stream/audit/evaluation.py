@@ -13,10 +13,10 @@ from pdd_stream.audit.labels import Labels
 from pdd_stream.audit.ranking import Ranking
 from pdd_stream.features.time_order import OrderWatch
 from pdd_stream.model import Model
-from pdd_stream.model.gaps import Gap, GapOption
+from pdd_stream.model.alarms.gaps import Gap, GapOption
+from pdd_stream.model.alarms.spells import GroupedRows, Spells, Summarise
 from pdd_stream.model.reading import Reading
 from pdd_stream.model.scoring import score_chunks
-from pdd_stream.model.spells import GroupedRows, Spells, Summarise
 from pdd_stream.runtime.budget import MEGABYTE, parse_memory
 from pdd_stream.runtime.errors import warn
 from pdd_stream.runtime.options import DEFAULT_MEMORY

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pdd_stream.model.gaps import NO_TIME
-from pdd_stream.model.spells import GroupedRows
+from pdd_stream.model.alarms.gaps import NO_TIME
+from pdd_stream.model.alarms.spells import GroupedRows
 from pdd_stream.runtime.sorting import DiskSorter
 
 

@@ -11,12 +11,12 @@ from pdd_stream.audit.overview import WORST_ROWS, Highest
 from pdd_stream.audit.timelines import BINS, SEVERITIES, Timeline, Traces, ends_of, mark_silences
 from pdd_stream.audit.times import SECOND, Axis
 from pdd_stream.model import Incident, Model, ScoreChunk
-from pdd_stream.model.gaps import NO_TIME, GapOption
-from pdd_stream.model.incidents import IncidentFinder
+from pdd_stream.model.alarms.gaps import NO_TIME, GapOption
+from pdd_stream.model.alarms.incidents import IncidentFinder
+from pdd_stream.model.alarms.spells import GroupedRows
 from pdd_stream.model.reading import Reading
 from pdd_stream.model.sampling import LowestKeys, row_keys
 from pdd_stream.model.scoring import BlockScorer
-from pdd_stream.model.spells import GroupedRows
 from pdd_stream.runtime.budget import MEGABYTE
 from pdd_stream.runtime.progress import Progress
 from pdd_stream.runtime.threads import Threads

@@ -24,18 +24,18 @@ from pdd_stream.audit.overview import (
 from pdd_stream.audit.timelines import BINS, SEVERITIES, ends_of, fleet_outline
 from pdd_stream.audit.times import duration, written
 from pdd_stream.model import Model, ScoreChunk
-from pdd_stream.model.gaps import Gap, GapOption, has_times
+from pdd_stream.model.alarms.gaps import Gap, GapOption, has_times
 from pdd_stream.model.reading import Reading, table_for
 from pdd_stream.model.scoring import score_chunks
 from pdd_stream.results.runs import with_alarms
 from pdd_stream.runtime.budget import parse_memory
+from pdd_stream.runtime.disk.files import PathLike, atomic_path, check_output
+from pdd_stream.runtime.disk.workdir import Workdir
 from pdd_stream.runtime.errors import optional_module, whole_number
-from pdd_stream.runtime.files import PathLike, atomic_path, check_output
 from pdd_stream.runtime.options import DEFAULT_MEMORY
 from pdd_stream.runtime.progress import Progress, ProgressOption
 from pdd_stream.runtime.threads import Threads
-from pdd_stream.runtime.workdir import Workdir
-from pdd_stream.store.spooling import spool
+from pdd_stream.store.spools.spooling import spool
 from pdd_stream.tables import Table
 
 LONGEST_TEXT = 200

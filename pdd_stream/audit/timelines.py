@@ -6,7 +6,7 @@ import numpy as np
 
 from pdd_stream.audit.times import Axis
 from pdd_stream.model import Incident, Model, ScoreChunk
-from pdd_stream.model.gaps import NO_TIME, microseconds
+from pdd_stream.model.alarms.gaps import NO_TIME, microseconds
 from pdd_stream.runtime.threads import slices
 
 BINS = 240

@@ -23,12 +23,12 @@ from pdd_stream.model import Model
 from pdd_stream.model.reading import Reading, points_of, prototypes_in, table_for
 from pdd_stream.model.sampling import LowestKeys, row_keys
 from pdd_stream.runtime.budget import parse_memory, require_memory
+from pdd_stream.runtime.disk.workdir import Workdir
 from pdd_stream.runtime.errors import InputError, number_in, whole_number
 from pdd_stream.runtime.options import DEFAULT_MEMORY
 from pdd_stream.runtime.progress import Progress, ProgressOption
 from pdd_stream.runtime.threads import Threads, slices
-from pdd_stream.runtime.workdir import Workdir
-from pdd_stream.store.spooling import spool
+from pdd_stream.store.spools.spooling import spool
 from pdd_stream.tables import Block, Table
 
 # The default work limit, counted in column differences with two more for each distance. On huge

@@ -12,7 +12,6 @@ import pdd_stream as ps
 from pdd_stream.cli import options as shared
 from pdd_stream.cli.options import Options, check_writable, open_inputs, run_options
 from pdd_stream.cli.printing import model_lines, show
-from pdd_stream.runtime.connecting import connected
 from pdd_stream.runtime.options import (
     DEFAULT_RATE,
     DEFAULT_SAMPLE_SIZE,
@@ -24,6 +23,7 @@ from pdd_stream.runtime.options import (
     METRICS,
     SCALES,
 )
+from pdd_stream.runtime.remote.connecting import connected
 
 if TYPE_CHECKING:
     from pdd_stream.model import Model

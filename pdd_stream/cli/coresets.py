@@ -10,8 +10,8 @@ from pdd_stream.cli import options as shared
 from pdd_stream.cli.building import measuring, size_of
 from pdd_stream.cli.printing import count_of, show
 from pdd_stream.runtime.budget import parse_memory
-from pdd_stream.runtime.connecting import connected
 from pdd_stream.runtime.options import DEFAULT_MEMORY, METRICS
+from pdd_stream.runtime.remote.connecting import connected
 
 
 @click.command()

@@ -74,7 +74,7 @@ def report(model_path: str, inputs: tuple[str, ...], output: str, **options: Any
 def _is_model(path: str) -> bool:
     import h5py
 
-    from pdd_stream.model.formats import MODEL_FORMAT
+    from pdd_stream.model.stored.formats import MODEL_FORMAT
 
     try:
         with h5py.File(path, "r") as file:

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from pdd_stream.runtime.disk.files import check_output
 from pdd_stream.runtime.errors import InputError
-from pdd_stream.runtime.files import check_output
 from pdd_stream.runtime.options import DEFAULT_MEMORY
 
 if TYPE_CHECKING:

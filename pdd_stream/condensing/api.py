@@ -17,8 +17,8 @@ from pdd_stream.model import Model
 from pdd_stream.preparing.doubts import tell_of_zero_threshold
 from pdd_stream.preparing.requests import Request, count_for
 from pdd_stream.preparing.training import Prepared, prepare
+from pdd_stream.runtime.disk.files import PathLike
 from pdd_stream.runtime.errors import InputError, warn
-from pdd_stream.runtime.files import PathLike
 from pdd_stream.runtime.options import DEFAULT_MEMORY, DEFAULT_SAMPLE_SIZE, DEFAULT_TOLERANCE
 from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.runtime.run import Run

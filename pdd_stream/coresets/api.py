@@ -12,12 +12,12 @@ from pdd_stream.preparing.census import Census
 from pdd_stream.preparing.holdout import NOTHING
 from pdd_stream.preparing.requests import FitRequest, Request, checked_size, count_for
 from pdd_stream.preparing.scaling import fit_scale
+from pdd_stream.runtime.disk.files import PathLike
+from pdd_stream.runtime.disk.workdir import Arrays
 from pdd_stream.runtime.errors import whole_number
-from pdd_stream.runtime.files import PathLike
 from pdd_stream.runtime.options import DEFAULT_MEMORY
 from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.runtime.run import Run
-from pdd_stream.runtime.workdir import Arrays
 from pdd_stream.store.fingerprints import fingerprint
 from pdd_stream.store.rows import settle
 from pdd_stream.store.transform import Transform, with_directions

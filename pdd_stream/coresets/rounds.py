@@ -12,7 +12,7 @@ from pdd_stream.fitting import selection
 from pdd_stream.fitting.sample import draw
 from pdd_stream.fitting.source import Passes
 from pdd_stream.model.sampling import LowestKeys
-from pdd_stream.runtime.workdir import Arrays
+from pdd_stream.runtime.disk.workdir import Arrays
 from pdd_stream.search.indexed import IndexedPoints
 from pdd_stream.store.transform import Transform
 

@@ -10,7 +10,7 @@ from pdd_stream.estimators.training import usable_rows
 from pdd_stream.fitting.api import fit
 from pdd_stream.fitting.selection import LEAST_SIZE
 from pdd_stream.runtime.budget import parse_memory
-from pdd_stream.runtime.files import PathLike
+from pdd_stream.runtime.disk.files import PathLike
 from pdd_stream.runtime.options import DEFAULT_MEMORY, DEFAULT_RATE
 from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.tables import Table, open_mixed

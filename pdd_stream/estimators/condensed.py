@@ -9,11 +9,11 @@ from pdd_stream.condensing.api import condense
 from pdd_stream.estimators.base import BaseDetector
 from pdd_stream.estimators.training import suited_to
 from pdd_stream.preparing.requests import Request
-from pdd_stream.runtime.files import PathLike
+from pdd_stream.runtime.disk.files import PathLike
+from pdd_stream.runtime.disk.workdir import SUBFOLDER
 from pdd_stream.runtime.options import DEFAULT_MEMORY, DEFAULT_SAMPLE_SIZE, DEFAULT_TOLERANCE
 from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.runtime.run import Run
-from pdd_stream.runtime.workdir import SUBFOLDER
 from pdd_stream.store.rows import settle
 from pdd_stream.tables import Table
 

@@ -13,8 +13,8 @@ from pdd_stream.estimators.clusters import Clustering, cluster_count
 from pdd_stream.estimators.members import BaseLearner, check_signs, with_zeros_filled
 from pdd_stream.estimators.training import Training, training_on
 from pdd_stream.runtime.budget import MEGABYTE
+from pdd_stream.runtime.disk.files import PathLike
 from pdd_stream.runtime.errors import DataWarning, InputError, number_in, whole_number
-from pdd_stream.runtime.files import PathLike
 from pdd_stream.runtime.options import DEFAULT_MEMORY
 from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.runtime.run import Run

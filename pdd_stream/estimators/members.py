@@ -14,7 +14,7 @@ from pdd_stream.estimators.neighbours import NNDD
 from pdd_stream.estimators.training import default_rate
 from pdd_stream.preparing.holdout import least_rows
 from pdd_stream.runtime.errors import InputError
-from pdd_stream.runtime.python_parser import PYTHON_PARSER
+from pdd_stream.runtime.host.python_parser import PYTHON_PARSER
 from pdd_stream.tables import open_table
 
 # The default rate of our own members. At 1%, one cluster with a few remote rows gets so wide a

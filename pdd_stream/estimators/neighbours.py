@@ -11,8 +11,8 @@ from pdd_stream.estimators.base import BaseDetector, scores_by_block
 from pdd_stream.estimators.norms import HeldPoints, NeighbourNorm
 from pdd_stream.estimators.subset import consistent_subset
 from pdd_stream.estimators.training import training_on
+from pdd_stream.runtime.disk.files import PathLike
 from pdd_stream.runtime.errors import InputError
-from pdd_stream.runtime.files import PathLike
 from pdd_stream.runtime.options import DEFAULT_MEMORY
 from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.runtime.run import Run

@@ -7,8 +7,8 @@ import numpy as np
 from pdd_stream.condensing.theta.choice import default_k
 from pdd_stream.estimators.base import BaseDetector, scores_by_block
 from pdd_stream.estimators.training import Training, training_on
+from pdd_stream.runtime.disk.files import PathLike
 from pdd_stream.runtime.errors import InputError, warn
-from pdd_stream.runtime.files import PathLike
 from pdd_stream.runtime.options import DEFAULT_MEMORY
 from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.runtime.run import Run

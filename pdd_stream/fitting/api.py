@@ -10,7 +10,7 @@ from pdd_stream.model.reading import table_for
 from pdd_stream.preparing.doubts import tell_of_zero_threshold
 from pdd_stream.preparing.requests import FitRequest
 from pdd_stream.preparing.training import open_calibration
-from pdd_stream.runtime.files import PathLike
+from pdd_stream.runtime.disk.files import PathLike
 from pdd_stream.runtime.options import DEFAULT_MEMORY, DEFAULT_RATE
 from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.runtime.run import Run

@@ -25,10 +25,10 @@ from pdd_stream.model.sampling import LowestKeys
 from pdd_stream.preparing import holdout
 from pdd_stream.preparing.ordering import say_ordered
 from pdd_stream.preparing.requests import FitRequest
+from pdd_stream.runtime.disk.workdir import Arrays
 from pdd_stream.runtime.errors import InputError, warn
 from pdd_stream.runtime.run import Run
 from pdd_stream.runtime.threads import Threads
-from pdd_stream.runtime.workdir import Arrays
 from pdd_stream.store.fingerprints import fingerprint
 from pdd_stream.store.rows import settle
 from pdd_stream.store.transform import with_directions

@@ -12,8 +12,8 @@ from pdd_stream.fitting.limits import Limits
 from pdd_stream.runtime.run import Run
 from pdd_stream.runtime.stripes import blocks_of
 from pdd_stream.runtime.threads import Threads
-from pdd_stream.store.decoding import scan_stretches, workers_decode
 from pdd_stream.store.rows import TrainingRows
+from pdd_stream.store.spools.decoding import scan_stretches, workers_decode
 from pdd_stream.store.transform import Transform
 from pdd_stream.tables import Block, Table
 from pdd_stream.tables.blocks import joined

@@ -13,8 +13,8 @@ from pdd_stream.fitting.sample import EVERY_ROW, Rows
 from pdd_stream.model.detector import Detector
 from pdd_stream.model.sampling import LowestKeys, row_keys
 from pdd_stream.runtime.arrays import outside, within
+from pdd_stream.runtime.disk.workdir import Arrays
 from pdd_stream.runtime.threads import Threads
-from pdd_stream.runtime.workdir import Arrays
 from pdd_stream.search.indexed import IndexedPoints
 from pdd_stream.tables import Block
 from pdd_stream.tables.ids import coded

@@ -6,7 +6,7 @@ import numpy as np
 
 from pdd_stream.fitting.selection import kth_gaps
 from pdd_stream.rules import BlendRule
-from pdd_stream.runtime.blas import one_blas_thread
+from pdd_stream.runtime.host.blas import one_blas_thread
 from pdd_stream.runtime.threads import Threads
 
 K, RADIUS_WEIGHT = 5, 0.03

@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
+from pdd_stream.model.alarms.gaps import GapOption
+from pdd_stream.model.alarms.incidents import Incident, IncidentFinder, find_incidents
 from pdd_stream.model.calibrating import calibrated_on
 from pdd_stream.model.explaining import explain_rows
 from pdd_stream.model.explanation import Explanation, joined
 from pdd_stream.model.fitted import Fitted
-from pdd_stream.model.gaps import GapOption
-from pdd_stream.model.incidents import Incident, IncidentFinder, find_incidents
-from pdd_stream.model.layouts import arrays_of, parts_of, to_json
 from pdd_stream.model.reading import table_for
 from pdd_stream.model.scoring import Finish, ScoreChunk, chunks_of, score_whole
+from pdd_stream.model.stored.layouts import arrays_of, parts_of, to_json
 from pdd_stream.runtime.budget import parse_memory
+from pdd_stream.runtime.disk.files import PathLike, check_output
 from pdd_stream.runtime.errors import InputError
-from pdd_stream.runtime.files import PathLike, check_output
 from pdd_stream.runtime.options import DEFAULT_MEMORY
 from pdd_stream.runtime.progress import Progress, ProgressOption
 from pdd_stream.runtime.threads import Threads
@@ -158,13 +158,13 @@ class Model(Fitted):
         weights = np.zeros(len(self), np.int64)
         for chunk in self.iter_scores(table, memory=memory, threads=threads, progress=progress):
             weights += np.bincount(chunk.prototype[chunk.prototype >= 0], minlength=len(self))
-        from pdd_stream.model.exports import write_export
+        from pdd_stream.model.stored.exports import write_export
 
         write_export(self, weights, path, table.paths)
 
     def save(self, path: PathLike) -> None:
         """Write the model as HDF5. The file appears whole or not at all."""
-        from pdd_stream.model.formats import write_model  # h5py is loaded only for its files
+        from pdd_stream.model.stored.formats import write_model  # h5py is loaded only for its files
 
         write_model(self, path)
 
@@ -226,6 +226,6 @@ _SUMMARY = (
 
 def load(path: PathLike) -> Model:
     """Read a model that `Model.save` wrote. Nothing in the file is ever executed."""
-    from pdd_stream.model.formats import read_model
+    from pdd_stream.model.stored.formats import read_model
 
     return read_model(path, Model)

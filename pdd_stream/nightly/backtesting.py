@@ -13,8 +13,8 @@ from pdd_stream.audit.evaluation import LEAST_BYTES, Evaluation, Evaluator
 from pdd_stream.audit.labels import faults_in
 from pdd_stream.features.codes import rows_by_number
 from pdd_stream.model import Model, ScoreChunk
-from pdd_stream.model.gaps import NO_TIME, Gap, GapOption, microseconds
-from pdd_stream.model.incidents import excess
+from pdd_stream.model.alarms.gaps import NO_TIME, Gap, GapOption, microseconds
+from pdd_stream.model.alarms.incidents import excess
 from pdd_stream.model.reading import Reading
 from pdd_stream.nightly.config import Job
 from pdd_stream.nightly.inputs.deliveries import DAY, Deliveries

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pdd_stream.condensing.covering.problem import CoverOptions
-from pdd_stream.model.gaps import Gap, parse_duration
+from pdd_stream.model.alarms.gaps import Gap, parse_duration
 from pdd_stream.preparing.requests import FitRequest, Request
 from pdd_stream.runtime.budget import parse_memory
+from pdd_stream.runtime.disk.files import PathLike
 from pdd_stream.runtime.errors import InputError, MissingFileError, number_in, one_of, whole_number
-from pdd_stream.runtime.files import PathLike
 from pdd_stream.runtime.options import DEFAULT_MEMORY, HOLD_OUTS
 from pdd_stream.tables import open_table
 from pdd_stream.tables.options import parse_options

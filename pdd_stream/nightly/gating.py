@@ -14,7 +14,7 @@ from pdd_stream.nightly.outputs.record import RunRecord, count_of_files
 from pdd_stream.nightly.outputs.state import HELD, InputFile, Published, State, as_stored
 from pdd_stream.nightly.policy import Judge
 from pdd_stream.preparing.requests import count_for
-from pdd_stream.runtime.connecting import connected
+from pdd_stream.runtime.remote.connecting import connected
 from pdd_stream.tables import Table
 
 # A file drifts when it has this many times the calibrated rate of rejected rows ...

@@ -19,9 +19,9 @@ from pdd_stream.nightly.outputs.record import Log, RunRecord, count_of_files
 from pdd_stream.nightly.outputs.state import GOOD, HELD, UNREADABLE, State
 from pdd_stream.nightly.policy import Judge, Policy
 from pdd_stream.nightly.refitting.policy import Refitting
+from pdd_stream.runtime.disk.stamps import changed
 from pdd_stream.runtime.errors import DataWarning, InputError, MissingFileError, optional_module
 from pdd_stream.runtime.messages import explain_failure
-from pdd_stream.runtime.stamps import changed
 
 # A status of the record, and the message that goes with it.
 Outcome = tuple[str, str]

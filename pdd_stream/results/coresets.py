@@ -4,7 +4,7 @@ import numpy as np
 
 from pdd_stream.results.columns import RowColumns, id_type
 from pdd_stream.results.writing import check_format, open_file
-from pdd_stream.runtime.files import PathLike, atomic_path
+from pdd_stream.runtime.disk.files import PathLike, atomic_path
 from pdd_stream.runtime.threads import slices
 from pdd_stream.store.plan import Plan
 from pdd_stream.tables import Table

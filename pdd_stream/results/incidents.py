@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from pdd_stream.model.incidents import Incident, IncidentFinder
+from pdd_stream.model.alarms.incidents import Incident, IncidentFinder
 from pdd_stream.results.columns import TEXT, Repeating, id_type
+from pdd_stream.runtime.disk.files import PathLike, atomic_path
 from pdd_stream.runtime.errors import InputError, optional_module
-from pdd_stream.runtime.files import PathLike, atomic_path
 from pdd_stream.tables.ids import spelling
 
 _BATCH_ROWS = 1024

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from pdd_stream.model import Model, ScoreChunk
-from pdd_stream.model.gaps import GapOption
-from pdd_stream.model.incidents import IncidentFinder
+from pdd_stream.model.alarms.gaps import GapOption
+from pdd_stream.model.alarms.incidents import IncidentFinder
 from pdd_stream.model.reading import Reading, table_for
 from pdd_stream.model.scoring import score_chunks
 from pdd_stream.results.columns import Batch, RowColumns, ScoreColumns
@@ -20,8 +20,8 @@ from pdd_stream.results.hdf5 import FORMAT, open_hdf5
 from pdd_stream.results.incidents import check_incident_format, write_incidents
 from pdd_stream.results.runs import rows_of, with_alarms
 from pdd_stream.runtime.budget import MEGABYTE, parse_memory
+from pdd_stream.runtime.disk.files import PathLike, atomic_path, check_output
 from pdd_stream.runtime.errors import InputError, optional_module, whole_number
-from pdd_stream.runtime.files import PathLike, atomic_path, check_output
 from pdd_stream.runtime.options import DEFAULT_MEMORY
 from pdd_stream.runtime.pools import Pool
 from pdd_stream.runtime.progress import Progress, ProgressOption

@@ -12,7 +12,7 @@ from functools import lru_cache
 from queue import SimpleQueue
 from typing import Any, Self
 
-from pdd_stream.runtime.allocator import return_threads_memory
+from pdd_stream.runtime.host.allocator import return_threads_memory
 
 Job = tuple[Future[Any], Callable[..., Any], tuple[Any, ...]]
 

@@ -5,15 +5,15 @@ from contextlib import ExitStack
 from itertools import repeat
 from typing import Any, Self
 
-from pdd_stream.runtime.allocator import prompt_freeing
 from pdd_stream.runtime.budget import parse_memory
-from pdd_stream.runtime.cluster import DaskExecutor
+from pdd_stream.runtime.disk.files import PathLike
+from pdd_stream.runtime.disk.workdir import Arrays, Checkpoints, Workdir, digest
 from pdd_stream.runtime.executors import Executor, LocalExecutor, Task
-from pdd_stream.runtime.files import PathLike
+from pdd_stream.runtime.host.allocator import prompt_freeing
 from pdd_stream.runtime.progress import Progress, ProgressOption
+from pdd_stream.runtime.remote.cluster import DaskExecutor
 from pdd_stream.runtime.stripes import TASKS_AT_ONCE, Extent, stripes_of
 from pdd_stream.runtime.threads import Threads
-from pdd_stream.runtime.workdir import Arrays, Checkpoints, Workdir, digest
 
 
 class Run:

@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, wait
 from typing import Any, TypeVar
 
-from pdd_stream.runtime.allocator import return_freed_memory
-from pdd_stream.runtime.cores import available_cores
 from pdd_stream.runtime.errors import whole_number
+from pdd_stream.runtime.host.allocator import return_freed_memory
+from pdd_stream.runtime.host.cores import available_cores
 from pdd_stream.runtime.pools import shared_pool
 
 Item = TypeVar("Item")

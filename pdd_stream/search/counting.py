@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pdd_stream.kernels.shell import COUNTS
+from pdd_stream.kernels.jobs.shell import COUNTS
 from pdd_stream.search.searcher import Searcher
 from pdd_stream.search.sweep import query_visits, sweep
 from pdd_stream.store.store import Store

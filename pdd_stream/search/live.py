@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pdd_stream.kernels import bitmaps
+from pdd_stream.kernels.selection import bitmaps
 from pdd_stream.kernels.tree import LEAF
 
 

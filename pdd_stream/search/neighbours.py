@@ -24,7 +24,7 @@ from pdd_stream.store.route import NEVER_BOXES, boxes_prune
 from pdd_stream.store.rows import listed, settle, usable_points
 from pdd_stream.store.store import Store
 from pdd_stream.store.transform import Transform, with_directions
-from pdd_stream.store.wide import rotation_pays
+from pdd_stream.store.wide.index import rotation_pays
 from pdd_stream.tables import Table, as_table
 
 # A block's rows, the search's lists and the merge's copies all take about this much a neighbour.

@@ -7,9 +7,9 @@ fixed size has room. What is remembered never affects a result.
 
 import numpy as np
 
-from pdd_stream.kernels.ball import Ball, copy_balls
-from pdd_stream.kernels.nearest import list_length
-from pdd_stream.kernels.neighbourhood import Neighbourhood
+from pdd_stream.kernels.jobs.ball import Ball, copy_balls
+from pdd_stream.kernels.jobs.nearest import list_length
+from pdd_stream.kernels.jobs.neighbourhood import Neighbourhood
 from pdd_stream.kernels.tree import LEAF
 from pdd_stream.runtime.threads import slices
 from pdd_stream.search.live import all_rows

@@ -14,7 +14,7 @@ from pdd_stream.search.searcher import Searcher, nearest_bytes
 from pdd_stream.search.sweep import query_visits, sweep
 from pdd_stream.store.partition import build_partition
 from pdd_stream.store.store import Store
-from pdd_stream.store.wide import is_wide
+from pdd_stream.store.wide.index import is_wide
 
 LONGEST_LIST = 48
 FULL_VISIT = 1000  # queries; scanning for this many takes longer than reading and packing the rows

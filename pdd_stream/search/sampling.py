@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pdd_stream.kernels.bitmaps import draw_by_lot
+from pdd_stream.kernels.selection.bitmaps import draw_by_lot
 from pdd_stream.search.live import all_rows, count_live, shuffle_keys
 from pdd_stream.search.searcher import Searcher
 from pdd_stream.search.sweep import Visit, sweep

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from pdd_stream.kernels.jobs.least import Least
 from pdd_stream.kernels.lanes import LANES
-from pdd_stream.kernels.least import Least
 from pdd_stream.kernels.margins import ROUNDOFF
 from pdd_stream.kernels.shortlists import Shortlists
 from pdd_stream.kernels.tree import LEAF, Tree

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from pdd_stream.kernels.filters import TILE
 from pdd_stream.kernels.lanes import LANES, STRIP
 from pdd_stream.kernels.margins import PROBE, Work
-from pdd_stream.kernels.stages import GROUP, Sieve
+from pdd_stream.kernels.traversals.filters import TILE
+from pdd_stream.kernels.traversals.stages import GROUP, Sieve
 from pdd_stream.kernels.tree import LEAF
 from pdd_stream.store.arrays import aligned_empty
 

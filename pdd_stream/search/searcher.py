@@ -6,19 +6,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pdd_stream.kernels import bitmaps, traversal
-from pdd_stream.kernels.ball import Ball, BallByRow, find_live_children, live_by_slot
-from pdd_stream.kernels.filters import TILE
+from pdd_stream.kernels.jobs.ball import Ball, BallByRow, find_live_children, live_by_slot
+from pdd_stream.kernels.jobs.nearest import TALLY, Nearest, list_length
+from pdd_stream.kernels.jobs.shell import COUNTS, Shell
 from pdd_stream.kernels.margins import PROBE
-from pdd_stream.kernels.nearest import TALLY, Nearest, list_length
-from pdd_stream.kernels.shell import COUNTS, Shell
+from pdd_stream.kernels.selection import bitmaps
+from pdd_stream.kernels.traversals import traversal
+from pdd_stream.kernels.traversals.filters import TILE
 from pdd_stream.kernels.tree import Tree
 from pdd_stream.runtime.threads import Threads, slices
 from pdd_stream.search.scratch import new_work
 from pdd_stream.search.staged import run_staged
 from pdd_stream.store.arrays import frozen
-from pdd_stream.store.coded import CodedRows
 from pdd_stream.store.partition import Partition
+from pdd_stream.store.wide.coded import CodedRows
 
 MOST_SEATS = 40 * TILE
 # Products in one call of a scan. Ctrl-C waits for the call, so this is well under a second's work.

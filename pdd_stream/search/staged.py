@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from pdd_stream.kernels import stages
 from pdd_stream.kernels.lanes import LANES
 from pdd_stream.kernels.margins import PROBE
+from pdd_stream.kernels.traversals import stages
 from pdd_stream.kernels.tree import LEAF
 from pdd_stream.runtime.threads import Threads, slices
 from pdd_stream.search.scratch import new_sieve, new_work, sieve_bytes
 from pdd_stream.store.arrays import frozen
-from pdd_stream.store.coded import CODING_BYTES, CodedRows, code_points, nearby_order
-from pdd_stream.store.frames import NO_DIVISORS
+from pdd_stream.store.wide.coded import CODING_BYTES, CodedRows, code_points, nearby_order
+from pdd_stream.store.wide.frames import NO_DIVISORS
 
 MOST_SEATS = 512
 # Products in one call if nothing prunes. Ctrl-C waits for the call, so this is half a second's.

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from pdd_stream.runtime.checksums import Checksum
+from pdd_stream.runtime.disk.checksums import Checksum
+from pdd_stream.runtime.disk.files import atomic_path
 from pdd_stream.runtime.errors import InputError
-from pdd_stream.runtime.files import atomic_path
 from pdd_stream.store.arrays import frozen
 
 READ_AHEAD = 2**20  # Linux cuts a longer request short

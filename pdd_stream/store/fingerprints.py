@@ -6,7 +6,7 @@ from functools import singledispatch
 
 import numpy as np
 
-from pdd_stream.runtime.checksums import Checksum
+from pdd_stream.runtime.disk.checksums import Checksum
 from pdd_stream.tables import Block, Table
 from pdd_stream.tables.arrays.rows import WINDOW
 from pdd_stream.tables.ids import spelling

@@ -12,7 +12,7 @@ from pdd_stream.store.plan import Plan
 from pdd_stream.store.route import NEVER_BOXES, boxes_prune
 from pdd_stream.store.rows import TrainingRows, listed
 from pdd_stream.store.transform import Transform
-from pdd_stream.store.wide import is_wide
+from pdd_stream.store.wide.index import is_wide
 
 
 def gather_rows(

@@ -18,7 +18,7 @@ from pdd_stream.store.parts import Part, ResidentPart
 from pdd_stream.store.plan import Plan
 from pdd_stream.store.route import boxes_prune
 from pdd_stream.store.rows import Survey, TrainingRows, join_surveys
-from pdd_stream.store.segments import PREFIX, Segment, kept_prefix, write_segment
+from pdd_stream.store.scratch.segments import PREFIX, Segment, kept_prefix, write_segment
 from pdd_stream.store.store import Store, in_place, surveyed
 
 # Every search visits each small segment, so beyond this many they are rebuilt as one.

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pdd_stream.runtime.files import atomic_path
+from pdd_stream.runtime.disk.files import atomic_path
 from pdd_stream.store.store import Store
 
 PREFIX = "ledger-"

@@ -22,7 +22,7 @@ from pdd_stream.kernels.tree import (
 from pdd_stream.runtime.threads import Threads
 from pdd_stream.store.arrays import aligned_empty, frozen
 from pdd_stream.store.ordering import arrange
-from pdd_stream.store.wide import WideIndex, is_wide
+from pdd_stream.store.wide.index import WideIndex, is_wide
 
 METRIC_CODES = {
     "euclidean": EUCLIDEAN,

@@ -12,10 +12,10 @@ from pdd_stream.runtime.budget import Budget, require_memory
 from pdd_stream.runtime.run import Run
 from pdd_stream.runtime.stripes import blocks_of
 from pdd_stream.runtime.threads import Threads
-from pdd_stream.store.decoding import workers_decode
 from pdd_stream.store.partition import fits_float32
 from pdd_stream.store.plan import READER_PARTS, Plan
-from pdd_stream.store.spooling import spool, spool_on_workers
+from pdd_stream.store.spools.decoding import workers_decode
+from pdd_stream.store.spools.spooling import spool, spool_on_workers
 from pdd_stream.store.transform import Transform
 from pdd_stream.tables import Block, Table
 

@@ -7,16 +7,22 @@ import numpy as np
 
 from pdd_stream.runtime.run import Run
 from pdd_stream.runtime.stripes import TASKS_AT_ONCE, blocks_of
-from pdd_stream.store import coded_parts
 from pdd_stream.store.fingerprints import fingerprint
 from pdd_stream.store.gathering import directions_fit, gather_directions, gather_rows
 from pdd_stream.store.partition import Partition
 from pdd_stream.store.parts import InPlacePart, Part, ResidentPart, StoredPart
 from pdd_stream.store.plan import Plan
-from pdd_stream.store.regrouping import sample_rate
 from pdd_stream.store.route import boxes_prune
 from pdd_stream.store.rows import Survey, TrainingRows, survey
-from pdd_stream.store.segments import PREFIX, Segment, kept_segment, segment_name, write_segment
+from pdd_stream.store.scratch import coded_parts
+from pdd_stream.store.scratch.regrouping import sample_rate
+from pdd_stream.store.scratch.segments import (
+    PREFIX,
+    Segment,
+    kept_segment,
+    segment_name,
+    write_segment,
+)
 
 
 @dataclass(frozen=True, eq=False)

@@ -21,7 +21,7 @@ _RETIRED = "tables.released:Retired"
 # For each old module, its old names and where each is now: a module, or "module:new name".
 _MOVED = {
     "parts": {"Part": _RETIRED},
-    "stamps": {"Stamp": "runtime.stamps"},
+    "stamps": {"Stamp": "runtime.disk.stamps"},
     "sources": dict.fromkeys(("Source", "_Member", "as_text"), "tables.columns.fields")
     | {"Field": "tables.released:OldField"},
     "formats.arrow": {"_to_numpy": "tables.formats.columnar.arrow"},

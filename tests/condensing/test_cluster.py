@@ -13,7 +13,7 @@ from numpy.testing import assert_array_equal
 
 import pdd_stream as ps
 from pdd_stream.fitting import limits
-from pdd_stream.store import decoding
+from pdd_stream.store.spools import decoding
 from pdd_stream.tables import open_mixed
 from pdd_stream.tables.columns.fields import Source
 from pdd_stream.tables.formats.columnar.parquet import Parquet

@@ -14,7 +14,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import pdd_stream as ps
-from pdd_stream.runtime import workdir as workdirs
+from pdd_stream.runtime.disk import workdir as workdirs
 
 
 class Cut(BaseException):

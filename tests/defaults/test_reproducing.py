@@ -44,7 +44,7 @@ def test_threads_files_and_dtype_change_nothing(rows, options, tmp_path, anywher
 
 @pytest.mark.parametrize("options", OPTIONS)
 def test_resuming_in_every_phase(rows, options, tmp_path, anywhere, monkeypatch):
-    monkeypatch.setattr("pdd_stream.runtime.workdir.CHECKPOINT_SHARE", np.inf)
+    monkeypatch.setattr("pdd_stream.runtime.disk.workdir.CHECKPOINT_SHARE", np.inf)
     monkeypatch.setattr(os, "fsync", lambda file: None)
     cuts, model = Counter(), None
 

@@ -15,7 +15,7 @@ from nightly.fleet import days
 from nightly.plant import SENSORS, Plant
 
 import pdd_stream as ps
-from pdd_stream.store.segments import PREFIX
+from pdd_stream.store.scratch.segments import PREFIX
 
 
 @pytest.fixture

@@ -15,11 +15,12 @@ from numpy.testing import assert_array_equal
 
 import pdd_stream as ps
 from pdd_stream.fitting import limits
-from pdd_stream.runtime import checksums
-from pdd_stream.runtime import workdir as workdirs
-from pdd_stream.store import coded_parts, wide
+from pdd_stream.runtime.disk import checksums
+from pdd_stream.runtime.disk import workdir as workdirs
 from pdd_stream.store.fingerprints import fingerprint
-from pdd_stream.store.spooling import spool
+from pdd_stream.store.scratch import coded_parts
+from pdd_stream.store.spools.spooling import spool
+from pdd_stream.store.wide import index as wide
 
 
 def flip_a_bit(path, rng):

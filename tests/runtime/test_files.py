@@ -14,7 +14,7 @@ from cli.running import run
 from numpy.testing import assert_array_equal
 
 import pdd_stream as ps
-from pdd_stream.runtime.files import atomic_path
+from pdd_stream.runtime.disk.files import atomic_path
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs modes, links and flock")
 
@@ -50,7 +50,7 @@ def test_an_output_may_have_the_longest_name(tmp_path):
 
 WRITER = """
 import sys
-from pdd_stream.runtime.files import atomic_path
+from pdd_stream.runtime.disk.files import atomic_path
 with atomic_path(sys.argv[1]) as partial:
     partial.write_text("half")
     print(partial, flush=True)

@@ -12,8 +12,8 @@ from contextlib import suppress
 
 import pytest
 
-from pdd_stream.runtime import cores
 from pdd_stream.runtime.executors import LocalExecutor
+from pdd_stream.runtime.host import cores
 from pdd_stream.runtime.pools import Pool
 from pdd_stream.runtime.threads import Threads
 

@@ -10,8 +10,8 @@ import pytest
 from distributed import Client, LocalCluster
 
 import pdd_stream as ps
-from pdd_stream.runtime import cluster as clusters
 from pdd_stream.runtime.progress import Progress
+from pdd_stream.runtime.remote import cluster as clusters
 
 pytestmark = pytest.mark.slow
 
@@ -27,7 +27,8 @@ input()
 COMMAND = """
 import sys
 from pdd_stream.cli import main
-from pdd_stream.runtime import cluster, connecting
+from pdd_stream.runtime.remote import cluster
+from pdd_stream.runtime.remote import connecting
 cluster.ANSWER_SECONDS = 5
 connecting.CLOSING_SECONDS = 1
 sys.exit(main())

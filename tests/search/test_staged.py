@@ -17,9 +17,12 @@ from pdd_stream.search.live import all_rows, strike
 from pdd_stream.search.own_rows import OwnRows
 from pdd_stream.search.scoring import BallScorer
 from pdd_stream.search.searcher import Searcher
-from pdd_stream.store import coded_parts, frames, route, wide
+from pdd_stream.store import route
 from pdd_stream.store.partition import build_partition
 from pdd_stream.store.plan import Plan
+from pdd_stream.store.scratch import coded_parts
+from pdd_stream.store.wide import frames
+from pdd_stream.store.wide import index as wide
 
 
 def sheet(rng, n, width, rank=5, noise=0.0):

@@ -12,7 +12,7 @@ from numpy.testing import assert_array_equal
 from saving import hdf5, read, values_of
 
 import pdd_stream as ps
-from pdd_stream.store.spooling import spool
+from pdd_stream.store.spools.spooling import spool
 from pdd_stream.tables import describe, no_rows_error, open_mixed
 from pdd_stream.tables.ids import joined_ids, pack_ids, spelled, unpack_ids
 

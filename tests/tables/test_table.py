@@ -14,7 +14,7 @@ from saving import frame_of, hdf5, read, saved, values_of
 
 import pdd_stream as ps
 from pdd_stream.store.fingerprints import fingerprint
-from pdd_stream.store.spooling import spool
+from pdd_stream.store.spools.spooling import spool
 
 ROWS = np.arange(600.0).reshape(200, 3)
 

@@ -14,8 +14,8 @@ from pdd_stream.condensing.covering.greedy import NO_LIMIT, NO_RIVAL
 from pdd_stream.condensing.covering.marking import Coverage, Marking
 from pdd_stream.condensing.covering.problem import Problem, TooManyPrototypes
 from pdd_stream.condensing.covering.prototypes import Prototypes
-from pdd_stream.kernels import greedy
-from pdd_stream.kernels.greedy import CANDIDATE, CLOCK, Queue
+from pdd_stream.kernels.selection import greedy
+from pdd_stream.kernels.selection.greedy import CANDIDATE, CLOCK, Queue
 from pdd_stream.runtime.threads import slices
 from pdd_stream.search.live import count_live
 from pdd_stream.search.searcher import PAIR_BYTES, Searcher

@@ -9,9 +9,9 @@ from collections.abc import Callable
 import numpy as np
 
 from pdd_stream.condensing.covering.prototypes import Prototypes
-from pdd_stream.kernels import greedy
-from pdd_stream.kernels.bitmaps import move_pairs
-from pdd_stream.kernels.greedy import CANDIDATE, CLOCK, NEEDS_BALL, NO_GAIN, Queue
+from pdd_stream.kernels.selection import greedy
+from pdd_stream.kernels.selection.bitmaps import move_pairs
+from pdd_stream.kernels.selection.greedy import CANDIDATE, CLOCK, NEEDS_BALL, NO_GAIN, Queue
 from pdd_stream.search.searcher import PAIR_BYTES, Searcher, new_pool, spans_between
 from pdd_stream.store.plan import Plan
 

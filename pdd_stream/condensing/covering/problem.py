@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
+from pdd_stream.runtime.disk.workdir import digest
 from pdd_stream.runtime.errors import number_in, one_of, whole_number
 from pdd_stream.runtime.options import DEFAULT_SAMPLE_SIZE, DEFAULT_TOLERANCE, METHODS
-from pdd_stream.runtime.workdir import digest
 from pdd_stream.search.radii import RadiusFinder
 from pdd_stream.store.store import Store
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from pdd_stream.condensing.covering.problem import Problem
 from pdd_stream.condensing.covering.prototypes import Prototypes
-from pdd_stream.kernels import bitmaps
+from pdd_stream.kernels.selection import bitmaps
 from pdd_stream.kernels.tree import LEAF
 from pdd_stream.search.live import all_rows
 from pdd_stream.search.searcher import PAIR_BYTES, Balls, Searcher

@@ -16,7 +16,7 @@ from pdd_stream.search.sampling import sample_rows
 from pdd_stream.search.scoring import BallScorer
 from pdd_stream.store.rows import TrainingRows
 from pdd_stream.store.store import Store
-from pdd_stream.store.wide import is_wide
+from pdd_stream.store.wide.index import is_wide
 
 # Theta leaves at least this share of held-out rows above it.
 SHARE_ABOVE_THETA = 0.05

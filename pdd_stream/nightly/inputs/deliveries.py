@@ -13,7 +13,7 @@ import numpy as np
 
 from pdd_stream.features.codes import rows_by_number
 from pdd_stream.model import Model
-from pdd_stream.model.gaps import NO_TIME, has_times, microseconds
+from pdd_stream.model.alarms.gaps import NO_TIME, has_times, microseconds
 from pdd_stream.nightly.inputs.intake import Intake, modified
 from pdd_stream.nightly.outputs.state import (
     DUPLICATE,
@@ -26,7 +26,7 @@ from pdd_stream.nightly.outputs.state import (
     Sighting,
     digest,
 )
-from pdd_stream.runtime.checksums import file_checksum
+from pdd_stream.runtime.disk.checksums import file_checksum
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.tables import Block, Table
 from pdd_stream.tables.ids import coded

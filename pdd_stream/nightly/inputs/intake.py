@@ -28,10 +28,10 @@ from pdd_stream.nightly.outputs.state import (
     as_stored,
 )
 from pdd_stream.results import write_scores
+from pdd_stream.runtime.disk.stamps import Stamp
 from pdd_stream.runtime.errors import InputError, MissingFileError
 from pdd_stream.runtime.messages import explain_failure
 from pdd_stream.runtime.progress import Progress
-from pdd_stream.runtime.stamps import Stamp
 from pdd_stream.tables import Block, Table, no_rows_error
 
 # A folder that has been away for so many runs with new files is taken to be gone for good.

@@ -11,10 +11,10 @@ from typing import Any
 
 from pdd_stream.model import Model, load
 from pdd_stream.nightly.outputs.state import State
-from pdd_stream.runtime.checksums import file_checksum
+from pdd_stream.runtime.disk.checksums import file_checksum
+from pdd_stream.runtime.disk.files import atomic_path
+from pdd_stream.runtime.disk.locks import LOCK, lock_folder
 from pdd_stream.runtime.errors import InputError
-from pdd_stream.runtime.files import atomic_path
-from pdd_stream.runtime.locks import LOCK, lock_folder
 from pdd_stream.runtime.messages import strict_json
 
 SUFFIXES = {"models": ".h5", "reports": ".html", "alarms": ".csv", "runs": ".json"}

@@ -15,8 +15,8 @@ from typing import Any, get_args, get_origin
 import numpy as np
 
 from pdd_stream import __version__
+from pdd_stream.runtime.disk.files import atomic_path
 from pdd_stream.runtime.errors import InputError
-from pdd_stream.runtime.files import atomic_path
 
 FORMAT, VERSION = "pdd-stream nightly state", 2
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pdd_stream.model.gaps import microseconds
+from pdd_stream.model.alarms.gaps import microseconds
 from pdd_stream.nightly.inputs.deliveries import DAY
 from pdd_stream.nightly.refitting.periods import Period
 from pdd_stream.runtime.errors import InputError, warn

@@ -10,7 +10,7 @@ import numpy as np
 from pdd_stream.fitting.api import fit_tables
 from pdd_stream.fitting.building import build
 from pdd_stream.model import Model, ScoreChunk
-from pdd_stream.model.gaps import GapOption, has_times, microseconds
+from pdd_stream.model.alarms.gaps import GapOption, has_times, microseconds
 from pdd_stream.model.reading import Reading, table_for
 from pdd_stream.nightly.config import Job
 from pdd_stream.nightly.inputs.deliveries import Deliveries
@@ -41,8 +41,8 @@ from pdd_stream.nightly.refitting.window import Window
 from pdd_stream.preparing.requests import FitRequest
 from pdd_stream.results import write_incidents
 from pdd_stream.runtime.budget import require_memory
-from pdd_stream.runtime.connecting import connected
 from pdd_stream.runtime.errors import InputError, warn
+from pdd_stream.runtime.remote.connecting import connected
 from pdd_stream.runtime.run import Run
 from pdd_stream.tables import Recipe, Table
 from pdd_stream.tables.ids import joined_ids

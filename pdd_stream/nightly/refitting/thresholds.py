@@ -11,9 +11,9 @@ import numpy as np
 
 from pdd_stream.features.codes import rows_by_number
 from pdd_stream.model import Calibration, Model, ScoreChunk
+from pdd_stream.model.alarms.gaps import NO_TIME, microseconds
 from pdd_stream.model.calibrating import by_group
 from pdd_stream.model.calibration import most_rows, rows_needed, threshold_rank
-from pdd_stream.model.gaps import NO_TIME, microseconds
 from pdd_stream.nightly.inputs.deliveries import DAY
 from pdd_stream.nightly.outputs.state import Night, packed, unpacked
 from pdd_stream.nightly.refitting.periods import Periods

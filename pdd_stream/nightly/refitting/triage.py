@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from pdd_stream.model import Model, ScoreChunk
-from pdd_stream.model.gaps import NO_TIME, GapOption, has_times, microseconds
-from pdd_stream.model.incidents import Incident, IncidentFinder
+from pdd_stream.model.alarms.gaps import NO_TIME, GapOption, has_times, microseconds
+from pdd_stream.model.alarms.incidents import Incident, IncidentFinder
 from pdd_stream.nightly.config import Job
 from pdd_stream.nightly.inputs.deliveries import DAY, groups_in
 from pdd_stream.nightly.inputs.health import step_of

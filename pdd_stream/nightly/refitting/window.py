@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pdd_stream.model.gaps import NO_TIME, microseconds
+from pdd_stream.model.alarms.gaps import NO_TIME, microseconds
 from pdd_stream.nightly.inputs.deliveries import DAY, Deliveries
 from pdd_stream.nightly.inputs.opener import Opener
 from pdd_stream.nightly.outputs.state import GOOD, mask_of

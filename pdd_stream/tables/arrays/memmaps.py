@@ -7,7 +7,7 @@ from contextlib import suppress
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from pdd_stream.runtime.stamps import changed
+from pdd_stream.runtime.disk.stamps import changed
 from pdd_stream.tables.arrays.rows import WINDOW, RowArray, gather_in_runs
 
 MADV_PAGEOUT = 21

@@ -9,7 +9,7 @@ from io import FileIO
 
 import numpy as np
 
-from pdd_stream.runtime.stamps import Stamp, changed
+from pdd_stream.runtime.disk.stamps import Stamp, changed
 
 if sys.platform != "win32":
     import fcntl

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from pdd_stream.runtime.disk.stamps import Stamp
 from pdd_stream.runtime.errors import InputError
-from pdd_stream.runtime.stamps import Stamp
 from pdd_stream.tables.arrays.rows import RowArray
 
 # The type of a text field. Its values are `STRINGS`, in which one long cell widens no other.

@@ -5,9 +5,9 @@ import os
 
 import numpy as np
 
+from pdd_stream.runtime.disk.stamps import Stamp
 from pdd_stream.runtime.errors import InputError
-from pdd_stream.runtime.python_parser import PYTHON_PARSER
-from pdd_stream.runtime.stamps import Stamp
+from pdd_stream.runtime.host.python_parser import PYTHON_PARSER
 from pdd_stream.tables.arrays.memmaps import memmap_behind
 from pdd_stream.tables.arrays.rows import FileArray
 from pdd_stream.tables.columns.fields import Source, fields_of

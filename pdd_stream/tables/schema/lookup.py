@@ -8,7 +8,7 @@ from itertools import count, takewhile
 from typing import Any
 
 from pdd_stream.runtime.errors import InputError, listing
-from pdd_stream.runtime.python_parser import PYTHON_PARSER
+from pdd_stream.runtime.host.python_parser import PYTHON_PARSER
 from pdd_stream.tables.columns.fields import Pick, Source, column_name
 from pdd_stream.tables.recipe import Column
 

@@ -11,8 +11,8 @@ import numpy as np
 from pdd_stream.condensing.covering.greedy import Greedy
 from pdd_stream.condensing.covering.marking import Coverage, Marking
 from pdd_stream.condensing.covering.prototypes import Prototypes
-from pdd_stream.kernels.bitmaps import draw_shuffled
-from pdd_stream.kernels.greedy import CANDIDATE
+from pdd_stream.kernels.selection.bitmaps import draw_shuffled
+from pdd_stream.kernels.selection.greedy import CANDIDATE
 from pdd_stream.search.live import all_rows, count_live, is_live, shuffle_keys, strike
 from pdd_stream.search.sampling import NO_LOT, Lottery, StoreSample, Ticket, draw, seed_key
 from pdd_stream.search.searcher import Searcher

@@ -18,7 +18,7 @@ from pdd_stream.condensing.covering.fast_cpdd.rehearsal import TOLERANCE_SPENT, 
 from pdd_stream.condensing.covering.marking import Coverage
 from pdd_stream.condensing.covering.problem import CoverOptions, Problem
 from pdd_stream.condensing.covering.prototypes import Prototypes
-from pdd_stream.runtime.workdir import Arrays
+from pdd_stream.runtime.disk.workdir import Arrays
 from pdd_stream.search.radii import LONGEST_LIST, RadiusFinder
 from pdd_stream.search.sampling import seed_key
 from pdd_stream.store.ledger import fresh_ledger

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from pdd_stream.runtime.errors import InputError
-from pdd_stream.runtime.python_parser import PYTHON_PARSER
+from pdd_stream.runtime.host.python_parser import PYTHON_PARSER
 from pdd_stream.tables.arrays.lazy import ConvertedArray
 from pdd_stream.tables.arrays.rows import RowArray
 from pdd_stream.tables.columns.fields import (

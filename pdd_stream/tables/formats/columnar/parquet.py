@@ -13,8 +13,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from pdd_stream.runtime.disk.stamps import Stamp
 from pdd_stream.runtime.errors import InputError
-from pdd_stream.runtime.stamps import Stamp
 from pdd_stream.tables.arrays.rows import WINDOW
 from pdd_stream.tables.arrays.staging import Strip
 from pdd_stream.tables.columns.fields import TEXT, Batch, Field, Role, Source, as_text

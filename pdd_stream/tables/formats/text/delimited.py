@@ -13,8 +13,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from pdd_stream.runtime.disk.stamps import Stamp
 from pdd_stream.runtime.errors import InputError, warn
-from pdd_stream.runtime.stamps import Stamp
 from pdd_stream.tables.arrays.rows import WINDOW
 from pdd_stream.tables.columns.fields import SAMPLE, TEXT, Batch, Field, Pick, Role, Source
 from pdd_stream.tables.columns.words import UNREADABLE, is_number, is_word

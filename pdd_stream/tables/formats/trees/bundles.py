@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy
 
+from pdd_stream.runtime.disk.stamps import Stamp
 from pdd_stream.runtime.errors import optional_module, refusing_damage
-from pdd_stream.runtime.python_parser import PYTHON_PARSER
-from pdd_stream.runtime.stamps import Stamp
+from pdd_stream.runtime.host.python_parser import PYTHON_PARSER
 from pdd_stream.tables.arrays.rows import WINDOW, Reader, RowArray
 
 MATLAB_TYPES = ("double", "single", "int", "uint", "logical", "sparse")

@@ -10,8 +10,8 @@ from typing import Any
 import h5py
 import numpy as np
 
+from pdd_stream.runtime.disk.stamps import Stamp
 from pdd_stream.runtime.errors import InputError, refusing_damage
-from pdd_stream.runtime.stamps import Stamp
 from pdd_stream.tables.arrays.chunks import ChunkedArray, Fetch
 from pdd_stream.tables.arrays.rows import WINDOW, FileArray, RowArray
 from pdd_stream.tables.formats.trees.hdf5_storage import (

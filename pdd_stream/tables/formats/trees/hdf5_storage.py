@@ -9,8 +9,8 @@ from contextlib import contextmanager, nullcontext, suppress
 import h5py
 import numpy as np
 
+from pdd_stream.runtime.disk.stamps import Stamp
 from pdd_stream.runtime.errors import InputError, MissingFileError, optional_module
-from pdd_stream.runtime.stamps import Stamp
 
 METADATA_CACHE = 1 << 17
 # How file systems say that they have no locks; 524 is Linux's own ENOTSUPP.

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from pdd_stream.runtime.disk.stamps import Stamp
 from pdd_stream.runtime.errors import InputError, optional_module, refusing_damage
-from pdd_stream.runtime.stamps import Stamp
 from pdd_stream.tables.arrays.chunks import Fetch
 from pdd_stream.tables.arrays.lazy import SlicedArray
 from pdd_stream.tables.arrays.rows import WINDOW, RowArray

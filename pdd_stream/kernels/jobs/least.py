@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pdd_stream.kernels import traversal
 from pdd_stream.kernels.jit import inline
 from pdd_stream.kernels.lanes import (
     LANES,
@@ -30,6 +29,7 @@ from pdd_stream.kernels.margins import (
     reach,
     relative_error,
 )
+from pdd_stream.kernels.traversals import traversal
 from pdd_stream.kernels.tree import EUCLIDEAN, LEAF, PANELS, Tree, distance
 
 

@@ -12,10 +12,10 @@ import numpy as np
 
 from pdd_stream import __version__
 from pdd_stream.model.fitted import Fitted
-from pdd_stream.model.layouts import NEWEST_VERSION, Arrays, arrays_of, parts_of
+from pdd_stream.model.stored.layouts import NEWEST_VERSION, Arrays, arrays_of, parts_of
 from pdd_stream.runtime.budget import MEGABYTE
+from pdd_stream.runtime.disk.files import PathLike, atomic_path
 from pdd_stream.runtime.errors import InputError, MissingFileError
-from pdd_stream.runtime.files import PathLike, atomic_path
 
 MODEL_FORMAT = "pdd-stream model"
 # We never compress a model, but a user's tools may have. Beyond this, sizes are only declared.

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pdd_stream.model.gaps import NO_TIME, Gap, RowClock, microseconds
+from pdd_stream.model.alarms.gaps import NO_TIME, Gap, RowClock, microseconds
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.runtime.sorting import DiskSorter
 from pdd_stream.runtime.threads import slices

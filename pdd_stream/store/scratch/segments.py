@@ -7,16 +7,16 @@ from pathlib import Path
 import numpy as np
 
 from pdd_stream.runtime.budget import format_size
-from pdd_stream.runtime.checksums import is_intact, seal
+from pdd_stream.runtime.disk.checksums import is_intact, seal
+from pdd_stream.runtime.disk.workdir import digest
 from pdd_stream.runtime.run import Run
 from pdd_stream.runtime.stripes import TASKS_AT_ONCE
-from pdd_stream.runtime.workdir import digest
 from pdd_stream.store.fingerprints import fingerprint
 from pdd_stream.store.partition import Partition
 from pdd_stream.store.parts import StoredPart
 from pdd_stream.store.plan import Plan
-from pdd_stream.store.regrouping import regroup
 from pdd_stream.store.rows import Survey, TrainingRows
+from pdd_stream.store.scratch.regrouping import regroup
 from pdd_stream.store.transform import Transform
 
 # A kept store of another layout is simply rebuilt.

@@ -9,9 +9,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from pdd_stream.runtime.allocator import prompt_freeing
 from pdd_stream.runtime.errors import InputError, optional_module
 from pdd_stream.runtime.executors import Task, perform
+from pdd_stream.runtime.host.allocator import prompt_freeing
 from pdd_stream.runtime.pools import shared_pool
 from pdd_stream.runtime.progress import Progress
 from pdd_stream.runtime.threads import Threads

@@ -11,8 +11,8 @@ from pdd_stream.kernels.margins import LARGEST_NORM, coding_error
 from pdd_stream.kernels.tree import LEAF, PANELS, Tree
 from pdd_stream.runtime.threads import Threads, slices
 from pdd_stream.store.arrays import aligned_empty, frozen
-from pdd_stream.store.frames import Frame
 from pdd_stream.store.ordering import arrange_panels
+from pdd_stream.store.wide.frames import Frame
 
 # For each value of a block: centred, rotated, and as a code.
 CODING_BYTES = 10

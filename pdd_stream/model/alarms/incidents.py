@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pdd_stream.features.time_order import OrderWatch
+from pdd_stream.model.alarms.gaps import NO_TIME, Gap, GapOption, microseconds
+from pdd_stream.model.alarms.spells import GroupedRows, Spells
 from pdd_stream.model.fitted import Fitted
-from pdd_stream.model.gaps import NO_TIME, Gap, GapOption, microseconds
 from pdd_stream.model.reading import Reading
 from pdd_stream.model.scoring import ScoreChunk, score_chunks
-from pdd_stream.model.spells import GroupedRows, Spells
 from pdd_stream.runtime.budget import MEGABYTE
 from pdd_stream.runtime.errors import whole_number
 from pdd_stream.runtime.progress import Progress

@@ -6,8 +6,8 @@ are coded again on their principal axes. That follows from counts, and never cha
 
 from pdd_stream.kernels.tree import Tree
 from pdd_stream.runtime.threads import Threads
-from pdd_stream.store.coded import CodedRows, code_rows, exact_rows
-from pdd_stream.store.frames import (
+from pdd_stream.store.wide.coded import CodedRows, code_rows, exact_rows
+from pdd_stream.store.wide.frames import (
     plain_frame,
     principal_bytes,
     principal_frame,

@@ -6,9 +6,9 @@ import h5py
 import numpy as np
 
 from pdd_stream.model.fitted import Fitted
-from pdd_stream.model.formats import new_file
-from pdd_stream.model.layouts import stored_ids, utf8
-from pdd_stream.runtime.files import PathLike
+from pdd_stream.model.stored.formats import new_file
+from pdd_stream.model.stored.layouts import stored_ids, utf8
+from pdd_stream.runtime.disk.files import PathLike
 from pdd_stream.tables.ids import spelling
 
 EXPORT_FORMAT = "pdd-stream export"

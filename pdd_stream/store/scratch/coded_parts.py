@@ -15,17 +15,17 @@ import numpy as np
 from pdd_stream.kernels.coding import Codes
 from pdd_stream.kernels.tree import EUCLIDEAN
 from pdd_stream.runtime.budget import format_size
-from pdd_stream.runtime.checksums import is_intact, seal
-from pdd_stream.runtime.python_parser import PYTHON_PARSER
+from pdd_stream.runtime.disk.checksums import is_intact, seal
+from pdd_stream.runtime.host.python_parser import PYTHON_PARSER
 from pdd_stream.runtime.run import Run
 from pdd_stream.runtime.threads import Threads
 from pdd_stream.store.array_files import map_arrays, read_ahead, write_arrays
-from pdd_stream.store.coded import CodedRows, code_rows, coded_tree
-from pdd_stream.store.frames import Frame, principal_bytes, principal_frame
 from pdd_stream.store.partition import METRIC_CODES, Partition
 from pdd_stream.store.parts import InPlacePart, Part
 from pdd_stream.store.plan import Plan
-from pdd_stream.store.wide import is_wide, rotated_queries_pay
+from pdd_stream.store.wide.coded import CodedRows, code_rows, coded_tree
+from pdd_stream.store.wide.frames import Frame, principal_bytes, principal_frame
+from pdd_stream.store.wide.index import is_wide, rotated_queries_pay
 
 PREFIX, MANIFEST, FRAME = "codes-", "manifest.jsonl", "frame.npz"
 BYTES_PER_VALUE = 2.4

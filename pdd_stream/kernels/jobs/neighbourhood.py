@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pdd_stream.kernels import traversal
+from pdd_stream.kernels.jobs.nearest import Nearest
 from pdd_stream.kernels.margins import SUM_ROUNDING, Work, inner_value, outer_value
-from pdd_stream.kernels.nearest import Nearest
+from pdd_stream.kernels.traversals import traversal
 from pdd_stream.kernels.tree import Tree, distance
 
 

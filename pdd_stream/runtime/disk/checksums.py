@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from xxhash import xxh3_128
 
-from pdd_stream.runtime.files import PathLike
+from pdd_stream.runtime.disk.files import PathLike
 from pdd_stream.runtime.threads import Threads
 
 SEAL = "checksums.json"

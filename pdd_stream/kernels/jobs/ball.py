@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pdd_stream.kernels import traversal
 from pdd_stream.kernels.jit import inline, kernel
 from pdd_stream.kernels.lanes import LANES, count_bits, drop_first_bit, first_bit
 from pdd_stream.kernels.margins import SUM_ROUNDING, Work, inner_value, outer_value
+from pdd_stream.kernels.traversals import traversal
 from pdd_stream.kernels.tree import LEAF, Tree, distance
 
 

@@ -14,13 +14,13 @@ from typing import Any
 import numpy as np
 
 from pdd_stream.runtime.budget import require_memory
-from pdd_stream.runtime.checksums import is_intact, seal
+from pdd_stream.runtime.disk.checksums import is_intact, seal
+from pdd_stream.runtime.disk.stamps import Stamp
 from pdd_stream.runtime.run import Run
-from pdd_stream.runtime.stamps import Stamp
 from pdd_stream.runtime.threads import Threads
-from pdd_stream.store.decoding import scan_stretches
 from pdd_stream.store.fingerprints import ContentHash, fingerprint, is_on_disk
-from pdd_stream.store.spool_columns import GrowingArray, PagedIds, Pager
+from pdd_stream.store.spools.decoding import scan_stretches
+from pdd_stream.store.spools.spool_columns import GrowingArray, PagedIds, Pager
 from pdd_stream.tables.arrays.rows import WINDOW, FileArray, RowArray
 from pdd_stream.tables.blocks import Block
 from pdd_stream.tables.columns.fields import TEXT, Field, Source, fields_of

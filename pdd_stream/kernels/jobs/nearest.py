@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pdd_stream.kernels import traversal
 from pdd_stream.kernels.jit import inline, routine
 from pdd_stream.kernels.lanes import drop_first_bit, first_bit
 from pdd_stream.kernels.margins import (
@@ -19,6 +18,7 @@ from pdd_stream.kernels.margins import (
     most_distance,
     outer_value,
 )
+from pdd_stream.kernels.traversals import traversal
 from pdd_stream.kernels.tree import EUCLIDEAN, LEAF, Tree, distance
 
 TALLY = np.dtype(

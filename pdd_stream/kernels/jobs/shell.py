@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pdd_stream.kernels import traversal
 from pdd_stream.kernels.jit import inline
 from pdd_stream.kernels.lanes import (
     LANES,
@@ -25,6 +24,7 @@ from pdd_stream.kernels.lanes import (
     subtract,
 )
 from pdd_stream.kernels.margins import Work, inner_value, outer_value
+from pdd_stream.kernels.traversals import traversal
 from pdd_stream.kernels.tree import EUCLIDEAN, LEAF, PANELS, Tree, distance
 
 COUNTS = np.dtype(

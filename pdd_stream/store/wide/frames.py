@@ -12,8 +12,8 @@ import numpy as np
 from pdd_stream.kernels import coding
 from pdd_stream.kernels.lanes import FULL_TILE, LANES, STRIP
 from pdd_stream.kernels.margins import ROUNDOFF
-from pdd_stream.runtime.blas import one_blas_thread
 from pdd_stream.runtime.budget import MEGABYTE
+from pdd_stream.runtime.host.blas import one_blas_thread
 from pdd_stream.runtime.threads import slices
 from pdd_stream.store.arrays import aligned_empty, frozen
 

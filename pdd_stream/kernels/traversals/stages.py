@@ -37,7 +37,7 @@ from pdd_stream.kernels.lanes import (
     subtract,
 )
 from pdd_stream.kernels.margins import Work, aim_coded
-from pdd_stream.kernels.traversal import (
+from pdd_stream.kernels.traversals.traversal import (
     begin,
     finish,
     outer_values,

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from pdd_stream.kernels import building
-from pdd_stream.runtime.files import reserve
+from pdd_stream.runtime.disk.files import reserve
 from pdd_stream.runtime.run import Run
 from pdd_stream.runtime.threads import Threads
 from pdd_stream.store.partition import build_partition, frozen

@@ -15,11 +15,11 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from pdd_stream.runtime.budget import format_size
-from pdd_stream.runtime.checksums import arrays_checksum
+from pdd_stream.runtime.disk.checksums import arrays_checksum
+from pdd_stream.runtime.disk.files import PathLike, atomic_path
+from pdd_stream.runtime.disk.locks import LOCK, NoLocksError, lock_folder
 from pdd_stream.runtime.errors import InputError
-from pdd_stream.runtime.files import PathLike, atomic_path
-from pdd_stream.runtime.locks import LOCK, NoLocksError, lock_folder
-from pdd_stream.runtime.python_parser import PYTHON_PARSER
+from pdd_stream.runtime.host.python_parser import PYTHON_PARSER
 
 # Everything lives in this subfolder, so a workdir may hold the user's own files too.
 SUBFOLDER = "pdd-stream-work"

@@ -8,14 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from pdd_stream.kernels.filters import (
-    TILE,
-    box_values,
-    fill_tiles,
-    finish_tile_row,
-    leaf_values,
-    tile_values,
-)
 from pdd_stream.kernels.jit import hook, inline, kernel
 from pdd_stream.kernels.lanes import (
     LANES,
@@ -29,6 +21,14 @@ from pdd_stream.kernels.lanes import (
     store,
 )
 from pdd_stream.kernels.margins import Work, aim
+from pdd_stream.kernels.traversals.filters import (
+    TILE,
+    box_values,
+    fill_tiles,
+    finish_tile_row,
+    leaf_values,
+    tile_values,
+)
 from pdd_stream.kernels.tree import LEAF, PANELS, Tree, low_bits
 
 

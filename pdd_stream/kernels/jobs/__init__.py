@@ -1,0 +1,1 @@
+"""What a search can be asked for. Each job is a named tuple with its own traversal hooks."""

@@ -1,0 +1,1 @@
+"""Choosing rows: greedy cover on bitmaps, farthest first, and k-means."""

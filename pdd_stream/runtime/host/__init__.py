@@ -1,0 +1,1 @@
+"""Sharing a process with its host: cores, the allocator, BLAS and the parser."""

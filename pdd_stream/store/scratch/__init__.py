@@ -1,0 +1,1 @@
+"""Stores beyond memory: rows regrouped into partition files, or coded in place."""

@@ -1,0 +1,1 @@
+"""Flat copies of tables that are dear to read twice."""

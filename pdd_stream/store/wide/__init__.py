@@ -1,0 +1,1 @@
+"""Wide Euclidean rows: their frame, their int16 codes, and when to build which."""
