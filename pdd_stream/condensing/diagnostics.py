@@ -97,9 +97,14 @@ def _rows_in_order(rows: TrainingRows, store: Store) -> list[np.ndarray]:
     starts = np.random.default_rng(0).integers(edges[:-1], edges[1:])
     kept = min(max(MOST_VALUES // (count * table.width), 1), MOST_FOLLOWERS)
     window = min(kept * (4 * (extent // store.size) - 3), store.plan.block_rows)
+    spans = list(map(range, starts, np.minimum(starts + window, edges[1:])))
+    if table.keeps_every_row:
+        firsts = [np.arange(span.start, span.stop)[:kept] for span in spans]
+        values = table.take(np.concatenate(firsts))[0].astype(np.float64)
+        return np.split(values, np.cumsum(list(map(len, firsts)))[:-1])
     found = []
-    for start, stop in zip(starts.tolist(), edges[1:].tolist(), strict=True):
-        block = table.read(start, min(start + window, stop), sides=())
+    for span in spans:
+        block = table.read(span.start, span.stop, sides=())
         usable = block.values if block.usable is None else block.values[block.usable]
         found.append(usable[:kept].astype(np.float64))
     return found

@@ -5,12 +5,11 @@ from dataclasses import replace
 import numpy as np
 
 from pdd_stream.runtime.run import Run
-from pdd_stream.runtime.stripes import blocks_of
 from pdd_stream.runtime.threads import slices
 from pdd_stream.store.partition import Partition, build_partition, wide_partition
 from pdd_stream.store.plan import Plan
 from pdd_stream.store.route import NEVER_BOXES, boxes_prune
-from pdd_stream.store.rows import TrainingRows, listed
+from pdd_stream.store.rows import TrainingRows, read_joined
 from pdd_stream.store.transform import Transform
 from pdd_stream.store.wide.index import is_wide
 
@@ -53,17 +52,7 @@ def gather_directions(rows: TrainingRows, size: int, plan: Plan, run: Run) -> Pa
 def _read_whole(
     sources: list[TrainingRows], size: int, plan: Plan, run: Run
 ) -> tuple[np.ndarray, np.ndarray | int]:
-    first, dtype = sources[0], np.dtype(f"f{plan.itemsize}")
     run.bytes_read += sum(len(rows.span) * rows.row_bytes for rows in sources)
-    whole = len(sources) == 1 and size == len(first.span)
-    if whole and first.transform.is_identity and first.table.dtype == dtype:
-        return first.read(first.span)  # a view of the user's array or file
-    points, positions = np.empty((size, plan.width), dtype), np.empty(size, np.int64)
-    done = 0
-    for rows in sources:
-        for span in blocks_of(rows.span, plan.block_rows):
-            block, where = rows.read(span)
-            points[done : done + len(block)] = block
-            positions[done : done + len(block)] = listed(where, len(block))
-            done += len(block)
-    return points, positions
+    return read_joined(
+        [(rows, rows.span) for rows in sources], size, plan.itemsize, plan.block_rows
+    )

@@ -11,7 +11,8 @@ from pdd_stream.kernels.tree import Tree
 from pdd_stream.runtime.threads import Threads
 from pdd_stream.store.array_files import map_arrays, read_ahead, write_arrays
 from pdd_stream.store.partition import Partition, build_partition
-from pdd_stream.store.rows import TrainingRows
+from pdd_stream.store.plan import Plan
+from pdd_stream.store.rows import TrainingRows, read_joined
 
 
 class Part(Protocol):
@@ -56,6 +57,7 @@ class InPlacePart:
     rows: TrainingRows
     span: range
     size: int
+    plan: Plan
     box: None = None
 
     def cost(self, positions: bool) -> int:
@@ -65,9 +67,12 @@ class InPlacePart:
         pass
 
     def load(self, threads: Threads) -> Partition:
-        return build_partition(
-            *self.rows.read(self.span), self.rows.transform.metric, False, threads
-        )
+        rows, plan = self.rows, self.plan
+        if len(self.span) <= plan.block_rows:
+            found = rows.read(self.span)
+        else:  # a block that is on its way in has to fit beside the part
+            found = read_joined([(rows, self.span)], self.size, plan.itemsize, plan.block_rows // 4)
+        return build_partition(*found, rows.transform.metric, False, threads)
 
 
 @dataclass(frozen=True, eq=False, slots=True)

@@ -61,7 +61,7 @@ class Plan:
 
     @property
     def block_rows(self) -> int:
-        """Rows read at a time; where boxes do not prune, also the rows of a partition."""
+        """Rows read at a time; where neither boxes nor codes serve, also those of a partition."""
         return min(self.share(8), 128 * MEGABYTE) // self.block_row_bytes
 
     @property

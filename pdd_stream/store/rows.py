@@ -66,6 +66,25 @@ class TrainingRows:
         return points, positions + self.offset
 
 
+def read_joined(
+    spans: list[tuple[TrainingRows, range]], size: int, itemsize: int, block_rows: int
+) -> tuple[np.ndarray, np.ndarray | int]:
+    """The `size` points of some spans and their positions, read a block at a time."""
+    (first, span), dtype = spans[0], np.dtype(f"f{itemsize}")
+    whole = len(spans) == 1 and size == len(span)
+    if whole and first.transform.is_identity and first.table.dtype == dtype:
+        return first.read(span)  # a view of the user's array or file
+    points, positions = np.empty((size, first.table.width), dtype), np.empty(size, np.int64)
+    done = 0
+    for rows, span in spans:
+        for piece in blocks_of(span, block_rows):
+            block, where = rows.read(piece)
+            points[done : done + len(block)] = block
+            positions[done : done + len(block)] = listed(where, len(block))
+            done += len(block)
+    return points, positions
+
+
 def usable_points(
     table: Table, block: Block, transform: Transform
 ) -> tuple[np.ndarray, np.ndarray | int]:

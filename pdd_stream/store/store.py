@@ -5,11 +5,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from pdd_stream.kernels.tree import EUCLIDEAN
 from pdd_stream.runtime.run import Run
 from pdd_stream.runtime.stripes import TASKS_AT_ONCE, blocks_of
+from pdd_stream.runtime.threads import slices
 from pdd_stream.store.fingerprints import fingerprint
 from pdd_stream.store.gathering import directions_fit, gather_directions, gather_rows
-from pdd_stream.store.partition import Partition
+from pdd_stream.store.partition import METRIC_CODES, Partition
 from pdd_stream.store.parts import InPlacePart, Part, ResidentPart, StoredPart
 from pdd_stream.store.plan import Plan
 from pdd_stream.store.route import boxes_prune
@@ -23,6 +25,7 @@ from pdd_stream.store.scratch.segments import (
     segment_name,
     write_segment,
 )
+from pdd_stream.store.wide.index import is_wide
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,10 +52,8 @@ class Store:
 
     @property
     def at_once(self) -> int:
-        most = self.plan.block_rows if not self.is_regrouped else self.plan.partition_rows
-        return (
-            TASKS_AT_ONCE if len(self.parts) > 1 and max(p.size for p in self.parts) <= most else 1
-        )
+        small = all(part.size <= self.plan.partition_rows for part in self.parts)
+        return TASKS_AT_ONCE if len(self.parts) > 1 and small else 1
 
 
 def open_store(rows: TrainingRows, run: Run) -> Store:
@@ -113,5 +114,10 @@ def surveyed(rows: TrainingRows, run: Run, alone: bool) -> Survey:
 
 
 def in_place(rows: TrainingRows, found: Survey, plan: Plan) -> list[InPlacePart]:
-    blocks = zip(blocks_of(rows.span, plan.block_rows), found.counts.tolist(), strict=True)
-    return [InPlacePart(rows, span, count) for span, count in blocks if count]
+    """Ranges of the input. Queries are coded again for each, so those of wide rows are long."""
+    coded = METRIC_CODES[rows.transform.metric] == EUCLIDEAN
+    coded &= is_wide(plan.partition_rows, plan.width)
+    blocks = max(plan.partition_rows // plan.block_rows, 1) if coded else 1
+    sizes = [int(found.counts[some].sum()) for some in slices(len(found.counts), blocks)]
+    spans = zip(blocks_of(rows.span, blocks * plan.block_rows), sizes, strict=True)
+    return [InPlacePart(rows, span, size, plan) for span, size in spans if size]

@@ -10,22 +10,32 @@ import ctypes
 import mmap
 import os
 import platform
+import time
+import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
 from functools import cache
 
 # Returned pages cost a fault when they are next used, so a job may grow by the first share of its
 # budget between two returns. Above the second, its threads also return what each keeps for itself.
 SLACK_SHARE, TIGHT_SHARE = 1 / 32, 1 / 4
 LARGEST_KEPT_BLOCK = 31 * 2**20
+# No process touches fresh memory faster, so its size need not be asked for more often.
+BYTES_PER_SECOND = 10**10
 
 
-@dataclass(eq=False)
 class _Watch:
-    memory: int
-    start: int  # the resident size when the job began
-    least: int  # and the least since pages were last returned
+    """A job's budget, the resident size when it began, and the least since pages were returned."""
+
+    def __init__(self, memory: int) -> None:
+        self._file = os.open("/proc/self/statm", os.O_RDONLY)
+        # Another job's thread may still be reading it when this job ends.
+        weakref.finalize(self, os.close, self._file)
+        self.memory, self.due = memory, 0.0
+        self.start = self.least = self.resident()
+
+    def resident(self) -> int:
+        return int(os.pread(self._file, 100, 0).split()[1]) * mmap.PAGESIZE
 
 
 _watches: list[_Watch] = []
@@ -34,33 +44,38 @@ _watches: list[_Watch] = []
 @contextmanager
 def prompt_freeing(memory: int) -> Iterator[None]:
     """Within this block, the functions below work for a job with this budget."""
-    size = _resident()
-    _watches.append(watch := _Watch(memory, size, size))
+    own: list[_Watch] = []
+    with suppress(OSError):
+        own += [_Watch(memory)] if _glibc() else []
+    _watches.extend(own)
     try:
         yield
     finally:
-        _watches.remove(watch)
+        for watch in own:
+            _watches.remove(watch)
 
 
 def return_freed_memory() -> None:
     """Hand free pages back to the system if some job has grown by more than its slack."""
-    if not _watches or not (glibc := _glibc()):
+    watches, now = _watches.copy(), time.monotonic()
+    if all(now < watch.due for watch in watches) or not (glibc := _glibc()):
         return
-    size, watches = _resident(), _watches.copy()
+    size = watches[-1].resident()
     if grown := any(size - watch.least > SLACK_SHARE * watch.memory for watch in watches):
         glibc.malloc_trim(0)
         return_threads_memory()
-        size = _resident()
+        size = watches[-1].resident()
     for watch in watches:
         watch.least = size if grown else min(watch.least, size)
+        watch.due = now + SLACK_SHARE * watch.memory / BYTES_PER_SECOND
 
 
 def return_threads_memory() -> None:
     """Hand back the free end of this thread's own heap, which `malloc_trim` never touches."""
-    if not _watches or not (glibc := _glibc()):
+    if not (watches := _watches.copy()) or not (glibc := _glibc()):
         return
-    size = _resident()
-    tight = [one.memory for one in _watches.copy() if size - one.start > TIGHT_SHARE * one.memory]
+    size = watches[-1].resident()
+    tight = [one.memory for one in watches if size - one.start > TIGHT_SHARE * one.memory]
     length = min(max(tight, default=0) // 2, LARGEST_KEPT_BLOCK)
     # A large block is cut from that end, and while it is ours we may drop its pages.
     if length > 2 * mmap.PAGESIZE and (block := glibc.malloc(length)):
@@ -68,18 +83,6 @@ def return_threads_memory() -> None:
         pages = (length - lead) // mmap.PAGESIZE
         glibc.madvise(block + lead, pages * mmap.PAGESIZE, mmap.MADV_DONTNEED)
         glibc.free(block)
-
-
-def _resident() -> int:
-    # This is asked between any two pieces of work, so it makes no file object.
-    try:
-        file = os.open("/proc/self/statm", os.O_RDONLY)
-    except OSError:
-        return 0
-    try:
-        return int(os.read(file, 100).split()[1]) * mmap.PAGESIZE
-    finally:
-        os.close(file)
 
 
 @cache
