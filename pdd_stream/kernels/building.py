@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pdd_stream.kernels.jit import kernel, routine
+from pdd_stream.kernels.jit import inline, kernel, routine
 from pdd_stream.kernels.lanes import (
     LANES,
     absolute,
@@ -29,6 +29,18 @@ MOST_CUTS = 8
 MOST_RESORTS = 6
 
 
+class Points(NamedTuple):
+    """Rows in one of two types, the other being empty, so that sorting is compiled only once."""
+
+    rows32: np.ndarray
+    rows64: np.ndarray
+
+
+@inline
+def _value(rows: Points, row: int, column: int) -> np.float64:
+    return rows.rows64[row, column] if len(rows.rows64) else np.float64(rows.rows32[row, column])
+
+
 class Sorter(NamedTuple):
     """Scratch space for one thread. Threads share the first three, each in its own range."""
 
@@ -43,7 +55,7 @@ class Sorter(NamedTuple):
 
 @routine
 def _sort(
-    rows: np.ndarray, sorter: Sorter, start: int, stop: int, column: int, low: float, high: float
+    rows: Points, sorter: Sorter, start: int, stop: int, column: int, low: float, high: float
 ) -> int:
     """Sort a range into bins of one column, and return how many; `sorter.ends` gets their ends."""
     order, moved, keys = sorter.order[start:stop], sorter.moved[start:stop], sorter.keys[start:stop]
@@ -53,8 +65,12 @@ def _sort(
         ends[key] = 0
     for at in range(len(order)):
         moved[at] = order[at]
-        prefetch(rows, order[min(at + 24, len(order) - 1)] * rows.shape[1] + column)
-        place = (np.float64(rows[np.uint32(order[at]), column]) - low) * per_unit
+        ahead = order[min(at + 24, len(order) - 1)] * sorter.columns.shape[1] + column
+        if len(rows.rows64):
+            prefetch(rows.rows64, ahead)
+        else:
+            prefetch(rows.rows32, ahead)
+        place = (_value(rows, np.uint32(order[at]), np.uint64(column)) - low) * per_unit
         keys[at] = coarse = np.uint8(min(max(place, 0.0), bins - 1.0))
         ends[coarse] += 1
     total = 0
@@ -78,7 +94,7 @@ def _find_crowd(sorter: Sorter, bins: int, start: int, cut: int, number: int) ->
 
 
 @routine
-def _widest(rows: np.ndarray, sorter: Sorter, start: int, stop: int, stride: int) -> int:
+def _widest(rows: Points, sorter: Sorter, start: int, stop: int, stride: int) -> int:
     """Measure every `stride`-th row, and return the column of the greatest spread."""
     mean, spread = sorter.columns[0], sorter.columns[1]
     low, high = sorter.columns[2], sorter.columns[3]
@@ -86,15 +102,15 @@ def _widest(rows: np.ndarray, sorter: Sorter, start: int, stop: int, stride: int
         mean[column], spread[column], low[column], high[column] = 0.0, 0.0, np.inf, -np.inf
     share = 1 / len(range(start, stop, stride))
     for at in range(start, stop, stride):
-        row = rows[sorter.order[at]]
+        row = np.uint32(sorter.order[at])
         for column in range(len(mean)):
-            value = np.float64(row[column])
+            value = _value(rows, row, np.uint64(column))
             mean[column] += value * share
             low[column], high[column] = min(low[column], value), max(high[column], value)
     for at in range(start, stop, stride):
-        row = rows[sorter.order[at]]
+        row = np.uint32(sorter.order[at])
         for column in range(len(mean)):
-            spread[column] += abs(row[column] - mean[column])
+            spread[column] += abs(_value(rows, row, np.uint64(column)) - mean[column])
     widest = 0
     for column in range(len(mean)):
         if low[column] == high[column]:
@@ -105,7 +121,7 @@ def _widest(rows: np.ndarray, sorter: Sorter, start: int, stop: int, stride: int
 
 
 @routine
-def _split(rows: np.ndarray, sorter: Sorter, start: int, stop: int) -> int:
+def _split(rows: Points, sorter: Sorter, start: int, stop: int) -> int:
     """Sort a range along its widest column. Return the length of its parts, or 0 if it is final."""
     if stop - start <= LEAF:
         return 0
@@ -151,7 +167,7 @@ def _split(rows: np.ndarray, sorter: Sorter, start: int, stop: int) -> int:
 
 
 @kernel
-def arrange(rows: np.ndarray, sorter: Sorter, start: int, stop: int, once: bool) -> int:
+def arrange(rows: Points, sorter: Sorter, start: int, stop: int, once: bool) -> int:
     """Split a range down to leaves; or split it `once` and return the length of its parts."""
     stack, size = sorter.stack, 1
     stack[0, 0], stack[0, 1] = start, stop

@@ -72,7 +72,7 @@ def distance(tree: Tree, slot: int, point: np.ndarray) -> float:
         total = folded_gaps(tree.metric, point, tree.rows64[tree.row_of[slot]], 1.0)
     elif len(tree.divisors):
         row = tree.row_of[slot]
-        total = folded_gaps(EUCLIDEAN, point, tree.rows32[row], tree.divisors[row])
+        total = folded_gaps(tree.metric, point, tree.rows32[row], tree.divisors[row])
     elif len(tree.rows32):
         total = folded_gaps(tree.metric, point, tree.rows32[tree.row_of[slot]], 1.0)
     else:

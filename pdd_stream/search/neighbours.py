@@ -135,7 +135,10 @@ def _partitions(
     joining = staged and most > plan.block_rows and rotation_pays(most, plan.width, queries)
     copies = k if queries >= LEAST_QUERIES_FOR_BOXES else None
     pieces = _blocks(table, transform, 2 * plan.block_rows, plan, copies)
-    if joining:
+    as_read = transform.is_identity and table.dtype == np.float32 and table.keeps_every_row
+    if joining and as_read and table.seekable and len(table.shards) == 1:
+        pieces = _blocks(table, transform, most, plan, copies)
+    elif joining:
         pieces = _joined(_blocks(table, transform, plan.block_rows // 4 + 1, plan, copies), most)
     for rows, where, stop in pieces:
         if boxes is None:

@@ -16,6 +16,8 @@ from pdd_stream.store.wide.coded import CODING_BYTES, CodedRows, code_points, ne
 from pdd_stream.store.wide.frames import NO_DIVISORS
 
 MOST_SEATS = 512
+# Where nothing prunes, every query is read for every strip, so all must stay in the cache.
+MOST_PLAIN_VALUES = 100_000
 # Products in one call if nothing prunes. Ctrl-C waits for the call, so this is half a second's.
 PRODUCTS_PER_CALL = 4 * 10**10
 # Less work than this is not worth waking a thread for.
@@ -44,6 +46,8 @@ def run_staged(
         threads = Threads(affordable)
     products = tree.size * width
     most = min(affordable // threads.count, MOST_SEATS, PRODUCTS_PER_CALL // products + 1)
+    if frame.axes is None:
+        most = min(most, max(MOST_PLAIN_VALUES // width, LEAF), MOST_SEATS // 2)
     early = min(EARLY_ROWS_PER_K * k // LEAF + LEAST_EARLY, MOST_EARLY)
 
     def search(numbers: np.ndarray) -> None:

@@ -14,6 +14,14 @@ def frozen(array: np.ndarray) -> np.ndarray:
     return view
 
 
+def by_type(points: np.ndarray) -> list[np.ndarray]:
+    """The points as `rows32` and `rows64`: themselves, and an empty array of the other type."""
+    return [
+        frozen(points if points.dtype == dtype else np.empty((0, points.shape[1]), dtype))
+        for dtype in (np.float32, np.float64)
+    ]
+
+
 def aligned_empty(shape: tuple[int, ...]) -> np.ndarray:
     """An uninitialised float32 array that starts on a cache line."""
     size = math.prod(shape)

@@ -6,6 +6,7 @@ from pdd_stream.kernels import building
 from pdd_stream.kernels.lanes import LANES
 from pdd_stream.kernels.tree import LEAF
 from pdd_stream.runtime.threads import Threads, slices
+from pdd_stream.store.arrays import by_type
 
 ROWS_AT_A_TIME = 16 * LEAF
 
@@ -15,6 +16,7 @@ def arrange(points: np.ndarray, threads: Threads) -> np.ndarray:
     size, width = points.shape
     shared = np.arange(size, dtype=np.int32), np.empty(size, np.int32), np.empty(size, np.uint8)
     longest_task = min(max(size // (4 * threads.count), 2**14), 2**20)
+    rows = building.Points(*by_type(points))
 
     def split(span: range) -> list[range]:
         sorter = building.Sorter(
@@ -24,7 +26,7 @@ def arrange(points: np.ndarray, threads: Threads) -> np.ndarray:
             np.empty((4, width)),
             np.empty((32 * building.MOST_CUTS, 2), np.int64),
         )
-        step = building.arrange(points, sorter, span.start, span.stop, len(span) > longest_task)
+        step = building.arrange(rows, sorter, span.start, span.stop, len(span) > longest_task)
         return [span[at : at + step] for at in range(0, len(span), step)] if step else []
 
     spans = [range(size)]

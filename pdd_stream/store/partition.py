@@ -20,7 +20,7 @@ from pdd_stream.kernels.tree import (
     gather,
 )
 from pdd_stream.runtime.threads import Threads
-from pdd_stream.store.arrays import aligned_empty, frozen
+from pdd_stream.store.arrays import aligned_empty, by_type, frozen
 from pdd_stream.store.ordering import arrange
 from pdd_stream.store.wide.index import WideIndex, is_wide
 
@@ -128,7 +128,7 @@ def build_partition(
     fill_upper_levels(corners[:, 0], levels, np.minimum)
     fill_upper_levels(corners[:, 1], levels, np.maximum)
 
-    exact = _exact_rows(points[:0] if lossless else points)
+    exact = by_type(points[:0] if lossless else points)
     arrays = (origin, panels, norms, corners, levels, order, *exact, np.empty(0))
     return Partition(Tree(code, size, scale, 0.0, *map(frozen, arrays)), positions)
 
@@ -141,17 +141,9 @@ def wide_partition(
     empty = [np.empty((0,) * dimensions, np.float32) for dimensions in (3, 1, 4)]
     order = np.arange(size, dtype=np.int32)
     arrays: list[np.ndarray] = [np.zeros(width), *empty, np.zeros(1, np.int64), order]
-    arrays += [*_exact_rows(rows), divisors]
+    arrays += [*by_type(rows), divisors]
     tree = Tree(EUCLIDEAN, size, 1.0, 0.0, *map(frozen, arrays))
     return Partition(tree, positions, WideIndex(tree))
-
-
-def _exact_rows(points: np.ndarray) -> list[np.ndarray]:
-    """A tree's `rows32` and `rows64`."""
-    return [
-        points if points.dtype == dtype else np.empty((0, points.shape[1]), dtype)
-        for dtype in (np.float32, np.float64)
-    ]
 
 
 def fill_upper_levels(nodes: np.ndarray, levels: np.ndarray, fold: np.ufunc) -> None:

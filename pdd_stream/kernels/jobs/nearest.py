@@ -135,7 +135,7 @@ def _keep_nearest(
     for parent in range(keep // 2 - 1, -1, -1):
         _sink(tree, exact, slots, parent, keep)
     for entry in range(keep, count):
-        if _after(tree, exact, slots, 0, entry):
+        if _after(tree, exact, slots, np.int64(0), entry):
             exact[0], slots[0] = exact[entry], slots[entry]
             _sink(tree, exact, slots, np.int64(0), keep)
 
@@ -225,7 +225,7 @@ def _write_result(job: Nearest, tree: Tree, probe: np.void, seat: int, point: np
     if only_kth and tally["top"] > 0 and tally["per_unit"]:
         edge = tally["low"] + (tally["top"] - 0.01) / tally["per_unit"]
         inner = inner_value(tree, probe, least_distance(tree, probe, edge))
-    count = nearer = 0
+    count = nearer = np.int64(0)
     for entry in range(tally["count"]):
         slots[count] = slots[entry]
         nearer += values[entry] < inner
