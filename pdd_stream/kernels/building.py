@@ -51,6 +51,7 @@ class Sorter(NamedTuple):
     crowds: np.ndarray  # (MOST_CUTS, 2) int64
     columns: np.ndarray  # (4, width) float64
     stack: np.ndarray  # (32 * MOST_CUTS, 2) int64
+    leaf: int  # so many rows, a power of two, are not split any further
 
 
 @routine
@@ -123,7 +124,7 @@ def _widest(rows: Points, sorter: Sorter, start: int, stop: int, stride: int) ->
 @routine
 def _split(rows: Points, sorter: Sorter, start: int, stop: int) -> int:
     """Sort a range along its widest column. Return the length of its parts, or 0 if it is final."""
-    if stop - start <= LEAF:
+    if stop - start <= sorter.leaf:
         return 0
     spread = sorter.columns[1]
     column = _widest(rows, sorter, start, stop, max((stop - start) // 48, 11))
@@ -133,12 +134,12 @@ def _split(rows: Points, sorter: Sorter, start: int, stop: int) -> int:
             return 0
     # Parts are a power of two of leaves, so that every sixteen of them are one subtree.
     halvings = rivals = 0
-    while LEAF << halvings < stop - start:
+    while sorter.leaf << halvings < stop - start:
         halvings += 1
     for other in range(len(spread)):
         rivals += 2 * spread[other] > spread[column]
     fair_share = halvings // rivals
-    step = LEAF << (halvings - (3 if fair_share > 3 else 2 if fair_share > 1 else 1))
+    step = sorter.leaf << (halvings - (3 if fair_share > 3 else 2 if fair_share > 1 else 1))
     low, high = sorter.columns[2, column], sorter.columns[3, column]
     bins = _sort(rows, sorter, start, stop, column, low, high)
     cuts = (stop - start - 1) // step
@@ -177,7 +178,7 @@ def arrange(rows: Points, sorter: Sorter, start: int, stop: int, once: bool) -> 
         step = _split(rows, sorter, start, stop)
         if once:
             return step
-        if step > LEAF:
+        if step > sorter.leaf:
             for first in range(start, stop, step):
                 stack[size, 0], stack[size, 1] = first, min(first + step, stop)
                 size += 1

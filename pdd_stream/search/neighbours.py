@@ -14,10 +14,10 @@ from pdd_stream.runtime.options import DEFAULT_MEMORY
 from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.runtime.run import Run
 from pdd_stream.runtime.threads import Threads, slices
-from pdd_stream.search.copies import distinct, first_copies, has_many_copies
 from pdd_stream.search.indexed import LEAST_QUERIES_FOR_BOXES
 from pdd_stream.search.searcher import Searcher, nearest_bytes
 from pdd_stream.search.sweep import query_visits, sweep
+from pdd_stream.store.copies import distinct, first_copies, has_many_copies
 from pdd_stream.store.partition import METRIC_CODES, Partition, build_partition, narrowest
 from pdd_stream.store.plan import MOST_ROWS, READER_PARTS, SCRATCH_PARTS, Plan
 from pdd_stream.store.route import NEVER_BOXES, boxes_prune

@@ -6,12 +6,12 @@ from functools import cached_property
 import numpy as np
 
 from pdd_stream.runtime.threads import slices
-from pdd_stream.search.copies import distinct, has_many_copies
 from pdd_stream.search.counting import BYTES_PER_QUERY, kth_by_counting
 from pdd_stream.search.own_rows import OwnRows
 from pdd_stream.search.sampling import thinned_rows
 from pdd_stream.search.searcher import Searcher, nearest_bytes
 from pdd_stream.search.sweep import query_visits, sweep
+from pdd_stream.store.copies import distinct, has_many_copies
 from pdd_stream.store.partition import build_partition
 from pdd_stream.store.store import Store
 from pdd_stream.store.wide.index import is_wide

@@ -27,6 +27,8 @@ PRODUCTS_PER_CALL = 5 * 10**9
 # Less work than this is not worth waking a thread for.
 PRODUCTS_PER_THREAD = 10**6
 PAIR_BYTES = 12
+# Beyond so many distinct neighbours, listing them is no faster than counting all their copies.
+MOST_DISTINCT = 128
 
 
 class Balls(NamedTuple):
@@ -79,6 +81,24 @@ class Searcher:
         self, points: np.ndarray, k: int, bounds: np.ndarray | float = np.inf
     ) -> np.ndarray:
         """The distance to the k-th nearest row; inf where it is beyond `bounds`."""
+        if self.partition.copies is None:
+            return self._kth_of_all(points, k, bounds)
+        limits, radii = np.full(len(points), bounds, np.float64), np.full(len(points), np.nan)
+        each_once, counts = self.partition.copies
+        wanted = min(2 * k * len(each_once) // len(self.partition) + 8, k, len(each_once))
+        if wanted <= MOST_DISTINCT:
+            searcher = Searcher(each_once, self.threads, self.memory)
+            for part in slices(len(points), self.memory // (32 * wanted)):
+                distances, slots = searcher.nearest(points[part], wanted, limits[part])
+                # A place that is empty, being beyond the bound, ends the count at infinity.
+                reached = np.cumsum(np.where(slots < 0, k, counts[slots]), axis=1) >= k
+                found = distances[np.arange(len(slots)), reached.argmax(axis=1)]
+                radii[part] = np.where(reached[:, -1], found, np.nan)
+        if len(rest := np.flatnonzero(np.isnan(radii))):
+            radii[rest] = self._kth_of_all(points[rest], k, limits[rest])
+        return radii
+
+    def _kth_of_all(self, points: np.ndarray, k: int, bounds: np.ndarray | float) -> np.ndarray:
         distances = np.empty((len(points), 1))
         self.run(points, nearest_jobs(k, bounds, distances), nearest_bytes(k), k)
         return distances[:, 0]

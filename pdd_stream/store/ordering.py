@@ -11,7 +11,7 @@ from pdd_stream.store.arrays import by_type
 ROWS_AT_A_TIME = 16 * LEAF
 
 
-def arrange(points: np.ndarray, threads: Threads) -> np.ndarray:
+def arrange(points: np.ndarray, threads: Threads, leaf: int = LEAF) -> np.ndarray:
     """The rows in leaf order. A split depends only on its range, so threads change nothing."""
     size, width = points.shape
     shared = np.arange(size, dtype=np.int32), np.empty(size, np.int32), np.empty(size, np.uint8)
@@ -25,6 +25,7 @@ def arrange(points: np.ndarray, threads: Threads) -> np.ndarray:
             np.empty((building.MOST_CUTS, 2), np.int64),
             np.empty((4, width)),
             np.empty((32 * building.MOST_CUTS, 2), np.int64),
+            leaf,
         )
         step = building.arrange(rows, sorter, span.start, span.stop, len(span) > longest_task)
         return [span[at : at + step] for at in range(0, len(span), step)] if step else []

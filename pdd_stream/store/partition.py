@@ -21,6 +21,7 @@ from pdd_stream.kernels.tree import (
 )
 from pdd_stream.runtime.threads import Threads
 from pdd_stream.store.arrays import aligned_empty, by_type, frozen
+from pdd_stream.store.copies import Kinds, few_distinct, grouped
 from pdd_stream.store.ordering import arrange
 from pdd_stream.store.wide.index import WideIndex, is_wide
 
@@ -32,6 +33,7 @@ METRIC_CODES = {
 }
 # Panel values whose peak is in this range can be squared and summed in float32 as they are.
 SAFE_PEAKS = (2.0**-10, 2.0**40)
+DISTINCT_IN_LEAF = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +47,8 @@ class Partition:
     tree: Tree
     positions: np.ndarray | int
     wide: WideIndex | None = None
+    # If the rows are mostly copies: the distinct ones, and how many rows each slot stands for.
+    copies: "tuple[Partition, np.ndarray] | None" = None
 
     def __len__(self) -> int:
         return self.tree.size
@@ -92,10 +96,35 @@ def build_partition(
     """Index at least one float32 or float64 point, under `boxes` or for a scan."""
     points = frozen(points)
     size, width = points.shape
-    code, leaves = METRIC_CODES[metric], -(-size // LEAF)
+    code = METRIC_CODES[metric]
     if code == EUCLIDEAN and not boxes and is_wide(size, width):
         return wide_partition(points, np.empty(0), positions)
-    order = frozen(arrange(points, threads) if boxes else np.arange(size, dtype=np.int32))
+    if boxes and (kinds := few_distinct(points, threads)):
+        return _of_copies(points, positions, code, kinds, threads)
+    order = arrange(points, threads) if boxes else np.arange(size, dtype=np.int32)
+    return Partition(_tree(points, order, code, boxes, threads), positions)
+
+
+def _of_copies(
+    points: np.ndarray, positions: np.ndarray | int, code: int, kinds: Kinds, threads: Threads
+) -> Partition:
+    """Only the distinct rows are sorted, and finely, since a leaf holds few of them."""
+    originals, which = kinds
+    few = frozen(points.take(originals, axis=0))
+    order = arrange(few, threads, DISTINCT_IN_LEAF)
+    counts, starts = np.bincount(which)[order], np.empty(len(few), np.int64)
+    starts[order] = np.cumsum(counts) - counts
+    tree = _tree(few, np.repeat(order, counts), code, True, threads)
+    rows32, rows64 = by_type(points if len(tree.rows32) + len(tree.rows64) else points[:0])
+    tree = tree._replace(row_of=frozen(grouped(which, starts)), rows32=rows32, rows64=rows64)
+    each_once = Partition(_tree(few, order, code, True, threads), 0)
+    return Partition(tree, positions, copies=(each_once, counts))
+
+
+def _tree(points: np.ndarray, order: np.ndarray, code: int, boxes: bool, threads: Threads) -> Tree:
+    """The tree that has the points in its slots as `order` numbers them."""
+    size, width, order = len(order), points.shape[1], frozen(order)
+    leaves = -(-size // LEAF)
     uses_products = code == EUCLIDEAN and not boxes
     levels = _levels(leaves) if boxes else np.zeros(1, np.int64)
     panels = aligned_empty((leaves * PANELS, width, LANES))
@@ -107,7 +136,7 @@ def build_partition(
     lossless = points.dtype == np.float32 and not uses_products
     origin = np.zeros(width)
     if not lossless:
-        sample = np.sort(points[:: size // 15 + 1], axis=0)
+        sample = np.sort(points[:: len(points) // 15 + 1], axis=0)
         origin[:] = sample[len(sample) // 2]
 
     def fill(scale: float) -> float:
@@ -130,7 +159,7 @@ def build_partition(
 
     exact = by_type(points[:0] if lossless else points)
     arrays = (origin, panels, norms, corners, levels, order, *exact, np.empty(0))
-    return Partition(Tree(code, size, scale, 0.0, *map(frozen, arrays)), positions)
+    return Tree(code, size, scale, 0.0, *map(frozen, arrays))
 
 
 def wide_partition(
