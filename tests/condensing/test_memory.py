@@ -46,8 +46,15 @@ def test_narrow_rows(narrow, k, theta):
     np.testing.assert_allclose(model.radii, tree.query(model.prototypes, [k])[0][:, 0], rtol=1e-12)
     rejected = rows[model.predict(rows) == -1]
     assert (tree.query_ball_point(rejected, theta, return_length=True) < k).all()
-    again = ps.condense(rows, k=k, theta=theta, tolerance=0, memory=BUDGET, threads=3)
-    assert_array_equal(again.rows, model.rows)
+
+
+@pytest.mark.parametrize(("k", "theta"), [(5, 0.5), (300, 2.0)])
+def test_a_file_and_an_array_give_one_model(tmp_path, k, theta):
+    rows, path = sheet(tmp_path, 300_000, 10)
+    options = {"k": k, "theta": theta, "tolerance": 0, "memory": BUDGET}
+    from_file, from_array = ps.condense(path, **options), ps.condense(rows, threads=3, **options)
+    assert from_file.stats["partitions"] > 1
+    assert_array_equal(from_file.rows, from_array.rows)
 
 
 def test_theta_is_steered_on_samples(narrow):
@@ -64,7 +71,7 @@ def test_knn(narrow):
 
 
 def test_wide_rows_are_scanned_in_place(tmp_path):
-    rows, path = sheet(tmp_path, 80_000, 128)
+    rows, path = sheet(tmp_path, 40_000, 128)
     model = condensed(path, rows[:8000], k=20, theta=12)
     path.unlink()
     assert "regrouping the rows" not in model.stats["seconds"]

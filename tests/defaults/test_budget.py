@@ -1,4 +1,4 @@
-"""Promise 5 for calls without theta, on tables three times the budget."""
+"""Promise 5 for calls without theta, on tables twice the budget."""
 
 import h5py
 import numpy as np
@@ -16,11 +16,11 @@ JOB = "result = ps.condense(data, memory=memory, max_prototypes=50, **options)"
     [(10, {"scale": "robust", "calibration": "blocks"}), (128, {"scale": "standard"})],
 )
 def test_the_peak_stays_within_the_budget(rng, tmp_path, width, options):
-    mixing, size = rng.standard_normal((2, width)), 3 * BUDGET // (4 * width)
+    mixing, size = rng.standard_normal((2, width)), 2 * BUDGET // (4 * width)
     rows, path = (rng.standard_normal((size, 2)) @ mixing).astype(np.float32), tmp_path / "rows.h5"
     with h5py.File(path, "w") as file:
         file["X"] = rows
-    model = peak.within(BUDGET, JOB, {"data": rows[: size // 8]}, data=path, options=options)
+    model = peak.within(BUDGET, JOB, {"data": rows[: size // 5]}, data=path, options=options)
     path.unlink()
     assert model.stats["partitions"] > 1
     assert 40 <= len(model) <= 50

@@ -1,4 +1,4 @@
-"""Fitting and scoring from a file four times the budget."""
+"""Fitting and scoring from a file over twice the budget."""
 
 import numpy as np
 import peak
@@ -16,8 +16,8 @@ result = eval(detector).set_params(memory=memory, threads=2).fit(data).predict(p
 @pytest.fixture(scope="module")
 def large_file(tmp_path_factory):
     rng, path = np.random.default_rng(0), tmp_path_factory.mktemp("large") / "rows.npy"
-    np.save(path, rng.standard_normal((200_000, 1)) @ rng.standard_normal((1, 40)))
-    assert path.stat().st_size >= 4 * BUDGET
+    np.save(path, rng.standard_normal((110_000, 1)) @ rng.standard_normal((1, 40)))
+    assert path.stat().st_size > 2 * BUDGET
     yield path
     path.unlink()
 

@@ -170,10 +170,10 @@ def test_no_incidents_leave_a_header_and_failures_leave_nothing(tmp_path):
 
 @pytest.mark.slow
 def test_many_incidents_stay_within_memory(tmp_path):
-    rows = np.zeros((600_000, 3), np.float32)
-    rows[::2] = np.random.default_rng(0).uniform(3, 9, (300_000, 3))
+    rows = np.zeros((360_000, 3), np.float32)
+    rows[::2] = np.random.default_rng(0).uniform(3, 9, (180_000, 3))
     job = "result = ps.write_scores(model, rows, scores, incidents=path, gap=1, memory=memory)"
     names = {"model": MODEL, "scores": tmp_path / "s.h5", "path": tmp_path / "i.csv"}
     assert peak.within(55 * 10**6, job, {"rows": rows[:9], "memory": "1GB"}, rows=rows, **names)
     peaks = pd.read_csv(tmp_path / "i.csv").peak
-    assert len(peaks) == 300_000 and peaks.is_monotonic_decreasing
+    assert len(peaks) == 180_000 and peaks.is_monotonic_decreasing

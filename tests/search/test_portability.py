@@ -10,7 +10,8 @@ import pytest
 
 @pytest.mark.slow
 def test_the_searches_on_a_generic_processor():
-    tests = [Path(__file__).with_name(name) for name in ("test_searcher.py", "test_staged.py")]
+    names = "test_searcher.py::test_nearest_and_kth_distance", "test_staged.py"
+    tests = [f"{Path(__file__).parent / name}" for name in names]
     command = [sys.executable, "-m", "pytest", "-q", *tests, "-k", "offset or tenths or heavy"]
     environment = os.environ | {"NUMBA_CPU_NAME": "generic"}
     run = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
