@@ -61,10 +61,14 @@ class Labels:
             self.table: Table = table_for(model, data, label=label)
             return
         self.table, array = table_for(model, data), np.asanyarray(label)
-        # Feature maps may come with a mask for each image.
+        # Feature maps may come with a mask, or one label, for each image.
         if array.ndim != 1 and array.shape[1:] != (1,) and self.table.recipe.channel_axis is None:
             raise InputError("label must name a column, or be an array with a value for each row.")
         self._array = array.reshape(-1)
+        sources = [shard.source for shard in self.table.shards if shard.source.images]
+        if sources and self.table.known_rows and array.size == sum(one.images for one in sources):
+            rows = [np.full(one.images, (one.rows or 0) // one.images) for one in sources]
+            self._array = self._array.repeat(np.concatenate(rows))
         if self.table.known_rows is not None:
             self.check_length(self.table.known_rows)
 

@@ -166,7 +166,7 @@ def _uncalibrated(prepared: Prepared, request: Request, options: CoverOptions, r
 def _warn_of_ceiling(model: Model) -> None:
     calibration = model.calibration
     assert calibration is not None
-    limited = model.settings["max_prototypes"] is not None or len(model.stats["trials"]) > 1
+    limited = model.record.max_prototypes is not None or len(model.stats["trials"]) > 1
     if limited and model.theta > calibration.threshold(0.0):
         share = np.mean(calibration.scores > model.theta)
         warn(

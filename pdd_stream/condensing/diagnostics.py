@@ -20,7 +20,7 @@ DOMINANCE = 10
 FAR_QUANTILES, FAR_SPREADS = 5, 2
 # Clean real tables have up to half a percent of such rows.
 MANY_FAR, LEAST_FAR, FAR_SAMPLE = 0.007, 5, 8000
-NORMS = {"manhattan": 1, "chebyshev": np.inf}
+ORDER_OF_NORM = {"manhattan": 1, "chebyshev": np.inf}
 # A round figure for one thread of the fused tile.
 PRODUCTS_PER_SECOND = 25e9
 LONG_SECONDS = 30
@@ -51,7 +51,7 @@ def doubts_about(rows: TrainingRows, radii_of: RadiusFinder, radii: np.ndarray) 
             f"small to notice: {listing(names[one] for one in fixed)}. fit takes "
             "any such change for novel."
         )
-    spread = np.quantile(np.linalg.norm(gaps, NORMS.get(store.metric), axis=1), 0.5)
+    spread = np.quantile(np.linalg.norm(gaps, ORDER_OF_NORM.get(store.metric), axis=1), 0.5)
     if spread and len(radii) and (share := _far_share(radii_of, radii, spread)) >= MANY_FAR:
         doubts.append(
             f"About {share:.1%} of the rows have radii far above the rest, which can raise the "

@@ -65,7 +65,7 @@ def extend(model: Model, new: Table, old: Table | None, run: Run) -> Model:
         run.resume(__version__, model.prototypes, model.radii, held_out, *frame, *identity)
 
     n_training = store.size + (0 if whole else model.n_training)
-    size = model.settings.get("max_prototypes")
+    size = model.record.max_prototypes
     ceiling = size and count_for(size, n_training)
     chosen, exact = _covered(model, options, store, whole, ceiling)
     radii, positions, gains = chosen.radii, chosen.positions, chosen.gains

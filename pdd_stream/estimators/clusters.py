@@ -22,7 +22,7 @@ SAMPLE_COPIES = 4
 # The centres only share out the rows, so they need not converge.
 ITERATIONS = 30
 # The distances between centres, as lists, as a matrix and as a graph.
-PAIR_BYTES = 64
+CENTRE_PAIR_BYTES = 64
 # Clusters stay in memory if together they take at most one part in this many of the budget.
 HELD_SHARE = 12
 
@@ -49,7 +49,7 @@ class Clustering:
         size = min(max(ROWS_PER_CLUSTER * count, LEAST_SAMPLE), room)
         sample = self.sample(size, seed).astype(np.float64, copy=False)
         distinct = len(np.unique(sample, axis=0))
-        count = min(count, distinct, math.isqrt(self.plan.share(4) // PAIR_BYTES))
+        count = min(count, distinct, math.isqrt(self.plan.share(4) // CENTRE_PAIR_BYTES))
         first = self._settled(_k_means(sample, count, "k-means++", seed), least_rows)
         if len(first[0]) == 1:
             return [first]

@@ -85,7 +85,7 @@ class CPDD(_Condensed):
 
 
 class FastCPDD(_Condensed):
-    """A cover chosen from samples of the rows still uncovered. Start with this one.
+    """A cover chosen from samples of the rows still uncovered.
 
     The parameters are those of `pdd_stream.condense`, with `random_state` for `seed`. The
     attributes are those of `CPDD`.

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from pdd_stream.condensing.theta.choice import default_k
+from pdd_stream.condensing.theta.probes import theta_level
 from pdd_stream.estimators.base import BaseDetector, scores_by_block
 from pdd_stream.estimators.norms import HeldPoints, NeighbourNorm
 from pdd_stream.estimators.subset import consistent_subset
@@ -22,9 +23,6 @@ from pdd_stream.tables import Table
 
 # CNNDD's subset grows with k, so its default does not grow with the rows.
 SUBSET_K = 4
-# CNNDD's theta leaves at least this share of held-out rows above it. The subset raises all scores
-# towards theta, so one at the threshold would leave little to tell rows apart by.
-SHARE_ABOVE_THETA = 0.05
 
 
 class _Neighbours(BaseDetector):
@@ -122,9 +120,8 @@ class CNNDD(_Neighbours):
             store, theta = open_store(rows, run), request.theta
             rule = replace(rule, k=request.k or min(SUBSET_K, store.size))
             if theta is None:
-                above = min(max(SHARE_ABOVE_THETA, 2 * request.rate), (1 + request.rate) / 2)
                 scores = training.theta_scores(partial(rule.scores, store))
-                theta = float(np.quantile(scores, 1 - above, method="lower"))
+                theta = float(np.quantile(scores, theta_level(request.rate), method="lower"))
             self.support_ = consistent_subset(training, store, rule, theta)
             self.prototypes_ = training.values_at(self.support_)
             subset = HeldPoints(rows.transform.apply(self.prototypes_), store.metric)

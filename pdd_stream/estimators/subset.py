@@ -15,7 +15,7 @@ from pdd_stream.search.searcher import Searcher
 from pdd_stream.store.store import Store
 
 # Rejected rows are replayed one by one in groups of this many, with all their mutual distances.
-GROUP = 128
+ROWS_AT_ONCE = 128
 # A batch grows while few of its rows are rejected. Above this it saves no more time.
 MOST_BATCH = 2**14
 # Below this k, asking the witnesses costs about as much as the search that it would save.
@@ -44,7 +44,7 @@ def _keep_the_rejected(
     """Pass one: the points and positions of the rows that those kept before them reject."""
     kept, positions = _GrowingSubset(store, rule, theta), []
     most = max(min(store.plan.share(8) // (MERGE_BYTES * rule.k), MOST_BATCH), 1)
-    size = min(GROUP, most)
+    size = min(ROWS_AT_ONCE, most)
     for points, where in training.blocks("keeping rejected rows"):
         done = 0
         while done < len(points):
@@ -52,7 +52,7 @@ def _keep_the_rejected(
             chosen, decided = kept.offer(batch)
             positions.append(where[done + chosen])
             done += decided
-            size = min(max(2 * decided if decided == len(batch) else decided, GROUP), most)
+            size = min(max(2 * decided if decided == len(batch) else decided, ROWS_AT_ONCE), most)
     return kept.points(), np.concatenate(positions)
 
 
@@ -98,10 +98,12 @@ class _GrowingSubset:
         scores = self.rule.of(distances)
         self.witnesses.add(points[doubtful[scores <= self.theta]], scores[scores <= self.theta])
         rejected = np.flatnonzero(scores > self.theta)
-        decided = int(doubtful[rejected[GROUP]]) if len(rejected) > GROUP else len(points)
-        group = doubtful[rejected[:GROUP]]
+        decided = (
+            int(doubtful[rejected[ROWS_AT_ONCE]]) if len(rejected) > ROWS_AT_ONCE else len(points)
+        )
+        group = doubtful[rejected[:ROWS_AT_ONCE]]
         if len(group):
-            group = group[self._replay(points[group], distances[rejected[:GROUP]])]
+            group = group[self._replay(points[group], distances[rejected[:ROWS_AT_ONCE]])]
             self._add(points[group])
         return group, decided
 
@@ -130,7 +132,7 @@ class _GrowingSubset:
         return kept[:-1]
 
     def _add(self, points: np.ndarray) -> None:
-        while self.levels and len(self.levels[-1][0]) <= max(2 * len(points), 8 * GROUP):
+        while self.levels and len(self.levels[-1][0]) <= max(2 * len(points), 8 * ROWS_AT_ONCE):
             points = np.concatenate([self.levels.pop()[0], points])
         self.levels.append((points, self._searcher(points)))
 

@@ -64,7 +64,7 @@ def lesson(maker: Maker, rows: Rows, total: int, images: bool, n_rows: int | Non
     """`rows` are a uniform sample of `total`. With the input's `n_rows` it may plan a pass."""
     request, count = maker.request, len(rows.keys)
     spans = spans_of(rows.groups) if rows.groups.any() else []
-    segments = holdout.Segments(edges_between(spans, count), images)
+    segments = holdout.Segments.of(edges_between(spans, count), images)
     order = request.calibration
     if order not in ("random", "blocks"):
         order = "blocks" if images or _looks_ordered(maker, rows) else "random"

@@ -16,7 +16,7 @@ from pdd_stream.kernels.lanes import ARRAY, operation
 STEP = 8
 COLUMNS_AT_ONCE = 16
 # A prototype that costs less than this is the row itself, and dividing by it could overflow.
-NOTHING = 1e-280
+NEGLIGIBLE = 1e-280
 _DOUBLES = ir.VectorType(ir.DoubleType(), STEP)
 
 
@@ -148,7 +148,7 @@ def blend(
             costs[i] = prototypes.ridge * matrix[i, i] + prototypes.doubts[own[i]]
             matrix[i, i] += costs[i]
             least = min(least, costs[i])
-        if least < NOTHING:
+        if least < NEGLIGIBLE:
             scores[number] = 0.0
             continue
         _substitute(solver, count, _eliminate(solver, count))

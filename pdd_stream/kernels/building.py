@@ -29,7 +29,7 @@ MOST_CUTS = 8
 MOST_RESORTS = 6
 
 
-class Points(NamedTuple):
+class TypedRows(NamedTuple):
     """Rows in one of two types, the other being empty, so that sorting is compiled only once."""
 
     rows32: np.ndarray
@@ -37,7 +37,7 @@ class Points(NamedTuple):
 
 
 @inline
-def _value(rows: Points, row: int, column: int) -> np.float64:
+def _value(rows: TypedRows, row: int, column: int) -> np.float64:
     return rows.rows64[row, column] if len(rows.rows64) else np.float64(rows.rows32[row, column])
 
 
@@ -56,7 +56,7 @@ class Sorter(NamedTuple):
 
 @routine
 def _sort(
-    rows: Points, sorter: Sorter, start: int, stop: int, column: int, low: float, high: float
+    rows: TypedRows, sorter: Sorter, start: int, stop: int, column: int, low: float, high: float
 ) -> int:
     """Sort a range into bins of one column, and return how many; `sorter.ends` gets their ends."""
     order, moved, keys = sorter.order[start:stop], sorter.moved[start:stop], sorter.keys[start:stop]
@@ -95,7 +95,7 @@ def _find_crowd(sorter: Sorter, bins: int, start: int, cut: int, number: int) ->
 
 
 @routine
-def _widest(rows: Points, sorter: Sorter, start: int, stop: int, stride: int) -> int:
+def _widest(rows: TypedRows, sorter: Sorter, start: int, stop: int, stride: int) -> int:
     """Measure every `stride`-th row, and return the column of the greatest spread."""
     mean, spread = sorter.columns[0], sorter.columns[1]
     low, high = sorter.columns[2], sorter.columns[3]
@@ -122,7 +122,7 @@ def _widest(rows: Points, sorter: Sorter, start: int, stop: int, stride: int) ->
 
 
 @routine
-def _split(rows: Points, sorter: Sorter, start: int, stop: int) -> int:
+def _split(rows: TypedRows, sorter: Sorter, start: int, stop: int) -> int:
     """Sort a range along its widest column. Return the length of its parts, or 0 if it is final."""
     if stop - start <= sorter.leaf:
         return 0
@@ -168,7 +168,7 @@ def _split(rows: Points, sorter: Sorter, start: int, stop: int) -> int:
 
 
 @kernel
-def arrange(rows: Points, sorter: Sorter, start: int, stop: int, once: bool) -> int:
+def arrange(rows: TypedRows, sorter: Sorter, start: int, stop: int, once: bool) -> int:
     """Split a range down to leaves; or split it `once` and return the length of its parts."""
     stack, size = sorter.stack, 1
     stack[0, 0], stack[0, 1] = start, stop

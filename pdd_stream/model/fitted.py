@@ -85,7 +85,7 @@ class Fitted:
     def groups(self) -> list[str] | None:
         """The groups that have a detector of their own; None unless fitted `per_group`."""
         own = [one.group for one in self.detectors if one.group is not None]
-        return own if own or self.settings.get("per_group") else None
+        return own if own or self.record.per_group else None
 
     @property
     def recipe(self) -> Recipe:

@@ -20,7 +20,7 @@ from pdd_stream.model.stored.layouts import arrays_of, parts_of, to_json
 from pdd_stream.runtime.budget import parse_memory
 from pdd_stream.runtime.disk.files import PathLike, check_output
 from pdd_stream.runtime.errors import InputError
-from pdd_stream.runtime.options import DEFAULT_MEMORY
+from pdd_stream.runtime.options import DEFAULT_MEMORY, DEFAULT_RATE
 from pdd_stream.runtime.progress import Progress, ProgressOption
 from pdd_stream.runtime.threads import Threads
 
@@ -133,7 +133,7 @@ class Model(Fitted):
     def calibrate(
         self,
         data: Any,
-        false_alarm_rate: float = 0.01,
+        false_alarm_rate: float = DEFAULT_RATE,
         *,
         memory: str | float = DEFAULT_MEMORY,
         threads: int | None = None,

@@ -50,3 +50,12 @@ class Record:
         # CPDD tries every row, whatever tolerance was left at its default.
         exact = self.settings.get("method") == "cpdd"
         return 0.0 if exact else float(self.settings.get("tolerance") or 0)
+
+    @property
+    def per_group(self) -> bool:
+        return bool(self.settings.get("per_group"))
+
+    @property
+    def max_prototypes(self) -> float | None:
+        """The ceiling as it was asked for: a count, a share, or none."""
+        return self.settings.get("max_prototypes")

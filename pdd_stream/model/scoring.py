@@ -214,7 +214,7 @@ def _is_plain(model: Fitted, rows: np.ndarray) -> bool:
     dtype, recipe = rows.dtype, model.recipe
     if rows.shape[1:] != model.detectors[0].cells.shape[1:] or rows.shape[1] != recipe.width:
         return False
-    if recipe.na_values or recipe.channel_axis is not None or model.settings.get("per_group"):
+    if recipe.na_values or recipe.channel_axis is not None or model.record.per_group:
         return False
     if dtype.char not in "fd":
         return dtype.kind in "iub" and dtype.itemsize < 8

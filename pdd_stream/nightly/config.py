@@ -15,7 +15,14 @@ from pdd_stream.model.alarms.gaps import Gap, parse_duration
 from pdd_stream.preparing.requests import FitRequest, Request
 from pdd_stream.runtime.budget import parse_memory
 from pdd_stream.runtime.disk.files import PathLike
-from pdd_stream.runtime.errors import InputError, MissingFileError, number_in, one_of, whole_number
+from pdd_stream.runtime.errors import (
+    InputError,
+    MissingFileError,
+    flag,
+    number_in,
+    one_of,
+    whole_number,
+)
 from pdd_stream.runtime.options import DEFAULT_MEMORY, HOLD_OUTS
 from pdd_stream.tables import open_table
 from pdd_stream.tables.options import parse_options
@@ -71,12 +78,6 @@ def _texts(name: str, value: Any) -> list[str]:
     return [_text(name, one) for one in (value if value and isinstance(value, list) else [value])]
 
 
-def _flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool):
-        raise InputError(f"{name} must be true or false, not {value!r}.")
-    return value
-
-
 def _window(name: str, value: Any) -> int | str:
     if not isinstance(value, str):
         return whole_number(name, value)
@@ -102,9 +103,9 @@ _OWN: dict[str, Check] = {
     "window": _window,
     "settle_seconds": partial(number_in, interval="[0, inf)"),
     "min_run": whole_number,
-    "learn_alarms": _flag,
+    "learn_alarms": flag,
     "keep": whole_number,
-    "report": _flag,
+    "report": flag,
     "memory": lambda name, value: parse_memory(value),
     "threads": whole_number,
     "scheduler": _text,
@@ -212,7 +213,7 @@ def _settings(kind: _Kind, keys: dict[str, Any]) -> dict[str, Any]:
     for key, default in kind.defaults.items():
         if key in keys:
             value = None if keys[key] == "none" else keys[key]
-            given[key] = _flag(key, value) if isinstance(default, bool) else value
+            given[key] = flag(key, value) if isinstance(default, bool) else value
     # To the library, anything else would be separate rows to calibrate on.
     one_of("calibration", given.get("calibration", "auto"), HOLD_OUTS)
     for request in kind.requests:

@@ -85,7 +85,7 @@ class Gating:
         self.record.say(f"{'adding' if self.old else 'condensing'} {count_of_files(self.new)}")
         model, names = self._made(current), self.old + self.new
         # An update keeps theta, so it can only stay under a ceiling by luck.
-        most = model.settings.get("max_prototypes")
+        most = model.record.max_prototypes
         if self.old and most and len(model) > count_for(most, model.n_training):
             self.old, self.new = [], sorted(names)
             return self.train(names, current)

@@ -14,7 +14,7 @@ from pdd_stream.model.calibration import (
     rows_needed,
     threshold_rank,
 )
-from pdd_stream.preparing.census import Census, values_at
+from pdd_stream.preparing.census import MOST_GROUPS, Census, values_at
 from pdd_stream.runtime.budget import require_memory
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.runtime.run import Run
@@ -40,6 +40,11 @@ class Segments(NamedTuple):
 
     edges: np.ndarray
     whole: bool = False
+
+    @classmethod
+    def of(cls, edges: np.ndarray, images: bool) -> "Segments":
+        """Of more images than a census tells apart, long runs are held out, which split few."""
+        return cls(edges[[0, -1]] if images and len(edges) > MOST_GROUPS else edges, images)
 
 
 class HeldOut(NamedTuple):
@@ -96,7 +101,7 @@ def hold_out(
 ) -> tuple[HeldOut, int]:
     """Pick two sets of a table's usable rows, and count the rows so taken. A size may be 0."""
     most = min(most_rows(rate), affordable_rows(rate, census.run.memory))
-    segments = Segments(census.group_edges, census.table.recipe.channel_axis is not None)
+    segments = Segments.of(census.group_edges, census.table.recipe.channel_axis is not None)
     spans, first, second = held_ranks(segments, sizes, most, kind, seed)
     wanted = [spans[:, 0], spans[:, 1] - 1, first, second]
     found = census.positions(np.concatenate(wanted))

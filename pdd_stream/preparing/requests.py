@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from pdd_stream.model.calibration import checked_rate
-from pdd_stream.runtime.errors import InputError, number_in, one_of, whole_number
+from pdd_stream.runtime.errors import InputError, flag, number_in, one_of, whole_number
 from pdd_stream.runtime.options import DEFAULT_RATE, FIT_METRICS, HOLD_OUTS, SCALES
 from pdd_stream.store.transform import Transform, checked_metric
 
@@ -40,12 +40,6 @@ def _checked_rolling(value: object) -> int:
     return rows
 
 
-def _checked_flag(name: str, value: object) -> bool:
-    if not isinstance(value, bool | np.bool_):
-        raise InputError(f"{name} must be True or False, not {value!r}.")
-    return bool(value)
-
-
 def _or_none(check: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return lambda value: None if value is None else check(value)
 
@@ -61,7 +55,7 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
     "metric": checked_metric,
     "scale": _or_none(partial(one_of, "scale", choices=SCALES)),
     "rolling": _or_none(_checked_rolling),
-    "per_group": partial(_checked_flag, "per_group"),
+    "per_group": partial(flag, "per_group"),
     "seed": partial(whole_number, "seed", least=0),
 }
 

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import compute, csv, parquet
 
-from pdd_stream.results.columns import TEXT, Batch, FileColumns, Repeating
+from pdd_stream.results.columns import TEXT, FileColumns, Repeating, ResultBatch
 from pdd_stream.runtime.budget import MEGABYTE
 
 # Parquet keeps every row group's metadata in memory until the end, so they must not be tiny.
@@ -24,7 +24,7 @@ _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 
 
 @contextmanager
-def open_csv(path: Path, columns: FileColumns) -> Iterator[Callable[[Batch], None]]:
+def open_csv(path: Path, columns: FileColumns) -> Iterator[Callable[[ResultBatch], None]]:
     """Yield a function that appends a batch to a new CSV file."""
     names = _defused(_text_array(list(columns.types))).to_pylist()
     schema = _schema(names, columns)
@@ -33,7 +33,7 @@ def open_csv(path: Path, columns: FileColumns) -> Iterator[Callable[[Batch], Non
 
 
 @contextmanager
-def open_parquet(path: Path, columns: FileColumns) -> Iterator[Callable[[Batch], None]]:
+def open_parquet(path: Path, columns: FileColumns) -> Iterator[Callable[[ResultBatch], None]]:
     """Yield a function that appends a batch to a new Parquet file."""
     schema = _schema(list(columns.types), columns)
     results = [name for name in columns.types if columns.sides.get(name) != "index"]
@@ -50,7 +50,7 @@ def open_parquet(path: Path, columns: FileColumns) -> Iterator[Callable[[Batch],
             held.clear()
             held_bytes = 0
 
-        def write(batch: Batch) -> None:
+        def write(batch: ResultBatch) -> None:
             nonlocal held_bytes
             held.append(_record_batch(batch, schema, lambda text: text))
             # A batch of a few rows costs more in bookkeeping than in values.
@@ -71,7 +71,9 @@ def _schema(names: list[str], columns: FileColumns) -> pa.Schema:
     return pa.schema(zip(names, types, strict=True))
 
 
-def _record_batch(batch: Batch, schema: pa.Schema, protect: Callable[[Any], Any]) -> pa.RecordBatch:
+def _record_batch(
+    batch: ResultBatch, schema: pa.Schema, protect: Callable[[Any], Any]
+) -> pa.RecordBatch:
     def plain(values: np.ndarray) -> pa.Array:
         if values.dtype.kind in "UT":
             return protect(_text_array(values.tolist()))

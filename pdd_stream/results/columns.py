@@ -36,7 +36,7 @@ class Repeating(NamedTuple):
     codes: np.ndarray
 
 
-Batch = dict[str, np.ndarray | Repeating]
+ResultBatch = dict[str, np.ndarray | Repeating]
 
 
 class FileColumns(Protocol):
@@ -118,12 +118,17 @@ class ScoreColumns(RowColumns):
         paths = [os.fsencode(path or "") for path in self.table.origins.paths]
         self._files = np.array([path.decode(errors="backslashreplace") for path in paths], TEXT)
 
-    def batch(self, chunk: ScoreChunk, alarm: np.ndarray) -> Batch:
+    def batch(self, chunk: ScoreChunk, alarm: np.ndarray) -> ResultBatch:
         """Return the columns for the rows that are written. NaN and NaT stand for no value."""
         rows = np.flatnonzero(alarm) if self.only_alarms else slice(None)
         position = np.arange(chunk.start, chunk.start + len(chunk))[rows]
         score, label = chunk.score[rows], chunk.label[rows]
-        found: Batch = {"position": position, "score": score, "label": label, "alarm": alarm[rows]}
+        found: ResultBatch = {
+            "position": position,
+            "score": score,
+            "label": label,
+            "alarm": alarm[rows],
+        }
         found["prototype"] = chunk.prototype[rows].astype(np.int32)
         if self.model.calibration is not None:
             found["p_value"] = self.model.calibration.p_value(score)

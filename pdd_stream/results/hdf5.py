@@ -10,7 +10,7 @@ import h5py
 import numpy as np
 
 from pdd_stream import __version__
-from pdd_stream.results.columns import Batch, Repeating, RowColumns
+from pdd_stream.results.columns import Repeating, ResultBatch, RowColumns
 
 FORMAT, VERSION = "pdd-stream scores", 1
 CHUNK_ROWS = 2**13
@@ -19,7 +19,7 @@ CHUNK_ROWS = 2**13
 @contextmanager
 def open_hdf5(
     path: Path, columns: RowColumns, form: str, **attributes: float
-) -> Iterator[Callable[[Batch], None]]:
+) -> Iterator[Callable[[ResultBatch], None]]:
     """Yield a function that appends a batch to a new file."""
     with _DeferringFile(path, "w+") as raw:
         with h5py.File(raw, "w", libver=("v108", "v108"), rdcc_nbytes=0) as file:
@@ -35,7 +35,7 @@ def open_hdf5(
                 if name in columns.in_utc:
                     file[side].attrs["timezone"] = np.bytes_("UTC")
 
-            def write(batch: Batch) -> None:
+            def write(batch: ResultBatch) -> None:
                 for name, column in batch.items():
                     values, dataset = _stored(column), datasets[name]
                     end = len(dataset)

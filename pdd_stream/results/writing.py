@@ -15,7 +15,7 @@ from pdd_stream.model.alarms.gaps import GapOption
 from pdd_stream.model.alarms.incidents import IncidentFinder
 from pdd_stream.model.reading import Reading, table_for
 from pdd_stream.model.scoring import score_chunks
-from pdd_stream.results.columns import Batch, RowColumns, ScoreColumns
+from pdd_stream.results.columns import ResultBatch, RowColumns, ScoreColumns
 from pdd_stream.results.hdf5 import FORMAT, open_hdf5
 from pdd_stream.results.incidents import check_incident_format, write_incidents
 from pdd_stream.results.runs import rows_of, with_alarms
@@ -191,7 +191,7 @@ def _bytes_for_each_row(columns: ScoreColumns) -> tuple[int, int]:
 
 def open_file(
     kind: str, path: Path, columns: RowColumns, form: str, **attributes: float
-) -> AbstractContextManager[Callable[[Batch], None]]:
+) -> AbstractContextManager[Callable[[ResultBatch], None]]:
     """Open a new file for batches. Only HDF5 has room for the `form` and the `attributes`."""
     if kind == "hdf5":
         return open_hdf5(path, columns, form, **attributes)

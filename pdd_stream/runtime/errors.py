@@ -66,6 +66,13 @@ def number_in(name: str, value: object, interval: str) -> float:
     return number
 
 
+def flag(name: str, value: object) -> bool:
+    """Return `value` if it is a bool, Python's or NumPy's."""
+    if not isinstance(value, bool) and getattr(value, "dtype", None) != "bool":
+        raise InputError(f"{name} must be true or false, not {value!r}.")
+    return bool(value)
+
+
 def one_of(name: str, value: object, choices: Collection[str]) -> str:
     """Return `value` if it is among `choices`."""
     if not isinstance(value, str) or value not in choices:

@@ -19,7 +19,7 @@ from pdd_stream.search.searcher import Searcher, nearest_bytes
 from pdd_stream.search.sweep import query_visits, sweep
 from pdd_stream.store.copies import distinct, first_copies, has_many_copies
 from pdd_stream.store.partition import METRIC_CODES, Partition, build_partition, narrowest
-from pdd_stream.store.plan import MOST_ROWS, READER_PARTS, SCRATCH_PARTS, Plan
+from pdd_stream.store.plan import MOST_SLOTS, READER_PARTS, SCRATCH_PARTS, Plan
 from pdd_stream.store.route import NEVER_BOXES, boxes_prune
 from pdd_stream.store.rows import listed, settle, usable_points
 from pdd_stream.store.store import Store
@@ -129,7 +129,7 @@ def _partitions(
     """The table in pieces, each indexed for so many queries, with the position that it ends at."""
     metric, boxes = transform.metric, None
     held = replace(plan, itemsize=transform.apply(np.ones((1, plan.width), table.dtype)).itemsize)
-    most = min(held.share(2.5) // held.row_bytes, table.known_rows or MOST_ROWS)
+    most = min(held.share(2.5) // held.row_bytes, table.known_rows or MOST_SLOTS)
     # Queries are rotated again for each piece, so where that is done the pieces are made large.
     staged = METRIC_CODES[metric] == EUCLIDEAN and plan.width > NEVER_BOXES
     joining = staged and most > plan.block_rows and rotation_pays(most, plan.width, queries)

@@ -18,8 +18,9 @@ from pdd_stream.store.parts import Part, ResidentPart
 from pdd_stream.store.plan import Plan
 from pdd_stream.store.route import boxes_prune
 from pdd_stream.store.rows import Survey, TrainingRows, join_surveys
+from pdd_stream.store.scratch import coded_parts
 from pdd_stream.store.scratch.segments import PREFIX, Segment, kept_prefix, write_segment
-from pdd_stream.store.store import Store, in_place, surveyed
+from pdd_stream.store.store import Store, scanned_store, surveyed
 
 # Every search visits each small segment, so beyond this many they are rebuilt as one.
 MOST_SEGMENTS = 24
@@ -89,8 +90,9 @@ def _without_segments(sources: list[TrainingRows], surveys: list[Survey], run: R
         return Store([ResidentPart(gather_rows(sources, size, plan, run))], metric, plan, run)
     if boxes_prune(found.sample, metric) or _would_be_kept(sources[0], surveys[0], run):
         return None
-    pairs = zip(sources, surveys, strict=True)
-    return Store([part for pair in pairs for part in in_place(*pair, plan)], metric, plan, run)
+    if run.workdir.kept:
+        run.workdir.keep_only(coded_parts.PREFIX, [])  # they are of other rows
+    return scanned_store(sources, surveys, "update", plan, run)
 
 
 def spans_of(rows: TrainingRows, kept: list[Segment], stops: list[int]) -> list[TrainingRows]:

@@ -16,7 +16,7 @@ def arrange(points: np.ndarray, threads: Threads, leaf: int = LEAF) -> np.ndarra
     size, width = points.shape
     shared = np.arange(size, dtype=np.int32), np.empty(size, np.int32), np.empty(size, np.uint8)
     longest_task = min(max(size // (4 * threads.count), 2**14), 2**20)
-    rows = building.Points(*by_type(points))
+    rows = building.TypedRows(*by_type(points))
 
     def split(span: range) -> list[range]:
         sorter = building.Sorter(

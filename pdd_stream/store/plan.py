@@ -11,7 +11,7 @@ from pdd_stream.kernels.tree import LEAF
 from pdd_stream.runtime.budget import MEGABYTE, Budget
 
 # Slots are int32, and a single split should answer Ctrl-C in time.
-MOST_ROWS = 2**26
+MOST_SLOTS = 2**26
 # Per row, beside its values: position, slot, sort keys, and the counters of CPDD or of pruning.
 ROW_OVERHEAD = 36
 HANDLE_BYTES = 1500
@@ -53,11 +53,11 @@ class Plan:
     @property
     def resident_rows(self) -> int:
         """Up to this many training rows are one partition, in memory."""
-        return min(self.share(1.7) // self.row_bytes, MOST_ROWS)
+        return min(self.share(1.7) // self.row_bytes, MOST_SLOTS)
 
     @property
     def partition_rows(self) -> int:
-        return min(self.share(6) // self.row_bytes, MOST_ROWS)
+        return min(self.share(6) // self.row_bytes, MOST_SLOTS)
 
     @property
     def block_rows(self) -> int:

@@ -15,7 +15,7 @@ from pdd_stream.store.partition import METRIC_CODES, Partition
 from pdd_stream.store.parts import InPlacePart, Part, ResidentPart, StoredPart
 from pdd_stream.store.plan import Plan
 from pdd_stream.store.route import boxes_prune
-from pdd_stream.store.rows import Survey, TrainingRows, survey
+from pdd_stream.store.rows import Survey, TrainingRows, join_surveys, survey
 from pdd_stream.store.scratch import coded_parts
 from pdd_stream.store.scratch.regrouping import sample_rate
 from pdd_stream.store.scratch.segments import (
@@ -84,8 +84,7 @@ def open_store(rows: TrainingRows, run: Run) -> Store:
             write_segment(rows, files, partition, plan, run)
         return store_of([ResidentPart(partition)])
     if not boxes_prune(found.sample, rows.transform.metric):
-        ranges = in_place(rows, found, plan)
-        return store_of(coded_parts.with_codes(ranges, found.sample, name, plan, run))
+        return scanned_store([rows], [found], name, plan, run)
     return store_of(write_segment(rows, files, found, plan, run).parts)
 
 
@@ -113,7 +112,18 @@ def surveyed(rows: TrainingRows, run: Run, alone: bool) -> Survey:
     return survey(rows, plan.block_rows, sample_rate(extent, plan), run)
 
 
-def in_place(rows: TrainingRows, found: Survey, plan: Plan) -> list[InPlacePart]:
+def scanned_store(
+    sources: list[TrainingRows], surveys: list[Survey], name: str, plan: Plan, run: Run
+) -> Store:
+    """Rows that no boxes prune stay in the input. Any codes of theirs are kept under `name`."""
+    ranges = [
+        part for pair in zip(sources, surveys, strict=True) for part in _in_place(*pair, plan)
+    ]
+    parts = coded_parts.with_codes(ranges, join_surveys(surveys).sample, name, plan, run)
+    return Store(parts, sources[0].transform.metric, plan, run)
+
+
+def _in_place(rows: TrainingRows, found: Survey, plan: Plan) -> list[InPlacePart]:
     """Ranges of the input. Queries are coded again for each, so those of wide rows are long."""
     coded = METRIC_CODES[rows.transform.metric] == EUCLIDEAN
     coded &= is_wide(plan.partition_rows, plan.width)

@@ -35,6 +35,8 @@ class Recipe:
     mixed: bool = False
     na_values: Fillers = ()
     channel_axis: int | None = None
+    # How many axes the feature maps had, that of the images among them.
+    map_axes: int | None = None
     text_options: Mapping[str, Any] = field(default_factory=dict)
     guesses: Mapping[str, Any] = field(default_factory=dict)
     # The type of the ids in a model that was made before they were read exactly.

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pdd_stream.runtime.errors import InputError
-from pdd_stream.tables.blocks import BESIDE, SIDES, Block
+from pdd_stream.tables.arrays.rows import WINDOW
+from pdd_stream.tables.blocks import BESIDE, SIDES, Block, joined
 from pdd_stream.tables.columns.fields import TEXT, Batch, Field, Pick, Source, arrays_of, decoded
 from pdd_stream.tables.columns.values import (
     among,
@@ -29,6 +30,8 @@ from pdd_stream.tables.schema.filters import Filter
 from pdd_stream.tables.schema.lookup import check_width
 from pdd_stream.tables.schema.roles import roles_in
 
+# A block has room for about so much of ids and filter columns in each row.
+SIDE_BYTES = 32
 _INEXACT = "float64 cannot hold exactly; make that column the index, exclude it, or convert it"
 
 
@@ -172,7 +175,14 @@ class Shard:
         self, start: int, stop: int, dtype: np.dtype, sides: Collection[str] = BESIDE
     ) -> Block:
         fields = self._fields_for(sides)
-        stored = {array: array.read(start, stop) for array in arrays_of(fields)}
+        arrays = arrays_of(fields)
+        # Blocks are sized for the columns in use, which may be few of those that are read.
+        row_bytes = sum(array.row_bytes for array in arrays if not array.dtype.hasobject)
+        step = max(WINDOW // max(row_bytes, 1), 2)
+        if stop - start > step and row_bytes > 2 * self.width * dtype.itemsize + SIDE_BYTES:
+            starts = range(start, stop, step)
+            return joined([self.read(at, min(at + step, stop), dtype, sides) for at in starts])
+        stored = {array: array.read(start, stop) for array in arrays}
         return self._assemble(decoded(fields, stored), dtype, range(start, stop), sides)
 
     def _fields_for(self, sides: Collection[str]) -> list[Field]:

@@ -7,7 +7,7 @@ import pytest
 
 import pdd_stream as ps
 from pdd_stream import estimators
-from pdd_stream.cli import building, coresets
+from pdd_stream.cli import building, coresets, options
 
 
 def defaults_of(function):
@@ -32,3 +32,16 @@ def test_an_estimator_has_the_defaults_of_its_function(name, verb):
     shared = own.keys() & defaults.keys()
     assert len(shared) > 5
     assert {one: own[one] for one in shared} == {one: defaults[one] for one in shared}
+
+
+@pytest.mark.parametrize(
+    ("function", "passed_on"),
+    [
+        (ps.fit, (*building._SHARED, *building._OF_FIT)),
+        (ps.condense, (*building._SHARED, *building._OF_CONDENSE, "tolerance")),
+        (ps.open_table, options._TABLE),
+    ],
+)
+def test_the_command_passes_on_every_option(function, passed_on):
+    of_the_run = {"memory", "threads", "workdir", "client", "progress"}
+    assert defaults_of(function).keys() - of_the_run == set(passed_on)

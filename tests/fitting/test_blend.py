@@ -169,7 +169,7 @@ def test_the_report_describes_the_blend(model, rows, tmp_path):
         ({"false_alarm_rate": 1e-320}, "at least 1e-12"),
         ({"rolling": 1}, "rolling must"),
         ({"per_group": True}, "needs a group column"),
-        ({"per_group": "yes"}, "True or False"),
+        ({"per_group": "yes"}, "true or false"),
         ({"scale": "log"}, "scale must"),
         ({"calibration": "blokcs"}, "calibration must"),
         ({"memory": "1MB"}, "give at least"),

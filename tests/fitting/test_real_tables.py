@@ -253,6 +253,33 @@ def test_images_are_held_out_whole(rng, verb):
     assert model.anomaly_score(maps[:3]).shape == (300,)
 
 
+@pytest.mark.parametrize("verb", [ps.fit, ps.condense])
+def test_more_images_than_a_census_tells_apart(rng, verb, monkeypatch):
+    for module in ("census", "holdout"):
+        monkeypatch.setattr(f"pdd_stream.preparing.{module}.MOST_GROUPS", 50)
+    table = ps.open_table(rng.normal(size=(750, 4, 4, 2)), channel_axis=-1)
+    held = verb(table, max_prototypes=50).held_out
+    assert np.diff(held).sum() < 12_000 / 3 and held.min() < 2000 and held.max() > 10_000
+
+
+def test_one_image_is_not_taken_for_a_stack_of_them(rng, tmp_path):
+    maps = rng.normal(size=(20, 6, 6, 6))
+    model = ps.fit(ps.open_table(maps, channel_axis=1))
+    model.save(tmp_path / "model.h5")
+    scores = ps.load(tmp_path / "model.h5").anomaly_score(maps[3] + 1)
+    assert scores.tolist() == model.anomaly_score((maps[3] + 1).reshape(6, 36).T).tolist()
+    np.save(tmp_path / "image.npy", maps[3])
+    with pytest.raises(ps.InputError, match=r"image\[None\]"):
+        model.anomaly_score(tmp_path / "image.npy")
+
+
+def test_an_image_may_have_one_label(rng):
+    model = ps.fit(ps.open_table(rng.normal(size=(40, 4, 4, 3)), channel_axis=-1))
+    maps, faulty = rng.normal(size=(6, 4, 4, 3)), np.array([0, 1, 0, 0, 1, 0])
+    found = ps.evaluate(model, maps + 30 * faulty[:, None, None, None], label=faulty)
+    assert (found.auroc, found.faults, found.faults_caught) == (1, 2, 2)
+
+
 def test_the_first_rows_of_a_call_are_not_alarms_for_their_short_window():
     names = [f"m{number}" for number in range(150)]
     model = ps.fit(ps.open_table(fleet(2500, machines=["a"]), group="machine"), rolling=10)

@@ -177,3 +177,14 @@ def test_updating_a_large_model(large_model):
     job = "result = len(ps.update(model, new, memory=budget))"
     bound, warm = budget + 3 * model.prototypes.nbytes, {"model": model.changed(**few)}
     assert peak.within(bound, job, warm, model=model, new=new, budget=budget) == 40_050
+
+
+@pytest.mark.parametrize(
+    "job", ["ps.condense(table, k=5, theta=4,", "ps.knn(table, np.zeros((9, 3)), 5,"]
+)
+def test_few_columns_of_a_wide_file(tmp_path, rng, job):
+    rows = rng.standard_normal((20_000, 1000), np.float32)
+    np.save(data := tmp_path / "rows.npy", rows)
+    job = f"table = ps.open_table(data, columns=[0, 1, 7]); {job} memory=memory)"
+    peak.within(16 * MB, job, {"data": rows[:3000, :8].copy()}, data=data)
+    data.unlink()

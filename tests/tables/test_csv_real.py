@@ -288,7 +288,12 @@ def test_damage_matters_only_where_it_is_used(opened, note, cause, rows_below):
 
 def test_zeros_in_place_of_rows_are_refused(opened):
     with pytest.raises(ps.InputError, match="stretch of zero bytes"):
-        values_of(opened(f"{NOTED}1,2,3,o" + "\0" * 512 + "k\n4,5,6,ok\n"))
+        values_of(opened(f"{NOTED}1,2,3,o" + "\0" * 9 + "k\n4,5,6,ok\n"))
+
+
+def test_a_nul_after_each_number_does_not_cost_the_column(opened):
+    with pytest.raises(ps.InputError, match=r"Line 2 .* 'c', which is damaged"):
+        values_of(opened(lines("{a},{b},{c}\0", "a,b,c\n")))
 
 
 def test_a_name_in_another_encoding_matters_only_if_its_column_is_used(tmp_path):

@@ -6,6 +6,7 @@ them beats the best bound left outside. So the result is the paper's, whatever t
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -63,9 +64,8 @@ def cover_exactly(
             if len(chosen) > problem.ceiling:
                 to_come = max(inliers - covered, 0) / new.gains[-1]
                 raise TooManyPrototypes(problem.theta, len(chosen) + to_come)
-            if len(new) and run.checkpoints.due:
-                run.check_inputs()
-                run.checkpoints.save(name, chosen.saved("chosen"))
+            if len(new):
+                run.save_if_due(name, partial(chosen.saved, "chosen"))
 
 
 def _record_radii(problem: Problem, ledger: Ledger) -> int:
@@ -84,8 +84,7 @@ def _record_radii(problem: Problem, ledger: Ledger) -> int:
                     radii[batch] = problem.radii_of(points, problem.theta)
                     reach(done + batch.stop)
                 del partition
-                run.check_inputs()
-                run.checkpoints.save(name, {"radii": radii})
+                run.save(name, {"radii": radii})
             ledger.put(f"radii-{number}", radii)
             inliers += int(np.count_nonzero(radii <= problem.theta))
             done += part.size

@@ -26,6 +26,5 @@ def cover(problem: Problem, start: Prototypes | None = None) -> Prototypes:
                 chosen = cover_exactly(problem, coverage, chosen, stage)
             else:
                 chosen = FastCover(problem, coverage, chosen, stage).run()
-        store.run.check_inputs()
-        checkpoints.save(problem.name(f"covered-{stage}"), chosen.saved("chosen"))
+        store.run.save(problem.name(f"covered-{stage}"), chosen.saved("chosen"))
     return chosen

@@ -46,8 +46,7 @@ def fill(problem: Problem, chosen: Prototypes, most: int) -> Prototypes:
             reach(len(chosen))
             if unmarked == len(pool.lots) or (attempt and not len(added)):
                 break
-    run.check_inputs()
-    run.checkpoints.save(name, chosen.saved("chosen"))
+    run.save(name, chosen.saved("chosen"))
     return chosen
 
 

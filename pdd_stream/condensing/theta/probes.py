@@ -64,8 +64,7 @@ def probe(
             scores = _scores(store, radii_at, rows, distances, positions, theta_level(request.rate))
     radii, near, far = map(np.concatenate, zip(*found, strict=True))
     probes = Probes(radii, near, far, scores, np.array(len(sample)))
-    run.check_inputs()
-    run.checkpoints.save("probes", probes._asdict())
+    run.save("probes", probes._asdict())
     return probes
 
 

@@ -83,19 +83,18 @@ def cover_within(
 
 
 def _try(problem: Problem, prune_above: int) -> tuple[Prototypes | None, float]:
-    checkpoints, name = problem.store.run.checkpoints, problem.name("trial")
-    if saved := checkpoints.load(name):
+    run, name = problem.store.run, problem.name("trial")
+    if saved := run.checkpoints.load(name):
         whole = "chosen.radii" in saved
         return Prototypes.restored(saved, "chosen") if whole else None, float(saved["size"])
     try:
         chosen = cover(problem)
     except TooManyPrototypes as error:
-        checkpoints.save(name, {"size": np.array(error.expected)})
+        run.save(name, {"size": np.array(error.expected)})
         return None, float(error.expected)
     if problem.options.prune and len(chosen) > prune_above:
         chosen = prune_cover(problem, chosen)
-        problem.store.run.check_inputs()
-        checkpoints.save(name, chosen.saved("chosen") | {"size": np.array(len(chosen))})
+        run.save(name, chosen.saved("chosen") | {"size": np.array(len(chosen))})
     return chosen, len(chosen)
 
 

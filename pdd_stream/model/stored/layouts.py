@@ -14,12 +14,12 @@ from pdd_stream.model.calibration import Calibration
 from pdd_stream.model.detector import Detector
 from pdd_stream.model.fitted import Fitted
 from pdd_stream.rules import RULES
+from pdd_stream.runtime.disk.workdir import Arrays
 from pdd_stream.store.transform import Transform
 from pdd_stream.tables.ids import pack_ids, unpack_ids
 from pdd_stream.tables.recipe import Recipe
 
 NEWEST_VERSION = 2
-Arrays = dict[str, np.ndarray]
 
 _ARRAYS = ("prototypes", "radii", "rows", "held_out", "gains")
 _RECORDED = (

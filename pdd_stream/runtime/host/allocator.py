@@ -39,6 +39,9 @@ class _Watch:
 
 
 _watches: list[_Watch] = []
+# A forked child would otherwise watch its parent.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_watches.clear)
 
 
 @contextmanager
@@ -51,7 +54,7 @@ def prompt_freeing(memory: int) -> Iterator[None]:
     try:
         yield
     finally:
-        for watch in own:
+        for watch in set(own).intersection(_watches.copy()):
             _watches.remove(watch)
 
 

@@ -20,7 +20,7 @@ from pdd_stream.store.scratch.regrouping import regroup
 from pdd_stream.store.transform import Transform
 
 # A kept store of another layout is simply rebuilt.
-LAYOUT_VERSION = 3
+LAYOUT_VERSION = 4
 PREFIX, MANIFEST = "store-", "manifest.jsonl"
 
 

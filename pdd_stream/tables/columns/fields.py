@@ -79,9 +79,10 @@ class Source:
     notes: Sequence[str] = ()
     # Why some of its names are unreadable, to be said if they turn out to matter.
     garbled = ""
-    # Of feature maps: the side field that is the group by default, and how many images there are.
+    # Of feature maps: the side field that is the group by default, its images and its axes.
     group: str | None = None
     images = 0
+    map_axes: int | None = None
 
     def __init__(self, kind: str, fields: list[Field], rows: int | None) -> None:
         self.kind, self.fields, self.rows = kind, fields, rows

@@ -13,7 +13,7 @@ from pdd_stream.tables.arrays.rows import FileArray, MemoryArray, Reader, RowArr
 from pdd_stream.tables.columns.fields import Field, Source
 from pdd_stream.tables.options import Options
 
-GROUP = "image"
+IMAGE = "image"
 
 
 class _Positions(RowArray):
@@ -76,6 +76,15 @@ def by_position(source: Source, options: Options, first_image: int) -> Source:
     shape = maps.array.shape if maps.array and all(one.side for one in others) else ()
     if len(shape) < 3 and options.like:
         return source  # rows of channels already
+    known = options.like and options.like.channel_axis == axis and options.like.map_axes
+    if known and len(shape) == known - 1 and type(maps.array) is MemoryArray and not others:
+        maps = replace(maps, array=MemoryArray(maps.array.array[None]))
+        shape = (1, *shape)
+    if known and (len(shape) != known or (maps.mask and maps.mask.shape != shape)):
+        raise InputError(
+            f"Feature maps of {known} axes are expected, with the images along the first, but "
+            f"{source.label} has another shape; give one image as image[None]."
+        )
     if not maps.array or len(shape) < 3 or not 0 < abs(axis) < len(shape):
         raise InputError(
             f"channel_axis={axis} does not suit {source.label}{f', of shape {shape}' * bool(shape)}"
@@ -88,12 +97,13 @@ def by_position(source: Source, options: Options, first_image: int) -> Source:
         return replace(field, array=array, mask=mask, exact=field.exact and spread(field.exact))
 
     count = _Count(first_image, shape[0])
-    others = [one for one in others if one.names != [GROUP]]
-    others.append(Field([GROUP], 1, count.dtype, count, side=True))
+    others = [one for one in others if one.names != [IMAGE]]
+    others.append(Field([IMAGE], 1, count.dtype, count, side=True))
     channels = replace(spread(maps, axis), names=None, width=shape[axis])
     rows = Source(source.kind, [channels, *map(spread, others)], shape[0] * each)
     rows.path, rows.dataset, rows.stamps = source.path, source.dataset, source.stamps
-    rows.notes, rows.group, rows.images = source.notes, GROUP, shape[0]
+    rows.notes, rows.group, rows.images = source.notes, IMAGE, shape[0]
+    rows.map_axes = len(shape)
     return rows
 
 

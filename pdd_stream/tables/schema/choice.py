@@ -238,6 +238,7 @@ def recipe_of(source: Source, options: Options, na_values: Fillers, **columns: o
         mixed=options.mixed,
         na_values=na_values,
         channel_axis=options.channel_axis,
+        map_axes=source.map_axes or (options.like.map_axes if options.like else None),
         text_options={name: value for name, value in given.items() if value is not None},
         guesses=source.guesses(),
         ids_dtype=options.like.ids_dtype if options.like else None,

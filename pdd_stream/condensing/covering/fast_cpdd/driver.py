@@ -21,6 +21,7 @@ from pdd_stream.condensing.covering.fast_cpdd.rounds import (
 from pdd_stream.condensing.covering.marking import Coverage
 from pdd_stream.condensing.covering.problem import Problem, TooManyPrototypes
 from pdd_stream.condensing.covering.prototypes import Prototypes
+from pdd_stream.runtime.disk.workdir import Arrays
 from pdd_stream.search.searcher import Searcher
 
 NOT_STARTED, FINISHED = -1, WAVES + 1
@@ -30,7 +31,7 @@ HOPELESS, TELLING = 2, 32
 
 
 class FastCover:
-    """One cover at one limit. Its whole state is the arrays that `_checkpoint` saves."""
+    """One cover at one limit. Its whole state is the arrays that `_state` gives."""
 
     def __init__(self, problem: Problem, coverage: Coverage, start: Prototypes, stage: int) -> None:
         self._problem, self._coverage, self._store = problem, coverage, coverage.store
@@ -125,12 +126,11 @@ class FastCover:
         self._checkpoint()
 
     def _checkpoint(self) -> None:
-        run = self._store.run
-        if not run.checkpoints.due:
-            return
-        run.check_inputs()
+        self._store.run.save_if_due(self._name, self._state)
+
+    def _state(self) -> Arrays:
         self._chosen = [Prototypes.joined(self._chosen)]
         state = self._chosen[0].saved("chosen") | self._unconfirmed.saved("unconfirmed")
         state |= {f"pace.{name}": np.array(value) for name, value in asdict(self._pace).items()}
         state |= {"wave": np.array(self._wave), "clock": self._draw.greedy.clock}
-        run.checkpoints.save(self._name, state | self._draw.save())
+        return state | self._draw.save()

@@ -33,6 +33,8 @@ def _nulled(cells: pa.Array, fillers: Sequence[str] = ()) -> pa.Array:
 
 def votes(cells: pa.Array, fillers: Sequence[str] = ()) -> np.ndarray:
     """Return 1 for each number, -1 for each word and 0 for what is missing."""
+    # A damaged number still counts as one, so that it is reported and not dropped with its column.
+    cells = pc.replace_substring(cells, UNREADABLE, "")
     numeric = matches(cells, NUMBER) & ~matches(cells, ADDRESS)
     return np.asarray(_nulled(cells, fillers).is_valid()) * (2 * numeric - 1)
 

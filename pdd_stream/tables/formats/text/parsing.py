@@ -21,8 +21,8 @@ BLOCK, LONGEST = 1 << 16, 1 << 24
 CODECS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"(\xb5/\xfd": "zstd", b'\x04"M\x18': "lz4"}
 # Yields about so many characters at a time, in whole lines no longer than the second number.
 Text = Callable[[int, int], Iterator[str]]
-# Zeros where a sector was lost, which may have held rows.
-_LOST_SECTOR = "\0" * 256
+# A crash leaves zeros in place of text, and so many may have replaced a row.
+_LOST_TEXT = "\0" * 3
 codecs.register_error(__name__, lambda error: (UNREADABLE, error.end))  # type: ignore[attr-defined]
 
 
@@ -45,7 +45,7 @@ def file_text(path: str, member: Any, encoding: str, size: int, most: int) -> It
             if "\0" in text or "\1" in text:
                 if starting and re.search("\\A.*[\0\1]|" + UNREADABLE, text):
                     raise not_text(path, encoding)
-                if _LOST_SECTOR in text:
+                if _LOST_TEXT in text:
                     raise InputError(f"{path} has a stretch of zero bytes; use a good copy.")
                 text = re.sub("[\0\1]", UNREADABLE, text)
             starting = False
