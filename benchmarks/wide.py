@@ -27,6 +27,8 @@ import numpy as np
 
 QUERIES, GAUSSIAN_QUERIES = 20_000, 2000
 WARMING_ROWS = 6000
+# The default k for all of sift128. The default theta takes several times as many prototypes.
+FROM_A_FILE = {"k": 920, "theta": 720}
 MOST_RUNS, ENOUGH_SECONDS = 5, 8
 # What is done, to which table, and to at most how many of its rows.
 JOBS = {
@@ -65,7 +67,7 @@ def run_side(folder, name, threads, patience, model_path):
     verb, table, most = JOBS[name]
     if verb == "file":
         with h5py.File(folder / f"{table}.h5") as file:
-            rows = queries = file["X"][:WARMING_ROWS]
+            rows = queries = file["X"][: 5 * WARMING_ROWS]
     else:
         rows, queries = rows_and_queries(folder, verb, table, most)
 
@@ -74,13 +76,14 @@ def run_side(folder, name, threads, patience, model_path):
             return ps.knn(rows, queries, 10, threads=threads)
         if verb == "score":
             return [unused.pop().anomaly_score(queries, threads=threads)]
-        model = ps.condense(rows, threads=threads, memory=small if verb == "file" else "1GB")
+        options = FROM_A_FILE | {"memory": small} if verb == "file" else {}
+        model = ps.condense(rows, threads=threads, **options)
         return model.rows, model.radii, np.array([model.theta, model.threshold])
 
     warnings.simplefilter("ignore")
     # A model indexes its prototypes when it first scores, so each run gets one of its own.
     unused = [ps.load(model_path) for _ in range(2 * MOST_RUNS)] if verb == "score" else []
-    job(rows[:WARMING_ROWS], queries[:3000], small="10MB")
+    job(rows if verb == "file" else rows[:WARMING_ROWS], queries[:3000], small="40MB")
     clock, times = time.process_time if threads == 1 else time.perf_counter, []
     while len(times) < MOST_RUNS and sum(times) < ENOUGH_SECONDS:
         signal.alarm(patience)

@@ -12,7 +12,7 @@ from pdd_stream.search.sampling import thinned_rows
 from pdd_stream.search.searcher import Searcher, nearest_bytes
 from pdd_stream.search.sweep import query_visits, sweep
 from pdd_stream.store.copies import distinct, has_many_copies
-from pdd_stream.store.partition import build_partition
+from pdd_stream.store.partition import Partition, build_partition
 from pdd_stream.store.store import Store
 from pdd_stream.store.wide.index import is_wide
 
@@ -25,6 +25,7 @@ DEVIATIONS = 3.5
 BRACKET_RANK = 2000
 # The sample of a regrouped store is at most one row in so many.
 THINNING = 10
+KNOWN = np.dtype([("position", np.int64), ("radius", np.float64)])
 
 
 class RadiusFinder:
@@ -32,6 +33,7 @@ class RadiusFinder:
 
     def __init__(self, store: Store, k: int) -> None:
         self.store, self.k = store, k
+        self._known = np.empty(0, KNOWN)  # by ascending position
 
     def __call__(self, points: np.ndarray, bounds: np.ndarray | float = np.inf) -> np.ndarray:
         """Distances beyond `bounds` are infinity. A tight bound saves much of the work."""
@@ -43,6 +45,26 @@ class RadiusFinder:
         np.maximum.at(widest, which, limits)
         radii = self._find(points[originals], widest)[which]
         return np.where(radii <= limits, radii, np.inf)
+
+    def of_rows(self, rows: Partition, slots: np.ndarray, limit: float) -> np.ndarray:
+        """The radii of some training rows, infinite beyond `limit`.
+
+        Where each costs a scan it is remembered, since the next theta draws much the same rows.
+        """
+        if self.own_rows is not None:
+            return self.own_rows.radii(slots, limit)
+        if self.store.resident is not None or self.store.is_regrouped:
+            return self(rows.points_at(slots), limit)
+        asked, known = np.empty(len(slots), KNOWN), self._known
+        asked["position"] = rows.positions_at(slots)
+        new = ~np.isin(asked["position"], known["position"])
+        asked[~new] = known[np.searchsorted(known["position"], asked["position"][~new])]
+        if new.any():
+            asked["radius"][new] = self(rows.points_at(slots[new]), limit)
+        if known.nbytes + asked.nbytes <= self.store.plan.scratch_bytes // 2:
+            known = np.concatenate([known, asked[new & np.isfinite(asked["radius"])]])
+            self._known = known[np.argsort(known["position"], kind="stable")]
+        return np.where(asked["radius"] <= limit, asked["radius"], np.inf)
 
     def expect(self, queries: int) -> None:
         """Build at once the index that so many queries are worth, and no lesser one before it."""

@@ -10,17 +10,22 @@ from numpy.testing import assert_array_equal
 from shapes import SHAPES
 
 import pdd_stream as ps
+from pdd_stream.runtime.run import Run
 from pdd_stream.runtime.threads import Threads
 from pdd_stream.search import neighbours
 from pdd_stream.search.indexed import IndexedPoints
 from pdd_stream.search.live import all_rows, strike
 from pdd_stream.search.own_rows import OwnRows
+from pdd_stream.search.radii import RadiusFinder
 from pdd_stream.search.scoring import BallScorer
 from pdd_stream.search.searcher import Searcher
 from pdd_stream.store import route
 from pdd_stream.store.partition import build_partition
 from pdd_stream.store.plan import Plan
+from pdd_stream.store.rows import TrainingRows
 from pdd_stream.store.scratch import coded_parts
+from pdd_stream.store.store import open_store
+from pdd_stream.store.transform import Transform
 from pdd_stream.store.wide import frames
 from pdd_stream.store.wide import index as wide
 
@@ -168,6 +173,19 @@ def test_the_model_is_the_plain_scans(staged, options, rng, monkeypatch, anywher
     assert (model.theta, model.threshold) == (plain.theta, plain.threshold)
     assert_array_equal(model.rows, plain.rows)
     assert_array_equal(model.radii, plain.radii)
+
+
+def test_radii_beyond_memory_are_found_once(staged, tiny_partitions, rng):
+    rows = sheet(rng, 1000, 50)
+    expected, slots = oracle.kth_distances(rows, rows, 5), rng.permutation(1000)
+    low, high = np.quantile(expected, [0.3, 0.8])
+    some = build_partition(rows, 0, "euclidean", False, Threads(1))
+    with Run("1GB") as run:
+        finder = RadiusFinder(open_store(TrainingRows(ps.open_table(rows), Transform()), run), 5)
+        for asked, limit in ((slots[:300], low), (slots[100:600], np.inf), (slots[150:500], high)):
+            before, wanted = run.tasks, np.where(expected <= limit, expected, np.inf)
+            assert_array_equal(finder.of_rows(some, asked, limit), wanted[asked])
+            assert (run.tasks == before) == (limit == high)
 
 
 def test_rows_are_rotated_once_their_queries_pay_and_only_if_that_prunes(rng):

@@ -60,13 +60,11 @@ class FastCover:
         coverage.add(self._unconfirmed)
 
         self._draw: Draw
-        own_rows = problem.radii_of.own_rows
-        self._radii_of = problem.radii_of if own_rows is None else own_rows.radii
         if store.resident is None:
             self._draw = SampledDraw(greedy, coverage, self._seeds, saved)
         else:
             searcher = Searcher(store.resident, store.run.threads, plan.scratch_bytes)
-            live = coverage.marking(0).apply(searcher)
+            live, own_rows = coverage.marking(0).apply(searcher), problem.radii_of.own_rows
             self._draw = WholeDraw(greedy, own_rows or searcher, live, self._seeds, saved)
 
     def run(self) -> Prototypes:
@@ -85,6 +83,9 @@ class FastCover:
         run.candidates += pace.sampled
         run.rounds += pace.rounds
         return Prototypes.joined(self._chosen)
+
+    def _radii_of(self, slots: np.ndarray, limit: float) -> np.ndarray:
+        return self._problem.radii_of.of_rows(self._draw.greedy.searcher.partition, slots, limit)
 
     def _regions_pay(self) -> bool:
         store, allowed = self._store, self._allowed or 0

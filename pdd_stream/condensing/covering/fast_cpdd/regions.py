@@ -69,8 +69,8 @@ def _cover_region(
     plan: Plan,
     seeds: list[int],
 ) -> tuple[Prototypes, int]:
-    def radii_of(points: np.ndarray, bound: float) -> np.ndarray:
-        return searcher.kth_distance(points, k, bound)
+    def radii_of(slots: np.ndarray, bound: float) -> np.ndarray:
+        return searcher.kth_distance(searcher.partition.points_at(slots), k, bound)
 
     # The bitmap in the ledger must not learn of these choices, or a rerun would choose otherwise.
     live = marking.apply(searcher).copy()

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -25,16 +24,6 @@ from pdd_stream.store.partition import build_partition
 TOLERANCE_SPENT = 0.8
 # A cover's growth slows as rows are added, so over a long way it averages this share of its start.
 SLOWING = 0.9
-
-
-class _BySlot(Searcher):
-    """A searcher whose queries are slots, so that their radii can be remembered."""
-
-    def queries_at(self, slots: np.ndarray) -> np.ndarray:
-        return slots
-
-    def write_balls(self, points: np.ndarray, *rest: Any, **named: Any) -> Any:
-        return super().write_balls(self.partition.points_at(points), *rest, **named)
 
 
 class Rehearsal:
@@ -77,12 +66,12 @@ class Rehearsal:
         It gives up, with None, once that is far above `most`.
         """
         store, options = self.problem.store, self.problem.options
-        searching = (self._rows, store.run.threads, store.plan.scratch_bytes)
+        searcher = Searcher(self._rows, store.run.threads, store.plan.scratch_bytes)
         live = all_rows(len(self._rows))
         if theta > self.problem.theta:
-            Searcher(*searching).mark(self.chosen.points, self.chosen.radii, theta, live)
+            searcher.mark(self.chosen.points, self.chosen.radii, theta, live)
         greedy = new_greedy(theta, self.problem.k, options, store.plan)
-        draw = WholeDraw(greedy, _BySlot(*searching), live, [options.seed, self._seed], {})
+        draw = WholeDraw(greedy, searcher, live, [options.seed, self._seed], {})
         allowed = TOLERANCE_SPENT * (options.allowed(store.size) or 0) / self.weight
         batches = in_memory_batches(store.plan)
         pace, pieces, count, lone = Pace(batches.first), [], 0, 0

@@ -83,14 +83,14 @@ def rounds(
     """Yield each round's prototypes, until at most `allowed` inliers can be left uncovered.
 
     With None, stop as the paper does, at the first iteration without gain. `radii_of` takes
-    queries as the witnesses' searcher does.
+    slots among the witnesses.
     """
     greedy = draw.greedy
     while not pace.done:
         slots, undrawn = draw.candidates(pace.batch)
         # In leaf order, consecutive searches read the same rows while they are in the cache.
         radii, nearby = np.empty(len(slots)), np.argsort(slots)
-        radii[nearby] = radii_of(greedy.searcher.queries_at(slots[nearby]), greedy.limit)
+        radii[nearby] = radii_of(slots[nearby], greedy.limit)
         useful = greedy.offer(slots, radii)
         pace.rounds += 1
         pace.candidates += len(slots)
