@@ -66,7 +66,7 @@ def extend(model: Model, new: Table, old: Table | None, run: Run) -> Model:
 
     n_training = store.size + (0 if whole else model.n_training)
     size = model.record.max_prototypes
-    ceiling = size and count_for(size, n_training)
+    ceiling = count_for(size, n_training) if size else None
     chosen, exact = _covered(model, options, store, whole, ceiling)
     radii, positions, gains = chosen.radii, chosen.positions, chosen.gains
     del chosen  # its points are as large as the model, or larger
