@@ -258,7 +258,7 @@ def test_more_images_than_a_census_tells_apart(rng, verb, monkeypatch):
     for module in ("census", "holdout"):
         monkeypatch.setattr(f"pdd_stream.preparing.{module}.MOST_GROUPS", 50)
     table = ps.open_table(rng.normal(size=(750, 4, 4, 2)), channel_axis=-1)
-    held = verb(table, max_prototypes=50).held_out
+    held = verb(table).held_out
     assert np.diff(held).sum() < 12_000 / 3 and held.min() < 2000 and held.max() > 10_000
 
 

@@ -7,9 +7,9 @@ from numpy.testing import assert_array_equal
 
 import pdd_stream as ps
 from pdd_stream.runtime.run import Run
-from pdd_stream.search import copies
 from pdd_stream.search.neighbours import nearest_in_store
 from pdd_stream.search.radii import RadiusFinder
+from pdd_stream.store import copies
 from pdd_stream.store.rows import TrainingRows
 from pdd_stream.store.store import open_store
 from pdd_stream.store.transform import Transform
@@ -18,7 +18,7 @@ from pdd_stream.store.transform import Transform
 @pytest.fixture(params=["hashed", "colliding"])
 def binary(request, rng, monkeypatch):
     if request.param == "colliding":
-        monkeypatch.setattr(copies, "_hashes", lambda points: points[:, 0].astype(np.uint64))
+        monkeypatch.setattr(copies, "_weights", lambda count: np.zeros(count, np.uint64))
     return (rng.random((1300, 12)) < 0.08).astype(np.float32)
 
 
