@@ -52,6 +52,7 @@ def test_the_page_is_self_contained_and_names_stay_text_in_its_plots(page):
     assert set(NAMES) <= set(figures(text)["view"].itertext())
 
 
+@pytest.mark.slow
 def test_chromium_shows_the_plots_and_the_worst_row(page, tmp_path):
     browser = shutil.which("chromium") or shutil.which("chromium-browser")
     if not browser:
@@ -106,6 +107,7 @@ def test_any_width_with_and_without_data(rng, tmp_path, width, metric):
 
 
 @pytest.mark.parametrize("width", [1, 2, 3])
+@pytest.mark.slow
 def test_degenerate_models_and_data(tmp_path, width):
     rows, path = np.ones((9, width)), tmp_path / "report.html"
     write_report(model_of(rows[:0], [], 1.0), path, rows)

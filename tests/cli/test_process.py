@@ -98,6 +98,7 @@ def test_a_full_disk_gets_one_sentence_and_leaves_no_output(tmp_path, scoring):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.slow
 def test_a_signal_unwinds_and_leaves_no_partial_output(tmp_path, scoring, number):
     run(*scoring)
     earlier = (tmp_path / "out.h5").read_bytes()

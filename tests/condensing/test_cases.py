@@ -84,6 +84,7 @@ def test_a_constant_table_is_one_prototype(method, anywhere, route):
 
 
 @pytest.mark.parametrize("memory", ["1GB", "16MB"])
+@pytest.mark.slow
 def test_a_million_copies_of_five_rows(rng, memory):
     distinct = rng.standard_normal((5, 3))
     model = ps.condense(distinct[rng.integers(5, size=10**6)], k=1000, theta=0, memory=memory)
@@ -134,6 +135,7 @@ def test_no_rows_are_refused():
         ps.condense(np.empty((0, 3)), k=1, theta=1)
 
 
+@pytest.mark.slow
 def test_the_least_budget_named_is_enough(rng):
     rows = rng.standard_normal((3000, 300))
     with pytest.raises(ps.InputError) as refusal:

@@ -139,6 +139,7 @@ def test_workers_decode_shards_for_condense(client, shards, tmp_path, only_worke
     assert written_at == [path.stat().st_mtime_ns for path in sound] != []
 
 
+@pytest.mark.slow
 def test_an_array_is_spooled_for_the_workers(client, rng):
     rows, options = rng.standard_normal((80_000, 3)), {"k": 4, "theta": 0.8, "memory": MEMORY}
     assert_array_equal(

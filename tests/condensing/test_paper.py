@@ -12,6 +12,7 @@ import pdd_stream as ps
 @pytest.mark.parametrize(
     ("theta", "size", "rate"), [(10, 911, 92.2), (20, 106, 82.6), (30, 57, 68.6)]
 )
+@pytest.mark.slow
 def test_cpdd_on_shuttle(theta, size, rate):
     with h5py.File(files("pdd_stream") / "data" / "shuttle.h5") as file:
         rows, normal = file["X"][:], file["y"][:] == 0

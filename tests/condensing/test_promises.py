@@ -43,6 +43,7 @@ def test_fast_cpdd_is_sound_and_complete(shape, prune):
 
 @pytest.mark.parametrize("shape", ["normal", "grid", "tenths", "duplicates", "offset"])
 @pytest.mark.parametrize("eta", [1.0, 0.8])
+@pytest.mark.slow
 def test_cpdd_makes_the_oracles_choices(shape, eta):
     rows, _, options = draw_case(2, shape)
     model = ps.condense(rows[:500], method="cpdd", prune=False, eta=eta, **options)
@@ -59,6 +60,7 @@ def test_angular_is_euclidean_between_unit_rows(rng):
 
 
 @pytest.mark.parametrize("method", ["fcpdd", "cpdd"])
+@pytest.mark.slow
 def test_threads_and_chunking_change_nothing(rng, method):
     rows = np.sort(rng.integers(0, 12, (900, 3)), axis=0) + rng.integers(0, 3, (900, 3))
     options = {"k": 6, "theta": 1.5, "method": method, "seed": 3}
@@ -72,6 +74,7 @@ def test_threads_and_chunking_change_nothing(rng, method):
         assert_array_equal(other.radii, first.radii)
 
 
+@pytest.mark.slow
 def test_a_tolerance_bounds_the_inliers_left_among_many_outliers(rng):
     rows = np.vstack([rng.standard_normal((1500, 2)), rng.uniform(-300, 300, (1500, 2))])
     inliers = oracle.kth_distances(rows, rows, 4) <= 0.2

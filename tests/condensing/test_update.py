@@ -26,6 +26,7 @@ def days(tmp_path, rng):
 
 @pytest.mark.parametrize("kept", [False, True], ids=["no workdir", "workdir"])
 @pytest.mark.parametrize("options", [{"k": 5, "rho": 0.8}, {"k": 60, "method": "cpdd"}])
+@pytest.mark.slow
 def test_promises_hold_on_all_rows(days, tmp_path, kept, options, route, anywhere, monkeypatch):
     monkeypatch.setattr(extending, "CHEAP_REMEASURING", 0)
     (paths, tables), workdir = days, tmp_path if kept else None

@@ -46,6 +46,7 @@ def data(tmp_path, rng):
     ],
     ids=["regions", "counting", "cpdd"],
 )
+@pytest.mark.slow
 def test_cut_short_again_and_again(data, tmp_path, options, anywhere, monkeypatch):
     monkeypatch.setattr(workdirs, "CHECKPOINT_SHARE", np.inf)
     monkeypatch.setattr(os, "fsync", lambda file: None)
@@ -116,6 +117,7 @@ except OSError:
 """
 
 
+@pytest.mark.slow
 def test_a_failed_write_is_an_error_and_the_run_resumes(tmp_path, rng):
     data = write(tmp_path / "data.h5", rng.standard_normal((100_000, 3)))
     assert subprocess.run([sys.executable, "-c", FULL_DISK, data, tmp_path]).returncode == 7

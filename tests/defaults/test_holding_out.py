@@ -23,6 +23,7 @@ def series(seed, n):
 
 
 @pytest.mark.parametrize(("n", "rate"), [(20, 0.1), (250, 0.01), (3000, 0.01), (1000, 0.05)])
+@pytest.mark.slow
 def test_fresh_rows_raise_the_rate_asked_for(n, rate):
     rates = []
     for seed in range(60):

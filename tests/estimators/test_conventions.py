@@ -26,6 +26,7 @@ each_single = pytest.mark.parametrize("detector", SINGLE)
 
 @each_detector
 @pytest.mark.filterwarnings("ignore::pdd_stream.DataWarning")
+@pytest.mark.slow
 def test_scikit_learns_own_checks_pass(detector):
     check_estimator(detector(), on_skip=None)
     check_dataframe_column_names_consistency(detector.__name__, detector())
@@ -46,6 +47,7 @@ def test_a_point_scoring_exactly_theta_is_accepted(detector):
 
 
 @each_detector
+@pytest.mark.slow
 def test_the_false_alarm_rate_holds_on_new_rows(detector):
     rates = []
     for seed in range(4):
@@ -81,6 +83,7 @@ def test_k_is_lowered_to_the_rows_there_are(detector, rng):
 
 
 @each_detector
+@pytest.mark.slow
 def test_files_and_iterators_give_what_arrays_do(detector, rng, tmp_path):
     rows, points = rng.standard_normal((2, 1100, 3))
     for name, values in (("rows", rows), ("points", points)):

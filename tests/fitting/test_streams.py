@@ -42,6 +42,7 @@ def test_one_pass_learns_a_rare_state_and_a_late_one(rng, tmp_path):
 
 @pytest.mark.filterwarnings("ignore::pdd_stream.DataWarning")
 @pytest.mark.parametrize("more", [{}, {"rolling": 3}, {"per_group": True}, {"contamination": 0.01}])
+@pytest.mark.slow
 def test_any_chunking_gives_one_model_with_its_ids_and_categories(rng, more):
     frame = pd.DataFrame(rng.normal(size=(count := 24_000, 2)), columns=["a", "b"]).assign(
         id=[f"r{row}" for row in range(count)],

@@ -32,6 +32,7 @@ def expected(tmp_path_factory):
 
 
 @pytest.mark.parametrize("is_one_file", [False, True])
+@pytest.mark.slow
 def test_a_backtest_is_the_job_and_leaves_its_folder_alone(tmp_path, expected, is_one_file):
     fleet = Fleet(tmp_path, window="3d")
     frames = [labelled(fleet, day) for day in range(1, 6)]

@@ -28,6 +28,7 @@ def plant(tmp_path):
 
 
 @pytest.mark.parametrize("max_updates", [0, 30])
+@pytest.mark.slow
 def test_a_lasting_fault_below_the_drift_limit_never_becomes_normal(plant, max_updates):
     plant.configure(max_updates=max_updates)
     for day in range(3, 9):
@@ -54,6 +55,7 @@ def test_only_long_runs_are_alarms_under_min_run(plant):
 
 
 @pytest.mark.parametrize("keys", [{"window": 3}, {"max_updates": 99}], ids=["afresh", "updated"])
+@pytest.mark.slow
 def test_leaving_alarms_out_does_not_drive_the_false_alarm_rate_up(tmp_path, keys):
     plant = Plant(tmp_path, false_alarm_rate=0.05, **keys)
     plant.log(1), plant.log(2)
@@ -247,6 +249,7 @@ def test_one_failing_job_does_not_stop_the_next(plant):
 
 
 @pytest.mark.parametrize("failure", [OSError(errno.ENOSPC, ""), KeyboardInterrupt()], ids=repr)
+@pytest.mark.slow
 def test_a_run_stopped_at_any_rename_loses_nothing(tmp_path, monkeypatch, failure):
     (tmp_path / "start").mkdir()
     start = Plant(tmp_path / "start", keep=1)

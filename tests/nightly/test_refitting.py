@@ -185,6 +185,7 @@ def test_a_new_machine_is_scored_by_the_pooled_detector_and_then_gets_its_own(fl
     ],
     ids=["one detector", "rolling", "no times"],
 )
+@pytest.mark.slow
 def test_other_keys_start_the_thresholds_again(fleet, keys):
     fleet.configure(**keys)
     assert fleet.night()["status"] == "published"

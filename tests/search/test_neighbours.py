@@ -42,6 +42,7 @@ def test_knn_keeps_positions_and_results_aligned_around_skipped_rows():
 
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("deviations", [3.5, 0.0], ids=["good brackets", "brackets that miss"])
+@pytest.mark.slow
 def test_kth_distance_by_counting(rng, shape, deviations, route, tiny_partitions, monkeypatch):
     monkeypatch.setattr(radii, "DEVIATIONS", deviations)
     rows = SHAPES[shape](rng, 2500, 3)

@@ -17,6 +17,7 @@ def by_counting(rows, far_rows, distance, metric="euclidean"):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.slow
 def test_outliers_are_those_of_the_definition(shape, route, anywhere):
     rng = np.random.default_rng(list(SHAPES).index(shape))
     rows = SHAPES[shape](rng, 800, int(rng.choice([1, 2, 3, 12])))

@@ -165,6 +165,7 @@ def test_knn_of_any_dtype_in_pieces(staged, dtype, rng, tiny_partitions):
     [{}, {"max_prototypes": 40}, {"k": 6, "theta": 20, "rho": 0.8}, {"metric": "angular"}],
     ids=str,
 )
+@pytest.mark.slow
 def test_the_model_is_the_plain_scans(staged, options, rng, monkeypatch, anywhere):
     rows = sheet(rng, 1000, 50, noise=0.1).astype(np.float32)
     model = ps.condense(rows, **options)
