@@ -23,7 +23,7 @@ MOST_LEFT = 0.3
 # Rows this many times as far out as most are left out of the mean and the axes.
 REMOTE = 5
 # Stages on principal axes start short, since most rows drop out early. The longest fits the cache.
-FIRST_ENDS, ROTATED_STAGE, PLAIN_STAGE = (0, 32, 64, 96, 128, 192, 256), 128, 256
+FIRST_ENDS, STAGE = (0, 32, 64, 96, 128, 192, 256), 128
 NO_DIVISORS = frozen(np.empty(0))
 _MEMBERS = frozen(np.arange(FULL_TILE, dtype=np.int32))
 
@@ -40,9 +40,9 @@ class Frame:
     def ends(self) -> np.ndarray:
         """0, and the column at which each stage ends. Columns are padded to whole lanes."""
         width = -(-len(self.origin) // LANES) * LANES
-        starts = [*range(0, width, PLAIN_STAGE)]
+        starts = [*range(0, width, STAGE)]
         if self.axes is not None:
-            starts = [*FIRST_ENDS[:-1], *range(FIRST_ENDS[-1], width, ROTATED_STAGE)]
+            starts = [*FIRST_ENDS[:-1], *range(FIRST_ENDS[-1], width, STAGE)]
         return frozen(np.array([start for start in starts if start + LANES < width] + [width]))
 
     def apply(
