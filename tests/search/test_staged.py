@@ -50,6 +50,7 @@ WIDE_SHAPES = SHAPES | {
     "far clusters": lambda rng, n, w: 1e5 * sheet(rng, 3, w)[np.arange(n) % 3] + sheet(rng, n, w),
     "every size": lambda rng, n, w: sheet(rng, n, w) * 10.0 ** rng.integers(-30, 30, (n, 1)),
     "largest": lambda rng, n, w: 1e148 * sheet(rng, n, w),
+    "uneven columns": lambda rng, n, w: rng.standard_normal((n, w)) * np.linspace(0, 3, w) ** 2,
     "unseen far row": far_row_that_no_sample_sees,
 }
 SIZES = [(3, 48), (1100, 50), (130, 300)]

@@ -20,6 +20,8 @@ from pdd_stream.store.arrays import aligned_empty, frozen
 SAMPLE_ROWS, TRIAL_ROWS, PROBES = 4096, 512, 32
 # Rotating pays if half of the axes leave at most this share of the rows in question.
 MOST_LEFT = 0.3
+# Columns are put in order if, on a glance, the first stage then holds this many times the variance.
+GLANCE_ROWS, UNEVEN = 128, 1.5
 # Rows this many times as far out as most are left out of the mean and the axes.
 REMOTE = 5
 # Stages on principal axes start short, since most rows drop out early. The longest fits the cache.
@@ -35,6 +37,7 @@ class Frame:
     origin: np.ndarray
     scale: float
     axes: np.ndarray | None = None  # (panels, width, LANES) float32, the greatest variance first
+    columns: np.ndarray | None = None  # without axes: an order of the padded columns, if any
 
     @cached_property
     def ends(self) -> np.ndarray:
@@ -55,7 +58,8 @@ class Frame:
         picks = frozen(picks.astype(np.int32, copy=False))
         coding.centre(frozen(rows), divisors, picks, frozen(self.origin), self.scale, centred)
         if self.axes is None:
-            return centred[:count]
+            ordered = centred if self.columns is None else centred.take(self.columns, axis=1)
+            return ordered[:count]
         axes = frozen(self.axes[:panels])
         rotated, sums = (
             aligned_empty((count, len(axes) * LANES)),
@@ -75,6 +79,18 @@ def plain_frame(rows: np.ndarray, divisors: np.ndarray = NO_DIVISORS) -> Frame:
     few = rows[::every] / (divisors[::every, None] if len(divisors) else np.ones(1))
     origin = np.sort(few, axis=0)[len(few) // 2].copy()
     return Frame(origin, 1.0).scaled_for(float(np.abs(few - origin).max()))
+
+
+def ordered_frame(rows: np.ndarray, divisors: np.ndarray = NO_DIVISORS) -> Frame:
+    """A plain frame with the widest columns first, where that lets the early stages say more."""
+    plain = plain_frame(rows, divisors)
+    if len(plain.ends) <= 2:
+        return plain
+    picks = np.arange(0, len(rows), len(rows) // GLANCE_ROWS + 1)
+    spreads = plain.apply(rows, divisors, picks).var(axis=0, dtype=np.float64)
+    columns = np.argsort(-spreads, kind="stable")
+    uneven = spreads[columns[:STAGE]].sum() > UNEVEN * spreads[:STAGE].sum()
+    return replace(plain, columns=columns) if uneven else plain
 
 
 def sample_size(rows: int) -> int:

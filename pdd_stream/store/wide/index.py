@@ -8,7 +8,7 @@ from pdd_stream.kernels.tree import Tree
 from pdd_stream.runtime.threads import Threads
 from pdd_stream.store.wide.coded import CodedRows, code_rows, exact_rows
 from pdd_stream.store.wide.frames import (
-    plain_frame,
+    ordered_frame,
     principal_bytes,
     principal_frame,
     sample_size,
@@ -63,7 +63,7 @@ class WideIndex:
         )
         if coded is None or rotating:
             coded = self._coded = None  # to make room
-            frame = (principal_frame if rotating else plain_frame)(rows, tree.divisors)
+            frame = (principal_frame if rotating else ordered_frame)(rows, tree.divisors)
             coded = code_rows(tree, frame, threads, memory + rows.size)
             self._coded, self._final = coded, rotating
         return coded
