@@ -135,7 +135,9 @@ def test_every_job_gives_the_defining_result(staged, shape, rng):
         check_least(BallScorer(rows, radii, "euclidean"), queries, d + radii)
 
 
-@pytest.mark.parametrize("shape", ["normal", "rank deficient", "one hot", "signs", "heavy tails"])
+@pytest.mark.parametrize(
+    "shape", ["normal", "rank deficient", "one hot", "signs", "heavy tails", "uneven columns"]
+)
 def test_coding_moves_no_row_farther_than_its_margin(staged, shape, rng):
     rows = WIDE_SHAPES[shape](rng, 128, 300)
     partition = build_partition(rows, 0, "euclidean", False, Threads(1))
@@ -143,6 +145,8 @@ def test_coding_moves_no_row_farther_than_its_margin(staged, shape, rng):
     exact = np.pad((rows[tree.row_of] - frame.origin) * frame.scale, [(0, 0), (0, 4)])
     if frame.axes is not None:
         exact = exact[:, :300] @ np.hstack(frame.axes)
+    elif frame.columns is not None:
+        exact = exact[:, frame.columns]
     pairs = codes.words.view(np.int16).reshape(8, -1, 16, 2)
     steps = np.repeat(codes.factors[:, :, 0] / -2, np.diff(codes.ends), axis=1)
     decoded = pairs.transpose(0, 2, 1, 3).reshape(128, -1) * np.hstack(steps).T.astype(float)
