@@ -25,7 +25,7 @@ import workloads  # isort: skip (sets Numba's cache folder before Numba is impor
 import h5py
 import numpy as np
 
-QUERIES, GAUSSIAN_QUERIES = 20_000, 2000
+QUERIES = 20_000
 WARMING_ROWS = 6000
 # The default k for all of sift128. The default theta takes several times as many prototypes.
 FROM_A_FILE = {"k": 920, "theta": 720}
@@ -41,7 +41,7 @@ JOBS = {
     "scoring fashion784": ("score", "fashion784", None),
     "scoring patch384": ("score", "patch384", 100_000),
     "10-NN gaussian128": ("knn", "gaussian128", 100_000),
-    "10-NN gaussian768": ("knn", "gaussian768", 100_000),
+    "10-NN gaussian768": ("knn", "gaussian768", 25_000),
     "from a file, 128MB": ("file", "sift128", None),
 }
 
@@ -50,7 +50,7 @@ def rows_and_queries(folder, verb, table, most):
     """Shuffled rows, and for a search others to ask for."""
     rng = np.random.default_rng(1)
     if table.startswith("gaussian"):
-        shape = most + GAUSSIAN_QUERIES, int(table.removeprefix("gaussian"))
+        shape = most + QUERIES, int(table.removeprefix("gaussian"))
         return np.split(rng.standard_normal(shape, np.float32), [most])
     with h5py.File(folder / f"{table}.h5") as file:
         rows = file["X"][:]
