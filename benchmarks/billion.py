@@ -125,13 +125,14 @@ def _score(model, data):
 def labels(folder):
     model, data = folder / "wide_balls_1e8.h5", workloads.written("cover10", 10**8, folder)
     cold = cold_read(data)
-    for job in (_predict, _score):
-        alarms, seconds, peak = measured(job, model, data)
-        print(f"{job.__name__[1:]}: {seconds:.1f} s, {seconds / cold:.1f} cold reads,", end=" ")
-        print(f"{peak / 1e6:.0f} MB, {alarms:,} rejected", flush=True)
+    print("| Job | Time (s) | Cold reads | Peak (MB) | Rejected | Ratio |\n|---|" + "--:|" * 5)
+    for name, job in (("predict", _predict), ("score --only-rejected", _score)):
+        (alarms, seconds, peak), ratio = measured(job, model, data), ""
         if ARGUMENTS.checkout:
             same, before, _ = measured(job, model, data, checkout=ARGUMENTS.checkout.resolve())
-            print(f"    {before / seconds:.2f}× as fast as before; {same:,} rejected", flush=True)
+            ratio = f"{before / seconds:.2f}×" if same == alarms else f"{same:,} rejected before"
+        cells = f"{seconds:.1f} | {seconds / cold:.1f} | {peak / 1e6:.0f} | {alarms:,} | {ratio}"
+        print(f"| `{name}` | {cells} |", flush=True)
 
 
 if __name__ == "__main__":
@@ -142,6 +143,8 @@ if __name__ == "__main__":
     parser.add_argument("--checkout", type=Path)
     ARGUMENTS = parser.parse_args()
     warnings.simplefilter("ignore", ps.DataWarning)
-    print("| Run | Reads | Time (s) | Cold reads | Peak (MB) | False alarms |\n|---|" + "--:|" * 5)
+    if ARGUMENTS.jobs != ["labels"]:
+        print("| Run | Reads | Time (s) | Cold reads | Peak (MB) | False alarms |")
+        print("|---|" + "--:|" * 5)
     for name in ARGUMENTS.jobs:
         jobs[name](ARGUMENTS.folder)

@@ -69,13 +69,14 @@ def _condense(path, options):
     return ps.condense(path, **options)
 
 
-def report(label, name, path, options, checkout=None):
+def report(label, name, path, options, checkout=None, ours=None):
     """Condense a file and print a line about it. Return the model, the seconds and the reads."""
     os.sync()
     cold = cold_read(path)
     model, seconds, peak = measured(_condense, path, options, checkout=checkout)
     reads = model.stats["bytes_read"] / path.stat().st_size
     alarms = np.mean(model.predict(workloads.table(name, FRESH_ROWS, seed=99)) == -1)
+    label += f": {seconds / ours:.2f}× the time" if ours else ""
     print(
         f"| {label} | {len(model):,} | {model.theta:.4g} | {alarms:.3%} | {peak / 1e6:.0f} "
         f"| {reads:.1f} | {seconds:.1f} | {seconds / cold:.0f} |\n    {model.stats}",
@@ -89,8 +90,7 @@ def fit(folder, name, n, **options):
     label = ", ".join([name, f"{n:.1e} rows", *(f"{key} = {to}" for key, to in options.items())])
     ours = report(label, name, path, options)
     if ARGUMENTS.checkout:
-        before = report("the same, before", name, path, options, ARGUMENTS.checkout.resolve())
-        print(f"{before[1] / ours[1]:.2f}× as fast as before", flush=True)
+        report("the same, before", name, path, options, ARGUMENTS.checkout.resolve(), ours[1])
     return ours
 
 
