@@ -40,11 +40,11 @@ class Census:
     group_edges: np.ndarray
 
     @classmethod
-    def of(cls, table: Table, run: Run) -> Self:
-        """Count a seekable table. That takes a pass only if it has groups or may lose rows."""
+    def of(cls, table: Table, run: Run, checked: bool = False) -> Self:
+        """Count a seekable table. It is read only to be `checked`, or for groups or lost rows."""
         rows = Plan(run.memory, table.width + table.side_bytes // 28).block_rows
         counts, spans = [0], Spans()
-        if table.keeps_every_row and table.group_name is None:
+        if table.keeps_every_row and table.group_name is None and not checked:
             counts += map(len, blocks_of(range(table.known_rows or 0), rows))
         elif table.known_rows:
             source = TrainingRows(table, Transform())
@@ -94,15 +94,9 @@ def values_at(table: Table, positions: np.ndarray, run: Run) -> np.ndarray:
     """Some rows that a census takes for usable. They may be the first of the table to be read."""
     values, _ = table.take(positions, Plan(run.memory, table.width).reader_bytes)
     if finite_rows(values, table.options.takes_gaps) is not None:
-        check_rows(table, run)
+        Census.of(table, run, checked=True)  # which names the first unfit row
     run.bytes_read += values.nbytes
     return values
-
-
-def check_rows(table: Table, run: Run) -> None:
-    """Refuse a table at its first unfit row."""
-    for _ in table.blocks(Plan(run.memory, table.width + table.side_bytes // 28).block_rows):
-        run.threads.check()
 
 
 def _count(

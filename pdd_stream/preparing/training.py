@@ -12,7 +12,7 @@ from pdd_stream.model.calibrating import calibrated_on, reading_for, sampled_sco
 from pdd_stream.model.calibration import most_rows, require_rows
 from pdd_stream.model.reading import describer
 from pdd_stream.preparing import holdout
-from pdd_stream.preparing.census import Census, check_rows
+from pdd_stream.preparing.census import Census
 from pdd_stream.preparing.holdout import HeldOut
 from pdd_stream.preparing.ordering import say_ordered, table_looks_ordered
 from pdd_stream.preparing.requests import Request
@@ -86,8 +86,7 @@ def prepare(table: Table, request: Request, calibration: Any, seed: int, run: Ru
         # Unfit rows are refused before the long work starts.
         separate = open_calibration(calibration, table, request.outline)
         separate = settle(separate, run, "calibration rows")
-        check_rows(separate, run)
-        require_rows(request.rate, Census.of(separate, run).size)
+        require_rows(request.rate, Census.of(separate, run, checked=True).size)
     saved = run.step("prepared", lambda: _prepared(table, request, seed, run))
     held, kind = HeldOut(*(saved[name] for name in HeldOut._fields)), str(saved["kind"])
     if kind == "blocks" and request.calibration != "blocks":
