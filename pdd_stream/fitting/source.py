@@ -64,7 +64,7 @@ class Passes:
             each = (collector.fresh() for _ in count())
             if table.seekable:
                 source = TrainingRows(table, Transform(), offset=offset)
-                results = run.scan(phase, _collect, source, rows, each=each)
+                results = run.scan(phase, _collect, source, rows, each=each, bulky=True)
             else:
                 memory = max(self.limits.reader_bytes // 2, table.least_memory)
                 arguments = ((offset, rows, memory, one) for one in each)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from pdd_stream.model.detector import Detector
 from pdd_stream.model.sampling import LowestKeys, row_keys
 from pdd_stream.runtime.arrays import outside, within
 from pdd_stream.runtime.disk.workdir import Arrays
+from pdd_stream.runtime.remote.shelves import Shelf
 from pdd_stream.runtime.threads import Threads
 from pdd_stream.search.indexed import IndexedPoints
 from pdd_stream.tables import Block
@@ -33,8 +34,7 @@ class Tail:
     held_out: np.ndarray
     pool: LowestKeys
     held: int = 0
-    # A list, so that the tasks of a pass share the index that the first of them builds.
-    _index: list[IndexedPoints] = field(default_factory=list)
+    _index: Shelf = field(default_factory=Shelf)
 
     def add(self, cells: np.ndarray, positions: np.ndarray, threads: Threads) -> np.ndarray:
         """Return the positions of the rows that joined the pool."""
@@ -45,18 +45,15 @@ class Tail:
         if not self.pool.size or not len(cells):
             return positions[:0]
         points = self.features.points(cells, _naming(positions))
-        if not self._index:
-            self._index[:] = [IndexedPoints(self.typical, "euclidean", threads)]
-        gaps = self._index[0].gaps_beyond(points, -self.pool.cutoff, threads)
+        if self._index.value is None:
+            self._index.value = IndexedPoints(self.typical, "euclidean", threads)
+        gaps = self._index.value.gaps_beyond(points, -self.pool.cutoff, threads)
         if self.features.rolling:
             gaps *= self.features.fullness(cells) == 1
         return positions[self.pool.offer(-gaps, cells, positions)]
 
     def fresh(self) -> Self:
         return replace(self, pool=LowestKeys(self.pool.size, self.pool.cutoff), held=0)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_index": []}
 
     def merge(self, later: Self) -> None:
         self.novelty, self.held = self.novelty.merged(later.novelty), self.held + later.held

@@ -49,3 +49,8 @@ def perform(task: Task, threads: Threads, call: tuple[Any, ...]) -> Any:
     result = task(threads, *call)
     threads.check()
     return result
+
+
+def perform_each(threads: Threads, task: Task, calls: list[tuple[Any, ...]]) -> list[Any]:
+    """Several calls as one task."""
+    return [perform(task, threads, call) for call in calls]

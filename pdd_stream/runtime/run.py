@@ -2,18 +2,21 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
-from itertools import repeat
+from itertools import chain, islice, repeat
 from typing import Any, Self
 
 from pdd_stream.runtime.budget import parse_memory
 from pdd_stream.runtime.disk.files import PathLike
 from pdd_stream.runtime.disk.workdir import Arrays, Checkpoints, Workdir, digest
-from pdd_stream.runtime.executors import Executor, LocalExecutor, Task
+from pdd_stream.runtime.executors import Executor, LocalExecutor, Task, perform_each
 from pdd_stream.runtime.host.allocator import prompt_freeing
 from pdd_stream.runtime.progress import Progress, ProgressOption
 from pdd_stream.runtime.remote.cluster import DaskExecutor
 from pdd_stream.runtime.stripes import TASKS_AT_ONCE, Extent, stripes_of
 from pdd_stream.runtime.threads import Threads
+
+# Reading this much takes about ten times as long as sending a task to a worker.
+TASK_BYTES = 2**25
 
 
 class Run:
@@ -74,19 +77,29 @@ class Run:
         *arguments: Any,
         each: Iterable[Any] | None = None,
         local: bool = False,
+        bulky: bool = False,
     ) -> Iterator[Any]:
         """Make one pass: yield `task(threads, source, stripe, block_rows, *arguments)` in order.
 
         `each` holds one more argument for every stripe. `local` keeps the pass off a cluster.
+        A worker is sent several short stripes at once, unless their results are `bulky`.
         """
         stripes = stripes_of(source.span, block_rows)
         last = repeat(()) if each is None else zip(each)
-        calls = (
-            (len(stripe) * source.row_bytes, (source, stripe, block_rows, *arguments, *own))
+        calls: Iterator[tuple[Any, ...]] = (
+            (source, stripe, block_rows, *arguments, *own)
             for stripe, own in zip(stripes, last, strict=False)
         )
+        together = 1
+        if self.cluster and stripes and not (local or bulky):
+            together = max(TASK_BYTES // max(len(stripes[0]) * source.row_bytes, 1), 1)
+        tasks = (
+            (sum(len(call[1]) for call in some) * source.row_bytes, (task, some))
+            for some in iter(lambda: list(islice(calls, together)), [])
+        )
         with self.progress.phase(phase, len(source.span)) as reach:
-            for stripe, result in zip(stripes, self.map(task, calls, local=local), strict=True):
+            results = chain.from_iterable(self.map(perform_each, tasks, local=local))
+            for stripe, result in zip(stripes, results, strict=True):
                 reach(stripe.stop - source.span.start)
                 yield result
 

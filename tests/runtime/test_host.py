@@ -1,6 +1,7 @@
 """The library leaves its host program alone, and runs wherever that does."""
 
 import os
+import pickle
 import platform
 import signal
 import subprocess
@@ -15,6 +16,7 @@ import pytest
 from pdd_stream.runtime.executors import LocalExecutor
 from pdd_stream.runtime.host import cores
 from pdd_stream.runtime.pools import Pool
+from pdd_stream.runtime.remote.shelves import Shelf
 from pdd_stream.runtime.threads import Threads
 
 
@@ -44,6 +46,37 @@ print(resident() - before)
 def test_the_allocator_keeps_its_settings():
     # Dask sets this for its workers, so that what they free leaves them.
     assert int(printed(HOARDING, MALLOC_TRIM_THRESHOLD_="65536")) < 10e6
+
+
+REUSING = """
+import resource, numpy as np
+from contextlib import nullcontext
+from pdd_stream.runtime.host.allocator import reusing_freed_memory
+for block in (nullcontext(), reusing_freed_memory(2**29), nullcontext()):
+    with block:
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        for _ in range(200):
+            np.ones(100_000)
+        print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="tests glibc's settings")
+def test_a_task_reuses_freed_memory_under_the_settings_of_dask_and_leaves_them():
+    before, within, after = map(int, printed(REUSING, MALLOC_TRIM_THRESHOLD_="65536").split())
+    assert within < before / 10
+    assert after > before / 2
+
+
+def test_a_shelf_is_shared_within_a_process_and_goes_with_its_last_copy():
+    shelf = Shelf()
+    shelf.value = "an index"
+    sent = pickle.dumps(shelf)
+    assert pickle.loads(sent).value == "an index"
+    assert Shelf().value is None
+    del shelf
+    assert pickle.loads(sent).value is None
 
 
 def test_many_small_calls_start_no_more_threads_than_one():

@@ -19,7 +19,7 @@ from functools import cache
 # Returned pages cost a fault when they are next used, so a job may grow by the first share of its
 # budget between two returns. Above the second, its threads also return what each keeps for itself.
 SLACK_SHARE, TIGHT_SHARE = 1 / 32, 1 / 4
-LARGEST_KEPT_BLOCK = 31 * 2**20
+LARGEST_KEPT_BLOCK, UNMAPPED_BLOCK = 31 * 2**20, 120 * 2**10
 # No process touches fresh memory faster, so its size need not be asked for more often.
 BYTES_PER_SECOND = 10**10
 
@@ -56,6 +56,27 @@ def prompt_freeing(memory: int) -> Iterator[None]:
     finally:
         for watch in set(own).intersection(_watches.copy()):
             _watches.remove(watch)
+
+
+@contextmanager
+def reusing_freed_memory(memory: int) -> Iterator[None]:
+    """Within this block, what this thread frees stays for its next arrays, up to a job's slack.
+
+    Dask sets glibc to map each large array afresh, and the page faults can double a task's time.
+    But a gap within the heap is used first, so one is held open by a small block above it.
+    """
+    if not (glibc := _glibc()):
+        yield
+        return
+    gap = min(int(SLACK_SHARE * memory), LARGEST_KEPT_BLOCK)
+    *below, above = (glibc.malloc(UNMAPPED_BLOCK) for _ in range(gap // UNMAPPED_BLOCK + 1))
+    for block in below:
+        glibc.free(block)
+    try:
+        yield
+    finally:
+        glibc.free(above)
+        glibc.malloc_trim(0)
 
 
 def return_freed_memory() -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from pdd_stream.runtime.errors import InputError, optional_module
 from pdd_stream.runtime.executors import Task, perform
-from pdd_stream.runtime.host.allocator import prompt_freeing
+from pdd_stream.runtime.host.allocator import prompt_freeing, reusing_freed_memory
 from pdd_stream.runtime.pools import shared_pool
 from pdd_stream.runtime.progress import Progress
 from pdd_stream.runtime.threads import Threads
@@ -115,7 +115,7 @@ class _Call:
         """The result, or an error that the client must not mistake for one of the network."""
         # However many threads a worker has, its budget pays for only so many tasks at once.
         gate = _worker_gates.setdefault(self.at_once, threading.Semaphore(self.at_once))
-        with gate, prompt_freeing(self.memory):
+        with gate, prompt_freeing(self.memory), reusing_freed_memory(self.memory):
             try:
                 return perform(self.task, Threads(1), self.call), None
             except (InputError, OSError) as error:
