@@ -120,6 +120,12 @@ def prefetch(builder: Any, data: Any, offset: Any) -> None:
     _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _INT32(0), _INT32(3), _INT32(1))
 
 
+@operation(types.int64, ARRAY, types.int64)
+def claim(builder: Any, counter: Any, count: Any) -> Any:
+    """Add to an int64 counter that threads share, and return what it was."""
+    return builder.atomic_rmw("add", counter, count, "monotonic")
+
+
 @operation(_lanes, types.float32)
 def splat(builder: Any, value: Any) -> Any:
     return _splat(builder, value)

@@ -76,6 +76,7 @@ class Work(NamedTuple):
     tile: np.ndarray  # (width, TILE) float32 for each group of seats, flattened
     near: np.ndarray  # (depth, LANES) float32: lower bounds on the children along the path
     path: np.ndarray  # (depth, 3) int64: node, children left to visit, children enclosed
+    own_row: np.ndarray  # (width,) float64: a query that is a row of the tree
 
 
 @inline

@@ -39,15 +39,19 @@ class Tree(NamedTuple):
     divisors: np.ndarray  # (size or 0,) float64: if there are any, a row is `rows32` over its own
 
 
-@inline
-def exact_value(tree: Tree, slot: int, column: int) -> np.float64:
+@routine
+def fetch(tree: Tree, slot: int, point: np.ndarray) -> None:
+    """Fill `point` with the exact row at `slot`."""
     if len(tree.rows64):
-        return np.float64(tree.rows64[tree.row_of[slot], column])
-    if len(tree.divisors):
-        return tree.rows32[tree.row_of[slot], column] / tree.divisors[tree.row_of[slot]]
-    if len(tree.rows32):
-        return np.float64(tree.rows32[tree.row_of[slot], column])
-    return np.float64(tree.panels[slot >> 4, column, slot & (LANES - 1)])
+        for column, value in enumerate(tree.rows64[tree.row_of[slot]]):
+            point[column] = value
+    elif len(tree.rows32):
+        divisor = tree.divisors[tree.row_of[slot]] if len(tree.divisors) else 1.0
+        for column, narrow in enumerate(tree.rows32[tree.row_of[slot]]):
+            point[column] = narrow / divisor
+    else:
+        for column, narrow in enumerate(tree.panels[slot >> 4, :, slot & (LANES - 1)]):
+            point[column] = narrow
 
 
 @inline
@@ -90,8 +94,7 @@ def low_bits(count: int) -> int:
 def gather(tree: Tree, slots: np.ndarray, points: np.ndarray) -> None:
     """Fill `points` with the exact rows at `slots`."""
     for number in range(len(slots)):
-        for column in range(points.shape[1]):
-            points[number, column] = exact_value(tree, slots[number], column)
+        fetch(tree, slots[number], points[number])
 
 
 @kernel

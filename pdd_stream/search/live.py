@@ -20,8 +20,13 @@ def count_live(live: np.ndarray) -> int:
 
 def live_slots(live: np.ndarray, most: int) -> np.ndarray:
     """Up to `most` of the live slots, spread over the whole bitmap."""
-    slots, cursor = np.empty(most, np.int64), np.zeros(1, np.int64)
-    return slots[: bitmaps.draw_shuffled(live, shuffle_keys(0), cursor, slots)]
+    return next_live(live, shuffle_keys(0), np.zeros(1, np.int64), most)
+
+
+def next_live(live: np.ndarray, keys: np.ndarray, cursor: np.ndarray, most: int) -> np.ndarray:
+    """Up to `most` live slots from `cursor[0]` on, in the shuffle that `keys` stand for."""
+    slots = np.empty(most, np.int64)
+    return slots[: bitmaps.draw_shuffled(live, keys, cursor, slots, np.empty(256, np.int32))]
 
 
 def shuffle_keys(*seeds: int) -> np.ndarray:

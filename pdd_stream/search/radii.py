@@ -53,6 +53,8 @@ class RadiusFinder:
         """
         if self.own_rows is not None:
             return self.own_rows.radii(slots, limit)
+        if self._resident and rows is self.store.resident and rows.has_boxes and not rows.copies:
+            return self._resident.kth_distance(slots, self.k, limit)
         if self.store.resident is not None or self.store.is_regrouped:
             return self(rows.points_at(slots), limit)
         asked, known = np.empty(len(slots), KNOWN), self._known
@@ -83,25 +85,35 @@ class RadiusFinder:
     @cached_property
     def own_rows(self) -> OwnRows | None:
         """A searcher that remembers, if the rows are in memory and a search is worth saving."""
-        rows, plan = self.store.resident, self.store.plan
-        if rows is None or rows.has_boxes or not is_wide(len(rows), plan.width):
+        searcher = self._resident
+        if searcher is None or searcher.partition.has_boxes:
             return None
-        if nearest_bytes(self.k) > plan.scratch_bytes:
+        return (
+            OwnRows(searcher, self.k) if is_wide(self.store.size, self.store.plan.width) else None
+        )
+
+    @cached_property
+    def _lists_fit(self) -> bool:
+        return nearest_bytes(self.k) <= self.store.plan.scratch_bytes
+
+    @cached_property
+    def _resident(self) -> Searcher | None:
+        """The searcher of all the rows, if one search finds a radius."""
+        store = self.store
+        if store.resident is None or not self._lists_fit:
             return None
-        return OwnRows(Searcher(rows, self.store.run.threads, plan.scratch_bytes), self.k)
+        return Searcher(store.resident, store.run.threads, store.plan.scratch_bytes)
 
     def _find(self, points: np.ndarray, limits: np.ndarray) -> np.ndarray:
         store, plan = self.store, self.store.plan
-        lists_fit = nearest_bytes(self.k) <= plan.scratch_bytes
-        if store.resident is not None and lists_fit:
-            searcher = Searcher(store.resident, store.run.threads, plan.scratch_bytes)
-            return searcher.kth_distance(points, self.k, limits)
+        if self._resident:
+            return self._resident.kth_distance(points, self.k, limits)
         find, each = self._by_counting, BYTES_PER_QUERY
         # Counting takes two sweeps, which cost a scan far more than they cost a tree. So a scan
         # keeps longer lists too, unless they would split it into many small visits.
         per_visit = plan.scratch_bytes // (LIST_BYTES * self.k)
         few_visits = per_visit >= min(len(points) / 2, FULL_VISIT)
-        if lists_fit and (self.k <= LONGEST_LIST or (few_visits and not store.is_regrouped)):
+        if self._lists_fit and (self.k <= LONGEST_LIST or (few_visits and not store.is_regrouped)):
             find, each = self._by_lists, 8 * self.k + 32
         radii = np.empty(len(points))
         # Batches of equal size, since each costs a sweep however small it is.

@@ -19,6 +19,7 @@ def new_work(seats: int, width: int) -> Work:
         np.empty((seats + TILE) * width, np.float32),
         np.empty((depth, LANES), np.float32),
         np.empty((depth, 3), np.int64),
+        np.empty(width),
     )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import cycle, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,10 +26,11 @@ MOST_SEATS = 40 * TILE
 # Products in one call of a scan. Ctrl-C waits for the call, so this is well under a second's work.
 PRODUCTS_PER_CALL = 5 * 10**9
 # Less work than this is not worth waking a thread for.
-PRODUCTS_PER_THREAD = 10**6
+PRODUCTS_PER_THREAD, QUERIES_PER_THREAD = 10**6, 32
 PAIR_BYTES = 12
 # Beyond so many distinct neighbours, listing them is no faster than counting all their copies.
 MOST_DISTINCT = 128
+NO_POINTS = np.empty((0, 0))
 
 
 class Balls(NamedTuple):
@@ -63,8 +65,11 @@ class Searcher:
         return self.partition.tree if self.coded is None else self.coded.tree
 
     def queries_at(self, slots: np.ndarray) -> np.ndarray:
-        """Some of the partition's own rows, as this searcher takes queries."""
-        return self.partition.points_at(slots)
+        """Some of the partition's own rows, as this searcher takes queries.
+
+        A walk takes their slots, and reads each row from the leaf that it is about to visit.
+        """
+        return slots if self.partition.has_boxes else self.partition.points_at(slots)
 
     def nearest(
         self, points: np.ndarray, k: int, bounds: np.ndarray | float = np.inf
@@ -198,34 +203,56 @@ class Searcher:
         if (coded := self.ready_for(len(points)).coded) is not None:
             run_staged(coded, points, make_job, seat_bytes, k, threads, self.memory)
             return
-        width, walks = len(tree.origin), self.partition.has_boxes
-        seat_bytes += 16 * width + PROBE.itemsize
-        affordable = max(self.memory // seat_bytes, 1)
+        width = len(tree.origin)
+        affordable = max(self.memory // (seat_bytes + 16 * width + PROBE.itemsize), 1)
         if affordable < threads.count:
             threads = Threads(affordable)
-        products = tree.size * width
-        if walks:
-            seats = 1
-            most = max(min(PRODUCTS_PER_CALL // products, 4096), 4)
-            parts = threads.split(len(points), min(16, most), most)
+        if self.partition.has_boxes:
+            _walk(tree, points, make_job, threads)
         else:
-            seats = min(
-                affordable // threads.count, MOST_SEATS, PRODUCTS_PER_CALL // products + TILE
-            )
-            seats = seats - seats % TILE if seats > TILE else seats
-            rounds = -(-len(points) // (seats * threads.count))
-            share = max(-(-len(points) // max(rounds * threads.count, 1)), 1)
-            share = -(-max(share, PRODUCTS_PER_THREAD // products) // TILE) * TILE
-            seats = min(seats, share, len(points))
-            parts = slices(len(points), share)
-        search = traversal.walk if walks else traversal.scan
+            _scan(tree, points, make_job, threads, affordable // threads.count)
 
-        def search_part(part: slice) -> None:
-            # Only a slice is widened to float64, so the job sees it through an offset.
-            queries = frozen(np.ascontiguousarray(points[part], np.float64))
-            search(make_job(seats), tree, new_work(seats, width), queries, part.start)
 
-        threads.map(search_part, parts)
+def _walk(tree: Tree, points: np.ndarray, make_job: Callable[[int], Any], threads: Threads) -> None:
+    width, count = len(tree.origin), min(threads.count, -(-len(points) // QUERIES_PER_THREAD))
+    most = max(min(PRODUCTS_PER_CALL // (tree.size * width), 4096), 4)
+    parts = [(part, np.zeros(1, np.int64)) for part in slices(len(points), most)]
+    if count > 1:  # a thread that finds no part left joins those that may still be running
+        parts += islice(cycle(parts[::-1]), count - (len(parts) < count))
+
+    def walk_part(shared: tuple[slice, np.ndarray]) -> None:
+        part, taken = shared
+        if taken[0] < part.stop - part.start:
+            given, slots = (points[part], ()) if points.ndim > 1 else (NO_POINTS, points[part])
+            slots = frozen(np.ascontiguousarray(slots, np.int64))
+            turns = traversal.Turns(_widened(given), slots, part.start, 2 * count, taken)
+            traversal.walk(make_job(1), tree, new_work(1, width), turns)
+
+    threads.map(walk_part, parts)
+
+
+def _scan(
+    tree: Tree, points: np.ndarray, make_job: Callable[[int], Any], threads: Threads, seats: int
+) -> None:
+    width = len(tree.origin)
+    products = tree.size * width
+    seats = min(seats, MOST_SEATS, PRODUCTS_PER_CALL // products + TILE)
+    seats = seats - seats % TILE if seats > TILE else seats
+    rounds = -(-len(points) // (seats * threads.count))
+    share = max(-(-len(points) // max(rounds * threads.count, 1)), 1)
+    share = -(-max(share, PRODUCTS_PER_THREAD // products) // TILE) * TILE
+    seats = min(seats, share, len(points))
+
+    def scan_part(part: slice) -> None:
+        work, queries = new_work(seats, width), _widened(points[part])
+        traversal.scan(make_job(seats), tree, work, queries, part.start)
+
+    threads.map(scan_part, slices(len(points), share))
+
+
+def _widened(points: np.ndarray) -> np.ndarray:
+    """Only a part of the queries is float64 at a time, so a job sees it through an offset."""
+    return frozen(np.ascontiguousarray(points, np.float64))
 
 
 def nearest_jobs(

@@ -19,6 +19,8 @@ from pdd_stream.store.spools.spooling import spool, spool_on_workers
 from pdd_stream.store.transform import Transform
 from pdd_stream.tables import Block, Table
 
+GLANCE_ROWS = 16
+
 
 class RowSource(Protocol):
     """Something to read rows from, by ranges of `span`."""
@@ -142,6 +144,18 @@ def survey(source: RowSource, rows: int, rate: float, run: Run, local: bool = Fa
     """Check and count the rows in blocks of `rows`, and sample about a share `rate` of them."""
     found = run.scan("checking the rows", _survey_stripe, source, rows, rate, local=local)
     return join_surveys(list(found))
+
+
+def evident_survey(rows: TrainingRows) -> Survey | None:
+    """The size and type of rows that are checked when read whole, if these need no pass."""
+    table, span = rows.table, rows.span
+    if not table.keeps_every_row or len(rows.held_out) or rows.transform.metric == "angular":
+        return None
+    narrow = rows.transform.is_identity and np.can_cast(table.dtype, np.float32)
+    if not narrow and fits_float32(rows.read(span[:GLANCE_ROWS])[0]):
+        return None
+    nothing = np.empty((0, table.width)), np.empty(0, np.int64)
+    return Survey(np.array([len(span)]), 4 if narrow else 8, *nothing)
 
 
 def join_surveys(found: list[Survey]) -> Survey:

@@ -15,7 +15,7 @@ from pdd_stream.store.partition import METRIC_CODES, Partition
 from pdd_stream.store.parts import InPlacePart, Part, ResidentPart, StoredPart
 from pdd_stream.store.plan import Plan
 from pdd_stream.store.route import boxes_prune
-from pdd_stream.store.rows import Survey, TrainingRows, join_surveys, survey
+from pdd_stream.store.rows import Survey, TrainingRows, evident_survey, join_surveys, survey
 from pdd_stream.store.scratch import coded_parts
 from pdd_stream.store.scratch.regrouping import sample_rate
 from pdd_stream.store.scratch.segments import (
@@ -108,7 +108,7 @@ def surveyed(rows: TrainingRows, run: Run, alone: bool) -> Survey:
     if extent == 0:
         return Survey(np.zeros(0, np.int64), 4, np.empty((0, plan.width)), np.empty(0, np.int64))
     if alone and extent <= plan.resident_rows:
-        return survey(rows, plan.block_rows, 0.0, run, local=True)
+        return evident_survey(rows) or survey(rows, plan.block_rows, 0.0, run, local=True)
     return survey(rows, plan.block_rows, sample_rate(extent, plan), run)
 
 

@@ -166,3 +166,17 @@ def test_a_budget_too_small_to_track_the_partitions_is_refused_at_once():
     rows = np.broadcast_to(np.float32(1), (10**9, 2))
     with pytest.raises(ps.InputError, match="give at least"):
         ps.condense(rows, k=1, theta=1, memory="10MB")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("scale", [None, "robust"])
+def test_a_gap_far_down_a_table_in_memory_is_refused(rng, dtype, scale):
+    rows = rng.standard_normal((50_000, 2)).astype(dtype)
+    rows[41_234, 1] = np.nan
+    with pytest.raises(ps.InputError, match=r"41,?234"):
+        ps.condense(rows, k=3, theta=1, scale=scale)
+
+
+def test_late_values_that_float32_cannot_hold_are_kept_whole():
+    rows = np.vstack([np.zeros((100, 1)), np.full((2, 1), 5 + 1e-12)])
+    assert sorted(ps.condense(rows, k=2, theta=1).prototypes[:, 0]) == [0, 5 + 1e-12]

@@ -128,7 +128,7 @@ def test_a_failed_write_is_an_error_and_the_run_resumes(tmp_path, rng):
 def test_a_kept_store_serves_another_k_and_theta(data, tmp_path, anywhere):
     ps.condense(data, k=3, theta=0.9, workdir=tmp_path)
     again = ps.condense(data, k=8, theta=1.2, workdir=tmp_path)
-    assert "checking the rows" not in again.stats["seconds"]
+    assert not {"indexing the rows", "building partitions"} & set(again.stats["seconds"])
     assert_same(again, ps.condense(data, k=8, theta=1.2))
 
 

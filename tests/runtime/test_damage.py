@@ -159,7 +159,7 @@ def test_a_damaged_partition_is_rebuilt_for_another_job(tmp_path, rng, anywhere,
     ps.condense(rows, k=3, theta=2, workdir=tmp_path)
     damage(min(tmp_path.rglob("*.part")), rng)
     again = ps.condense(rows, k=4, theta=1, workdir=tmp_path)
-    assert "checking the rows" in again.stats["seconds"]
+    assert {"indexing the rows", "building partitions"} & set(again.stats["seconds"])
     assert_same(again, ps.condense(rows, k=4, theta=1))
 
 

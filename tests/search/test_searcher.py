@@ -81,6 +81,18 @@ def test_nearest_and_kth_distance(cases):
             )
 
 
+@pytest.mark.parametrize("threads", [1, 2, 5])
+@pytest.mark.parametrize("count", [1, 33, 4097, 9000])
+def test_threads_that_share_a_walk_answer_each_query_once(rng, threads, count):
+    rows, asked = rng.standard_normal((400, 3)), rng.integers(400, size=count)
+    partition = build_partition(rows, 0, "euclidean", True, Threads(1))
+    searcher = Searcher(partition, Threads(threads), 10**6)
+    slots = np.argsort(partition.positions_at(np.arange(400)))[asked]
+    expected = oracle.kth_distances(rows, rows, 7)[asked]
+    assert_array_equal(searcher.kth_distance(rows[asked], 7), expected)
+    assert_array_equal(searcher.kth_distance(searcher.queries_at(slots), 7), expected)
+
+
 def test_balls_hold_the_rows_that_pass_the_defining_test(cases, rng):
     for searcher, rows, queries, d in cases:
         radii = rng.random(len(queries)) * np.median(d)

@@ -187,7 +187,7 @@ def _queue_of(coverage: Coverage, shortlist: Shortlist) -> Queue:
     distinct, renumbered = np.unique(leaves, return_inverse=True)
     clock = np.zeros(1, CLOCK)
     clock["drawn"] = len(candidates)
-    heap, picks = np.empty(len(candidates), np.int64), np.empty((len(candidates), 2), np.int64)
+    heap, picks = np.empty((2, len(candidates), 2), np.int64)
     # Balls hold uncovered rows only, so every bit in them starts live.
     live = np.full(len(distinct), -1, np.int64)
     return Queue(candidates, heap, clock, renumbered.astype(np.int32), words, live, picks, 0.0)

@@ -46,7 +46,7 @@ class Greedy:
         self._pool = new_pool(max(2 * self._plan.scratch_bytes // PAIR_BYTES, 4 * leaves))
         self._used, self._room = 0, leaves
         self._candidates, self._end = waiting.copy(), len(waiting)
-        self._heap, self._picks = np.empty(len(waiting), np.int64), np.empty((len(waiting), 2), int)
+        self._heap, self._picks = np.empty((2, len(waiting), 2), np.int64)
         self.clock["drawn"] = len(waiting)
         self._find_balls(np.arange(len(waiting)))
         greedy.requeue(self._queue, False)
@@ -121,10 +121,13 @@ class Greedy:
 
     def _make_room(self, more: int) -> None:
         waiting = self.waiting()
-        capacity = len(waiting) + len(waiting) // 2 + more
+        # As far as the plan allows, there is room for several more rounds.
+        capacity = (
+            len(waiting) + len(waiting) // 2 + max(min(4 * more, self._plan.batch_rows), more)
+        )
         self._candidates = np.zeros(capacity, CANDIDATE)
         self._candidates[: len(waiting)] = waiting
-        self._heap, self._picks = np.empty(capacity, np.int64), np.empty((capacity, 2), np.int64)
+        self._heap, self._picks = np.empty((2, capacity, 2), np.int64)
         self.clock["drawn"] = self._end = len(waiting)
         greedy.requeue(self._queue, False)
 
@@ -136,7 +139,8 @@ class Greedy:
         """Bring in the ball of the candidate at the top, and those likely to be asked for next."""
         numbers = self._uncached()
         numbers = numbers[np.argsort(-self._candidates["gain"][numbers], kind="stable")[:REFETCH]]
-        numbers = np.concatenate([self._heap[:1], numbers[numbers != self._heap[0]]])
+        top = self._heap[0, greedy.NUMBER]
+        numbers = np.concatenate([[top], numbers[numbers != top]])
         rooms = self._candidates["length"][numbers]
         fit = np.cumsum(rooms) <= len(self._pool[0]) // 2
         self._write_balls(numbers[fit], rooms[fit])

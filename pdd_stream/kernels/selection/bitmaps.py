@@ -20,27 +20,36 @@ def _scramble(number: int) -> np.int64:
 
 
 @kernel
-def draw_shuffled(live: np.ndarray, keys: np.ndarray, cursor: np.ndarray, slots: np.ndarray) -> int:
+def draw_shuffled(
+    live: np.ndarray, keys: np.ndarray, cursor: np.ndarray, slots: np.ndarray, batch: np.ndarray
+) -> int:
     """Fill `slots` with the next live ones in a shuffle of all slots, and return how many.
 
     The shuffle is a bijection made from the uint64 `keys`, so it is never stored. `cursor[0]` is
-    the place reached in it.
+    the place reached in it, and the int32 `batch` is scratch space.
     """
     bits = 6
     while 1 << bits < len(live) * LEAF:
         bits += 1
-    mask, half = np.uint64((1 << bits) - 1), np.uint64((bits + 1) // 2)
+    mask, half = np.uint32((1 << bits) - 1), np.uint32((bits + 1) // 2)
     place, count = cursor[0], 0
     while count < len(slots) and place < 1 << bits:
-        word = np.uint64(place)
-        for turn in range(4):
-            word = (word * (keys[turn] | np.uint64(1)) + keys[turn + 4]) & mask
-            word ^= word >> half
-        slot = int(np.int64(word))
-        leaf = min(slot >> 6, len(live) - 1)
-        slots[count] = slot
-        count += (live[leaf] >> (slot & (LEAF - 1)) & 1) & (leaf == slot >> 6)
-        place += 1
+        # A loop of its own over 32-bit words is compiled to SIMD.
+        for at in range(len(batch)):
+            word = np.uint32(place + at)
+            for turn in range(4):
+                word = (
+                    np.uint32(word * np.uint32(keys[turn] | 1) + np.uint32(keys[turn + 4])) & mask
+                )
+                word = np.uint32(word ^ word >> half)
+            batch[at] = word
+        for slot in batch[: (1 << bits) - place]:
+            leaf = np.uint32(min(slot >> 6, len(live) - 1))
+            slots[np.uint64(count)] = slot
+            count += (live[leaf] >> (slot & (LEAF - 1)) & 1) & (leaf == slot >> 6)
+            place += 1
+            if count == len(slots):
+                break
     cursor[0] = place
     return count
 

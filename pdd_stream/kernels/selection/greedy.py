@@ -37,13 +37,14 @@ CLOCK = np.dtype(
     ]
 )
 EXHAUSTED, NEEDS_BALL, NO_GAIN, PAUSED = range(4)
+MERIT, NUMBER = range(2)
 # The paper's a: the least share of `sample_size` that an iteration draws.
 LEAST_SAMPLE = 0.1
 
 
 class Queue(NamedTuple):
     candidates: np.ndarray  # CANDIDATE
-    heap: np.ndarray  # int64 numbers of candidates
+    heap: np.ndarray  # (len(candidates), 2) int64: a MERIT and the NUMBER of a candidate
     clock: np.ndarray  # (1,) CLOCK
     leaves: np.ndarray  # the pool of balls
     words: np.ndarray
@@ -61,35 +62,65 @@ def _beats(a: np.void, b: np.void) -> bool:
     return a["position"] < b["position"]
 
 
+@inline
+def _entry(queue: Queue, number: int) -> tuple[int, int]:
+    """A candidate as the heap holds it. Its merit orders it as `_beats` does, but has more ties."""
+    candidate = queue.candidates[number]
+    return (candidate["gain"] << 32) - np.float32(candidate["radius"]).view(np.int32), number
+
+
+@inline
+def _at(queue: Queue, place: int) -> tuple[int, int]:
+    return queue.heap[np.uint64(place), MERIT], queue.heap[np.uint64(place), NUMBER]
+
+
+@inline
+def _put(queue: Queue, place: int, entry: tuple[int, int]) -> None:
+    queue.heap[np.uint64(place), MERIT], queue.heap[np.uint64(place), NUMBER] = entry
+
+
+@inline
+def _above(queue: Queue, a: tuple[int, int], b: tuple[int, int]) -> bool:
+    if a[MERIT] == b[MERIT]:
+        return _beats(queue.candidates[a[NUMBER]], queue.candidates[b[NUMBER]])
+    return a[MERIT] > b[MERIT]
+
+
+@inline
+def _top(queue: Queue) -> np.void:
+    return queue.candidates[queue.heap[0, NUMBER]]
+
+
 @routine
-def _sink(queue: Queue, parent: int) -> None:
-    heap, candidates, size = queue.heap, queue.candidates, queue.clock[0]["queued"]
-    number = heap[parent]
+def _sink(queue: Queue, number: int) -> None:
+    """Put a candidate in place of the top, and move it down as far as its gain says."""
+    size, parent, entry = queue.clock[0]["queued"], 0, _entry(queue, number)
     while 2 * parent + 1 < size:
         child = 2 * parent + 1
-        if child + 1 < size and _beats(candidates[heap[child + 1]], candidates[heap[child]]):
-            child += 1
-        if not _beats(candidates[heap[child]], candidates[number]):
+        if child + 1 < size:
+            child += _above(queue, _at(queue, child + 1), _at(queue, child))
+        if not _above(queue, _at(queue, child), entry):
             break
-        heap[parent], parent = heap[child], child
-    heap[parent] = number
+        _put(queue, parent, _at(queue, child))
+        parent = child
+    _put(queue, parent, entry)
 
 
 @inline
 def _push(queue: Queue, number: int) -> None:
-    heap, at = queue.heap, queue.clock[0]["queued"]
+    place, entry = queue.clock[0]["queued"], _entry(queue, number)
     queue.clock[0]["queued"] += 1
-    while at and _beats(queue.candidates[number], queue.candidates[heap[(at - 1) // 2]]):
-        heap[at], at = heap[(at - 1) // 2], (at - 1) // 2
-    heap[at] = number
+    while place and _above(queue, entry, _at(queue, (place - 1) // 2)):
+        _put(queue, place, _at(queue, (place - 1) // 2))
+        place = (place - 1) // 2
+    _put(queue, place, entry)
 
 
 @inline
 def _pop(queue: Queue) -> None:
-    queue.candidates[queue.heap[0]]["gain"] = 0
+    _top(queue)["gain"] = 0
     queue.clock[0]["queued"] -= 1
-    queue.heap[0] = queue.heap[queue.clock[0]["queued"]]
-    _sink(queue, np.int64(0))
+    _sink(queue, queue.heap[queue.clock[0]["queued"], NUMBER])
 
 
 @routine
@@ -111,7 +142,7 @@ def _recount(queue: Queue, candidate: np.void) -> None:
 def _settle(queue: Queue) -> bool:
     """Bring the truly best candidate to the top, or empty the heap. False if a ball is missing."""
     while queue.clock[0]["queued"]:
-        top = queue.candidates[queue.heap[0]]
+        top = _top(queue)
         if top["start"] < 0:
             return False
         known = top["gain"]
@@ -119,7 +150,7 @@ def _settle(queue: Queue) -> bool:
         if top["gain"] <= queue.floor:
             _pop(queue)
         elif top["gain"] < known:
-            _sink(queue, np.int64(0))
+            _sink(queue, queue.heap[0, NUMBER])
         else:
             break
     return True
@@ -127,10 +158,11 @@ def _settle(queue: Queue) -> bool:
 
 @routine
 def _pick(queue: Queue) -> None:
-    clock, top = queue.clock[0], queue.candidates[queue.heap[0]]
+    clock, top = queue.clock[0], _top(queue)
     for pair in range(top["start"], top["start"] + top["length"]):
         queue.live[queue.leaves[pair]] &= ~queue.words[pair]
-    queue.picks[clock["chosen"], 0], queue.picks[clock["chosen"], 1] = queue.heap[0], top["gain"]
+    pick = queue.picks[clock["chosen"]]
+    pick[0], pick[1] = queue.heap[0, NUMBER], top["gain"]
     clock["chosen"] += 1
     clock["covered"] += top["gain"]
     _pop(queue)
@@ -159,7 +191,7 @@ def drain(queue: Queue, rival: np.ndarray, most_chosen: int, most_covered: float
             return NEEDS_BALL
         if not clock["queued"]:
             return EXHAUSTED
-        if not _beats(queue.candidates[queue.heap[0]], rival[0]):
+        if not _beats(_top(queue), rival[0]):
             break
         _pick(queue)
     return PAUSED
@@ -194,7 +226,7 @@ def iterate(queue: Queue, end: int, sample_size: int, weight: float, stop_early:
                 return NEEDS_BALL
             if not clock["queued"]:
                 break
-            top = queue.candidates[queue.heap[0]]
+            top = _top(queue)
             gain = 1 + (top["gain"] - 1) * weight
             clock["best_gain"] = max(clock["best_gain"], gain)
             if top["born"] == clock["iteration"]:

@@ -4,7 +4,7 @@ A job is a named tuple of arrays with its own versions of the hooks below. It st
 through the `outer` and `inner` values of each seat's probe.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from pdd_stream.kernels.lanes import (
     LANES,
     at_most,
     below,
+    claim,
     first_bit,
     load,
     lowest,
@@ -29,7 +30,10 @@ from pdd_stream.kernels.traversals.filters import (
     leaf_values,
     tile_values,
 )
-from pdd_stream.kernels.tree import LEAF, PANELS, Tree, low_bits
+from pdd_stream.kernels.tree import LEAF, PANELS, Tree, fetch, low_bits
+
+# Threads take no fewer queries at a time, so that they seldom write to the same cache line.
+SHORTEST_TURN = 8
 
 
 @hook
@@ -87,14 +91,37 @@ def _offer(
         visit(job, tree, work, seat, point, leaf, sure & wanted, within & ~sure & wanted)
 
 
+class Turns(NamedTuple):
+    """Queries that some threads divide among them: `points`, or else the rows at `slots`.
+
+    Each takes one part in `share` of those left. Long turns stay in the cache, and the short last
+    ones end together.
+    """
+
+    points: np.ndarray  # (queries or 0, width) float64
+    slots: np.ndarray  # (queries or 0,) int64
+    first: int  # the job's number for the first of them
+    share: int
+    taken: np.ndarray  # (1,) int64, zeroed
+
+
 @kernel
-def walk(job: Any, tree: Tree, work: Work, points: np.ndarray, first: int) -> None:
-    """Run `job` for `points`, its queries from `first` on, skipping the boxes out of reach."""
+def walk(job: Any, tree: Tree, work: Work, turns: Turns) -> None:
+    """Run `job` for queries until none is left, skipping the boxes out of reach."""
     top, path, probe = len(tree.levels) - 2, work.path, work.probes[0]
-    seat = np.int64(0)
-    for query in range(len(points)):
-        point = points[query]
-        probe["query"] = first + query
+    seat = query = stop = np.int64(0)
+    queries = len(turns.points) + len(turns.slots)
+    while True:
+        if query == stop:
+            turn = max((queries - claim(turns.taken, 0)) // turns.share, SHORTEST_TURN)
+            query = claim(turns.taken, turn)
+            stop = query + turn
+        if query >= queries:
+            return
+        point = turns.points[query] if len(turns.points) else work.own_row
+        if not len(turns.points):
+            fetch(tree, turns.slots[query], work.own_row)
+        probe["query"] = turns.first + query
         aim(tree, point, work.queries[seat], probe)
         begin(job, tree, work, seat)
         level, entering = top, True
@@ -133,6 +160,7 @@ def walk(job: Any, tree: Tree, work: Work, points: np.ndarray, first: int) -> No
                 leaf_values(tree, work, seat, index * LANES + child)
             _offer(job, tree, work, seat, point, index * LANES + child, enclosed)
         finish(job, tree, work, seat, point)
+        query += 1
 
 
 @kernel

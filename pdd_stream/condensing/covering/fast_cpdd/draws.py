@@ -11,9 +11,8 @@ import numpy as np
 from pdd_stream.condensing.covering.greedy import Greedy
 from pdd_stream.condensing.covering.marking import Coverage, Marking
 from pdd_stream.condensing.covering.prototypes import Prototypes
-from pdd_stream.kernels.selection.bitmaps import draw_shuffled
 from pdd_stream.kernels.selection.greedy import CANDIDATE
-from pdd_stream.search.live import all_rows, count_live, is_live, shuffle_keys, strike
+from pdd_stream.search.live import all_rows, count_live, is_live, next_live, shuffle_keys, strike
 from pdd_stream.search.sampling import NO_LOT, Lottery, StoreSample, Ticket, draw, seed_key
 from pdd_stream.search.searcher import Searcher
 from pdd_stream.search.sweep import Visit, sweep
@@ -46,11 +45,10 @@ class WholeDraw:
         greedy.watch(searcher, live, 1.0, saved.get("waiting", np.zeros(0, CANDIDATE)))
 
     def candidates(self, size: int) -> tuple[np.ndarray, int]:
-        slots = np.empty(size, np.int64)
-        count = draw_shuffled(self.greedy.live, self._keys, self._cursor, slots)
+        count = len(slots := next_live(self.greedy.live, self._keys, self._cursor, size))
         # Rounding can cover an outlier, so the difference may fall a little short.
         undrawn = max(count_live(self.greedy.live) - self._outliers, count + 1)
-        return slots[:count], undrawn if count == size else count
+        return slots, undrawn if count == size else count
 
     def record(self, chosen: Prototypes, outliers: int) -> None:
         self._outliers += outliers

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pdd_stream.condensing.covering.fast_cpdd.draws import Draw
-from pdd_stream.condensing.covering.fast_cpdd.tolerance import most_inliers
+from pdd_stream.condensing.covering.fast_cpdd.tolerance import few_inliers
 from pdd_stream.condensing.covering.greedy import Greedy
 from pdd_stream.condensing.covering.problem import CoverOptions
 from pdd_stream.condensing.covering.prototypes import Prototypes
@@ -95,8 +95,8 @@ def rounds(
         pace.rounds += 1
         pace.candidates += len(slots)
 
-        within_tolerance = bool(allowed) and (
-            most_inliers(useful, len(slots), undrawn, pace.rounds) <= (allowed or 0)
+        within_tolerance = bool(allowed) and few_inliers(
+            useful, len(slots), undrawn, pace.rounds, allowed or 0
         )
         skipped = int(greedy.clock["skipped"][0])
         pace.done = within_tolerance or len(slots) == undrawn

@@ -6,19 +6,15 @@ import math
 RISK = 0.005
 
 
-def most_inliers(found: int, sample: int, undecided: int, check: int) -> float:
-    """An upper bound on the inliers among `undecided` rows, of which a fresh sample had `found`.
+def few_inliers(found: int, sample: int, undecided: int, check: int, allowed: float) -> bool:
+    """Whether `undecided` rows hold at most `allowed` inliers, if a fresh sample had `found`.
 
-    It is Chernoff's bound, which Hoeffding showed to hold without replacement too.
+    This is Chernoff's bound, which Hoeffding showed to hold without replacement too.
     """
-    if sample == undecided:
-        return found
+    if sample == undecided or allowed >= undecided:
+        return found <= allowed
     evidence, share = math.log(check * (check + 1) / RISK) / sample, found / sample
-    low, high = share, 1.0
-    for _ in range(40):
-        middle = (low + high) / 2
-        low, high = (middle, high) if _divergence(share, middle) < evidence else (low, middle)
-    return high * undecided
+    return share < allowed / undecided and _divergence(share, allowed / undecided) >= evidence
 
 
 def _divergence(share: float, truth: float) -> float:
