@@ -80,6 +80,7 @@ def minilm384():
 
 
 if __name__ == "__main__":
+    Path(sys.argv[1]).mkdir(parents=True, exist_ok=True)
     for make in (fashion784, patch384, sift128, minilm384):
         if make.__name__ in sys.argv[2:] or not sys.argv[2:]:
             rows = make().astype(np.float32)
