@@ -47,8 +47,8 @@ class Census:
         if table.keeps_every_row and table.group_name is None and not checked:
             counts += map(len, blocks_of(range(table.known_rows or 0), rows))
         elif table.known_rows:
-            source = TrainingRows(table, Transform())
-            for found, groups in run.scan("counting the rows", _count, source, rows):
+            source, grouped = TrainingRows(table, Transform()), table.group_name is not None
+            for found, groups in run.scan("counting the rows", _count, source, rows, bulky=grouped):
                 _widen(spans, groups, sum(counts))
                 counts += found
         firsts = np.cumsum(counts)

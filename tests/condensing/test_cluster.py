@@ -13,6 +13,8 @@ from numpy.testing import assert_array_equal
 
 import pdd_stream as ps
 from pdd_stream.fitting import limits
+from pdd_stream.preparing.census import Census
+from pdd_stream.runtime.run import Run
 from pdd_stream.store.spools import decoding
 from pdd_stream.tables import open_mixed
 from pdd_stream.tables.columns.fields import Source
@@ -60,6 +62,19 @@ def test_the_model_is_the_local_one(client, tmp_path, rng, shape, options):
     assert after - before == remote.stats["tasks"] > 10
     assert_array_equal(remote.rows, local.rows)
     assert_array_equal(remote.radii, local.radii)
+
+
+@pytest.mark.slow
+def test_stripes_are_bundled_unless_each_brings_back_its_groups(client, tmp_path, rng):
+    with h5py.File(path := tmp_path / "data.h5", "w") as file:
+        file["X"], file["g"] = rng.random((200_000, 2)), np.arange(200_000) % 20_000
+    tasks = {}
+    for group in (None, "g"):
+        with Run(MEMORY, client=client) as run:
+            assert Census.of(ps.open_table(path, group=group), run, checked=True).size == 200_000
+            tasks[group] = run.tasks
+    assert tasks[None] == 1
+    assert tasks["g"] > 10
 
 
 @pytest.fixture(scope="module", params=["parquet", "hdf5"])

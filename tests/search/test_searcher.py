@@ -10,7 +10,7 @@ from shapes import SHAPES
 from pdd_stream.runtime.threads import Threads
 from pdd_stream.search import scoring
 from pdd_stream.search.indexed import IndexedPoints
-from pdd_stream.search.live import all_rows
+from pdd_stream.search.live import all_rows, live_slots
 from pdd_stream.search.searcher import Searcher
 from pdd_stream.store.partition import build_partition
 
@@ -63,6 +63,11 @@ def test_one_row_with_many_copies_does_not_make_the_rest_few(rng):
     rows = np.vstack([np.ones((30_000, 2)), rng.standard_normal((5000, 2))])
     for threads in (1, 3):
         assert build_partition(rows, 0, "euclidean", True, Threads(threads)).copies is None
+
+
+@pytest.mark.parametrize("size", [0, 1, 64, 65, 700])
+def test_a_shuffle_draws_each_live_slot_once(size):
+    assert sorted(live_slots(all_rows(size), 1000)) == list(range(size))
 
 
 def test_nearest_and_kth_distance(cases):

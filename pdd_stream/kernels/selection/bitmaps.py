@@ -28,6 +28,8 @@ def draw_shuffled(
     The shuffle is a bijection made from the uint64 `keys`, so it is never stored. `cursor[0]` is
     the place reached in it, and the int32 `batch` is scratch space.
     """
+    if not len(live):
+        return 0
     bits = 6
     while 1 << bits < len(live) * LEAF:
         bits += 1
