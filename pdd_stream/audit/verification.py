@@ -25,6 +25,7 @@ from pdd_stream.model.sampling import LowestKeys, row_keys
 from pdd_stream.runtime.budget import parse_memory, require_memory
 from pdd_stream.runtime.disk.workdir import Workdir
 from pdd_stream.runtime.errors import InputError, number_in, whole_number
+from pdd_stream.runtime.host.allocator import prompt_freeing
 from pdd_stream.runtime.options import DEFAULT_MEMORY
 from pdd_stream.runtime.progress import Progress, ProgressOption
 from pdd_stream.runtime.threads import Threads, slices
@@ -69,7 +70,7 @@ def verify(
         max_distances = number_in("max_distances", max_distances, "[1, inf]")
     seed, budget, pool = whole_number("seed", seed, 0), parse_memory(memory), Threads(threads)
     table = table_for(model, data)
-    with closing(Workdir(None)) as scratch:
+    with closing(Workdir(None)) as scratch, prompt_freeing(budget):
         if table.one_shot:
             # Half may hold the rows. Refuse a small budget before using up the iterator.
             require_memory(budget, 2 * _least_memory(table), "verifying an iterator")
