@@ -4,8 +4,9 @@ Numba's own `parallel=True` aborts under dask's threads and after fork, so the p
 """
 
 import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import CancelledError, wait
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError, Future
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from pdd_stream.runtime.errors import whole_number
@@ -42,6 +43,23 @@ class Errand:
             _this_thread.errand = before
 
 
+@contextmanager
+def meanwhile(chore: Callable[[], object]) -> Iterator[None]:
+    """Do a chore on this thread while the others start on the block's first `map`, or else last."""
+    before, chores = getattr(_this_thread, "chores", []), [chore]
+    _this_thread.chores = chores
+    try:
+        yield
+        _do_chores()
+    finally:
+        _this_thread.chores = before
+
+
+def _do_chores() -> None:
+    while chores := getattr(_this_thread, "chores", None):
+        chores.pop()()
+
+
 class Threads:
     """A number of threads, the caller's among them."""
 
@@ -62,29 +80,41 @@ class Threads:
         def take_turns() -> None:
             try:
                 for number in waiting:
-                    self.check()
+                    # The first turns start together, and checking would make them queue.
+                    if number >= self.count:
+                        self.check()
                     results[number] = work(items[number])
             finally:
                 for _ in waiting:
                     pass
 
+        self.check()
         errand, others = Errand(), range(min(self.count, len(items)) - 1)
         helpers = [shared_pool().submit(errand.run, take_turns) for _ in others]
         try:
+            if helpers:
+                _do_chores()
             take_turns()
-            wait([helper for helper in helpers if not helper.cancel()])
-        finally:
+            _dismiss(helpers)
+        except BaseException:
             errand.abandon()
-            started = [helper for helper in helpers if not helper.cancel()]
-            wait(started)
-        for helper in started:
-            helper.result()
+            _dismiss(helpers)
+            raise
+        for helper in helpers:
+            if not helper.cancelled():
+                helper.result()
         return results
 
     def split(self, total: int, least: int, most: int) -> list[slice]:
         """Cut `total` items into slices of `least` to `most`, a few for each thread."""
         pieces = 1 if self.count == 1 else 4 * self.count
         return slices(total, min(max(-(-total // pieces), least), most))
+
+
+def _dismiss(helpers: list[Future[Any]]) -> None:
+    """Call off the helpers that have not begun, and wait for the others."""
+    for helper in [helper for helper in helpers if not helper.cancel()]:
+        helper.exception()
 
 
 def slices(total: int, size: int) -> list[slice]:

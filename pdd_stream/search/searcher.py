@@ -30,7 +30,7 @@ PRODUCTS_PER_THREAD, QUERIES_PER_THREAD = 10**6, 32
 PAIR_BYTES = 12
 # Beyond so many distinct neighbours, listing them is no faster than counting all their copies.
 MOST_DISTINCT = 128
-NO_POINTS = np.empty((0, 0))
+NO_POINTS, NO_SLOTS = frozen(np.empty((0, 0))), frozen(np.empty(0, np.int64))
 
 
 class Balls(NamedTuple):
@@ -164,7 +164,7 @@ class Searcher:
         self, points: np.ndarray, radii: np.ndarray, limit: float, live: np.ndarray
     ) -> Iterator[Balls]:
         """The balls among the rows in `live`, a batch at a time. Each batch overwrites the last."""
-        most = self.partition.leaves
+        most = max(int(np.count_nonzero(live)), 1)
         capacity = max(min(self.memory // (2 * PAIR_BYTES), most * len(points), 2**20), most)
         leaves, words = new_pool(capacity)
         room, first = most, 0
@@ -220,15 +220,21 @@ def _walk(tree: Tree, points: np.ndarray, make_job: Callable[[int], Any], thread
     if count > 1:  # a thread that finds no part left joins those that may still be running
         parts += islice(cycle(parts[::-1]), count - (len(parts) < count))
 
+    by_slot = points.ndim == 1
+    slots = frozen(np.ascontiguousarray(points, np.int64)) if by_slot else NO_SLOTS
+    # Whatever a thread does before its kernel keeps the others from starting theirs.
+    idle = [(make_job(1), new_work(1, width)) for _ in range(count)]
+
     def walk_part(shared: tuple[slice, np.ndarray]) -> None:
         part, taken = shared
         if taken[0] < part.stop - part.start:
-            given, slots = (points[part], ()) if points.ndim > 1 else (NO_POINTS, points[part])
-            slots = frozen(np.ascontiguousarray(slots, np.int64))
-            turns = traversal.Turns(_widened(given), slots, part.start, 2 * count, taken)
-            traversal.walk(make_job(1), tree, new_work(1, width), turns)
+            given = NO_POINTS if by_slot else _widened(points[part])
+            job, work = idle.pop()
+            turns = traversal.Turns(given, slots[part], part.start, 2 * count, taken)
+            traversal.walk(job, tree, work, turns)
+            idle.append((job, work))
 
-    threads.map(walk_part, parts)
+    Threads(max(count, 1)).map(walk_part, parts)
 
 
 def _scan(

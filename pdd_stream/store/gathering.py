@@ -54,5 +54,5 @@ def _read_whole(
 ) -> tuple[np.ndarray, np.ndarray | int]:
     run.bytes_read += sum(len(rows.span) * rows.row_bytes for rows in sources)
     return read_joined(
-        [(rows, rows.span) for rows in sources], size, plan.itemsize, plan.block_rows
+        [(rows, rows.span) for rows in sources], size, plan.itemsize, plan.block_rows, run.threads
     )

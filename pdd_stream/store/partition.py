@@ -179,9 +179,9 @@ def fill_upper_levels(nodes: np.ndarray, levels: np.ndarray, fold: np.ufunc) -> 
     """Fold each node's children, along the last axis of `nodes`, into its place in its parent."""
     for below, above in pairwise(levels[:-1]):
         children = np.arange(above - below)
-        nodes[above + children // LANES, ..., children % LANES] = fold.reduce(
-            nodes[below:above], axis=-1
-        )
+        # NumPy folds along a first axis many times as fast as along a short last one.
+        lanes = np.ascontiguousarray(np.moveaxis(nodes[below:above], -1, 0))
+        nodes[above + children // LANES, ..., children % LANES] = fold.reduce(lanes)
 
 
 def distances_to_box(points: np.ndarray, box: ArrayLike, metric: str) -> np.ndarray:

@@ -71,7 +71,8 @@ class InPlacePart:
         if len(self.span) <= plan.block_rows:
             found = rows.read(self.span)
         else:  # a block that is on its way in has to fit beside the part
-            found = read_joined([(rows, self.span)], self.size, plan.itemsize, plan.block_rows // 4)
+            spans = [(rows, self.span)]
+            found = read_joined(spans, self.size, plan.itemsize, plan.block_rows // 4, threads)
         return build_partition(*found, rows.transform.metric, False, threads)
 
 

@@ -1,6 +1,7 @@
 """Training rows as they come from a table: filtered, held out, transformed, and surveyed."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, Protocol
@@ -9,9 +10,10 @@ import numpy as np
 
 from pdd_stream.runtime.arrays import outside
 from pdd_stream.runtime.budget import Budget, require_memory
+from pdd_stream.runtime.errors import InputError
 from pdd_stream.runtime.run import Run
 from pdd_stream.runtime.stripes import blocks_of
-from pdd_stream.runtime.threads import Threads
+from pdd_stream.runtime.threads import Threads, slices
 from pdd_stream.store.partition import fits_float32
 from pdd_stream.store.plan import READER_PARTS, Plan
 from pdd_stream.store.spools.decoding import workers_decode
@@ -20,6 +22,7 @@ from pdd_stream.store.transform import Transform
 from pdd_stream.tables import Block, Table
 
 GLANCE_ROWS = 16
+CACHED_VALUES = 2**19
 
 
 class RowSource(Protocol):
@@ -69,15 +72,29 @@ class TrainingRows:
 
 
 def read_joined(
-    spans: list[tuple[TrainingRows, range]], size: int, itemsize: int, block_rows: int
+    spans: list[tuple[TrainingRows, range]],
+    size: int,
+    itemsize: int,
+    block_rows: int,
+    threads: Threads,
 ) -> tuple[np.ndarray, np.ndarray | int]:
-    """The `size` points of some spans and their positions, read a block at a time."""
+    """The `size` points of some spans and their positions, with `block_rows` on their way in."""
     (first, span), dtype = spans[0], np.dtype(f"f{itemsize}")
     whole = len(spans) == 1 and size == len(span)
     if whole and first.transform.is_identity and first.table.dtype == dtype:
         return first.read(span)  # a view of the user's array or file
-    points, positions = np.empty((size, first.table.width), dtype), np.empty(size, np.int64)
-    done = 0
+    points = np.empty((size, first.table.width), dtype)
+    if whole:
+        # No row is left out, so each block's place is known before the others are read.
+        def copy(part: slice) -> None:
+            points[part] = first.read(span[part])[0]
+
+        most = min(block_rows // threads.count, CACHED_VALUES // first.table.width)
+        # Which bad row threads meet first is chance, so the loop below names the earliest.
+        with suppress(InputError):
+            threads.map(copy, slices(size, most))
+            return points, span.start
+    positions, done = np.empty(size, np.int64), 0
     for rows, span in spans:
         for piece in blocks_of(span, block_rows):
             block, where = rows.read(piece)

@@ -20,6 +20,9 @@ NO_LIMIT = 2**62
 # Balls are first written far apart, and touching fresh memory is slow, so this much at most.
 SPREAD_PAIRS = 2**20
 REFETCH = 512
+# Recounting a whole queue is cheaper than sinking its stale candidates one by one, unless it holds
+# more than this many for each new one.
+RECOUNTED_PER_NEW = 4
 
 
 class Greedy:
@@ -48,7 +51,8 @@ class Greedy:
         self._candidates, self._end = waiting.copy(), len(waiting)
         self._heap, self._picks = np.empty((2, len(waiting), 2), np.int64)
         self.clock["drawn"] = len(waiting)
-        self._find_balls(np.arange(len(waiting)))
+        self._candidates["start"], self._recounted_at = -1, int(self.clock["covered"][0])
+        self._find_balls(np.argsort(waiting["slot"]))
         greedy.requeue(self._queue, False)
 
     def release(self) -> np.ndarray:
@@ -67,16 +71,28 @@ class Greedy:
         drawn = self._candidates[: self.clock["drawn"][0]]
         return drawn.compress(drawn["gain"] > 0)  # far faster than a mask, for records
 
-    def offer(self, slots: np.ndarray, radii: np.ndarray) -> int:
-        """Line up witnesses to be drawn, in order. Return how many have a gain as things stand."""
+    def line_up(self, slots: np.ndarray) -> None:
+        """Put witnesses in line to be drawn, in order. This does all that needs no radii."""
         if self._end + len(slots) > len(self._candidates):
             self._make_room(len(slots))
         first, self._end = self._end, self._end + len(slots)
         new = self._candidates[first : self._end]
-        new["slot"], new["radius"], new["gain"] = slots, radii, 0
+        new["slot"], new["gain"] = slots, 0
         new["position"] = self.searcher.partition.positions_at(slots)
-        self._find_balls(first + np.flatnonzero(radii <= self.limit))
-        return int(np.count_nonzero(new["gain"]))
+        covered, queued = int(self.clock["covered"][0]), self.clock["queued"][0]
+        if covered > self._recounted_at and queued <= RECOUNTED_PER_NEW * len(slots):
+            greedy.requeue(self._queue, True)
+            self._recounted_at = covered
+
+    def offer(self, places: np.ndarray, radii: np.ndarray) -> int:
+        """Give the radii of all that were last lined up. Return how many have a gain for now.
+
+        `places` says whose each is, and the order in which to search for their balls.
+        """
+        first = self._end - len(places)
+        self._candidates["radius"][first + places] = radii
+        self._find_balls(first + places[radii <= self.limit])
+        return int(np.count_nonzero(self._candidates["gain"][first : self._end]))
 
     def iterate(self, stop_early: bool) -> bool:
         """Run the paper's iterations on all that was offered. False if its stopping rule fired."""
@@ -149,10 +165,9 @@ class Greedy:
     def _find_balls(self, numbers: np.ndarray) -> None:
         """Count the gains of candidates, keeping the balls that fit a guess at their length."""
         spread, leaves = min(len(self._pool[0]) // 2, SPREAD_PAIRS), self.searcher.partition.leaves
-        self._candidates["start"][numbers] = -1
-        numbers = numbers[np.argsort(self._candidates["slot"][numbers])]  # for the cache
         while len(numbers):
-            batch, numbers = np.split(numbers, [max(spread // self._room, 256)])
+            count = max(spread // self._room, 256)
+            batch, numbers = numbers[:count], numbers[count:]
             self._write_balls(batch, np.full(len(batch), min(self._room, spread // len(batch))))
             self._room = min(2 * int(self._candidates["length"][batch].max()) + 16, leaves)
 
@@ -169,7 +184,7 @@ class Greedy:
         gains[gains <= self.floor] = 0
         candidates["gain"][numbers], candidates["length"][numbers] = gains, lengths
         whole = (lengths <= rooms) & (gains > 0)
-        self._place(numbers[whole], starts[:-1][whole], self._used)
+        self._place(numbers, starts[:-1], lengths * whole, self._used)
 
     def _evict(self) -> None:
         """Free at least half of the pool, keeping the balls with the greatest gains."""
@@ -179,10 +194,11 @@ class Greedy:
         stays = np.cumsum(candidates["length"][cached]) <= len(self._pool[0]) // 3
         candidates["start"][cached[~stays]] = -1
         kept = cached[stays][np.argsort(candidates["start"][cached[stays]])]
-        self._place(kept, candidates["start"][kept], 0)
+        self._place(kept, candidates["start"][kept], candidates["length"][kept], 0)
 
-    def _place(self, numbers: np.ndarray, starts: np.ndarray, to: int) -> None:
-        lengths = self._candidates["length"][numbers]
+    def _place(self, numbers: np.ndarray, starts: np.ndarray, lengths: np.ndarray, to: int) -> None:
+        """Close the gaps between balls in the pool. One of length 0 is not kept."""
         move_pairs(*self._pool, starts, lengths, to)
-        self._candidates["start"][numbers] = to + np.cumsum(lengths) - lengths
+        places = to + np.cumsum(lengths) - lengths
+        self._candidates["start"][numbers] = np.where(lengths, places, -1)
         self._used = to + int(lengths.sum())

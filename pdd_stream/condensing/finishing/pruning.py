@@ -77,7 +77,7 @@ def _sole_coverers(
     # Only the balls that there was no room to hold are searched for again.
     sole, alone, done = once & ~twice, np.empty(len(points), bool), 0
     for batch in held:
-        hits = np.flatnonzero(batch.words & sole[batch.leaves])
+        hits = np.flatnonzero(batch.words & sole.take(batch.leaves) != 0)
         alone[batch.queries] = np.diff(np.searchsorted(hits, batch.starts)) > 0
         done = batch.queries.stop
     if done < len(points):
@@ -98,9 +98,12 @@ def _still_needed(
         searcher.mark(points[kept][::-1], radii[kept][::-1], limit, live)
     doubtful = (points[others], radii[others], limit, live)
     coverers, needed = np.zeros(len(live) * LEAF, np.int32), np.zeros(len(others), bool)
+    last: list[Balls] = []
     for batch in searcher.balls(*doubtful):
         bitmaps.add_coverers(batch.leaves, batch.words, 1, coverers)
-    for batch in searcher.balls(*doubtful):
+        last = [batch]
+    # If one batch held them all, nothing has overwritten it.
+    for batch in last if last and last[0].queries.start == 0 else searcher.balls(*doubtful):
         bitmaps.drop_redundant(
             batch.starts, batch.leaves, batch.words, coverers, needed[batch.queries]
         )

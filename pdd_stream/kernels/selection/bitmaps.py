@@ -6,7 +6,7 @@ Balls are in compressed rows: ball b is the pairs `starts[b]` to `starts[b + 1]`
 import numpy as np
 
 from pdd_stream.kernels.jit import inline, kernel
-from pdd_stream.kernels.lanes import drop_first_bit, first_bit
+from pdd_stream.kernels.lanes import drop_first_bit, first_bit, prefetch
 from pdd_stream.kernels.tree import LEAF
 
 
@@ -90,6 +90,10 @@ def move_pairs(
 ) -> None:
     """Close the gaps between balls, given in the order in which they lie, from `to` on."""
     for ball in range(len(starts)):
+        ahead = starts[min(ball + 8, len(starts) - 1)]
+        prefetch(leaves, ahead)
+        prefetch(words, ahead)
+        prefetch(words, ahead + 8)
         for pair in range(starts[ball], starts[ball] + lengths[ball]):
             leaves[to], words[to] = leaves[pair], words[pair]
             to += 1

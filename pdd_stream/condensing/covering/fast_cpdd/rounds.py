@@ -7,6 +7,7 @@ skipping the rows that were covered before their turn.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from pdd_stream.condensing.covering.fast_cpdd.tolerance import few_inliers
 from pdd_stream.condensing.covering.greedy import Greedy
 from pdd_stream.condensing.covering.problem import CoverOptions
 from pdd_stream.condensing.covering.prototypes import Prototypes
+from pdd_stream.runtime.threads import meanwhile
 from pdd_stream.store.plan import Plan
 
 
@@ -89,9 +91,10 @@ def rounds(
     while not pace.done:
         slots, undrawn = draw.candidates(pace.batch)
         # In leaf order, consecutive searches read the same rows while they are in the cache.
-        radii, nearby = np.empty(len(slots)), np.argsort(slots)
-        radii[nearby] = radii_of(slots[nearby], greedy.limit)
-        useful = greedy.offer(slots, radii)
+        nearby = np.argsort(slots)
+        with meanwhile(partial(greedy.line_up, slots)):
+            radii = radii_of(slots[nearby], greedy.limit)
+        useful = greedy.offer(nearby, radii)
         pace.rounds += 1
         pace.candidates += len(slots)
 
