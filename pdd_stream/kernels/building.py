@@ -22,7 +22,7 @@ from pdd_stream.kernels.lanes import (
     splat,
     store,
 )
-from pdd_stream.kernels.tree import LEAF, PANELS
+from pdd_stream.kernels.tree import PANELS
 
 BINS = 256
 MOST_CUTS = 8
@@ -241,27 +241,6 @@ def fits_float32(values: np.ndarray) -> bool:
         if lost:
             return False
     return True
-
-
-@kernel
-def route(rows: np.ndarray, positions: np.ndarray, splits: np.ndarray, cells: np.ndarray) -> None:
-    """Send each row down `splits` to its cell. Equal values are told apart by position."""
-    # Rows go down a level together, so that no step has to wait for the one before it.
-    for start in range(0, len(rows), LEAF):
-        nodes, descending = cells[start : start + LEAF], True
-        for at in range(len(nodes)):
-            nodes[at] = 0
-        while descending:
-            descending = False
-            for at in range(len(nodes)):
-                split = splits[np.uint64(max(nodes[at], 0))]
-                value = np.float64(rows[start + at, np.uint64(split["column"])])
-                tied = (value == split["value"]) & (positions[start + at] >= split["position"])
-                child = split["children"][np.uint64((value > split["value"]) | tied)]
-                nodes[at] = child if nodes[at] >= 0 else nodes[at]
-                descending |= nodes[at] >= 0
-        for at in range(len(nodes)):
-            nodes[at] = ~nodes[at]
 
 
 @kernel

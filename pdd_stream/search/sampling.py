@@ -60,7 +60,7 @@ class Lottery:
         sample = StoreSample(*map(np.concatenate, zip(*self._samples, strict=True)))
         self._samples.clear()
         order = np.argsort(sample.lots)
-        return StoreSample(*(array[order] for array in sample))
+        return StoreSample(*(array.take(order, 0) for array in sample))
 
     def _cut(self) -> None:
         size = self._ticket.size
@@ -69,9 +69,8 @@ class Lottery:
             last = int(np.partition(lots, size - 1)[size - 1])
             self._ticket, self._held = self._ticket._replace(up_to=last), size
             for number, sample in enumerate(self._samples):
-                self._samples[number] = StoreSample(
-                    *(array[sample.lots <= last] for array in sample)
-                )
+                kept = np.flatnonzero(sample.lots <= last)
+                self._samples[number] = StoreSample(*(array.take(kept, 0) for array in sample))
 
 
 def draw(searcher: Searcher, live: np.ndarray, ticket: Ticket) -> tuple[StoreSample, int]:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from pdd_stream.kernels import building
+from pdd_stream.kernels import routing
 from pdd_stream.runtime.disk.files import reserve
 from pdd_stream.runtime.run import Run
 from pdd_stream.runtime.threads import Threads
@@ -21,9 +21,6 @@ from pdd_stream.store.parts import StoredPart
 from pdd_stream.store.plan import Plan
 from pdd_stream.store.rows import RowSource, Survey, listed, read_blocks, survey
 
-SPLIT = np.dtype(
-    [("value", np.float64), ("position", np.int64), ("column", np.int64), ("children", np.int64, 2)]
-)
 MOST_CELLS = 1024
 # Cells aim at this share of a partition, and get enough of the sample to stay below a whole one.
 FILL, LEAST_SAMPLE_PER_CELL = 0.8, 100
@@ -83,36 +80,37 @@ def sample_rate(size: int, plan: Plan) -> float:
 
 
 def _choose_splits(found: Survey, cells: int) -> np.ndarray:
-    """Halve the sample along its widest column, again and again. A child ~c is cell c."""
+    """Halve the sample along its widest column, again and again."""
     splits: list[tuple[Any, ...]] = []
     _split(found, np.arange(len(found.sample)), 0, cells, splits)
-    return np.array(splits, SPLIT)
+    return np.array(splits, routing.NODE)
 
 
 # A nested function that called itself would hold on to the sample until a garbage collection.
 def _split(
     found: Survey, members: np.ndarray, first: int, count: int, splits: list[tuple[Any, ...]]
 ) -> int:
+    node = len(splits)
+    splits.append((np.inf, 0, 0, (node, node), first))
     if count == 1:
-        return ~first
+        return node
     glance = found.sample[members[:: len(members) // 512 + 1]]
     column = int(np.abs(glance - glance.mean(axis=0)).sum(axis=0).argmax())
     # Members are in the order of their positions, and a stable sort keeps ties so.
     members = members[np.argsort(found.sample[members, column], kind="stable")]
     left, cut = count // 2, len(members) * (count // 2) // count
-    node, pivot = len(splits), members[cut]
-    splits.append(())
+    value, position = found.sample[members[cut], column], found.sample_positions[members[cut]]
     children = (
         _split(found, np.sort(members[:cut]), first, left, splits),
         _split(found, np.sort(members[cut:]), first + left, count - left, splits),
     )
-    splits[node] = (found.sample[pivot, column], found.sample_positions[pivot], column, children)
+    splits[node] = (value, position, column, children, -1)
     return node
 
 
 def _scatter(source: RowSource, splits: np.ndarray, stem: Path, plan: Plan, run: Run) -> list[Cell]:
     record = np.dtype([("position", np.int64), ("point", f"f{plan.itemsize}", (plan.width,))])
-    starts = [np.zeros(len(splits) + 1, np.int64)]
+    starts = [np.zeros(len(splits) // 2 + 1, np.int64)]
     for counts in run.scan("regrouping the rows", _count_stripe, source, plan.block_rows, splits):
         starts.append(starts[-1] + counts)
     cells = [
@@ -132,7 +130,7 @@ def _routed(
 ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
     for points, where in read_blocks(threads, source, stripe, rows):
         positions, cells = listed(where, len(points)), np.empty(len(points), np.int64)
-        building.route(frozen(points), positions, frozen(splits), cells)
+        routing.route(frozen(points), positions, frozen(splits), cells)
         yield points, positions, cells
         del points, where, positions, cells
 
@@ -140,7 +138,7 @@ def _routed(
 def _count_stripe(
     threads: Threads, source: RowSource, stripe: range, rows: int, splits: np.ndarray
 ) -> np.ndarray:
-    counts = np.zeros(len(splits) + 1, np.int64)
+    counts = np.zeros(len(splits) // 2 + 1, np.int64)
     for _, _, cells in _routed(threads, source, stripe, rows, splits):
         counts += np.bincount(cells, minlength=len(counts))
     return counts
@@ -158,12 +156,9 @@ def _scatter_stripe(
     record, written = cells[0].record, starts.copy()
     for points, positions, numbers in _routed(threads, source, stripe, rows, splits):
         counts = np.bincount(numbers, minlength=len(cells))
-        ends, order = np.cumsum(counts) - counts, np.empty(len(points), np.int64)
-        building.group_by_cell(numbers, ends, order)
-        records = np.empty(len(points), record)
-        points = points.astype(records["point"].dtype, copy=False)
-        records["position"] = positions[order]
-        _whole_rows(records["point"])[:] = _whole_rows(points.take(order, axis=0))
+        ends, records = np.cumsum(counts) - counts, np.empty(len(points), record)
+        points = points.astype(record["point"].base, copy=False)
+        routing.deal(frozen(_words(points)), _words(positions), numbers, ends, _words(records))
         for number in np.flatnonzero(counts):
             with open(cells[number].path, "r+b") as file:
                 file.seek(written[number] * record.itemsize)
@@ -171,7 +166,12 @@ def _scatter_stripe(
                     records[ends[number] - counts[number] : ends[number]].view(np.uint8).data
                 )
         written += counts
-        del points, positions, numbers, order, records  # before the next block is read
+        del points, positions, numbers, records  # before the next block is read
+
+
+def _words(array: np.ndarray) -> np.ndarray:
+    """A view with each row or item as a line of 32-bit words."""
+    return (array if array.ndim > 1 else array[:, None]).view(np.uint32)
 
 
 def _whole_rows(points: np.ndarray) -> np.ndarray:
