@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,7 +22,7 @@ from pdd_stream.runtime.budget import MEGABYTE, parse_memory
 from pdd_stream.runtime.disk.files import PathLike, atomic_path, check_output
 from pdd_stream.runtime.errors import InputError, optional_module, whole_number
 from pdd_stream.runtime.options import DEFAULT_MEMORY
-from pdd_stream.runtime.pools import Pool
+from pdd_stream.runtime.pools import Call, Pool
 from pdd_stream.runtime.progress import Progress, ProgressOption
 from pdd_stream.runtime.threads import Threads, slices
 
@@ -136,7 +135,7 @@ def write_scores(
             elif written:
                 write(columns.batch(chunk, alarm))
 
-        writing: Future[None] | None = None
+        writing: Call | None = None
         for chunk, alarm in with_alarms(chunks, min_run, partial.parent):
             if writing:
                 writing.result()

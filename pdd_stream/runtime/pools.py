@@ -1,20 +1,59 @@
 """Pools of threads.
 
 The standard library's pool refuses work once the main thread has ended, and starts a thread too
-many whenever a call is cancelled before an idle one wakes.
+many whenever a call is cancelled before an idle one wakes. Its futures also take a tenth of a
+millisecond when the cache is cold, as it is after each of a job's many short searches.
 """
 
 import os
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
-from functools import lru_cache
+from functools import lru_cache, partial
 from queue import SimpleQueue
 from typing import Any, Self
 
 from pdd_stream.runtime.host.allocator import return_threads_memory
 
-Job = tuple[Future[Any], Callable[..., Any], tuple[Any, ...]]
+
+class Call:
+    """A call that is made or cancelled, whichever is asked first. One thread may wait for it."""
+
+    def __init__(self, work: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+        self._work: Callable[[], Any] | None = partial(work, *arguments)
+        self._result: Any = None
+        self._error: BaseException | None = None
+        # `setdefault` settles this in one step, which neither a thread nor Ctrl-C can split.
+        self._fate: dict[str, bool] = {}
+        self._ended, self._ending = False, threading.Lock()
+        self._ending.acquire()
+
+    @property
+    def is_over(self) -> bool:
+        return self._ended or self._fate.get("cancelled", False)
+
+    def make(self) -> None:
+        try:
+            if not self._fate.setdefault("cancelled", False) and self._work:
+                self._result = self._work()
+        except BaseException as error:
+            self._error = error
+        self._work, self._ended = None, True
+        self._ending.release()
+
+    def cancel(self) -> bool:
+        """Call it off unless it has begun, and return whether it is off."""
+        return self._fate.setdefault("cancelled", True)
+
+    def wait(self, seconds: float = -1) -> bool:
+        """Wait until it is over, or at most `seconds`, and return whether it is."""
+        return self.is_over or self._ending.acquire(timeout=seconds)
+
+    def result(self) -> Any:
+        """Wait for it, and return or raise what it did. A cancelled one gives None."""
+        self.wait()
+        if self._error is not None:
+            raise self._error
+        return self._result
 
 
 class Pool:
@@ -23,34 +62,33 @@ class Pool:
     def __init__(self, most: int) -> None:
         self._most = most
         self._lock = threading.Lock()
-        self._jobs: SimpleQueue[Job | None] = SimpleQueue()
+        self._calls: SimpleQueue[Call | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
-        self._unfinished: set[Future[Any]] = set()
+        self._unfinished: set[Call] = set()
 
-    def submit(self, work: Callable[..., Any], *arguments: Any) -> Future[Any]:
-        future: Future[Any] = Future()
+    def submit(self, work: Callable[..., Any], *arguments: Any) -> Call:
+        call = Call(work, arguments)
         with self._lock:
-            # A future is done a moment before its callback has struck it off.
-            busy = sum(not one.done() for one in self._unfinished.copy())
+            # A call is over a moment before its thread has struck it off.
+            busy = sum(not one.is_over for one in self._unfinished.copy())
             if len(self._threads) < min(busy + 1, self._most):
                 self._start_thread()
-            self._unfinished.add(future)
-        future.add_done_callback(self._unfinished.discard)
-        if self._threads:
-            self._jobs.put((future, work, arguments))
-        else:
-            _carry_out(future, work, arguments)
-        return future
+            if self._threads:
+                self._unfinished.add(call)
+                self._calls.put(call)
+                return call
+        call.make()
+        return call
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
         """Drop the calls that have not begun, and wait for the others."""
-        for future in self._unfinished.copy():
-            future.cancel()
+        for call in self._unfinished.copy():
+            call.cancel()
         for _ in self._threads:
-            self._jobs.put(None)
+            self._calls.put(None)
         for thread in self._threads:
             thread.join()
 
@@ -64,9 +102,10 @@ class Pool:
         self._threads.append(thread)
 
     def _serve(self) -> None:
-        while job := self._jobs.get():
-            _carry_out(*job)
-            del job  # or its arrays would stay for as long as this thread is idle
+        while call := self._calls.get():
+            call.make()
+            self._unfinished.discard(call)
+            del call  # or its arrays would stay for as long as this thread is idle
             return_threads_memory()
 
 
@@ -78,11 +117,3 @@ def shared_pool() -> Pool:
 @lru_cache(maxsize=1)
 def _pool_of(process: int) -> Pool:
     return Pool(512)
-
-
-def _carry_out(future: Future[Any], work: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
-    if future.set_running_or_notify_cancel():
-        try:
-            future.set_result(work(*arguments))
-        except BaseException as error:
-            future.set_exception(error)

@@ -5,14 +5,14 @@ Numba's own `parallel=True` aborts under dask's threads and after fork, so the p
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from pdd_stream.runtime.errors import whole_number
 from pdd_stream.runtime.host.allocator import return_freed_memory
 from pdd_stream.runtime.host.cores import available_cores
-from pdd_stream.runtime.pools import shared_pool
+from pdd_stream.runtime.pools import Call, shared_pool
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -101,8 +101,7 @@ class Threads:
             _dismiss(helpers)
             raise
         for helper in helpers:
-            if not helper.cancelled():
-                helper.result()
+            helper.result()
         return results
 
     def split(self, total: int, least: int, most: int) -> list[slice]:
@@ -111,10 +110,10 @@ class Threads:
         return slices(total, min(max(-(-total // pieces), least), most))
 
 
-def _dismiss(helpers: list[Future[Any]]) -> None:
+def _dismiss(helpers: list[Call]) -> None:
     """Call off the helpers that have not begun, and wait for the others."""
     for helper in [helper for helper in helpers if not helper.cancel()]:
-        helper.exception()
+        helper.wait()
 
 
 def slices(total: int, size: int) -> list[slice]:

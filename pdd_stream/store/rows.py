@@ -63,8 +63,12 @@ class TrainingRows:
     def row_bytes(self) -> int:
         return self.table.width * self.table.dtype.itemsize
 
+    def block(self, span: range) -> Block:
+        """All the rows in a range, as the table has them."""
+        return self.table.read(span.start - self.offset, span.stop - self.offset, sides=())
+
     def read(self, span: range) -> tuple[np.ndarray, np.ndarray | int]:
-        block = self.table.read(span.start - self.offset, span.stop - self.offset, sides=())
+        block = self.block(span)
         if span and (kept := outside(self.held_out, span)) is not None:
             block = block._replace(usable=kept if block.usable is None else kept & block.usable)
         points, positions = usable_points(self.table, block, self.transform)
@@ -86,10 +90,13 @@ def read_joined(
     points = np.empty((size, first.table.width), dtype)
     if whole:
         # No row is left out, so each block's place is known before the others are read.
-        def copy(part: slice) -> None:
-            points[part] = first.read(span[part])[0]
+        as_given = first.transform.keeps_values(first.table.dtype)
 
-        most = min(block_rows // threads.count, CACHED_VALUES // first.table.width)
+        def copy(part: slice) -> None:
+            points[part] = first.block(span[part]).values if as_given else first.read(span[part])[0]
+
+        most = -(-min(block_rows, size) // threads.count)
+        most = most if as_given else min(most, CACHED_VALUES // first.table.width)
         # Which bad row threads meet first is chance, so the loop below names the earliest.
         with suppress(InputError):
             threads.map(copy, slices(size, most))

@@ -35,6 +35,10 @@ class Transform:
     def is_identity(self) -> bool:
         return self.divisor is None and self.metric != "angular"
 
+    def keeps_values(self, dtype: np.dtype) -> bool:
+        """Whether rows of this type are their own points, which float32 holds exactly."""
+        return self.is_identity and np.can_cast(dtype, np.float32)
+
     def apply(
         self, rows: np.ndarray, describe: Callable[[int], str] = "row {}".format
     ) -> np.ndarray:
@@ -42,7 +46,7 @@ class Transform:
 
         `describe` names a row, given its number in `rows`, for error messages.
         """
-        if self.is_identity and np.can_cast(rows.dtype, np.float32):
+        if self.keeps_values(rows.dtype):
             return np.require(rows, np.float32, ["C", "A"])
         if self.centre is None or self.divisor is None:
             points = np.require(rows, np.float64, ["C", "A"])

@@ -4,7 +4,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import CancelledError, wait
+from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -64,7 +64,7 @@ class DaskExecutor:
     def _first_result(self, running: deque[Any]) -> Any:
         # Dask's own timeout would cancel a slow transfer, and with it those that follow.
         fetching = shared_pool().submit(running[0].result)
-        while not wait([fetching], POLL_SECONDS).done:
+        while not fetching.wait(POLL_SECONDS):
             self._worker_threads(REPLACEMENT_SECONDS)
         with self._talking():
             result, error = fetching.result()
