@@ -1,0 +1,129 @@
+"""Work shared among threads is done once, and ends when its caller does."""
+
+import signal
+import sys
+import threading
+import time
+from concurrent.futures import CancelledError
+from contextlib import suppress
+
+import pytest
+
+from pdd_stream.runtime.executors import LocalExecutor
+from pdd_stream.runtime.pools import Pool
+from pdd_stream.runtime.threads import Threads, meanwhile
+
+
+def test_many_small_calls_start_no_more_threads_than_one():
+    before = threading.active_count()
+    for _ in range(5000):
+        assert Threads(3).map(abs, [-1, -2, -3]) == [1, 2, 3]
+    assert threading.active_count() <= before + 2
+
+
+def test_a_pass_leaves_no_thread_behind_even_if_it_fails():
+    before = threading.active_count()
+    with pytest.raises(ZeroDivisionError):
+        list(LocalExecutor(Threads(2)).map(lambda _, n: 1 / n, zip(range(-9, 9)), 2))
+    assert threading.active_count() == before
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="sends signals")
+@pytest.mark.parametrize("while_waiting", [False, True])
+def test_ctrl_c_reaches_work_that_has_threads_of_its_own(while_waiting, request):
+    # A job in the background of a shell ignores this signal.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+    under_way, stopped = threading.Event(), []
+
+    def until_abandoned(_):
+        under_way.set()
+        with suppress(CancelledError):
+            for _ in range(20_000):
+                Threads(1).check()
+                time.sleep(0.001)
+            return
+        stopped.append(True)
+
+    def work(_):
+        if threading.current_thread() is not threading.main_thread():
+            return Threads(2).map(until_abandoned, [0])
+        under_way.wait()
+        if not while_waiting:
+            raise KeyboardInterrupt
+        main = threading.main_thread().ident
+        threading.Timer(0.2, signal.pthread_kill, (main, signal.SIGINT)).start()
+
+    with pytest.raises(KeyboardInterrupt):
+        Threads(2).map(work, [0, 1])
+    assert stopped == [True]
+
+
+def test_a_pool_runs_its_calls_at_the_same_time():
+    meeting = threading.Barrier(4, timeout=30)
+    with Pool(4) as pool:
+        arrivals = [pool.submit(meeting.wait) for _ in range(8)]
+        assert sorted(one.result() for one in arrivals) == [0, 0, 1, 1, 2, 2, 3, 3]
+
+
+def test_work_is_done_where_no_thread_can_be_started(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    found = LocalExecutor(Threads(8)).map(lambda some, n: some.map(abs, [n, -n]), [(1,), (2,)], 2)
+    assert list(found) == [[1, 1], [2, 2]]
+
+
+def test_a_call_can_be_cancelled_only_before_it_begins():
+    begun, release, made = threading.Event(), threading.Event(), []
+
+    def hold():
+        begun.set()
+        return release.wait(30)
+
+    with Pool(1) as pool:
+        running, queued = pool.submit(hold), pool.submit(made.append, "cancelled")
+        last = pool.submit(made.append, "last")
+        begun.wait(30)
+        assert (running.cancel(), queued.cancel()) == (False, True)
+        assert (running.wait(0.01), queued.wait(0.01)) == (False, True)
+        release.set()
+        assert (running.result(), running.result(), queued.result()) == (True, True, None)
+        last.wait()
+    assert made == ["last"]
+
+
+@pytest.mark.parametrize("kind", [ValueError, KeyboardInterrupt, SystemExit])
+def test_a_failed_call_raises_for_its_caller_and_spares_the_pool(kind):
+    def fail():
+        raise kind
+
+    with Pool(1) as pool:
+        with pytest.raises(kind):
+            pool.submit(fail).result()
+        assert pool.submit(abs, -1).result() == 1
+
+
+def test_a_chore_runs_on_the_callers_thread_while_others_work():
+    working, seen = threading.Event(), []
+    with meanwhile(lambda: seen.append((working.wait(30), threading.current_thread()))):
+        Threads(2).map(lambda _: working.set(), [0, 1])
+        assert seen == [(True, threading.current_thread())]
+        Threads(2).map(abs, [0, 1])
+    assert len(seen) == 1
+
+
+def test_a_chore_comes_last_if_no_other_thread_works():
+    done = []
+    with meanwhile(lambda: done.append("chore")):
+        Threads(1).map(done.append, [0, 1])
+    assert done == [0, 1, "chore"]
+
+
+def test_a_chore_is_dropped_with_a_block_that_fails():
+    done = []
+    with pytest.raises(ZeroDivisionError), meanwhile(lambda: done.append("chore")):
+        Threads(1).map(lambda n: 1 / n, [0])
+    Threads(2).map(abs, [0, 1])
+    assert done == []
