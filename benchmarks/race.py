@@ -27,6 +27,8 @@ from pdd_stream.store.store import open_store
 from pdd_stream.store.transform import Transform
 
 REPEATS, SLOW_SECONDS = 3, 3
+# A run on every core feels whatever else the host does, so it varies most.
+THREAD_REPEATS = 21
 
 
 def seconds(job):
@@ -37,12 +39,12 @@ def seconds(job):
     return time.perf_counter() - started
 
 
-def race(name, ours, theirs, peer):
+def race(name, ours, theirs, peer, repeats=REPEATS):
     ours()
     pairs = [(seconds(ours), seconds(theirs))]
     # A peer that takes long varies little, and is run once.
     slow = pairs[0][1] > SLOW_SECONDS
-    pairs += [(seconds(ours), pairs[0][1] if slow else seconds(theirs)) for _ in range(REPEATS - 1)]
+    pairs += [(seconds(ours), pairs[0][1] if slow else seconds(theirs)) for _ in range(repeats - 1)]
     mine, other = (statistics.median(times) for times in zip(*pairs, strict=True))
     ratio = statistics.median(b / a for a, b in pairs)
     print(f"| {name} | {peer} | {mine:.3f} | {other:.3f} | {ratio:.2f}× |", flush=True)
@@ -140,7 +142,8 @@ def threads():
         "condense cover_lodgepole": lambda n: ps.condense(lodgepole, k=150, theta=390, threads=n),
         "knn, 128 columns": lambda n: ps.knn(rows, queries, 10, threads=n),
     }.items():
-        race(f"{name}, two threads", lambda job=job: job(2), lambda job=job: job(1), "one thread")
+        two, one = partial(job, 2), partial(job, 1)
+        race(f"{name}, two threads", two, one, "one thread", THREAD_REPEATS)
 
 
 def start_up():

@@ -177,6 +177,14 @@ def test_a_gap_far_down_a_table_in_memory_is_refused(rng, dtype, scale):
         ps.condense(rows, k=3, theta=1, scale=scale)
 
 
+@pytest.mark.parametrize("threads", [1, 2, 4])
+def test_the_earliest_gap_is_named_whichever_thread_meets_one_first(rng, threads):
+    rows = rng.standard_normal((50_000, 2)).astype("float16")
+    rows[12_345:, 1] = np.nan
+    with pytest.raises(ps.InputError, match=r"12,?345"):
+        ps.condense(rows, k=3, theta=1, threads=threads)
+
+
 def test_late_values_that_float32_cannot_hold_are_kept_whole():
     rows = np.vstack([np.zeros((100, 1)), np.full((2, 1), 5 + 1e-12)])
     assert sorted(ps.condense(rows, k=2, theta=1).prototypes[:, 0]) == [0, 5 + 1e-12]
