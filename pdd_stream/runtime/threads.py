@@ -45,7 +45,7 @@ class Errand:
 
 @contextmanager
 def meanwhile(chore: Callable[[], object]) -> Iterator[None]:
-    """Do a chore on this thread while the others start on the block's first `map`, or else last."""
+    """Do a chore on this thread while others start on the block's first shared `map`, or last."""
     before, chores = getattr(_this_thread, "chores", []), [chore]
     _this_thread.chores = chores
     try:
@@ -77,6 +77,10 @@ class Threads:
         results: list[Any] = [None] * len(items)
         waiting = iter(range(len(items)))
 
+        def drop_rest() -> None:
+            for _ in waiting:
+                pass
+
         def take_turns() -> None:
             try:
                 for number in waiting:
@@ -85,19 +89,20 @@ class Threads:
                         self.check()
                     results[number] = work(items[number])
             finally:
-                for _ in waiting:
-                    pass
+                drop_rest()
 
         self.check()
-        errand, others = Errand(), range(min(self.count, len(items)) - 1)
-        helpers = [shared_pool().submit(errand.run, take_turns) for _ in others]
+        errand, helpers = Errand(), list[Call]()
         try:
+            for _ in range(min(self.count, len(items)) - 1):
+                helpers.append(shared_pool().submit(errand.run, take_turns))
             if helpers:
                 _do_chores()
             take_turns()
             _dismiss(helpers)
         except BaseException:
             errand.abandon()
+            drop_rest()
             _dismiss(helpers)
             raise
         for helper in helpers:

@@ -175,7 +175,7 @@ def evident_survey(rows: TrainingRows) -> Survey | None:
     table, span = rows.table, rows.span
     if not table.keeps_every_row or len(rows.held_out) or rows.transform.metric == "angular":
         return None
-    narrow = rows.transform.is_identity and np.can_cast(table.dtype, np.float32)
+    narrow = rows.transform.keeps_values(table.dtype)
     if not narrow and fits_float32(rows.read(span[:GLANCE_ROWS])[0]):
         return None
     nothing = np.empty((0, table.width)), np.empty(0, np.int64)

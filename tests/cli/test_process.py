@@ -105,11 +105,7 @@ def test_a_signal_unwinds_and_leaves_no_partial_output(tmp_path, scoring, number
     with h5py.File(tmp_path / "rows.h5", "w") as file:  # far too long to finish, but sparse
         file.create_dataset("X", (10**9, 1), np.float32, fill_time="never")[-1] = 1
 
-    def as_on_a_terminal():
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-    options = {"stderr": subprocess.PIPE, "text": True, "preexec_fn": as_on_a_terminal}
-    with subprocess.Popen([*COMMAND, *scoring], **options) as process:
+    with subprocess.Popen([*COMMAND, *scoring], stderr=subprocess.PIPE, text=True) as process:
         while process.poll() is None and not any(
             path.stat().st_size > 10**6 for path in tmp_path.glob(".*.partial")
         ):

@@ -30,10 +30,7 @@ def test_a_pass_leaves_no_thread_behind_even_if_it_fails():
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sends signals")
 @pytest.mark.parametrize("while_waiting", [False, True])
-def test_ctrl_c_reaches_work_that_has_threads_of_its_own(while_waiting, request):
-    # A job in the background of a shell ignores this signal.
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+def test_ctrl_c_reaches_work_that_has_threads_of_its_own(while_waiting):
     under_way, stopped = threading.Event(), []
 
     def until_abandoned(_):
@@ -57,6 +54,31 @@ def test_ctrl_c_reaches_work_that_has_threads_of_its_own(while_waiting, request)
     with pytest.raises(KeyboardInterrupt):
         Threads(2).map(work, [0, 1])
     assert stopped == [True]
+
+
+def test_ctrl_c_while_threads_are_called_in_stops_those_already_at_work(monkeypatch):
+    submit, under_way, ended = Pool.submit, threading.Event(), []
+
+    def interrupt(*_):
+        under_way.wait(30)
+        raise KeyboardInterrupt
+
+    def submit_once(*arguments):
+        monkeypatch.setattr(Pool, "submit", interrupt)
+        return submit(*arguments)
+
+    def until_abandoned(item):
+        under_way.set()
+        with suppress(CancelledError):
+            for _ in range(5000):
+                Threads(1).check()
+                time.sleep(0.001)
+        ended.append(item)
+
+    monkeypatch.setattr(Pool, "submit", submit_once)
+    with pytest.raises(KeyboardInterrupt):
+        Threads(3).map(until_abandoned, [0, 1, 2])
+    assert ended == [0]
 
 
 def test_a_pool_runs_its_calls_at_the_same_time():

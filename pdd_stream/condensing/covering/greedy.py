@@ -109,7 +109,8 @@ class Greedy:
         """Keep the queue within the plan, by choosing early if too many candidates have a gain."""
         most = self._plan.batch_rows
         if self.clock["queued"][0] > most:
-            self._find_balls(self._uncached())
+            numbers = self._uncached()
+            self._find_balls(numbers[np.argsort(self._candidates["slot"][numbers])])
             greedy.requeue(self._queue, True)
         if self.clock["queued"][0] > most:
             self.drain(int(self.clock["queued"][0]) - most // 2)
@@ -163,7 +164,10 @@ class Greedy:
         greedy.requeue(self._queue, False)
 
     def _find_balls(self, numbers: np.ndarray) -> None:
-        """Count the gains of candidates, keeping the balls that fit a guess at their length."""
+        """Count the gains of candidates, keeping the balls that fit a guess at their length.
+
+        It is quickest with `numbers` in the order of their slots.
+        """
         spread, leaves = min(len(self._pool[0]) // 2, SPREAD_PAIRS), self.searcher.partition.leaves
         while len(numbers):
             count = max(spread // self._room, 256)
