@@ -14,6 +14,9 @@ from typing import Any, Self
 
 from pdd_stream.runtime.host.allocator import return_threads_memory
 
+# Ctrl-C cannot end a wait without a timeout on Windows, nor anywhere once Polars is imported.
+WAKE_SECONDS = 0.1
+
 
 class Call:
     """A call that is made or cancelled, whichever is asked first. One thread may wait for it."""
@@ -44,9 +47,12 @@ class Call:
         """Call it off unless it has begun, and return whether it is off."""
         return self._fate.setdefault("cancelled", True)
 
-    def wait(self, seconds: float = -1) -> bool:
-        """Wait until it is over, or at most `seconds`, and return whether it is."""
+    def ends_within(self, seconds: float) -> bool:
         return self.is_over or self._ending.acquire(timeout=seconds)
+
+    def wait(self) -> None:
+        while not self.ends_within(WAKE_SECONDS):
+            pass
 
     def result(self) -> Any:
         """Wait for it, and return or raise what it did. A cancelled one gives None."""

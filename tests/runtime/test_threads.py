@@ -30,7 +30,10 @@ def test_a_pass_leaves_no_thread_behind_even_if_it_fails():
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sends signals")
 @pytest.mark.parametrize("while_waiting", [False, True])
-def test_ctrl_c_reaches_work_that_has_threads_of_its_own(while_waiting):
+def test_ctrl_c_reaches_work_that_has_threads_of_its_own(while_waiting, request):
+    # As Polars does when it is imported: the signal then ends only waits that have a timeout.
+    signal.siginterrupt(signal.SIGINT, False)
+    request.addfinalizer(lambda: signal.siginterrupt(signal.SIGINT, True))
     under_way, stopped = threading.Event(), []
 
     def until_abandoned(_):
@@ -109,7 +112,7 @@ def test_a_call_can_be_cancelled_only_before_it_begins():
         last = pool.submit(made.append, "last")
         begun.wait(30)
         assert (running.cancel(), queued.cancel()) == (False, True)
-        assert (running.wait(0.01), queued.wait(0.01)) == (False, True)
+        assert (running.ends_within(0.01), queued.ends_within(0.01)) == (False, True)
         release.set()
         assert (running.result(), running.result(), queued.result()) == (True, True, None)
         last.wait()

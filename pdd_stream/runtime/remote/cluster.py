@@ -64,7 +64,7 @@ class DaskExecutor:
     def _first_result(self, running: deque[Any]) -> Any:
         # Dask's own timeout would cancel a slow transfer, and with it those that follow.
         fetching = shared_pool().submit(running[0].result)
-        while not fetching.wait(POLL_SECONDS):
+        while not fetching.ends_within(POLL_SECONDS):
             self._worker_threads(REPLACEMENT_SECONDS)
         with self._talking():
             result, error = fetching.result()
