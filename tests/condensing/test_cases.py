@@ -6,6 +6,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import pdd_stream as ps
+from pdd_stream.runtime.threads import Threads
 
 both_methods = pytest.mark.parametrize("method", ["cpdd", "fcpdd"])
 
@@ -178,7 +179,11 @@ def test_a_gap_far_down_a_table_in_memory_is_refused(rng, dtype, scale):
 
 
 @pytest.mark.parametrize("threads", [1, 2, 4])
-def test_the_earliest_gap_is_named_whichever_thread_meets_one_first(rng, threads):
+def test_the_earliest_gap_is_named_whichever_thread_meets_one_first(rng, monkeypatch, threads):
+    def last_first(self, work, items):
+        return [work(item) for item in reversed(items)][::-1]
+
+    monkeypatch.setattr(Threads, "map", last_first)
     rows = rng.standard_normal((50_000, 2)).astype("float16")
     rows[12_345:, 1] = np.nan
     with pytest.raises(ps.InputError, match=r"12,?345"):
