@@ -9,8 +9,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cache
 
-import numpy as np
-
 from pdd_stream.runtime.run import Run
 from pdd_stream.store.fingerprints import fingerprint
 from pdd_stream.store.gathering import gather_rows
@@ -44,9 +42,7 @@ def kept_for(
 def fits_in_memory(size: int, sources: list[TrainingRows], run: Run) -> bool:
     """Judged before any row is read, since kept rows are not."""
     tables = [one.table for one in sources]
-    narrow = sources[0].transform.is_identity and all(
-        np.can_cast(table.dtype, np.float32) for table in tables
-    )
+    narrow = all(sources[0].transform.keeps_values(table.dtype) for table in tables)
     return size <= Plan(run.memory, tables[0].width, 4 if narrow else 8).resident_rows
 
 

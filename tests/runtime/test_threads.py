@@ -6,12 +6,24 @@ import threading
 import time
 from concurrent.futures import CancelledError
 from contextlib import suppress
+from functools import partial
 
 import pytest
 
 from pdd_stream.runtime.executors import LocalExecutor
 from pdd_stream.runtime.pools import Pool
 from pdd_stream.runtime.threads import Threads, meanwhile
+
+
+def work_until_abandoned(under_way, stopped, item):
+    """Add `item` to `stopped` only if the work is abandoned before it ends by itself."""
+    under_way.set()
+    with suppress(CancelledError):
+        for _ in range(20_000):
+            Threads(1).check()
+            time.sleep(0.001)
+        return
+    stopped.append(item)
 
 
 def test_many_small_calls_start_no_more_threads_than_one():
@@ -36,18 +48,9 @@ def test_ctrl_c_reaches_work_that_has_threads_of_its_own(while_waiting, request)
     request.addfinalizer(lambda: signal.siginterrupt(signal.SIGINT, True))
     under_way, stopped = threading.Event(), []
 
-    def until_abandoned(_):
-        under_way.set()
-        with suppress(CancelledError):
-            for _ in range(20_000):
-                Threads(1).check()
-                time.sleep(0.001)
-            return
-        stopped.append(True)
-
     def work(_):
         if threading.current_thread() is not threading.main_thread():
-            return Threads(2).map(until_abandoned, [0])
+            return Threads(2).map(partial(work_until_abandoned, under_way, stopped), [True])
         under_way.wait()
         if not while_waiting:
             raise KeyboardInterrupt
@@ -70,17 +73,9 @@ def test_ctrl_c_while_threads_are_called_in_stops_those_already_at_work(monkeypa
         monkeypatch.setattr(Pool, "submit", interrupt)
         return submit(*arguments)
 
-    def until_abandoned(item):
-        under_way.set()
-        with suppress(CancelledError):
-            for _ in range(5000):
-                Threads(1).check()
-                time.sleep(0.001)
-        ended.append(item)
-
     monkeypatch.setattr(Pool, "submit", submit_once)
     with pytest.raises(KeyboardInterrupt):
-        Threads(3).map(until_abandoned, [0, 1, 2])
+        Threads(3).map(partial(work_until_abandoned, under_way, ended), [0, 1, 2])
     assert ended == [0]
 
 
