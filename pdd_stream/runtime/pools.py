@@ -44,8 +44,11 @@ class Call:
         self._ending.release()
 
     def cancel(self) -> bool:
-        """Call it off unless it has begun, and return whether it is off."""
-        return self._fate.setdefault("cancelled", True)
+        """Call it off and let go of its arrays, unless it has begun. Return whether it is off."""
+        if cancelled := self._fate.setdefault("cancelled", True):
+            # It stays queued until a thread comes by, and on a busy machine many would pile up.
+            self._work = None
+        return cancelled
 
     def ends_within(self, seconds: float) -> bool:
         return self.is_over or self._ending.acquire(timeout=seconds)

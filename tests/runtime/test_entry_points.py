@@ -39,6 +39,20 @@ JOBS = {
     "report": (40, COMMAND.format("report {saved} {data} -o {out}.html")),
 }
 
+LATE_HELPERS = """
+import queue, time
+from pdd_stream.runtime.pools import shared_pool
+
+class Late(queue.SimpleQueue):
+    def get(self):
+        call = super().get()
+        time.sleep(0.03)
+        return call
+
+if not isinstance(shared_pool()._calls, Late):
+    shared_pool()._calls = Late()
+"""
+
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
@@ -51,14 +65,23 @@ def files(tmp_path_factory):
     (folder / "large.npy").unlink()
 
 
-@pytest.mark.parametrize("name", JOBS)
-def test_each_entry_point(files, tmp_path, name):
-    budget, job = JOBS[name]
+def check_budget(files, tmp_path, budget, job):
     names = {"saved": files / "model.h5", "model": ps.load(files / "model.h5")}
     names["faults"] = np.arange(600_000) % 5000 < 50
     warm = {"data": files / "small.npy", "out": tmp_path / "warm"}
     warm["faults"] = names["faults"][:60_000]
     peak.within(budget * MB, job, warm, data=files / "large.npy", out=tmp_path / "out", **names)
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_each_entry_point(files, tmp_path, name):
+    check_budget(files, tmp_path, *JOBS[name])
+
+
+@pytest.mark.parametrize("name", ["condense on 16 threads", "verify", "knn"])
+def test_on_a_machine_so_busy_that_helper_threads_come_late(files, tmp_path, name):
+    budget, job = JOBS[name]
+    check_budget(files, tmp_path, budget, LATE_HELPERS + job)
 
 
 def test_a_nightly_job(files, tmp_path):

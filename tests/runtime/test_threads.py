@@ -4,10 +4,12 @@ import signal
 import sys
 import threading
 import time
+import weakref
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from functools import partial
 
+import numpy as np
 import pytest
 
 from pdd_stream.runtime.executors import LocalExecutor
@@ -112,6 +114,20 @@ def test_a_call_can_be_cancelled_only_before_it_begins():
         assert (running.result(), running.result(), queued.result()) == (True, True, None)
         last.wait()
     assert made == ["last"]
+
+
+def test_a_helper_that_comes_too_late_holds_none_of_the_work(monkeypatch):
+    release = threading.Event()
+    with Pool(1) as pool:
+        monkeypatch.setattr("pdd_stream.runtime.threads.shared_pool", lambda: pool)
+        pool.submit(release.wait, 30)
+        rows, items = np.arange(4), np.arange(2)
+        results = Threads(2).map(partial(np.add, rows), items)
+        watched = [weakref.ref(array) for array in (rows, items, *results)]
+        del rows, items, results
+        held = [array() is not None for array in watched]
+        release.set()
+    assert held == [False] * 4
 
 
 @pytest.mark.parametrize("kind", [ValueError, KeyboardInterrupt, SystemExit])
