@@ -72,15 +72,15 @@ class Pool:
         self._most = most
         self._lock = threading.Lock()
         self._calls: SimpleQueue[Call | None] = SimpleQueue()
-        self._threads: list[threading.Thread] = []
+        self._threads: set[threading.Thread] = set()
         self._unfinished: set[Call] = set()
 
     def submit(self, work: Callable[..., Any], *arguments: Any) -> Call:
         call = Call(work, arguments)
         with self._lock:
-            # A call is over a moment before its thread has struck it off.
-            busy = sum(not one.is_over for one in self._unfinished.copy())
-            if len(self._threads) < min(busy + 1, self._most):
+            # A call is over before a thread strikes it off, and a cancelled one long before.
+            self._unfinished -= {one for one in self._unfinished.copy() if one.is_over}
+            if len(self._threads) < min(len(self._unfinished) + 1, self._most):
                 self._start_thread()
             if self._threads:
                 self._unfinished.add(call)
@@ -96,9 +96,8 @@ class Pool:
         """Drop the calls that have not begun, and wait for the others."""
         for call in self._unfinished.copy():
             call.cancel()
-        for _ in self._threads:
-            self._calls.put(None)
-        for thread in self._threads:
+        self._calls.put(None)
+        for thread in self._threads.copy():
             thread.join()
 
     def _start_thread(self) -> None:
@@ -108,14 +107,17 @@ class Pool:
             thread.start()
         except RuntimeError:  # the system allows no more, so those we have must do
             return
-        self._threads.append(thread)
+        self._threads.add(thread)
 
     def _serve(self) -> None:
+        # Ctrl-C may have kept whoever started this thread from listing it.
+        self._threads.add(threading.current_thread())
         while call := self._calls.get():
             call.make()
             self._unfinished.discard(call)
             del call  # or its arrays would stay for as long as this thread is idle
             return_threads_memory()
+        self._calls.put(None)  # the sign to end, for the next thread
 
 
 def shared_pool() -> Pool:

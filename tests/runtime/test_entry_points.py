@@ -30,10 +30,10 @@ JOBS = {
     "calibrate": (16, "model.calibrate(data, 0.01, memory=memory)"),
     "incidents": (16, "model.incidents(data, memory=memory)"),
     "evaluate": (24, "ps.evaluate(model, data, label=faults, memory=memory)"),
-    "verify": (12, "ps.verify(model, data, max_distances=1e7, memory=memory)"),
+    "verify": (12, "ps.verify(model, data, max_distances=1e7, memory=memory, threads=2)"),
     "coreset": (24, "ps.coreset(data, 500, scale='standard', memory=memory, threads=16)"),
     "coreset beyond the sample": (16, "ps.coreset(data, 0.02, memory=memory)"),
-    "knn": (12, "ps.knn(data, model.prototypes, 10, memory=memory)"),
+    "knn": (12, "ps.knn(data, model.prototypes, 10, memory=memory, threads=2)"),
     "distance_outliers": (12, "ps.distance_outliers(data, 0.99999, 4, memory=memory)"),
     "score": (32, COMMAND.format("score {saved} {data} -o {out}.h5")),
     "report": (40, COMMAND.format("report {saved} {data} -o {out}.html")),
@@ -49,7 +49,7 @@ class Late(queue.SimpleQueue):
         time.sleep(0.03)
         return call
 
-if not isinstance(shared_pool()._calls, Late):
+if type(shared_pool()._calls) is queue.SimpleQueue:
     shared_pool()._calls = Late()
 """
 

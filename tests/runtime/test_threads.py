@@ -81,6 +81,29 @@ def test_ctrl_c_while_threads_are_called_in_stops_those_already_at_work(monkeypa
     assert ended == [0]
 
 
+def test_ctrl_c_while_a_thread_starts_leaves_none_behind(monkeypatch):
+    start, started, release = threading.Thread.start, [], threading.Event()
+
+    def start_and_interrupt_the_second(thread):
+        start(thread)
+        started.append(thread)
+        if len(started) == 2:
+            raise KeyboardInterrupt
+
+    pool = Pool(2)
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", start_and_interrupt_the_second)
+        pool.submit(release.wait, 30)
+        with pytest.raises(KeyboardInterrupt):
+            pool.submit(abs, -1)
+    release.set()
+    closing = threading.Thread(target=pool.__exit__, daemon=True)
+    closing.start()
+    for thread in (closing, *started):
+        thread.join(10)
+        assert not thread.is_alive()
+
+
 def test_a_pool_runs_its_calls_at_the_same_time():
     meeting = threading.Barrier(4, timeout=30)
     with Pool(4) as pool:
