@@ -104,6 +104,30 @@ def test_ctrl_c_while_a_thread_starts_leaves_none_behind(monkeypatch):
         assert not thread.is_alive()
 
 
+def test_a_pool_waits_for_a_thread_that_took_a_call_as_ctrl_c_came(monkeypatch):
+    start, late, begun, ended = threading.Thread.start, [], threading.Event(), threading.Event()
+
+    def work():
+        begun.set()
+        time.sleep(0.2)
+        ended.set()
+
+    def let_the_second_overtake(thread):
+        if not late:
+            return late.append(thread)
+        start(thread)
+        begun.wait(30)
+        start(late[0])
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(threading.Thread, "start", let_the_second_overtake)
+    with Pool(2) as pool:
+        pool.submit(work)
+        with pytest.raises(KeyboardInterrupt):
+            pool.submit(abs, -1)
+    assert ended.is_set()
+
+
 def test_a_pool_runs_its_calls_at_the_same_time():
     meeting = threading.Barrier(4, timeout=30)
     with Pool(4) as pool:
