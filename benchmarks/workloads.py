@@ -9,7 +9,6 @@ embed128          200 clusters of intrinsic dimension 12 in 128 columns
 """
 
 import gzip
-import hashlib
 import os
 from pathlib import Path
 
@@ -19,10 +18,6 @@ import numpy as np
 ROOT = Path(__file__).resolve().parent.parent
 FASHION = Path("/usr/share/datasets/fashion-mnist")  # Debian's dataset-fashion-mnist
 BLOCK_ROWS = 250_000
-
-# Numba does not notice an edited callee in another file, so any edit gets a new cache.
-_sources = b"".join(path.read_bytes() for path in sorted(ROOT.glob("pdd_stream/kernels/**/*.py")))
-os.environ["NUMBA_CACHE_DIR"] = str(ROOT / ".cache" / hashlib.sha256(_sources).hexdigest()[:16])
 
 
 def labelled(name):

@@ -1,6 +1,5 @@
 """Settings and fixtures for the whole suite."""
 
-import hashlib
 import os
 import signal
 from pathlib import Path
@@ -9,11 +8,6 @@ import numpy as np
 import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
-
-# Numba does not notice an edited callee in another file, so any edit gets a new cache.
-_sources = b"".join(path.read_bytes() for path in sorted(ROOT.glob("pdd_stream/kernels/**/*.py")))
-_caches = Path(os.environ.get("PDD_STREAM_TEST_CACHE", ROOT / ".cache"))
-os.environ["NUMBA_CACHE_DIR"] = str(_caches / hashlib.sha256(_sources).hexdigest()[:16])
 
 # A job in the background of a shell starts with Ctrl-C ignored, and hands that to its children.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -2,12 +2,20 @@
 
 import functools
 import logging
+import pickle
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import numba
 from numba import njit
 from numba.core import event
+from numba.core.caching import FunctionCache
+from numba.core.serialize import dumps
 from numba.extending import overload
+from xxhash import xxh3_64_hexdigest, xxh3_128_digest
 
 # Without Numba's reference counting, passing a tuple of arrays costs no atomic operations.
 # fastmath is spelled out because a callee otherwise inherits it from its first caller.
@@ -17,10 +25,10 @@ _INNER = _OPTIONS | {"no_cpython_wrapper": True}
 
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile an entry point, cached on disk wherever a cache folder can be written."""
-    try:
-        return njit(cache=True, nogil=True, **_OPTIONS)(function)
-    except RuntimeError:
-        return njit(nogil=True, **_OPTIONS)(function)
+    dispatcher = njit(nogil=True, **_OPTIONS)(function)
+    with suppress(RuntimeError):
+        dispatcher._cache = _KernelCache(function)
+    return dispatcher
 
 
 def routine(function: Callable[..., Any]) -> Any:
@@ -47,6 +55,50 @@ def hook(default: Callable[..., Any]) -> Any:
 
     default.register = lambda job: functools.partial(versions.setdefault, job)  # type: ignore[attr-defined]
     return default
+
+
+class _KernelCache(FunctionCache):
+    """Numba's cache, made to notice a change in any kernel's source and a damaged file.
+
+    Numba watches only the entry point's own file, so an upgrade would leave old callees running.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        own_source = Path(function.__code__.co_filename).read_bytes()
+        stamp = xxh3_128_digest(_kernel_sources_digest() + own_source)
+        self._cache_file = _CacheFiles(Path(self.cache_path, self._impl.filename_base), stamp)
+
+
+@dataclass
+class _CacheFiles:
+    """A file for each signature. With no index to share, processes can compile side by side."""
+
+    prefix: Path
+    stamp: bytes
+
+    def load(self, key: Any) -> Any:
+        with suppress(OSError):
+            stored = self._path(key).read_bytes()
+            checksum, code = stored[: len(self.stamp)], stored[len(self.stamp) :]
+            if checksum == xxh3_128_digest(self.stamp + code):
+                return pickle.loads(code)
+        return None
+
+    def save(self, key: Any, compiled: Any) -> None:
+        code = dumps(compiled)
+        # A file that is cut short fails its checksum, and the kernel is then compiled again.
+        with suppress(OSError):
+            self._path(key).write_bytes(xxh3_128_digest(self.stamp + code) + code)
+
+    def _path(self, key: Any) -> Path:
+        return Path(f"{self.prefix}.{xxh3_64_hexdigest(repr(key).encode())}.nbc")
+
+
+@functools.cache
+def _kernel_sources_digest() -> bytes:
+    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
+    return xxh3_128_digest(b"".join([numba.__version__.encode(), *sources]))
 
 
 class _CompileNotice(event.Listener):
