@@ -15,10 +15,10 @@ from pdd_stream.model.alarms.gaps import NO_TIME, GapOption
 from pdd_stream.model.alarms.incidents import IncidentFinder
 from pdd_stream.model.alarms.spells import GroupedRows
 from pdd_stream.model.reading import Reading
-from pdd_stream.model.sampling import LowestKeys, row_keys
 from pdd_stream.model.scoring import BlockScorer
 from pdd_stream.runtime.budget import MEGABYTE
 from pdd_stream.runtime.progress import Progress
+from pdd_stream.runtime.sampling import BottomK, row_keys
 from pdd_stream.runtime.threads import Threads
 from pdd_stream.tables import Block, Table
 from pdd_stream.tables.ids import coded
@@ -48,7 +48,7 @@ class NightStory:
         self.traces: list[Traces] = []
         self.axis: Axis | None = None
         self._groups: set[str] = set()
-        self._rows, self._times = 0, LowestKeys(TIMES_SAMPLED)
+        self._rows, self._times = 0, BottomK(TIMES_SAMPLED)
 
     def add(self, chunk: ScoreChunk, alarm: np.ndarray) -> None:
         """Take a chunk of the first pass."""

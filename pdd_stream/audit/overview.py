@@ -8,8 +8,8 @@ import numpy as np
 
 from pdd_stream.model import Explanation, Model, ScoreChunk
 from pdd_stream.model.explaining import explain_rows
-from pdd_stream.model.sampling import LowestKeys, row_keys
 from pdd_stream.runtime.budget import MEGABYTE
+from pdd_stream.runtime.sampling import BottomK, row_keys
 from pdd_stream.runtime.threads import Threads
 
 WORST_ROWS = 20
@@ -85,7 +85,7 @@ class Highest:
     """Keeps the highest-scoring of the rows that it is offered."""
 
     def __init__(self, model: Model) -> None:
-        self._model, self._kept = model, LowestKeys(WORST_ROWS)
+        self._model, self._kept = model, BottomK(WORST_ROWS)
 
     def offer(self, chunk: ScoreChunk, chosen: np.ndarray) -> None:
         positions = np.arange(chunk.start, chunk.start + len(chunk))
@@ -124,8 +124,8 @@ def overview_bytes(model: Model) -> int:
 def overview(model: Model, chunks: Iterable[ScoreChunk], view: View) -> Overview:
     """Look at every scored row once."""
     histogram, tally = Histogram(model), np.zeros(3, np.int64)
-    drawn, highest = LowestKeys(ROWS_DRAWN), Highest(model)
-    kept = LowestKeys(min(ROWS_DRAWN, CURVE_VALUES // model.features.dimensions + 1))
+    drawn, highest = BottomK(ROWS_DRAWN), Highest(model)
+    kept = BottomK(min(ROWS_DRAWN, CURVE_VALUES // model.features.dimensions + 1))
     for chunk in chunks:
         usable = chunk.label != 0
         tally += np.bincount(chunk.label + 1, minlength=3)

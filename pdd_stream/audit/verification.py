@@ -21,13 +21,13 @@ from pdd_stream.audit.radii import check_radii
 from pdd_stream.audit.verdict import Verification
 from pdd_stream.model import Model
 from pdd_stream.model.reading import Reading, points_of, prototypes_in, table_for
-from pdd_stream.model.sampling import LowestKeys, row_keys
 from pdd_stream.runtime.budget import parse_memory, require_memory
 from pdd_stream.runtime.disk.workdir import Workdir
 from pdd_stream.runtime.errors import InputError, number_in, whole_number
 from pdd_stream.runtime.host.allocator import prompt_freeing
 from pdd_stream.runtime.options import DEFAULT_MEMORY
 from pdd_stream.runtime.progress import Progress, ProgressOption
+from pdd_stream.runtime.sampling import BottomK, row_keys
 from pdd_stream.runtime.threads import Threads, slices
 from pdd_stream.store.spools.spooling import spool
 from pdd_stream.tables import Block, Table
@@ -170,7 +170,7 @@ class _Audit:
         def piece(start: int, stop: int) -> Points:
             return Points(model.transform.apply(model.prototypes[start:stop]), model.metric)
 
-        sample = LowestKeys(size, last_key)
+        sample = BottomK(size, last_key)
         self.n_rows = self.n_training = 0
         for block, training, keys in self._training_blocks("finding rejected rows"):
             self.n_rows += len(training)

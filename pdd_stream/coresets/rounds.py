@@ -11,8 +11,8 @@ from pdd_stream.coresets.sketches import sketched
 from pdd_stream.fitting import selection
 from pdd_stream.fitting.sample import draw
 from pdd_stream.fitting.source import Passes
-from pdd_stream.model.sampling import LowestKeys
 from pdd_stream.runtime.disk.workdir import Arrays
+from pdd_stream.runtime.sampling import BottomK
 from pdd_stream.search.indexed import IndexedPoints
 from pdd_stream.store.transform import Transform
 
@@ -143,7 +143,7 @@ class Chooser:
         """
         source, run, seed = self.source, self.source.run, int(self.rng.integers(2**62))
         offer = (source.tables[0], self.transform, self.metric, points, positions)
-        serving = Serving(*offer, before, after, LowestKeys(room and room + 1), seed, after is None)
+        serving = Serving(*offer, before, after, BottomK(room and room + 1), seed, after is None)
         if not run.cluster:
             serving = replace(serving, index=IndexedPoints(points, self.metric, run.threads))
         source.feed(serving, phase, source.limits.cells)

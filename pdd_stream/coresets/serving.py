@@ -9,8 +9,8 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from pdd_stream.coresets.sketches import sketched
-from pdd_stream.model.sampling import LowestKeys, row_keys
 from pdd_stream.runtime.run import Run
+from pdd_stream.runtime.sampling import BottomK, row_keys
 from pdd_stream.runtime.threads import Threads
 from pdd_stream.search.indexed import IndexedPoints
 from pdd_stream.store.rows import listed, usable_points
@@ -85,7 +85,7 @@ class Serving:
     positions: np.ndarray
     before: Assignment | None
     after: Assignment | None
-    far: LowestKeys
+    far: BottomK
     seed: int
     by_sketch: bool  # whether `points` are sketches, which the rows must be turned into as well
     index: IndexedPoints | None = None  # shared by the tasks of one process
@@ -108,7 +108,7 @@ class Serving:
             self.far.offer(np.log1p(-chances[rows]) - 2 * np.log(gaps), block.start + rows, gaps)
 
     def fresh(self) -> Self:
-        return replace(self, far=LowestKeys(self.far.size, self.far.cutoff))
+        return replace(self, far=BottomK(self.far.size, self.far.cutoff))
 
     def merge(self, later: Self) -> None:
         if found := later.far.result():

@@ -11,7 +11,7 @@ from sklearn.cluster import KMeans
 from threadpoolctl import threadpool_limits
 
 from pdd_stream.estimators.training import Training
-from pdd_stream.model.sampling import LowestKeys, row_keys
+from pdd_stream.runtime.sampling import BottomK, row_keys
 from pdd_stream.search.neighbours import knn
 from pdd_stream.search.scoring import BallScorer
 
@@ -58,7 +58,7 @@ class Clustering:
 
     def sample(self, size: int, seed: int) -> np.ndarray:
         """Up to `size` points, drawn uniformly."""
-        lottery = LowestKeys(size)
+        lottery = BottomK(size)
         for points, where in self.blocks("sampling"):
             keys = row_keys(int(where[0]), int(where[-1] - where[0]) + 1, seed)
             lottery.offer(keys[where - where[0]], points)

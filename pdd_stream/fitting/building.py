@@ -21,13 +21,13 @@ from pdd_stream.model.calibrating import BYTES_PER_SCORE, by_group
 from pdd_stream.model.calibration import most_rows, rows_needed
 from pdd_stream.model.detector import Detector
 from pdd_stream.model.record import Record
-from pdd_stream.model.sampling import LowestKeys
 from pdd_stream.preparing import holdout
 from pdd_stream.preparing.ordering import say_ordered
 from pdd_stream.preparing.requests import FitRequest
 from pdd_stream.runtime.disk.workdir import Arrays
 from pdd_stream.runtime.errors import InputError, warn
 from pdd_stream.runtime.run import Run
+from pdd_stream.runtime.sampling import BottomK
 from pdd_stream.runtime.threads import Threads
 from pdd_stream.store.fingerprints import fingerprint
 from pdd_stream.store.rows import settle
@@ -141,7 +141,7 @@ def _finished(lessons: dict[str, Lesson], source: Passes, dimensions: int) -> li
             draft, request = made.draft, made.draft.maker.request
             # Among dirty rows the worst served are the anomalies.
             size = 0 if request.contamination else selection.POOL_PER_PICK * draft.room
-            pool = LowestKeys(min(size, len(draft.rows.keys) // 8), cutoff=0.0)
+            pool = BottomK(min(size, len(draft.rows.keys) // 8), cutoff=0.0)
             novelty, points = draft.features.novelty, draft.typical_points()
             assert novelty is not None
             tails[name] = Tail(draft.features, novelty, points, made.ranges, pool)
@@ -207,7 +207,7 @@ def _holding_only_scored(learned: Learned, made: Lesson) -> Learned:
 
 def _held_scores(made: Lesson, detector: Detector, source: Passes) -> np.ndarray:
     rate, memory = made.draft.maker.request.rate, source.run.memory
-    sample = LowestKeys(min(most_rows(rate), memory // (4 * BYTES_PER_SCORE)))
+    sample = BottomK(min(most_rows(rate), memory // (4 * BYTES_PER_SCORE)))
     source.feed(
         HeldScores(detector, made.ranges, sample), "calibrating", detector.features.dimensions
     )

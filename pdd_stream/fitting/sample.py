@@ -9,8 +9,8 @@ import numpy as np
 from pdd_stream.features.codes import codes_of, rows_by_number
 from pdd_stream.fitting.limits import Limits
 from pdd_stream.fitting.source import Passes
-from pdd_stream.model.sampling import row_keys
 from pdd_stream.runtime.disk.workdir import Arrays
+from pdd_stream.runtime.sampling import row_keys
 from pdd_stream.runtime.threads import Threads
 from pdd_stream.tables import Block
 from pdd_stream.tables.ids import coded, pack_ids, unpack_ids

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from pdd_stream.kernels.selection.farthest import pick_farthest
-from pdd_stream.kernels.selection.means import add_to_cells
+from pdd_stream.kernels.selection.kmeans import add_to_cells, pick_farthest
 from pdd_stream.runtime.threads import Threads
 from pdd_stream.search.indexed import IndexedPoints
 from pdd_stream.store.arrays import frozen

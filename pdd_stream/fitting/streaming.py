@@ -15,10 +15,10 @@ from pdd_stream.fitting.lessons import Lesson
 from pdd_stream.fitting.sample import Rows, Sample, empty_sample
 from pdd_stream.fitting.source import Passes
 from pdd_stream.fitting.tails import Tail
-from pdd_stream.model.sampling import LowestKeys
 from pdd_stream.preparing import holdout
 from pdd_stream.preparing.requests import FitRequest
 from pdd_stream.runtime.arrays import within
+from pdd_stream.runtime.sampling import BottomK
 from pdd_stream.runtime.threads import slices
 from pdd_stream.tables import Block, Table
 from pdd_stream.tables.blocks import joined
@@ -41,7 +41,7 @@ class Stream:
         self._most_dimensions = self.limits.cells + table.width + MOST_LEVELS * len(self.labels)
         self._tail: Tail | None = None
         # A change of state floods the current pool, so earlier finds wait in one of their own.
-        self._earlier = LowestKeys(0)
+        self._earlier = BottomK(0)
         self._sides: list[Block] = []
         self._noted = 0
 
@@ -125,7 +125,7 @@ class Stream:
         novelty = Novelty.of(*features.as_read(rows.cells)) if tail is None else tail.novelty
         # Among dirty rows the worst served are the anomalies.
         room = min(self.sample.room, self.sample.group_room) // SAMPLED_PER_POOLED
-        pool = LowestKeys(0 if self.maker.request.contamination else room, cutoff=0.0)
+        pool = BottomK(0 if self.maker.request.contamination else room, cutoff=0.0)
         fresh = Tail(features, novelty, rough.typical_points(), holdout.NOTHING.ranges, pool)
         cells, positions = rows[:2] if tail is None else self._pooled()
         earlier = fresh.fresh()

@@ -11,10 +11,10 @@ from pdd_stream.features.codes import rows_by_number
 from pdd_stream.features.novelty import Novelty
 from pdd_stream.fitting.sample import EVERY_ROW, Rows
 from pdd_stream.model.detector import Detector
-from pdd_stream.model.sampling import LowestKeys, row_keys
 from pdd_stream.runtime.arrays import outside, within
 from pdd_stream.runtime.disk.workdir import Arrays
 from pdd_stream.runtime.remote.shelves import Shelf
+from pdd_stream.runtime.sampling import BottomK, row_keys
 from pdd_stream.runtime.threads import Threads
 from pdd_stream.search.indexed import IndexedPoints
 from pdd_stream.tables import Block
@@ -32,7 +32,7 @@ class Tail:
     novelty: Novelty
     typical: np.ndarray
     held_out: np.ndarray
-    pool: LowestKeys
+    pool: BottomK
     held: int = 0
     _index: Shelf = field(default_factory=Shelf)
 
@@ -53,7 +53,7 @@ class Tail:
         return positions[self.pool.offer(-gaps, cells, positions)]
 
     def fresh(self) -> Self:
-        return replace(self, pool=LowestKeys(self.pool.size, self.pool.cutoff), held=0)
+        return replace(self, pool=BottomK(self.pool.size, self.pool.cutoff), held=0)
 
     def merge(self, later: Self) -> None:
         self.novelty, self.held = self.novelty.merged(later.novelty), self.held + later.held
@@ -103,7 +103,7 @@ class HeldScores:
 
     detector: Detector
     held_out: np.ndarray
-    sample: LowestKeys = field(repr=False)
+    sample: BottomK = field(repr=False)
 
     def add(self, block: Block, cells: np.ndarray, threads: Threads) -> None:
         ((_, rows),) = _usable_rows(block, False)
@@ -115,7 +115,7 @@ class HeldScores:
             self.sample.offer(keys[rows], scores)
 
     def fresh(self) -> Self:
-        return replace(self, sample=LowestKeys(self.sample.size, self.sample.cutoff))
+        return replace(self, sample=BottomK(self.sample.size, self.sample.cutoff))
 
     def merge(self, later: Self) -> None:
         if found := later.sample.result():

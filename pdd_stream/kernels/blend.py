@@ -27,15 +27,15 @@ class Solver(NamedTuple):
     matrix: np.ndarray  # (padded, padded); only its upper triangle means anything
     right: np.ndarray  # (padded,)
     costs: np.ndarray  # (padded,)
-    along: np.ndarray  # (axes,): a residual's part along each axis of slack
+    along: np.ndarray  # (axes,): a residual's part along each residual axis
 
 
 class Blendable(NamedTuple):
-    """`rules/blend.py` says what these mean. `slack` has a multiple of `STEP` columns."""
+    """`BlendRule` says what these mean. `axes` has a multiple of `STEP` columns."""
 
     points: np.ndarray
-    doubts: np.ndarray
-    slack: np.ndarray
+    penalties: np.ndarray
+    axes: np.ndarray
     ridge: float
     cost_weight: float
 
@@ -115,15 +115,15 @@ def _substitute(solver: Solver, count: int, total: float) -> None:
 
 
 @inline
-def _misfit(solver: Solver, slack: np.ndarray, residual: np.ndarray) -> float:
-    """The residual's squared length, less what the slack forgives."""
+def _misfit(solver: Solver, axes: np.ndarray, residual: np.ndarray) -> float:
+    """The residual's squared length, less what the residual axes forgive."""
     along, square = solver.along, 0.0
     for axis in range(len(along)):
         along[axis] = 0.0
     for column in range(len(residual)):
         square += residual[column] * residual[column]
         for axis in range(0, len(along), STEP):
-            _add_multiple(along, axis, slack, column * len(along) + axis, residual[column])
+            _add_multiple(along, axis, axes, column * len(along) + axis, residual[column])
     for axis in range(len(along)):
         square -= along[axis] * along[axis]
     return max(square, 0.0)
@@ -145,7 +145,7 @@ def blend(
         _fill_gram(solver, prototypes.points, query, own)
         least = np.inf
         for i in range(count):
-            costs[i] = prototypes.ridge * matrix[i, i] + prototypes.doubts[own[i]]
+            costs[i] = prototypes.ridge * matrix[i, i] + prototypes.penalties[own[i]]
             matrix[i, i] += costs[i]
             least = min(least, costs[i])
         if least < NEGLIGIBLE:
@@ -158,5 +158,5 @@ def blend(
             cost += weight * weight * costs[i]
             for column in range(len(query)):
                 residual[column] += weight * (query[column] - point[column])
-        misfit = _misfit(solver, prototypes.slack, residual)
+        misfit = _misfit(solver, prototypes.axes, residual)
         scores[number] = np.sqrt(misfit + prototypes.cost_weight * cost)

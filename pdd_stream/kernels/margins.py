@@ -55,7 +55,7 @@ LARGEST_NORM = 2.0**90
 
 PROBE = np.dtype(
     [
-        ("query", np.int64),  # which query the seat is serving
+        ("query", np.int64),  # which query the query slot is serving
         ("shift", np.float64),
         ("noise", np.float64),
         ("norm", np.float32),  # the query's squared length in the frame
@@ -68,12 +68,12 @@ PROBE = np.dtype(
 
 
 class Work(NamedTuple):
-    """One thread's scratch space. A *seat* holds one of the queries that are searched together."""
+    """A thread's scratch space, with a *query slot* for each query of a batch."""
 
-    probes: np.ndarray  # (seats,) PROBE
-    queries: np.ndarray  # (seats, width) float32, in the tree's frame
+    probes: np.ndarray  # (query_slots,) PROBE
+    queries: np.ndarray  # (query_slots, width) float32, in the tree's frame
     values: np.ndarray  # (TILE, LEAF) float32, for the leaf in hand
-    tile: np.ndarray  # (width, TILE) float32 for each group of seats, flattened
+    tile: np.ndarray  # (width, TILE) float32 for each group of query_slots, flattened
     near: np.ndarray  # (depth, LANES) float32: lower bounds on the children along the path
     path: np.ndarray  # (depth, 3) int64: node, children left to visit, children enclosed
     own_row: np.ndarray  # (width,) float64: a query that is a row of the tree

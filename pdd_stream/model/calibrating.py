@@ -11,10 +11,10 @@ from pdd_stream.model.calibration import Calibration, checked_rate, most_rows, r
 from pdd_stream.model.detector import Detector
 from pdd_stream.model.fitted import Fitted
 from pdd_stream.model.reading import Reading, prototypes_in
-from pdd_stream.model.sampling import LowestKeys, row_keys
 from pdd_stream.model.scoring import BlockScorer
 from pdd_stream.runtime.errors import InputError, warn
 from pdd_stream.runtime.progress import Progress
+from pdd_stream.runtime.sampling import BottomK, row_keys
 from pdd_stream.runtime.threads import Threads
 from pdd_stream.tables import Block, Table
 
@@ -37,7 +37,7 @@ def sampled_scores(
     reading: Reading, score: MaskScorer, size: int, progress: Progress
 ) -> tuple[np.ndarray, ...]:
     """Score the usable rows, or a uniform sample of `size` if there are more."""
-    sample = LowestKeys(size)
+    sample = BottomK(size)
     for block in reading.blocks(progress, "calibrating"):
         keys = row_keys(block.start, len(block.values))
         chosen = keys < sample.cutoff

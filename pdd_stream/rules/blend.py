@@ -72,6 +72,6 @@ class Blender:
 
         queries = frozen(np.ascontiguousarray(points, np.float64))
         scores, residuals = np.empty(len(queries)), np.zeros(queries.shape)
-        solver = new_solver(nearest.shape[1], self._prototypes.slack.shape[1])
+        solver = new_solver(nearest.shape[1], self._prototypes.axes.shape[1])
         blend(solver, self._prototypes, queries, np.ascontiguousarray(nearest), scores, residuals)
         return scores, residuals

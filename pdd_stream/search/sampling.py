@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pdd_stream.kernels.selection.bitmaps import draw_by_lot
+from pdd_stream.kernels.selection.bitmaps import draw_in_key_range
 from pdd_stream.search.live import all_rows, count_live, shuffle_keys
 from pdd_stream.search.searcher import Searcher
 from pdd_stream.search.sweep import Visit, sweep
@@ -80,7 +80,7 @@ def draw(searcher: Searcher, live: np.ndarray, ticket: Ticket) -> tuple[StoreSam
     for first in range(0, len(live), LEAVES_AT_A_TIME):
         words = live[first : first + LEAVES_AT_A_TIME]
         found = np.empty((2, count_live(words) + 1), np.int64)
-        entrants += draw_by_lot(words, first, ticket.key, ticket.after, up_to, *found)
+        entrants += draw_in_key_range(words, first, ticket.key, ticket.after, up_to, *found)
         count = int(np.argmax(found[0] < 0))
         slots, lots = np.append(slots, found[0, :count]), np.append(lots, found[1, :count])
         if len(lots) > ticket.size:

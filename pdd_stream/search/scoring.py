@@ -81,7 +81,7 @@ class BallScorer:
             laid_out = self._laid_out = tree.row_of, _lay_out(self._radii, tree)
         radii = laid_out[1]
 
-        def make_job(seats: int) -> Least:
+        def make_job(query_slots: int) -> Least:
             return Least(*radii, scores, winners, np.empty(LEAF, np.float32), float(enough))
 
         searcher.run(points, make_job, k=1)

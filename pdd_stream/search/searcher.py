@@ -22,7 +22,7 @@ from pdd_stream.store.arrays import frozen
 from pdd_stream.store.partition import Partition
 from pdd_stream.store.wide.coded import CodedRows
 
-MOST_SEATS = 40 * TILE
+MOST_QUERY_SLOTS = 40 * TILE
 # Products in one call of a scan. Ctrl-C waits for the call, so this is well under a second's work.
 PRODUCTS_PER_CALL = 5 * 10**9
 # Less work than this is not worth waking a thread for.
@@ -121,7 +121,7 @@ class Searcher:
         collected = np.full(starts[-1], np.nan)
         shells, numbers = frozen(np.ascontiguousarray(shells)), np.cumsum(rooms == 0) - (rooms == 0)
         job = Shell(exact, shells, counts, histograms, numbers, starts, collected)
-        self.run(points, lambda seats: job)
+        self.run(points, lambda query_slots: job)
         return counts, histograms, collected[~np.isnan(collected)]
 
     def write_balls(
@@ -145,7 +145,7 @@ class Searcher:
         radii = frozen(np.ascontiguousarray(radii, np.float64))
         job = Ball(float(limit), radii, live, children, rooms, gains, lengths, leaves, words)
         if ready.coded is None:
-            ready.run(points, lambda seats: job)
+            ready.run(points, lambda query_slots: job)
         else:
             shape = live.shape
             ready.run(
@@ -193,18 +193,22 @@ class Searcher:
             live &= ~covered
 
     def run(
-        self, points: np.ndarray, make_job: Callable[[int], Any], seat_bytes: int = 0, k: int = 0
+        self,
+        points: np.ndarray,
+        make_job: Callable[[int], Any],
+        query_slot_bytes: int = 0,
+        k: int = 0,
     ) -> None:
-        """Run the job that `make_job(seats)` gives each thread; it takes `seat_bytes` a seat.
+        """Run the job that `make_job(query_slots)` gives a thread, at `query_slot_bytes` a slot.
 
         A job that lowers its bound says after how many rows, `k`, it first has one.
         """
         tree, threads = self.partition.tree, self.threads
         if (coded := self.ready_for(len(points)).coded) is not None:
-            run_staged(coded, points, make_job, seat_bytes, k, threads, self.memory)
+            run_staged(coded, points, make_job, query_slot_bytes, k, threads, self.memory)
             return
         width = len(tree.origin)
-        affordable = max(self.memory // (seat_bytes + 16 * width + PROBE.itemsize), 1)
+        affordable = max(self.memory // (query_slot_bytes + 16 * width + PROBE.itemsize), 1)
         if affordable < threads.count:
             threads = Threads(affordable)
         if self.partition.has_boxes:
@@ -238,20 +242,24 @@ def _walk(tree: Tree, points: np.ndarray, make_job: Callable[[int], Any], thread
 
 
 def _scan(
-    tree: Tree, points: np.ndarray, make_job: Callable[[int], Any], threads: Threads, seats: int
+    tree: Tree,
+    points: np.ndarray,
+    make_job: Callable[[int], Any],
+    threads: Threads,
+    query_slots: int,
 ) -> None:
     width = len(tree.origin)
     products = tree.size * width
-    seats = min(seats, MOST_SEATS, PRODUCTS_PER_CALL // products + TILE)
-    seats = seats - seats % TILE if seats > TILE else seats
-    rounds = -(-len(points) // (seats * threads.count))
+    query_slots = min(query_slots, MOST_QUERY_SLOTS, PRODUCTS_PER_CALL // products + TILE)
+    query_slots = query_slots - query_slots % TILE if query_slots > TILE else query_slots
+    rounds = -(-len(points) // (query_slots * threads.count))
     share = max(-(-len(points) // max(rounds * threads.count, 1)), 1)
     share = -(-max(share, PRODUCTS_PER_THREAD // products) // TILE) * TILE
-    seats = min(seats, share, len(points))
+    query_slots = min(query_slots, share, len(points))
 
     def scan_part(part: slice) -> None:
-        work, queries = new_work(seats, width), _widened(points[part])
-        traversal.scan(make_job(seats), tree, work, queries, part.start)
+        work, queries = new_work(query_slots, width), _widened(points[part])
+        traversal.scan(make_job(query_slots), tree, work, queries, part.start)
 
     threads.map(scan_part, slices(len(points), share))
 
@@ -267,15 +275,15 @@ def nearest_jobs(
     """A maker of jobs that fill `distances` and `slots`; without those, only the k-th distance."""
     limits = frozen(np.full(len(distances), bounds, np.float64))
     length, bins = list_length(k), min(max(k, 32), 256)
-    return lambda seats: Nearest(
+    return lambda query_slots: Nearest(
         k,
         limits,
         distances,
         np.empty((len(distances), 0), np.int32) if slots is None else slots,
-        np.empty(seats, TALLY),
-        np.empty((seats, bins), np.int32),
-        np.empty((seats, length), np.float32),
-        np.empty((seats, length), np.int32),
+        np.empty(query_slots, TALLY),
+        np.empty((query_slots, bins), np.int32),
+        np.empty((query_slots, length), np.float32),
+        np.empty((query_slots, length), np.int32),
         np.empty(length),
     )
 

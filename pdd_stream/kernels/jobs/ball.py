@@ -43,13 +43,15 @@ def _wanted_rows(job: Ball, tree: Tree, leaf: int) -> int:
 
 
 @traversal.wanted_children.register(Ball)
-def _wanted_children(job: Ball, tree: Tree, work: Work, seat: int, node: int, near: Any) -> int:
+def _wanted_children(
+    job: Ball, tree: Tree, work: Work, query_slot: int, node: int, near: Any
+) -> int:
     return job.live_children[node]
 
 
 @traversal.begin.register(Ball)
-def _begin(job: Ball, tree: Tree, work: Work, seat: int) -> None:
-    probe = work.probes[seat]
+def _begin(job: Ball, tree: Tree, work: Work, query_slot: int) -> None:
+    probe = work.probes[query_slot]
     query = probe["query"]
     room, fuzz = job.limit - job.radii[query], SUM_ROUNDING * job.limit
     probe["outer"] = outer_value(tree, probe, room + fuzz) if room >= 0 else -np.inf
@@ -83,13 +85,13 @@ def _visit(
     job: Ball,
     tree: Tree,
     work: Work,
-    seat: int,
+    query_slot: int,
     point: np.ndarray,
     leaf: int,
     sure: int,
     maybe: int,
 ) -> None:
-    query = work.probes[seat]["query"]
+    query = work.probes[query_slot]["query"]
     _append(job, query, leaf, sure | _covered(job, tree, query, point, leaf, maybe))
 
 
@@ -97,7 +99,7 @@ class BallByRow(NamedTuple):
     """A `Ball` that is written as if the rows were in their own order, and not the tree's."""
 
     ball: Ball
-    bitmaps: np.ndarray  # (seats, leaves) int64, zeroed
+    bitmaps: np.ndarray  # (query_slots, leaves) int64, zeroed
 
 
 @traversal.wanted_rows.register(BallByRow)
@@ -107,14 +109,14 @@ def _wanted_rows_by_row(job: BallByRow, tree: Tree, leaf: int) -> int:
 
 @traversal.wanted_children.register(BallByRow)
 def _wanted_children_by_row(
-    job: BallByRow, tree: Tree, work: Work, seat: int, node: int, near: Any
+    job: BallByRow, tree: Tree, work: Work, query_slot: int, node: int, near: Any
 ) -> int:
     return job.ball.live_children[node]
 
 
 @traversal.begin.register(BallByRow)
-def _begin_by_row(job: BallByRow, tree: Tree, work: Work, seat: int) -> None:
-    traversal.begin(job.ball, tree, work, seat)
+def _begin_by_row(job: BallByRow, tree: Tree, work: Work, query_slot: int) -> None:
+    traversal.begin(job.ball, tree, work, query_slot)
 
 
 @traversal.visit.register(BallByRow)
@@ -122,23 +124,25 @@ def _visit_by_row(
     job: BallByRow,
     tree: Tree,
     work: Work,
-    seat: int,
+    query_slot: int,
     point: np.ndarray,
     leaf: int,
     sure: int,
     maybe: int,
 ) -> None:
-    covered = sure | _covered(job.ball, tree, work.probes[seat]["query"], point, leaf, maybe)
+    covered = sure | _covered(job.ball, tree, work.probes[query_slot]["query"], point, leaf, maybe)
     while covered:
         row = tree.row_of[leaf * LEAF + first_bit(covered)]
         covered = drop_first_bit(covered)
-        job.bitmaps[seat, row >> 6] |= 1 << (row & (LEAF - 1))
+        job.bitmaps[query_slot, row >> 6] |= 1 << (row & (LEAF - 1))
 
 
 @traversal.finish.register(BallByRow)
-def _finish_by_row(job: BallByRow, tree: Tree, work: Work, seat: int, point: np.ndarray) -> None:
+def _finish_by_row(
+    job: BallByRow, tree: Tree, work: Work, query_slot: int, point: np.ndarray
+) -> None:
     for leaf in range(job.bitmaps.shape[1]):
-        _append(job.ball, work.probes[seat]["query"], leaf, job.bitmaps[seat, leaf])
+        _append(job.ball, work.probes[query_slot]["query"], leaf, job.bitmaps[query_slot, leaf])
 
 
 @kernel

@@ -66,13 +66,17 @@ def _shrinks(job: Least) -> bool:
 
 
 @traversal.wanted_children.register(Least)
-def _wanted_children(job: Least, tree: Tree, work: Work, seat: int, node: int, near: Any) -> int:
-    return at_most(near, _most_to_win(tree, work.probes[seat], load(job.node_floors, node * LANES)))
+def _wanted_children(
+    job: Least, tree: Tree, work: Work, query_slot: int, node: int, near: Any
+) -> int:
+    return at_most(
+        near, _most_to_win(tree, work.probes[query_slot], load(job.node_floors, node * LANES))
+    )
 
 
 @traversal.begin.register(Least)
-def _begin(job: Least, tree: Tree, work: Work, seat: int) -> None:
-    probe = work.probes[seat]
+def _begin(job: Least, tree: Tree, work: Work, query_slot: int) -> None:
+    probe = work.probes[query_slot]
     probe["outer"] = probe["best"] = job.scores[probe["query"]] = np.inf
     job.winners[probe["query"]] = tree.size
 
@@ -82,13 +86,13 @@ def _visit(
     job: Least,
     tree: Tree,
     work: Work,
-    seat: int,
+    query_slot: int,
     point: np.ndarray,
     leaf: int,
     sure: int,
     maybe: int,
 ) -> None:
-    probe = work.probes[seat]
+    probe = work.probes[query_slot]
     query = probe["query"]
     while maybe:
         hopeful = 0

@@ -40,10 +40,10 @@ class Nearest(NamedTuple):
     bounds: np.ndarray  # (queries,) float64
     distances: np.ndarray  # (queries, k or 1) float64, out
     slots: np.ndarray  # (queries, k or 0) int32, out; -1 where the distance is infinity
-    tallies: np.ndarray  # (seats,) TALLY
-    histograms: np.ndarray  # (seats, bins) int32
-    listed_values: np.ndarray  # (seats, list_length(k)) float32
-    listed_slots: np.ndarray  # (seats, list_length(k)) int32
+    tallies: np.ndarray  # (query_slots,) TALLY
+    histograms: np.ndarray  # (query_slots, bins) int32
+    listed_values: np.ndarray  # (query_slots, list_length(k)) float32
+    listed_slots: np.ndarray  # (query_slots, list_length(k)) int32
     exact: np.ndarray  # (list_length(k),) float64
 
 
@@ -62,9 +62,9 @@ def _lower_bound(tree: Tree, probe: np.void, limit: float) -> None:
 
 
 @inline
-def _drop_bins(job: Nearest, tree: Tree, probe: np.void, seat: int) -> bool:
+def _drop_bins(job: Nearest, tree: Tree, probe: np.void, query_slot: int) -> bool:
     """Move `top` down to the bin of rank k, tightening the bound. Say whether it moved."""
-    tally, histogram = job.tallies[seat], job.histograms[seat]
+    tally, histogram = job.tallies[query_slot], job.histograms[query_slot]
     top, ranked = tally["top"], tally["ranked"]
     while ranked - histogram[top] >= job.k:
         ranked -= histogram[top]
@@ -78,10 +78,14 @@ def _drop_bins(job: Nearest, tree: Tree, probe: np.void, seat: int) -> bool:
 
 
 @routine
-def _rebin(job: Nearest, tree: Tree, probe: np.void, seat: int) -> None:
+def _rebin(job: Nearest, tree: Tree, probe: np.void, query_slot: int) -> None:
     """Drop the rows beyond the bound, and spread the histogram over the k or more that are left."""
-    tally, histogram = job.tallies[seat], job.histograms[seat]
-    values, slots, bins = job.listed_values[seat], job.listed_slots[seat], len(histogram)
+    tally, histogram = job.tallies[query_slot], job.histograms[query_slot]
+    values, slots, bins = (
+        job.listed_values[query_slot],
+        job.listed_slots[query_slot],
+        len(histogram),
+    )
     while True:
         count, outer = 0, probe["outer"]
         for entry in range(tally["count"]):
@@ -100,7 +104,7 @@ def _rebin(job: Nearest, tree: Tree, probe: np.void, seat: int) -> None:
         for entry in range(count):
             histogram[_bin(tally, bins, values[entry])] += 1
         _lower_bound(tree, probe, most_distance(tree, probe, np.float64(high)))
-        _drop_bins(job, tree, probe, seat)
+        _drop_bins(job, tree, probe, query_slot)
         if not (progress and high > low and tally["top"] < bins // 8):
             return
 
@@ -141,17 +145,19 @@ def _keep_nearest(
 
 
 @routine
-def _make_room(job: Nearest, tree: Tree, probe: np.void, seat: int, point: np.ndarray) -> None:
+def _make_room(
+    job: Nearest, tree: Tree, probe: np.void, query_slot: int, point: np.ndarray
+) -> None:
     """Rebin; and where the filter cannot tell the rows apart, keep the exact k nearest."""
-    tally, values = job.tallies[seat], job.listed_values[seat]
-    _rebin(job, tree, probe, seat)
+    tally, values = job.tallies[query_slot], job.listed_values[query_slot]
+    _rebin(job, tree, probe, query_slot)
     if tally["count"] > 2 * job.k + LEAF:
-        _rebin(job, tree, probe, seat)
+        _rebin(job, tree, probe, query_slot)
     only_kth = job.slots.shape[1] == 0
     may_be_zero = only_kth and tally["high"] <= outer_value(tree, probe, 0.0)
     if tally["count"] <= 2 * job.k + LEAF and not may_be_zero:
         return
-    _keep_nearest(tree, point, job.exact, job.listed_slots[seat], tally["count"], job.k)
+    _keep_nearest(tree, point, job.exact, job.listed_slots[query_slot], tally["count"], job.k)
     if only_kth and job.exact[0] == 0:
         probe["outer"] = -np.inf  # nothing can be nearer
         return
@@ -161,7 +167,7 @@ def _make_room(job: Nearest, tree: Tree, probe: np.void, seat: int, point: np.nd
         values[entry] = min(value, np.float64(probe["outer"]), 1e38)
     tally["count"] = job.k
     _lower_bound(tree, probe, job.exact[0])
-    _rebin(job, tree, probe, seat)
+    _rebin(job, tree, probe, query_slot)
 
 
 @traversal.shrinks.register(Nearest)
@@ -170,10 +176,10 @@ def _shrinks(job: Nearest) -> bool:
 
 
 @traversal.begin.register(Nearest)
-def _begin(job: Nearest, tree: Tree, work: Work, seat: int) -> None:
-    probe = work.probes[seat]
+def _begin(job: Nearest, tree: Tree, work: Work, query_slot: int) -> None:
+    probe = work.probes[query_slot]
     probe["outer"] = outer_value(tree, probe, job.bounds[probe["query"]])
-    job.tallies[seat]["count"], job.tallies[seat]["top"] = 0, -1
+    job.tallies[query_slot]["count"], job.tallies[query_slot]["top"] = 0, -1
 
 
 @traversal.visit.register(Nearest)
@@ -181,14 +187,18 @@ def _visit(
     job: Nearest,
     tree: Tree,
     work: Work,
-    seat: int,
+    query_slot: int,
     point: np.ndarray,
     leaf: int,
     sure: int,
     maybe: int,
 ) -> None:
-    tally, histogram, probe = job.tallies[seat], job.histograms[seat], work.probes[seat]
-    values, slots = job.listed_values[seat], job.listed_slots[seat]
+    tally, histogram, probe = (
+        job.tallies[query_slot],
+        job.histograms[query_slot],
+        work.probes[query_slot],
+    )
+    values, slots = job.listed_values[query_slot], job.listed_slots[query_slot]
     first = count = tally["count"]
     while maybe:
         row = first_bit(maybe)
@@ -206,16 +216,18 @@ def _visit(
             histogram[number] += 1
             ranked += number <= top
         tally["ranked"] += ranked
-        coarse = _drop_bins(job, tree, probe, seat) and tally["top"] < bins // 8
+        coarse = _drop_bins(job, tree, probe, query_slot) and tally["top"] < bins // 8
         crowded = coarse or count + LEAF > len(values)
     if crowded:
-        _make_room(job, tree, probe, seat, point)
+        _make_room(job, tree, probe, query_slot, point)
 
 
 @routine
-def _write_result(job: Nearest, tree: Tree, probe: np.void, seat: int, point: np.ndarray) -> None:
-    tally, query, exact = job.tallies[seat], probe["query"], job.exact
-    values, slots = job.listed_values[seat], job.listed_slots[seat]
+def _write_result(
+    job: Nearest, tree: Tree, probe: np.void, query_slot: int, point: np.ndarray
+) -> None:
+    tally, query, exact = job.tallies[query_slot], probe["query"], job.exact
+    values, slots = job.listed_values[query_slot], job.listed_slots[query_slot]
     only_kth, bound = job.slots.shape[1] == 0, job.bounds[query]
     if only_kth and (tally["top"] < 0 or probe["outer"] == -np.inf):
         job.distances[query, 0] = np.inf if tally["top"] < 0 else 0.0
@@ -245,5 +257,5 @@ def _write_result(job: Nearest, tree: Tree, probe: np.void, seat: int, point: np
 
 
 @traversal.finish.register(Nearest)
-def _finish(job: Nearest, tree: Tree, work: Work, seat: int, point: np.ndarray) -> None:
-    _write_result(job, tree, work.probes[seat], seat, point)
+def _finish(job: Nearest, tree: Tree, work: Work, query_slot: int, point: np.ndarray) -> None:
+    _write_result(job, tree, work.probes[query_slot], query_slot, point)

@@ -29,8 +29,8 @@ def _shrinks(job: Neighbourhood) -> bool:
 
 
 @traversal.begin.register(Neighbourhood)
-def _begin(job: Neighbourhood, tree: Tree, work: Work, seat: int) -> None:
-    traversal.begin(job.nearest, tree, work, seat)
+def _begin(job: Neighbourhood, tree: Tree, work: Work, query_slot: int) -> None:
+    traversal.begin(job.nearest, tree, work, query_slot)
 
 
 @traversal.visit.register(Neighbourhood)
@@ -38,22 +38,22 @@ def _visit(
     job: Neighbourhood,
     tree: Tree,
     work: Work,
-    seat: int,
+    query_slot: int,
     point: np.ndarray,
     leaf: int,
     sure: int,
     maybe: int,
 ) -> None:
-    traversal.visit(job.nearest, tree, work, seat, point, leaf, sure, maybe)
+    traversal.visit(job.nearest, tree, work, query_slot, point, leaf, sure, maybe)
 
 
 @traversal.finish.register(Neighbourhood)
-def _finish(job: Neighbourhood, tree: Tree, work: Work, seat: int, point: np.ndarray) -> None:
-    nearest, probe = job.nearest, work.probes[seat]
-    query, listed = probe["query"], nearest.tallies[seat]["count"]
+def _finish(job: Neighbourhood, tree: Tree, work: Work, query_slot: int, point: np.ndarray) -> None:
+    nearest, probe = job.nearest, work.probes[query_slot]
+    query, listed = probe["query"], nearest.tallies[query_slot]["count"]
     for entry in range(listed):  # finishing reorders the slots, but not their values
-        job.slots[entry] = nearest.listed_slots[seat, entry]
-    traversal.finish(nearest, tree, work, seat, point)
+        job.slots[entry] = nearest.listed_slots[query_slot, entry]
+    traversal.finish(nearest, tree, work, query_slot, point)
     radius, limit = nearest.distances[query, 0], nearest.bounds[query]
     if not radius <= limit < radius + radius:
         job.counts[query] = -1
@@ -62,7 +62,7 @@ def _finish(job: Neighbourhood, tree: Tree, work: Work, seat: int, point: np.nda
     inner = inner_value(tree, probe, limit - radius - SUM_ROUNDING * limit)
     count = 0
     for entry in range(listed):
-        slot, value = np.int64(job.slots[entry]), nearest.listed_values[seat, entry]
+        slot, value = np.int64(job.slots[entry]), nearest.listed_values[query_slot, entry]
         if value < inner or (value <= outer and distance(tree, slot, point) + radius <= limit):
             job.rows[query, count] = tree.row_of[slot]
             count += 1

@@ -53,8 +53,8 @@ class Shell(NamedTuple):
 
 
 @traversal.begin.register(Shell)
-def _begin(job: Shell, tree: Tree, work: Work, seat: int) -> None:
-    probe = work.probes[seat]
+def _begin(job: Shell, tree: Tree, work: Work, query_slot: int) -> None:
+    probe = work.probes[query_slot]
     query = probe["query"]
     probe["inner"] = inner_value(tree, probe, job.shells[query, 0])
     probe["outer"] = outer_value(tree, probe, job.shells[query, 1])
@@ -64,10 +64,10 @@ def _begin(job: Shell, tree: Tree, work: Work, seat: int) -> None:
 
 @inline
 def _bin_clear_rows(
-    job: Shell, tree: Tree, work: Work, seat: int, rows: int, per_unit: float
+    job: Shell, tree: Tree, work: Work, query_slot: int, rows: int, per_unit: float
 ) -> int:
     """Bin, by their values alone, those of `rows` that are surely inside. Return which they are."""
-    probe = work.probes[seat]
+    probe = work.probes[query_slot]
     query, zero = probe["query"], splat(0.0)
     low, high = job.shells[query, 0], job.shells[query, 1]
     after, before = splat(outer_value(tree, probe, low)), splat(inner_value(tree, probe, high))
@@ -95,13 +95,13 @@ def _visit(
     job: Shell,
     tree: Tree,
     work: Work,
-    seat: int,
+    query_slot: int,
     point: np.ndarray,
     leaf: int,
     sure: int,
     maybe: int,
 ) -> None:
-    probe = work.probes[seat]
+    probe = work.probes[query_slot]
     query = probe["query"]
     counts = job.counts[query]
     counts["before"] += count_bits(sure)
@@ -111,7 +111,7 @@ def _visit(
     histogram, bins = job.histograms[job.histogram_of[query]], job.histograms.shape[1]
     per_unit = min(bins / (high - low), 1e300)
     if not job.exact:
-        clear = _bin_clear_rows(job, tree, work, seat, maybe, per_unit)
+        clear = _bin_clear_rows(job, tree, work, query_slot, maybe, per_unit)
         counts["inside"] += count_bits(clear)
         maybe ^= clear
     collected = job.collected[job.starts[query] : job.starts[query + 1]]

@@ -57,18 +57,18 @@ def draw_shuffled(
 
 
 @kernel
-def draw_by_lot(
+def draw_in_key_range(
     live: np.ndarray,
     first: int,
-    key: int,
+    seed: int,
     after: int,
     up_to: int,
     slots: np.ndarray,
-    lots: np.ndarray,
+    keys: np.ndarray,
 ) -> int:
-    """List the live slots whose lot is in (after, up_to]. Return how many are above `after`.
+    """List the live slots whose key is in (after, up_to]. Return how many are above `after`.
 
-    `live` starts at leaf `first`. A lot is a hash of `key` and the slot. The list ends with -1.
+    `live` starts at leaf `first`. A key is a hash of `seed` and the slot. The list ends with -1.
     """
     count = remaining = 0
     for leaf in range(len(live)):
@@ -76,10 +76,10 @@ def draw_by_lot(
         while word:
             slot = (first + leaf) * LEAF + first_bit(word)
             word = drop_first_bit(word)
-            lot = _scramble(key ^ slot)
-            remaining += lot > after
-            slots[count], lots[count] = slot, lot
-            count += (lot > after) & (lot <= up_to)
+            key = _scramble(seed ^ slot)
+            remaining += key > after
+            slots[count], keys[count] = slot, key
+            count += (key > after) & (key <= up_to)
     slots[count] = -1
     return remaining
 

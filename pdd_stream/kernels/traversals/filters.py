@@ -34,12 +34,12 @@ def _extend(metric: int, total: Any, gap: Any) -> Any:
 
 
 @inline
-def _leaf(metric: int, tree: Tree, work: Work, seat: int, leaf: int) -> None:
+def _leaf(metric: int, tree: Tree, work: Work, query_slot: int, leaf: int) -> None:
     panels, width = tree.panels, len(tree.origin)
     step = width * LANES
     a = b = c = d = splat(0.0)
     for column in range(width):
-        query = broadcast(work.queries, seat * width + column)
+        query = broadcast(work.queries, query_slot * width + column)
         at = leaf * PANELS * step + column * LANES
         a = _extend(metric, a, subtract(query, load(panels, at)))
         b = _extend(metric, b, subtract(query, load(panels, at + step)))
@@ -52,21 +52,21 @@ def _leaf(metric: int, tree: Tree, work: Work, seat: int, leaf: int) -> None:
 
 
 @inline
-def leaf_values(tree: Tree, work: Work, seat: int, leaf: int) -> None:
+def leaf_values(tree: Tree, work: Work, query_slot: int, leaf: int) -> None:
     """Fill the first row of `work.values` by direct differences."""
     # A constant metric gives the commonest case a loop without branches.
     if tree.metric == EUCLIDEAN:
-        _leaf(EUCLIDEAN, tree, work, seat, leaf)
+        _leaf(EUCLIDEAN, tree, work, query_slot, leaf)
     else:
-        _leaf(tree.metric, tree, work, seat, leaf)
+        _leaf(tree.metric, tree, work, query_slot, leaf)
 
 
 @inline
-def _box(metric: int, tree: Tree, work: Work, seat: int, node: int) -> tuple[Any, Any]:
+def _box(metric: int, tree: Tree, work: Work, query_slot: int, node: int) -> tuple[Any, Any]:
     width = len(tree.origin)
     near = far = zero = splat(0.0)
     for column in range(width):
-        query = broadcast(work.queries, seat * width + column)
+        query = broadcast(work.queries, query_slot * width + column)
         at = (2 * node * width + column) * LANES
         before = subtract(load(tree.boxes, at), query)
         after = subtract(query, load(tree.boxes, at + width * LANES))
@@ -76,11 +76,11 @@ def _box(metric: int, tree: Tree, work: Work, seat: int, node: int) -> tuple[Any
 
 
 @inline
-def box_values(tree: Tree, work: Work, seat: int, node: int) -> tuple[Any, Any]:
+def box_values(tree: Tree, work: Work, query_slot: int, node: int) -> tuple[Any, Any]:
     """The values of the nearest and the farthest point in each child's box."""
     if tree.metric == EUCLIDEAN:
-        return _box(EUCLIDEAN, tree, work, seat, node)
-    return _box(tree.metric, tree, work, seat, node)
+        return _box(EUCLIDEAN, tree, work, query_slot, node)
+    return _box(tree.metric, tree, work, query_slot, node)
 
 
 @inline
@@ -116,7 +116,7 @@ def _tile(metric: int, tree: Tree, work: Work, group: int, leaf: int) -> None:
 
 @inline
 def tile_values(tree: Tree, work: Work, group: int, leaf: int) -> None:
-    """Fill `work.values` for a group of seats. Euclidean values still lack the query's norm."""
+    """Fill `work.values` for a group of queries. Euclidean values still lack their norms."""
     if tree.metric == EUCLIDEAN:
         _tile(EUCLIDEAN, tree, work, group, leaf)
     elif tree.metric == MANHATTAN:
@@ -126,21 +126,21 @@ def tile_values(tree: Tree, work: Work, group: int, leaf: int) -> None:
 
 
 @routine
-def fill_tiles(tree: Tree, work: Work, seats: int) -> None:
+def fill_tiles(tree: Tree, work: Work, query_slots: int) -> None:
     """Interleave the queries of each group. A short last group repeats its last query."""
     width = len(tree.origin)
     factor = -2.0 if tree.metric == EUCLIDEAN else 1.0
-    for seat in range(-(-seats // TILE) * TILE):
-        at = seat // TILE * width * TILE + seat % TILE
-        query = work.queries[min(seat, seats - 1)]
+    for query_slot in range(-(-query_slots // TILE) * TILE):
+        at = query_slot // TILE * width * TILE + query_slot % TILE
+        query = work.queries[min(query_slot, query_slots - 1)]
         for column in range(width):
             work.tile[at + column * TILE] = factor * query[column]
 
 
 @inline
-def finish_tile_row(tree: Tree, work: Work, seat: int, member: int) -> bool:
+def finish_tile_row(tree: Tree, work: Work, query_slot: int, member: int) -> bool:
     """If a member of the tile has a value within its bound, move its values to the first row."""
-    probe, at = work.probes[seat], member * LEAF
+    probe, at = work.probes[query_slot], member * LEAF
     norm = splat(probe["norm"] if tree.metric == EUCLIDEAN else 0.0)
     a, b = load(work.values, at), load(work.values, at + LANES)
     c, d = load(work.values, at + 2 * LANES), load(work.values, at + 3 * LANES)

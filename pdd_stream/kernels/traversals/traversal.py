@@ -1,7 +1,7 @@
 """The ways to offer leaves to a job: walking the boxes, and scanning in tiles or in `stages`.
 
 A job is a named tuple of arrays with its own versions of the hooks below. It steers the search
-through the `outer` and `inner` values of each seat's probe.
+through the `outer` and `inner` values of each query_slot's probe.
 """
 
 from typing import Any, NamedTuple
@@ -37,20 +37,27 @@ SHORTEST_TURN = 8
 
 
 @hook
-def begin(job: Any, tree: Tree, work: Work, seat: int) -> None:
-    """Start on the seat's query: set `outer`, and `inner` if the job has a use for it."""
+def begin(job: Any, tree: Tree, work: Work, query_slot: int) -> None:
+    """Start on the query slot's query: set `outer`, and `inner` if the job has a use for it."""
 
 
 @hook
 def visit(
-    job: Any, tree: Tree, work: Work, seat: int, point: np.ndarray, leaf: int, sure: int, maybe: int
+    job: Any,
+    tree: Tree,
+    work: Work,
+    query_slot: int,
+    point: np.ndarray,
+    leaf: int,
+    sure: int,
+    maybe: int,
 ) -> None:
     """Take a leaf's rows: `sure` ones are below `inner`, `maybe` ones have a value to check."""
 
 
 @hook
-def finish(job: Any, tree: Tree, work: Work, seat: int, point: np.ndarray) -> None:
-    """Write the result for the seat's query."""
+def finish(job: Any, tree: Tree, work: Work, query_slot: int, point: np.ndarray) -> None:
+    """Write the result for the query slot's query."""
 
 
 @hook
@@ -65,7 +72,7 @@ def wanted_rows(job: Any, tree: Tree, leaf: int) -> int:
 
 
 @hook
-def wanted_children(job: Any, tree: Tree, work: Work, seat: int, node: int, near: Any) -> int:
+def wanted_children(job: Any, tree: Tree, work: Work, query_slot: int, node: int, near: Any) -> int:
     return -1
 
 
@@ -77,9 +84,9 @@ def outer_values(job: Any, tree: Tree, probe: np.void, panel: int) -> Any:
 
 @inline
 def _offer(
-    job: Any, tree: Tree, work: Work, seat: int, point: np.ndarray, leaf: int, enclosed: bool
+    job: Any, tree: Tree, work: Work, query_slot: int, point: np.ndarray, leaf: int, enclosed: bool
 ) -> None:
-    probe, wanted = work.probes[seat], wanted_rows(job, tree, leaf)
+    probe, wanted = work.probes[query_slot], wanted_rows(job, tree, leaf)
     within = sure = -1 if enclosed else 0
     if not enclosed:
         for part in range(PANELS):
@@ -88,7 +95,7 @@ def _offer(
             if not shrinks(job):
                 sure |= below(values, splat(probe["inner"])) << part * LANES
     if within & wanted:
-        visit(job, tree, work, seat, point, leaf, sure & wanted, within & ~sure & wanted)
+        visit(job, tree, work, query_slot, point, leaf, sure & wanted, within & ~sure & wanted)
 
 
 class Turns(NamedTuple):
@@ -109,7 +116,7 @@ class Turns(NamedTuple):
 def walk(job: Any, tree: Tree, work: Work, turns: Turns) -> None:
     """Run `job` for queries until none is left, skipping the boxes out of reach."""
     top, path, probe = len(tree.levels) - 2, work.path, work.probes[0]
-    seat = query = stop = np.int64(0)
+    query_slot = query = stop = np.int64(0)
     queries = len(turns.points) + len(turns.slots)
     while True:
         if query == stop:
@@ -122,15 +129,15 @@ def walk(job: Any, tree: Tree, work: Work, turns: Turns) -> None:
         if not len(turns.points):
             fetch(tree, turns.slots[query], work.own_row)
         probe["query"] = turns.first + query
-        aim(tree, point, work.queries[seat], probe)
-        begin(job, tree, work, seat)
+        aim(tree, point, work.queries[query_slot], probe)
+        begin(job, tree, work, query_slot)
         level, entering = top, True
         path[top, 0] = 0
         while level <= top:
             index = path[level, 0]
             node = tree.levels[level] + index
             if entering:
-                near, far = box_values(tree, work, seat, node)
+                near, far = box_values(tree, work, query_slot, node)
                 store(work.near, level * LANES, near)
                 siblings = tree.levels[level] - tree.levels[level - 1]
                 if level == 0:
@@ -141,7 +148,7 @@ def walk(job: Any, tree: Tree, work: Work, turns: Turns) -> None:
             near = load(work.near, level * LANES)
             if entering or shrinks(job):
                 left &= at_most(near, splat(probe["outer"]))
-                left &= wanted_children(job, tree, work, seat, node, near)
+                left &= wanted_children(job, tree, work, query_slot, node, near)
             entering = False
             if not left:
                 level += 1
@@ -157,9 +164,9 @@ def walk(job: Any, tree: Tree, work: Work, turns: Turns) -> None:
                 continue
             enclosed = path[0, 2] >> child & 1 != 0
             if not enclosed:
-                leaf_values(tree, work, seat, index * LANES + child)
-            _offer(job, tree, work, seat, point, index * LANES + child, enclosed)
-        finish(job, tree, work, seat, point)
+                leaf_values(tree, work, query_slot, index * LANES + child)
+            _offer(job, tree, work, query_slot, point, index * LANES + child, enclosed)
+        finish(job, tree, work, query_slot, point)
         query += 1
 
 
@@ -167,24 +174,32 @@ def walk(job: Any, tree: Tree, work: Work, turns: Turns) -> None:
 def scan(job: Any, tree: Tree, work: Work, points: np.ndarray, first: int) -> None:
     """Run `job` for `points`, its queries from `first` on, on every leaf, many at a time."""
     for start in range(0, len(points), len(work.probes)):
-        seats = min(len(work.probes), len(points) - start)
-        for seat in range(seats):
-            work.probes[seat]["query"] = first + start + seat
-            aim(tree, points[start + seat], work.queries[seat], work.probes[seat])
-            begin(job, tree, work, seat)
-        fill_tiles(tree, work, seats)
+        query_slots = min(len(work.probes), len(points) - start)
+        for query_slot in range(query_slots):
+            work.probes[query_slot]["query"] = first + start + query_slot
+            aim(tree, points[start + query_slot], work.queries[query_slot], work.probes[query_slot])
+            begin(job, tree, work, query_slot)
+        fill_tiles(tree, work, query_slots)
         for leaf in range(len(tree.panels) // PANELS):
             if not wanted_rows(job, tree, leaf):
                 continue
-            for group in range(-(-seats // TILE)):
-                members = min(TILE, seats - group * TILE)
+            for group in range(-(-query_slots // TILE)):
+                members = min(TILE, query_slots - group * TILE)
                 if members > 1:
                     tile_values(tree, work, group, leaf)
                 else:
                     leaf_values(tree, work, group * TILE, leaf)
                 for member in range(members):
-                    seat = group * TILE + member
-                    if members == 1 or finish_tile_row(tree, work, seat, member):
-                        _offer(job, tree, work, seat, points[start + seat], leaf, members == 0)
-        for seat in range(seats):
-            finish(job, tree, work, seat, points[start + seat])
+                    query_slot = group * TILE + member
+                    if members == 1 or finish_tile_row(tree, work, query_slot, member):
+                        _offer(
+                            job,
+                            tree,
+                            work,
+                            query_slot,
+                            points[start + query_slot],
+                            leaf,
+                            members == 0,
+                        )
+        for query_slot in range(query_slots):
+            finish(job, tree, work, query_slot, points[start + query_slot])

@@ -1,4 +1,4 @@
-"""Farthest-first selection, with each gap brought up to date only when it might be the largest."""
+"""The inner loops of k-means and of farthest-first selection."""
 
 import numpy as np
 
@@ -44,10 +44,11 @@ def pick_farthest(
     count: int,
     stop: int,
 ) -> int:
-    """Go on from `count` picks to `stop`, or until no gap is left, and return how many there are.
+    """Go on from `count` picks to `stop`, or until no point is left, and return the new count.
 
-    `squares` are the squared gaps, `heap` the points by falling gap, and `compared` the number of
-    picks that each gap accounts for. `picked` and `copies` receive the numbers and the points.
+    `squares` are the squared distances to the nearest pick, and `heap` has the points by falling
+    distance. A distance accounts for the first `compared` picks, and is brought up to date only
+    when it might be the largest. `picked` and `copies` receive the numbers and the points.
     """
     while count < stop and squares[heap[0]] > 0:
         row = heap[0]
@@ -63,3 +64,14 @@ def pick_farthest(
             squares[row], compared[row] = least, count
         _sink_top(heap, squares)
     return count
+
+
+@kernel
+def add_to_cells(
+    points: np.ndarray, weights: np.ndarray, cells: np.ndarray, sums: np.ndarray
+) -> None:
+    """Add each point, times its weight, to the row of `sums` that is its cell, in order."""
+    for number in range(len(points)):
+        point, weight, total = points[number], weights[number], sums[cells[number]]
+        for column in range(len(point)):
+            total[column] += weight * point[column]

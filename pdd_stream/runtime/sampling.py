@@ -1,4 +1,4 @@
-"""Samples of a stream that take bounded memory and do not depend on how it was cut into blocks."""
+"""Bottom-k samples: bounded in memory, and the same however a stream was cut into blocks."""
 
 import math
 
@@ -13,7 +13,7 @@ def row_keys(start: int, count: int, seed: int = 0) -> np.ndarray:
     return generator.random(count + extra)[extra:]
 
 
-class LowestKeys:
+class BottomK:
     """Keeps the `size` items with the lowest keys; among equal keys, the earliest.
 
     Every item offered with a key below `cutoff` is still held.
