@@ -39,6 +39,52 @@ class Readable(h5py.Dataset):
                 members.append((kind.get_member_name(at).decode(), kind.get_member_type(at).dtype))
         return np.dtype(members or f"V{kind.get_size()}")
 
+    def __getitem__(self, key: Any, new_dtype: Any = None) -> Any:
+        if new_dtype is not None or not _has_bit_field(self.id.get_type()):
+            return super().__getitem__(key, new_dtype)
+        parts = [part for part in np.index_exp[key] if part is not ...]
+        if np.index_exp[key][0] is ...:
+            parts = [slice(None)] * (self.ndim - len(parts)) + parts
+        parts += [slice(None)] * (self.ndim - len(parts))
+        spans = [range(size)[part] for size, part in zip(self.shape, parts, strict=True)]
+        counts = tuple(map(len, spans))
+        values = np.empty(counts, self.dtype)
+        if values.size:
+            region = self.id.get_space()
+            region.select_hyperslab(tuple(span.start for span in spans), counts)
+            memory_type = _memory_type(self.id.get_type(), self.dtype)
+            self.id.read(h5py.h5s.create_simple(counts), region, values, memory_type)
+        return values
+
+
+def _has_bit_field(kind: Any) -> bool:
+    if isinstance(kind, h5py.h5t.TypeCompoundID):
+        return any(_has_bit_field(kind.get_member_type(at)) for at in range(kind.get_nmembers()))
+    if isinstance(kind, h5py.h5t.TypeArrayID):
+        return _has_bit_field(kind.get_super())
+    return isinstance(kind, h5py.h5t.TypeBitfieldID)
+
+
+def _memory_type(kind: Any, dtype: np.dtype) -> Any:
+    """Keep bit fields as they are stored, since HDF5 cannot convert PyTables's one-bit booleans."""
+    if not dtype.names:
+        return kind if _has_bit_field(kind) else h5py.h5t.py_create(dtype)
+    record = h5py.h5t.create(h5py.h5t.COMPOUND, dtype.itemsize)
+    for name, (member, offset, *_) in (dtype.fields or {}).items():
+        stored = kind.get_member_type(kind.get_member_index(name.encode()))
+        record.insert(name.encode(), offset, _memory_type(stored, member))
+    return record
+
+
+def read_flag(held: Any, name: str, default: bool) -> bool:
+    """Return an attribute that holds a boolean, which PyTables stores as a bit field."""
+    if name not in held.attrs:
+        return default
+    attribute = held.attrs.get_id(name)
+    value = np.empty(attribute.shape, attribute.dtype)
+    attribute.read(value, _memory_type(attribute.get_type(), value.dtype))
+    return bool(value)
+
 
 def array_of(dataset: h5py.Dataset, transposed: bool, keep_open: bool) -> RowArray:
     """Return a data set's rows; with `keep_open`, the caller's own handle does the reading."""

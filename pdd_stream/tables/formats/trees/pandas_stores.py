@@ -13,6 +13,7 @@ from pdd_stream.runtime.errors import InputError
 from pdd_stream.tables.arrays.rows import WINDOW, Reader, RowArray
 from pdd_stream.tables.columns.fields import OTHER, TEXT, Field, Source, as_text, column_name
 from pdd_stream.tables.columns.packing import Categories
+from pdd_stream.tables.formats.trees.hdf5_arrays import read_flag
 from pdd_stream.tables.formats.trees.literals import Opaque, literals
 
 _UNLOADED = "A column of the pandas store holds objects that are never loaded; exclude it."
@@ -154,7 +155,7 @@ def _fixed(group: Any) -> tuple[list[Field], int]:
         if node.dtype.hasobject:
             return _block(_PickledBlock(node, (rows, width)), _BlockSlice(None, width, TEXT))
         dtype = _dtype(node.dtype, node.text("value_type") or node.text("kind"))
-        array = node.array(transposed=not node.attrs.get("transposed", True))
+        array = node.array(transposed=not read_flag(node.held, "transposed", True))
         return _block(array, _BlockSlice(None, width, dtype), _value(node, "tz"))
 
     if series:
