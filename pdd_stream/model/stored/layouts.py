@@ -2,7 +2,6 @@
 
 import json
 import math
-from dataclasses import fields, is_dataclass
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from pdd_stream.features.novelty import Novelty
 from pdd_stream.model.calibration import Calibration
 from pdd_stream.model.detector import Detector
 from pdd_stream.model.fitted import Fitted
-from pdd_stream.rules import RULES
+from pdd_stream.rules import RULES, BallRule, BlendRule
 from pdd_stream.runtime.disk.workdir import Arrays
 from pdd_stream.store.transform import Transform
 from pdd_stream.tables.ids import pack_ids, unpack_ids
@@ -27,6 +26,15 @@ _RECORDED = (
     *("settings", "stats", "complete", "exact_radii"),
 )
 _CALIBRATION = ("false_alarm_rate", "kind", "lapsed")
+# The keys in a file, which no renaming of an attribute may change.
+_KEYS = {
+    Features: ("width", "transform", "rolling", "encoding", "novelty"),
+    Transform: ("metric", "centre", "divisor"),
+    Encoding: ("fill", "flagged", "levels"),
+    Novelty: ("watched", "constants", "known", "distance"),
+    BallRule: ("k", "theta"),
+    BlendRule: ("k", "theta", "doubts", "slack", "neighbours", "ridge", "cost_weight"),
+}
 _POOLS = {"f": ("floats", np.float64), "i": ("integers", np.int64), "b": ("flags", np.bool_)}
 
 
@@ -121,8 +129,8 @@ class _Pools:
 
     def plain(self, value: Any) -> Any:
         """`value` for JSON, with each array in it replaced by its place in a pool."""
-        if is_dataclass(value):
-            return {one.name: self.plain(getattr(value, one.name)) for one in fields(value)}
+        if type(value) in _KEYS:
+            return {key: self.plain(getattr(value, key)) for key in _KEYS[type(value)]}
         if isinstance(value, tuple):
             return [self.plain(one) for one in value]
         if not isinstance(value, np.ndarray):
@@ -142,7 +150,7 @@ class _Pools:
 
 def _described(detector: Detector, pools: _Pools) -> dict[str, Any]:
     rule, extra = detector.rule, detector.cells[:, detector.features.width :]
-    constants = [one.name for one in fields(rule) if one.name != "radii"]
+    constants = _KEYS[type(rule)]
     return {
         "group": detector.group,
         "unit": detector.unit,
