@@ -1,6 +1,9 @@
-"""The errors and warnings that users see, and the checks on plain parameters."""
+"""The errors and warnings that users see, checks of parameters, and the wording of failures."""
 
+import errno
+import json
 import math
+import os
 import sys
 import warnings
 from collections.abc import Collection, Iterable, Iterator
@@ -11,6 +14,15 @@ from types import ModuleType
 from typing import Any
 
 _INTERNAL = ("pdd_stream.", "contextlib")
+_REMEDIES = {
+    errno.ENOSPC: "free some space, or put the output and the workdir on another disk",
+    errno.EDQUOT: "free some space, or put the output and the workdir on another disk",
+    errno.EFBIG: "raise the limit on file size, or write to another disk",
+    errno.EACCES: "check its owner and permissions",
+    errno.EPERM: "check its owner and permissions",
+    errno.EROFS: "choose a folder that can be written",
+    errno.EMFILE: "raise the limit with ulimit -n",
+}
 
 
 class InputError(ValueError):
@@ -48,10 +60,11 @@ def optional_module(name: str, extra: str, purpose: str) -> ModuleType:
         ) from error
 
 
-def whole_number(name: str, value: object, least: int = 1) -> int:
-    """Return `value` as an int, refusing other types and anything below `least`."""
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+def whole_number(name: str, value: object, minimum: int = 1, least: int | None = None) -> int:
+    """Return `value` as an int, refusing other types and anything below `minimum`."""
+    minimum = minimum if least is None else least  # moved
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+        raise InputError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
     return int(value)
 
 
@@ -80,11 +93,11 @@ def one_of(name: str, value: object, choices: Collection[str]) -> str:
     return value
 
 
-def listing(names: Iterable[Any], most: int = 12) -> str:
+def listing(names: Iterable[Any], max_names: int = 12) -> str:
     """Quote names for a message, cutting a long list short."""
     names = list(names)
-    shown = ", ".join(repr(str(name)) for name in names[:most])
-    return shown + (f" and {len(names) - most} more" if len(names) > most else "")
+    shown = ", ".join(repr(str(name)) for name in names[:max_names])
+    return shown + (f" and {len(names) - max_names} more" if len(names) > max_names else "")
 
 
 @contextmanager
@@ -96,3 +109,37 @@ def refusing_damage(what: str, remedy: str = "use a good copy") -> Iterator[None
         raise
     except Exception as error:  # each library has errors of its own
         raise InputError(f"{what} cannot be read ({error}); {remedy}.") from error
+
+
+def explain_failure(error: BaseException) -> str:
+    """Say in one sentence what went wrong and what to do about it."""
+    if isinstance(error, InputError):
+        return str(error)
+    if isinstance(error, MemoryError):
+        return "The machine ran out of memory; give a smaller memory budget."
+    if not isinstance(error, OSError):
+        return f"An unexpected {type(error).__name__} was raised: {error}"
+    cause = os.strerror(error.errno) if error.errno else str(error).removesuffix(".")
+    where = f" ({error.filename})" if error.filename else ""
+    remedy = _REMEDIES.get(error.errno or 0, "put that right and run again")
+    return f"{cause}{where}; {remedy}."
+
+
+def one_line(text: str) -> str:
+    """Spell out line breaks and terminal controls, which names from a file may hold."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def strict_json(value: Any, indent: int | None = None) -> str:
+    """Write JSON that any parser reads: NaN and infinity become null."""
+    return json.dumps(_to_plain(value), indent=indent, allow_nan=False, default=str)
+
+
+def _to_plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {str(key): _to_plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_to_plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

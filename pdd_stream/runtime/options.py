@@ -1,17 +1,11 @@
-"""The choices and defaults that the functions, the command, the estimators and nightly share.
-
-This imports nothing, so that the command's help can show them without loading the library.
-"""
-
-METRICS = ("euclidean", "manhattan", "chebyshev", "angular")
-# Those under which a blend of rows makes sense.
-FIT_METRICS = ("euclidean", "angular")
-METRIC_ALIASES = {"cosine": "angular"}
-SCALES = ("auto", "standard", "robust", "minmax")
-HOLD_OUTS = ("auto", "random", "blocks")
-METHODS = ("fcpdd", "cpdd")
-
-DEFAULT_RATE = 0.01
-DEFAULT_SAMPLE_SIZE = 100
-DEFAULT_TOLERANCE = 1e-4
-DEFAULT_MEMORY = "1GB"
+# moved
+from pdd_stream.runtime.defaults import METRICS as METRICS  # noqa
+from pdd_stream.runtime.defaults import FIT_METRICS as FIT_METRICS  # noqa
+from pdd_stream.runtime.defaults import METRIC_ALIASES as METRIC_ALIASES  # noqa
+from pdd_stream.runtime.defaults import SCALES as SCALES  # noqa
+from pdd_stream.runtime.defaults import HOLD_OUTS as HOLD_OUTS  # noqa
+from pdd_stream.runtime.defaults import METHODS as METHODS  # noqa
+from pdd_stream.runtime.defaults import DEFAULT_RATE as DEFAULT_RATE  # noqa
+from pdd_stream.runtime.defaults import DEFAULT_SAMPLE_SIZE as DEFAULT_SAMPLE_SIZE  # noqa
+from pdd_stream.runtime.defaults import DEFAULT_TOLERANCE as DEFAULT_TOLERANCE  # noqa
+from pdd_stream.runtime.defaults import DEFAULT_MEMORY as DEFAULT_MEMORY  # noqa

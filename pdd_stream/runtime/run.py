@@ -1,26 +1,46 @@
-"""What one call of the library runs with, and what it has cost so far."""
+"""`Run`: the resources of one call of the library, and the passes over rows that it makes.
+
+A pass cuts the rows into blocks, which are read at once, and groups those into stripes, each of
+which is one task. Results come back in the order of the rows, whichever thread or worker computed
+them, so neither `threads` nor `client` can change a result.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from itertools import chain, islice, repeat
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
-from pdd_stream.runtime.budget import parse_memory
-from pdd_stream.runtime.disk.files import PathLike
-from pdd_stream.runtime.disk.workdir import Arrays, Checkpoints, Workdir, digest
-from pdd_stream.runtime.executors import Executor, LocalExecutor, Task, perform_each
-from pdd_stream.runtime.host.allocator import prompt_freeing
+from pdd_stream.runtime.allocator import prompt_freeing
+from pdd_stream.runtime.cache import Arrays, digest
+from pdd_stream.runtime.cluster import Cluster
+from pdd_stream.runtime.files import PathLike
+from pdd_stream.runtime.memory import parse_memory
+from pdd_stream.runtime.parallel import Task, Threads, map_tasks, run_task, slices
 from pdd_stream.runtime.progress import Progress, ProgressOption
-from pdd_stream.runtime.remote.cluster import DaskExecutor
-from pdd_stream.runtime.stripes import TASKS_AT_ONCE, Extent, stripes_of
-from pdd_stream.runtime.threads import Threads
+from pdd_stream.runtime.workdir import Checkpoints, Workdir
 
+MAX_STRIPES = 64
+# This many tasks run at once in each process, each with a block or a partition in memory.
+TASKS_AT_ONCE = 2
 # Reading this much takes about ten times as long as sending a task to a worker.
 TASK_BYTES = 2**25
 
 
+class Extent(Protocol):
+    """The rows that a pass goes over, and what reading one costs."""
+
+    @property
+    def span(self) -> range: ...
+
+    @property
+    def row_bytes(self) -> int: ...
+
+
 class Run:
-    """A context manager. Nothing here but `memory` may influence a result."""
+    """The memory budget, threads, progress, workdir and cluster of one call, and its costs so far.
+
+    Use it as a context manager. Of all these, only `memory` may influence a result.
+    """
 
     def __init__(
         self,
@@ -33,8 +53,7 @@ class Run:
         self.memory = parse_memory(memory)
         self.threads = Threads(threads)
         self.progress = Progress(progress)
-        self.local = LocalExecutor(self.threads)
-        self.cluster = None if client is None else DaskExecutor(client, self.memory, self.progress)
+        self.cluster = None if client is None else Cluster(client, self.memory, self.progress)
         self.workdir = Workdir(workdir)
         self.checkpoints = Checkpoints()
         self.bytes_read = self.tasks = self.candidates = self.rounds = 0
@@ -57,16 +76,21 @@ class Run:
         at_once: int = TASKS_AT_ONCE,
         local: bool = False,
     ) -> Iterator[Any]:
-        """Yield `task(threads, *arguments)` for each (bytes it reads, arguments), and count it."""
+        """Yield `task(threads, *arguments)` for each call, in order.
 
-        def counted() -> Iterator[tuple[Any, ...]]:
+        A call is a pair: the bytes that it will read, for the statistics, and its arguments.
+        `local` keeps the tasks off a cluster.
+        """
+
+        def count_calls() -> Iterator[tuple[Any, ...]]:
             for cost, arguments in calls:
                 self.bytes_read += cost
                 self.tasks += 1
                 yield arguments
 
-        executor: Executor = self.local if local or self.cluster is None else self.cluster
-        return executor.map(task, counted(), at_once)
+        if local or self.cluster is None:
+            return map_tasks(self.threads, task, count_calls(), at_once)
+        return self.cluster.map(task, count_calls(), at_once)
 
     def scan(
         self,
@@ -85,26 +109,26 @@ class Run:
         A worker is sent several short stripes at once, unless their results are `bulky`.
         """
         stripes = stripes_of(source.span, block_rows)
-        last = repeat(()) if each is None else zip(each)
+        extras = repeat(()) if each is None else zip(each)
         calls: Iterator[tuple[Any, ...]] = (
-            (source, stripe, block_rows, *arguments, *own)
-            for stripe, own in zip(stripes, last, strict=False)
+            (source, stripe, block_rows, *arguments, *extra)
+            for stripe, extra in zip(stripes, extras, strict=False)
         )
-        together = 1
+        batch_size = 1
         if self.cluster and stripes and not (local or bulky):
-            together = max(TASK_BYTES // max(len(stripes[0]) * source.row_bytes, 1), 1)
+            batch_size = max(TASK_BYTES // max(len(stripes[0]) * source.row_bytes, 1), 1)
         tasks = (
-            (sum(len(call[1]) for call in some) * source.row_bytes, (task, some))
-            for some in iter(lambda: list(islice(calls, together)), [])
+            (sum(len(call[1]) for call in batch) * source.row_bytes, (task, batch))
+            for batch in iter(lambda: list(islice(calls, batch_size)), [])
         )
         with self.progress.phase(phase, len(source.span)) as reach:
-            results = chain.from_iterable(self.map(perform_each, tasks, local=local))
+            results = chain.from_iterable(self.map(_run_batch, tasks, local=local))
             for stripe, result in zip(stripes, results, strict=True):
                 reach(stripe.stop - source.span.start)
                 yield result
 
     def step(self, name: str, compute: Callable[[], Arrays]) -> Arrays:
-        """The arrays of a resumable step: from its checkpoint, or else computed and saved."""
+        """Return the arrays of a resumable step from its checkpoint, or compute and save them."""
         arrays = self.checkpoints.load(name)
         if arrays is None:
             arrays = compute()
@@ -128,10 +152,12 @@ class Run:
         self.checkpoints = Checkpoints(self.workdir.folder(name))
 
     def check_inputs(self) -> None:
+        """Raise an InputError if an input has changed since it was opened."""
         for guard in self.guards:
             guard()
 
     def stats(self) -> dict[str, Any]:
+        """Return what the run has cost so far, as a model records it."""
         return {
             "bytes_read": self.bytes_read,
             "candidates": self.candidates,
@@ -139,3 +165,19 @@ class Run:
             "tasks": self.tasks,
             "seconds": {name: round(spent, 4) for name, spent in self.progress.seconds.items()},
         }
+
+
+def blocks_of(span: range, block_rows: int) -> list[range]:
+    """Cut a range of rows into consecutive blocks."""
+    return [span[part] for part in slices(len(span), block_rows)]
+
+
+def stripes_of(span: range, block_rows: int) -> list[range]:
+    """Cut a range of rows into at most `MAX_STRIPES` ranges of whole blocks."""
+    blocks = -(-len(span) // block_rows)
+    return blocks_of(span, -(-blocks // MAX_STRIPES) * block_rows)
+
+
+def _run_batch(threads: Threads, task: Task, calls: list[tuple[Any, ...]]) -> list[Any]:
+    """Run several calls as one task."""
+    return [run_task(threads, task, call) for call in calls]

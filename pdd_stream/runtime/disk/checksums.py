@@ -7,39 +7,15 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
-import numpy as np
 from xxhash import xxh3_128
 
-from pdd_stream.runtime.disk.files import PathLike
+from pdd_stream.runtime.files import file_checksum as file_checksum  # moved
 from pdd_stream.runtime.threads import Threads
 
 SEAL = "checksums.json"
 PIECE_BYTES = 2**18
 
 Checksum = xxh3_128
-
-
-def file_checksum(path: PathLike) -> str:
-    found, piece = Checksum(), memoryview(bytearray(PIECE_BYTES))
-    with open(path, "rb", buffering=0) as file:
-        while count := file.readinto(piece):
-            found.update(piece[:count])
-    return found.hexdigest()
-
-
-def arrays_checksum(title: str, arrays: Mapping[str, np.ndarray]) -> str:
-    """The checksum of some named arrays, and of the `title` that they are kept under."""
-    found = Checksum(title.encode())
-    for name in sorted(arrays):
-        array = np.asarray(arrays[name])
-        found.update(repr((name, array.dtype.str, array.shape)).encode())
-        # A record's padding is not copied with it, so it cannot be hashed.
-        fields = array.dtype.names or ()
-        if fields:
-            found.update(arrays_checksum(name, {one: array[one] for one in fields}).encode())
-        else:
-            found.update(np.ravel(array).view(np.uint8).data)
-    return found.hexdigest()
 
 
 def seal(folder: Path, known: Mapping[str, str] | None = None) -> None:

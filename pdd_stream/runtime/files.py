@@ -1,0 +1,223 @@
+"""Files of the user's: writing them whole or not at all, locking folders, and noticing changes."""
+
+import errno
+import hashlib
+import os
+import platform
+import re
+import secrets
+import stat
+import sys
+import time
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path, PurePath
+from typing import Any, NamedTuple
+
+from filelock import FileLock
+from xxhash import xxh3_128
+
+from pdd_stream.runtime.errors import InputError, MissingFileError
+
+PathLike = str | os.PathLike[str]
+
+# This much of a name, with what a temporary name adds, fits in any file system's 255 bytes.
+MAX_NAME_LETTERS = 50
+# An unfinished file from another machine is removed once it has not changed for this long.
+ABANDONED_SECONDS = 24 * 3600
+_PARTIAL = re.compile(r"\..+\.((?P<machine>[\da-f]{8})-(?P<pid>\d{1,9})-)?[\da-f]{8}\.partial")
+# A `Path` has shortened "s3://bucket" to "s3:/bucket". One letter before the colon is a drive.
+_URL = re.compile(r"[a-z][a-z\d+.-]+(::[a-z\d+.-]+)*:[/\\]", re.IGNORECASE)
+LOCK = "lock"
+CHECKSUM_PIECE_BYTES = 2**18
+
+
+def local_path(path: PathLike, role: str) -> Path:
+    """Return `path`, refusing a URL. `role` says what the path is for, such as "workdir"."""
+    if _URL.match(os.fspath(path)):
+        raise InputError(
+            f"The {role} {os.fspath(path)} is a URL; give a path on a local or mounted disk."
+        )
+    return Path(path)
+
+
+def check_output(path: PathLike, inputs: Iterable[PathLike] = ()) -> Path:
+    """Refuse an output path that cannot be written or that is one of the inputs."""
+    target = local_path(path, "output")
+    if target.is_dir():
+        raise InputError(f"The output {target} is a folder; name a file.")
+    if target.exists() and not target.is_file():
+        raise InputError(f"The output {target} is not an ordinary file; name a file.")
+    if not target.parent.is_dir():
+        raise MissingFileError(f"The folder {target.parent} does not exist; create it first.")
+    if target.exists() and any(os.path.exists(file) and target.samefile(file) for file in inputs):
+        raise InputError(f"The output {target} is also an input; choose another output path.")
+    return target
+
+
+@contextmanager
+def atomic_path(
+    path: PathLike, inputs: Iterable[PathLike] = (), *, durable: bool = True
+) -> Iterator[Path]:
+    """Yield a temporary path that replaces `path` if the block ends without an error.
+
+    A link is followed, a replaced file keeps its owner and mode, and the new contents are on the
+    disk before they replace the old. Scratch files, which are not `durable`, skip all that.
+    """
+    target = check_output(path, inputs)
+    if durable:
+        if target.is_symlink():
+            target = check_output(os.path.realpath(target))
+        _remove_leftovers(target.parent)
+    writer = f"{_machine_id()}-{os.getpid()}-{secrets.token_hex(4)}"
+    partial = target.with_name(f".{target.name[:MAX_NAME_LETTERS]}.{writer}.partial")
+    old = target.stat() if durable and target.exists() else None
+    try:
+        if old:  # what is private must be so while it is written, too
+            partial.touch(0o600)
+        yield partial
+        if durable:
+            with open(partial, "r+b") as file:  # Windows syncs only what is open for writing
+                os.fsync(file.fileno())
+        if old:
+            _copy_permissions(partial, old)
+        os.replace(partial, target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _copy_permissions(path: Path, old: os.stat_result) -> None:
+    """Give a file the group, owner and mode of another, as far as we may and the disk has them."""
+    if hasattr(os, "chown"):
+        with suppress(OSError):
+            os.chown(path, -1, old.st_gid)
+            os.chown(path, old.st_uid, -1)
+    with suppress(OSError):
+        path.chmod(stat.S_IMODE(old.st_mode))
+
+
+def _remove_leftovers(folder: Path) -> None:
+    """Remove the unfinished files of killed runs, which could not do so themselves."""
+    with suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            if named := _PARTIAL.fullmatch(entry.name):
+                with suppress(OSError):
+                    has_ended = named["machine"] == _machine_id() and _has_ended(int(named["pid"]))
+                    if has_ended or time.time() - entry.stat().st_mtime > ABANDONED_SECONDS:
+                        os.unlink(entry)
+
+
+def _machine_id() -> str:
+    """Return a name for this host or container, within which a process id is unambiguous."""
+    place = platform.node()
+    with suppress(OSError):
+        place += os.readlink("/proc/self/ns/pid")
+    return f"{zlib.crc32(os.fsencode(place)):08x}"
+
+
+def _has_ended(pid: int) -> bool:
+    if sys.platform == "win32":  # where signal 0 is Ctrl-C
+        return False
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return True
+    return False
+
+
+class NoLocksError(InputError):
+    """A folder that two runs must not share is on a file system without locks."""
+
+
+def lock_folder(folder: Path) -> FileLock:
+    """Take a folder's lock, which the system frees if its holder is killed.
+
+    The caller releases it. `filelock.Timeout` is raised if another run holds it.
+    """
+    lock = FileLock(folder / LOCK, timeout=0, thread_local=False, fallback_to_soft=False)
+    try:
+        lock.acquire()
+    except OSError as error:
+        if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+            raise
+        raise NoLocksError(
+            f"The file system of {folder} has no locks, so two runs could overwrite each other "
+            "there; mount it with locking, or choose a folder on another disk."
+        ) from None
+    return lock
+
+
+def file_checksum(path: PathLike) -> str:
+    """Return a checksum of a file's contents."""
+    with open(path, "rb") as file:
+        return checksum_pieces(file, xxh3_128(), os.fstat(file.fileno()).st_size)
+
+
+def checksum_pieces(file: Any, checksum: xxh3_128, length: int) -> str:
+    """Add the next `length` bytes of a file to a checksum, in little memory, and return it."""
+    piece = memoryview(bytearray(min(length, CHECKSUM_PIECE_BYTES)))
+    while count := file.readinto(piece[:length]):
+        checksum.update(piece[:count])
+        length -= count
+    return checksum.hexdigest()
+
+
+class FileStat(NamedTuple):
+    """The size and time of a file, or of a folder's files, when it was opened for reading."""
+
+    path: str
+    state: str
+
+    @classmethod
+    def of(cls, path: str) -> "FileStat":
+        # Shortening "link/.." as mere text would lead somewhere else.
+        parts = PurePath(path).parts
+        past_dots = len(parts) - parts[::-1].index("..") if ".." in parts else 0
+        folder = os.path.realpath(PurePath(*parts[:past_dots])) if past_dots else ""
+        return cls(os.path.abspath(PurePath(folder, *parts[past_dots:])), _read_state(path))
+
+    def check(self) -> None:
+        """Raise an InputError if the file has changed since."""
+        try:
+            same = _read_state(self.path) == self.state
+        except OSError:
+            same = False
+        if not same:
+            raise changed_error(self.path)
+
+    def identity(self) -> object:
+        """Return a value that changes even if a file of the same size and time replaces this."""
+        try:
+            return self.path, self.state, _read_state(self.path, "st_ctime_ns")
+        except OSError:
+            raise changed_error(self.path) from None
+
+
+def changed_error(path: str) -> InputError:
+    return InputError(
+        f"{path} changed while it was being read; let its writer finish, or work on a copy."
+    )
+
+
+def _read_state(path: str, clock: str = "st_mtime_ns") -> str:
+    if not os.path.isdir(path):
+        status = os.stat(path)
+        return f"{status.st_size}:{getattr(status, clock)}"
+    digest = hashlib.sha256()
+    for folder, folders, files in os.walk(path):
+        folders.sort()
+        for name in sorted(files):
+            digest.update(
+                os.fsencode(name) + _read_state(os.path.join(folder, name), clock).encode()
+            )
+    return digest.hexdigest()[:32]
+
+
+def reserve(path: PathLike, size: int) -> None:  # moved
+    """Create a file of `size` bytes with its disk space taken, where the system can do that."""
+    with open(path, "wb") as file:
+        if size and hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(file.fileno(), 0, size)
+        else:
+            file.truncate(size)
