@@ -42,7 +42,7 @@ def route(request, monkeypatch):
 def tiny_partitions(monkeypatch):
     """Shrink the plan, so that a table small enough for the oracle is beyond memory."""
     from pdd_stream.condensing.covering.fast_cpdd import regions
-    from pdd_stream.store.plan import Plan
+    from pdd_stream.runtime.plan import Plan
 
     sizes = {"resident_rows": 100, "partition_rows": 300, "block_rows": 260}
     sizes |= {"sample_rows": 400, "batch_rows": 90, "scratch_bytes": 20_000, "merge_bytes": 60_000}

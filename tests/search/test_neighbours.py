@@ -10,9 +10,9 @@ import pdd_stream as ps
 from pdd_stream.runtime.run import Run
 from pdd_stream.search import radii
 from pdd_stream.search.neighbours import nearest_in_store
+from pdd_stream.search.transform import Transform
 from pdd_stream.store.rows import TrainingRows
 from pdd_stream.store.store import open_store
-from pdd_stream.store.transform import Transform
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "manhattan", "chebyshev"])

@@ -8,8 +8,7 @@ from numpy.testing import assert_array_equal
 from shapes import SHAPES
 
 from pdd_stream.runtime.threads import Threads
-from pdd_stream.search import scoring
-from pdd_stream.search.indexed import IndexedPoints
+from pdd_stream.search.index import Index
 from pdd_stream.search.live import all_rows, live_slots
 from pdd_stream.search.searcher import Searcher
 from pdd_stream.store.partition import build_partition
@@ -128,17 +127,17 @@ def test_shell_counts_are_exact(cases, room):
 
 
 def test_least_score_and_its_earliest_prototype(cases, rng, metric, boxes, monkeypatch):
-    monkeypatch.setattr(scoring, "boxes_prune", lambda *_: boxes)
+    monkeypatch.setattr("pdd_stream.search.index.boxes_prune", lambda *_: boxes)
     for _, rows, queries, d in cases:
         for radii in (np.zeros(len(rows)), rng.integers(0, 4, len(rows)) * np.median(d) / 4):
-            check_least(scoring.BallScorer(rows, radii, metric), queries, d + radii)
+            check_least(Index(rows, metric, radii=radii), queries, d + radii)
 
 
 def test_gaps_are_exact_beyond_the_reach(rng):
     rows, queries = np.split(rng.standard_normal((2000, 4)), 2)
     gaps = oracle.kth_distances(queries, rows, 1)
     for reach in (-np.inf, 0.0, np.sort(gaps)[900], np.inf):
-        found = IndexedPoints(rows, "euclidean", Threads(1)).gaps_beyond(queries, reach, Threads(2))
+        found = Index(rows, "euclidean", Threads(1)).min_score(queries, Threads(2), reach)[0]
         assert_array_equal(np.maximum(found, reach), np.maximum(gaps, reach))
 
 
@@ -146,6 +145,6 @@ def test_gaps_are_exact_beyond_the_reach(rng):
 def test_the_one_nearest_point_is_the_earliest(rng, bound):
     rows, queries = np.split(rng.integers(0, 6, (1200, 4)) * 1.0, [900])
     distances, numbers = oracle.knn(queries, rows, 1)
-    found = IndexedPoints(rows, "euclidean", Threads(1)).nearest(queries, 1, Threads(2), bound)
+    found = Index(rows, "euclidean", Threads(1)).nearest(queries, 1, Threads(2), bound)
     assert_array_equal(found[0], np.where(distances <= bound, distances, np.inf))
     assert_array_equal(found[1], np.where(distances <= bound, numbers, -1))

@@ -8,21 +8,21 @@ from numpy.testing import assert_array_equal
 
 import pdd_stream as ps
 from pdd_stream.runtime.threads import Threads
-from pdd_stream.search import scoring, shortlists
+from pdd_stream.search import index
 
 
 @pytest.fixture
 def settled(monkeypatch):
     """Lists are made at once. Records the share of each call's rows that they settle."""
-    shares = []
+    shares, score_by_shortlists = [], index._score_by_shortlists
 
     def counting(*arguments):
-        scores, winners = shortlists.settled_by(*arguments)
+        scores, winners = score_by_shortlists(*arguments)
         shares.append((winners >= 0).mean())
         return scores, winners
 
-    monkeypatch.setattr(shortlists, "QUERIES_PER_CELL", 0)
-    monkeypatch.setattr(scoring, "settled_by", counting)
+    monkeypatch.setattr(index, "QUERIES_PER_CELL", 0)
+    monkeypatch.setattr(index, "_score_by_shortlists", counting)
     return shares
 
 
@@ -34,9 +34,7 @@ def test_a_score_is_the_least_or_low_enough(rng, settled, offset, size, on_a_gri
         rows, radii = rows.round(), radii.round()
     rows, radii, limit = offset + size * rows, size * radii, 2.0 * size
     balls, queries = rows[:700], rows[700:]
-    scores, winners = scoring.BallScorer(balls, radii, "euclidean").least(
-        queries, Threads(2), limit
-    )
+    scores, winners = index.Index(balls, radii=radii).min_score(queries, Threads(2), limit)
     every = oracle.distances(queries, balls) + radii
     least = every.min(axis=1)
     assert_array_equal(scores, every[np.arange(2000), winners])

@@ -10,22 +10,21 @@ from numpy.testing import assert_array_equal
 from shapes import SHAPES
 
 import pdd_stream as ps
+from pdd_stream.runtime.plan import Plan
 from pdd_stream.runtime.run import Run
 from pdd_stream.runtime.threads import Threads
 from pdd_stream.search import neighbours
-from pdd_stream.search.indexed import IndexedPoints
+from pdd_stream.search.index import Index
 from pdd_stream.search.live import all_rows, strike
 from pdd_stream.search.own_rows import OwnRows
 from pdd_stream.search.radii import RadiusFinder
-from pdd_stream.search.scoring import BallScorer
 from pdd_stream.search.searcher import Searcher
+from pdd_stream.search.transform import Transform
 from pdd_stream.store import route
 from pdd_stream.store.partition import build_partition
-from pdd_stream.store.plan import Plan
 from pdd_stream.store.rows import TrainingRows
 from pdd_stream.store.scratch import coded_parts
 from pdd_stream.store.store import open_store
-from pdd_stream.store.transform import Transform
 from pdd_stream.store.wide import frames
 from pdd_stream.store.wide import index as wide
 
@@ -132,7 +131,7 @@ def test_every_job_gives_the_defining_result(staged, shape, rng):
         check_shells(searcher, queries, d)
         check_own_rows(searcher, d[:own])
         radii = rng.integers(0, 4, n) * np.median(d) / 4
-        check_least(BallScorer(rows, radii, "euclidean"), queries, d + radii)
+        check_least(Index(rows, radii=radii), queries, d + radii)
 
 
 @pytest.mark.parametrize(
@@ -200,7 +199,7 @@ def test_rows_are_rotated_once_their_queries_pay_and_only_if_that_prunes(rng):
         (sheet(rng, 4000, 100, noise=0.1), True),
         (rng.random((4000, 100)), False),
     ):
-        points = IndexedPoints(rows, "euclidean", threads)
+        points = Index(rows, "euclidean", threads)
         first = points.nearest(rows[:70], 3, threads)
         assert points.searcher(threads).ready_for(1).coded.frame.axes is None
         assert (points.searcher(threads).ready_for(10**5).coded.frame.axes is not None) == prunes
@@ -209,9 +208,9 @@ def test_rows_are_rotated_once_their_queries_pay_and_only_if_that_prunes(rng):
 
 def test_a_scorers_radii_follow_its_rows_into_their_new_order(rng):
     rows, radii = sheet(rng, 4000, 100, noise=0.1), 10 * rng.random(4000)
-    scorer, expected = BallScorer(rows, radii, "euclidean"), oracle.scores(rows[:20], rows, radii)
+    scorer, expected = Index(rows, radii=radii), oracle.scores(rows[:20], rows, radii)
     for count in (20, 4000, 20):
-        assert_array_equal(scorer.least(rows[:count], Threads(2))[0][:20], expected)
+        assert_array_equal(scorer.min_score(rows[:count], Threads(2))[0][:20], expected)
 
 
 @pytest.mark.parametrize("dtype", ["i1", "f2", "f4"])
