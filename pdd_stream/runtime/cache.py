@@ -119,6 +119,10 @@ class ArrayFile:
             yield file
 
 
+# The files of a finished piece of work, and the metadata that was committed with them.
+Committed = tuple[list[ArrayFile], Any]
+
+
 class ArrayWriter:
     """Writes the arrays of one file, piece by piece. `ArrayCache.writer` makes one."""
 
@@ -233,14 +237,14 @@ class ArrayCache:
         listed = [[os.path.basename(file.path), file.checksum] for file in files]
         self.save(INDEX, {}, {"files": listed, "metadata": metadata})
 
-    def reopen(self, threads: Threads | int = 1) -> tuple[list[ArrayFile], Any] | None:
-        """Return what was passed to `commit`, if every file is intact. This reads them all."""
+    def reopen(self, threads: Threads | int = 1, verify: bool = True) -> Committed | None:
+        """Return what was passed to `commit`, if every file is intact. Verifying reads them all."""
         index = self.open(INDEX)
         if index is None:
             return None
         record = index.metadata
         threads = threads if isinstance(threads, Threads) else Threads(threads)
-        found = threads.map(self.open, [name for name, _ in record["files"]])
+        found = threads.map(lambda name: self.open(name, verify), [name for name, _ in record["files"]])
         files = [file for file in found if file is not None]
         if [file.checksum for file in files] != [checksum for _, checksum in record["files"]]:
             return None
