@@ -10,7 +10,7 @@ import io
 import secrets
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import repeat
@@ -24,8 +24,8 @@ from pdd_stream.runtime.cache import ArrayCache, ArrayFile, ArrayWriter, Committ
 from pdd_stream.runtime.files import FileStat
 from pdd_stream.runtime.memory import Budget, require_memory
 from pdd_stream.runtime.parallel import Task, Threads, slices
+from pdd_stream.runtime.plan import READER_PARTS, Plan
 from pdd_stream.runtime.run import MAX_STRIPES, Run
-from pdd_stream.store.plan import READER_PARTS, Plan
 from pdd_stream.tables.arrays.rows import WINDOW, FileArray, MemoryArray, RowArray
 from pdd_stream.tables.blocks import Block
 from pdd_stream.tables.columns.fields import TEXT, Field, Source, fields_of
@@ -171,7 +171,7 @@ def copy_table(
     content = _ContentHash(table)
     blocks = table.blocks(table.block_rows(min(4 * WINDOW, memory // 32)), reader_memory)
 
-    with ExitStack() as open_files:
+    with ExitStack() as cleanup, ExitStack() as open_files:
         writer, cache = _TableWriter(table, open_files), None
         while True:
             if cache is None and (to_disk or max(expected_bytes, writer.nbytes) > max_bytes):
@@ -180,6 +180,7 @@ def copy_table(
                     return _open_copy(table, [kept], tokens)
                 _remove_other_copies(cache.folder)
                 cache.clear()
+                cleanup.callback(_remove_if_empty, cache.folder)
                 writer.move_to(cache)
             block = next(blocks, None)
             if block is None:
@@ -209,6 +210,12 @@ def _name_copy(parent: Path, tokens: list[str] | None) -> Path:
 def _remove_other_copies(copy: Path) -> None:
     for other in set(copy.parent.glob(f"{COPY_PREFIX}*")) - {copy}:
         shutil.rmtree(other)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    """A copy that failed has removed its unfinished files, and left only their folder."""
+    with suppress(OSError):
+        folder.rmdir()
 
 
 def workers_can_decode(table: Table, run: Run) -> bool:
