@@ -22,18 +22,18 @@ class Points:
 
     def __init__(self, points: np.ndarray, metric: str) -> None:
         self._fold = _FOLDS[metric]
-        self._tiles = _tiled(points, lanes=256 if points.shape[1] <= 128 else 64)
+        self._tiles = _make_tiles(points, lanes=256 if points.shape[1] <= 128 else 64)
 
     def count_within(self, queries: np.ndarray, reach: np.ndarray, threads: Threads) -> np.ndarray:
         """Count the points at distance <= reach[q, j] of query q, for each of its reaches j."""
-        limits = _largest_squares(reach) if self._fold == _SQUARES else reach.copy()
+        limits = _square_limits(reach) if self._fold == _SQUARES else reach.copy()
         counts = np.zeros(reach.shape, np.int64)
 
         def count(part: slice) -> None:
-            rows, sums = _wide(queries[part]), np.empty(self._tiles.shape[2])
+            rows, sums = _as_float64(queries[part]), np.empty(self._tiles.shape[2])
             _count(self._fold, self._tiles, rows, limits[part], sums, counts[part])
 
-        threads.map(count, self._tasks(len(queries), threads))
+        threads.map(count, self._split(len(queries), threads))
         return counts
 
     def accept(
@@ -41,26 +41,26 @@ class Points:
     ) -> np.ndarray:
         """Say for each query whether some point has distance + radius <= theta."""
         lanes = self._tiles.shape[2]
-        tiled_radii = _tiled(radii[:, None], lanes)[:, 0]
+        tiled_radii = _make_tiles(radii[:, None], lanes)[:, 0]
         accepted = np.zeros(len(queries), bool)
 
         def decide(part: slice) -> None:
-            rows, sums = _wide(queries[part]), np.empty(lanes)
+            rows, sums = _as_float64(queries[part]), np.empty(lanes)
             _accept(self._fold, self._tiles, tiled_radii, rows, theta, sums, accepted[part])
 
-        threads.map(decide, self._tasks(len(queries), threads))
+        threads.map(decide, self._split(len(queries), threads))
         return accepted
 
-    def _tasks(self, count: int, threads: Threads) -> list[slice]:
-        most = _DIFFERENCES_PER_TASK // max(self._tiles.size, 1)
-        return slices(count, min(most, -(-count // (2 * threads.count))))
+    def _split(self, count: int, threads: Threads) -> list[slice]:
+        max_queries = _DIFFERENCES_PER_TASK // max(self._tiles.size, 1)
+        return slices(count, min(max_queries, -(-count // (2 * threads.count))))
 
 
-def _wide(points: np.ndarray) -> np.ndarray:
+def _as_float64(points: np.ndarray) -> np.ndarray:
     return np.array(points, np.float64, order="C")
 
 
-def _tiled(points: np.ndarray, lanes: int) -> np.ndarray:
+def _make_tiles(points: np.ndarray, lanes: int) -> np.ndarray:
     """Return (tiles, width, lanes), filled up with points that are infinitely far away."""
     whole, extra = divmod(len(points), lanes)
     width = points.shape[1]
@@ -72,7 +72,7 @@ def _tiled(points: np.ndarray, lanes: int) -> np.ndarray:
     return tiles
 
 
-def _largest_squares(reach: np.ndarray) -> np.ndarray:
+def _square_limits(reach: np.ndarray) -> np.ndarray:
     """Return the largest sums whose square root is <= reach, which spares a root for each pair."""
     # The square is within two steps of the answer, unless it overflows and so admits everything.
     with np.errstate(over="ignore"):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -11,11 +12,13 @@ from pdd_stream.model.explaining import explain_rows
 from pdd_stream.runtime.budget import MEGABYTE
 from pdd_stream.runtime.sampling import BottomK, row_keys
 from pdd_stream.runtime.threads import Threads
+from pdd_stream.search.index import Index
 
 WORST_ROWS = 20
 ROWS_DRAWN = 4000
 # The coverage curve is measured on whole rows, so wide ones make for a smaller sample.
 CURVE_VALUES = 400_000
+CURVE_POINTS = 60
 DRAWING_BYTES = 24 * MEGABYTE
 
 
@@ -28,7 +31,7 @@ class Histogram:
     BINS_ACCEPTED = 30
 
     def __init__(self, model: Model) -> None:
-        unit = model.threshold or _spread(model) / 3
+        unit = model.threshold or _measure_spread(model) / 3
         self.edges = unit * (np.arange(3 * self.BINS_ACCEPTED + 1) / self.BINS_ACCEPTED)
         if not model.threshold:  # only an exact match is accepted, so 0 gets a bin of its own
             self.edges = np.concatenate([-self.edges[1:2], self.edges])
@@ -39,21 +42,24 @@ class Histogram:
         self.counts += np.bincount(bins, minlength=len(self.counts))
 
 
-def _spread(model: Model) -> float:
+def _measure_spread(model: Model) -> float:
     points = model.features.points(model.detectors[0].cells)
     return (float(np.ptp(points.astype(np.float64), axis=0).max()) if len(points) else 0.0) or 1.0
 
 
-class View:
-    """A plane to draw rows on: their own columns if there are at most two, else the two
-    directions in which the prototypes spread most."""
+class Projection:
+    """A plane to draw rows on.
+
+    Its axes are the rows' own columns if there are at most two. Otherwise it is `projected` on the
+    first two principal components of the prototypes.
+    """
 
     def __init__(self, model: Model) -> None:
         self._features, dimensions = model.features, model.features.dimensions
         self.projected = dimensions > min(model.width, 2) or model.groups is not None
         if self.projected:
-            most = max(250_000 // dimensions, 16)
-            spaced = model.cells[:: len(model) // most + 1]
+            max_rows = max(250_000 // dimensions, 16)
+            spaced = model.cells[:: len(model) // max_rows + 1]
             points = model.features.points(spaced).astype(np.float64)
             self._centre = points.mean(axis=0) if len(points) else np.zeros(dimensions)
             self._axes = np.eye(2, dimensions)
@@ -72,7 +78,7 @@ class View:
         return places
 
 
-class Worst(NamedTuple):
+class ExplainedRows(NamedTuple):
     """Rows in the order of their scores. `ids` are positions again if there is no index."""
 
     explanation: Explanation
@@ -81,30 +87,32 @@ class Worst(NamedTuple):
     places: np.ndarray
 
 
-class Highest:
+class WorstRows:
     """Keeps the highest-scoring of the rows that it is offered."""
 
     def __init__(self, model: Model) -> None:
         self._model, self._kept = model, BottomK(WORST_ROWS)
 
     def offer(self, chunk: ScoreChunk, chosen: np.ndarray) -> None:
+        """Consider the rows of a chunk that a mask picks."""
         positions = np.arange(chunk.start, chunk.start + len(chunk))
         ids = positions if chunk.index is None else chunk.index
         texts = np.empty((len(chunk), 0)) if chunk._categories is None else chunk._categories
         keys = np.where(chosen, -chunk.score, np.inf)
         self._kept.offer(keys, positions, ids, chunk.cells, chunk.prototype, texts)
 
-    def result(self, view: View) -> Worst:
+    def explain(self, projection: Projection) -> ExplainedRows:
+        """Return the rows kept, with their reasons and their places on the plane."""
         model, nothing = self._model, np.empty(0, np.int64)
         none = (np.empty(0), nothing, nothing, model.cells[:0], nothing, None)
         keys, positions, ids, cells, prototype, texts = self._kept.result() or none
         explanation = explain_rows(model, cells, -keys, prototype, texts)
-        return Worst(explanation, positions, ids, view.place(cells, -keys))
+        return ExplainedRows(explanation, positions, ids, projection.place(cells, -keys))
 
 
 @dataclass(frozen=True)
 class Overview:
-    """Counts over all rows, a uniform sample to draw, and the rows that score highest."""
+    """Counts over all rows, a uniform sample to draw, and the rows that score worst."""
 
     accepted: int
     rejected: int
@@ -112,34 +120,34 @@ class Overview:
     histogram: Histogram
     places: np.ndarray
     labels: np.ndarray
-    worst: Worst
+    worst: ExplainedRows
     sample: np.ndarray
 
 
 def overview_bytes(model: Model) -> int:
-    """What an overview and its figures hold beside the rows being read."""
+    """Return what an overview and its figures hold beside the rows being read."""
     return DRAWING_BYTES + 5 * WORST_ROWS * 8 * model.width
 
 
-def overview(model: Model, chunks: Iterable[ScoreChunk], view: View) -> Overview:
+def gather_overview(model: Model, chunks: Iterable[ScoreChunk], projection: Projection) -> Overview:
     """Look at every scored row once."""
     histogram, tally = Histogram(model), np.zeros(3, np.int64)
-    drawn, highest = BottomK(ROWS_DRAWN), Highest(model)
-    kept = BottomK(min(ROWS_DRAWN, CURVE_VALUES // model.features.dimensions + 1))
+    drawn, worst = BottomK(ROWS_DRAWN), WorstRows(model)
+    sampled = BottomK(min(ROWS_DRAWN, CURVE_VALUES // model.features.dimensions + 1))
     for chunk in chunks:
         usable = chunk.label != 0
         tally += np.bincount(chunk.label + 1, minlength=3)
         histogram.add(chunk.score[usable])
         keys = row_keys(chunk.start, len(chunk))
         chosen = usable & (keys < drawn.cutoff)
-        places = view.place(chunk.cells[chosen], chunk.score[chosen])
+        places = projection.place(chunk.cells[chosen], chunk.score[chosen])
         drawn.offer(keys[chosen], places, chunk.label[chosen])
-        kept.offer(np.where(usable, keys, np.inf), chunk.values)
-        highest.offer(chunk, usable)
+        sampled.offer(np.where(usable, keys, np.inf), chunk.values)
+        worst.offer(chunk, usable)
 
     nothing = np.empty(0, np.int64)
     _, places, labels = drawn.result() or (nothing, np.empty((0, 2)), nothing)
-    _, sample = kept.result() or (nothing, model.prototypes[:0])
+    _, sample = sampled.result() or (nothing, model.prototypes[:0])
     rejected, skipped, accepted = tally.tolist()
     return Overview(
         accepted=accepted,
@@ -148,25 +156,34 @@ def overview(model: Model, chunks: Iterable[ScoreChunk], view: View) -> Overview
         histogram=histogram,
         places=places,
         labels=labels,
-        worst=highest.result(view),
+        worst=worst.explain(projection),
         sample=sample,
     )
 
 
-def curve_steps(prototypes: int) -> np.ndarray:
-    """Return the numbers of prototypes at which the coverage curve has a point."""
-    return np.unique(np.geomspace(1, prototypes, 60).round().astype(int))
+class Coverage(NamedTuple):
+    """The share of the rows that the first `counts` prototypes account for, and in what sense."""
+
+    counts: np.ndarray
+    shares: np.ndarray
+    label: str
 
 
-def accepted_by_first(model: Model, rows: np.ndarray, threads: Threads) -> np.ndarray:
-    """Return the share of `rows` that the first prototypes accept, for each of `curve_steps`."""
-    accepted, shares, start = np.zeros(len(rows), bool), [], 0
-    for stop in curve_steps(len(model)):
-        arrays = {
-            name: getattr(model, name)[start:stop] for name in ("prototypes", "radii", "rows")
-        }
-        part = model.changed(ids=None, **arrays)
-        accepted[~accepted] = part.predict(rows[~accepted], threads=threads.count) > 0
-        shares.append(accepted.mean())
-        start = stop
-    return np.array(shares)
+def measure_coverage(model: Model, overview: Overview | None, threads: Threads) -> Coverage | None:
+    """Measure a cover's curve on the data if there is any, or else take the one it recorded."""
+    if not len(model) or model.rule != "ball":
+        return None
+    counts = np.unique(np.geomspace(1, len(model), CURVE_POINTS).round().astype(int))
+    if overview and len(overview.sample):
+        rows = overview.sample
+        points, shares = model.features.points(rows), []
+        for start, stop in pairwise([0, *counts]):
+            prototypes = model.features.points(model.cells[start:stop])
+            index = Index(prototypes, model.metric, radii=model.radii[start:stop])
+            points = points[index.min_score(points, threads)[0] > model.threshold]
+            shares.append((len(rows) - len(points)) / len(rows))
+        return Coverage(counts, np.array(shares), "rows accepted")
+    if model.gains is None or len(model.gains) != len(model):
+        return None
+    covered = np.cumsum(model.gains)[counts - 1] / model.n_training
+    return Coverage(counts, np.minimum(covered, 1), "training rows covered")

@@ -14,7 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullFormatter, PercentFormatter, StrMethodFormatter
 
-from pdd_stream.audit.overview import ROWS_DRAWN, Histogram, Overview, View
+from pdd_stream.audit.overview import ROWS_DRAWN, Coverage, measure_coverage, Histogram, Overview, Projection
 from pdd_stream.model import Model
 from pdd_stream.runtime.threads import Threads
 
@@ -30,6 +30,29 @@ _STYLE = {
 }
 
 
+def draw_figures(
+    model: Model, projection: Projection, overview: Overview | None, threads: Threads
+) -> dict[str, Any]:
+    """Return the report's three images, and the figures that their captions give."""
+    found: dict[str, Any] = dict.fromkeys(("histogram", "coverage", "covered"))
+    histogram = overview.histogram if overview else Histogram(model)
+    if not overview and model.calibration:
+        histogram.add(model.calibration.scores)
+    if histogram.counts.any():
+        found["histogram"] = embed(lambda axes: draw_histogram(axes, model, histogram), (9, 3.2))
+
+    curve = measure_coverage(model, overview, threads)
+    if curve:
+        found["covered"] = curve.shares[-1]
+        found["coverage"] = embed(lambda axes: draw_coverage(axes, curve), (9, 3))
+
+    def draw_view(axes: Axes) -> None:
+        found["off_plot"] = draw_projection(axes, model, projection, overview, threads)
+
+    found["view"] = embed(draw_view, (9, 5.5))
+    return found
+
+
 def render(draw: Callable[[Axes], None], size: tuple[float, float], kind: str) -> bytes:
     """Return the image, in a format such as "svg" or "png", of what `draw` puts on fresh axes."""
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
@@ -42,12 +65,13 @@ def render(draw: Callable[[Axes], None], size: tuple[float, float], kind: str) -
     return image.getvalue()
 
 
-def inline_image(draw: Callable[[Axes], None], size: tuple[float, float]) -> str:
+def embed(draw: Callable[[Axes], None], size: tuple[float, float]) -> str:
     """Return a figure as an address that holds the image itself."""
     return "data:image/svg+xml;base64," + base64.b64encode(render(draw, size, "svg")).decode()
 
 
 def draw_histogram(axes: Axes, model: Model, histogram: Histogram) -> None:
+    """Draw the counts of scores on a logarithmic scale, with the threshold and theta."""
     edges, counts = histogram.edges, histogram.counts
     step = edges[1] - edges[0]
     colours = np.where(edges < model.threshold, ACCEPTED, REJECTED)
@@ -57,16 +81,17 @@ def draw_histogram(axes: Axes, model: Model, histogram: Histogram) -> None:
         place = (edges[-1] + 3 * step, counts[-1])
         axes.annotate("beyond", place, xytext=(0, 3), textcoords="offset points", ha="center")
     axes.axvline(model.threshold, color=PROTOTYPE, label=f"threshold {model.threshold:.4g}")
-    if model.rule == "ball" and model.theta < model.threshold:
+    if model.rule == "ball" and model.theta != model.threshold and model.theta <= edges[-1]:
         axes.axvline(model.theta, color=PROTOTYPE, linestyle=":", label=f"θ {model.theta:.4g}")
     axes.set(xlabel="anomaly score", ylabel="rows", ylim=(0.5, 3 * max(counts.max(), 4)))
     axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
     axes.yaxis.set_minor_formatter(NullFormatter())
-    _legend(axes)
+    _add_legend(axes)
 
 
-def draw_coverage(axes: Axes, counts: np.ndarray, shares: np.ndarray, label: str) -> None:
+def draw_coverage(axes: Axes, curve: Coverage) -> None:
     """Draw the share of rows that the first so many prototypes account for."""
+    counts, shares, label = curve
     axes.plot(counts, shares, color=ACCEPTED, marker="o", markevery=[-1])
     axes.set(xlabel="prototypes, in the order chosen", ylabel=label)
     axes.set_ylim(0, 1.03)
@@ -81,18 +106,18 @@ def draw_coverage(axes: Axes, counts: np.ndarray, shares: np.ndarray, label: str
     axes.grid(alpha=0.25)
 
 
-def draw_view(axes: Axes, model: Model, view: View, seen: Overview | None, threads: Threads) -> int:
+def draw_projection(axes: Axes, model: Model, projection: Projection, overview: Overview | None, threads: Threads) -> int:
     """Draw the prototypes over a sample of rows, and return how many rows lie off the plot."""
     shown = slice(None, None, len(model) // ROWS_DRAWN + 1)
-    centres = view.place(model.cells[shown], model.radii[shown])
-    places, labels = (seen.places, seen.labels) if seen else (np.empty((0, 2)), np.empty(0))
-    worst = seen.worst.places if seen else places
-    low, high = _frame(np.vstack([centres, places[labels > 0]]), np.vstack([places, worst]))
-    if model.width == 1 and not view.projected:
+    centres = projection.place(model.cells[shown], model.radii[shown])
+    places, labels = (overview.places, overview.labels) if overview else (np.empty((0, 2)), np.empty(0))
+    worst = overview.worst.places if overview else places
+    low, high = _find_limits(np.vstack([centres, places[labels > 0]]), np.vstack([places, worst]))
+    if model.width == 1 and not projection.projected:
         low[1], high[1] = 0, max(high[1], 1.5 * model.threshold)
         axes.axhline(model.threshold, color=PROTOTYPE, linewidth=1, label="threshold")
-    if model.width == 2 and len(model) and not view.projected:
-        if not seen:  # leave room for the accepted region around the prototypes
+    if model.width == 2 and len(model) and not projection.projected:
+        if not overview:  # leave room for the accepted region around the prototypes
             divisor = 1 if model.transform.divisor is None else model.transform.divisor
             margin = (model.threshold - model.radii.min()) * divisor
             low, high = low - margin, high + margin
@@ -100,10 +125,10 @@ def draw_view(axes: Axes, model: Model, view: View, seen: Overview | None, threa
     draw_rows(axes, places, labels, centres)
     if len(worst):
         axes.plot(*worst.T, "o", markersize=8, mfc="none", color=REJECTED, label="highest scores")
-    names = ["first direction", "second direction"] if view.projected else model.column_names
-    across, up = (_printable(name) for name in [*names, "anomaly score"][:2])
-    axes.set(xlabel=across, ylabel=up, xlim=(low[0], high[0]), ylim=(low[1], high[1]))
-    _legend(axes)
+    names = ["first direction", "second direction"] if projection.projected else model.column_names
+    x_label, y_label = (_clean_label(name) for name in [*names, "anomaly score"][:2])
+    axes.set(xlabel=x_label, ylabel=y_label, xlim=(low[0], high[0]), ylim=(low[1], high[1]))
+    _add_legend(axes)
     drawn = np.unique(np.vstack([places, worst]), axis=0)
     return int(np.count_nonzero(((drawn < low) | (drawn > high)).any(axis=1)))
 
@@ -127,20 +152,20 @@ def draw_boundary(
     axes: Axes, model: Model, low: np.ndarray, high: np.ndarray, threads: int | None = None
 ) -> None:
     """Shade the region that a two-column model accepts, between two corners."""
-    across, up = np.meshgrid(*np.linspace(low, high, 240).T)
-    grid = np.column_stack([across.ravel(), up.ravel()])
+    xs, ys = np.meshgrid(*np.linspace(low, high, 240).T)
+    grid = np.column_stack([xs.ravel(), ys.ravel()])
     scores = np.full(len(grid), np.nan)
     valid = np.full(len(grid), True)
     if model.metric == "angular":  # the origin has no direction
         valid = (grid != (0 if model.transform.centre is None else model.transform.centre)).any(1)
     scores[valid] = model.anomaly_score(grid[valid], threads=threads)
     if np.nanmin(scores) < model.threshold:
-        surface = scores.reshape(across.shape)
-        axes.contourf(across, up, surface, [-1, model.threshold], colors=[REGION])
-        axes.contour(across, up, surface, [model.threshold], colors=[ACCEPTED], linewidths=1.2)
+        surface = scores.reshape(xs.shape)
+        axes.contourf(xs, ys, surface, [-1, model.threshold], colors=[REGION])
+        axes.contour(xs, ys, surface, [model.threshold], colors=[ACCEPTED], linewidths=1.2)
 
 
-def _frame(core: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _find_limits(core: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return corners around the core and those of the others that would not shrink it to a dot."""
     core, others = (points[np.isfinite(points).all(axis=1)] for points in (core, others))
     if not len(core):
@@ -154,12 +179,12 @@ def _frame(core: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, np.ndarray
     return low - margin, high + margin
 
 
-def _legend(axes: Axes) -> None:
+def _add_legend(axes: Axes) -> None:
     if axes.get_legend_handles_labels()[0]:
         axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=5, borderaxespad=0.2)
 
 
-def _printable(name: str) -> str:
+def _clean_label(name: str) -> str:
     """Return a label that fits and has no control characters, which SVG cannot hold."""
     text = "".join(letter if letter.isprintable() else " " for letter in name)
     return "\n".join(textwrap.wrap(text, 60, max_lines=2))

@@ -1,5 +1,9 @@
-"""The report: one HTML page about a model, with no scripts and nothing to fetch."""
+"""`write_report`: one HTML page about a model, with no scripts and nothing to fetch.
 
+People pass the page on, so it names input files but never the folders that they lie in.
+"""
+
+import os
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
@@ -11,20 +15,11 @@ from typing import Any
 import numpy as np
 
 from pdd_stream import __version__
-from pdd_stream.audit.night import NightStory, group_of
-from pdd_stream.audit.overview import (
-    Histogram,
-    Overview,
-    View,
-    accepted_by_first,
-    curve_steps,
-    overview,
-    overview_bytes,
-)
-from pdd_stream.audit.timelines import BINS, SEVERITIES, ends_of, fleet_outline
-from pdd_stream.audit.times import duration, written
+from pdd_stream.audit.overview import Overview, Projection, gather_overview, overview_bytes
+from pdd_stream.audit.time_axis import format_duration, format_time
+from pdd_stream.audit.timelines import BINS, SEVERITIES, IncidentSummary, find_ends, name_group
 from pdd_stream.model import Model, ScoreChunk
-from pdd_stream.model.alarms.gaps import Gap, GapOption, has_times
+from pdd_stream.model.alarms.gaps import GapOption, has_times
 from pdd_stream.model.reading import Reading, table_for
 from pdd_stream.model.scoring import score_chunks
 from pdd_stream.results.runs import with_alarms
@@ -38,7 +33,9 @@ from pdd_stream.runtime.threads import Threads
 from pdd_stream.store.spools.spooling import spool
 from pdd_stream.tables import Table
 
-LONGEST_TEXT = 200
+MAX_TEXT_LENGTH = 200
+# A column is given as a reason if it has this much of the first reason's share.
+MIN_REASON_SHARE = 0.02
 
 
 def write_report(
@@ -58,63 +55,77 @@ def write_report(
     It opens with the incidents if the data has a time index or is of images, or if any of `gap`,
     `min_rows` and `min_run` is given. Those are as in `write_scores`. The data is then read twice.
     """
-    jinja2 = optional_module("jinja2", "report", "The report")
+    optional_module("jinja2", "report", "The report")
     optional_module("matplotlib", "report", "The report")
+    from pdd_stream.audit.plots import draw_figures
+
     budget, pool, min_run = parse_memory(memory), Threads(threads), whole_number("min_run", min_run)
     table = None if data is None else table_for(model, data)
     inputs = [] if table is None else table.paths
     check_output(path, inputs)
-    view, seen, night = View(model), None, None
+
+    projection, labels = Projection(model), label_files(inputs)
+    overview, incidents, worst = None, None, []
     if table is not None:
         asked = gap is not None or (min_rows, min_run) != (1, 1)
         if asked or has_times(table) or table.recipe.channel_axis is not None:
-            night = NightStory(model, table, gap, min_rows)
-        seen = _look(model, table, view, night, min_run, budget, pool, Progress(progress))
+            incidents = IncidentSummary(model, table, gap, min_rows)
+        resources = (budget, pool, Progress(progress))
+        overview = _read_data(model, table, projection, incidents, min_run, *resources)
+        worst = _describe_worst(model, table, overview, labels)
 
-    templates = jinja2.FunctionLoader(lambda name: (files(__package__) / name).read_text("utf-8"))
-    environment = jinja2.Environment(
-        loader=templates, autoescape=True, undefined=jinja2.StrictUndefined
-    )
-    environment.filters.update(
-        count="{:,}".format, number=_number, percent=_percent, times=_times, short=_short
-    )
-    environment.filters.update(group=group_of, ends=ends_of, duration=duration, fleet=fleet_outline)
-    environment.filters["written"] = partial(written, fine=night is None or night.fine)
-    page = environment.get_template("report.html").render(
+    page = _fill_template(
+        fractions=incidents is None or incidents.needs_fractions,
         model=model.summary(),
-        version=__version__,
-        seen=seen,
-        projected=view.projected,
-        inputs=[str(one) for one in inputs],
+        overview=overview,
+        incidents=incidents,
+        joining=incidents and _describe_joining(incidents, min_run),
+        projected=projection.projected,
+        inputs=list(labels.values()),
         index_name=None if table is None else table.index_name,
-        worst=[] if table is None or seen is None else _worst_rows(model, table, seen),
-        night=night,
-        **(_night_facts(night, min_run) if night else {}),
-        **_figures(model, view, seen, pool),
+        worst=worst,
+        **draw_figures(model, projection, overview, pool),
     )
     with atomic_path(path, inputs) as unfinished:
         unfinished.write_text(page, encoding="utf-8", errors="backslashreplace")
 
 
-def _look(
+def label_files(paths: list[str]) -> dict[str, str]:
+    """Return for each path a label that tells it from the others, but not where it lies.
+
+    That is the file's name. Files of one name also show their folders below the one that they
+    share, as in "pump-1/today.csv". If that would show whose homes they are in, they are numbered.
+    """
+    full = {path: Path(os.path.abspath(path)) for path in paths}
+    if len({file.name for file in full.values()}) == len(full):
+        return {path: file.name for path, file in full.items()}
+    folders = set.intersection(*(set(file.parents) for file in full.values()))
+    shared = max(folders, key=lambda folder: len(folder.parts), default=Path())
+    # Homes lie in the root, in a folder such as /home, or beside this user's own.
+    if len(shared.parts) > 2 and shared not in Path(os.path.expanduser("~")).parents:
+        return {path: file.relative_to(shared).as_posix() for path, file in full.items()}
+    return {path: f"{full[path].name} (file {number})" for number, path in enumerate(full, 1)}
+
+
+def _read_data(
     model: Model,
     table: Table,
-    view: View,
-    night: NightStory | None,
+    projection: Projection,
+    incidents: IncidentSummary | None,
     min_run: int,
     memory: int,
     threads: Threads,
     progress: Progress,
 ) -> Overview:
-    """Make the passes over the data."""
-    reserved = overview_bytes(model) + (night.reserved if night else 0)
+    """Score the data once for the overview, and read it again if there are incidents to draw."""
+    reserved = overview_bytes(model) + (incidents.reserved if incidents else 0)
     reading = Reading.within(table, memory, "the report", reserved)
-    if night is None:
-        return overview(model, score_chunks(model, reading, threads, progress), view)
+    if incidents is None:
+        return gather_overview(model, score_chunks(model, reading, threads, progress), projection)
 
-    def watched(chunks: Iterator[ScoreChunk], scratch: Path) -> Iterator[ScoreChunk]:
-        for chunk, alarm in with_alarms(chunks, min_run, scratch):
-            night.add(chunk, alarm)
+    def find_incidents(chunks: Iterator[ScoreChunk], folder: Path) -> Iterator[ScoreChunk]:
+        for chunk, alarm in with_alarms(chunks, min_run, folder):
+            incidents.add(chunk, alarm)
             yield chunk
 
     with closing(Workdir(None)) as scratch:
@@ -122,102 +133,94 @@ def _look(
             copy = spool(table, lambda: scratch.folder("spool"), memory // 2)
             reading = Reading.within(copy, memory, "the report", reserved)
         chunks = score_chunks(model, reading, threads, progress)
-        seen = overview(model, watched(chunks, scratch.folder("runs")), view)
-        peaks = night.finish(reading, threads, progress)
-    return replace(seen, worst=peaks.result(view)) if night.listed else seen
+        overview = gather_overview(model, find_incidents(chunks, scratch.folder("runs")), projection)
+        peaks = incidents.finish(reading, threads, progress)
+    # One long incident would otherwise fill the whole list of highest scores.
+    return replace(overview, worst=peaks.explain(projection)) if incidents.listed else overview
 
 
-def _night_facts(night: NightStory, min_run: int) -> dict[str, Any]:
-    table, least = night.table, night.finder.min_rows
+def _describe_joining(incidents: IncidentSummary, min_run: int) -> str:
+    """Say which alarms count as one incident."""
+    table, gap, min_rows = incidents.table, incidents.finder.gap, incidents.finder.min_rows
     whose = "" if table.group_name is None else " of a group"
-    joining = f"Alarms{whose} {_apart(night.finder.gap)} are one incident."
-    if table.recipe.channel_axis is not None:
-        joining = "The alarms of an image are one incident."
-    joining += f" An alarm takes a run of {min_run:,} rejected rows." * (min_run > 1)
-    joining += f" Incidents of fewer than {least:,} alarms are left out." * (least > 1)
-    axis = night.axis
-    span = axis and list(np.array([axis.low, axis.high], "M8[us]" if axis.dated else "m8[us]"))
-    return {"joining": joining, "span": span, "bins": BINS, "severities": SEVERITIES}
-
-
-def _apart(gap: Gap) -> str:
     rows = f"{gap.size:,} {'row' if gap.size == 1 else 'rows'}"
-    return f"at most {duration(gap.size) if gap.timed else rows} apart"
+    apart = format_duration(gap.size) if gap.timed else rows
+    text = f"Alarms{whose} at most {apart} apart are one incident."
+    if table.recipe.channel_axis is not None:
+        text = "The alarms of an image are one incident."
+    if min_run > 1:
+        text += f" An alarm takes a run of {min_run:,} rejected rows."
+    if min_rows > 1:
+        text += f" Incidents of fewer than {min_rows:,} alarms are left out."
+    return text
 
 
-def _figures(model: Model, view: View, seen: Overview | None, threads: Threads) -> dict[str, Any]:
-    from pdd_stream.audit import plots
-
-    found: dict[str, Any] = dict.fromkeys(("histogram", "coverage", "covered"))
-    histogram = seen.histogram if seen else Histogram(model)
-    if not seen and model.calibration:
-        histogram.add(model.calibration.scores)
-    if histogram.counts.any():
-        found["histogram"] = plots.inline_image(
-            lambda axes: plots.draw_histogram(axes, model, histogram), (9, 3.2)
-        )
-    if curve := _coverage_curve(model, seen, threads):
-        found["covered"] = curve[1][-1]
-        found["coverage"] = plots.inline_image(
-            lambda axes: plots.draw_coverage(axes, *curve), (9, 3)
-        )
-    found["view"] = plots.inline_image(
-        lambda axes: found.update(off_plot=plots.draw_view(axes, model, view, seen, threads)),
-        (9, 5.5),
-    )
-    return found
-
-
-def _coverage_curve(
-    model: Model, seen: Overview | None, threads: Threads
-) -> tuple[np.ndarray, np.ndarray, str] | None:
-    """Measure the curve on the data if there is any, else take the one that the fit recorded."""
-    if not len(model) or model.rule != "ball":
-        return None
-    steps = curve_steps(len(model))
-    if seen and len(seen.sample):
-        return steps, accepted_by_first(model, seen.sample, threads), "rows accepted"
-    if model.gains is None or len(model.gains) != len(model):
-        return None
-    covered = np.cumsum(model.gains)[steps - 1] / model.n_training
-    return steps, np.minimum(covered, 1), "training rows covered"
-
-
-def _worst_rows(model: Model, table: Table, seen: Overview) -> list[dict[str, Any]]:
-    worst, reasons = seen.worst.explanation, seen.worst.explanation.top()
-    p_values = model.calibration.p_value(worst.score) if model.calibration else None
+def _describe_worst(
+    model: Model, table: Table, overview: Overview, labels: dict[str, str]
+) -> list[dict[str, Any]]:
+    """Return the lines of the table of highest scores."""
+    worst, explanation = overview.worst, overview.worst.explanation
+    reasons = explanation.top()
+    p_values = model.calibration.p_value(explanation.score) if model.calibration else None
     return [
         {
-            "where": table.describe_row(int(position)),
-            "id": seen.worst.ids[row],
-            "score": worst.score[row],
-            "p_value": None if p_values is None else p_values[row],
-            "rejected": worst.label[row] < 0,
-            "prototype": None if worst.prototype[row] < 0 else int(worst.position[row]),
-            "prototype_id": None if worst.id is None else worst.id[row],
+            "row": row,
+            "file": file and labels.get(file, os.path.basename(file)),
+            "id": worst.ids[at],
+            "score": explanation.score[at],
+            "p_value": None if p_values is None else p_values[at],
+            "rejected": explanation.label[at] < 0,
+            "prototype": None if explanation.prototype[at] < 0 else int(explanation.position[at]),
+            "prototype_id": None if explanation.id is None else explanation.id[at],
             "reasons": [
-                (str(name), "" if np.isnan(difference) else _number(difference, "+"), share)
-                for name, difference, share in zip(*(part[row] for part in reasons), strict=True)
-                if share >= 0.02 * reasons.share[row, 0]
+                (str(name), "" if np.isnan(difference) else _format_number(difference, "+"), share)
+                for name, difference, share in zip(*(part[at] for part in reasons), strict=True)
+                if share >= MIN_REASON_SHARE * reasons.share[at, 0]
             ],
         }
-        for row, position in enumerate(seen.worst.positions)
+        for at, (file, row) in enumerate(table.locate(worst.positions))
     ]
 
 
-def _number(value: float, sign: str = "") -> str:
+def _fill_template(fractions: bool, **facts: Any) -> str:
+    """Return the page, with all text escaped. Times keep parts of a second if `fractions`."""
+    import jinja2
+
+    environment = jinja2.Environment(
+        loader=jinja2.FunctionLoader(lambda name: (files(__package__) / name).read_text("utf-8")),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    environment.filters.update(
+        count="{:,}".format,
+        number=_format_number,
+        percent=_format_percent,
+        factor=_format_factor,
+        short=_shorten,
+        time=partial(format_time, fractions=fractions),
+        duration=format_duration,
+        group=name_group,
+        ends=find_ends,
+    )
+    template = environment.get_template("report.html")
+    return template.render(version=__version__, bins=BINS, severities=SEVERITIES, **facts)
+
+
+def _format_number(value: float, sign: str = "") -> str:
     return format(value, sign + (",.0f" if 1000 <= abs(value) < 1e9 else ".4g"))
 
 
-def _times(peak: float) -> str:
-    digits = 2 if peak < 10 else 0
-    return "∞" if peak == np.inf else f"{peak:,.{digits}f}×" if peak < 1e6 else f"{peak:.2g}×"
-
-
-def _short(text: str) -> str:
-    return text if len(text) <= LONGEST_TEXT else f"{text[:LONGEST_TEXT]}…"
-
-
-def _percent(share: float) -> str:
+def _format_percent(share: float) -> str:
     digits = np.format_float_positional(100 * share, precision=3, fractional=False, trim="-")
     return f"{digits}%"
+
+
+def _format_factor(factor: float) -> str:
+    if factor == np.inf:
+        return "∞"
+    style = ".2f" if factor < 10 else ",.0f" if factor < 1e6 else ".2g"
+    return f"{factor:{style}}×"
+
+
+def _shorten(text: str) -> str:
+    return text if len(text) <= MAX_TEXT_LENGTH else f"{text[:MAX_TEXT_LENGTH]}…"

@@ -1,31 +1,214 @@
-"""The report's pictures along time, as paths for SVG: each group's timeline, and traces."""
+"""The report's story of the incidents: a timeline for each group, and traces of the worst.
 
+Times are whole microseconds here. The pictures are SVG paths, which `incidents.html` lays out,
+because a page may have a thousand timelines and Matplotlib would take minutes over them.
+"""
+
+import re
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
-from pdd_stream.audit.times import Axis
+from pdd_stream.audit.overview import WORST_ROWS, WorstRows
+from pdd_stream.audit.time_axis import SECOND, TimeAxis
 from pdd_stream.model import Incident, Model, ScoreChunk
-from pdd_stream.model.alarms.gaps import NO_TIME, microseconds
-from pdd_stream.runtime.threads import slices
+from pdd_stream.model.alarms.gaps import NO_TIME, GapOption, microseconds
+from pdd_stream.model.alarms.incidents import IncidentFinder
+from pdd_stream.model.alarms.spells import GroupedRows
+from pdd_stream.model.reading import Reading
+from pdd_stream.model.scoring import BlockScorer
+from pdd_stream.runtime.budget import MEGABYTE
+from pdd_stream.runtime.progress import Progress
+from pdd_stream.runtime.sampling import BottomK, row_keys
+from pdd_stream.runtime.threads import Threads, slices
+from pdd_stream.tables import Block, Table
+from pdd_stream.tables.ids import coded
 
+# Every time axis is cut into this many bins.
 BINS = 240
 # An incident is drawn taller and darker from each of these peaks on.
 SEVERITIES = (1, 1.5, 3)
-MOST_TRACES = 3
 # A group is called silent if it has no rows for this share of the axis while others have.
-LEAST_SILENCE = 0.05
+MIN_SILENCE = 0.05
+MAX_GROUPS = 1000
+MAX_TRACES = 5
+MAX_TRACED_COLUMNS = 3
+# A trace shows about this many rows before and after its incident, or more around a long one.
+ROWS_AROUND = 40
+SAMPLED_TIMES = 10_000
 
 
-def ends_of(incident: Incident) -> tuple[int, int] | None:
-    """The incident's first and last time in microseconds, if it has any."""
-    ends = microseconds(np.array([incident.start, incident.end]))
-    return None if ends is None or NO_TIME in ends else (int(ends[0]), int(ends[1]))
+class IncidentSummary:
+    """What the report tells of the incidents in some data, gathered in two passes.
+
+    The first pass, through `add`, finds the incidents and the span of the times. The second, in
+    `finish`, marks where each group has rows, and scores again the rows around the worst.
+
+    Attributes:
+        count, severe, single: the incidents, those with a high peak, and those of one alarm.
+        listed: the worst incidents, the worst first.
+        axis: the span of the times, or None if there are none.
+        off_axis: the rows whose times are blank or far from all others.
+        absent: the groups that have a detector and no rows.
+        more_groups: whether some groups were too many to get a timeline.
+    """
+
+    def __init__(self, model: Model, table: Table, gap: GapOption, min_rows: int) -> None:
+        self.model, self.table = model, table
+        self.finder = IncidentFinder(model, table, gap, min_rows)
+        self.reserved = self.finder.reserved + 8 * MEGABYTE
+        self.count = self.severe = self.single = self.off_axis = 0
+        self.listed: list[Incident] = []
+        self.axis: TimeAxis | None = None
+        self.absent = set(model.groups or ())
+        self.more_groups = False
+        self.timelines: dict[str, Timeline] = {}
+        self.traces: list[Trace] = []
+        self._groups: set[str] = set()
+        self._timed_rows = 0
+        self._times = BottomK(SAMPLED_TIMES)
+
+    def add(self, chunk: ScoreChunk, alarm: np.ndarray) -> None:
+        """Take a chunk of the first pass, with the mask of its alarms."""
+        self.finder.add(chunk, alarm)
+        rows = GroupedRows.of(chunk.label != 0, chunk.group, chunk.index)
+        if chunk.group is None:
+            self.absent.clear()
+        self.absent.difference_update(rows.names)
+        if rows.times is None or (rows.times == NO_TIME).all():
+            return
+        timed = rows.times != NO_TIME
+        times = rows.times[timed]
+        low, high = int(times.min()), int(times.max())
+        if self.axis:
+            low, high = min(low, self.axis.low), max(high, self.axis.high)
+        self.axis = TimeAxis(low, high, dated=self.table.id_types["index"].kind == "M")
+        self._timed_rows += len(times)
+        self._times.offer(row_keys(chunk.start, len(chunk))[rows.places[timed]], times)
+        self._groups = set(sorted({*self._groups, *rows.names})[: MAX_GROUPS + 1])
+
+    def finish(self, reading: Reading, threads: Threads, progress: Progress) -> WorstRows:
+        """Rank the incidents, make the second pass, and return the peak row of each one listed."""
+        if self.axis:
+            self.axis = self.axis.drop_strays(self._times.result()[1])
+        self._rank_incidents()
+        self._choose_traces()
+        peaks = WorstRows(self.model)
+        if not self.listed and not self.axis:
+            return peaks
+        scorer = BlockScorer(self.model, reading, threads, quiet=True)
+        positions = np.array([incident.peak_position for incident in self.listed], np.int64)
+        for block in reading.blocks(progress, "tracing"):
+            is_peak = np.isin(np.arange(len(block.values)), positions - block.start)
+            windows, chosen = self._place_rows(block), is_peak.copy()
+            for _, rows, _ in windows:
+                chosen[rows] = True
+            cells, score, prototype = scorer.score(block, chosen)
+            results = (score, self.model.label(score), prototype, block.index)
+            chunk = ScoreChunk(block.start, *results, cells, self.model)
+            chunk.group, chunk._categories = block.group, block.categories
+            peaks.offer(chunk, is_peak)
+            for trace, rows, times in windows:
+                trace.add(chunk, rows, times)
+        _mark_silences(list(self.timelines.values()))
+        return peaks
+
+    @property
+    def step(self) -> int:
+        """About how many microseconds lie between two rows of a group."""
+        span = self.axis.high - self.axis.low if self.axis else 0
+        return span * len(self._groups) // max(self._timed_rows - len(self._groups), 1)
+
+    @property
+    def needs_fractions(self) -> bool:
+        """Whether it takes fractions of a second to tell rows apart."""
+        return self.step < SECOND
+
+    @property
+    def silent(self) -> list["Timeline"]:
+        """The timelines of the groups that fell silent, the longest silence first."""
+        found = [timeline for timeline in self.timelines.values() if timeline.silence]
+        return sorted(found, key=lambda timeline: -timeline.silence)
+
+    def is_ongoing(self, incident: Incident) -> bool:
+        """Tell whether an incident of several alarms lasts to its group's last row."""
+        timeline, ends = self.timelines.get(name_group(incident)), find_ends(incident)
+        return bool(timeline and ends and incident.rows > 1 and ends[1] == timeline.last)
+
+    def draw_fleet(self) -> tuple[str, int]:
+        """Return bars of how many groups have an incident in each bin, and the highest count."""
+        counts = np.sum([timeline.levels > 0 for timeline in self.timelines.values()], axis=0)
+        highest = int(counts.max())
+        unit = 12 / max(highest, 10)  # a few at once are chance, and should look small
+        bars = (f"M{at} 12v-{unit * counts[at]:.1f}h1V12z" for at in np.flatnonzero(counts))
+        return "".join(bars), highest
+
+    def _rank_incidents(self) -> None:
+        """Count the incidents and make the timelines, in the order of each group's worst."""
+        for incident in self.finder.ranked():
+            self.count += 1
+            self.severe += incident.peak >= SEVERITIES[-1]
+            self.single += incident.rows == 1
+            if len(self.listed) < WORST_ROWS:
+                self.listed.append(incident)
+            if self.axis and (timeline := self._open_timeline(name_group(incident))):
+                timeline.add(incident, self.axis)
+        for name in sorted(self._groups, key=_pad_numbers):
+            self._open_timeline(name)
+
+    def _open_timeline(self, name: str) -> "Timeline | None":
+        """Return a group's timeline, which is made on first use unless there are too many."""
+        if name not in self.timelines and len(self.timelines) == MAX_GROUPS:
+            self.more_groups = True
+        elif name not in self.timelines:
+            self.timelines[name] = Timeline(name)
+        return self.timelines.get(name)
+
+    def _choose_traces(self) -> None:
+        """Give a trace to each of the worst incidents that the trace of a worse does not show."""
+        for incident in self.listed:
+            ends = find_ends(incident)
+            if self.axis is None or ends is None or len(self.traces) == MAX_TRACES:
+                continue
+            if not any(trace.shows(incident, ends) for trace in self.traces):
+                first, last = ends
+                margin = max((last - first) // 2, ROWS_AROUND * self.step)
+                low = max(first - margin, min(self.axis.low, first))
+                high = min(last + margin, max(self.axis.high, last))
+                axis = TimeAxis(low, high, self.axis.dated)
+                self.traces.append(Trace(self.model, incident, axis))
+
+    def _place_rows(self, block: Block) -> list[tuple["Trace", np.ndarray, np.ndarray]]:
+        """Mark a block's rows on the timelines, and return the rows and times for each trace."""
+        usable = np.ones(len(block.values), bool) if block.usable is None else block.usable
+        places, names, codes, times = GroupedRows.of(usable, block.group, block.index)
+        if self.axis is None or times is None:
+            return []
+        drawn = self.axis.contains(times)
+        self.off_axis += len(times) - int(np.count_nonzero(drawn))
+        # Each pair of a group and a bin gets one number, so that one sort serves all the groups.
+        pairs = np.unique(codes[drawn] * BINS + self.axis.find_bins(times[drawn], BINS))
+        edges = np.searchsorted(pairs, BINS * np.arange(len(names) + 1))
+        last = np.full(len(names), NO_TIME)
+        np.maximum.at(last, codes[drawn], times[drawn])
+        for code, name in enumerate(names):
+            if name in self.timelines:
+                timeline = self.timelines[name]
+                timeline.present[pairs[edges[code] : edges[code + 1]] % BINS] = True
+                timeline.last = max(timeline.last, int(last[code]))
+        windows = []
+        for trace in self.traces:
+            name = name_group(trace.incident)
+            if name in names:
+                near = trace.axis.contains(times) & (codes == names.index(name))
+                windows.append((trace, places[near], times[near]))
+        return windows
 
 
 @dataclass
 class Timeline:
-    """For each stretch of the axis: whether the group has rows, and its worst incident's level."""
+    """One group along the axis: the bins in which it has rows, and their worst severity."""
 
     name: str
     incidents: int = 0
@@ -35,98 +218,122 @@ class Timeline:
     present: np.ndarray = field(default_factory=lambda: np.zeros(BINS, bool))
     levels: np.ndarray = field(default_factory=lambda: np.zeros(BINS, np.int8))
 
-    def add(self, incident: Incident, axis: Axis) -> None:
-        self.incidents, self.peak = self.incidents + 1, max(self.peak, incident.peak)
-        if (ends := ends_of(incident)) and ends[1] >= axis.low and ends[0] <= axis.high:
-            first, last = axis.bins(np.array(ends), BINS)
-            level = sum(incident.peak >= least for least in SEVERITIES)
+    def add(self, incident: Incident, axis: TimeAxis) -> None:
+        self.incidents += 1
+        self.peak = max(self.peak, incident.peak)
+        ends = find_ends(incident)
+        if ends and ends[1] >= axis.low and ends[0] <= axis.high:
+            first, last = axis.find_bins(np.array(ends), BINS)
+            level = sum(incident.peak >= severity for severity in SEVERITIES)
             self.levels[first : last + 1] = np.maximum(self.levels[first : last + 1], level)
 
-    def bridge(self) -> None:
-        """Fill the usual steps between rows, which may be sparser than the bins."""
+    def fill_usual_steps(self) -> None:
+        """Count the group as present between its rows, which may be sparser than the bins."""
         filled = np.flatnonzero(self.present)
         if len(filled) > 1:
-            edges = np.concatenate([[0], filled, [BINS]])
-            usual = np.diff(edges) <= 2 * np.median(np.diff(filled))
-            self.present |= np.repeat(usual, np.diff(edges))
+            steps = np.diff(filled, prepend=0, append=BINS)
+            self.present |= np.repeat(steps <= 2 * np.median(np.diff(filled)), steps)
 
-    def paths(self) -> list[tuple[str, str]]:
-        """The class and outline of each layer, in a box of BINS by 12."""
-        layers = [("rows", _bars(self.present, 12))]
+    def draw(self) -> list[tuple[str, str]]:
+        """Return the CSS class and the path of each layer, in a box of `BINS` by 12."""
+        layers = [("rows", _draw_bars(self.present, 12))]
         for level, height in enumerate((4, 8, 12), 1):
-            layers.append((f"level{level}", _bars(self.levels == level, height)))
-        return [layer for layer in layers if layer[1]]
+            layers.append((f"level{level}", _draw_bars(self.levels == level, height)))
+        return [(kind, path) for kind, path in layers if path]
 
 
-def mark_silences(timelines: list[Timeline]) -> None:
-    """A pause of most of the fleet, such as a weekend, is nobody's silence."""
-    for timeline in timelines:
-        timeline.bridge()
-    working = 2 * sum(one.present.astype(int) for one in timelines) >= len(timelines)
-    for timeline in timelines:
-        share = float(np.mean(working & ~timeline.present))
-        timeline.silence = share if share >= LEAST_SILENCE else 0.0
+class TraceLine(NamedTuple):
+    """One column's range, and the paths of its values in a box of 1000 by 100."""
+
+    name: str
+    low: float
+    high: float
+    seen: str
+    expected: str
 
 
-def fleet_outline(timelines: list[Timeline]) -> tuple[str, int]:
-    """Bars of how many groups have an incident in each stretch, and the most that do."""
-    counts = np.sum([one.levels > 0 for one in timelines], axis=0)
-    most = int(counts.max())
-    unit = 12 / max(most, 10)  # a few at once are chance, and should look small
-    bars = (f"M{at} 12v-{unit * counts[at]:.1f}h1V12z" for at in np.flatnonzero(counts))
-    return "".join(bars), most
+class Trace:
+    """The blamed numeric columns around one incident. Each bin keeps its highest-scoring row."""
 
-
-def _bars(mask: np.ndarray, height: int) -> str:
-    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2)
-    return "".join(f"M{first} 12v-{height}H{stop}V12z" for first, stop in edges.tolist())
-
-
-class Traces:
-    """The blamed numbers around one incident. Each stretch keeps its highest-scoring row."""
-
-    def __init__(self, model: Model, incident: Incident, axis: Axis) -> None:
+    def __init__(self, model: Model, incident: Incident, axis: TimeAxis) -> None:
         self.incident, self.axis = incident, axis
-        numbers = model.column_names[: model.width]
-        self.names = [name for name in incident.columns if name in numbers][:MOST_TRACES]
-        self._columns = [numbers.index(name) for name in self.names]
-        self._step = max(10_000 // len(model.column_names), 1)
+        numeric = model.column_names[: model.width]
+        self.names = [name for name in incident.columns if name in numeric][:MAX_TRACED_COLUMNS]
+        self._columns = [numeric.index(name) for name in self.names]
+        self._max_explained = max(10_000 // len(model.column_names), 1)
         self._scores, self._times = np.full(BINS, -np.inf), np.zeros(BINS, np.int64)
         self._values, self._expected = np.full((2, BINS, len(self.names)), np.nan)
 
+    def shows(self, incident: Incident, ends: tuple[int, int]) -> bool:
+        """Tell whether another incident's first column can be seen here, from end to end."""
+        same_group = incident.group == self.incident.group
+        has_column = set(incident.columns[:1]) <= set(self.names)
+        return bool(same_group and has_column and self.axis.contains(np.array(ends)).all())
+
     def add(self, chunk: ScoreChunk, rows: np.ndarray, times: np.ndarray) -> None:
-        """Take some scored rows of the incident's group, and their times on the axis."""
-        bins = self.axis.bins(times, BINS)
+        """Take some scored rows of the incident's group, and their times."""
+        bins = self.axis.find_bins(times, BINS)
         order = np.lexsort((-chunk.score[rows], bins))
         best = order[np.diff(bins[order], prepend=-1) > 0]
         best = best[chunk.score[rows[best]] > self._scores[bins[best]]]
-        for part in slices(len(best), self._step):
+        for part in slices(len(best), self._max_explained):
             at, own = bins[best[part]], rows[best[part]]
             self._scores[at], self._times[at] = chunk.score[own], times[best[part]]
             self._values[at] = chunk.values[np.ix_(own, self._columns)]
             self._expected[at] = chunk.explain(own).expected[:, self._columns]
 
-    def lines(self) -> list[dict[str, object]]:
-        """For each column: its name, its range, and its two paths in a box of 1000 by 100."""
-        filled, found = self._scores > -np.inf, []
-        across = 1000 * self.axis.share(self._times[filled])
-        steps = np.diff(across)
+    def draw(self) -> list[TraceLine]:
+        """Return a line for each column that has any value."""
+        filled = self._scores > -np.inf
+        x = 1000 * self.axis.find_share(self._times[filled])
+        steps = np.diff(x)
         unbroken = steps <= 4 * (np.median(steps) if len(steps) else 0)
+        lines = []
         for number, name in enumerate(self.names):
             both = np.array([self._values[filled, number], self._expected[filled, number]])
-            if len(known := both[np.isfinite(both)]):
+            known = both[np.isfinite(both)]
+            if len(known):
                 low, high = known.min(), known.max()
-                up = 95 - 90 * (both - low) / (high - low) if high > low else 50 + 0 * both
-                seen, expected = (_line(across, one, unbroken) for one in up)
-                found.append(
-                    {"name": name, "low": low, "high": high, "seen": seen, "expected": expected}
-                )
-        return found
+                heights = 95 - 90 * (both - low) / (high - low) if high > low else 50 + 0 * both
+                seen, expected = (_draw_line(x, y, unbroken) for y in heights)
+                lines.append(TraceLine(name, low, high, seen, expected))
+        return lines
 
 
-def _line(across: np.ndarray, up: np.ndarray, unbroken: np.ndarray) -> str:
-    """A path that breaks at each blank and silence. A point on its own shows as a dot."""
-    known = np.isfinite(up)
+def find_ends(incident: Incident) -> tuple[int, int] | None:
+    """Return the incident's first and last time, if it has any."""
+    ends = microseconds(np.array([incident.start, incident.end]))
+    return None if ends is None or NO_TIME in ends else (int(ends[0]), int(ends[1]))
+
+
+def name_group(incident: Incident) -> str:
+    """Return the incident's group as text, spelt as it is among a chunk's rows."""
+    return coded(np.array([incident.group]))[0][0]
+
+
+def _pad_numbers(name: str) -> str:
+    """Return a sort key that puts pump 9 before pump 10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)
+
+
+def _mark_silences(timelines: list[Timeline]) -> None:
+    """Set each group's share of silence. A pause of most groups, like a weekend, is nobody's."""
+    for timeline in timelines:
+        timeline.fill_usual_steps()
+    working = 2 * sum(timeline.present.astype(int) for timeline in timelines) >= len(timelines)
+    for timeline in timelines:
+        share = float(np.mean(working & ~timeline.present))
+        timeline.silence = share if share >= MIN_SILENCE else 0.0
+
+
+def _draw_bars(mask: np.ndarray, height: int) -> str:
+    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2)
+    return "".join(f"M{first} 12v-{height}H{stop}V12z" for first, stop in edges.tolist())
+
+
+def _draw_line(xs: np.ndarray, ys: np.ndarray, unbroken: np.ndarray) -> str:
+    """Return a path that breaks at each blank and silence. A point on its own shows as a dot."""
+    known = np.isfinite(ys)
     joined = np.append(False, known[:-1] & unbroken)
-    points = zip(across[known], up[known], joined[known], strict=True)
+    points = zip(xs[known], ys[known], joined[known], strict=True)
     return "".join(f"L{x:.0f} {y:.1f}" if on else f"M{x:.0f} {y:.1f}h0" for x, y, on in points)

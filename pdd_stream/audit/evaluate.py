@@ -1,0 +1,338 @@
+"""`evaluate`: judging a model on labelled rows, as a classifier and as a source of incidents."""
+
+import math
+import operator
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+import numpy as np
+from pdd_stream.audit.faults import TimedFaults
+from pdd_stream.features.time_order import OrderWatch
+from pdd_stream.model import Model
+from pdd_stream.model.alarms.gaps import Gap, GapOption
+from pdd_stream.model.alarms.spells import GroupedRows, Spells, Summarise
+from pdd_stream.model.reading import Reading
+from pdd_stream.model.scoring import score_chunks
+from pdd_stream.runtime.budget import MEGABYTE, parse_memory
+from pdd_stream.runtime.errors import warn
+from pdd_stream.runtime.options import DEFAULT_MEMORY
+from pdd_stream.runtime.progress import Progress, ProgressOption
+from pdd_stream.runtime.sorting import SORTER_BYTES
+from pdd_stream.runtime.threads import Threads
+from pdd_stream.tables import no_rows_error
+from collections.abc import Callable
+from typing import Any
+import numpy as np
+from pdd_stream.model import Model, ScoreChunk
+from pdd_stream.model.reading import table_for
+from pdd_stream.runtime.errors import InputError
+from pdd_stream.tables import Table
+from pdd_stream.tables.ids import coded
+from typing import NamedTuple
+import numpy as np
+
+MIN_EVALUATOR_BYTES = 2 * SORTER_BYTES + 4 * MEGABYTE
+# What one distinct score takes at the worst moment, which is while the counts are merged.
+BYTES_PER_SCORE = 72
+_TRUTH_WORDS = {"False": 0.0, "True": 1.0}
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """How a model did on labelled rows. A figure that needs rows of a missing kind is NaN.
+
+    Attributes:
+        auroc, average_precision: of the scores, as scikit-learn defines them.
+        false_alarm_rate, detection_rate: the shares of normal and of fault rows that are alarms.
+        faults, faults_caught: the unbroken runs of a group's fault rows, and those with an alarm.
+        incidents, false_incidents: as `Model.incidents` finds them, and those with no alarm on a
+            fault row.
+        rows, fault_rows, skipped: the rows scored, the faults among them, and the rest.
+        ranking_error: the most by which `auroc` and `average_precision` are off; 0 unless there
+            were more distinct scores than fit in memory.
+    """
+
+    auroc: float
+    average_precision: float
+    false_alarm_rate: float
+    detection_rate: float
+    faults: int
+    faults_caught: int
+    incidents: int
+    false_incidents: int
+    rows: int
+    fault_rows: int
+    skipped: int
+    ranking_error: float
+
+
+def evaluate(
+    model: Model,
+    data: Any,
+    label: Any = "fault",
+    *,
+    gap: GapOption = None,
+    memory: str | float = DEFAULT_MEMORY,
+    threads: int | None = None,
+    progress: ProgressOption = None,
+) -> Evaluation:
+    """Score `data` in one pass, and compare the alarms with the labels.
+
+    Args:
+        label: a column of `data`, or an array with a value for each row. Nonzero is a fault.
+        gap: joins alarms into incidents, as in `Model.incidents`. If it is a time, faults
+            follow the index and not the order of the rows, and a longer silence ends one.
+    """
+    budget, pool, labels = parse_memory(memory), Threads(threads), _Labels(model, data, label)
+    table = labels.table
+    spare = max(budget - MIN_EVALUATOR_BYTES - Reading.least_memory(table), 0)
+    reserved = MIN_EVALUATOR_BYTES + spare * 2 // 3
+    images = table.recipe.channel_axis is not None
+    evaluator = Evaluator(Gap.for_table(gap, table), reserved, images)
+    reading = Reading.within(table, budget, "evaluating", reserved)
+    for chunk in score_chunks(model, reading, pool, Progress(progress)):
+        evaluator.add(chunk.score, chunk.label < 0, labels.find_faults(chunk), chunk.group, chunk.index)
+    result = evaluator.result()
+    labels.check_length(result.rows + result.skipped)
+    if not result.rows:
+        raise no_rows_error(table)
+    if result.fault_rows == result.rows:
+        warn("Every label is nonzero, so every row counts as a fault; label normal rows 0.")
+    return result
+
+
+class Evaluator:
+    """Gathers an `Evaluation` from consecutive rows, within `memory` bytes.
+
+    The rows may be scored by several models, if each one's scores are divided by its threshold.
+    """
+
+    def __init__(self, gap: Gap, memory: int = 256 * MEGABYTE, images: bool = False) -> None:
+        self._ranking = Ranking(max(memory, MIN_EVALUATOR_BYTES) - 2 * SORTER_BYTES)
+        self._incidents = Spells(gap, operator.or_)
+        self._faults: TimedFaults | Spells = (
+            TimedFaults(gap.size) if gap.timed else Spells(gap if images else Gap(1), operator.or_)
+        )
+        self._order = OrderWatch("a gap in rows")
+        # Scored rows, by whether they are faults and whether they are alarms.
+        self._counts, self._skipped = np.zeros((2, 2), np.int64), 0
+
+    def add(
+        self,
+        score: np.ndarray,
+        alarm: np.ndarray,
+        fault: np.ndarray,
+        group: np.ndarray | None = None,
+        index: np.ndarray | None = None,
+    ) -> None:
+        """Take the next rows: their scores (NaN if skipped), two masks, and their ids."""
+        scored = ~np.isnan(score)
+        self._skipped += len(score) - int(np.count_nonzero(scored))
+        self._counts += np.bincount((2 * fault + alarm)[scored], minlength=4).reshape(2, 2)
+        self._ranking.add(score[scored], fault[scored])
+        rows = GroupedRows.of(scored, group, index)
+        self._incidents.add(rows, alarm, _has_any(fault))
+        if isinstance(self._faults, TimedFaults):
+            self._faults.add(rows, fault, alarm)
+        else:
+            self._order.see(index, group)
+            self._faults.add(rows, fault, _has_any(alarm))
+
+    def result(self) -> Evaluation:
+        """Return the figures for all the rows so far."""
+        quality = self._ranking.quality()
+        (quiet, false), (missed, found) = self._counts.tolist()
+        (faults, caught), (incidents, real) = _count(self._faults), _count(self._incidents)
+        return Evaluation(
+            auroc=quality.auroc,
+            average_precision=quality.average_precision,
+            false_alarm_rate=false / (quiet + false) if quiet + false else math.nan,
+            detection_rate=found / (missed + found) if missed + found else math.nan,
+            faults=faults,
+            faults_caught=caught,
+            incidents=incidents,
+            false_incidents=incidents - real,
+            rows=quiet + false + missed + found,
+            fault_rows=missed + found,
+            skipped=self._skipped,
+            ranking_error=quality.error,
+        )
+
+
+def _has_any(mask: np.ndarray) -> Summarise:
+    return lambda rows, firsts: np.logical_or.reduceat(mask[rows], firsts).tolist()
+
+
+def _count(spells: Iterable[bool]) -> tuple[int, int]:
+    """How many spells there are, and how many of them are marked."""
+    counts = [0, 0]
+    for marked in spells:
+        counts[marked] += 1
+    return sum(counts), counts[True]
+
+
+class _Labels:
+    """Opens data for a model, with labels from one of its columns or from an array beside it."""
+
+    def __init__(self, model: Model, data: Any, label: Any) -> None:
+        self._array: np.ndarray | None = None
+        if isinstance(label, str | int | np.integer):
+            label = label if isinstance(label, str) else int(label)
+            check_unlearned(model, label)
+            self.table: Table = table_for(model, data, label=label)
+            return
+        self.table, array = table_for(model, data), np.asanyarray(label)
+        # Feature maps may come with a mask, or one label, for each image.
+        if array.ndim != 1 and array.shape[1:] != (1,) and self.table.recipe.channel_axis is None:
+            raise InputError("label must name a column, or be an array with a value for each row.")
+        self._array = array.reshape(-1)
+        sources = [shard.source for shard in self.table.shards if shard.source.images]
+        if sources and self.table.known_rows and array.size == sum(source.images for source in sources):
+            rows = [np.full(source.images, (source.rows or 0) // source.images) for source in sources]
+            self._array = self._array.repeat(np.concatenate(rows))
+        if self.table.known_rows is not None:
+            self.check_length(self.table.known_rows)
+
+    def find_faults(self, chunk: ScoreChunk) -> np.ndarray:
+        """Return the mask of the chunk's fault rows."""
+        labels, stop = chunk._truth, chunk.start + len(chunk)
+        if self._array is not None:
+            self.check_length(stop, whole=False)
+            labels = self._array[chunk.start : stop]
+            if np.ma.isMaskedArray(labels):
+                labels = np.where(np.ma.getmaskarray(labels), None, labels)  # type: ignore
+        if labels is None:
+            raise InputError(f"From {self.table.describe_row(chunk.start)} on, there is no label.")
+        return find_faults(
+            labels, chunk.label != 0, lambda row: self.table.describe_row(chunk.start + row)
+        )
+
+    def check_length(self, rows: int, whole: bool = True) -> None:
+        """Refuse an array of labels that does not fit `rows`, the `whole` input or its start."""
+        size = rows if self._array is None else len(self._array)
+        if size < rows or (whole and size > rows):
+            raise InputError(
+                f"There are {size:,} labels for {'' if whole else 'at least '}{rows:,} rows; "
+                "give one for each row, skipped or not."
+            )
+
+
+def check_unlearned(model: Model, label: str | int) -> None:
+    """Refuse a label column that the model has among its features."""
+    recipe = model.recipe
+    # Without the file's width, the places of unnamed features are only their order.
+    placed = recipe.names is not None or recipe.file_width is not None
+    if placed and str(label) in map(str, (*recipe.columns, *recipe.categories)):
+        raise InputError(
+            f"The model learned from the column {label!r}, so that cannot judge it; make the "
+            "model again with this column excluded."
+        )
+
+
+def find_faults(labels: np.ndarray, scored: np.ndarray, describe: Callable[[int], str]) -> np.ndarray:
+    """Return the mask of the nonzero labels. A row that is `scored` must have a clear one."""
+    if labels.dtype.kind in "biuf":
+        numbers = labels
+    else:
+        texts, codes = coded(labels)
+        numbers = np.array([_parse_label(text) for text in texts])[codes]
+    unclear = scored & np.isnan(numbers)
+    if unclear.any():
+        row = int(unclear.argmax())
+        (text,), _ = coded(labels[row : row + 1])
+        raise InputError(
+            f"The label of {describe(row)} is {repr(text[:50]) if text else 'blank'}; write 0 or "
+            "false for a normal row and 1 or true for a fault, or leave the row out with where."
+        )
+    return scored & (numbers != 0)
+
+
+def _parse_label(text: str) -> float:
+    try:
+        return _TRUTH_WORDS[text] if text in _TRUTH_WORDS else float(text)
+    except ValueError:
+        return np.nan
+
+
+class Quality(NamedTuple):
+    """Neither figure is further than `error` from its exact value."""
+
+    auroc: float
+    average_precision: float
+    error: float
+
+
+class Ranking:
+    """Counts the normal and the faulty rows at each distinct score.
+
+    When there are too many, scores lose their last bits until few enough differ. That makes
+    near neighbours tie, so the error can be bounded from the counts themselves.
+    """
+
+    def __init__(self, memory: int) -> None:
+        self._max_keys, self._dropped_bits = max(memory // BYTES_PER_SCORE * 2 // 3, 16), 0
+        # For normal rows and for faults: ascending keys, and how many rows have each.
+        self._keys = [np.empty(0, np.int64), np.empty(0, np.int64)]
+        self._counts = [np.empty(0, np.int64), np.empty(0, np.int64)]
+        self._pending: list[list[np.ndarray]] = [[], []]
+        self._n_pending = 0
+
+    def add(self, score: np.ndarray, fault: np.ndarray) -> None:
+        """Take scores that are neither negative nor NaN, and the mask of the faults."""
+        keys = np.abs(score, dtype=np.float64).view(np.int64)  # such floats sort as their bits do
+        self._pending[0].append(keys[~fault])
+        self._pending[1].append(keys[fault])
+        self._n_pending += len(keys) + 32  # an array's own overhead, counted in keys
+        if self._n_pending > self._max_keys // 2:
+            self._merge()
+
+    def quality(self) -> Quality:
+        """Return what scikit-learn would, or NaN where a figure is undefined."""
+        self._merge()
+        normals, faults = (int(counts.sum()) for counts in self._counts)
+        if not faults or not normals:
+            return Quality(np.nan, 1.0 if faults else np.nan, 0.0)
+        # At each score that a fault has: the rows of each kind that score as much, or more.
+        here = self._counts[1].astype(float)
+        found = np.cumsum(here[::-1])[::-1]
+        below = np.append(0, np.cumsum(self._counts[0]))
+        false = normals - below[np.searchsorted(self._keys[0], self._keys[1])]
+        above = normals - below[np.searchsorted(self._keys[0], self._keys[1], "right")]
+        del below
+        tied = (here * (false - above)).sum() / 2 / faults / normals
+        auroc = (here * (normals - false)).sum() / faults / normals + tied
+        precision = (here * found / (found + false)).sum() / faults
+        if not self._dropped_bits:
+            return Quality(float(auroc), float(precision), 0.0)
+        # Tied rows may really have been in any order: all the faults first, or all last.
+        best = (here * found / (found + above)).sum() / faults
+        found -= here - 1
+        worst = (here * found / (found + false)).sum() / faults
+        error = max(tied, best - precision, precision - worst)
+        return Quality(float(auroc), float(precision), float(error))
+
+    def _merge(self) -> None:
+        for kind, pending in enumerate(self._pending):
+            if pending:
+                new = np.concatenate(pending) >> self._dropped_bits
+                pending.clear()
+                new.sort()
+                places = np.searchsorted(self._keys[kind], new)
+                self._keys[kind] = np.insert(self._keys[kind], places, new)
+                self._counts[kind] = np.insert(self._counts[kind], places, 1)
+                del new, places
+                self._join_equals(kind)
+        self._n_pending = 0
+        while sum(map(len, self._keys)) > self._max_keys:
+            self._dropped_bits += 1
+            for kind, keys in enumerate(self._keys):
+                keys >>= 1
+                self._join_equals(kind)
+
+    def _join_equals(self, kind: int) -> None:
+        keys = self._keys[kind]
+        differs = keys[1:] != keys[:-1]
+        if not differs.all():
+            firsts = np.flatnonzero(np.append(True, differs))
+            self._keys[kind] = keys[firsts]
+            self._counts[kind] = np.add.reduceat(self._counts[kind], firsts)
