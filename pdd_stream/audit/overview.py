@@ -112,7 +112,12 @@ class WorstRows:
 
 @dataclass(frozen=True)
 class Overview:
-    """Counts over all rows, a uniform sample to draw, and the rows that score worst."""
+    """What one pass found.
+
+    Attributes:
+        places, labels: the coordinates and labels of a uniform sample of rows, to be drawn.
+        sample: the values of such a sample, on which the coverage curve is measured.
+    """
 
     accepted: int
     rejected: int

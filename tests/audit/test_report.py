@@ -6,6 +6,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from html import unescape
+from unittest.mock import MagicMock
 from xml.etree import ElementTree
 
 import matplotlib.image
@@ -17,7 +18,7 @@ from model.handmade import METRICS, cover, model_of, write_table
 from numpy.testing import assert_array_equal
 
 import pdd_stream as ps
-from pdd_stream.audit.overview import View, accepted_by_first, curve_steps, overview
+from pdd_stream.audit.overview import Projection, gather_overview, measure_coverage
 from pdd_stream.audit.report import write_report
 from pdd_stream.runtime.threads import Threads
 
@@ -80,7 +81,7 @@ def test_the_overview_is_exact_and_the_same_under_any_budget(rng):
     rows[::1000], scores[::1000] = np.nan, np.nan
     table = ps.open_table(rows, missing="skip")
     small, large = (
-        overview(model, model.iter_scores(table, memory=memory), View(model))
+        gather_overview(model, model.iter_scores(table, memory=memory), Projection(model))
         for memory in (5 * 10**6, 10**9)
     )
     assert (small.accepted, small.rejected, small.skipped) == (
@@ -123,9 +124,39 @@ def test_the_coverage_curve_counts_what_the_first_prototypes_accept(rng):
     rows = rng.normal(size=(500, 3))
     model = model_of(rows[:200], rng.random(200), 1.0)
     within = oracle.distances(rows, rows[:200]) + model.radii <= 1
-    right = [within[:, :count].any(axis=1).mean() for count in curve_steps(200)]
-    assert_array_equal(accepted_by_first(model, rows, Threads()), right)
+    overview = gather_overview(model, model.iter_scores(rows), Projection(model))
+    counts, shares, _ = measure_coverage(model, overview, Threads())
+    right = [within[:, :count].any(axis=1).mean() for count in counts]
+    assert_array_equal(shares, right)
+    assert (counts[0], counts[-1]) == (1, 200)
     assert right[-1] == np.mean(model.predict(rows) > 0)
+
+
+@pytest.mark.parametrize(
+    ("files", "shown"),
+    [
+        (["alice/plant/today.csv"], ["today.csv"]),
+        (["alice/a.csv", "bob/b.csv"], ["a.csv", "b.csv"]),
+        (["alice/p1/today.csv", "alice/p2/today.csv"], ["p1/today.csv", "p2/today.csv"]),
+        (["alice/today.csv", "bob/today.csv"], ["today.csv (file 1)", "today.csv (file 2)"]),
+    ],
+)
+def test_the_page_names_files_but_no_folder_or_user(rng, tmp_path, monkeypatch, files, shown):
+    monkeypatch.setattr("pdd_stream.audit.plots.render", lambda draw, *_: draw(MagicMock()) or b"")
+    monkeypatch.setenv("HOME", str(tmp_path / "alice"))
+    paths = [tmp_path / name for name in files]
+    for path in paths:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        frame = pd.DataFrame(rng.normal(size=(300, 2)), columns=["a", "b"])
+        frame.to_csv(path, index=False)
+    options = {"calibration": paths[0], "workdir": tmp_path / "alice" / "scratch"}
+    model = ps.condense(rng.normal(size=(300, 2)), **options)
+    frame.loc[7, "a"] = 50
+    frame.to_csv(paths[-1], index=False)
+    write_report(model, tmp_path / "report.html", paths, gap=2)
+    text = (tmp_path / "report.html").read_text("utf-8")
+    assert f"<dd>{', '.join(shown)}</dd>" in text and f"row 7 of {shown[-1]}" in text
+    assert not re.search(f"alice|bob|scratch|{re.escape(tmp_path.name)}", text)
 
 
 def test_refusals_write_nothing(tmp_path, monkeypatch):

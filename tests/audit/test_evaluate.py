@@ -9,8 +9,7 @@ from machines import MODEL, SENSORS, THRESHOLD, fleet, measures, opened, scored
 from sklearn.metrics import average_precision_score, roc_auc_score
 
 import pdd_stream as ps
-from pdd_stream.audit.evaluation import Evaluator
-from pdd_stream.audit.ranking import Ranking
+from pdd_stream.audit.evaluate import Evaluator, Ranking
 from pdd_stream.model.alarms.gaps import Gap
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")

@@ -11,7 +11,7 @@ from machines import MODEL, SENSORS, fleet, opened, scored
 
 import pdd_stream as ps
 from pdd_stream.audit import plots
-from pdd_stream.audit.times import DAY, HOUR, Axis, written
+from pdd_stream.audit.time_axis import DAY, HOUR, TimeAxis, format_time
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -67,7 +67,7 @@ def test_timelines_and_traces_show_what_happened(tmp_path):
     assert paths["rows"] == "M0 12v-12H180V12zM210 12v-12H240V12z"
     assert paths["level3"] == "M100 12v-12H103V12z"
     seen, expected = (re.findall(r" ([\d.]+)", paths[name]) for name in ("seen", "expected"))
-    assert [one for one in seen if one != "95.0"] == ["50.0", "5.0", "50.0"]
+    assert [height for height in seen if height != "95.0"] == ["50.0", "5.0", "50.0"]
     assert set(expected) == {"95.0"}
     assert "2026-03-01 00:00 to 2026-03-01 04:00 UTC" in page and "01:40 for 2 min" in page
 
@@ -127,13 +127,13 @@ def test_a_fitted_model_with_gaps_categories_and_rolling(rng, tmp_path):
 
 def test_times_as_people_write_them():
     time = np.datetime64("2026-03-01T14:05:07.250000000")
-    assert (written(time), written(time, True)) == (
+    assert (format_time(time), format_time(time, True)) == (
         "2026-03-01 14:05:07",
         "2026-03-01 14:05:07.250",
     )
-    assert written(np.datetime64("2026-03-01", "ns")) == "2026-03-01 00:00"
-    assert written(np.timedelta64(3725, "s")) == "1 h 2 min 5 s"
-    ticks = Axis(DAY - 6 * HOUR, DAY + 6 * HOUR, True).ticks(4)
+    assert format_time(np.datetime64("2026-03-01", "ns")) == "2026-03-01 00:00"
+    assert format_time(np.timedelta64(3725, "s")) == "1 h 2 min 5 s"
+    ticks = TimeAxis(DAY - 6 * HOUR, DAY + 6 * HOUR, True).make_ticks(4)
     assert ticks == [(0, "18:00"), (0.5, "1970-01-02"), (1, "06:00")]
 
 

@@ -162,12 +162,12 @@ def test_samples_bound_the_misses_and_never_fail_a_model_within_tolerance(model,
     share = missed_by(thinned, rows) / 1500
     honest = replace(thinned, settings={"tolerance": share})
     results = [ps.verify(honest, rows, max_distances=150_000, seed=seed) for seed in range(60)]
-    assert all(one.ok and not one.exhaustive and one.confidence == 0.99 for one in results)
-    assert sum(one.missed_share_at_most >= share for one in results) >= 58
-    found = np.mean([one.missed_inliers / one.rows_checked for one in results])
+    assert all(result.ok and not result.exhaustive and result.confidence == 0.99 for result in results)
+    assert sum(result.missed_share_at_most >= share for result in results) >= 58
+    found = np.mean([result.missed_inliers / result.rows_checked for result in results])
     assert found == pytest.approx(share, rel=0.1)
-    for one in results:
-        assert (one.rejected_rows + one.radii_checked) * 1500 <= 150_000
+    for result in results:
+        assert (result.rejected_rows + result.radii_checked) * 1500 <= 150_000
     assert "99% confidence" in str(results[0])
     assert not ps.verify(
         replace(thinned, settings={"tolerance": 1e-4}), rows, max_distances=150_000
