@@ -8,7 +8,7 @@ several of them at once, which changes no digit.
 import numpy as np
 
 from pdd_stream.kernels.jit import inline, kernel
-from pdd_stream.runtime.threads import Threads, slices
+from pdd_stream.runtime.parallel import Threads, slices
 
 _SQUARES, _SUM, _LARGEST = range(3)
 _FOLDS = {"euclidean": _SQUARES, "angular": _SQUARES, "manhattan": _SUM, "chebyshev": _LARGEST}

@@ -2,34 +2,27 @@
 
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+
 import numpy as np
+
 from pdd_stream.audit.faults import TimedFaults
 from pdd_stream.features.time_order import OrderWatch
-from pdd_stream.model import Model
+from pdd_stream.model import Model, ScoreChunk
 from pdd_stream.model.alarms.gaps import Gap, GapOption
 from pdd_stream.model.alarms.spells import GroupedRows, Spells, Summarise
-from pdd_stream.model.reading import Reading
+from pdd_stream.model.reading import Reading, table_for
 from pdd_stream.model.scoring import score_chunks
-from pdd_stream.runtime.budget import MEGABYTE, parse_memory
-from pdd_stream.runtime.errors import warn
-from pdd_stream.runtime.options import DEFAULT_MEMORY
+from pdd_stream.runtime.defaults import DEFAULT_MEMORY
+from pdd_stream.runtime.errors import InputError, warn
+from pdd_stream.runtime.memory import MEGABYTE, parse_memory
+from pdd_stream.runtime.parallel import Threads
 from pdd_stream.runtime.progress import Progress, ProgressOption
 from pdd_stream.runtime.sorting import SORTER_BYTES
-from pdd_stream.runtime.threads import Threads
-from pdd_stream.tables import no_rows_error
-from collections.abc import Callable
-from typing import Any
-import numpy as np
-from pdd_stream.model import Model, ScoreChunk
-from pdd_stream.model.reading import table_for
-from pdd_stream.runtime.errors import InputError
-from pdd_stream.tables import Table
+from pdd_stream.tables import Table, no_rows_error
 from pdd_stream.tables.ids import coded
-from typing import NamedTuple
-import numpy as np
 
 MIN_EVALUATOR_BYTES = 2 * SORTER_BYTES + 4 * MEGABYTE
 # What one distinct score takes at the worst moment, which is while the counts are merged.
@@ -91,7 +84,9 @@ def evaluate(
     evaluator = Evaluator(Gap.for_table(gap, table), reserved, images)
     reading = Reading.within(table, budget, "evaluating", reserved)
     for chunk in score_chunks(model, reading, pool, Progress(progress)):
-        evaluator.add(chunk.score, chunk.label < 0, labels.find_faults(chunk), chunk.group, chunk.index)
+        evaluator.add(
+            chunk.score, chunk.label < 0, labels.find_faults(chunk), chunk.group, chunk.index
+        )
     result = evaluator.result()
     labels.check_length(result.rows + result.skipped)
     if not result.rows:
@@ -187,8 +182,14 @@ class _Labels:
             raise InputError("label must name a column, or be an array with a value for each row.")
         self._array = array.reshape(-1)
         sources = [shard.source for shard in self.table.shards if shard.source.images]
-        if sources and self.table.known_rows and array.size == sum(source.images for source in sources):
-            rows = [np.full(source.images, (source.rows or 0) // source.images) for source in sources]
+        if (
+            sources
+            and self.table.known_rows
+            and array.size == sum(source.images for source in sources)
+        ):
+            rows = [
+                np.full(source.images, (source.rows or 0) // source.images) for source in sources
+            ]
             self._array = self._array.repeat(np.concatenate(rows))
         if self.table.known_rows is not None:
             self.check_length(self.table.known_rows)
@@ -229,7 +230,9 @@ def check_unlearned(model: Model, label: str | int) -> None:
         )
 
 
-def find_faults(labels: np.ndarray, scored: np.ndarray, describe: Callable[[int], str]) -> np.ndarray:
+def find_faults(
+    labels: np.ndarray, scored: np.ndarray, describe: Callable[[int], str]
+) -> np.ndarray:
     """Return the mask of the nonzero labels. A row that is `scored` must have a clear one."""
     if labels.dtype.kind in "biuf":
         numbers = labels

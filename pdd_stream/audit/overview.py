@@ -9,9 +9,9 @@ import numpy as np
 
 from pdd_stream.model import Explanation, Model, ScoreChunk
 from pdd_stream.model.explaining import explain_rows
-from pdd_stream.runtime.budget import MEGABYTE
+from pdd_stream.runtime.memory import MEGABYTE
+from pdd_stream.runtime.parallel import Threads
 from pdd_stream.runtime.sampling import BottomK, row_keys
-from pdd_stream.runtime.threads import Threads
 from pdd_stream.search.index import Index
 
 WORST_ROWS = 20

@@ -14,9 +14,16 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullFormatter, PercentFormatter, StrMethodFormatter
 
-from pdd_stream.audit.overview import ROWS_DRAWN, Coverage, measure_coverage, Histogram, Overview, Projection
+from pdd_stream.audit.overview import (
+    ROWS_DRAWN,
+    Coverage,
+    Histogram,
+    Overview,
+    Projection,
+    measure_coverage,
+)
 from pdd_stream.model import Model
-from pdd_stream.runtime.threads import Threads
+from pdd_stream.runtime.parallel import Threads
 
 ACCEPTED, REJECTED, PROTOTYPE, REGION = "#4c86b8", "#d1552b", "#1b2733", "#e3eef7"
 
@@ -106,11 +113,15 @@ def draw_coverage(axes: Axes, curve: Coverage) -> None:
     axes.grid(alpha=0.25)
 
 
-def draw_projection(axes: Axes, model: Model, projection: Projection, overview: Overview | None, threads: Threads) -> int:
+def draw_projection(
+    axes: Axes, model: Model, projection: Projection, overview: Overview | None, threads: Threads
+) -> int:
     """Draw the prototypes over a sample of rows, and return how many rows lie off the plot."""
     shown = slice(None, None, len(model) // ROWS_DRAWN + 1)
     centres = projection.place(model.cells[shown], model.radii[shown])
-    places, labels = (overview.places, overview.labels) if overview else (np.empty((0, 2)), np.empty(0))
+    places, labels = (
+        (overview.places, overview.labels) if overview else (np.empty((0, 2)), np.empty(0))
+    )
     worst = overview.worst.places if overview else places
     low, high = _find_limits(np.vstack([centres, places[labels > 0]]), np.vstack([places, worst]))
     if model.width == 1 and not projection.projected:

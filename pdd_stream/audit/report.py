@@ -23,15 +23,15 @@ from pdd_stream.model.alarms.gaps import GapOption, has_times
 from pdd_stream.model.reading import Reading, table_for
 from pdd_stream.model.scoring import score_chunks
 from pdd_stream.results.runs import with_alarms
-from pdd_stream.runtime.budget import parse_memory
-from pdd_stream.runtime.disk.files import PathLike, atomic_path, check_output
-from pdd_stream.runtime.disk.workdir import Workdir
+from pdd_stream.runtime.defaults import DEFAULT_MEMORY
 from pdd_stream.runtime.errors import optional_module, whole_number
-from pdd_stream.runtime.options import DEFAULT_MEMORY
+from pdd_stream.runtime.files import PathLike, atomic_path, check_output
+from pdd_stream.runtime.memory import parse_memory
+from pdd_stream.runtime.parallel import Threads
 from pdd_stream.runtime.progress import Progress, ProgressOption
-from pdd_stream.runtime.threads import Threads
-from pdd_stream.store.spools.spooling import spool
+from pdd_stream.runtime.workdir import Workdir
 from pdd_stream.tables import Table
+from pdd_stream.tables.cache import copy_table
 
 MAX_TEXT_LENGTH = 200
 # A column is given as a reason if it has this much of the first reason's share.
@@ -130,10 +130,12 @@ def _read_data(
 
     with closing(Workdir(None)) as scratch:
         if table.one_shot:
-            copy = spool(table, lambda: scratch.folder("spool"), memory // 2)
+            copy = copy_table(table, lambda: scratch.folder("spool"), memory // 2)
             reading = Reading.within(copy, memory, "the report", reserved)
         chunks = score_chunks(model, reading, threads, progress)
-        overview = gather_overview(model, find_incidents(chunks, scratch.folder("runs")), projection)
+        overview = gather_overview(
+            model, find_incidents(chunks, scratch.folder("runs")), projection
+        )
         peaks = incidents.finish(reading, threads, progress)
     # One long incident would otherwise fill the whole list of highest scores.
     return replace(overview, worst=peaks.explain(projection)) if incidents.listed else overview

@@ -51,9 +51,9 @@ class TimeAxis:
     dated: bool
 
     @property
-    def ends(self) -> np.ndarray:
+    def ends(self) -> list[Any]:
         """`low` and `high` as NumPy times."""
-        return np.array([self.low, self.high], "M8[us]" if self.dated else "m8[us]")
+        return list(np.array([self.low, self.high], "M8[us]" if self.dated else "m8[us]"))
 
     def drop_strays(self, sample: np.ndarray) -> "TimeAxis":
         """Leave out a few far times, as from a clock that was reset, given a sample of all."""

@@ -18,10 +18,10 @@ from pdd_stream.model.alarms.incidents import IncidentFinder
 from pdd_stream.model.alarms.spells import GroupedRows
 from pdd_stream.model.reading import Reading
 from pdd_stream.model.scoring import BlockScorer
-from pdd_stream.runtime.budget import MEGABYTE
+from pdd_stream.runtime.memory import MEGABYTE
+from pdd_stream.runtime.parallel import Threads, slices
 from pdd_stream.runtime.progress import Progress
 from pdd_stream.runtime.sampling import BottomK, row_keys
-from pdd_stream.runtime.threads import Threads, slices
 from pdd_stream.tables import Block, Table
 from pdd_stream.tables.ids import coded
 

@@ -1,2 +1,2 @@
 # moved
-from pdd_stream.audit.verify import Verification as Verification  # noqa
+from pdd_stream.audit.verify import Verification as Verification

@@ -1,2 +1,2 @@
 # moved
-from pdd_stream.audit.verify import verify as verify  # noqa
+from pdd_stream.audit.verify import verify as verify

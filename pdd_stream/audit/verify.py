@@ -28,17 +28,17 @@ from pdd_stream.features.cells import CellReader
 from pdd_stream.features.codes import rows_by_number
 from pdd_stream.model import Model
 from pdd_stream.model.reading import Reading, describer, same_rows, table_for
+from pdd_stream.runtime.allocator import prompt_freeing
 from pdd_stream.runtime.arrays import within
-from pdd_stream.runtime.budget import MEGABYTE, parse_memory, require_memory
-from pdd_stream.runtime.disk.workdir import Workdir
+from pdd_stream.runtime.defaults import DEFAULT_MEMORY
 from pdd_stream.runtime.errors import InputError, number_in, whole_number
-from pdd_stream.runtime.host.allocator import prompt_freeing
-from pdd_stream.runtime.options import DEFAULT_MEMORY
+from pdd_stream.runtime.memory import MEGABYTE, parse_memory, require_memory
+from pdd_stream.runtime.parallel import Threads, slices
 from pdd_stream.runtime.progress import Progress, ProgressOption
 from pdd_stream.runtime.sampling import BottomK, row_keys
-from pdd_stream.runtime.threads import Threads, slices
-from pdd_stream.store.spools.spooling import spool
+from pdd_stream.runtime.workdir import Workdir
 from pdd_stream.tables import Block, Table
+from pdd_stream.tables.cache import copy_table
 from pdd_stream.tables.ids import coded
 
 CONFIDENCE = 0.99
@@ -211,7 +211,7 @@ def verify(
         if table.one_shot:
             # Half may hold the rows. Refuse a small budget before using up the iterator.
             require_memory(budget, 2 * _min_memory(table), "verifying an iterator")
-            table = spool(table, lambda: scratch.folder("spool"), budget // 2)
+            table = copy_table(table, lambda: scratch.folder("spool"), budget // 2)
         return _Verifier(model, table, seed, budget, pool, Progress(progress)).run(max_distances)
 
 

@@ -20,7 +20,7 @@ from numpy.testing import assert_array_equal
 import pdd_stream as ps
 from pdd_stream.audit.overview import Projection, gather_overview, measure_coverage
 from pdd_stream.audit.report import write_report
-from pdd_stream.runtime.threads import Threads
+from pdd_stream.runtime.parallel import Threads
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")
 

@@ -17,7 +17,7 @@ from shapes import SHAPES
 
 import pdd_stream as ps
 from pdd_stream.audit.brute_force import Points
-from pdd_stream.runtime.threads import Threads
+from pdd_stream.runtime.parallel import Threads
 
 
 def without(model, dropped):
@@ -162,7 +162,9 @@ def test_samples_bound_the_misses_and_never_fail_a_model_within_tolerance(model,
     share = missed_by(thinned, rows) / 1500
     honest = replace(thinned, settings={"tolerance": share})
     results = [ps.verify(honest, rows, max_distances=150_000, seed=seed) for seed in range(60)]
-    assert all(result.ok and not result.exhaustive and result.confidence == 0.99 for result in results)
+    assert all(
+        result.ok and not result.exhaustive and result.confidence == 0.99 for result in results
+    )
     assert sum(result.missed_share_at_most >= share for result in results) >= 58
     found = np.mean([result.missed_inliers / result.rows_checked for result in results])
     assert found == pytest.approx(share, rel=0.1)
