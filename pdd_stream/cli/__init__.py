@@ -1,25 +1,36 @@
 """The `pdd-stream` command: options in, one library call, text out.
 
-Commands import the library inside their bodies, so that `--help` loads no NumPy, h5py or Numba.
+This file runs a command as a process, with its signals, warnings, errors and exit status. The
+commands are in `building` and `scoring`. They import the library inside their bodies, so that
+`--help` loads no NumPy, h5py or Numba.
 """
 
+import os
+import signal
 import sys
-from collections.abc import Sequence
+import threading
+import traceback
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 import click
 
 from pdd_stream import __version__
-from pdd_stream.cli import building, coresets, demo, evaluating, inspecting, nightly, scoring
-from pdd_stream.cli.process import run
+from pdd_stream.cli.building import condense, coreset, demo, export, fit, update
+from pdd_stream.cli.command import BAD_INPUT, DONE
+from pdd_stream.cli.scoring import backtest, evaluate, info, nightly, report, score, verify
+from pdd_stream.runtime.errors import InputError, explain_failure, one_line
+
+# What a shell reports for SIGPIPE, which Windows lacks.
+READER_GONE = 141
 
 
 @click.group(
     commands=[
-        coresets.coreset,
-        *(building.fit, building.condense, building.update, building.export, scoring.score),
-        evaluating.evaluate,
-        *(inspecting.verify, inspecting.info, inspecting.report, demo.demo, nightly.nightly),
-        *(nightly.backtest,),
+        *(fit, condense, update, export, coreset, demo),
+        *(score, evaluate, verify, report, info, nightly, backtest),
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="Exit status: 0 done, 1 a check failed, 2 bad input or usage.",
@@ -29,6 +40,60 @@ def commands() -> None:
     """Condense a table of normal rows into prototypes, and find the novel rows in other tables."""
 
 
+class Terminated(KeyboardInterrupt):
+    """SIGTERM, raised so that it unwinds exactly as Ctrl-C does."""
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run one command and return its exit status."""
-    return run(commands, list(sys.argv[1:] if arguments is None else arguments))
+    """Run one command, and turn whatever ends it into an exit status."""
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    try:
+        with _sigterm_raised(), warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            with commands.make_context("pdd-stream", arguments) as context:
+                return commands.invoke(context) or DONE
+    except click.exceptions.Exit as end:
+        return end.exit_code
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+    except click.UsageError as error:
+        name = error.ctx.command_path if error.ctx else "pdd-stream"
+        cause = error.format_message()
+        sentence = f"{cause} See" if cause[-1] in "?)" else f"{cause.removesuffix('.')}; see"
+        _show_error(f"{sentence} '{name} --help'.")
+    except KeyboardInterrupt as interrupt:
+        click.echo("Stopped.", err=True)
+        return 128 + (signal.SIGTERM if isinstance(interrupt, Terminated) else signal.SIGINT)
+    except BrokenPipeError:
+        # The reader has gone, as `head` does. Python would complain again when it flushes.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return READER_GONE
+    except (InputError, OSError, MemoryError) as error:
+        _show_error(explain_failure(error))
+    except Exception:
+        # Python's own status for a crash is 1, which scripts would take for an alarm.
+        traceback.print_exc()
+    return BAD_INPUT
+
+
+def _show_error(message: str) -> None:
+    click.echo(f"error: {one_line(message)}", err=True)
+
+
+def _show_warning(message: Warning | str, *where: Any, **more: Any) -> None:
+    click.echo(f"warning: {one_line(str(message))}", err=True)
+
+
+@contextmanager
+def _sigterm_raised() -> Iterator[None]:
+    def terminate(*details: Any) -> None:
+        raise Terminated
+
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, terminate)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)

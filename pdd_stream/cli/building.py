@@ -1,18 +1,30 @@
-"""The commands that make a model or a condensed data set: fit, condense, update and export."""
+"""The commands that learn from normal rows: fit, condense, update, export, coreset and demo."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
+from click import Argument, Option
 
 import pdd_stream as ps
-from pdd_stream.cli import options as shared
-from pdd_stream.cli.options import Options, check_writable, open_inputs, run_options
-from pdd_stream.cli.printing import model_lines, show
-from pdd_stream.runtime.options import (
+from pdd_stream.cli.command import Arguments, Result, check_writable, command
+from pdd_stream.cli.options import (
+    INPUTS,
+    MODEL,
+    PRINTING,
+    READING,
+    RESOURCES,
+    SCRATCH,
+    output_option,
+    parse_size,
+)
+from pdd_stream.cli.printing import count_of, describe_model
+from pdd_stream.runtime.defaults import (
+    DEFAULT_MEMORY,
     DEFAULT_RATE,
     DEFAULT_SAMPLE_SIZE,
     DEFAULT_TOLERANCE,
@@ -23,195 +35,267 @@ from pdd_stream.runtime.options import (
     METRICS,
     SCALES,
 )
-from pdd_stream.runtime.remote.connecting import connected
 
 if TYPE_CHECKING:
-    from pdd_stream.model import Model
     from pdd_stream.tables import Table
 
-_SHARED = ("false_alarm_rate", "max_prototypes", "metric", "scale", "seed", "calibration")
-_OF_FIT = ("contamination", "rolling", "per_group")
-_OF_CONDENSE = ("k", "theta", "method", "rho", "eta", "sample_size", "prune")
+DEMO_DATA = Path(ps.__file__).parent / "data"
 
 
-def _tolerance(context: click.Context, option: click.Parameter, text: str | None) -> Options:
-    if text is None:
-        return {}
-    return {"tolerance": None if text.lower() == "none" else click.FLOAT(text, option, context)}
-
-
-def size_of(context: click.Context, option: click.Parameter, text: str | None) -> float | None:
+def _parse_tolerance(context: click.Context, option: click.Parameter, text: str | None) -> Any:
     if text is None:
         return None
-    return (click.FLOAT if set(text) & set(".eE") else click.INT)(text, option, context)
+    return "none" if text.lower() == "none" else click.FLOAT(text, option, context)
 
 
-def _shaping(metrics: Sequence[str], scale: str) -> shared.Decorator:
-    return shared.together(
-        shared.inputs_argument(),
-        shared.output_option("The model file to write."),
-        click.option(
-            "--false-alarm-rate",
-            type=float,
-            help=f"The share of new normal rows that may be rejected.  [default: {DEFAULT_RATE}]",
-        ),
-        click.option(
-            "--max-prototypes",
-            metavar="N",
-            callback=size_of,
-            help="A ceiling on the model's size: a count, or a share of the rows below 1.",
-        ),
-        click.option(
-            "--calibration",
-            metavar="|".join([*HOLD_OUTS, "FILE"]),
-            help="How to hold rows out, or a file or quoted glob of other normal rows.  "
-            "[default: auto]",
-        ),
-        measuring(metrics, scale),
-    )
-
-
-def measuring(metrics: Sequence[str], scale: str) -> shared.Decorator:
-    return shared.together(
-        click.option(
-            "--metric",
+def _distance_options(metrics: Sequence[str], default_scale: str) -> tuple[Option, ...]:
+    return (
+        Option(
+            ["--metric"],
             type=click.Choice([*metrics, *METRIC_ALIASES]),
             help="[default: euclidean]",
         ),
-        click.option(
-            "--scale",
+        Option(
+            ["--scale"],
             type=click.Choice([*SCALES, "none"]),
-            help=f"Put the columns on one scale.  [default: {scale}]",
+            help=f"Put the columns on one scale; none keeps their units.  [default: {default_scale}]",
         ),
-        click.option("--seed", type=int, metavar="N", help="[default: 0]"),
+        Option(["--seed"], type=int, metavar="N", help="[default: 0]"),
     )
 
 
-@click.command()
-@_shaping(FIT_METRICS, "auto")
-@click.option(
-    "--contamination",
-    type=float,
-    metavar="SHARE",
-    help="The share of the training rows that may be anomalies.  [default: 0]",
+MODEL_OUTPUT = output_option("The model file to write.")
+SHARED_OPTIONS = (*READING, *RESOURCES, *SCRATCH, *PRINTING)
+CALIBRATION_OPTIONS = (
+    Option(
+        ["--false-alarm-rate"],
+        type=float,
+        help=f"The share of new normal rows that may be rejected.  [default: {DEFAULT_RATE}]",
+    ),
+    Option(
+        ["--max-prototypes"],
+        metavar="N",
+        callback=parse_size,
+        help="A ceiling on the model's size: a count, or a share of the rows below 1.",
+    ),
+    Option(
+        ["--calibration"],
+        metavar="|".join([*HOLD_OUTS, "FILE"]),
+        help="How to hold rows out, or a file or quoted glob of other normal rows.  "
+        "[default: auto]",
+    ),
 )
-@click.option(
-    "--rolling", type=int, metavar="N", help="Add each column's mean and deviation over N rows."
+FIT_OPTIONS = (
+    *CALIBRATION_OPTIONS,
+    *_distance_options(FIT_METRICS, "auto"),
+    Option(
+        ["--contamination"],
+        type=float,
+        metavar="SHARE",
+        help="The share of the training rows that may be anomalies.  [default: 0]",
+    ),
+    Option(
+        ["--rolling"],
+        type=int,
+        metavar="N",
+        help="Add each column's mean and deviation over N rows.",
+    ),
+    Option(["--per-group"], is_flag=True, help="A detector and a threshold for each --group."),
 )
-@click.option("--per-group", is_flag=True, help="A detector and a threshold for each --group.")
-@shared.together(shared.reading, shared.resources, shared.scratch, shared.printing)
-def fit(inputs: tuple[str, ...], output: str, **options: Any) -> None:
+CONDENSE_OPTIONS = (
+    *CALIBRATION_OPTIONS,
+    *_distance_options(METRICS, "auto, but none with --theta"),
+    Option(
+        ["-k", "--k"],
+        type=int,
+        metavar="N",
+        help="The smallest group of rows that counts as normal.  [default: from the row count]",
+    ),
+    Option(["--theta"], type=float, help="A fixed radius, instead of calibrating."),
+    Option(["--method"], type=click.Choice(METHODS), help="[default: fcpdd]"),
+    Option(["--rho"], type=float, help="Cover rows within rho times theta.  [default: 1]"),
+    Option(["--eta"], type=float, help="Below 1, stop before all is covered.  [default: 1]"),
+    Option(
+        ["--sample-size"],
+        type=int,
+        metavar="N",
+        help=f"Candidates a round.  [default: {DEFAULT_SAMPLE_SIZE}]",
+    ),
+    Option(
+        ["--tolerance"],
+        metavar="SHARE|none",
+        callback=_parse_tolerance,
+        help="The share of rows that may be rejected inliers; 0 decides every row, and none is the "
+        f"paper's stopping rule.  [default: {DEFAULT_TOLERANCE}]",
+    ),
+    Option(
+        ["--prune/--no-prune"], default=None, help="Drop redundant prototypes.  [default: prune]"
+    ),
+)
+CORESET_OPTIONS = (
+    Option(
+        ["--size"],
+        metavar="N",
+        required=True,
+        callback=parse_size,
+        help="How many rows to choose: a count, or a share of the rows below 1.",
+    ),
+    *_distance_options(METRICS, "auto"),
+)
+
+
+@command(INPUTS, MODEL_OUTPUT, *FIT_OPTIONS, *SHARED_OPTIONS)
+def fit(arguments: Arguments) -> Result:
     """Make the model that detects best from files of normal rows."""
-    from pdd_stream.tables import open_mixed
-
-    started = time.perf_counter()
-    table = open_mixed(list(inputs), **shared.table_options(options))
-    _save(
-        _made(ps.fit, table, shared.given(options, _OF_FIT), output, options),
-        output,
-        started,
-        options,
-    )
+    table = arguments.open(arguments["inputs"], with_categories=True)
+    return _make_model(ps.fit, table, FIT_OPTIONS, arguments)
 
 
-@click.command()
-@_shaping(METRICS, "none")
-@click.option(
-    "-k",
-    "--k",
-    type=int,
-    metavar="N",
-    help="The smallest group of rows that counts as normal.  [default: from the row count]",
-)
-@click.option("--theta", type=float, help="A fixed radius, instead of calibrating.")
-@click.option("--method", type=click.Choice(METHODS), help="[default: fcpdd]")
-@click.option("--rho", type=float, help="Cover rows within rho times theta.  [default: 1]")
-@click.option("--eta", type=float, help="Below 1, stop before all is covered.  [default: 1]")
-@click.option(
-    "--sample-size",
-    type=int,
-    metavar="N",
-    help=f"Candidates a round.  [default: {DEFAULT_SAMPLE_SIZE}]",
-)
-@click.option(
-    "--tolerance",
-    metavar="SHARE|none",
-    callback=_tolerance,
-    help="The share of rows that may be rejected inliers; 0 decides every row, and none is the "
-    f"paper's stopping rule.  [default: {DEFAULT_TOLERANCE}]",
-)
-@click.option(
-    "--prune/--no-prune", default=None, help="Drop redundant prototypes.  [default: prune]"
-)
-@shared.together(shared.reading, shared.resources, shared.scratch, shared.printing)
-def condense(inputs: tuple[str, ...], output: str, **options: Any) -> None:
+@command(INPUTS, MODEL_OUTPUT, *CONDENSE_OPTIONS, *SHARED_OPTIONS)
+def condense(arguments: Arguments) -> Result:
     """Make a cover with guarantees from files of normal rows."""
-    started = time.perf_counter()
-    settings = shared.given(options, _OF_CONDENSE) | options["tolerance"]
-    model = _made(ps.condense, open_inputs(inputs, options), settings, output, options)
-    _save(model, output, started, options)
+    table = arguments.open(arguments["inputs"])
+    return _make_model(ps.condense, table, CONDENSE_OPTIONS, arguments)
 
 
-def _made(
-    verb: Callable[..., Model], table: Table, settings: Options, output: str, options: Options
-) -> Model:
-    settings, read = settings | shared.given(options, _SHARED), table.paths
-    if settings.get("scale") == "none":
-        settings["scale"] = None
-    if settings.get("calibration", "auto") not in HOLD_OUTS:
-        settings["calibration"] = open_inputs([options["calibration"]], options, table.recipe)
-        read = read + settings["calibration"].paths
-    check_writable(output, read)
-    with connected(options["scheduler"]) as client:
-        return verb(table, client=client, **settings, **run_options(options))
-
-
-@click.command()
-@shared.model_argument
-@shared.inputs_argument("NEW")
-@shared.output_option("The model file to write; it may be MODEL itself.")
-@click.option(
-    "--previous",
-    metavar="FILE",
-    multiple=True,
-    help="What MODEL was made from, in order: repeat the option, or give a glob in quotes. "
-    "A model from fit needs it; any other may then reject inliers among the old rows.",
+@command(
+    MODEL,
+    Argument(["inputs"], metavar="NEW...", nargs=-1, required=True),
+    output_option("The model file to write; it may be MODEL itself."),
+    Option(
+        ["--previous"],
+        metavar="FILE",
+        multiple=True,
+        help="What MODEL was made from, in order: repeat the option, or give a glob in quotes. "
+        "A model from fit needs it; any other may then reject inliers among the old rows.",
+    ),
+    *SHARED_OPTIONS,
 )
-@shared.together(shared.reading, shared.resources, shared.scratch, shared.printing)
-def update(
-    model_path: str, inputs: tuple[str, ...], output: str, previous: tuple[str, ...], **options: Any
-) -> None:
+def update(arguments: Arguments) -> Result:
     """Add new normal rows to a model."""
-    started = time.perf_counter()
-    model = ps.load(model_path)
-    new = open_inputs(inputs, options, model.recipe)
-    old = open_inputs(previous, options, model.recipe) if previous else None
-    check_writable(output, new.paths + (old.paths if old else []))
-    with connected(options["scheduler"]) as client:
-        model = ps.update(model, new, old, client=client, **run_options(options))
-    _save(model, output, started, options)
+    model, previous = ps.load(arguments["model"]), arguments["previous"]
+    new = arguments.open(arguments["inputs"], model.recipe)
+    old = arguments.open(previous, model.recipe) if previous else None
+    _check_model_output(arguments["output"], new.paths + (old.paths if old else []))
+    return _save_model(_run_verb(ps.update, arguments, model, new, old), arguments)
 
 
-@click.command()
-@shared.model_argument
-@shared.inputs_argument()
-@shared.output_option("The HDF5 file to write.")
-@shared.together(shared.reading, shared.resources, shared.printing)
-def export(model_path: str, inputs: tuple[str, ...], output: str, **options: Any) -> None:
+@command(MODEL, INPUTS, output_option("The HDF5 file to write."), *READING, *RESOURCES, *PRINTING)
+def export(arguments: Arguments) -> Result:
     """Write the prototypes as a weighted data set.
 
     Each prototype's weight is the number of INPUT rows whose score it gives.
     """
-    model = ps.load(model_path)
-    table = open_inputs(inputs, options, model.recipe)
-    check_writable(output, [model_path, *table.paths])
-    model.export(output, table, **run_options(options))
-    result = {"output": output, "prototypes": len(model)}
-    show(options, result, [f"Wrote {len(model):,} weighted prototypes to {output}."])
+    model, output = ps.load(arguments["model"]), arguments["output"]
+    table = arguments.open(arguments["inputs"], model.recipe)
+    _check_model_output(output, [arguments["model"], *table.paths])
+    model.export(output, table, **arguments.resources())
+    record = {"output": output, "prototypes": len(model)}
+    return Result(record, [f"Wrote {len(model):,} weighted prototypes to {output}."])
 
 
-def _save(model: Model, output: str, started: float, options: Options) -> None:
+@command(
+    INPUTS,
+    output_option("The chosen rows and their weights; the name ends in .h5, .csv or .parquet."),
+    *CORESET_OPTIONS,
+    *SHARED_OPTIONS,
+)
+def coreset(arguments: Arguments) -> Result:
+    """Choose rows that stand for all the others.
+
+    Each one's weight is the number of rows to which it is the nearest.
+    """
+    from pdd_stream.results import check_format
+    from pdd_stream.results.coresets import write_coreset
+    from pdd_stream.runtime.memory import parse_memory
+
+    output = arguments["output"]
+    check_format(output)
+    table = arguments.open(arguments["inputs"])
+    check_writable(output, table.paths)
+    settings = _read_settings(arguments, CORESET_OPTIONS)
+    positions, weights = _run_verb(ps.coreset, arguments, table, **settings)
+    memory = parse_memory(arguments["memory"] or DEFAULT_MEMORY)
+    write_coreset(table, positions, weights, output, memory)
+    seconds, rows = arguments.seconds, int(weights.sum())
+    record = {"output": output, "seconds": seconds, "size": len(positions), "rows": rows}
+    line = f"Wrote {count_of(len(positions), rows)} rows to {output} in {seconds:.1f} s."
+    return Result(record, [line])
+
+
+@command(*PRINTING)
+def demo(arguments: Arguments) -> Result:
+    """Fit and condense real sensor data, and score unseen rows."""
+    found = {"condense": _run_demo(ps.condense), "fit": _run_demo(ps.fit)}
+    counts = [
+        ("prototypes", "training_rows"),
+        ("false_alarms", "normal_rows"),
+        ("detections", "anomalous_rows"),
+    ]
+    columns = [["", "training rows kept", "false alarms, 1% asked", "anomalies caught", "time"]]
+    for verb in ("fit", "condense"):
+        shares = [count_of(found[verb][part], found[verb][whole]) for part, whole in counts]
+        columns.append([verb, *shares, f"{found[verb]['seconds']:.1f} s"])
+    lines = [f"{name:<24}{left:<28}{right}" for name, left, right in zip(*columns, strict=True)]
+    title = "Statlog (Shuttle), UCI, CC BY 4.0: learned the normal class, scored the test part."
+    note = "The time of condense includes loading the library."
+    return Result(found["condense"] | {"fit": found["fit"]}, [title, *lines, note])
+
+
+def _make_model(
+    verb: Callable[..., ps.Model], table: Table, options: Sequence[Option], arguments: Arguments
+) -> Result:
+    settings, inputs = _read_settings(arguments, options), table.paths
+    if settings.get("calibration", "auto") not in HOLD_OUTS:
+        settings["calibration"] = arguments.open([settings["calibration"]], table.recipe)
+        inputs = inputs + settings["calibration"].paths
+    _check_model_output(arguments["output"], inputs)
+    return _save_model(_run_verb(verb, arguments, table, **settings), arguments)
+
+
+def _read_settings(arguments: Arguments, options: Sequence[Option]) -> dict[str, Any]:
+    """Return the keywords for a verb. The command writes Python's None as "none"."""
+    settings = arguments.keywords(*options)
+    for name in ("scale", "tolerance"):
+        if settings.get(name) == "none":
+            settings[name] = None
+    return settings
+
+
+def _run_verb(verb: Callable[..., Any], arguments: Arguments, *inputs: Any, **settings: Any) -> Any:
+    from pdd_stream.runtime.cluster import connected
+
+    with connected(arguments["scheduler"]) as client:
+        return verb(*inputs, client=client, **settings, **arguments.resources())
+
+
+def _check_model_output(output: str, inputs: list[str]) -> None:
+    check_writable(output, inputs)
+
+
+def _save_model(model: ps.Model, arguments: Arguments) -> Result:
+    output = arguments["output"]
     model.save(output)
-    summary, seconds = model.summary(), time.perf_counter() - started
-    lines = [f"Wrote {output} in {seconds:.1f} s.", *model_lines(summary)]
-    show(options, {"output": output, "seconds": seconds, **summary}, lines)
+    summary, seconds = model.summary(), arguments.seconds
+    lines = [f"Wrote {output} in {seconds:.1f} s.", *describe_model(summary)]
+    return Result({"output": output, "seconds": seconds, **summary}, lines)
+
+
+def _run_demo(verb: Callable[..., ps.Model]) -> dict[str, Any]:
+    import h5py
+
+    started = time.perf_counter()
+    model = verb(ps.open_table(DEMO_DATA / "shuttle.h5", where={"y": 0}))
+    rejected = model.predict(DEMO_DATA / "shuttle_test.h5") < 0
+    seconds = time.perf_counter() - started
+    with h5py.File(DEMO_DATA / "shuttle_test.h5") as file:
+        normal = file["y"][:] == 0
+    return {
+        "training_rows": model.n_training,
+        "prototypes": len(model),
+        "normal_rows": int(normal.sum()),
+        "false_alarms": int(rejected[normal].sum()),
+        "anomalous_rows": int((~normal).sum()),
+        "detections": int(rejected[~normal].sum()),
+        "seconds": seconds,
+    }

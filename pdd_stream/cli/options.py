@@ -1,201 +1,155 @@
-"""The options that commands share, and what each group becomes for the library."""
+"""The options that several commands take, in groups, and the parsers of their values.
 
-from __future__ import annotations
+An option has the name of the library's keyword. It has no default here, so that the library's holds.
+"""
 
 import csv
-import tempfile
-from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
 import click
+from click import Argument, Option
 
-from pdd_stream.runtime.disk.files import check_output
-from pdd_stream.runtime.errors import InputError
-from pdd_stream.runtime.options import DEFAULT_MEMORY
-
-if TYPE_CHECKING:
-    from pdd_stream.tables import Recipe, Table
-
-Options = dict[str, Any]
-Decorator = Callable[[Any], Any]
-
-_TABLE = (
-    *("dataset", "columns", "exclude", "index", "group", "categories", "where", "missing"),
-    *("na_values", "decimal", "header", "delimiter", "skip_rows", "encoding", "channel_axis"),
-)
+from pdd_stream.runtime.defaults import DEFAULT_MEMORY
 
 
-def together(*decorators: Decorator) -> Decorator:
-    """Join option decorators, which appear in the help in the order given."""
-
-    def decorate(command: Any) -> Any:
-        for decorator in reversed(decorators):
-            command = decorator(command)
-        return command
-
-    return decorate
-
-
-def _listed(text: str) -> list[str]:
+def _split_commas(text: str) -> list[str]:
     return next(csv.reader([text], skipinitialspace=True)) or [""]
 
 
-def _names(context: click.Context, option: click.Parameter, texts: Sequence[str]) -> Any:
-    return [name for text in texts for name in _listed(text)] or None
+def _parse_names(context: click.Context, option: click.Parameter, texts: Sequence[str]) -> Any:
+    return [name for text in texts for name in _split_commas(text)] or None
 
 
-def _conditions(context: click.Context, option: click.Parameter, texts: Sequence[str]) -> Any:
+def _parse_conditions(context: click.Context, option: click.Parameter, texts: Sequence[str]) -> Any:
     conditions: dict[str, list[str]] = {}
     for text in texts:
         column, equals, values = text.partition("=")
         if not equals or column.endswith(("!", "<", ">")) or values.startswith("="):
             raise click.BadParameter(f"write it as COLUMN=VALUE, such as y=0, not {text!r}.")
-        conditions.setdefault(column.strip(), []).extend(_listed(values))
+        conditions.setdefault(column.strip(), []).extend(_split_commas(values))
     return conditions or None
 
 
-def _one_column(context: click.Context, option: click.Parameter, texts: Sequence[str]) -> Any:
+def _parse_column(context: click.Context, option: click.Parameter, texts: Sequence[str]) -> Any:
     if len(set(texts)) > 1:
         remedy = "; name a machine or site with --group" * (option.name == "index")
         raise click.BadParameter(f"it takes one column, not {' and '.join(texts)}{remedy}.")
     return texts[0] if texts else None
 
 
-def _fillers(context: click.Context, option: click.Parameter, texts: Sequence[str]) -> Any:
+def _parse_fillers(context: click.Context, option: click.Parameter, texts: Sequence[str]) -> Any:
     fillers: dict[str | None, list[str]] = {}
     for text in texts:
         column, equals, values = text.partition("=")
         fillers.setdefault(column.strip() if equals else None, []).extend(
-            _listed(values if equals else text)
+            _split_commas(values if equals else text)
         )
     return fillers or None
 
 
-reading = together(
-    click.option("--dataset", metavar="NAME", help="What to read from a file with several tables."),
-    click.option(
-        "--columns",
+def parse_size(context: click.Context, option: click.Parameter, text: str | None) -> float | None:
+    """Return a count as an int, and a share as a float."""
+    if text is None:
+        return None
+    return (click.FLOAT if set(text) & set(".eE") else click.INT)(text, option, context)
+
+
+def output_option(description: str, required: bool = True) -> Option:
+    return Option(["-o", "--output"], metavar="FILE", required=required, help=description)
+
+
+MODEL = Argument(["model"], metavar="MODEL")
+INPUTS = Argument(["inputs"], metavar="INPUT...", nargs=-1, required=True)
+
+# The keywords of `open_table`.
+READING = (
+    Option(["--dataset"], metavar="NAME", help="What to read from a file with several tables."),
+    Option(
+        ["--columns"],
         metavar="A,B",
         multiple=True,
-        callback=_names,
+        callback=_parse_names,
         help="The features, by name or number.  [default: every numeric column]",
     ),
-    click.option(
-        "--exclude", metavar="A,B", multiple=True, callback=_names, help="Columns to leave out."
-    ),
-    click.option(
-        "--index",
-        metavar="COLUMN",
-        multiple=True,
-        callback=_one_column,
-        help="A time or id column; never a feature.",
-    ),
-    click.option(
-        "--group",
-        metavar="COLUMN",
-        multiple=True,
-        callback=_one_column,
-        help="The column that names each row's machine or site.",
-    ),
-    click.option(
-        "--categories",
+    Option(
+        ["--exclude"],
         metavar="A,B",
         multiple=True,
-        callback=_names,
+        callback=_parse_names,
+        help="Columns to leave out.",
+    ),
+    Option(
+        ["--index"],
+        metavar="COLUMN",
+        multiple=True,
+        callback=_parse_column,
+        help="A time or id column; never a feature.",
+    ),
+    Option(
+        ["--group"],
+        metavar="COLUMN",
+        multiple=True,
+        callback=_parse_column,
+        help="The column that names each row's machine or site.",
+    ),
+    Option(
+        ["--categories"],
+        metavar="A,B",
+        multiple=True,
+        callback=_parse_names,
         help="Columns of numbers that are categories.",
     ),
-    click.option(
-        "--where",
+    Option(
+        ["--where"],
         metavar="COLUMN=VALUE",
         multiple=True,
-        callback=_conditions,
+        callback=_parse_conditions,
         help="Keep only these rows; y=0,1 keeps either value. Repeat it for more columns.",
     ),
-    click.option(
-        "--missing",
+    Option(
+        ["--missing"],
         type=click.Choice(["error", "skip"]),
         help="What to do about rows with NaN or infinity.  [default: fit takes gaps; else error]",
     ),
-    click.option(
-        "--na-values",
+    Option(
+        ["--na-values"],
         metavar="[COLUMN=]A,B",
         multiple=True,
-        callback=_fillers,
+        callback=_parse_fillers,
         help="Fillers such as -9999 that stand for a gap, in one column or in all.",
     ),
-    click.option("--decimal", type=click.Choice([".", ","]), help="A CSV file's decimal mark."),
-    click.option(
-        "--header/--no-header", default=None, help="Whether a CSV file names its columns."
+    Option(
+        ["--time-format"],
+        metavar="FORMAT",
+        help="How times are written, as in strptime, if that is ambiguous: '%d/%m/%Y %H:%M'.",
     ),
-    click.option("--delimiter", metavar="CHAR", help="What separates a text file's cells."),
-    click.option("--skip-rows", type=int, metavar="N", help="Lines above a text file's table."),
-    click.option("--encoding", metavar="NAME", help="A text file's encoding.  [default: utf-8]"),
-    click.option(
-        "--channel-axis",
+    Option(["--timezone"], metavar="ZONE", help="The zone of times that name none: Europe/Berlin."),
+    Option(["--decimal"], type=click.Choice([".", ","]), help="A CSV file's decimal mark."),
+    Option(["--header/--no-header"], default=None, help="Whether a CSV file names its columns."),
+    Option(["--delimiter"], metavar="CHAR", help="What separates a text file's cells."),
+    Option(["--skip-rows"], type=int, metavar="N", help="Lines above a text file's table."),
+    Option(["--encoding"], metavar="NAME", help="A text file's encoding.  [default: utf-8]"),
+    Option(
+        ["--channel-axis"],
         type=int,
         metavar="N",
         help="Read feature maps, with their channels along this axis.",
     ),
 )
-resources = together(
-    click.option(
-        "--memory", metavar="SIZE", help=f"The most memory to use.  [default: {DEFAULT_MEMORY}]"
+RESOURCES = (
+    Option(
+        ["--memory"], metavar="SIZE", help=f"The most memory to use.  [default: {DEFAULT_MEMORY}]"
     ),
-    click.option("--threads", type=int, metavar="N", help="[default: one for each core]"),
+    Option(["--threads"], type=int, metavar="N", help="[default: one for each core]"),
 )
-scratch = together(
-    click.option(
-        "--workdir", metavar="FOLDER", help="Keep scratch data here, to resume or reuse the work."
+SCRATCH = (
+    Option(
+        ["--workdir"], metavar="FOLDER", help="Keep scratch data here, to resume or reuse the work."
     ),
-    click.option("--scheduler", metavar="ADDRESS", help="Run on this dask scheduler's workers."),
+    Option(["--scheduler"], metavar="ADDRESS", help="Run on this dask scheduler's workers."),
 )
-printing = together(
-    click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object."),
-    click.option("-q", "--quiet", is_flag=True, help="Print no progress and no summary."),
+PRINTING = (
+    Option(["--json", "as_json"], is_flag=True, help="Print the result as one JSON object."),
+    Option(["-q", "--quiet"], is_flag=True, help="Print no progress and no summary."),
 )
-model_argument = click.argument("model_path", metavar="MODEL")
-
-
-def inputs_argument(name: str = "INPUT", required: bool = True) -> Decorator:
-    metavar = f"{name}..." if required else f"[{name}]..."
-    return click.argument("inputs", metavar=metavar, nargs=-1, required=required)
-
-
-def output_option(description: str, required: bool = True) -> Decorator:
-    return click.option("-o", "--output", metavar="FILE", required=required, help=description)
-
-
-def given(options: Options, names: Iterable[str]) -> Options:
-    """Return those of `names` that the user set, so that the library's defaults decide the rest."""
-    return {name: options[name] for name in names if options.get(name) is not None}
-
-
-def table_options(options: Options) -> Options:
-    return given(options, _TABLE)
-
-
-def open_inputs(
-    paths: Sequence[str], options: Options, recipe: Recipe | None = None, label: str | None = None
-) -> Table:
-    """Open files with the options that the user gave; a model's `recipe` supplies the rest."""
-    from pdd_stream.tables import open_like, open_table
-
-    if recipe is not None:
-        return open_like(list(paths), recipe, label=label, **table_options(options))
-    return open_table(list(paths), **table_options(options))
-
-
-def run_options(options: Options) -> Options:
-    return given(options, ("memory", "threads", "workdir")) | {"progress": not options["quiet"]}
-
-
-def check_writable(path: str, inputs: Iterable[str]) -> None:
-    """Refuse now what would otherwise fail only after the work is done."""
-    target = check_output(path, inputs)
-    try:
-        tempfile.TemporaryFile(dir=target.parent).close()
-    except OSError as error:
-        raise InputError(
-            f"No file can be made in the folder {target.parent} ({error.strerror}); "
-            "choose another output."
-        ) from None

@@ -1,77 +1,110 @@
-"""The score command."""
+"""The commands that use a model: score, evaluate, verify, report, info, nightly and backtest."""
 
 import time
+from collections.abc import Callable
 from dataclasses import asdict
-from typing import Any
 
 import click
+from click import Argument, Option
 
 import pdd_stream as ps
-from pdd_stream.cli import options as shared
-from pdd_stream.cli.printing import aligned, count_of, show
-from pdd_stream.cli.process import CHECK_FAILED, DONE
+from pdd_stream.cli.command import CHECK_FAILED, DONE, Arguments, Result, check_writable, command
+from pdd_stream.cli.options import INPUTS, MODEL, PRINTING, READING, RESOURCES, output_option
+from pdd_stream.cli.printing import (
+    align,
+    count_of,
+    describe_data,
+    describe_evaluation,
+    describe_model,
+)
+from pdd_stream.runtime.errors import InputError, one_line
 
-gap_option = click.option(
-    "--gap",
+SHARED_OPTIONS = (*READING, *RESOURCES, *PRINTING)
+CONFIG = Argument(["config"], metavar="CONFIG.toml")
+GAP = Option(
+    ["--gap"],
     metavar="ROWS|TIME",
     help="Alarms at most this far apart, such as 10 or 30min, are one incident.  [default: 5]",
 )
-min_run_option = click.option(
-    "--min-run",
+MIN_RUN = Option(
+    ["--min-run"],
     type=click.IntRange(1),
     default=1,
     metavar="N",
     help="Count rejected rows as alarms only in runs of at least N.  [default: 1]",
 )
-min_rows_option = click.option(
-    "--min-rows",
+MIN_ROWS = Option(
+    ["--min-rows"],
     type=click.IntRange(1),
     metavar="N",
     help="Leave out incidents of fewer alarms.  [default: 1]",
 )
-
-
-@click.command()
-@shared.model_argument
-@shared.inputs_argument()
-@shared.output_option("The results; the name ends in .h5, .csv or .parquet.", required=False)
-@click.option("--only-rejected", is_flag=True, help="Write only the rows that are alarms.")
-@min_run_option
-@click.option(
-    "--reasons",
-    type=click.IntRange(0),
-    default=3,
-    metavar="N",
-    help="Columns to blame for each rejected row, in CSV and Parquet.  [default: 3]",
+LABEL = Option(
+    ["--label"],
+    default="fault",
+    metavar="COLUMN",
+    help="The column that is nonzero for a fault.  [default: fault]",
 )
-@click.option("--locate", is_flag=True, help="Add each row's file and its row in that file.")
-@click.option("--incidents", metavar="FILE", help="Write the incidents, as .csv or .parquet.")
-@gap_option
-@min_rows_option
-@click.option("--fail-on-alarm", is_flag=True, help="Exit with status 1 if there is an alarm.")
-@shared.together(shared.reading, shared.resources, shared.printing)
-def score(model_path: str, inputs: tuple[str, ...], output: str | None, **options: Any) -> int:
+SCORE_FILE_OPTIONS = (
+    Option(["--only-rejected"], is_flag=True, help="Write only the rows that are alarms."),
+    Option(
+        ["--reasons"],
+        type=click.IntRange(0),
+        default=3,
+        metavar="N",
+        help="Columns to blame for each rejected row, in CSV and Parquet.  [default: 3]",
+    ),
+    Option(["--locate"], is_flag=True, help="Add each row's file and its row in that file."),
+)
+INCIDENT_OPTIONS = (
+    MIN_RUN,
+    Option(["--incidents"], metavar="FILE", help="Write the incidents, as .csv or .parquet."),
+    GAP,
+    MIN_ROWS,
+)
+VERIFY_OPTIONS = (
+    Option(
+        ["--max-distances"],
+        type=float,
+        metavar="N",
+        help="The work limit, beyond which a sample is checked; inf checks everything.",
+    ),
+    Option(["--seed"], type=int, metavar="N", help="Draws the sample.  [default: 0]"),
+)
+
+
+@command(
+    MODEL,
+    INPUTS,
+    output_option("The results; the name ends in .h5, .csv or .parquet.", required=False),
+    *SCORE_FILE_OPTIONS,
+    *INCIDENT_OPTIONS,
+    Option(["--fail-on-alarm"], is_flag=True, help="Exit with status 1 if there is an alarm."),
+    *SHARED_OPTIONS,
+)
+def score(arguments: Arguments) -> Result:
     """Score every row of some files against a model."""
     from pdd_stream.results.writing import check_format, write_incidents_alone, write_scores
 
-    started, incidents = time.perf_counter(), options["incidents"]
+    output, incidents = arguments["output"], arguments["incidents"]
     if output is not None:
         check_format(output)
     elif incidents is None:
         raise click.UsageError("Missing option '-o' / '--output', or '--incidents'.")
-    model = ps.load(model_path)
-    table = shared.open_inputs(inputs, options, model.recipe)
+    model = ps.load(arguments["model"])
+    table = arguments.open(arguments["inputs"], model.recipe)
     for path in (output, incidents):
         if path is not None:
-            shared.check_writable(path, [model_path, *table.paths])
-    choices = shared.given(options, ("min_run", "incidents", "gap", "min_rows"))
-    choices |= shared.run_options(options)
+            check_writable(path, [arguments["model"], *table.paths])
+
+    settings = arguments.keywords(*INCIDENT_OPTIONS) | arguments.resources()
     if output is None:
-        tally = write_incidents_alone(model, table, **choices)
+        tally = write_incidents_alone(model, table, **settings)
     else:
-        choices |= shared.given(options, ("only_rejected", "reasons", "locate"))
-        tally = write_scores(model, table, output, **choices)
-    seconds, min_run = time.perf_counter() - started, options["min_run"]
+        settings |= arguments.keywords(*SCORE_FILE_OPTIONS)
+        tally = write_scores(model, table, output, **settings)
+
+    seconds, min_run = arguments.seconds, arguments["min_run"]
     facts = {
         "rejected": count_of(tally.rejected, tally.accepted + tally.rejected) + " scored rows",
         "alarms": f"{tally.alarms:,}, in runs of {min_run:,} or more" if min_run > 1 else None,
@@ -79,6 +112,135 @@ def score(model_path: str, inputs: tuple[str, ...], output: str | None, **option
         "skipped": f"{tally.skipped:,} rows" if tally.skipped else None,
         "threshold": f"{model.threshold:.6g}",
     }
-    result = {"output": output, "seconds": seconds, "threshold": model.threshold, **asdict(tally)}
-    show(options, result, [f"Wrote {output or incidents} in {seconds:.1f} s.", *aligned(facts)])
-    return CHECK_FAILED if options["fail_on_alarm"] and tally.alarms else DONE
+    record = {"output": output, "seconds": seconds, "threshold": model.threshold, **asdict(tally)}
+    lines = [f"Wrote {output or incidents} in {seconds:.1f} s.", *align(facts)]
+    failed = arguments["fail_on_alarm"] and tally.alarms
+    return Result(record, lines, CHECK_FAILED if failed else DONE)
+
+
+@command(MODEL, INPUTS, LABEL, GAP, *SHARED_OPTIONS)
+def evaluate(arguments: Arguments) -> Result:
+    """Judge a model on files whose faults are labelled."""
+    from pdd_stream.audit.labels import check_unlearned
+
+    model, label = ps.load(arguments["model"]), arguments["label"]
+    check_unlearned(model, label)
+    table = arguments.open(arguments["inputs"], model.recipe, label=label)
+    evaluation = ps.evaluate(model, table, label, gap=arguments["gap"], **arguments.resources())
+    return Result(asdict(evaluation), describe_evaluation(evaluation))
+
+
+@command(MODEL, INPUTS, *VERIFY_OPTIONS, *SHARED_OPTIONS)
+def verify(arguments: Arguments) -> Result:
+    """Check a model against the data that it was made from."""
+    model = ps.load(arguments["model"])
+    table = arguments.open(arguments["inputs"], model.recipe)
+    found = ps.verify(model, table, **arguments.keywords(*VERIFY_OPTIONS), **arguments.resources())
+    status = DONE if found.ok else CHECK_FAILED
+    return Result(found.summary(), str(found).split("\n"), status, essential=not found.ok)
+
+
+@command(
+    MODEL,
+    Argument(["inputs"], metavar="[INPUT]...", nargs=-1),
+    output_option("The HTML file to write."),
+    GAP,
+    MIN_ROWS,
+    MIN_RUN,
+    *SHARED_OPTIONS,
+)
+def report(arguments: Arguments) -> Result:
+    """Write a page about a model and how it scores some rows."""
+    from pdd_stream.audit.report import write_report
+
+    model, inputs, output = ps.load(arguments["model"]), arguments["inputs"], arguments["output"]
+    table = arguments.open(inputs, model.recipe) if inputs else None
+    check_writable(output, [arguments["model"], *(table.paths if table else ())])
+    settings = arguments.keywords(GAP, MIN_ROWS, MIN_RUN) | arguments.resources()
+    write_report(model, output, table, **settings)
+    return Result({"output": output}, [f"Wrote {output}."])
+
+
+@command(Argument(["path"], metavar="FILE"), *READING, *PRINTING)
+def info(arguments: Arguments) -> Result:
+    """Describe a model, or a data file and how it would be read."""
+    from pdd_stream.tables import describe
+
+    if _is_model(arguments["path"]):
+        summary = ps.load(arguments["path"]).summary()
+        return Result({"type": "model", **summary}, describe_model(summary))
+    found = describe(arguments["path"], **arguments.keywords(*READING))
+    return Result({"type": "data", **found}, describe_data(found))
+
+
+@command(
+    CONFIG,
+    Option(["--job", "names"], metavar="NAME", multiple=True, help="Run only this job."),
+    Option(
+        ["--accept"],
+        metavar="FILE",
+        multiple=True,
+        help="Declare every row of this input normal, so that it is learned despite its alarms.",
+    ),
+    Option(["--json", "as_json"], is_flag=True, help="Print the run records as one JSON object."),
+    Option(["-q", "--quiet"], is_flag=True, help="Log only failures."),
+)
+def nightly(arguments: Arguments) -> Result:
+    """Score new files, retrain, check and publish, as configured."""
+    from pdd_stream.nightly import read_config, run_jobs
+
+    jobs = read_config(arguments["config"], arguments["names"])
+    records = run_jobs(jobs, _make_logger(arguments["quiet"]), arguments["accept"])
+    status = max(record.exit_status for record in records)
+    return Result(
+        {"exit_status": status, "jobs": [record.summary() for record in records]}, [], status
+    )
+
+
+@command(
+    CONFIG,
+    Option(["--job", "name"], metavar="NAME", help="The job to replay, if there are several."),
+    LABEL,
+    Option(
+        ["--history"],
+        type=click.IntRange(1),
+        metavar="NIGHTS",
+        help="What the first run learns from.  [default: the window, up to two thirds of all]",
+    ),
+    Option(["--json", "as_json"], is_flag=True, help="Print the figures as one JSON object."),
+    Option(["-q", "--quiet"], is_flag=True, help="Print the figures without the nights' log."),
+)
+def backtest(arguments: Arguments) -> Result:
+    """Replay a nightly job over its labelled history, and judge it."""
+    from pdd_stream.nightly import backtest, read_config
+
+    config, name = arguments["config"], arguments["name"]
+    job, *others = read_config(config, [name] if name else [])
+    if others:
+        raise InputError(f"{config} has several jobs; choose one, as in --job {job.name}.")
+    log = (lambda line, failure: None) if arguments["quiet"] else _make_logger(quiet=False)
+    evaluation, nights = backtest(job, arguments["label"], log, arguments["history"])
+    lines = [f"Replayed {nights:,} nights of {job.name}.", *describe_evaluation(evaluation)]
+    return Result(asdict(evaluation) | {"nights": nights}, lines, essential=True)
+
+
+def _is_model(path: str) -> bool:
+    import h5py
+
+    from pdd_stream.model.stored.formats import MODEL_FORMAT
+
+    try:
+        with h5py.File(path, "r") as file:
+            found = file.attrs.get("format")
+    except OSError:
+        return False  # reading it as data will name the cause
+    return isinstance(found, bytes) and found == MODEL_FORMAT.encode()
+
+
+def _make_logger(quiet: bool) -> Callable[[str, bool], None]:
+    def log(line: str, failure: bool) -> None:
+        if failure or not quiet:
+            now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+            click.echo(f"{now} {one_line(line)}", err=True)
+
+    return log
