@@ -1,5 +1,6 @@
 # Sourced by scripts that have set $root to the checkout. `environment EXTRAS` makes sure that
 # $root/.venv holds the package with those extras, as pyproject.toml describes it today.
+# Whenever it installs, it takes the newest version of every dependency.
 
 environment() {
     extras=$1
@@ -17,8 +18,8 @@ environment() {
     fi
     if [ "$(cat "$venv/installed-$extras" 2>/dev/null)" != "$wanted" ]; then
         echo "Installing pdd-stream${extras:+[$extras]} into $venv" >&2
-        "$venv/bin/python" -m pip install --quiet --disable-pip-version-check \
-            --editable "$root${extras:+[$extras]}" >&2
+        "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile \
+            --upgrade --upgrade-strategy eager --editable "$root${extras:+[$extras]}" >&2
         echo "$wanted" >"$venv/installed-$extras"
     fi
 }

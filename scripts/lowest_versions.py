@@ -3,8 +3,16 @@
 import tomllib
 from pathlib import Path
 
+# On Python 3.11 anndata needs pandas 2, so it is tested here, and pandas 3 in the main environment.
+INSTEAD_OF_NEWEST_PANDAS = ["anndata", "pandas<3"]
+
 project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
 extras = project["optional-dependencies"]
-of_users = [project["dependencies"], *(extras[name] for name in extras.keys() - {"test", "lint"})]
-pinned = {one.replace(">=", "==") for group in of_users for one in group if ">=" in one}
-print(*sorted(pinned), *(one for one in extras["test"] if project["name"] not in one), sep="\n")
+for_users = list(project["dependencies"])
+for name in extras.keys() - {"test", "lint", "bench"}:
+    for_users += extras[name]
+
+pinned = {requirement.replace(">=", "==") for requirement in for_users if ">=" in requirement}
+left_out = (project["name"], "pandas")
+for_tests = [requirement for requirement in extras["test"] if not requirement.startswith(left_out)]
+print(*sorted(pinned), *for_tests, *INSTEAD_OF_NEWEST_PANDAS, sep="\n")

@@ -1,11 +1,19 @@
-"""The one way that tests measure memory: by what a job adds to a fresh process's resident size."""
+"""The one way that tests measure memory: by what a job adds to its own process's resident size.
 
+Each job's process is forked from a server that has only loaded the library, which saves every
+test a second or two. The server runs no test's code, so no job inherits anything from another.
+"""
+
+import atexit
 import ctypes
+import functools
+import os
 import pickle
 import re
 import subprocess
 import sys
 import tempfile
+import traceback
 import warnings
 from pathlib import Path
 
@@ -26,13 +34,24 @@ def within(memory, job, warm, *, may_refuse=False, **names):
     with tempfile.TemporaryDirectory() as folder:
         exchange = Path(folder) / "exchange"
         exchange.write_bytes(pickle.dumps((job, warm, names | {"memory": memory})))
-        subprocess.run([sys.executable, __file__, exchange], check=True)
+        server = _start_server()
+        print(exchange, os.getcwd(), sep="\n", file=server.stdin, flush=True)
+        status = server.stdout.readline().strip()
+        assert status == "0", f"the job's process ended with status {status}; see its stderr"
         added, result = pickle.loads(exchange.read_bytes())
     print(f"added {added / 1e6:.1f} MB of {memory / 1e6:g}")
     assert added <= memory, f"the job added {added / 1e6:.1f} MB, on a budget of {memory / 1e6:g}"
     if isinstance(result, Exception) and not may_refuse:
         raise result
     return result
+
+
+@functools.cache
+def _start_server():
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    server = subprocess.Popen([sys.executable, __file__], **pipes)
+    atexit.register(server.communicate)
+    return server
 
 
 def _size(field):
@@ -61,6 +80,30 @@ def _measure(job, warm, names):
     return _size("VmHWM") - before, names.get("result")
 
 
-if __name__ == "__main__":
-    exchange = Path(sys.argv[1])
+def _run_job(exchange, folder):
+    os.chdir(folder)
     exchange.write_bytes(pickle.dumps(_measure(*pickle.loads(exchange.read_bytes()))))
+
+
+def _serve():
+    """Read a job's file and folder from two lines, and answer with its process's exit status."""
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    # Optional packages are left out, because some budgets must pay for importing them.
+    names = {}
+    exec(PREAMBLE, names)
+    exec("ps.fit, ps.coreset, ps.condense(np.eye(3), k=1, theta=1, threads=1)", names)
+    while exchange := sys.stdin.readline().rstrip("\n"):
+        folder = sys.stdin.readline().rstrip("\n")
+        if (child := os.fork()) == 0:
+            try:
+                _run_job(Path(exchange), folder)
+            except BaseException:
+                traceback.print_exc()
+                os._exit(1)
+            os._exit(0)
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    _serve()

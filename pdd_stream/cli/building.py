@@ -58,7 +58,7 @@ def _distance_options(metrics: Sequence[str], default_scale: str) -> tuple[Optio
         Option(
             ["--scale"],
             type=click.Choice([*SCALES, "none"]),
-            help=f"Put the columns on one scale; none keeps their units.  [default: {default_scale}]",
+            help=f"Scale the columns; none keeps their units.  [default: {default_scale}]",
         ),
         Option(["--seed"], type=int, metavar="N", help="[default: 0]"),
     )

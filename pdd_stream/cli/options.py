@@ -1,6 +1,6 @@
 """The options that several commands take, in groups, and the parsers of their values.
 
-An option has the name of the library's keyword. It has no default here, so that the library's holds.
+An option has the name of the library's keyword. Most have no default, so the library's holds.
 """
 
 import csv

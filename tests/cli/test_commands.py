@@ -2,7 +2,9 @@
 
 import os
 import shlex
+import shutil
 import socket
+from contextlib import chdir
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,12 +26,20 @@ def run(line):
     return run_arguments(*shlex.split(line))
 
 
-@pytest.fixture(autouse=True)
-def files(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    write_table("rows.h5", ROWS)
-    done = run("condense rows.h5 -o model.h5 -k 4 --theta 1.5 --tolerance 0 -q")
+@pytest.fixture(scope="module")
+def originals(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("commands")
+    with chdir(folder):
+        write_table("rows.h5", ROWS)
+        done = run("condense rows.h5 -o model.h5 -k 4 --theta 1.5 --tolerance 0 -q")
     assert (done.status, done.out) == (0, ""), done.err
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def files(originals, tmp_path, monkeypatch):
+    shutil.copytree(originals, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
 
 
 def test_condense_then_score_agrees_with_brute_force():
@@ -54,6 +64,32 @@ def test_every_setting_reaches_the_model():
     assert (expected | {"scale": "robust", "seed": 3}).items() <= found["settings"].items()
     assert (found["k"], found["theta"], found["metric"]) == (5, 2, "manhattan")
     assert any(Path("work").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("options", "scale"), [("", "auto"), ("--scale none", None), ("--theta 1", None)]
+)
+def test_condense_scales_unless_it_is_given_a_distance(options, scale):
+    assert run(f"condense rows.h5 -o m.h5 {options} --json").json["settings"]["scale"] == scale
+
+
+def test_coreset_scales_unless_told_not_to():
+    write_table("unlike.h5", rows := ROWS * [1000, 1, 1])
+    chosen = {}
+    for option, scale in (("", "auto"), ("--scale none", None)):
+        assert run(f"coreset unlike.h5 --size 20 -o out.csv {option}").status == 0
+        chosen[scale] = list(pd.read_csv("out.csv").position)
+        assert chosen[scale] == list(ps.coreset(rows, 20, scale=scale)[0])
+    assert chosen["auto"] != chosen[None]
+
+
+def test_times_are_read_in_the_format_and_zone_given():
+    Path("in.csv").write_text("time,a,b,c\n01/02/2026 12:00,0,0,0\n")
+    line = "score model.h5 in.csv -o out.parquet --index time --timezone Europe/Berlin"
+    for spelling, utc in (("%d/%m", "2026-02-01 11:00Z"), ("%m/%d", "2026-01-02 11:00Z")):
+        done = run(f"{line} --time-format '{spelling}/%Y %H:%M'")
+        assert done.status == 0, done.err
+        assert list(pd.read_parquet("out.parquet").time) == [pd.Timestamp(utc)]
 
 
 def test_calibration_may_be_a_file():
@@ -165,6 +201,15 @@ def test_a_warning_is_one_plain_line():
         ("condense nan.h5 -o nowhere/out.h5", "nowhere"),
         ("condense nan.h5 -o .", "folder"),
         ("condense nan.h5 -o pipe", "ordinary file"),
+        # The bad row would be named instead, if these were refused only after the work.
+        ("condense nan.h5 -o small.parquet", "small.parquet"),
+        ("condense nan.h5 -o s3://bucket/out.h5", "URL"),
+        ("fit rows.h5 -o small.csv --memory 1KB", "small.csv"),
+        ("update model.h5 nan.h5 -o small.npy", "small.npy"),
+        ("export model.h5 nan.h5 -o small.csv", "small.csv"),
+        ("condense rows.h5 -o out.h5 --workdir s3://bucket/work", "URL"),
+        ("score model.h5 rows.h5 -o gs://bucket/out.csv", "URL"),
+        ("score s3://bucket/model.h5 rows.h5 -o out.csv", "URL"),
         ("score model.h5 nan.h5 -o out.h5", "row 399"),
         ("score model.h5 wide.h5 -o out.csv", "5 columns"),
         ("score model.h5 rows.h5 -o out.xlsx", ".parquet"),

@@ -26,7 +26,7 @@ JOBS = {
     "update": (12, "ps.update(model, data, memory=memory)"),
     "predict": (12, "model.predict(data, memory=memory)"),
     "anomaly_score": (12, "model.anomaly_score(data, memory=memory, threads=16)"),
-    "iter_scores": (8, "[len(one.explain()) for one in model.iter_scores(data, memory=memory)]"),
+    "iter_scores": (8, "[len(part.explain()) for part in model.iter_scores(data, memory=memory)]"),
     "calibrate": (16, "model.calibrate(data, 0.01, memory=memory)"),
     "incidents": (16, "model.incidents(data, memory=memory)"),
     "evaluate": (24, "ps.evaluate(model, data, label=faults, memory=memory)"),
@@ -41,7 +41,7 @@ JOBS = {
 
 LATE_HELPERS = """
 import queue, time
-from pdd_stream.runtime.pools import shared_pool
+from pdd_stream.runtime.parallel import shared_pool
 
 class Late(queue.SimpleQueue):
     def get(self):
@@ -137,7 +137,7 @@ result = sum(len(chunk.label) for chunk in model.iter_scores(table, memory=memor
     data.unlink()
 
 
-def least_budget(job, **names):
+def find_min_budget(job, **names):
     """The first budget that `job` accepts, if each refusal is answered with what it asks for."""
     memory = MB
     while True:
@@ -156,7 +156,7 @@ def test_a_wide_csv_on_the_least_budget(tmp_path, rng, verb):
     for name, shape in (("few.csv", (250, 100)), ("wide.csv", (250, 4000))):
         np.savetxt(tmp_path / name, rng.integers(3, size=shape), "%d.5", ",")
     job, data = f"ps.{verb} memory=memory)", tmp_path / "wide.csv"
-    peak.within(least_budget(job, data=data), job, {"data": tmp_path / "few.csv"}, data=data)
+    peak.within(find_min_budget(job, data=data), job, {"data": tmp_path / "few.csv"}, data=data)
 
 
 @pytest.mark.parametrize(

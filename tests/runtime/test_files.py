@@ -6,6 +6,7 @@ import pickle
 import stat
 import subprocess
 import sys
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -14,7 +15,7 @@ from cli.running import run
 from numpy.testing import assert_array_equal
 
 import pdd_stream as ps
-from pdd_stream.runtime.disk.files import atomic_path
+from pdd_stream.runtime.files import atomic_path
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs modes, links and flock")
 
@@ -48,9 +49,28 @@ def test_an_output_may_have_the_longest_name(tmp_path):
     assert list(tmp_path.iterdir()) == [path]
 
 
+@pytest.mark.parametrize(
+    "url", ["memory://bucket/a", Path("s3://bucket/a"), "file:///a", "simplecache::gs://bucket/a"]
+)
+def test_a_url_is_no_local_path(tmp_path, monkeypatch, rng, url):
+    monkeypatch.chdir(tmp_path)
+    rows = rng.random((300, 2))
+    with pytest.raises(ps.InputError, match=r"workdir .* is a URL"):
+        ps.condense(rows, k=3, theta=1, workdir=url)
+    with pytest.raises(ps.InputError, match="is a URL"):
+        ps.condense(rows, k=3, theta=1).save(url)
+    assert not os.listdir()
+
+
+def test_a_colon_alone_makes_no_url(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(Path("run:12.h5"), "text")
+    assert os.listdir() == ["run:12.h5"]
+
+
 WRITER = """
 import sys
-from pdd_stream.runtime.disk.files import atomic_path
+from pdd_stream.runtime.files import atomic_path
 with atomic_path(sys.argv[1]) as partial:
     partial.write_text("half")
     print(partial, flush=True)
@@ -120,7 +140,7 @@ def test_a_memmap_is_read_with_its_changes_and_keeps_them(tmp_path, rng, mode, v
     mapped = np.load(tmp_path / "rows.npy", mmap_mode=mode)
     mapped[::1000] = rows[::1000] = -1
     table, some = ps.open_table(mapped[view]), np.array([0, 5, 6, 19_000])
-    for one in (table, pickle.loads(pickle.dumps(table))):
-        assert_array_equal(np.concatenate(list(one.iter_chunks(25_000))), rows[view])
-        assert_array_equal(one.take(some)[0], rows[view][some])
+    for reader in (table, pickle.loads(pickle.dumps(table))):
+        assert_array_equal(np.concatenate(list(reader.iter_chunks(25_000))), rows[view])
+        assert_array_equal(reader.take(some)[0], rows[view][some])
     assert_array_equal(mapped, rows)

@@ -1,16 +1,11 @@
 """The library leaves its host program alone, and runs wherever that does."""
 
 import os
-import pickle
 import platform
 import subprocess
 import sys
 
 import pytest
-
-from pdd_stream.runtime.host import cores
-from pdd_stream.runtime.remote.shelves import Shelf
-from pdd_stream.runtime.threads import Threads
 
 
 def printed(code, folder=None, **environment):
@@ -44,7 +39,7 @@ def test_the_allocator_keeps_its_settings():
 REUSING = """
 import resource, numpy as np
 from contextlib import nullcontext
-from pdd_stream.runtime.host.allocator import reusing_freed_memory
+from pdd_stream.runtime.allocator import reusing_freed_memory
 for block in (nullcontext(), reusing_freed_memory(2**29), nullcontext()):
     with block:
         before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
@@ -60,16 +55,6 @@ def test_a_task_reuses_freed_memory_under_the_settings_of_dask_and_leaves_them()
     before, within, after = map(int, printed(REUSING, MALLOC_TRIM_THRESHOLD_="65536").split())
     assert within < before / 10
     assert after > before / 2
-
-
-def test_a_shelf_is_shared_within_a_process_and_goes_with_its_last_copy():
-    shelf = Shelf()
-    shelf.value = "an index"
-    sent = pickle.dumps(shelf)
-    assert pickle.loads(sent).value == "an index"
-    assert Shelf().value is None
-    del shelf
-    assert pickle.loads(sent).value is None
 
 
 OUTLIVING = """
@@ -90,33 +75,21 @@ def test_a_thread_that_outlives_the_main_one(tmp_path):
     assert printed(OUTLIVING, tmp_path) == "100000"
 
 
-@pytest.mark.parametrize(
-    ("membership", "files", "expected"),
-    [
-        ("0::/", {"cpu.max": "200000 100000"}, 2),
-        ("0::/", {"cpu.max": "50000 100000"}, 1),
-        ("0::/", {"cpu.max": "max 100000"}, 64),
-        ("0::/pod/box", {"pod/cpu.max": "250000 100000", "pod/box/cpu.max": "max 100000"}, 3),
-        ("0::/", {"cpu.max": "9900000 100000"}, 64),
-        ("3:cpu,cpuacct:/x", {"cpu/cpu.cfs_quota_us": "400", "cpu/cpu.cfs_period_us": "100"}, 4),
-        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, 64),
-        ("", {}, 64),
-    ],
-)
-def test_default_threads_respect_a_quota(tmp_path, monkeypatch, membership, files, expected):
-    for name, text in (files | {"membership": membership}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(cores, "MEMBERSHIP", tmp_path / "membership")
-    monkeypatch.setattr(cores, "CGROUPS", tmp_path)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64), raising=False)
-    assert Threads().count == expected
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="sets the affinity")
+def test_default_threads_are_the_cores_that_the_process_may_use():
+    code = """
+import os
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+from pdd_stream.runtime.parallel import Threads
+print(Threads().count)
+"""
+    assert printed(code) == "1"
 
 
 # Other packages are loaded first, since they know the real platform by other signs.
 LIKE_WINDOWS = """
 import errno, fcntl, mmap, os, signal, sys, tempfile
-import click, dask.utils, filelock, h5py, numba, numpy as np, psutil, pyarrow.csv, threadpoolctl
+import click, dask.system, dask.utils, filelock, h5py, numba, numpy as np, psutil, pyarrow.csv, threadpoolctl
 numba.njit(lambda: 0)()
 
 def fsync(descriptor):

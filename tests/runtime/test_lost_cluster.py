@@ -10,8 +10,8 @@ import pytest
 from distributed import Client, LocalCluster
 
 import pdd_stream as ps
+from pdd_stream.runtime import cluster as clusters
 from pdd_stream.runtime.progress import Progress
-from pdd_stream.runtime.remote import cluster as clusters
 
 pytestmark = pytest.mark.slow
 
@@ -27,10 +27,9 @@ input()
 COMMAND = """
 import sys
 from pdd_stream.cli import main
-from pdd_stream.runtime.remote import cluster
-from pdd_stream.runtime.remote import connecting
+from pdd_stream.runtime import cluster
 cluster.ANSWER_SECONDS = 5
-connecting.CLOSING_SECONDS = 1
+cluster.CLOSING_SECONDS = 1
 sys.exit(main())
 """
 
@@ -61,12 +60,20 @@ def test_no_worker_is_left(data, monkeypatch):
     assert "Waiting up to 1 s for a dask worker." in remarks
 
 
+def test_an_adaptive_cluster_is_given_work(tmp_path, rng):
+    np.save(data := tmp_path / "rows.npy", rng.standard_normal((3000, 3)))
+    with LocalCluster(**LOCAL | {"n_workers": 0}) as cluster, Client(cluster) as client:
+        cluster.adapt(minimum=0, maximum=1, interval="100ms")
+        model = ps.fit(data, client=client, workdir=tmp_path)
+    assert list(model.rows) == list(ps.fit(data).rows)
+
+
 def test_a_result_that_is_slow_to_arrive(monkeypatch):
     monkeypatch.setattr(clusters, "POLL_SECONDS", 0.001)
     with LocalCluster(**LOCAL) as cluster, Client(cluster) as client:
-        executor = clusters.DaskExecutor(client, 10**9, Progress())
+        executor = clusters.Cluster(client, 10**9, Progress())
         found = executor.map(lambda _, n: np.full(10**6, n), zip(range(20)), 1)
-        assert [one[-1] for one in found] == list(range(20))
+        assert [array[-1] for array in found] == list(range(20))
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sends signals")

@@ -12,9 +12,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from pdd_stream.runtime.executors import LocalExecutor
-from pdd_stream.runtime.pools import Pool
-from pdd_stream.runtime.threads import Threads, meanwhile
+from pdd_stream.runtime.parallel import Pool, Threads, map_tasks
 
 
 def work_until_abandoned(under_way, stopped, item):
@@ -38,7 +36,7 @@ def test_many_small_calls_start_no_more_threads_than_one():
 def test_a_pass_leaves_no_thread_behind_even_if_it_fails():
     before = threading.active_count()
     with pytest.raises(ZeroDivisionError):
-        list(LocalExecutor(Threads(2)).map(lambda _, n: 1 / n, zip(range(-9, 9)), 2))
+        list(map_tasks(Threads(2), lambda _, n: 1 / n, zip(range(-9, 9)), 2))
     assert threading.active_count() == before
 
 
@@ -132,7 +130,7 @@ def test_a_pool_runs_its_calls_at_the_same_time():
     meeting = threading.Barrier(4, timeout=30)
     with Pool(4) as pool:
         arrivals = [pool.submit(meeting.wait) for _ in range(8)]
-        assert sorted(one.result() for one in arrivals) == [0, 0, 1, 1, 2, 2, 3, 3]
+        assert sorted(call.result() for call in arrivals) == [0, 0, 1, 1, 2, 2, 3, 3]
 
 
 def test_work_is_done_where_no_thread_can_be_started(monkeypatch):
@@ -140,7 +138,7 @@ def test_work_is_done_where_no_thread_can_be_started(monkeypatch):
         raise RuntimeError("can't start new thread")
 
     monkeypatch.setattr(threading.Thread, "start", refuse)
-    found = LocalExecutor(Threads(8)).map(lambda some, n: some.map(abs, [n, -n]), [(1,), (2,)], 2)
+    found = map_tasks(Threads(8), lambda some, n: some.map(abs, [n, -n]), [(1,), (2,)], 2)
     assert list(found) == [[1, 1], [2, 2]]
 
 
@@ -166,7 +164,7 @@ def test_a_call_can_be_cancelled_only_before_it_begins():
 def test_a_helper_that_comes_too_late_holds_none_of_the_work(monkeypatch):
     release = threading.Event()
     with Pool(1) as pool:
-        monkeypatch.setattr("pdd_stream.runtime.threads.shared_pool", lambda: pool)
+        monkeypatch.setattr("pdd_stream.runtime.parallel.shared_pool", lambda: pool)
         pool.submit(release.wait, 30)
         rows, items = np.arange(4), np.arange(2)
         results = Threads(2).map(partial(np.add, rows), items)
@@ -186,27 +184,3 @@ def test_a_failed_call_raises_for_its_caller_and_spares_the_pool(kind):
         with pytest.raises(kind):
             pool.submit(fail).result()
         assert pool.submit(abs, -1).result() == 1
-
-
-def test_a_chore_runs_on_the_callers_thread_while_others_work():
-    working, seen = threading.Event(), []
-    with meanwhile(lambda: seen.append((working.wait(30), threading.current_thread()))):
-        Threads(2).map(lambda _: working.set(), [0, 1])
-        assert seen == [(True, threading.current_thread())]
-        Threads(2).map(abs, [0, 1])
-    assert len(seen) == 1
-
-
-def test_a_chore_comes_last_if_no_other_thread_works():
-    done = []
-    with meanwhile(lambda: done.append("chore")):
-        Threads(1).map(done.append, [0, 1])
-    assert done == [0, 1, "chore"]
-
-
-def test_a_chore_is_dropped_with_a_block_that_fails():
-    done = []
-    with pytest.raises(ZeroDivisionError), meanwhile(lambda: done.append("chore")):
-        Threads(1).map(lambda n: 1 / n, [0])
-    Threads(2).map(abs, [0, 1])
-    assert done == []
