@@ -2,6 +2,9 @@
 # $root/.venv holds the package with those extras, as pyproject.toml describes it today.
 # Whenever it installs, it takes the newest version of every dependency.
 
+# Installing skips the bytecode, most of which is never used, so Python must be free to write it.
+unset PYTHONDONTWRITEBYTECODE
+
 environment() {
     extras=$1
     venv=$root/.venv

@@ -89,7 +89,8 @@ print(Threads().count)
 # Other packages are loaded first, since they know the real platform by other signs.
 LIKE_WINDOWS = """
 import errno, fcntl, mmap, os, signal, sys, tempfile
-import click, dask.system, dask.utils, filelock, h5py, numba, numpy as np, psutil, pyarrow.csv, threadpoolctl
+import click, dask.system, dask.utils, filelock, h5py, numba, numpy as np, psutil, pyarrow.csv
+import threadpoolctl
 numba.njit(lambda: 0)()
 
 def fsync(descriptor):
