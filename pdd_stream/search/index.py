@@ -187,7 +187,7 @@ def _lay_out_radii(radii: np.ndarray, tree: Tree) -> _SlotRadii:
 def _count_cells(partition: Partition) -> int:
     """Return the number of cells, a power of two, or 0 where shortlists would not help."""
     width = len(partition.tree.origin)
-    if partition.tree.metric != EUCLIDEAN or partition.wide or width > MAX_SHORTLIST_WIDTH:
+    if partition.tree.metric != EUCLIDEAN or partition.quantizer or width > MAX_SHORTLIST_WIDTH:
         return 0
     cell_bytes = 4 * SHORTLIST_LENGTH * (width + 1)
     max_cells = min(len(partition) // BALLS_PER_CELL, MAX_SHORTLIST_BYTES // cell_bytes)

@@ -1,37 +1,46 @@
-"""Exact nearest neighbours: of queries in any table, in one pass, and of points in a store."""
+"""The public searches, `knn` and `distance_outliers`. Both are exact on tables of any size."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
+from fractions import Fraction
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pdd_stream.kernels.tree import EUCLIDEAN
-from pdd_stream.runtime.budget import Budget, require_memory
-from pdd_stream.runtime.errors import InputError, whole_number
-from pdd_stream.runtime.options import DEFAULT_MEMORY
+from pdd_stream.runtime.defaults import DEFAULT_MEMORY
+from pdd_stream.runtime.errors import InputError, number_in, whole_number
+from pdd_stream.runtime.memory import Budget, require_memory
+from pdd_stream.runtime.parallel import Threads, slices
+from pdd_stream.runtime.plan import MAX_PARTITION_ROWS, READER_PARTS, SCRATCH_PARTS, Plan
 from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.runtime.run import Run
-from pdd_stream.runtime.threads import Threads, slices
-from pdd_stream.search.indexed import LEAST_QUERIES_FOR_BOXES
+from pdd_stream.search.bitmaps import all_rows, clear_slots, live_slots
+from pdd_stream.search.building import build_index
+from pdd_stream.search.duplicates import has_many_duplicates, keep_first_copies
+from pdd_stream.search.index import MIN_QUERIES_FOR_BOXES
+from pdd_stream.search.partitioned import MERGE_BYTES, Neighbours, PartitionedIndex, find_neighbours
+from pdd_stream.search.partitions import (
+    NEVER_BOXES,
+    Partition,
+    Positions,
+    boxes_prune,
+    build_partition,
+)
+from pdd_stream.search.quantize import rotation_pays
+from pdd_stream.search.radii import RadiusFinder
+from pdd_stream.search.rows import TrainingRows, position_array, usable_points
 from pdd_stream.search.searcher import Searcher, nearest_bytes
-from pdd_stream.search.sweep import query_visits, sweep
-from pdd_stream.store.copies import distinct, first_copies, has_many_copies
-from pdd_stream.store.partition import METRIC_CODES, Partition, build_partition, narrowest
-from pdd_stream.store.plan import MOST_SLOTS, READER_PARTS, SCRATCH_PARTS, Plan
-from pdd_stream.store.route import NEVER_BOXES, boxes_prune
-from pdd_stream.store.rows import listed, settle, usable_points
-from pdd_stream.store.store import Store
-from pdd_stream.store.transform import Transform, with_directions
-from pdd_stream.store.wide.index import rotation_pays
-from pdd_stream.tables import Table, as_table
+from pdd_stream.search.transform import Transform, skip_zero_rows
+from pdd_stream.search.trees import METRIC_CODES, narrowest
+from pdd_stream.tables import Table, as_table, no_rows_error
+from pdd_stream.tables.cache import materialize
 
-# A block's rows, the search's lists and the merge's copies all take about this much a neighbour.
-MERGE_BYTES = 80
-
-# Some points, their positions as `Partition` takes them, and the position after their block.
-Piece = tuple[np.ndarray, np.ndarray | int, int]
+# Far more than the rounding of three distances, so that the triangle inequality surely holds.
+TRIANGLE_SAFETY, TRIANGLE_UNDERFLOW = 1 - 1e-9, 1e-150
+nearest_in_store = PartitionedIndex.nearest  # moved
 
 
 def knn(
@@ -44,169 +53,221 @@ def knn(
     threads: int | None = None,
     progress: ProgressOption = None,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the distances and positions, each (queries, k), of each query's k nearest rows.
+    """Find the exact k nearest rows of `data` for each query.
 
-    They are exact and ascending, with ties going to the earlier row. A skipped query gets NaN and
-    -1. `data` is read once, a piece at a time, and the queries once for each piece.
+    `data` is read once, a piece at a time, and the queries once for each piece. Columns are not
+    scaled, so distances are in the units of the data.
+
+    Args:
+        data: The rows to search: anything that `open_table` takes.
+        queries: Rows with the same columns, or a single row as a vector.
+        k: The number of neighbours.
+        metric, memory, threads, progress: As for `condense`.
+
+    Returns:
+        The distances and the positions in `data`, each of shape (queries, k). Distances ascend,
+        and ties go to the earlier row. A query that was skipped gets NaN and -1.
+
+    Example:
+        >>> import numpy as np
+        >>> distances, positions = knn(np.array([[0.0], [1.0], [5.0]]), np.array([[4.0]]), 2)
+        >>> distances.tolist(), positions.tolist()
+        ([[1.0, 3.0]], [[2, 1]])
     """
     k, transform, table = whole_number("k", k), Transform(metric), as_table(data)
     if isinstance(queries, np.ndarray) and queries.shape == (table.width,):
         queries = queries[None]
-    asked = as_table(queries).matched(table.feature_names, table.width)
-    table, asked = with_directions(table, transform), with_directions(asked, transform)
+    query_table = as_table(queries).matched(table.feature_names, table.width)
+    table, query_table = skip_zero_rows(table, transform), skip_zero_rows(query_table, transform)
     if table.known_rows is not None:
         _check_k(k, table.known_rows)
     with Run(memory, threads, progress) as run:
         budget = Budget(run.memory)
-        reading = budget.least(table.least_memory, READER_PARTS)
-        least = max(reading, budget.least(nearest_bytes(k) + MERGE_BYTES * k, SCRATCH_PARTS))
-        least = max(least, Plan.least_memory(table.width))
-        require_memory(run.memory, least, "this search", table.width_advice)
-        asked = settle(asked, run, "queries")
-        count = asked.known_rows or 0
-        distances, positions = np.full((count, k), np.inf), np.full((count, k), -1, np.int64)
-        if count:
-            _search_table(table, asked, transform, distances, positions, run)
+        min_memory = max(
+            budget.min_memory(table.least_memory, READER_PARTS),
+            budget.min_memory(nearest_bytes(k) + MERGE_BYTES * k, SCRATCH_PARTS),
+            Plan.min_memory(table.width),
+        )
+        require_memory(run.memory, min_memory, "this search", table.width_advice)
+        query_table = materialize(query_table, run, "queries")
+        distances, positions = _search_table(table, query_table, k, transform, run)
     distances[positions[:, 0] < 0] = np.nan
     return distances, positions
 
 
-def nearest_in_store(store: Store, points: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
-    """The distances and positions, each (points, k), of the nearest training rows."""
-    if not has_many_copies(points):
-        return _nearest_in_store(store, points, k)
-    originals, which = distinct(points)
-    distances, positions = _nearest_in_store(store, points[originals], k)
-    return distances[which], positions[which]
-
-
-def _nearest_in_store(store: Store, points: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
-    distances, positions = np.full((len(points), k), np.inf), np.full((len(points), k), -1)
-    reach = distances[:, -1]
-    visits = query_visits(store, points, reach, MERGE_BYTES * k, lambda which: (k, reach[which]))
-    for visit, found in sweep(store, _nearest_rows, visits, positions=True):
-        _merge(distances, positions, visit.note, *found)
-    return distances, positions
-
-
 def _search_table(
-    table: Table,
-    asked: Table,
-    transform: Transform,
-    distances: np.ndarray,
-    positions: np.ndarray,
-    run: Run,
-) -> None:
-    """Fill the results, which have a row for each row of `asked`."""
-    plan, (count, k), seen = Plan(run.memory, table.width), distances.shape, 0
-    batches = slices(count, plan.share(5) // plan.block_row_bytes)
+    table: Table, query_table: Table, k: int, transform: Transform, run: Run
+) -> Neighbours:
+    plan, count = Plan(run.memory, table.width), query_table.known_rows or 0
+    best = Neighbours.empty(count, k)
+    if not count:
+        return best
+    batches = slices(count, plan.merge_bytes // plan.block_row_bytes)
 
-    @lru_cache(maxsize=int(len(batches) == 1))
-    def queries_in(start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
-        points, where = usable_points(asked, asked.read(start, stop, sides=()), transform)
-        return points, listed(where, len(points))
+    @lru_cache(maxsize=1 if len(batches) == 1 else 0)  # queries that fit are read only once
+    def read_queries(start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        block = query_table.read(start, stop, sides=())
+        points, positions = usable_points(query_table, block, transform)
+        return points, position_array(positions, len(points))
 
     with run.progress.phase("searching", table.known_rows) as reach:
-        done = 0
-        for partition, stop in _partitions(table, transform, count, k, plan, run.threads):
+        searched, done = 0, 0
+        for partition, stop in _index_pieces(table, transform, count, k, plan, run.threads):
             searcher = Searcher(partition, run.threads, plan.scratch_bytes).ready_for(count)
             for batch in batches:
-                points, numbers = queries_in(batch.start, batch.stop)
+                points, numbers = read_queries(batch.start, batch.stop)
                 for part in slices(len(points), plan.share(8) // (MERGE_BYTES * k)):
                     which = numbers[part]
-                    found = _nearest_rows(searcher, points[part], k, distances[which, -1])
-                    _merge(distances, positions, which, *found)
+                    bounds = best.distances[which, -1]
+                    best.merge(which, find_neighbours(searcher, points[part], k, bounds))
                 reach(done + (stop - done) * batch.stop // count)
                 del points
-            seen, done = seen + len(partition), stop
-            del partition, searcher  # before the next block is read
-    _check_k(k, seen)
-
-
-def _partitions(
-    table: Table, transform: Transform, queries: int, k: int, plan: Plan, threads: Threads
-) -> Iterator[tuple[Partition, int]]:
-    """The table in pieces, each indexed for so many queries, with the position that it ends at."""
-    metric, boxes = transform.metric, None
-    held = replace(plan, itemsize=transform.apply(np.ones((1, plan.width), table.dtype)).itemsize)
-    most = min(held.share(2.5) // held.row_bytes, table.known_rows or MOST_SLOTS)
-    # Queries are rotated again for each piece, so where that is done the pieces are made large.
-    staged = METRIC_CODES[metric] == EUCLIDEAN and plan.width > NEVER_BOXES
-    joining = staged and most > plan.block_rows and rotation_pays(most, plan.width, queries)
-    copies = k if queries >= LEAST_QUERIES_FOR_BOXES else None
-    pieces = _blocks(table, transform, 2 * plan.block_rows, plan, copies)
-    as_read = transform.is_identity and table.dtype == np.float32 and table.keeps_every_row
-    if joining and as_read and table.seekable and len(table.shards) == 1:
-        pieces = _blocks(table, transform, most, plan, copies)
-    elif joining:
-        pieces = _joined(_blocks(table, transform, plan.block_rows // 4 + 1, plan, copies), most)
-    for rows, where, stop in pieces:
-        if boxes is None:
-            boxes = queries >= LEAST_QUERIES_FOR_BOXES and boxes_prune(rows, metric)
-        yield (
-            build_partition(rows if joining else narrowest(rows), where, metric, boxes, threads),
-            stop,
-        )
-        del rows, where
-
-
-def _blocks(
-    table: Table, transform: Transform, size: int, plan: Plan, copies: int | None
-) -> Iterator[Piece]:
-    """Ties go to the earlier row, so a block needs only the first so many `copies` of each."""
-    for block in table.blocks(size, plan.reader_bytes):
-        rows, where = usable_points(table, block, transform)
-        if copies and has_many_copies(rows):
-            kept = first_copies(rows, copies)
-            rows, where = rows[kept], listed(where, len(rows))[kept]
-        if len(rows):
-            yield rows, where, block.start + len(block.values)
-        del block, rows, where
-
-
-def _joined(blocks: Iterator[Piece], size: int) -> Iterator[Piece]:
-    """Pieces of up to `size` rows. Each overwrites the last."""
-    points, positions, filled, end = None, np.empty(size, np.int64), 0, 0
-    for rows, where, stop in blocks:
-        if points is None:
-            points = np.empty((size, rows.shape[1]), rows.dtype)
-        if filled + len(rows) > size:
-            yield points[:filled], positions[:filled], end
-            filled = 0
-        np.copyto(points[filled : filled + len(rows)], rows, casting="safe")
-        positions[filled : filled + len(rows)] = listed(where, len(rows))
-        filled, end = filled + len(rows), stop
-    if points is not None:
-        yield points[:filled], positions[:filled], end
-
-
-def _nearest_rows(
-    searcher: Searcher, points: np.ndarray, k: int, bounds: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    distances, slots = searcher.nearest(points, min(k, len(searcher.partition)), bounds)
-    return distances, np.where(slots < 0, -1, searcher.partition.positions_at(slots))
-
-
-def _merge(
-    distances: np.ndarray,
-    positions: np.ndarray,
-    which: np.ndarray,
-    new_distances: np.ndarray,
-    new_positions: np.ndarray,
-) -> None:
-    """Keep the nearer rows; ties go to the earlier position, so the order of merges is free."""
-    first = (positions[which, 0] < 0) & (new_positions[:, 0] >= 0)
-    distances[which[first], : new_distances.shape[1]] = new_distances[first]
-    positions[which[first], : new_distances.shape[1]] = new_positions[first]
-    both = ~first & (new_positions[:, 0] >= 0)
-    which = which[both]
-    all_distances = np.concatenate([distances[which], new_distances[both]], axis=1)
-    all_positions = np.concatenate([positions[which], new_positions[both]], axis=1)
-    order = np.lexsort((all_positions, all_distances), axis=1)[:, : distances.shape[1]]
-    distances[which] = np.take_along_axis(all_distances, order, axis=1)
-    positions[which] = np.take_along_axis(all_positions, order, axis=1)
+            searched, done = searched + len(partition), stop
+            del partition, searcher  # before the next piece is read
+    _check_k(k, searched)
+    return best
 
 
 def _check_k(k: int, rows: int) -> None:
     if k > rows:
         raise InputError(f"k is {k:,} but the data has only {rows:,} usable rows; lower k.")
+
+
+class _Piece(NamedTuple):
+    points: np.ndarray
+    positions: Positions
+    stop: int  # the position at which the next piece starts
+
+
+def _index_pieces(
+    table: Table, transform: Transform, queries: int, k: int, plan: Plan, threads: Threads
+) -> Iterator[tuple[Partition, int]]:
+    """Yield the table in pieces, each indexed for so many queries, with where the piece ends."""
+    metric, many_queries = transform.metric, queries >= MIN_QUERIES_FOR_BOXES
+    itemsize = transform.apply(np.ones((1, plan.width), table.dtype)).itemsize
+    max_rows = plan.share(2.5) // replace(plan, itemsize=itemsize).row_bytes
+    max_rows = min(max_rows, table.known_rows or MAX_PARTITION_ROWS)
+    # Queries are rotated again for each piece, so where that is done the pieces are made large.
+    is_wide = METRIC_CODES[metric] == EUCLIDEAN and plan.width > NEVER_BOXES
+    is_large = is_wide and max_rows > plan.block_rows and rotation_pays(max_rows, plan.width, queries)
+    needs_no_copy = transform.is_identity and table.dtype == np.float32 and table.keeps_every_row
+    # Ties go to the earlier row, so only the first k copies of a row can be neighbours.
+    max_copies = k if many_queries else None
+    if not is_large:
+        pieces = _read_pieces(table, transform, 2 * plan.block_rows, plan, max_copies)
+    elif needs_no_copy and table.seekable and len(table.shards) == 1:
+        pieces = _read_pieces(table, transform, max_rows, plan, max_copies)
+    else:
+        small = _read_pieces(table, transform, plan.block_rows // 4 + 1, plan, max_copies)
+        pieces = _join_pieces(small, max_rows)
+
+    boxes = None
+    for points, positions, stop in pieces:
+        if boxes is None:
+            boxes = many_queries and boxes_prune(points, metric)
+        points = points if is_large else narrowest(points)
+        yield build_partition(points, positions, metric, boxes, threads), stop
+        del points, positions
+
+
+def _read_pieces(
+    table: Table, transform: Transform, size: int, plan: Plan, max_copies: int | None
+) -> Iterator[_Piece]:
+    for block in table.blocks(size, plan.reader_bytes):
+        points, positions = usable_points(table, block, transform)
+        if max_copies and has_many_duplicates(points):
+            kept = keep_first_copies(points, max_copies)
+            points, positions = points[kept], position_array(positions, len(points))[kept]
+        if len(points):
+            yield _Piece(points, positions, block.start + len(block.values))
+        del block, points, positions
+
+
+def _join_pieces(pieces: Iterator[_Piece], size: int) -> Iterator[_Piece]:
+    """Join pieces into larger ones of up to `size` rows. Each overwrites the last."""
+    points, positions, filled, stop = None, np.empty(size, np.int64), 0, 0
+    for piece in pieces:
+        count, width = piece.points.shape
+        if points is None:
+            points = np.empty((size, width), piece.points.dtype)
+        if filled + count > size:
+            yield _Piece(points[:filled], positions[:filled], stop)
+            filled = 0
+        np.copyto(points[filled : filled + count], piece.points, casting="safe")
+        positions[filled : filled + count] = position_array(piece.positions, count)
+        filled, stop = filled + count, piece.stop
+    if points is not None:
+        yield _Piece(points[:filled], positions[:filled], stop)
+
+
+def distance_outliers(
+    data: Any,
+    fraction: float,
+    distance: float,
+    *,
+    metric: str = "euclidean",
+    memory: str | float = DEFAULT_MEMORY,
+    threads: int | None = None,
+    progress: ProgressOption = None,
+) -> np.ndarray:
+    """Find the distance-based outliers of Knorr and Ng, exactly.
+
+    A row is an outlier if at least ⌈fraction·n⌉ of the n usable rows are strictly farther from it
+    than `distance`. A row is at distance 0 from itself, so a fraction of 1 finds nothing.
+
+    Args:
+        data: The rows: anything that `open_table` takes.
+        fraction: The share of the rows that must be far away, in (0, 1].
+        distance: What counts as far, in the units of the data.
+        metric, memory, threads, progress: As for `condense`.
+
+    Returns:
+        The positions of the outliers, ascending.
+
+    Example:
+        >>> import numpy as np
+        >>> distance_outliers(np.array([[0.0], [1.0], [2.0], [9.0]]), 0.75, 3.0).tolist()
+        [3]
+    """
+    number_in("fraction", fraction, "(0, 1]")
+    distance = number_in("distance", distance, "[0, inf)")
+    with Run(memory, threads, progress) as run:
+        transform = Transform(metric)
+        table = materialize(skip_zero_rows(as_table(data), transform), run)
+        index = build_index(TrainingRows(table, transform), run)
+        if not index.size:
+            raise no_rows_error(table)
+        # The outliers are the rows whose radius at this k is beyond the distance.
+        find_radii = RadiusFinder(index, k=index.size - _count_share(fraction, index.size) + 1)
+        outliers, done = [], 0
+        with run.progress.phase("finding outliers", index.size) as reach:
+            for part in index.parts:
+                outliers += _find_outliers(part.load(run.threads), find_radii, distance)
+                done += part.size
+                reach(done)
+        run.check_inputs()
+    return np.sort(np.concatenate(outliers))
+
+
+def _count_share(fraction: float, rows: int) -> int:
+    """Return ⌈fraction·rows⌉ as it was meant: 0.07 of 100 is 7, though 0.07 * 100 > 7 in floats."""
+    # Through text, so that a float32 is read to its own precision.
+    return max(math.ceil(Fraction(str(fraction)).limit_denominator(10**12) * rows), 1)
+
+
+def _find_outliers(
+    partition: Partition, find_radii: RadiusFinder, distance: float
+) -> list[np.ndarray]:
+    """Return the positions of a partition's outliers, in batches."""
+    index, outliers, batch_rows = find_radii.index, [], 256
+    searcher, undecided = index.searcher(partition), all_rows(len(partition))
+    while undecided.any():
+        slots = live_slots(undecided, min(batch_rows, index.plan.batch_rows))
+        points = partition.points_at(slots)
+        radii = find_radii(points, distance)
+        outliers.append(partition.positions_at(slots[radii > distance]))
+        clear_slots(undecided, slots)
+        # A row in an inlier's ball is an inlier too, so most rows need no search of their own.
+        searcher.mark(points, radii, distance * TRIANGLE_SAFETY - TRIANGLE_UNDERFLOW, undecided)
+        batch_rows *= 4
+    return outliers

@@ -1,1 +1,1 @@
-"""Training rows as the kernels need them: in leaves and partitions, in memory or on disk."""
+"""Only what pickles of earlier releases import from here. The code is in `search`."""

@@ -1,4 +1,4 @@
-"""`knn`, and the k-th distance over a store."""
+"""`knn`, and the k-th distance over an index."""
 
 import numpy as np
 import oracle
@@ -9,7 +9,6 @@ from shapes import SHAPES
 import pdd_stream as ps
 from pdd_stream.runtime.run import Run
 from pdd_stream.search import radii
-from pdd_stream.search.neighbours import nearest_in_store
 from pdd_stream.search.transform import Transform
 from pdd_stream.store.rows import TrainingRows
 from pdd_stream.store.store import open_store
@@ -47,22 +46,22 @@ def test_kth_distance_by_counting(rng, shape, deviations, route, tiny_partitions
     monkeypatch.setattr(radii, "DEVIATIONS", deviations)
     rows = SHAPES[shape](rng, 2500, 3)
     with Run("1GB") as run:
-        store = open_store(TrainingRows(ps.open_table(rows), Transform()), run)
+        index = open_store(TrainingRows(ps.open_table(rows), Transform()), run)
         for k in (500, 2500):
-            expected, find = oracle.kth_distances(rows[:40], rows, k), radii.RadiusFinder(store, k)
+            expected, find = oracle.kth_distances(rows[:40], rows, k), radii.RadiusFinder(index, k)
             bound = np.sort(expected)[20]
             assert_array_equal(find(rows[:40]), expected)
             assert_array_equal(
                 find(rows[:40], bound), np.where(expected <= bound, expected, np.inf)
             )
         assert_array_equal(
-            nearest_in_store(store, rows[:40], 5)[1], oracle.knn(rows[:40], rows, 5)[1]
+            index.nearest(rows[:40], 5)[1], oracle.knn(rows[:40], rows, 5)[1]
         )
 
 
 def test_a_million_neighbours_are_counted_in_a_small_budget(rng):
     rows = rng.standard_normal((1_500_000, 2)).astype(np.float32)
     with Run("16MB") as run:
-        store = open_store(TrainingRows(ps.open_table(rows), Transform()), run)
-        found = radii.RadiusFinder(store, 10**6)(rows[:5])
+        index = open_store(TrainingRows(ps.open_table(rows), Transform()), run)
+        found = radii.RadiusFinder(index, 10**6)(rows[:5])
     assert_array_equal(found, oracle.kth_distances(rows[:5], rows, 10**6))

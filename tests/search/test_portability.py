@@ -10,7 +10,7 @@ import pytest
 
 @pytest.mark.slow
 def test_the_searches_on_a_generic_processor():
-    names = "test_searcher.py::test_nearest_and_kth_distance", "test_staged.py"
+    names = "test_searcher.py::test_nearest_and_kth_distance", "test_quantize.py"
     tests = [f"{Path(__file__).parent / name}" for name in names]
     command = [sys.executable, "-m", "pytest", "-q", *tests, "-k", "offset or tenths or heavy"]
     environment = os.environ | {"NUMBA_CPU_NAME": "generic"}

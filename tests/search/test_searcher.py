@@ -42,12 +42,12 @@ def cases(request, rng, metric, boxes):
 @pytest.fixture(params=["grid", "offset", "tiny", "one far row"])
 def copied(request, rng, metric, monkeypatch):
     """As `cases`, on rows of which a few have most of the copies and many have none."""
-    monkeypatch.setattr("pdd_stream.store.copies.LEAST_ROWS", 1000)
+    monkeypatch.setattr("pdd_stream.search.duplicates.MIN_ROWS", 1000)
     kinds = SHAPES[request.param](rng, 200, 5)
     rows = rng.permutation(np.vstack([kinds, kinds[rng.geometric(0.1, 2300)]]))
     queries = np.vstack([kinds[::10], kinds[:5] * (1 + 1e-9)])
     one, three = (build_partition(rows, 0, metric, True, Threads(count)) for count in (1, 3))
-    assert len(three.copies[0]) == len(np.unique(rows, axis=0))
+    assert len(three.distinct[0]) == len(np.unique(rows, axis=0))
     assert_array_equal(one.tree.row_of, three.tree.row_of)
     searcher = Searcher(three, Threads(2), 10**6)
     return [(searcher, rows, queries, oracle.distances(queries, rows, metric))]
@@ -61,7 +61,7 @@ def test_rows_that_are_mostly_copies(copied, rng):
 def test_one_row_with_many_copies_does_not_make_the_rest_few(rng):
     rows = np.vstack([np.ones((30_000, 2)), rng.standard_normal((5000, 2))])
     for threads in (1, 3):
-        assert build_partition(rows, 0, "euclidean", True, Threads(threads)).copies is None
+        assert build_partition(rows, 0, "euclidean", True, Threads(threads)).distinct is None
 
 
 @pytest.mark.parametrize("size", [0, 1, 64, 65, 700])

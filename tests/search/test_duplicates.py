@@ -7,10 +7,9 @@ from numpy.testing import assert_array_equal
 
 import pdd_stream as ps
 from pdd_stream.runtime.run import Run
-from pdd_stream.search.neighbours import nearest_in_store
 from pdd_stream.search.radii import RadiusFinder
 from pdd_stream.search.transform import Transform
-from pdd_stream.store import copies
+from pdd_stream.search import duplicates
 from pdd_stream.store.rows import TrainingRows
 from pdd_stream.store.store import open_store
 
@@ -18,7 +17,7 @@ from pdd_stream.store.store import open_store
 @pytest.fixture(params=["hashed", "colliding"])
 def binary(request, rng, monkeypatch):
     if request.param == "colliding":
-        monkeypatch.setattr(copies, "_weights", lambda count: np.zeros(count, np.uint64))
+        monkeypatch.setattr(duplicates, "_hash_weights", lambda count: np.zeros(count, np.uint64))
     return (rng.random((1300, 12)) < 0.08).astype(np.float32)
 
 
@@ -32,20 +31,20 @@ def test_knn_gives_ties_to_the_earliest_copies(binary, k, anywhere):
 def test_equal_queries_keep_their_own_bounds(binary, rng, anywhere):
     rows, queries, bounds = binary[:1000], binary[1000:], 2 * rng.random(300)
     with Run("1GB") as run:
-        store = open_store(TrainingRows(ps.open_table(rows), Transform()), run)
+        index = open_store(TrainingRows(ps.open_table(rows), Transform()), run)
         radii = oracle.kth_distances(queries, rows, 40)
-        found = RadiusFinder(store, 40)(queries, bounds)
+        found = RadiusFinder(index, 40)(queries, bounds)
         assert_array_equal(found, np.where(radii <= bounds, radii, np.inf))
-        assert_array_equal(nearest_in_store(store, queries, 3)[1], oracle.knn(queries, rows, 3)[1])
+        assert_array_equal(index.nearest(queries, 3)[1], oracle.knn(queries, rows, 3)[1])
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_every_copy_is_found(dtype, rng):
     points = (rng.random((5000, 12)) < 0.08).astype(dtype)
     _, firsts, counts = np.unique(points, axis=0, return_index=True, return_counts=True)
-    originals, which = copies.distinct(points)
+    originals, which = duplicates.find_distinct(points)
     assert_array_equal(originals, np.sort(firsts))
     assert_array_equal(points[originals][which], points)
-    assert len(copies.first_copies(points, 7)) == np.minimum(counts, 7).sum()
-    assert copies.has_many_copies(points)
-    assert not copies.has_many_copies(points[originals])
+    assert len(duplicates.keep_first_copies(points, 7)) == np.minimum(counts, 7).sum()
+    assert duplicates.has_many_duplicates(points)
+    assert not duplicates.has_many_duplicates(points[originals])

@@ -16,17 +16,14 @@ from pdd_stream.runtime.threads import Threads
 from pdd_stream.search import neighbours
 from pdd_stream.search.index import Index
 from pdd_stream.search.live import all_rows, strike
-from pdd_stream.search.own_rows import OwnRows
+from pdd_stream.search.radii import CachingSearcher
 from pdd_stream.search.radii import RadiusFinder
 from pdd_stream.search.searcher import Searcher
 from pdd_stream.search.transform import Transform
-from pdd_stream.store import route
+from pdd_stream.search import external, partitions, quantize
 from pdd_stream.store.partition import build_partition
 from pdd_stream.store.rows import TrainingRows
-from pdd_stream.store.scratch import coded_parts
 from pdd_stream.store.store import open_store
-from pdd_stream.store.wide import frames
-from pdd_stream.store.wide import index as wide
 
 
 def sheet(rng, n, width, rank=5, noise=0.0):
@@ -58,13 +55,13 @@ SIZES = [(3, 48), (1100, 50), (130, 300)]
 @pytest.fixture(params=["plain", "rotated"])
 def staged(request, monkeypatch):
     """Take the staged scan however few the rows are, and whatever it gains."""
-    monkeypatch.setattr(wide, "LEAST_ROWS", 2)
-    monkeypatch.setattr(wide, "LEAST_VALUES", 0)
-    monkeypatch.setattr(wide, "principal_bytes", lambda width: 0)
-    monkeypatch.setattr(frames, "MOST_LEFT", 1)
-    monkeypatch.setattr(coded_parts, "rotated_queries_pay", lambda *_: request.param == "rotated")
-    monkeypatch.setattr(route, "NEVER_BOXES", 0)
-    for module in (wide, neighbours):
+    monkeypatch.setattr(quantize, "MIN_ROWS", 2)
+    monkeypatch.setattr(quantize, "MIN_VALUES", 0)
+    monkeypatch.setattr(quantize, "principal_bytes", lambda width: 0)
+    monkeypatch.setattr(quantize, "MAX_SHARE_LEFT", 1)
+    monkeypatch.setattr(external, "rotated_queries_pay", lambda *_: request.param == "rotated")
+    monkeypatch.setattr(partitions, "NEVER_BOXES", 0)
+    for module in (quantize, neighbours):
         monkeypatch.setattr(module, "rotation_pays", lambda *_: request.param == "rotated")
     return request.param
 
@@ -109,7 +106,7 @@ def check_shells(searcher, queries, d):
 
 def check_own_rows(searcher, d):
     k, slots = min(9, d.shape[1]), np.arange(len(d))
-    own, kth = OwnRows(searcher, k), np.sort(d, axis=1)[:, k - 1]
+    own, kth = CachingSearcher(searcher, k), np.sort(d, axis=1)[:, k - 1]
     for limit in (np.sort(d + kth[:, None])[0, k // 2], 2 * kth[1], 1.7 * np.median(kth)):
         radii = own.radii(slots, limit)
         assert_array_equal(radii, np.where(kth <= limit, kth, np.inf))
@@ -140,7 +137,7 @@ def test_every_job_gives_the_defining_result(staged, shape, rng):
 def test_coding_moves_no_row_farther_than_its_margin(staged, shape, rng):
     rows = WIDE_SHAPES[shape](rng, 128, 300)
     partition = build_partition(rows, 0, "euclidean", False, Threads(1))
-    tree, codes, frame = partition.wide.ready_for(1, Threads(1), 10**6)
+    tree, codes, frame = partition.quantizer.ready_for(1, Threads(1), 10**6)
     exact = np.pad((rows[tree.row_of] - frame.origin) * frame.scale, [(0, 0), (0, 4)])
     if frame.axes is not None:
         exact = exact[:, :300] @ np.hstack(frame.axes)
@@ -173,7 +170,7 @@ def test_knn_of_any_dtype_in_pieces(staged, dtype, rng, tiny_partitions):
 def test_the_model_is_the_plain_scans(staged, options, rng, monkeypatch, anywhere):
     rows = sheet(rng, 1000, 50, noise=0.1).astype(np.float32)
     model = ps.condense(rows, **options)
-    monkeypatch.setattr(wide, "LEAST_ROWS", 10**9)
+    monkeypatch.setattr(quantize, "MIN_ROWS", 10**9)
     plain = ps.condense(rows, **options)
     assert (model.theta, model.threshold) == (plain.theta, plain.threshold)
     assert_array_equal(model.rows, plain.rows)
@@ -220,7 +217,7 @@ def test_angular_rows_stay_in_memory_as_long_as_euclidean_ones(dtype, rng, monke
     options = {"k": 5, "theta": 0.8, "metric": "angular"}
     model = ps.condense(rows, memory="9MB", **options)
     assert model.stats["partitions"] == 1
-    monkeypatch.setattr(wide, "LEAST_ROWS", 10**9)
+    monkeypatch.setattr(quantize, "MIN_ROWS", 10**9)
     assert ps.condense(rows, memory="9MB", **options | {"theta": 9}).stats["partitions"] > 1
     monkeypatch.setattr(Plan, "resident_rows", len(rows))
     plain = ps.condense(rows, memory="9MB", **options)
@@ -247,7 +244,7 @@ def test_codes_in_a_workdir_are_reused_unless_damaged(staged, tiny_partitions, r
 
 @pytest.mark.parametrize("staged", ["rotated"], indirect=True)
 def test_a_short_disk_gets_no_codes(staged, tiny_partitions, rng, tmp_path, monkeypatch):
-    monkeypatch.setattr(coded_parts, "BYTES_PER_VALUE", 1e15)
+    monkeypatch.setattr(external, "CODE_BYTES_PER_VALUE", 1e15)
     rows = sheet(rng, 600, 50, noise=0.1)
     model = ps.condense(rows, k=4, theta=20, workdir=tmp_path)
     assert_array_equal(model.radii, oracle.kth_distances(model.prototypes, rows, 4))
@@ -255,13 +252,13 @@ def test_a_short_disk_gets_no_codes(staged, tiny_partitions, rng, tmp_path, monk
 
 
 def test_the_default_condense_codes_its_rows_once(rng, monkeypatch):
-    coded, code_rows = [], wide.code_rows
+    coded, encode_rows = [], quantize.encode_rows
 
     def noting(tree, frame, *others):
         coded.append((tree.size, frame.axes is not None))
-        return code_rows(tree, frame, *others)
+        return encode_rows(tree, frame, *others)
 
-    monkeypatch.setattr(wide, "code_rows", noting)
+    monkeypatch.setattr(quantize, "encode_rows", noting)
     model = ps.condense(sheet(rng, 9000, 200, noise=0.1).astype(np.float32))
     assert [rotated for size, rotated in coded if size == model.n_training] == [True]
 

@@ -1,0 +1,348 @@
+"""Partitions of rows that do not fit in memory.
+
+If boxes prune the rows, they are *regrouped*: sorted by region into partition files, so that a
+query visits only the files near it. Otherwise they stay in the input and are read again for each
+visit, and if they are wide their codes are written to disk once.
+"""
+
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from pdd_stream.kernels import routing
+from pdd_stream.kernels.coding import Codes
+from pdd_stream.kernels.tree import Tree
+from pdd_stream.runtime.cache import ArrayCache, ArrayFile
+from pdd_stream.runtime.memory import format_size
+from pdd_stream.runtime.parallel import Threads, slices
+from pdd_stream.runtime.plan import Plan
+from pdd_stream.runtime.run import Run, blocks_of
+from pdd_stream.search.partitioned import Part
+from pdd_stream.search.partitions import Partition, build_partition, can_quantize
+from pdd_stream.search.quantize import (
+    CodedRows,
+    Frame,
+    build_coded_tree,
+    encode_rows,
+    fit_principal_frame,
+    principal_bytes,
+    rotated_queries_pay,
+)
+from pdd_stream.search.rows import (
+    RowSource,
+    RowSummary,
+    TrainingRows,
+    position_array,
+    read_blocks,
+    read_joined,
+    summarise_rows,
+)
+from pdd_stream.search.trees import exact_rows, frozen
+
+MAX_CELLS = 1024
+# Cells aim at this share of a partition, and get enough of the sample to stay below a whole one.
+CELL_FILL, MIN_SAMPLE_PER_CELL = 0.8, 100
+CODE_BYTES_PER_VALUE = 2.4
+# The arrays of a tree that are saved with its codes.
+CODED_TREE_ARRAYS = ("row_of", "norms", "boxes")
+
+
+class StoredPart(Part):
+    """A partition in a file, which is mapped for each visit."""
+
+    def __init__(self, file: ArrayFile) -> None:
+        self.file, self.size, self.box = file, file.metadata["size"], file.read(name="box")
+        self._searched_length = file.offset(file.metadata["first_unsearched"])
+
+    def load(self, threads: Threads) -> Partition:
+        arrays, metadata = self.file.map(), self.file.metadata
+        positions = arrays.pop("positions")
+        del arrays["box"]
+        tree = Tree(metadata["metric"], self.size, metadata["scale"], 0.0, **arrays)
+        return Partition(tree, positions if positions.ndim else int(positions))
+
+    def cost(self, positions: bool) -> int:
+        return self.file.length if positions else self._searched_length
+
+    def prefetch(self) -> None:
+        self.file.prefetch(self._searched_length)
+
+
+def save_partition(cache: ArrayCache, name: str, partition: Partition) -> StoredPart:
+    """Write a partition that has boxes to a file."""
+    tree = partition.tree
+    arrays = {key: array for key, array in tree._asdict().items() if isinstance(array, np.ndarray)}
+    # What few visits need comes last. A search needs `row_of` only to find the exact rows.
+    arrays["row_of"] = arrays.pop("row_of")
+    arrays |= {"positions": np.asarray(partition.positions), "box": partition.bounding_box()}
+    metadata = {"metric": tree.metric, "size": tree.size, "scale": tree.scale}
+    metadata["first_unsearched"] = "positions" if len(exact_rows(tree)) else "row_of"
+    return StoredPart(cache.save(name, arrays, metadata))
+
+
+@dataclass(frozen=True)
+class Cell:
+    """A scratch file with the rows of one region, in the order of their positions."""
+
+    name: str
+    file: ArrayFile
+    span: range
+    row_bytes: int
+
+    def read(self, span: range) -> tuple[np.ndarray, np.ndarray]:
+        records = self.file.read(span.start, span.stop)
+        points = np.empty(records["point"].shape, records["point"].dtype)
+        # NumPy copies a row far faster as a single item than as its values.
+        whole_row = f"V{points.shape[1] * points.itemsize}"
+        points.view(whole_row)[:] = records["point"].view(whole_row)
+        return points, records["position"].copy()
+
+
+@dataclass(frozen=True)
+class Regrouper:
+    """Sorts rows by region into partition files in `cache`, with sequential passes only.
+
+    A sample gives a tree of splits, whose leaves are the cells. One pass counts the rows of each
+    cell, so that every task knows where to write, and the next pass scatters them. Each cell then
+    becomes a partition, or is regrouped in turn if it is too large.
+    """
+
+    cache: ArrayCache
+    metric: str
+    plan: Plan
+    run: Run
+
+    def regroup(self, source: RowSource, summary: RowSummary, name: str) -> list[StoredPart]:
+        """Write the rows of `source` as partitions whose file names begin with `name`."""
+        plan, run = self.plan, self.run
+        cells = self._scatter(source, self._choose_splits(source, summary), name)
+        parts: dict[str, list[StoredPart]] = {}
+        small = [cell for cell in cells if 0 < len(cell.span) <= plan.partition_rows]
+        with run.progress.phase("building partitions", len(small)) as reach:
+            arguments = (self.cache, self.metric)
+            calls = ((len(cell.span) * cell.row_bytes, (cell, *arguments)) for cell in small)
+            for cell, part in zip(small, run.map(_build_cell, calls), strict=True):
+                (self.cache.folder / cell.name).unlink()
+                parts[cell.name] = [part]
+                reach(len(parts))
+        for cell in cells:
+            if len(cell.span) > plan.partition_rows:
+                summary = summarise_for_regrouping(cell, len(cell.span), plan, run)
+                parts[cell.name] = self.regroup(cell, summary, cell.name)
+            (self.cache.folder / cell.name).unlink(missing_ok=True)
+        return [part for cell in cells for part in parts.get(cell.name, [])]
+
+    def _choose_splits(self, source: RowSource, summary: RowSummary) -> np.ndarray:
+        plan, size = self.plan, summary.size
+        wanted = min(int(np.ceil(size / (CELL_FILL * plan.partition_rows))), MAX_CELLS)
+        enough = min(MIN_SAMPLE_PER_CELL * wanted, plan.sample_rows // 4, size // 4)
+        if len(summary.sample) < enough:  # many of the rows were skipped or held out
+            summary = summarise_for_regrouping(source, size, plan, self.run)
+        cells = max(min(wanted, len(summary.sample) // MIN_SAMPLE_PER_CELL), 2)
+        nodes: list[tuple[Any, ...]] = []
+        _split_sample(summary, np.arange(len(summary.sample)), range(cells), nodes)
+        return np.array(nodes, routing.NODE)
+
+    def _scatter(self, source: RowSource, splits: np.ndarray, name: str) -> list[Cell]:
+        plan, run, phase = self.plan, self.run, "regrouping the rows"
+        record = np.dtype([("position", np.int64), ("point", f"f{plan.itemsize}", (plan.width,))])
+        starts = [np.zeros(len(splits) // 2 + 1, np.int64)]  # of each stripe, in each cell
+        for counts in run.scan(phase, _count_stripe, source, plan.block_rows, splits):
+            starts.append(starts[-1] + counts)
+        cells = []
+        for number, size in enumerate(starts[-1].tolist()):
+            file = self.cache.reserve(f"{name}-{number}", record, size)
+            cells.append(Cell(f"{name}-{number}", file, range(size), record.itemsize))
+        arguments = (source, plan.block_rows, splits, [cell.file for cell in cells])
+        for _ in run.scan(phase, _scatter_stripe, *arguments, each=starts):
+            pass
+        return cells
+
+
+def summarise_for_regrouping(source: RowSource, size: int, plan: Plan, run: Run) -> RowSummary:
+    """Count about `size` rows, and sample a thousand for each partition that they will fill."""
+    sample_size = min(1000 * (size // plan.partition_rows + 4), plan.sample_rows, size)
+    return summarise_rows(source, plan.block_rows, sample_size / size, run)
+
+
+def _split_sample(
+    summary: RowSummary, members: np.ndarray, cells: range, nodes: list[tuple[Any, ...]]
+) -> int:
+    """Share some sampled rows among `cells` by halving on the widest column; return the node."""
+    node = len(nodes)
+    nodes.append((np.inf, 0, 0, (node, node), cells.start))
+    if len(cells) == 1:
+        return node
+    spaced = summary.sample[members[:: len(members) // 512 + 1]]
+    column = int(np.abs(spaced - spaced.mean(axis=0)).sum(axis=0).argmax())
+    # Members are in the order of their positions, and a stable sort keeps ties so.
+    members = members[np.argsort(summary.sample[members, column], kind="stable")]
+    half = len(cells) // 2
+    cut = len(members) * half // len(cells)
+    value, position = summary.sample[members[cut], column], summary.sample_positions[members[cut]]
+    children = (
+        _split_sample(summary, np.sort(members[:cut]), cells[:half], nodes),
+        _split_sample(summary, np.sort(members[cut:]), cells[half:], nodes),
+    )
+    nodes[node] = (value, position, column, children, -1)
+    return node
+
+
+def _route_blocks(
+    threads: Threads, source: RowSource, stripe: range, block_rows: int, splits: np.ndarray
+) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """Yield the points, positions and cell numbers of each block."""
+    for points, positions in read_blocks(threads, source, stripe, block_rows):
+        positions, cells = position_array(positions, len(points)), np.empty(len(points), np.int64)
+        routing.route(frozen(points), positions, frozen(splits), cells)
+        yield points, positions, cells
+        del points, positions, cells  # before the next block is read
+
+
+def _count_stripe(
+    threads: Threads, source: RowSource, stripe: range, block_rows: int, splits: np.ndarray
+) -> np.ndarray:
+    counts = np.zeros(len(splits) // 2 + 1, np.int64)
+    for _, _, cells in _route_blocks(threads, source, stripe, block_rows, splits):
+        counts += np.bincount(cells, minlength=len(counts))
+    return counts
+
+
+def _scatter_stripe(
+    threads: Threads,
+    source: RowSource,
+    stripe: range,
+    block_rows: int,
+    splits: np.ndarray,
+    files: list[ArrayFile],
+    starts: np.ndarray,
+) -> None:
+    record, written = files[0].layout()[0], starts.copy()
+    for points, positions, cells in _route_blocks(threads, source, stripe, block_rows, splits):
+        counts = np.bincount(cells, minlength=len(files))
+        ends, records = np.cumsum(counts) - counts, np.empty(len(points), record)
+        points = points.astype(record["point"].base, copy=False)
+        # The kernel moves each cell's entry in `ends` from the start of its records to their end.
+        routing.deal(frozen(_as_words(points)), _as_words(positions), cells, ends, _as_words(records))
+        for cell in np.flatnonzero(counts):
+            files[cell].write(written[cell], records[ends[cell] - counts[cell] : ends[cell]])
+        written += counts
+        del points, positions, cells, records  # before the next block is read
+
+
+def _as_words(array: np.ndarray) -> np.ndarray:
+    """Return a view with each row or item as a line of 32-bit words."""
+    return (array if array.ndim > 1 else array[:, None]).view(np.uint32)
+
+
+def _build_cell(threads: Threads, cell: Cell, cache: ArrayCache, metric: str) -> StoredPart:
+    partition = build_partition(*cell.read(cell.span), metric, True, threads)
+    return save_partition(cache, f"{cell.name}.part", partition)
+
+
+@dataclass(frozen=True, eq=False)
+class InputPart(Part):
+    """A range of the input, which is read and packed for a scan on each visit.
+
+    Wide rows may have `codes` on disk, in a `frame` that all parts share but for its scale.
+    Without them a visit encodes the rows as it reads them.
+    """
+
+    rows: TrainingRows
+    span: range
+    size: int
+    plan: Plan
+    codes: ArrayFile | None = None
+    frame: Frame | None = None
+
+    def load(self, threads: Threads) -> Partition:
+        rows, plan = self.rows, self.plan
+        if len(self.span) <= plan.block_rows:
+            points, positions = rows.read(self.span)
+        else:  # a block that is on its way in has to fit beside the part
+            spans, block_rows = [(rows, self.span)], plan.block_rows // 4
+            points, positions = read_joined(spans, self.size, plan.itemsize, block_rows, threads)
+        partition = build_partition(points, positions, rows.transform.metric, False, threads)
+        if self.codes and self.frame and partition.quantizer:
+            arrays, frame = self.codes.map(), replace(self.frame, scale=self.codes.metadata)
+            tree = build_coded_tree(partition.tree, frame, *map(arrays.pop, CODED_TREE_ARRAYS))
+            partition.quantizer.adopt(CodedRows(tree, Codes(**arrays), frame))
+        return partition
+
+    def cost(self, positions: bool) -> int:
+        return len(self.span) * self.rows.row_bytes + (self.codes.length if self.codes else 0)
+
+    def prefetch(self) -> None:
+        if self.codes:
+            self.codes.prefetch()
+
+
+def split_input(rows: TrainingRows, summary: RowSummary, plan: Plan) -> list[InputPart]:
+    """Cut the input into ranges. Those of wide rows are long, as each encodes the queries anew."""
+    is_wide = can_quantize(rows.transform.metric, plan.partition_rows, plan.width)
+    blocks = max(plan.partition_rows // plan.block_rows, 1) if is_wide else 1
+    sizes = [int(summary.counts[run].sum()) for run in slices(len(summary.counts), blocks)]
+    spans = zip(blocks_of(rows.span, blocks * plan.block_rows), sizes, strict=True)
+    return [InputPart(rows, span, size, plan) for span, size in spans if size]
+
+
+def add_codes(
+    parts: list[InputPart], sample: np.ndarray, folder: str, plan: Plan, run: Run
+) -> list[InputPart]:
+    """Return the parts with codes in a `folder` of the workdir, if those would save time."""
+    wide = [part for part in parts if can_quantize(part.rows.transform.metric, part.size, plan.width)]
+    if not wide or not rotated_queries_pay(wide[0].size, plan.width):
+        return parts
+    if principal_bytes(plan.width) > plan.share(2):
+        return parts
+    cache, files = ArrayCache(run.workdir.root / folder), []
+    if run.workdir.kept:
+        with run.progress.phase("checking the workdir"):
+            files, _ = cache.reopen() or ([], None)
+    files = files or _write_codes(wide, fit_principal_frame(sample), cache, plan, run)
+    if not files:
+        return parts
+    # Mapped arrays are aligned as the kernels want them.
+    frame = Frame(scale=files[0].metadata, **files[0].map())
+    coded = {
+        part.span: replace(part, codes=file, frame=frame)
+        for part, file in zip(wide, files[1:], strict=True)
+    }
+    return [coded.get(part.span, part) for part in parts]
+
+
+def _write_codes(
+    parts: list[InputPart], frame: Frame, cache: ArrayCache, plan: Plan, run: Run
+) -> list[ArrayFile]:
+    """Write the frame and then each part's codes, unless they prune nothing or the disk is short."""
+    disk_bytes = int(CODE_BYTES_PER_VALUE * plan.width * sum(part.size for part in parts))
+    if frame.axes is None or 2 * disk_bytes > shutil.disk_usage(run.workdir.root).free:
+        return []
+    run.progress.say(
+        f"The rows do not fit in {format_size(run.memory)}; writing an index of about "
+        f"{format_size(disk_bytes)} to {run.workdir.root.parent}."
+    )
+    cache.clear()
+    files = [cache.save("frame", {"origin": frame.origin, "axes": frame.axes}, frame.scale)]
+    calls = (
+        (part.cost(False), (part, frame, cache, f"{number}.codes"))
+        for number, part in enumerate(parts)
+    )
+    with run.progress.phase("indexing the rows", len(parts)) as reach:
+        for file in run.map(_encode_part, calls):
+            files.append(file)
+            reach(len(files) - 1)
+    run.check_inputs()
+    cache.commit(files)
+    return files
+
+
+def _encode_part(
+    threads: Threads, part: InputPart, frame: Frame, cache: ArrayCache, name: str
+) -> ArrayFile:
+    coded = encode_rows(part.load(threads).tree, frame, threads, part.plan.scratch_bytes)
+    arrays = {key: getattr(coded.tree, key) for key in CODED_TREE_ARRAYS} | coded.codes._asdict()
+    return cache.save(name, arrays, coded.frame.scale)

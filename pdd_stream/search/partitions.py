@@ -1,0 +1,159 @@
+"""A partition: some rows in memory, laid out in the way that is quickest to search.
+
+Narrow or clustered rows get a tree of boxes. Wide Euclidean rows are quantized. All others are
+scanned. A row has three numbers: its *position* in the table, its *row* number among the points
+that the partition was built from, and its *slot* in the tree.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from pdd_stream.kernels.tree import EUCLIDEAN, LEAF, Tree, gather
+from pdd_stream.runtime.threads import Threads
+from pdd_stream.search.duplicates import Distinct, find_distinct_if_few, group_duplicates
+from pdd_stream.search.quantize import Quantizer, is_wide
+from pdd_stream.search.trees import (
+    METRIC_CODES,
+    build_tree,
+    distances_to_box,
+    exact_rows,
+    frozen,
+    sort_into_leaves,
+    split_by_type,
+)
+from pdd_stream.search.trees import narrowest as narrowest  # moved
+
+# Boxes always prune rows of up to so many columns, and never beyond so many. Between, we try.
+ALWAYS_BOXES, NEVER_BOXES = 10, 96
+TRIAL_ROWS, TRIAL_QUERIES = 4096, 24
+# A walk takes about three times a scan's time on each leaf, but prunes better on more rows.
+MAX_LEAVES_VISITED = 0.45
+# A leaf of duplicates holds only a few distinct rows, so those are sorted more finely.
+DISTINCT_IN_LEAF = 4
+
+# The positions of some rows: ascending, or only the first if they are consecutive.
+Positions = np.ndarray | int
+
+
+@dataclass(frozen=True, eq=False)
+class Partition:
+    """Rows that are ready to be searched, with their positions.
+
+    Attributes:
+        quantizer: For wide rows. `tree` then holds only the exact rows, and its slots keep the
+            rows' own order, so that no random draw depends on how a rotation was rounded.
+        distinct: If the rows are mostly duplicates, a partition of the distinct ones, and how
+            many rows each of its slots stands for.
+    """
+
+    tree: Tree
+    positions: Positions
+    quantizer: Quantizer | None = None
+    distinct: "tuple[Partition, np.ndarray] | None" = None
+
+    def __len__(self) -> int:
+        return self.tree.size
+
+    @property
+    def leaves(self) -> int:
+        return -(-self.tree.size // LEAF)
+
+    @property
+    def has_boxes(self) -> bool:
+        return len(self.tree.boxes) > 0
+
+    def points_at(self, slots: np.ndarray, dtype: DTypeLike = np.float64) -> np.ndarray:
+        points = np.empty((len(slots), len(self.tree.origin)), dtype)
+        gather(self.tree, np.require(slots, np.int64, ["C", "W"]), points)
+        return points
+
+    def positions_at(self, slots: np.ndarray) -> np.ndarray:
+        rows = self.tree.row_of[slots].astype(np.int64)
+        return rows + self.positions if isinstance(self.positions, int) else self.positions[rows]
+
+    def rows_at(self, positions: np.ndarray) -> np.ndarray:
+        """Return the numbers of the rows that have these positions."""
+        if isinstance(self.positions, int):
+            return positions - self.positions
+        return np.searchsorted(self.positions, positions)
+
+    def slots_of_rows(self) -> np.ndarray:
+        slots = np.empty(len(self), np.int32)
+        slots[self.tree.row_of] = np.arange(len(self), dtype=np.int32)
+        return slots
+
+    def bounding_box(self) -> np.ndarray:
+        """Return the corners (2, width) around all the rows."""
+        rows = exact_rows(self.tree)
+        if len(rows):
+            return np.array([rows.min(axis=0), rows.max(axis=0)], np.float64)
+        lows, highs = self.tree.boxes[-1]
+        return np.array([lows.min(axis=1), highs.max(axis=1)], np.float64)
+
+
+def build_partition(
+    points: np.ndarray, positions: Positions, metric: str, boxes: bool, threads: Threads
+) -> Partition:
+    """Index at least one float32 or float64 point, with `boxes` or for a scan."""
+    points = frozen(points)
+    if boxes:
+        distinct = find_distinct_if_few(points, threads)
+        if distinct is not None:
+            return _build_from_duplicates(points, positions, metric, distinct, threads)
+        order = sort_into_leaves(points, threads)
+    elif can_quantize(metric, *points.shape):
+        return build_wide_partition(points, np.empty(0), positions)
+    else:
+        order = np.arange(len(points), dtype=np.int32)
+    return Partition(build_tree(points, order, metric, boxes, threads), positions)
+
+
+def can_quantize(metric: str, size: int, width: int) -> bool:
+    """Return whether a partition of this shape is quantized, if it gets no boxes."""
+    return METRIC_CODES[metric] == EUCLIDEAN and is_wide(size, width)
+
+
+def build_wide_partition(rows: np.ndarray, divisors: np.ndarray, positions: Positions) -> Partition:
+    """Index wide Euclidean points, which are the `rows`, each over its divisor if there are any."""
+    size, width = rows.shape
+    panels, norms, boxes = (np.empty((0,) * dimensions, np.float32) for dimensions in (3, 1, 4))
+    levels, order = np.zeros(1, np.int64), np.arange(size, dtype=np.int32)
+    arrays = (np.zeros(width), panels, norms, boxes, levels, order, *split_by_type(rows), divisors)
+    tree = Tree(EUCLIDEAN, size, 1.0, 0.0, *map(frozen, arrays))
+    return Partition(tree, positions, Quantizer(tree))
+
+
+def _build_from_duplicates(
+    points: np.ndarray, positions: Positions, metric: str, distinct: Distinct, threads: Threads
+) -> Partition:
+    """Sort only the distinct rows, and put the copies of each in the slots that follow it."""
+    unique = frozen(points.take(distinct.firsts, axis=0))
+    order = sort_into_leaves(unique, threads, DISTINCT_IN_LEAF)
+    counts, starts = np.bincount(distinct.inverse)[order], np.empty(len(unique), np.int64)
+    starts[order] = np.cumsum(counts) - counts
+    tree = build_tree(unique, np.repeat(order, counts), metric, True, threads)
+    rows32, rows64 = split_by_type(points if len(exact_rows(tree)) else points[:0])
+    row_of = frozen(group_duplicates(distinct.inverse, starts))
+    tree = tree._replace(row_of=row_of, rows32=rows32, rows64=rows64)
+    each_once = Partition(build_tree(unique, order, metric, True, threads), 0)
+    return Partition(tree, positions, distinct=(each_once, counts))
+
+
+def boxes_prune(points: np.ndarray, metric: str) -> bool:
+    """Return whether boxes are worth walking on rows like these, by trying them on a sample."""
+    size, width = points.shape
+    if width <= ALWAYS_BOXES or width > NEVER_BOXES or size <= 4 * LEAF:
+        return width <= ALWAYS_BOXES
+    sample = np.ascontiguousarray(points[:: -(-size // TRIAL_ROWS)], np.float64)
+    order = sort_into_leaves(frozen(sample), Threads(1))
+    leaves = sample[order[: len(sample) // LEAF * LEAF]].reshape(-1, LEAF, width)
+    queries = sample[:: len(sample) // TRIAL_QUERIES]
+    # A point is a box too, so this is the distance from each query to its nearest other row.
+    reach = [np.partition(distances_to_box(sample, [q, q], metric), 1)[1] for q in queries]
+    visited = [
+        distances_to_box(queries, [leaf.min(axis=0), leaf.max(axis=0)], metric) <= reach
+        for leaf in leaves
+    ]
+    return bool(np.mean(visited) <= MAX_LEAVES_VISITED)

@@ -1,0 +1,200 @@
+"""Reading a table's training rows as points: filtered, without those held out, and transformed."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from pdd_stream.runtime.arrays import outside
+from pdd_stream.runtime.errors import InputError
+from pdd_stream.runtime.parallel import Threads, slices
+from pdd_stream.runtime.plan import Plan
+from pdd_stream.runtime.run import Run, blocks_of
+from pdd_stream.search.partitions import Positions
+from pdd_stream.search.transform import Transform
+from pdd_stream.search.trees import fits_float32
+from pdd_stream.tables import Block, Table
+
+# If float32 does not hold the first few rows exactly, no pass is needed to learn their type.
+TRIAL_ROWS = 16
+# Rows are transformed this many values at a time, so that they stay in the processor's cache.
+CACHED_VALUES = 2**19
+
+
+class RowSource(Protocol):
+    """Anything that points can be read from, by ranges within its `span`."""
+
+    @property
+    def span(self) -> range: ...
+
+    @property
+    def row_bytes(self) -> int: ...
+
+    def read(self, span: range) -> tuple[np.ndarray, Positions]: ...
+
+
+@dataclass(frozen=True, eq=False)
+class TrainingRows:
+    """The usable rows of a table that can be read at any row, less those held out.
+
+    Attributes:
+        held_out: Ascending [start, stop) ranges of positions.
+        offset: The position of the table's first row. An update numbers new rows after the old.
+        start, stop: Only this slice of the table's rows is meant.
+    """
+
+    table: Table
+    transform: Transform
+    held_out: np.ndarray = field(default_factory=lambda: np.empty((0, 2), np.int64))
+    offset: int = 0
+    start: int = 0
+    stop: int | None = None
+
+    @property
+    def span(self) -> range:
+        """The range of positions, including those of rows that are left out."""
+        whole_table = range(self.offset, self.offset + (self.table.known_rows or 0))
+        return whole_table[self.start : self.stop]
+
+    @property
+    def row_bytes(self) -> int:
+        return self.table.width * self.table.dtype.itemsize
+
+    def block(self, span: range) -> Block:
+        """Read all the rows in a range of positions, as the table has them."""
+        return self.table.read(span.start - self.offset, span.stop - self.offset, sides=())
+
+    def read(self, span: range) -> tuple[np.ndarray, Positions]:
+        """Read the training points in a range of positions, with the position of each."""
+        block = self.block(span)
+        kept = outside(self.held_out, span) if span else None
+        if kept is not None:
+            block = block._replace(usable=kept if block.usable is None else kept & block.usable)
+        points, positions = usable_points(self.table, block, self.transform)
+        return points, positions + self.offset
+
+    def points_at(self, positions: np.ndarray, run: Run) -> np.ndarray:
+        """Read the points of some usable rows, whether or not they are held out."""
+        table, rows = self.table, positions - self.offset
+        values = table.take(rows, Plan(run.memory, table.width).reader_bytes)[0]
+        run.bytes_read += values.nbytes
+        return self.transform.apply(values, lambda row: table.describe_row(rows[row]))
+
+
+def usable_points(table: Table, block: Block, transform: Transform) -> tuple[np.ndarray, Positions]:
+    """Return the usable rows of a block as points, with their positions."""
+    if block.usable is None:
+        points = transform.apply(block.values, lambda row: table.describe_row(block.start + row))
+        return points, block.start
+    positions = np.flatnonzero(block.usable)
+    values = block.values.take(positions, axis=0)  # several times as fast as a mask
+    positions += block.start
+    return transform.apply(values, lambda row: table.describe_row(positions[row])), positions
+
+
+def position_array(positions: Positions, count: int) -> np.ndarray:
+    """Return the positions of `count` rows as an array, also if only the first was given."""
+    return np.arange(positions, positions + count) if isinstance(positions, int) else positions
+
+
+def read_blocks(
+    threads: Threads, source: RowSource, stripe: range, block_rows: int
+) -> Iterator[tuple[np.ndarray, Positions]]:
+    """Yield the points of a range block by block, and stop if the task is cancelled."""
+    for block in blocks_of(stripe, block_rows):
+        threads.check()
+        yield source.read(block)
+
+
+def read_joined(
+    spans: list[tuple[TrainingRows, range]],
+    size: int,
+    itemsize: int,
+    block_rows: int,
+    threads: Threads,
+) -> tuple[np.ndarray, Positions]:
+    """Read the `size` points of some spans into one array, `block_rows` at a time."""
+    (first, span), dtype = spans[0], np.dtype(f"f{itemsize}")
+    is_consecutive = len(spans) == 1 and size == len(span)
+    if is_consecutive and first.transform.is_identity and first.table.dtype == dtype:
+        return first.read(span)  # a view of the user's array or file
+    points = np.empty((size, first.table.width), dtype)
+    if is_consecutive:
+        # No row is left out, so each block's place is known and threads can share the work.
+        as_given = first.transform.keeps_values(first.table.dtype)
+
+        def copy(part: slice) -> None:
+            points[part] = first.block(span[part]).values if as_given else first.read(span[part])[0]
+
+        part_rows = -(-min(block_rows, size) // threads.count)
+        if not as_given:
+            part_rows = min(part_rows, CACHED_VALUES // first.table.width)
+        # Which bad row threads meet first is chance, so the loop below names the earliest.
+        with suppress(InputError):
+            threads.map(copy, slices(size, part_rows))
+            return points, span.start
+    positions, done = np.empty(size, np.int64), 0
+    for rows, span in spans:
+        for piece in blocks_of(span, block_rows):
+            block, block_positions = rows.read(piece)
+            points[done : done + len(block)] = block
+            positions[done : done + len(block)] = position_array(block_positions, len(block))
+            done += len(block)
+    return points, positions
+
+
+class RowSummary(NamedTuple):
+    """What must be known of some rows to choose the layout of their index."""
+
+    counts: np.ndarray  # the number of training rows in each block
+    itemsize: int  # 4 if float32 holds every point exactly, and otherwise 8
+    sample: np.ndarray  # float64 points, in the order of their positions
+    sample_positions: np.ndarray
+
+    @property
+    def size(self) -> int:
+        return int(self.counts.sum())
+
+    @classmethod
+    def without_sample(cls, size: int, itemsize: int, width: int) -> "RowSummary":
+        return cls(np.array([size]), itemsize, np.empty((0, width)), np.empty(0, np.int64))
+
+    @classmethod
+    def join(cls, summaries: list["RowSummary"]) -> "RowSummary":
+        counts, itemsizes, samples, positions = zip(*summaries, strict=True)
+        sample, sample_positions = np.concatenate(samples), np.concatenate(positions)
+        return cls(np.concatenate(counts), max(itemsizes), sample, sample_positions)
+
+
+def summarise_rows(
+    source: RowSource, block_rows: int, rate: float, run: Run, local: bool = False
+) -> RowSummary:
+    """Check and count the rows in one pass, and sample about a share `rate` of them."""
+    stripes = run.scan("checking the rows", _summarise_stripe, source, block_rows, rate, local=local)
+    return RowSummary.join(list(stripes))
+
+
+def _summarise_stripe(
+    threads: Threads, source: RowSource, stripe: range, block_rows: int, rate: float
+) -> RowSummary:
+    summaries, rng = [], np.random.default_rng(stripe.start)
+    for points, positions in read_blocks(threads, source, stripe, block_rows):
+        picks = np.unique(rng.integers(len(points) or 1, size=rng.binomial(len(points), rate)))
+        picked = picks + positions if isinstance(positions, int) else positions[picks]
+        counts, itemsize = np.array([len(points)]), 4 if fits_float32(points) else 8
+        summaries.append(RowSummary(counts, itemsize, points[picks].astype(float), picked))
+    return RowSummary.join(summaries)
+
+
+def summarise_without_reading(rows: TrainingRows) -> RowSummary | None:
+    """Return the number and type of the rows, if these are evident without a pass."""
+    table, span = rows.table, rows.span
+    if not table.keeps_every_row or len(rows.held_out) or rows.transform.metric == "angular":
+        return None
+    if rows.transform.keeps_values(table.dtype):
+        return RowSummary.without_sample(len(span), 4, table.width)
+    if fits_float32(rows.read(span[:TRIAL_ROWS])[0]):
+        return None
+    return RowSummary.without_sample(len(span), 8, table.width)
