@@ -7,7 +7,7 @@ file layout or timing, which is what makes a model reproducible.
 import math
 from dataclasses import dataclass, field
 
-from pdd_stream.runtime.budget import FIXED_BYTES, MEGABYTE, Budget
+from pdd_stream.runtime.memory import FIXED_BYTES, MEGABYTE, Budget
 
 # Slots are int32, and a single split of a tree should answer Ctrl-C in time.
 MAX_PARTITION_ROWS = 2**26

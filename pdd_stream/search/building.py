@@ -47,7 +47,7 @@ from pdd_stream.search.rows import (
     summarise_without_reading,
 )
 from pdd_stream.search.transform import Transform
-from pdd_stream.store.fingerprints import fingerprint
+from pdd_stream.tables.cache import fingerprint
 
 # This is part of each folder's name, so that an index in another layout is simply rebuilt.
 LAYOUT_VERSION = 5
@@ -279,7 +279,9 @@ def _read_whole(
 def _name_segment(rows: TrainingRows, span: range, files: list[str], run: Run) -> str:
     """Return a name that depends on everything that the segment of this span depends on."""
     held_out = rows.held_out[(rows.held_out[:, 0] < span.stop) & (rows.held_out[:, 1] > span.start)]
-    return SEGMENT_PREFIX + digest(LAYOUT_VERSION, files, span, rows.transform, held_out, run.memory)
+    return SEGMENT_PREFIX + digest(
+        LAYOUT_VERSION, files, span, rows.transform, held_out, run.memory
+    )
 
 
 def _write_segment(

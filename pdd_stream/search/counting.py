@@ -86,7 +86,12 @@ def _count_shells(
 
 
 def _narrow(
-    counted: _ShellCounts, k: int, shells: np.ndarray, rooms: np.ndarray, known: np.ndarray, exact: bool
+    counted: _ShellCounts,
+    k: int,
+    shells: np.ndarray,
+    rooms: np.ndarray,
+    known: np.ndarray,
+    exact: bool,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """Return the radii found (else NaN), the next shells, new limits, and the rows expected."""
     counts, (low, high) = counted.counts, shells.T.copy()

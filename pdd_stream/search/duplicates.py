@@ -10,7 +10,7 @@ import numpy as np
 
 from pdd_stream.kernels.building import group_by_cell
 from pdd_stream.kernels.copies import number_rows
-from pdd_stream.runtime.threads import Threads, slices
+from pdd_stream.runtime.parallel import Threads, slices
 from pdd_stream.search.trees import frozen
 
 # Duplicates are looked for in earnest only if this many evenly spaced rows hold a few.

@@ -226,7 +226,9 @@ def _scatter_stripe(
         ends, records = np.cumsum(counts) - counts, np.empty(len(points), record)
         points = points.astype(record["point"].base, copy=False)
         # The kernel moves each cell's entry in `ends` from the start of its records to their end.
-        routing.deal(frozen(_as_words(points)), _as_words(positions), cells, ends, _as_words(records))
+        routing.deal(
+            frozen(_as_words(points)), _as_words(positions), cells, ends, _as_words(records)
+        )
         for cell in np.flatnonzero(counts):
             files[cell].write(written[cell], records[ends[cell] - counts[cell] : ends[cell]])
         written += counts
@@ -293,7 +295,9 @@ def add_codes(
     parts: list[InputPart], sample: np.ndarray, folder: str, plan: Plan, run: Run
 ) -> list[InputPart]:
     """Return the parts with codes in a `folder` of the workdir, if those would save time."""
-    wide = [part for part in parts if can_quantize(part.rows.transform.metric, part.size, plan.width)]
+    wide = [
+        part for part in parts if can_quantize(part.rows.transform.metric, part.size, plan.width)
+    ]
     if not wide or not rotated_queries_pay(wide[0].size, plan.width):
         return parts
     if principal_bytes(plan.width) > plan.share(2):
@@ -317,7 +321,7 @@ def add_codes(
 def _write_codes(
     parts: list[InputPart], frame: Frame, cache: ArrayCache, plan: Plan, run: Run
 ) -> list[ArrayFile]:
-    """Write the frame and then each part's codes, unless they prune nothing or the disk is short."""
+    """Write the frame and then each part's codes, if they prune and the disk has room."""
     disk_bytes = int(CODE_BYTES_PER_VALUE * plan.width * sum(part.size for part in parts))
     if frame.axes is None or 2 * disk_bytes > shutil.disk_usage(run.workdir.root).free:
         return []

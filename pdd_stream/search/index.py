@@ -9,11 +9,10 @@ from pdd_stream.kernels.lanes import LANES
 from pdd_stream.kernels.margins import ROUNDOFF
 from pdd_stream.kernels.shortlists import TOGETHER, Shortlists, try_shortlists
 from pdd_stream.kernels.tree import EUCLIDEAN, LEAF, Tree
-from pdd_stream.runtime.threads import Threads, slices
+from pdd_stream.runtime.parallel import Threads, slices
+from pdd_stream.search.partitions import Partition, boxes_prune, build_partition
 from pdd_stream.search.searcher import Searcher
-from pdd_stream.store.arrays import aligned_empty, frozen
-from pdd_stream.store.partition import Partition, build_partition, fill_upper_levels, narrowest
-from pdd_stream.store.route import boxes_prune
+from pdd_stream.search.trees import aligned_empty, fill_upper_levels, frozen, narrowest
 
 SCRATCH_BYTES = 8 * 2**20
 # With fewer queries than this, building a tree takes longer than scanning.

@@ -149,7 +149,9 @@ def _index_pieces(
     max_rows = min(max_rows, table.known_rows or MAX_PARTITION_ROWS)
     # Queries are rotated again for each piece, so where that is done the pieces are made large.
     is_wide = METRIC_CODES[metric] == EUCLIDEAN and plan.width > NEVER_BOXES
-    is_large = is_wide and max_rows > plan.block_rows and rotation_pays(max_rows, plan.width, queries)
+    is_large = (
+        is_wide and max_rows > plan.block_rows and rotation_pays(max_rows, plan.width, queries)
+    )
     needs_no_copy = transform.is_identity and table.dtype == np.float32 and table.keeps_every_row
     # Ties go to the earlier row, so only the first k copies of a row can be neighbours.
     max_copies = k if many_queries else None

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from pdd_stream.kernels.tree import EUCLIDEAN, LEAF, Tree, gather
-from pdd_stream.runtime.threads import Threads
+from pdd_stream.runtime.parallel import Threads
 from pdd_stream.search.duplicates import Distinct, find_distinct_if_few, group_duplicates
 from pdd_stream.search.quantize import Quantizer, is_wide
 from pdd_stream.search.trees import (

@@ -17,9 +17,8 @@ from pdd_stream.kernels.coding import BOX_AXES, Coded, Codes
 from pdd_stream.kernels.lanes import FULL_TILE, LANES, STRIP
 from pdd_stream.kernels.margins import LARGEST_NORM, ROUNDOFF, coding_error
 from pdd_stream.kernels.tree import LEAF, PANELS, Tree
-from pdd_stream.runtime.budget import MEGABYTE
-from pdd_stream.runtime.host.blas import one_blas_thread
-from pdd_stream.runtime.threads import Threads, slices
+from pdd_stream.runtime.memory import MEGABYTE
+from pdd_stream.runtime.parallel import Threads, one_blas_thread, slices
 from pdd_stream.search.trees import aligned_empty, exact_rows, frozen, sort_into_leaves
 
 # With fewer columns, rows or values, a float32 scan is about as fast and has less to set up.

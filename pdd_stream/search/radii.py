@@ -146,7 +146,7 @@ class RadiusFinder:
     def _find_by_lists(self, points: np.ndarray, bounds: np.ndarray) -> np.ndarray:
         k, best, reach = self.k, np.full((len(points), self.k), np.inf), bounds.copy()
         visits = self.index.query_visits(
-points, reach, LIST_BYTES * k, lambda which: (k, reach[which])
+            points, reach, LIST_BYTES * k, lambda which: (k, reach[which])
         )
         for visit, (hit, found) in self.index.sweep(_list_distances, visits):
             which = visit.note[hit]

@@ -172,7 +172,9 @@ def summarise_rows(
     source: RowSource, block_rows: int, rate: float, run: Run, local: bool = False
 ) -> RowSummary:
     """Check and count the rows in one pass, and sample about a share `rate` of them."""
-    stripes = run.scan("checking the rows", _summarise_stripe, source, block_rows, rate, local=local)
+    stripes = run.scan(
+        "checking the rows", _summarise_stripe, source, block_rows, rate, local=local
+    )
     return RowSummary.join(list(stripes))
 
 

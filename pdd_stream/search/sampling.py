@@ -74,16 +74,17 @@ def draw_rows(
     searcher: Searcher, live: np.ndarray, request: SampleRequest
 ) -> tuple[RowSample, int]:
     """Answer a request from a partition's `live` rows, and count those above `request.after`."""
-    lowest, population = BottomK(request.size), 0
+    slots = keys = np.empty(0, np.int64)
+    population, up_to = 0, request.up_to
     for first in range(0, len(live), LEAVES_AT_A_TIME):
-        words, up_to = live[first : first + LEAVES_AT_A_TIME], min(lowest.cutoff, request.up_to)
-        slots, keys = np.empty((2, count_live(words) + 1), np.int64)
-        population += draw_in_key_range(
-            words, first, request.seed, request.after, int(up_to), slots, keys
-        )
-        count = int(np.argmax(slots < 0))  # the kernel ends the list with -1
-        lowest.offer(keys[:count], slots[:count])
-    keys, slots = lowest.result(ordered=False)
+        words = live[first : first + LEAVES_AT_A_TIME]
+        found = np.empty((2, count_live(words) + 1), np.int64)
+        population += draw_in_key_range(words, first, request.seed, request.after, up_to, *found)
+        count = int(np.argmax(found[0] < 0))  # the kernel ends the list of slots with -1
+        slots, keys = np.append(slots, found[0, :count]), np.append(keys, found[1, :count])
+        if len(keys) > request.size:  # the rest cannot be in the sample, so they are not read
+            up_to = int(np.partition(keys, request.size - 1)[request.size - 1])
+            slots, keys = slots[keys <= up_to], keys[keys <= up_to]
     points = searcher.partition.points_at(slots, f"f{request.itemsize}")
     return RowSample(keys, points, searcher.partition.positions_at(slots)), population
 

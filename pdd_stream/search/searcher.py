@@ -16,7 +16,7 @@ from pdd_stream.kernels.jobs.shell import COUNTS, Shell
 from pdd_stream.kernels.margins import PROBE
 from pdd_stream.kernels.selection import bitmaps
 from pdd_stream.kernels.tree import Tree
-from pdd_stream.runtime.threads import Threads, slices
+from pdd_stream.runtime.parallel import Threads, slices
 from pdd_stream.search.partitions import Partition
 from pdd_stream.search.quantize import CodedRows
 from pdd_stream.search.traversals import JobMaker, scan, scan_codes, walk
@@ -146,7 +146,9 @@ class Searcher:
         if ready.coded is None:
             ready.run(points, lambda query_slots: job)
         else:
-            ready.run(points, lambda n: BallByRow(job, np.zeros((n, len(live)), np.int64)), live.nbytes)
+            ready.run(
+                points, lambda n: BallByRow(job, np.zeros((n, len(live)), np.int64)), live.nbytes
+            )
         return gains, lengths
 
     def gains(
@@ -161,7 +163,9 @@ class Searcher:
     ) -> Iterator[Balls]:
         """Yield the live part of each ball, a batch at a time. Each batch overwrites the last."""
         max_length = max(int(np.count_nonzero(live)), 1)
-        capacity = max(min(self.memory // (2 * PAIR_BYTES), max_length * len(points), 2**20), max_length)
+        capacity = max(
+            min(self.memory // (2 * PAIR_BYTES), max_length * len(points), 2**20), max_length
+        )
         leaves, words = new_pool(capacity)
         room, first = max_length, 0
         while first < len(points):

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pdd_stream.runtime.defaults import METRIC_ALIASES, METRICS
 from pdd_stream.runtime.errors import InputError, one_of
-from pdd_stream.runtime.options import METRIC_ALIASES, METRICS
 from pdd_stream.tables import Table
 
 # Beyond this a sum of squared differences can overflow float64.

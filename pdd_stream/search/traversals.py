@@ -17,7 +17,7 @@ from pdd_stream.kernels.margins import PROBE, Work
 from pdd_stream.kernels.traversals import stages, traversal
 from pdd_stream.kernels.traversals.filters import TILE
 from pdd_stream.kernels.tree import LEAF, Tree
-from pdd_stream.runtime.threads import Threads, slices
+from pdd_stream.runtime.parallel import Threads, slices
 from pdd_stream.search.quantize import (
     CODING_BYTES,
     NO_DIVISORS,
@@ -111,7 +111,9 @@ def scan_codes(
     max_slots = min(affordable // threads.count, MAX_CODED_QUERY_SLOTS)
     max_slots = min(max_slots, CODED_PRODUCTS_PER_CALL // products + 1)
     if frame.axes is None:
-        max_slots = min(max_slots, max(MAX_UNROTATED_VALUES // width, LEAF), MAX_CODED_QUERY_SLOTS // 2)
+        max_slots = min(
+            max_slots, max(MAX_UNROTATED_VALUES // width, LEAF), MAX_CODED_QUERY_SLOTS // 2
+        )
     early = min(EARLY_ROWS_PER_K * k // LEAF + MIN_EARLY_LEAVES, MAX_EARLY_LEAVES)
 
     def search(numbers: np.ndarray) -> None:

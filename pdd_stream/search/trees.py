@@ -22,7 +22,7 @@ from pdd_stream.kernels.tree import (
     Tree,
     box_distances,
 )
-from pdd_stream.runtime.threads import Threads
+from pdd_stream.runtime.parallel import Threads
 
 METRIC_CODES = {
     "euclidean": EUCLIDEAN,

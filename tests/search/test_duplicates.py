@@ -7,11 +7,11 @@ from numpy.testing import assert_array_equal
 
 import pdd_stream as ps
 from pdd_stream.runtime.run import Run
-from pdd_stream.search.radii import RadiusFinder
-from pdd_stream.search.transform import Transform
 from pdd_stream.search import duplicates
-from pdd_stream.store.rows import TrainingRows
-from pdd_stream.store.store import open_store
+from pdd_stream.search.building import build_index
+from pdd_stream.search.radii import RadiusFinder
+from pdd_stream.search.rows import TrainingRows
+from pdd_stream.search.transform import Transform
 
 
 @pytest.fixture(params=["hashed", "colliding"])
@@ -31,7 +31,7 @@ def test_knn_gives_ties_to_the_earliest_copies(binary, k, anywhere):
 def test_equal_queries_keep_their_own_bounds(binary, rng, anywhere):
     rows, queries, bounds = binary[:1000], binary[1000:], 2 * rng.random(300)
     with Run("1GB") as run:
-        index = open_store(TrainingRows(ps.open_table(rows), Transform()), run)
+        index = build_index(TrainingRows(ps.open_table(rows), Transform()), run)
         radii = oracle.kth_distances(queries, rows, 40)
         found = RadiusFinder(index, 40)(queries, bounds)
         assert_array_equal(found, np.where(radii <= bounds, radii, np.inf))

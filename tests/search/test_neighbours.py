@@ -9,9 +9,9 @@ from shapes import SHAPES
 import pdd_stream as ps
 from pdd_stream.runtime.run import Run
 from pdd_stream.search import radii
+from pdd_stream.search.building import build_index
+from pdd_stream.search.rows import TrainingRows
 from pdd_stream.search.transform import Transform
-from pdd_stream.store.rows import TrainingRows
-from pdd_stream.store.store import open_store
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "manhattan", "chebyshev"])
@@ -46,7 +46,7 @@ def test_kth_distance_by_counting(rng, shape, deviations, route, tiny_partitions
     monkeypatch.setattr(radii, "DEVIATIONS", deviations)
     rows = SHAPES[shape](rng, 2500, 3)
     with Run("1GB") as run:
-        index = open_store(TrainingRows(ps.open_table(rows), Transform()), run)
+        index = build_index(TrainingRows(ps.open_table(rows), Transform()), run)
         for k in (500, 2500):
             expected, find = oracle.kth_distances(rows[:40], rows, k), radii.RadiusFinder(index, k)
             bound = np.sort(expected)[20]
@@ -54,14 +54,12 @@ def test_kth_distance_by_counting(rng, shape, deviations, route, tiny_partitions
             assert_array_equal(
                 find(rows[:40], bound), np.where(expected <= bound, expected, np.inf)
             )
-        assert_array_equal(
-            index.nearest(rows[:40], 5)[1], oracle.knn(rows[:40], rows, 5)[1]
-        )
+        assert_array_equal(index.nearest(rows[:40], 5)[1], oracle.knn(rows[:40], rows, 5)[1])
 
 
 def test_a_million_neighbours_are_counted_in_a_small_budget(rng):
     rows = rng.standard_normal((1_500_000, 2)).astype(np.float32)
     with Run("16MB") as run:
-        index = open_store(TrainingRows(ps.open_table(rows), Transform()), run)
+        index = build_index(TrainingRows(ps.open_table(rows), Transform()), run)
         found = radii.RadiusFinder(index, 10**6)(rows[:5])
     assert_array_equal(found, oracle.kth_distances(rows[:5], rows, 10**6))

@@ -10,20 +10,18 @@ from numpy.testing import assert_array_equal
 from shapes import SHAPES
 
 import pdd_stream as ps
+from pdd_stream.runtime.parallel import Threads
 from pdd_stream.runtime.plan import Plan
 from pdd_stream.runtime.run import Run
-from pdd_stream.runtime.threads import Threads
-from pdd_stream.search import neighbours
+from pdd_stream.search import external, neighbours, partitions, quantize
+from pdd_stream.search.bitmaps import all_rows, clear_slots
+from pdd_stream.search.building import build_index
 from pdd_stream.search.index import Index
-from pdd_stream.search.live import all_rows, strike
-from pdd_stream.search.radii import CachingSearcher
-from pdd_stream.search.radii import RadiusFinder
+from pdd_stream.search.partitions import build_partition
+from pdd_stream.search.radii import CachingSearcher, RadiusFinder
+from pdd_stream.search.rows import TrainingRows
 from pdd_stream.search.searcher import Searcher
 from pdd_stream.search.transform import Transform
-from pdd_stream.search import external, partitions, quantize
-from pdd_stream.store.partition import build_partition
-from pdd_stream.store.rows import TrainingRows
-from pdd_stream.store.store import open_store
 
 
 def sheet(rng, n, width, rank=5, noise=0.0):
@@ -89,7 +87,7 @@ def check_nearest(searcher, queries, d):
 def check_balls(searcher, queries, d, rng):
     size, radii = d.shape[1], rng.random(len(queries)) * np.median(d)
     live, dead = all_rows(size), rng.random(size) < 0.3
-    strike(live, np.flatnonzero(dead))
+    clear_slots(live, np.flatnonzero(dead))
     for limit in (0.0, (d + radii[:, None])[0, size // 3], np.median(d)):
         found = bits_of(searcher.balls(queries, radii, limit, live), *d.shape)
         assert_array_equal(found, (d + radii[:, None] <= limit) & ~dead)
@@ -183,7 +181,7 @@ def test_radii_beyond_memory_are_found_once(staged, tiny_partitions, rng):
     low, high = np.quantile(expected, [0.3, 0.8])
     some = build_partition(rows, 0, "euclidean", False, Threads(1))
     with Run("1GB") as run:
-        finder = RadiusFinder(open_store(TrainingRows(ps.open_table(rows), Transform()), run), 5)
+        finder = RadiusFinder(build_index(TrainingRows(ps.open_table(rows), Transform()), run), 5)
         for asked, limit in ((slots[:300], low), (slots[100:600], np.inf), (slots[150:500], high)):
             before, wanted = run.tasks, np.where(expected <= limit, expected, np.inf)
             assert_array_equal(finder.of_rows(some, asked, limit), wanted[asked])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from pdd_stream.kernels import routing
-from pdd_stream.store.arrays import frozen
+from pdd_stream.search.trees import frozen
 
 
 def random_splits(rng, cells):

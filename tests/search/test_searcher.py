@@ -7,11 +7,11 @@ from least import check_least
 from numpy.testing import assert_array_equal
 from shapes import SHAPES
 
-from pdd_stream.runtime.threads import Threads
+from pdd_stream.runtime.parallel import Threads
+from pdd_stream.search.bitmaps import all_rows, live_slots
 from pdd_stream.search.index import Index
-from pdd_stream.search.live import all_rows, live_slots
+from pdd_stream.search.partitions import build_partition
 from pdd_stream.search.searcher import Searcher
-from pdd_stream.store.partition import build_partition
 
 SIZES = [(1, 1), (70, 2), (1500, 3), (700, 40)]
 
