@@ -1,35 +1,58 @@
-"""Thresholds, p-values and false-alarm intervals from the scores of held-out normal rows."""
+"""Thresholds, p-values and false-alarm intervals from the scores of held-out normal rows.
+
+This is split conformal prediction: among n such scores, the ⌊rate × (n + 1)⌋-th largest is exceeded
+by at most `rate` of new normal rows, on average. Every verb sets its threshold with `Calibration`.
+"""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 
-from pdd_stream.model.order_statistics import order_quantile
-from pdd_stream.runtime.errors import InputError, number_in
+from pdd_stream.model.detector import Detector
+from pdd_stream.model.preprocessing import group_rows
+from pdd_stream.model.scoring import BlockScorer, Scan, same_rows
+from pdd_stream.runtime.errors import InputError, number_in, warn
+from pdd_stream.runtime.progress import Progress
+from pdd_stream.runtime.sampling import BottomK, row_keys
+from pdd_stream.runtime.threads import Threads
+from pdd_stream.tables import Block, Table
+
+if TYPE_CHECKING:
+    from pdd_stream.model.model import Model
 
 INTERVAL_CONFIDENCE = 0.95
 # With this many rows a 1% rate is known to within a tenth of itself; more only swell the model.
-MOST_ROWS = 100_000
+MAX_ROWS = 100_000
 # The threshold rests on at least this many alarms among its rows, if the data can spare them.
-FEWEST_ALARMS = 20
-LEAST_RATE = 1e-12
+MIN_ALARMS = 20
+MIN_RATE = 1e-12
+# A group whose normal rows all repeat has threshold 0, and any other score must stay finite.
+MIN_UNIT = 1e-12
+# What a sampled score takes, with its key and the copies that are made while the sample is trimmed.
+BYTES_PER_SCORE = 80
+# Rows with a novel cell are alarms whatever the threshold, so they may use only part of the rate.
+NOVEL_SHARE_OF_RATE = 0.5
+# Rows that equal prototypes are copies if there are this many times more than chance would give.
+COPY_EVIDENCE = 4
 
 
-def checked_rate(value: object) -> float:
+def check_rate(value: object) -> float:
+    """Return a `false_alarm_rate` as a float, or refuse it."""
     rate = number_in("false_alarm_rate", value, "(0, 1)")
-    if rate < LEAST_RATE:
+    if rate < MIN_RATE:
         raise InputError(
             f"No table has the rows to calibrate a false_alarm_rate of {rate:g}; "
-            f"give at least {LEAST_RATE:g}."
+            f"give at least {MIN_RATE:g}."
         )
     return rate
 
 
-def most_rows(rate: float) -> int:
+def max_rows(rate: float) -> int:
     """Return the number of calibration rows beyond which a sample of them will do."""
-    return max(MOST_ROWS, math.ceil(FEWEST_ALARMS / rate))
+    return max(MAX_ROWS, math.ceil(MIN_ALARMS / rate))
 
 
 def threshold_rank(rate: float, count: int) -> int:
@@ -57,14 +80,39 @@ def require_rows(rate: float, count: int) -> None:
         )
 
 
+def chance_of_at_least(hits: int, trials: int, rate: float) -> float:
+    """Return the probability of `hits` or more in `trials` draws that each hit at `rate`."""
+    from scipy.special import betainc  # slow to load, and most runs do not need it
+
+    if not 0 < hits <= trials:
+        return float(hits <= 0)
+    return float(betainc(hits, trials + 1 - hits, min(rate, 1.0)))
+
+
+def order_quantile(rank: int, trials: int, level: float) -> float:
+    """Return the `level` quantile of the `rank`-th smallest of `trials` uniform numbers.
+
+    That is Beta(rank, trials + 1 - rank). Rank 0 stands for 0, and rank trials + 1 for 1.
+    """
+    from scipy.special import betaincinv
+
+    if not 0 < rank <= trials:
+        return float(rank > 0)
+    return float(betaincinv(rank, trials + 1 - rank, level))
+
+
 @dataclass(frozen=True, eq=False)
 class Calibration:
-    """The scores of normal rows that the model was not made from, and the rate asked for.
+    """The scores of normal rows that a model was not made from, and the rate that was asked for.
 
-    `kind` says where the rows came from: "random", "blocks", "separate", "folds" or "nights".
-    `lapsed` means that the prototypes have changed since, so the rate is no longer promised.
-    `contamination` is the share of the rows that may be anomalies. `fixed` is a threshold that was
-    set from other scores than these, which then serve for p-values only.
+    Released pickles name this class and its first four fields.
+
+    Attributes:
+        scores: in ascending order.
+        kind: where the rows came from: "random", "blocks", "separate", "folds" or "nights".
+        lapsed: whether the prototypes have changed since, so that the rate is no longer promised.
+        contamination: the share of the rows that may be anomalies. It is added to the rate.
+        fixed: a threshold that was set in another way. The scores then serve only for p-values.
     """
 
     scores: np.ndarray
@@ -75,58 +123,35 @@ class Calibration:
     fixed: float | None = None
 
     def __post_init__(self) -> None:
-        rate = checked_rate(self.false_alarm_rate)
+        rate = check_rate(self.false_alarm_rate)
         scores = np.sort(np.asarray(self.scores, np.float64))
         scores.flags.writeable = False
         require_rows(rate, len(scores))
-        object.__setattr__(self, "scores", scores)
-        object.__setattr__(self, "false_alarm_rate", rate)
+        vars(self).update(scores=scores, false_alarm_rate=rate)
 
     @classmethod
-    def as_near_as_allowed(
+    def nearest_to_rate(
         cls, scores: np.ndarray, rate: float, kind: str, contamination: float = 0.0
     ) -> Self:
         """With too few scores for `rate`, take the largest, and state the rate that it gives."""
         return cls(scores, max(rate, 1 / (len(scores) + 1)), kind, contamination=contamination)
 
-    def threshold(self, theta: float) -> float:
+    def threshold(self) -> float:
         """Return the score that at most the requested share of new normal rows will exceed."""
-        return max(float(self.scores[-self._rank]), theta) if self.fixed is None else self.fixed
-
-    def pooled(self, rows: int, other: "Calibration", other_rows: int) -> Self:
-        """Join two calibrations that stand for `rows` and for `other_rows` rows.
-
-        The denser is thinned to even quantiles, so that every score left stands for as many rows.
-        """
-        density = min(len(self.scores) / rows, len(other.scores) / other_rows)
-        density = min(density, most_rows(self.false_alarm_rate) / (rows + other_rows))
-        pieces = []
-        for scores, share in ((self.scores, rows), (other.scores, other_rows)):
-            count = round(density * share)
-            pieces.append(scores[(2 * np.arange(count) + 1) * len(scores) // max(2 * count, 1)])
-        return replace(self, scores=np.concatenate(pieces), kind=other.kind, lapsed=False)
-
-    def with_alarms(self, share: float) -> Self:
-        """Count back in the alarms that were taken out of the rows, `share` of them for each left.
-
-        They tie with the highest score, so that a fault cannot draw the threshold up to itself.
-        """
-        missing = np.full(math.ceil(len(self.scores) * share), self.scores[-1])
-        return replace(self, scores=np.append(self.scores, missing))
+        return float(self.scores[-self._rank]) if self.fixed is None else self.fixed
 
     def p_value(self, score: np.ndarray) -> np.ndarray:
         """Return (1 + calibration scores >= score) / (rows + 1), and NaN for a NaN score."""
         total = len(self.scores) + 1
-        return np.where(
-            np.isnan(score), np.nan, (total - np.searchsorted(self.scores, score)) / total
-        )
+        at_least_as_high = total - np.searchsorted(self.scores, score)
+        return np.where(np.isnan(score), np.nan, at_least_as_high / total)
 
-    def interval(self, theta: float) -> tuple[float, float]:
+    def interval(self) -> tuple[float, float]:
         """Return bounds on the share of new normal rows that exceed this very threshold."""
-        threshold = self.threshold(theta)
+        threshold = self.threshold()
         above = int(np.count_nonzero(self.scores > threshold))
         low = high = self._rank
-        if theta >= self.scores[-self._rank] or self.fixed is not None:
+        if self.fixed is not None:
             # The threshold did not come from these rows, so this is a plain binomial interval.
             low, high = above, above + 1
         elif np.count_nonzero(self.scores == threshold) > 1:
@@ -134,12 +159,247 @@ class Calibration:
             low = above
         tail, count = (1 - INTERVAL_CONFIDENCE) / 2, len(self.scores)
         # The rows above the threshold may all be normal, or may include every anomaly.
-        least = max(order_quantile(low, count, tail) - self.contamination, 0.0)
-        return least, order_quantile(high, count, 1 - tail)
+        lower_bound = max(order_quantile(low, count, tail) - self.contamination, 0.0)
+        return lower_bound, order_quantile(high, count, 1 - tail)
+
+    def pool(self, rows: int, other: "Calibration", other_rows: int) -> Self:
+        """Join two calibrations that stand for `rows` and for `other_rows` rows.
+
+        The denser is thinned to even quantiles, so that every score left stands for as many rows.
+        """
+        density = min(len(self.scores) / rows, len(other.scores) / other_rows)
+        density = min(density, max_rows(self.false_alarm_rate) / (rows + other_rows))
+        parts = [
+            _even_quantiles(self.scores, round(density * rows)),
+            _even_quantiles(other.scores, round(density * other_rows)),
+        ]
+        return replace(self, scores=np.concatenate(parts), kind=other.kind, lapsed=False, fixed=None)
+
+    def add_alarms(self, share: float) -> Self:
+        """Count back in the alarms that were taken out of the rows, `share` of them for each left.
+
+        They tie with the highest score, so that a fault cannot draw the threshold up to itself.
+        """
+        alarms = np.full(math.ceil(len(self.scores) * share), self.scores[-1])
+        return replace(self, scores=np.append(self.scores, alarms), fixed=None)
 
     @property
     def _rank(self) -> int:
-        return min(
-            threshold_rank(self.false_alarm_rate + self.contamination, len(self.scores)),
-            len(self.scores),
+        rank = threshold_rank(self.false_alarm_rate + self.contamination, len(self.scores))
+        return min(rank, len(self.scores))
+
+
+def _even_quantiles(ascending: np.ndarray, count: int) -> np.ndarray:
+    return ascending[(2 * np.arange(count) + 1) * len(ascending) // max(2 * count, 1)]
+
+
+def calibrate_groups(
+    detectors: tuple[Detector, ...], calibrations: list[Calibration | None], rate: float
+) -> tuple[tuple[Detector, ...], Calibration]:
+    """Divide each detector's scores by its own threshold, so that the model's threshold is 1.
+
+    A detector whose calibration is None stays as it is. The scores are pooled for p-values.
+    """
+    divided, parts = list(detectors), []
+    for number, calibration in enumerate(calibrations):
+        if calibration is not None:
+            old = detectors[number]
+            unit = max(old.unit * calibration.threshold(), MIN_UNIT)
+            divided[number] = replace(old, unit=unit)
+            parts.append(calibration.scores * (old.unit / unit))
+    if calibrations[0] is not None and len(parts) > 1:
+        # The pooled detector serves few rows if there are others, and would distort their p-values.
+        del parts[0]
+    descending = np.sort(np.concatenate(parts))[::-1]
+    step = len(descending) // max_rows(rate) + 1
+    last = next(calibration for calibration in reversed(calibrations) if calibration is not None)
+    pooled = Calibration.nearest_to_rate(
+        descending[step // 2 :: step], rate, last.kind, last.contamination
+    )
+    return tuple(divided), replace(pooled, fixed=1.0)
+
+
+def plan_sampling(table: Table, size: int, memory: int) -> Scan:
+    """Plan a pass over `table` that keeps a sample of `size` scores."""
+    reserved = BYTES_PER_SCORE * min(size, table.known_rows or size)
+    return Scan.within(table, memory, "calibrating", reserved)
+
+
+def sample_scores(
+    scan: Scan,
+    score: Callable[[Block, np.ndarray], tuple[np.ndarray, ...]],
+    size: int,
+    progress: Progress,
+) -> tuple[np.ndarray, ...]:
+    """Score the usable rows, or a uniform sample of `size` if there are more.
+
+    `score` is given a block and a mask, and returns arrays with a value for each row in the mask.
+    """
+    sample = BottomK(size)
+    for block in scan.blocks(progress, "calibrating"):
+        keys = row_keys(block.start, len(block.values))
+        chosen = keys < sample.cutoff
+        if block.usable is not None:
+            chosen &= block.usable
+        sample.offer(keys[chosen], *score(block, chosen))
+    return sample.result()[1:]
+
+
+class _ScoredRows(NamedTuple):
+    """A uniform sample of the calibration rows.
+
+    Attributes:
+        prototypes: the number of each row's deciding prototype.
+        is_copy: whether each row equals that prototype.
+        novel_rows, novel_raw: the numbers of the rows that have a novel cell, and their raw features.
+    """
+
+    scores: np.ndarray
+    prototypes: np.ndarray
+    is_copy: np.ndarray
+    novel_rows: np.ndarray
+    novel_raw: np.ndarray
+
+
+def calibrate(
+    model: "Model", table: Table, rate: float, memory: int, threads: Threads, progress: Progress
+) -> "Model":
+    """Return the model with its threshold, or those of its groups, set on the rows of `table`."""
+    rate = check_rate(rate)
+    if not len(model):
+        raise InputError(
+            "A model without prototypes cannot be calibrated; condense with a larger theta."
         )
+    sample = _score_sample(model, table, rate, memory, threads, progress)
+    require_rows(rate, len(sample.scores))
+    detectors, scores = _tolerate_novel_cells(model, sample, rate, threads)
+    is_new, held_out = _discount_training_rows(model, sample, rate)
+
+    calibrations: list[Calibration | None] = [None] * len(detectors)
+    for number, rows in group_rows(model._detector_of(sample.prototypes)):
+        if len(rows) >= rows_needed(rate):
+            calibrations[number] = _choose_calibration(scores[rows], is_new[rows], held_out, rate)
+    calibration = calibrations[0]
+    if model.groups is not None:
+        _check_groups(model.groups, calibrations, rate)
+        detectors, calibration = calibrate_groups(detectors, calibrations, rate)
+    assert calibration is not None
+    threshold = calibration.threshold()
+    detectors = tuple(detector.with_novelty_above(threshold) for detector in detectors)
+    return model._with_detectors(detectors)._with_calibration(calibration)
+
+
+def _score_sample(
+    model: "Model", table: Table, rate: float, memory: int, threads: Threads, progress: Progress
+) -> _ScoredRows:
+    """Make the one pass over the calibration rows."""
+    # Every group should have enough rows, as far as the budget allows.
+    wanted = len(model._detectors) * MIN_ALARMS * rows_needed(rate)
+    size = max(max_rows(rate), min(wanted, memory // (4 * BYTES_PER_SCORE)))
+    # Rows with a novel cell may be scored again. A sample holds up to six times its size at once.
+    no_raw = model._detectors[0].raw[:0]
+    novel_bytes = 0 if model._preprocessor.novelty is None else memory // 4
+    novel = BottomK(max(novel_bytes // (6 * 8 * (no_raw.shape[1] + 2)), 1))
+    scan = plan_sampling(table, size, memory - novel_bytes)
+    scorer = BlockScorer(model, scan, threads)
+
+    def score(block: Block, chosen: np.ndarray) -> tuple[np.ndarray, ...]:
+        raw, scores, prototypes = (values[chosen] for values in scorer.score(block, chosen))
+        keys = row_keys(block.start, len(chosen))[chosen]
+        for number, rows in group_rows(model._detector_of(prototypes)) if novel_bytes else ():
+            cells = model._detectors[number].preprocessor.find_novel(raw[rows])
+            novel_rows = rows[np.unique(cells.rows)]
+            novel.offer(keys[novel_rows], raw[novel_rows])
+        is_copy = same_rows(raw[:, : model._width], model.prototypes[prototypes])
+        return keys, scores, prototypes.astype(np.int32), is_copy
+
+    keys, *columns = sample_scores(scan, score, size, progress) or [np.empty(0)] * 4
+    novel_keys, novel_raw = novel.result() or (np.empty(0), no_raw)
+    # If the novel rows did not all fit, the whole sample is thinned alike, and so stays uniform.
+    keys = keys[keys < novel.cutoff]
+    is_sampled = np.isin(novel_keys, keys)
+    scores, prototypes, is_copy = (column[: len(keys)] for column in columns)
+    novel_rows = np.searchsorted(keys, novel_keys[is_sampled])
+    return _ScoredRows(scores, prototypes, is_copy, novel_rows, novel_raw[is_sampled])
+
+
+def _tolerate_novel_cells(
+    model: "Model", sample: _ScoredRows, rate: float, threads: Threads
+) -> tuple[tuple[Detector, ...], np.ndarray]:
+    """Return detectors that accept the novel cells which are common here, and the new scores.
+
+    Otherwise the threshold would rise above the distance of a novel cell, and hide every other fault.
+    """
+    detectors, scores = list(model._detectors), sample.scores.copy()
+    numbers = model._detector_of(sample.prototypes)
+    n_rows = np.bincount(numbers)
+    for number, own in group_rows(numbers[sample.novel_rows]):
+        detector, raw = detectors[number], sample.novel_raw[own]
+        novelty = detector.preprocessor.novelty
+        if novelty is not None and n_rows[number] >= rows_needed(rate):
+            max_novel = NOVEL_SHARE_OF_RATE * rate * n_rows[number]
+            novelty = novelty.tolerate(*detector.preprocessor.split(raw), max_novel)
+            detectors[number] = detector.with_novelty(novelty)
+            scores[sample.novel_rows[own]] = detectors[number].score(raw, threads)[0]
+    return tuple(detectors), scores
+
+
+def _discount_training_rows(
+    model: "Model", sample: _ScoredRows, rate: float
+) -> tuple[np.ndarray, Calibration | None]:
+    """Find the training rows among the calibration rows, since they score lower than new ones.
+
+    Return a mask of the rows that may be new. Only the copies of prototypes can be recognised, but
+    they tell how many other training rows there are. If those are the greater part, also return the
+    model's own held-out scores at this rate.
+    """
+    n_rows = len(sample.scores)
+    # In coarse data new rows equal prototypes by chance, as often as they equal one another. Rows
+    # with the same score and prototype are taken to be equal.
+    _, counts = np.unique(sample.scores + 1j * sample.prototypes, return_counts=True)
+    equal_pairs = np.sum(counts * (counts - 1)) / 2 + 1
+    by_chance = 2 * equal_pairs * len(model) / n_rows
+    if np.count_nonzero(sample.is_copy) <= COPY_EVIDENCE * by_chance:
+        return np.ones(n_rows, bool), None
+    copied_share = len(np.unique(sample.prototypes[sample.is_copy])) / len(model)
+    if copied_share * model.n_training <= n_rows / 2:
+        return ~sample.is_copy, None
+    own = model._calibration
+    if own is not None and not own.lapsed and len(own.scores) >= rows_needed(rate):
+        return ~sample.is_copy, replace(own, false_alarm_rate=rate, fixed=None)
+    warn(
+        "These are mostly the rows that the model was made from, so new rows will raise more false "
+        "alarms than requested; calibrate on other normal rows."
+    )
+    return ~sample.is_copy, None
+
+
+def _choose_calibration(
+    scores: np.ndarray, is_new: np.ndarray, held_out: Calibration | None, rate: float
+) -> Calibration:
+    """Calibrate on the new rows if there are enough, but never below the threshold of `held_out`."""
+    has_enough = np.count_nonzero(is_new) >= rows_needed(rate)
+    calibration = Calibration(scores[is_new] if has_enough else scores, rate, "separate")
+    if held_out is not None and held_out.threshold() > calibration.threshold():
+        return held_out
+    return calibration
+
+
+def _check_groups(groups: list[str], calibrations: list[Calibration | None], rate: float) -> None:
+    """Refuse rows that calibrate no group, and say which groups they leave out."""
+    if not any(calibrations[1:] or calibrations):
+        raise InputError(
+            f"A false-alarm rate of {rate:g} needs {rows_needed(rate):,} calibration rows of one "
+            "of the model's groups, and none has that many; give more rows, with their groups."
+        )
+    left_out = [name for name, found in zip(groups, calibrations[1:], strict=True) if not found]
+    if left_out:
+        warn(
+            f"{len(left_out):,} groups, such as {left_out[0]!r}, have fewer than "
+            f"{rows_needed(rate):,} of these rows, so they keep their thresholds."
+        )
+
+
+checked_rate = check_rate  # moved
+most_rows = max_rows  # moved
+FEWEST_ALARMS = MIN_ALARMS  # moved

@@ -1,18 +1,27 @@
 """Why a row scored as it did: what was expected, and what each column adds to the distance."""
 
-from dataclasses import dataclass, field, fields, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from pdd_stream.model.preprocessing import group_rows
 from pdd_stream.runtime.errors import whole_number
+
+if TYPE_CHECKING:
+    from pdd_stream.model.model import Model
+
+MAX_QUOTE_LENGTH = 100
+MAX_PRINTED_ROWS = 20
+# What stands for no id, by the kind of the ids' type.
+_NO_ID = {"U": "", "T": "", "S": b"", "M": "NaT", "m": "NaT", "f": np.nan, "O": None}
 
 
 class Reasons(NamedTuple):
     """The columns with the largest shares, largest first, as arrays of shape (rows, count).
 
     Where fewer columns have a share, the rest have name "" and NaN for the numbers. A category, a
-    gap, or a change in a constant is named with its value, as in "protocol=gre" or "heat=blank".
+    missing value or a changed constant is named with its value: "protocol=gre" or "heat=blank".
     """
 
     name: np.ndarray
@@ -24,17 +33,18 @@ class Reasons(NamedTuple):
 class Explanation:
     """For each row, the normal row that it was measured against, and how the two differ.
 
-    `expected` (rows, columns) is that row in original units: the deciding prototype under the ball
-    rule, where the score is `distance + radius`, and else a blend of the nearest prototypes.
-    `difference` is the row minus it. `share` is each column's part of the distance, after scaling;
-    a row of shares sums to 1, or to 0 at distance 0. Categories come after the numbers, and have
-    only a share.
+    A skipped row, and any row under an empty model, has prototype and position -1, and NaN for the
+    other numbers that describe the prototype.
 
-    `prototype` indexes the model's prototypes; `position` and `id` locate that prototype in the
-    training data (`id` is None without an index column).
-
-    A skipped row, and any row under an empty model, has prototype and position -1 and NaN for
-    the other numbers that describe the prototype.
+    Attributes:
+        expected: (rows, columns), that normal row in original units. Under the ball rule it is the
+            deciding prototype, and the score is `distance + radius`. Under the blend rule it is a
+            blend of the nearest prototypes, or the nearest alone for a row that lies between them.
+        difference: the row minus `expected`.
+        share: each column's part of the distance, after scaling. A row of shares sums to 1, or to
+            0 at distance 0. Categories come after the numbers, and have only a share.
+        prototype: the number of the deciding prototype.
+        position, id: where that prototype lay in the training data. `id` is None without an index.
     """
 
     feature_names: list[str]
@@ -71,12 +81,18 @@ class Explanation:
         )
 
     def __str__(self) -> str:
-        shown = min(len(self), 20)
-        reasons = replace(self, **{name: array[:shown] for name, array in _arrays(self)}).top()
-        lines = [self._line(row, reasons) for row in range(shown)]
-        return "\n".join(lines + [f"and {len(self) - shown:,} more rows"] * (len(self) > shown))
+        shown = min(len(self), MAX_PRINTED_ROWS)
+        first_rows: dict[str, Any] = {name: array[:shown] for name, array in self._arrays().items()}
+        reasons = replace(self, **first_rows).top()
+        lines = [self._describe_row(row, reasons) for row in range(shown)]
+        if len(self) > shown:
+            lines.append(f"and {len(self) - shown:,} more rows")
+        return "\n".join(lines)
 
-    def _line(self, row: int, reasons: Reasons) -> str:
+    def _arrays(self) -> dict[str, np.ndarray]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
+
+    def _describe_row(self, row: int, reasons: Reasons) -> str:
         if self.prototype[row] < 0:
             return "rejected: the model has no prototypes" if self.label[row] else "skipped"
         verdict = "accepted" if self.label[row] > 0 else "rejected"
@@ -90,15 +106,64 @@ class Explanation:
         return f"{verdict}, score {self.score[row]:.4g}, against training {source}: {detail}"
 
 
-def joined(parts: list[Explanation]) -> Explanation:
+def explain_rows(
+    model: "Model",
+    raw: np.ndarray,
+    score: np.ndarray,
+    prototype: np.ndarray,
+    categories: np.ndarray | None = None,
+) -> Explanation:
+    """Explain scored rows from their raw features. Reasons quote the text in `categories`."""
+    names, width, is_scored = model._column_names, model._width, prototype >= 0
+    expected, difference, share = (np.full((len(score), len(names)), np.nan) for _ in range(3))
+    distance, novel = np.full(len(score), np.nan), np.zeros(share.shape, bool)
+    for number, rows in group_rows(model._detector_of(prototype)):
+        if number >= 0:
+            own_numbers = prototype[rows] - model._offsets[number]
+            found = model._detectors[number].compare(raw[rows], own_numbers)
+            expected[rows, :width], difference[rows, :width] = found.expected, found.difference
+            distance[rows], share[rows], novel[rows] = found.distance, found.share, found.novel
+
+    def look_up(values: np.ndarray, fill: object) -> np.ndarray:
+        """Return the value of each row's prototype."""
+        result = np.full(len(score), fill, values.dtype)
+        result[is_scored] = values[prototype[is_scored]]
+        return result
+
+    ids, has_only_numbers = model.ids, model._preprocessor.encoding is None
+    return Explanation(
+        feature_names=names,
+        score=score,
+        label=model._label(score),
+        prototype=prototype,
+        position=look_up(model.rows, -1),
+        id=None if ids is None else look_up(ids, _NO_ID.get(ids.dtype.kind, 0)),
+        distance=distance,
+        radius=look_up(model.radii, np.nan),
+        difference=difference,
+        share=share,
+        expected=expected,
+        _quoted=None if has_only_numbers else _quote_values(raw[:, :width], novel, categories),
+    )
+
+
+def concatenate_explanations(parts: list[Explanation]) -> Explanation:
     """Put the explanations of consecutive chunks together."""
     arrays: dict[str, Any] = {
-        name: np.concatenate([getattr(part, name) for part in parts])
-        for name, _ in _arrays(parts[0])
+        name: np.concatenate([getattr(part, name) for part in parts]) for name in parts[0]._arrays()
     }
     return replace(parts[0], **arrays)
 
 
-def _arrays(explanation: Explanation) -> list[tuple[str, Any]]:
-    found = [(one.name, getattr(explanation, one.name)) for one in fields(Explanation)]
-    return [(name, value) for name, value in found if isinstance(value, np.ndarray)]
+def _quote_values(
+    values: np.ndarray, novel: np.ndarray, categories: np.ndarray | None
+) -> np.ndarray:
+    """Spell out what a difference would not tell: categories, blanks and changed constants."""
+    quoted, width = np.full(novel.shape, "", object), values.shape[1]
+    numbers, changed = quoted[:, :width], novel[:, :width]
+    numbers[changed] = [f"{value:.10g}" for value in values[changed].tolist()]
+    numbers[np.isnan(values)] = "blank"
+    if categories is not None:
+        for column, texts in enumerate(categories.T.tolist(), width):
+            quoted[:, column] = [text[:MAX_QUOTE_LENGTH] or "blank" for text in texts]
+    return quoted

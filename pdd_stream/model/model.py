@@ -1,54 +1,101 @@
-"""The model that users hold, and everything it can do."""
+"""The model that users hold, and everything that they can do with it.
+
+What is public here is what the manual documents. Names that start with an underscore are for the
+rest of this library. Released pickles name this module, so it must stay where it is.
+"""
 
 import json
 import sys
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from pdd_stream.model.alarms.gaps import GapOption
-from pdd_stream.model.alarms.incidents import Incident, IncidentFinder, find_incidents
-from pdd_stream.model.calibrating import calibrated_on
-from pdd_stream.model.explaining import explain_rows
-from pdd_stream.model.explanation import Explanation, joined
-from pdd_stream.model.fitted import Fitted
-from pdd_stream.model.reading import table_for
-from pdd_stream.model.scoring import Finish, ScoreChunk, chunks_of, score_whole
-from pdd_stream.model.stored.layouts import arrays_of, parts_of, to_json
+from pdd_stream.model.calibration import Calibration, calibrate
+from pdd_stream.model.detector import Detector
+from pdd_stream.model.explanation import Explanation, concatenate_explanations, explain_rows
+from pdd_stream.model.incidents import Incident, IncidentFinder
+from pdd_stream.model.intervals import GapOption
+from pdd_stream.model.metadata import Metadata
+from pdd_stream.model.scoring import (
+    Convert,
+    Scan,
+    ScoreChunk,
+    open_for_model,
+    score_all,
+    score_chunks,
+    score_dask_array,
+)
+from pdd_stream.model.serialization import pack_model, to_json, unpack_first_pickle, unpack_model
+from pdd_stream.runtime.arrays import unshared
 from pdd_stream.runtime.budget import parse_memory
-from pdd_stream.runtime.disk.files import PathLike, check_output
 from pdd_stream.runtime.errors import InputError
+from pdd_stream.runtime.files import PathLike, check_output
 from pdd_stream.runtime.options import DEFAULT_MEMORY, DEFAULT_RATE
 from pdd_stream.runtime.progress import Progress, ProgressOption
 from pdd_stream.runtime.threads import Threads
+from pdd_stream.tables.recipe import Recipe
+
+_SUMMARY_ATTRIBUTES = (
+    *("rule", "feature_names", "category_names", "index_name", "group_name", "groups", "metric"),
+    *("k", "theta", "threshold", "false_alarm_rate", "false_alarm_interval", "complete"),
+    *("exact_radii", "n_rows", "n_training"),
+)
 
 
-@dataclass(frozen=True, eq=False, repr=False, init=False)
-class Model(Fitted):
-    """Training rows, the prototypes, each with the distance to its k-th nearest training row.
+class Model:
+    """Novelty detection by the distance to prototypes, which are a few of the training rows.
 
-    A row is accepted when its anomaly score is at most `threshold`. Get a model from `fit`,
-    `condense` or `load`. It never changes, so threads and forked processes can share it.
+    Get a model from `fit`, `condense` or `load`. It gives each row an anomaly score, where higher
+    is more anomalous, and rejects the row if that exceeds `threshold`. A model never changes, so
+    threads and forked processes can share it, and it pickles.
+
+    It knows only what its training rows showed. A normal state that they lacked is rejected, and a
+    fault that was among them may be accepted. The false-alarm rate holds for rows like those that
+    set the threshold, so when the data drifts, call `calibrate` or `update`. Without `rolling`, each
+    row is judged alone, and a sensor that sticks at a normal value is not noticed.
 
     Every method that takes `data` accepts a Table or anything that `open_table` does, and reads it
-    as the training data was read. A dict, a named tuple or a vector counts as one row.
+    as the training data was read. A dict, a named tuple or a vector counts as one row. `memory` is
+    the most that a call adds to the process, beside the model and the result. `threads` defaults to
+    all available cores. `progress` is True to report on stderr, or a function for each event.
 
-    Attributes:
-        rule: "ball" if a score is the least distance + radius over the prototypes, as from
-            `condense`; "blend" if it is the distance to a blend of the nearest, as from `fit`.
-        prototypes: (m, width), the numbers of those rows, in the units of the source.
-        radii: (m,), measured after scaling, like theta and the scores.
-        rows: (m,), each prototype's position in the input.
-        ids: (m,), each prototype's value in the index column `index_name`, or None.
-        n_rows, n_training: the rows of the input, and those not skipped, filtered or held out.
-        held_out: (r, 2), the [start, stop) ranges of positions that were kept out of training.
-        settings, stats: the options that the model was made with, and what the run cost.
-        gains: (m,), the rows that each prototype newly covered when it was chosen, or None.
-        complete: whether it claims to accept every training inlier, within its tolerance.
-        exact_radii: False if the radii are only upper bounds.
+    Examples:
+        Pressure follows heat. The second row is rejected although each of its values is ordinary.
+
+        >>> import numpy as np
+        >>> import pdd_stream as ps
+        >>> rng = np.random.default_rng(0)
+        >>> heat = rng.uniform(20, 80, 2000)
+        >>> model = ps.fit({"heat": heat, "pressure": 3 * heat + rng.normal(0, 1, 2000)})
+        >>> model.predict([[50, 150], [50, 200]])
+        array([ 1, -1], dtype=int8)
+        >>> model.false_alarm_rate
+        0.01
     """
+
+    def __init__(
+        self, detectors: Sequence[Detector], calibration: Calibration | None, metadata: Metadata
+    ) -> None:
+        # The first detector serves every row whose group has none of its own among the others.
+        self._detectors, self._calibration, self._metadata = tuple(detectors), calibration, metadata
+        self._detector_numbers = {own.group: number for number, own in enumerate(detectors)}
+        # Prototypes are numbered through the detectors in order. Here is each detector's first
+        # number, and then the count of all.
+        self._offsets = np.cumsum([0, *map(len, detectors)])
+        if any(len(self) != len(own) for own in (metadata.rows, metadata.ids) if own is not None):
+            raise InputError("A model needs a matrix of prototypes, each with one radius and row.")
+        # All detectors agree in their raw features and their metric.
+        self._preprocessor = detectors[0].preprocessor
+        self._transform, self._width = self._preprocessor.transform, self._preprocessor.width
+        ids_dtype = None if metadata.ids is None else metadata.ids.dtype
+        self._recipe = metadata.recipe or Recipe.of_release(
+            metadata.feature_names, self._width, metadata.index_name, ids_dtype
+        )
+        # An empty model scores inf, and must go on rejecting everything.
+        self._threshold = calibration.threshold() if calibration and len(self) else self.theta
+        self._joined_arrays: dict[str, np.ndarray] = {}
 
     def anomaly_score(
         self,
@@ -58,11 +105,11 @@ class Model(Fitted):
         threads: int | None = None,
         progress: ProgressOption = None,
     ) -> Any:
-        """Return a float64 score for each row, NaN if skipped. Higher is more anomalous.
+        """Return a float64 score for each row, or NaN if it is skipped. Higher is more anomalous.
 
         A dask array gives a lazy dask array, here and in `predict` and `p_value`.
         """
-        return self._for_each_row(data, np.asarray, memory, threads, progress)
+        return self._score(data, np.asarray, memory, threads, progress)
 
     def predict(
         self,
@@ -72,8 +119,8 @@ class Model(Fitted):
         threads: int | None = None,
         progress: ProgressOption = None,
     ) -> Any:
-        """Return an int8 label for each row: +1 accepted, -1 rejected, 0 skipped."""
-        return self._for_each_row(data, self.label, memory, threads, progress)
+        """Return an int8 label for each row: +1 if accepted, -1 if rejected and 0 if skipped."""
+        return self._score(data, self._label, memory, threads, progress)
 
     def p_value(
         self,
@@ -83,13 +130,17 @@ class Model(Fitted):
         threads: int | None = None,
         progress: ProgressOption = None,
     ) -> Any:
-        """Return for each row the estimated chance that a normal row scores at least as high."""
-        if self.calibration is None:
+        """Return for each row the estimated chance that a normal row scores at least as high.
+
+        Lower is more anomalous. None is below 1 / (calibration rows + 1), so rank the worst rows by
+        `anomaly_score`. The model must be calibrated.
+        """
+        if self._calibration is None:
             raise InputError(
                 "This model is not calibrated, so it has no p-values; call calibrate with normal "
                 "rows, or condense without theta."
             )
-        return self._for_each_row(data, self.calibration.p_value, memory, threads, progress)
+        return self._score(data, self._calibration.p_value, memory, threads, progress)
 
     def iter_scores(
         self,
@@ -99,15 +150,19 @@ class Model(Fitted):
         threads: int | None = None,
         progress: ProgressOption = None,
     ) -> Iterator[ScoreChunk]:
-        """Score rows as they are read, within `memory`. `data` may be an endless iterator."""
-        return chunks_of(self, table_for(self, data), memory, threads, progress)
+        """Yield a `ScoreChunk` for each block of rows as it is read. `data` may be endless."""
+        scan = Scan.within(open_for_model(self, data), parse_memory(memory), "scoring")
+        return score_chunks(self, scan, Threads(threads), Progress(progress))
 
     def explain(self, points: Any, *, threads: int | None = None) -> Explanation:
-        """Return what was expected of each row, and how it differs from that by column."""
+        """Return what was expected of each row, and how it differs from that in each column.
+
+        Printing the result gives a line for each row, with the columns that count most.
+        """
         parts = [chunk.explain() for chunk in self.iter_scores(points, threads=threads)]
         if not parts:
-            return explain_rows(self, self.detectors[0].cells[:0], self.radii[:0], self.rows[:0])
-        return joined(parts)
+            return explain_rows(self, self._detectors[0].raw[:0], np.empty(0), np.empty(0, np.int64))
+        return concatenate_explanations(parts)
 
     def incidents(
         self,
@@ -127,8 +182,12 @@ class Model(Fitted):
                 `channel_axis`, all alarms of an image join.
             min_rows: incidents with fewer alarms are left out.
         """
-        finder = IncidentFinder(self, table_for(self, data), gap, min_rows)
-        return find_incidents(finder, parse_memory(memory), Threads(threads), Progress(progress))
+        finder = IncidentFinder(self, open_for_model(self, data), gap, min_rows)
+        scan = Scan.within(finder.table, parse_memory(memory), "finding incidents", finder.reserved)
+        chunks = score_chunks(self, scan, Threads(threads), Progress(progress), labels_only=True)
+        for chunk in chunks:
+            finder.add(chunk)
+        return list(finder.worst_first())
 
     def calibrate(
         self,
@@ -139,9 +198,14 @@ class Model(Fitted):
         threads: int | None = None,
         progress: ProgressOption = None,
     ) -> "Model":
-        """Return a copy whose threshold is set on `data`, normal rows that it has not seen."""
-        limits = (parse_memory(memory), Threads(threads), Progress(progress))
-        return calibrated_on(self, table_for(self, data), false_alarm_rate, *limits)
+        """Return a copy whose threshold rejects `false_alarm_rate` of normal rows like `data`.
+
+        It takes at least 1 / rate - 1 rows that the model has not seen, and 20 / rate are better.
+        Missing values, categories and changed constants that are common in these rows are accepted
+        from then on, even if training never showed them.
+        """
+        resources = parse_memory(memory), Threads(threads), Progress(progress)
+        return calibrate(self, open_for_model(self, data), false_alarm_rate, *resources)
 
     def export(
         self,
@@ -153,44 +217,171 @@ class Model(Fitted):
         progress: ProgressOption = None,
     ) -> None:
         """Write the prototypes to HDF5, each weighted by the rows of `data` that it decides."""
-        table = table_for(self, data)
+        from pdd_stream.model.storage import check_model_name, write_export  # loads h5py
+
+        check_model_name(path)
+        table = open_for_model(self, data)
         check_output(path, table.paths)
         weights = np.zeros(len(self), np.int64)
         for chunk in self.iter_scores(table, memory=memory, threads=threads, progress=progress):
             weights += np.bincount(chunk.prototype[chunk.prototype >= 0], minlength=len(self))
-        from pdd_stream.model.stored.exports import write_export
-
         write_export(self, weights, path, table.paths)
 
     def save(self, path: PathLike) -> None:
-        """Write the model as HDF5. The file appears whole or not at all."""
-        from pdd_stream.model.stored.formats import write_model  # h5py is loaded only for its files
+        """Write the model as HDF5, for `load`. The file appears whole or not at all."""
+        from pdd_stream.model.storage import write_model  # loads h5py
 
         write_model(self, path)
 
     def summary(self) -> dict[str, Any]:
-        """Return the facts about the model as a dict that `json.dumps` accepts."""
-        calibration = self.calibration and {
-            "kind": self.calibration.kind,
-            "rows": len(self.calibration.scores),
-            "false_alarm_rate": self.calibration.false_alarm_rate,
-            "lapsed": self.calibration.lapsed,
-            "contamination": self.calibration.contamination,
+        """Return all attributes but the arrays, as a dict that `json.dumps` accepts."""
+        facts: dict[str, Any] = {"prototypes": len(self), "columns": self._width}
+        facts |= {name: getattr(self, name) for name in _SUMMARY_ATTRIBUTES}
+        facts["n_held_out"] = np.diff(self.held_out).sum()
+        facts["calibration"] = self._calibration and {
+            "kind": self._calibration.kind,
+            "rows": len(self._calibration.scores),
+            "false_alarm_rate": self._calibration.false_alarm_rate,
+            "lapsed": self._calibration.lapsed,
+            "contamination": self._calibration.contamination,
         }
-        facts = {"prototypes": len(self), "columns": self.width}
-        facts |= {name: getattr(self, name) for name in _SUMMARY}
-        held_out = np.diff(self.held_out).sum()
-        details = {"calibration": calibration, "settings": self.settings, "stats": self.stats}
-        return json.loads(to_json({**facts, "n_held_out": held_out, **details}))
+        return json.loads(to_json(facts | {"settings": self.settings, "stats": self.stats}))
+
+    @property
+    def threshold(self) -> float:
+        """The largest score that is accepted: the calibrated one, or else theta."""
+        return self._threshold
+
+    @property
+    def false_alarm_rate(self) -> float | None:
+        """The rate that the threshold was set for; None if uncalibrated, or if that has lapsed."""
+        calibration = self._calibration
+        return None if calibration is None or calibration.lapsed else calibration.false_alarm_rate
+
+    @property
+    def false_alarm_interval(self) -> tuple[float, float] | None:
+        """A 95% interval for this model's own rate, or None when `false_alarm_rate` is None."""
+        calibration = self._calibration
+        return None if calibration is None or calibration.lapsed else calibration.interval()
+
+    @property
+    def prototypes(self) -> np.ndarray:
+        """The numeric columns of the `len(model)` chosen rows, in the units of the source."""
+        return self._join("prototypes", [own.raw for own in self._detectors], self._width)
+
+    @property
+    def radii(self) -> np.ndarray:
+        """Each prototype's distance to its k-th nearest training row, after scaling."""
+        return self._join("radii", [own.rule.radii for own in self._detectors])
+
+    @property
+    def groups(self) -> list[str] | None:
+        """The groups that have a detector of their own; None unless fitted `per_group`."""
+        groups = [own.group for own in self._detectors if own.group is not None]
+        return groups if groups or self._metadata.per_group else None
+
+    @property
+    def category_names(self) -> list[str]:
+        """The names of the columns that hold categories."""
+        return [_name_column(label) for label in self._recipe.categories]
+
+    @property
+    def group_name(self) -> str | None:
+        """The name of the training table's group column, or None."""
+        return None if self._recipe.group is None else str(self._recipe.group)
+
+    @property
+    def rule(self) -> str:
+        """How a row is scored: "blend" from `fit`, or "ball" from `condense`."""
+        return self._detectors[0].rule.name
+
+    @property
+    def k(self) -> int:
+        """How many training rows lie within a prototype's radius, counting itself."""
+        return self._detectors[0].rule.k
+
+    @property
+    def theta(self) -> float:
+        """The score within which `condense` covered the training inliers; 0 for a blend."""
+        return self._detectors[0].rule.theta
+
+    @property
+    def metric(self) -> str:
+        """The name of the distance between scaled rows."""
+        return self._transform.metric
+
+    @property
+    def rows(self) -> np.ndarray:
+        """Each prototype's position in the input."""
+        return self._metadata.rows
+
+    @property
+    def ids(self) -> np.ndarray | None:
+        """Each prototype's value in the index column, or None if there was none."""
+        return self._metadata.ids
+
+    @property
+    def gains(self) -> np.ndarray | None:
+        """How many rows each prototype newly covered when it was chosen, or None."""
+        return self._metadata.gains
+
+    @property
+    def feature_names(self) -> list[str] | None:
+        """The names of the numeric columns, or None if they had none."""
+        return self._metadata.feature_names
+
+    @property
+    def index_name(self) -> str | None:
+        """The name of the training table's index column, or None."""
+        return self._metadata.index_name
+
+    @property
+    def n_rows(self) -> int:
+        """How many rows the input had."""
+        return self._metadata.n_rows
+
+    @property
+    def n_training(self) -> int:
+        """How many of them were not skipped, filtered or held out."""
+        return self._metadata.n_training
+
+    @property
+    def held_out(self) -> np.ndarray:
+        """The [start, stop) ranges of positions that were kept out of training, as (ranges, 2)."""
+        return self._metadata.held_out
+
+    @property
+    def complete(self) -> bool:
+        """Whether it claims that every training inlier scores at most theta, within tolerance."""
+        return self._metadata.complete
+
+    @property
+    def exact_radii(self) -> bool:
+        """False if the radii are only upper bounds."""
+        return self._metadata.exact_radii
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The options that the model was made with."""
+        return self._metadata.settings
+
+    @property
+    def stats(self) -> dict[str, Any]:
+        """What the run that made it cost."""
+        return self._metadata.stats
+
+    def __len__(self) -> int:
+        return int(self._offsets[-1])
 
     def __repr__(self) -> str:
-        own = f"k={self.k}, theta={self.theta:.6g}" if self.rule == "ball" else self.rule
+        rule = f"k={self.k}, theta={self.theta:.6g}" if self.rule == "ball" else self.rule
         groups = "" if self.groups is None else f", {len(self.groups):,} groups"
         text = (
             f"<Model: {len(self):,} prototypes of {self.n_training:,} rows, "
-            f"{len(self.column_names)} columns{groups}, {self.metric}, {own}"
+            f"{len(self._column_names)} columns{groups}, {self.metric}, {rule}"
         )
-        if (calibration := self.calibration) is None:
+        calibration = self._calibration
+        if calibration is None:
             return f"{text}, not calibrated>"
         rate = f"{100 * calibration.false_alarm_rate:.3g}%"
         if calibration.contamination:
@@ -200,32 +391,78 @@ class Model(Fitted):
 
     def __getstate__(self) -> dict[str, Any]:
         # A pickle holds what a file does, and so names no class but this one.
-        version, arrays = arrays_of(self)
+        version, arrays = pack_model(self)
         return {"format_version": version, "arrays": arrays}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "format_version" in state:
-            state = parts_of(state["format_version"], state["arrays"])
-        Fitted.__init__(self, **state)
+            parts = unpack_model(state["format_version"], state["arrays"])
+        else:
+            parts = unpack_first_pickle(state)
+        Model.__init__(self, *parts)
 
-    def _for_each_row(self, data: Any, finish: Finish, *options: Any) -> Any:
-        lazy = getattr(sys.modules.get("dask.array"), "Array", ())
-        if type(data) is not np.ndarray and isinstance(data, lazy):
-            from pdd_stream.model.lazy import score_lazily
+    def _with_detectors(self, detectors: Sequence[Detector]) -> "Model":
+        return Model(detectors, self._calibration, self._metadata)
 
-            return score_lazily(self, data, finish, *options[:2])
-        return score_whole(self, data, finish, *options)
+    def _with_calibration(self, calibration: Calibration | None) -> "Model":
+        return Model(self._detectors, calibration, self._metadata)
+
+    def _with_metadata(self, **fields: Any) -> "Model":
+        return Model(self._detectors, self._calibration, replace(self._metadata, **fields))
+
+    @property
+    def _raw(self) -> np.ndarray:
+        """The raw features of the prototypes."""
+        return self._join("raw", [own.raw for own in self._detectors])
+
+    @property
+    def _column_names(self) -> list[str]:
+        """The names of the numeric columns and then of the categories, even if they had none."""
+        numeric = self.feature_names or [_name_column(label) for label in self._recipe.columns]
+        return numeric + self.category_names
+
+    def _label(self, score: np.ndarray) -> np.ndarray:
+        """Return +1 for an accepted score, -1 for a rejected one, and 0 for NaN."""
+        return (score <= self._threshold).view(np.int8) - (score > self._threshold).view(np.int8)
+
+    def _detector_of(self, prototypes: np.ndarray) -> np.ndarray:
+        """Return the number of each prototype's detector, and -1 for -1."""
+        return np.searchsorted(self._offsets[:-1], prototypes, side="right") - 1
+
+    def _detector_for(self, group: str | None) -> int:
+        """Return the number of the detector that scores a group's rows."""
+        return self._detector_numbers.get(group, 0)
+
+    def _join(self, name: str, arrays: list[np.ndarray], width: int | None = None) -> np.ndarray:
+        """Concatenate the first `width` columns of an array of each detector, once."""
+        if len(arrays) == 1 and width in (None, arrays[0].shape[-1]):
+            return arrays[0]
+        if name not in self._joined_arrays:
+            joined = np.concatenate([array[..., :width] for array in arrays])
+            self._joined_arrays[name] = unshared(joined)
+        return self._joined_arrays[name]
+
+    def _score(
+        self,
+        data: Any,
+        convert: Convert,
+        memory: str | float,
+        threads: int | None,
+        progress: ProgressOption,
+    ) -> Any:
+        # Whoever holds a dask array has imported its module, which is slow to load.
+        dask_array = getattr(sys.modules.get("dask.array"), "Array", ())
+        if type(data) is not np.ndarray and isinstance(data, dask_array):
+            return score_dask_array(self, data, convert, memory, threads)
+        return score_all(self, data, convert, memory, threads, progress)
 
 
-_SUMMARY = (
-    *("rule", "feature_names", "category_names", "index_name", "group_name", "groups", "metric"),
-    *("k", "theta", "threshold", "false_alarm_rate", "false_alarm_interval", "complete"),
-    *("exact_radii", "n_rows", "n_training"),
-)
+def _name_column(label: str | int) -> str:
+    return label if isinstance(label, str) else f"column {label}"
 
 
 def load(path: PathLike) -> Model:
     """Read a model that `Model.save` wrote. Nothing in the file is ever executed."""
-    from pdd_stream.model.stored.formats import read_model
+    from pdd_stream.model.storage import read_model  # loads h5py
 
-    return read_model(path, Model)
+    return Model(*read_model(path))

@@ -1,55 +1,153 @@
-"""Scoring tables block by block, and small arrays directly."""
+"""Scoring a table block by block within a memory budget, a small array directly, or a dask array."""
 
+import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
-from pdd_stream.features.cells import CellReader
-from pdd_stream.features.codes import rows_by_number
-from pdd_stream.model.explaining import explain_rows
-from pdd_stream.model.explanation import Explanation
-from pdd_stream.model.fitted import Fitted
-from pdd_stream.model.reading import Reading, describer, table_for
-from pdd_stream.runtime.budget import parse_memory
+from pdd_stream.model.explanation import Explanation, explain_rows
+from pdd_stream.model.preprocessing import Describe, RawFeatureReader, group_rows
+from pdd_stream.runtime.budget import MEGABYTE, Budget, parse_memory
 from pdd_stream.runtime.errors import InputError, warn
 from pdd_stream.runtime.options import DEFAULT_MEMORY
 from pdd_stream.runtime.progress import Progress, ProgressOption
 from pdd_stream.runtime.threads import Threads
-from pdd_stream.tables import Block, Table
+from pdd_stream.store.transform import with_directions
+from pdd_stream.tables import Block, Table, open_like
 from pdd_stream.tables.ids import coded
 
-# Arrays of up to this many values need under 4 MB to score, and skip the table machinery.
-SMALL_ARRAY = 2**15
+if TYPE_CHECKING:
+    from pdd_stream.model.model import Model
+
+# Turns scores into what the user asked for: the scores themselves, labels or p-values.
+Convert = Callable[[np.ndarray], np.ndarray]
+
+# Larger blocks leave the processor's caches and gain nothing.
+MAX_BLOCK_BYTES = 96 * MEGABYTE
+MIN_BLOCK_ROWS, MAX_BLOCK_ROWS = 16, 2**18
+# The scratch space of the searches.
+SEARCH_BYTES = 2 * MEGABYTE
+# An array of up to this many values needs under 4 MB to score, and is not opened as a table.
+MAX_SMALL_ARRAY = 2**15
+# More detectors than this keep the threads busier side by side than one after another.
+MAX_SERIAL_DETECTORS = 4
 _ONE_THREAD = Threads(1)
 _FLOAT32 = np.dtype(np.float32)
 
-Finish = Callable[[np.ndarray], np.ndarray]
+
+def open_for_model(model: "Model", data: Any, **options: Any) -> Table:
+    """Open `data` as the model's training data was read, except where `options` say otherwise."""
+    return with_directions(open_like(data, model._recipe, **options), model._transform)
 
 
-@dataclass(eq=False)
+class Scan(NamedTuple):
+    """A table, with the sizes that keep a scoring pass over it within a memory budget.
+
+    Attributes:
+        rows: the rows in a block.
+        reader_memory: the bytes that the table's reader may take.
+        spare: the bytes that the recent rows of rolling windows may take.
+    """
+
+    table: Table
+    rows: int
+    reader_memory: int
+    spare: int
+
+    @classmethod
+    def within(cls, table: Table, memory: int, job: str, reserved: int = 0) -> Self:
+        """Plan the passes of a job that holds `reserved` bytes itself, or refuse the budget."""
+        budget, row_bytes = _budget_for_blocks(table, memory).less(reserved), _row_bytes(table)
+        budget.require(job)
+        extra_rows = min(budget.share(2), MAX_BLOCK_BYTES) // row_bytes
+        extra_rows = min(extra_rows, MAX_BLOCK_ROWS - MIN_BLOCK_ROWS)
+        rest = budget.less(extra_rows * row_bytes).free
+        spare = rest // 2 if table.recipe.mixed else 0
+        return cls(table, MIN_BLOCK_ROWS + extra_rows, table.least_memory + rest - spare, spare)
+
+    @staticmethod
+    def min_memory(table: Table) -> int:
+        """Return the smallest budget for a pass over the table."""
+        return _budget_for_blocks(table, 0).least()
+
+    def blocks(self, progress: Progress, phase: str) -> Iterator[Block]:
+        """Make one pass, reporting it as `phase`."""
+        with progress.phase(phase, self.table.known_rows) as reach:
+            for block in self.table.blocks(self.rows, self.reader_memory):
+                yield block
+                reach(block.start + len(block.values))
+
+
+def _budget_for_blocks(table: Table, memory: int) -> Budget:
+    """Return what is left once the searches, the reader and the smallest block have theirs."""
+    reader = table.least_memory + table.resident_bytes
+    return Budget(memory).less(SEARCH_BYTES + reader + MIN_BLOCK_ROWS * _row_bytes(table))
+
+
+def _row_bytes(table: Table) -> int:
+    # The caller still holds one block while the next is read. Beside those come a copy of the
+    # usable rows, the float64 arrays of the transform, and results and ids for each row.
+    float_bytes = 48 if table.recipe.mixed else 32
+    return table.width * (3 * table.dtype.itemsize + float_bytes) + 128 + table.side_bytes
+
+
+def describe_rows(table: Table, block: Block, rows: np.ndarray | None = None) -> Describe:
+    """Return a function that names a row, given its number among the `rows` picked from a block."""
+    return lambda row: table.describe_row(block.start + (row if rows is None else int(rows[row])))
+
+
+def transform_rows(
+    model: "Model", table: Table, block: Block, chosen: np.ndarray | None
+) -> np.ndarray:
+    """Scale the numbers of the rows of a block that the mask `chosen` picks. None picks all."""
+    rows = None if chosen is None or chosen.all() else np.flatnonzero(chosen)
+    values = block.values if rows is None else block.values[rows]
+    return model._transform.apply(values, describe_rows(table, block, rows))
+
+
+def find_prototypes(model: "Model", block: Block, eligible: np.ndarray | None) -> np.ndarray:
+    """Return the prototypes that equal the block's eligible row at the position they claim."""
+    offsets = model.rows - block.start
+    claimed = np.flatnonzero((offsets >= 0) & (offsets < len(block.values)))
+    same = same_rows(block.values[offsets[claimed]], model.prototypes[claimed])
+    return claimed[same if eligible is None else same & eligible[offsets[claimed]]]
+
+
+def same_rows(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Tell whether each pair of rows is equal, taking two missing values as equal."""
+    return ((first == second) | ((first != first) & (second != second))).all(axis=1)
+
+
+@dataclass(eq=False, kw_only=True)
 class ScoreChunk:
-    """Results for consecutive input rows, the first of which has position `start`.
+    """The results for consecutive input rows.
 
-    A skipped row has score NaN, label 0 and prototype -1. `index` and `group` are the table's
-    columns, or None. Under `per_group`, `pooled` marks the rows of groups without a detector.
-    The results last for ever, but `values` and `explain` need the rows themselves, which are let
-    go when the next chunk is asked for: they may be mapped from a file, and lock it.
+    The results last for ever. But `values` and `explain` need the rows themselves, which are let go
+    when the next chunk is asked for, because they may be mapped from a file and would lock it.
+
+    Attributes:
+        start: the position of the first row in the input.
+        score, label: as from `Model.anomaly_score` and `Model.predict`.
+        prototype: the number of each row's deciding prototype, or -1 if the row was skipped.
+        index, group: those columns of the table, or None.
+        pooled: under `per_group`, whether each row's group lacks a detector of its own; else None.
     """
 
     start: int
     score: np.ndarray
     label: np.ndarray
     prototype: np.ndarray
-    index: np.ndarray | None
-    _values: np.ndarray | None = field(repr=False)
-    _model: Fitted = field(repr=False)
-    _p_value: np.ndarray | None = field(default=None, repr=False)
+    index: np.ndarray | None = None
     group: np.ndarray | None = None
     pooled: np.ndarray | None = None
+    _model: "Model" = field(repr=False)
+    _raw_or_none: np.ndarray | None = field(default=None, repr=False)
+    # The text of the rows' categories, and the table's label column.
     _categories: np.ndarray | None = field(default=None, repr=False)
     _truth: np.ndarray | None = field(default=None, repr=False)
+    _p_value: np.ndarray | None = field(default=None, repr=False)
 
     def __len__(self) -> int:
         return len(self.score)
@@ -57,165 +155,257 @@ class ScoreChunk:
     @property
     def values(self) -> np.ndarray:
         """The rows' numbers as read, with their columns in the model's order."""
-        return self.cells[:, : self._model.width]
+        return self._raw[:, : self._model._width]
 
     @property
     def p_value(self) -> np.ndarray | None:
         """The p-value of each row, or None if the model is not calibrated."""
         # Looking these up can cost as much as scoring, so it waits until someone asks.
-        if self._p_value is None and self._model.calibration is not None:
-            self._p_value = self._model.calibration.p_value(self.score)
+        if self._p_value is None and self._model._calibration is not None:
+            self._p_value = self._model._calibration.p_value(self.score)
         return self._p_value
 
     def explain(self, rows: np.ndarray | slice = slice(None)) -> Explanation:
         """Explain the rows that a mask, an index array or a slice picks."""
-        texts = None if self._categories is None else self._categories[rows]
-        scored = (self.cells[rows], self.score[rows], self.prototype[rows])
-        return explain_rows(self._model, *scored, texts)
+        raw, texts = self._raw[rows], None if self._categories is None else self._categories[rows]
+        return explain_rows(self._model, raw, self.score[rows], self.prototype[rows], texts)
 
     @property
-    def cells(self) -> np.ndarray:
-        """For the library: `values`, with rolling columns and the codes of categories."""
-        if self._values is None:
+    def _raw(self) -> np.ndarray:
+        """The raw features of the rows."""
+        if self._raw_or_none is None:
             raise InputError(
                 "This chunk's rows are gone; use values or explain before taking the next chunk."
             )
-        return self._values
+        return self._raw_or_none
+
+    def _without_novelty(self) -> np.ndarray:
+        """Return the scores without the distance that was added for novel cells."""
+        scores, numbers = self.score.copy(), self._model._detector_of(self.prototype)
+        for number, rows in group_rows(numbers):
+            detector = self._model._detectors[number]
+            if number < 0 or detector.preprocessor.novelty is None:
+                continue
+            distance = detector.preprocessor.novelty.distance / detector.unit
+            rows = rows[scores[rows] >= distance]
+            cells = detector.preprocessor.find_novel(self._raw[rows])
+            novel, counts = np.unique(rows[cells.rows], return_counts=True)
+            scores[novel] = np.sqrt(np.maximum(scores[novel] ** 2 - counts * distance**2, 0))
+        return scores
+
+    def _arrays(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
+
+    def _slice(self, start: int, stop: int) -> "ScoreChunk":
+        """Return a view of consecutive rows, which keeps them when this chunk lets them go."""
+        arrays = {name: array[start:stop] for name, array in self._arrays().items()}
+        return replace(self, start=self.start + start, **arrays)
 
 
 class BlockScorer:
-    """Scores the blocks of one pass over a table, in order. See `Scorer.least` for `enough`."""
+    """Scores the blocks of one pass over a table, which must come in order.
+
+    Args:
+        quiet: whether to keep silent about rows that have no detector of their own.
+        enough: a score at which the search for a row may stop; see `Scorer`.
+    """
 
     def __init__(
         self,
-        model: Fitted,
-        reading: Reading,
+        model: "Model",
+        scan: Scan,
         threads: Threads,
         quiet: bool = False,
         enough: float = -np.inf,
     ) -> None:
-        self.enough = enough
-        self.model, self.table, self.threads = model, reading.table, threads
-        self.reader = CellReader(model.features.rolling, reading.spare)
+        self.model, self.table, self.threads, self.enough = model, scan.table, threads, enough
+        self.reader = RawFeatureReader(model._preprocessor.rolling, scan.spare)
         self.per_group, self._has_warned = model.groups is not None, quiet
 
     def score(
         self, block: Block, chosen: np.ndarray | None
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The cells, scores and prototypes of a block; NaN and -1 outside the mask `chosen`."""
-        model, cells, threads = self.model, self.reader.cells(block), self.threads
+        """Return the raw features, the scores and the deciding prototypes of a block's rows.
+
+        Rows outside the mask `chosen` get NaN and -1. None chooses all.
+        """
+        model, raw = self.model, self.reader.read(block)
         if block.group is None and model.group_name and (self.per_group or self.reader.rolling):
-            self._warn(
+            pooled = ", and scored by the pooled detector" if self.per_group else ""
+            self._warn_once(
                 f"The data has no group column {model.group_name!r}, so its rows are taken for "
-                "one group" + ", and scored by the pooled detector" * self.per_group
+                f"one group{pooled}."
             )
         if chosen is None and not self.per_group:
-            describe = describer(self.table, block)
-            return cells, *model.detectors[0].score(cells, threads, describe, self.enough)
-        score, prototype = np.full(len(cells), np.nan), np.full(len(cells), -1)
-        shares = self._shares(block, chosen)
-        # Many small groups keep the threads busier side by side than one after another.
-        outer, inner = (threads, _ONE_THREAD) if len(shares) > 4 else (_ONE_THREAD, threads)
+            describe = describe_rows(self.table, block)
+            return raw, *model._detectors[0].score(raw, self.threads, describe, self.enough)
 
-        def score_share(share: tuple[int, np.ndarray]) -> None:
-            number, rows = share
-            describe = describer(self.table, block, rows)
-            detector = model.detectors[number]
-            score[rows], own = detector.score(cells[rows], inner, describe, self.enough)
-            prototype[rows] = own + model.firsts[number]
+        score, prototype = np.full(len(raw), np.nan), np.full(len(raw), -1)
+        tasks = self._assign_detectors(block, chosen)
+        outer, inner = _ONE_THREAD, self.threads
+        if len(tasks) > MAX_SERIAL_DETECTORS:
+            outer, inner = inner, outer
 
-        outer.map(score_share, shares)
-        return cells, score, prototype
+        def score_rows(task: tuple[int, np.ndarray]) -> None:
+            number, rows = task
+            detector, describe = model._detectors[number], describe_rows(self.table, block, rows)
+            score[rows], own_numbers = detector.score(raw[rows], inner, describe, self.enough)
+            prototype[rows] = own_numbers + model._offsets[number]
 
-    def _shares(self, block: Block, chosen: np.ndarray | None) -> list[tuple[int, np.ndarray]]:
+        outer.map(score_rows, tasks)
+        return raw, score, prototype
+
+    def _assign_detectors(
+        self, block: Block, chosen: np.ndarray | None
+    ) -> list[tuple[int, np.ndarray]]:
+        """Return the number of each detector that is needed, with the rows that it scores."""
         rows = np.arange(len(block.values)) if chosen is None else np.flatnonzero(chosen)
         if not self.per_group or not len(rows) or block.group is None:
             return [(0, rows)]
-        names, numbers = coded(block.group[rows])
-        detectors = np.array([self.model.detector_for(name) for name in names])
+        names, codes = coded(block.group[rows])
+        detectors = np.array([self.model._detector_for(name) for name in names])
         if not detectors.all():
             first = names[detectors.argmin()]
-            self._warn(
-                f"Groups without a detector of their own, such as {first!r}, use the pooled one"
+            self._warn_once(
+                f"Groups without a detector of their own, such as {first!r}, use the pooled one."
             )
-        return [(number, rows[own]) for number, own in rows_by_number(detectors[numbers])]
+        return [(number, rows[own]) for number, own in group_rows(detectors[codes])]
 
-    def _warn(self, message: str) -> None:
+    def _warn_once(self, message: str) -> None:
         if not self._has_warned:
             self._has_warned = True
-            warn(f"{message}.")
+            warn(message)
 
 
 def score_chunks(
-    model: Fitted, reading: Reading, threads: Threads, progress: Progress, lenient: bool = False
+    model: "Model", scan: Scan, threads: Threads, progress: Progress, labels_only: bool = False
 ) -> Iterator[ScoreChunk]:
-    """Score every block of one pass. If `lenient`, only the label of an accepted row is right."""
-    scorer = BlockScorer(model, reading, threads, enough=model.threshold if lenient else -np.inf)
-    for block in reading.blocks(progress, "scoring"):
-        cells, score, prototype = scorer.score(block, block.usable)
-        # A side column can be a view of the same mapping.
-        sides = (block.index, block.group, block.label)
-        index, group, truth = (None if side is None else side.copy() for side in sides)
-        chunk = ScoreChunk(block.start, score, model.label(score), prototype, index, cells, model)
-        chunk.group, chunk._categories, chunk._truth = group, block.categories, truth
-        if scorer.per_group:
-            chunk.pooled = model.detector_of(prototype) == 0
+    """Score every block of one pass.
+
+    With `labels_only`, the search stops as soon as a row is accepted. Such a row has the right
+    label, but perhaps not its lowest score.
+    """
+    scorer = BlockScorer(model, scan, threads, enough=model.threshold if labels_only else -np.inf)
+    for block in scan.blocks(progress, "scoring"):
+        raw, score, prototype = scorer.score(block, block.usable)
+        # These columns can be views of a mapped file too, and must outlast it.
+        index, group, truth = (
+            None if column is None else column.copy()
+            for column in (block.index, block.group, block.label)
+        )
+        chunk = ScoreChunk(
+            start=block.start,
+            score=score,
+            label=model._label(score),
+            prototype=prototype,
+            index=index,
+            group=group,
+            pooled=model._detector_of(prototype) == 0 if scorer.per_group else None,
+            _model=model,
+            _raw_or_none=raw,
+            _categories=block.categories,
+            _truth=truth,
+        )
         yield chunk
-        chunk._values = chunk._categories = None
+        chunk._raw_or_none = chunk._categories = None
 
 
-def chunks_of(
-    model: Fitted,
-    table: Table,
-    memory: str | float,
-    threads: int | None,
-    progress: ProgressOption,
-    lenient: bool = False,
-) -> Iterator[ScoreChunk]:
-    """Check the options at once, and score an opened table when asked."""
-    budget, pool = parse_memory(memory), Threads(threads)
-    reading = Reading.within(table, budget, "scoring")
-    return score_chunks(model, reading, pool, Progress(progress), lenient)
-
-
-def score_whole(
-    model: Fitted,
+def score_all(
+    model: "Model",
     data: Any,
-    finish: Finish,
+    convert: Convert,
     memory: str | float,
     threads: int | None,
     progress: ProgressOption,
 ) -> np.ndarray:
-    """Return `finish(scores)` for all rows, as one array."""
-    small = type(data) is np.ndarray and data.size <= SMALL_ARRAY
-    if small and memory == DEFAULT_MEMORY and not progress:
+    """Return `convert(scores)` for all rows of `data`, as one array."""
+    is_small = type(data) is np.ndarray and data.size <= MAX_SMALL_ARRAY
+    if is_small and memory == DEFAULT_MEMORY and not progress:
         rows = data[None] if data.ndim == 1 else data
-        if _is_plain(model, rows):
-            detector = model.detectors[0]
-            pool = _ONE_THREAD if threads is None and len(rows) == 1 else Threads(threads)
-            features = detector.features
-            as_it_is = features.encoding is None and features.transform.is_identity
-            if as_it_is and rows.dtype is _FLOAT32 and rows.flags.carray:
-                return finish(detector.scorer.least(rows, pool)[0])
-            return finish(detector.score(rows, pool)[0])
+        if _are_raw_features(model, rows):
+            return convert(_score_small_array(model, rows, threads))
 
-    table, nothing = table_for(model, data), finish(np.empty(0))
-    chunks = chunks_of(model, table, memory, threads, progress, lenient=finish == model.label)
+    table, no_results = open_for_model(model, data), convert(np.empty(0))
+    scan = Scan.within(table, parse_memory(memory), "scoring")
+    labels_only = convert == model._label
+    chunks = score_chunks(model, scan, Threads(threads), Progress(progress), labels_only)
     if table.known_rows is None:
-        return np.concatenate([nothing, *(finish(chunk.score) for chunk in chunks)])
-    results = np.empty(table.known_rows, nothing.dtype)
+        return np.concatenate([no_results, *(convert(chunk.score) for chunk in chunks)])
+    results = np.empty(table.known_rows, no_results.dtype)
     for chunk in chunks:
-        results[chunk.start : chunk.start + len(chunk)] = finish(chunk.score)
+        results[chunk.start : chunk.start + len(chunk)] = convert(chunk.score)
     return results
 
 
-def _is_plain(model: Fitted, rows: np.ndarray) -> bool:
-    """Whether rows are their own cells, and call for no complaint. A table words all others."""
-    dtype, recipe = rows.dtype, model.recipe
-    if rows.shape[1:] != model.detectors[0].cells.shape[1:] or rows.shape[1] != recipe.width:
+def _are_raw_features(model: "Model", rows: np.ndarray) -> bool:
+    """Tell whether an array can be scored as it is. Any other goes through a table's checks."""
+    dtype, recipe = rows.dtype, model._recipe
+    if rows.shape[1:] != model._detectors[0].raw.shape[1:] or rows.shape[1] != recipe.width:
         return False
-    if recipe.na_values or recipe.channel_axis is not None or model.record.per_group:
+    if recipe.na_values or recipe.channel_axis is not None or model._metadata.per_group:
         return False
     if dtype.char not in "fd":
         return dtype.kind in "iub" and dtype.itemsize < 8
     return b"\0" not in np.isfinite(rows).tobytes()  # quicker than all(), on a single row
+
+
+def _score_small_array(model: "Model", rows: np.ndarray, threads: int | None) -> np.ndarray:
+    """Score with as few steps as can be, since each one shows in the time for a single row."""
+    detector = model._detectors[0]
+    pool = _ONE_THREAD if threads is None and len(rows) == 1 else Threads(threads)
+    keeps_rows = detector.preprocessor.encoding is None and model._transform.is_identity
+    if keeps_rows and rows.dtype is _FLOAT32 and rows.flags.carray:
+        return detector.scorer.min_score(rows, pool)[0]
+    return detector.score(rows, pool)[0]
+
+
+def score_dask_array(
+    model: "Model", array: Any, convert: Convert, memory: str | float, threads: int | None
+) -> Any:
+    """Return a lazy dask array of `convert(scores)`, with the same row chunks as `array`."""
+    import dask
+
+    if model._preprocessor.rolling:
+        raise InputError(
+            "With rolling, a score depends on the rows before it, so the blocks of a dask array "
+            "cannot be scored apart; give open_table(array) to score them in order."
+        )
+    if array.ndim == 1:
+        is_one_row = model._width > 1 and array.shape == (model._width,)
+        array = array[None] if is_one_row else array[:, None]
+    width = math.prod(array.shape[1:])
+    if width not in (model._width + len(model.category_names), model._recipe.file_width):
+        raise InputError(
+            f"The model has {model._width} columns but the dask array has {width}; "
+            "give it the columns that the model was made from."
+        )
+    # The scheduler already runs a task on every core.
+    task_threads = Threads(1 if threads is None else threads).count
+    job = _DaskJob(model, convert, parse_memory(memory), task_threads)
+    trailing = list(range(1, array.ndim))
+    return array.rechunk(dict.fromkeys(trailing, -1)).map_blocks(
+        _score_dask_block,
+        # As a node of its own, the model is sent to each worker once, not with every task.
+        dask.delayed(job, traverse=False),
+        drop_axis=trailing,
+        meta=convert(np.empty(0)),
+    )
+
+
+class _DaskJob:
+    """What every task needs. It is no dataclass, because dask would take that apart."""
+
+    def __init__(self, model: "Model", convert: Convert, memory: int, threads: int) -> None:
+        self.model, self.convert, self.memory, self.threads = model, convert, memory, threads
+
+
+def _score_dask_block(rows: np.ndarray, job: _DaskJob, block_info: Any = None) -> np.ndarray:
+    if not len(rows):
+        return job.convert(np.empty(0))
+    rows = rows.reshape(len(rows), -1)
+    try:
+        return score_all(job.model, rows, job.convert, job.memory, job.threads, None)
+    except InputError as error:
+        start, block = block_info[0]["array-location"][0][0], block_info[0]["chunk-location"][0]
+        where = "" if math.isnan(start) else f" (its row 0 is row {start} of the whole)"
+        raise InputError(f"In block {block} of the dask array{where}: {error}") from None

@@ -1,6 +1,19 @@
-"""Score and incident files: which rows are alarms, what is said of them, and the formats."""
+"""Score, incident and coreset files. `files` says what they hold, and `writers` has the formats."""
 
-from pdd_stream.results.incidents import write_incidents
-from pdd_stream.results.writing import Tally, check_format, write_scores
+from pdd_stream.results.files import (
+    Tally,
+    write_coreset,
+    write_incidents,
+    write_incidents_alone,
+    write_scores,
+)
+from pdd_stream.results.writers import check_format
 
-__all__ = ["Tally", "check_format", "write_incidents", "write_scores"]
+__all__ = [
+    "Tally",
+    "check_format",
+    "write_coreset",
+    "write_incidents",
+    "write_incidents_alone",
+    "write_scores",
+]

@@ -1,1 +1,1 @@
-"""Joining the rejected rows of a group into incidents."""
+# moved

@@ -1,1 +1,1 @@
-"""A model in files and pickles."""
+# moved

@@ -1,0 +1,282 @@
+"""Joining the flagged rows of each group that lie close together, in a stream of chunks.
+
+An *interval* is a stretch of one group's flagged rows, each at most a *gap* from the next. The gap
+counts that group's rows, or is a time. Incidents, runs of alarms and labelled faults are all
+intervals. `IntervalCutter` finds the *pieces* of intervals that lie within one chunk, and
+`IntervalJoiner` puts the pieces together.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pdd_stream.runtime.errors import InputError, warn, whole_number
+from pdd_stream.runtime.sorting import DiskSorter
+from pdd_stream.runtime.threads import slices
+from pdd_stream.tables import Table
+from pdd_stream.tables.ids import coded
+
+GapOption = int | str | timedelta | np.timedelta64 | None
+# Is given the places of some rows in their chunk, and where each piece starts among those rows.
+# Returns a summary of each piece.
+Summarise = Callable[[np.ndarray, np.ndarray], list[Any]]
+
+DEFAULT_GAP_ROWS = 5
+MAX_GAP = 2**62
+# What a blank time is, as a whole number.
+NO_TIME = np.iinfo(np.int64).min
+# There is no "m", which could mean minutes or months.
+_UNIT_SECONDS: dict[str, Fraction | int] = {
+    **dict.fromkeys(("ms", "millisecond", "milliseconds"), Fraction(1, 1000)),
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
+    **dict.fromkeys(("min", "mins", "minute", "minutes"), 60),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
+    **dict.fromkeys(("d", "day", "days"), 86_400),
+    **dict.fromkeys(("w", "week", "weeks"), 604_800),
+}
+# A clock that is put back, or a file out of turn, is one step the wrong way. Shuffling makes many.
+MIN_REVERSALS, MIN_REVERSAL_SHARE = 5, 0.25
+ORDER_CHECK_ROWS = 4096
+
+
+def parse_duration(name: str, value: str | timedelta | np.timedelta64) -> np.timedelta64:
+    """Return a time such as "30min" or "1.5 h" in microseconds. `name` is that of the option."""
+    length = -1
+    if isinstance(value, str):
+        found = re.fullmatch(r"(\d{1,12}(?:\.\d{1,12})?) *([a-z]+)", value.strip().lower())
+        if found and found[2] in _UNIT_SECONDS:
+            length = round(Fraction(found[1]) * _UNIT_SECONDS[found[2]] * 10**6)
+    else:
+        span = np.timedelta64(value)
+        if np.datetime_data(span.dtype)[0] not in ("Y", "M", "generic"):
+            length = int(span.astype("m8[us]").astype(np.int64))
+    if length < 0:
+        raise InputError(
+            f"{name} must be a whole number, or a time such as '30min' in ms, s, min, h, d or w, "
+            f"not {value!r}."
+        )
+    return np.timedelta64(min(length, MAX_GAP), "us")
+
+
+def has_times(table: Table) -> bool:
+    """Tell whether the table's index is a column of times or of durations."""
+    return "index" in table.id_types and table.id_types["index"].kind in "Mm"
+
+
+def to_microseconds(index: np.ndarray | None) -> np.ndarray | None:
+    """Return times as whole numbers, with `NO_TIME` for a blank; None for any other index."""
+    if index is None or index.dtype.kind not in "Mm":
+        return None
+    return index.astype(f"{index.dtype.kind}8[us]").view(np.int64)
+
+
+def number_groups(group: np.ndarray | None, n_rows: int) -> tuple[list[str], np.ndarray]:
+    """Return the names of the groups and each row's number. Without a column, all rows are one."""
+    return ([""], np.zeros(n_rows, np.int64)) if group is None else coded(group)
+
+
+class Gap(NamedTuple):
+    """How far apart neighbours in an interval may lie: in microseconds if `timed`, else in rows."""
+
+    size: int
+    timed: bool = False
+
+    @classmethod
+    def parse(cls, gap: GapOption) -> "Gap":
+        if gap is None:
+            return cls(DEFAULT_GAP_ROWS)
+        if isinstance(gap, str) and gap.strip().isdecimal():
+            gap = int(gap)
+        if isinstance(gap, str | timedelta | np.timedelta64):
+            return cls(int(parse_duration("gap", gap).astype(np.int64)), timed=True)
+        return cls(min(whole_number("gap", gap, 0), MAX_GAP))
+
+    @classmethod
+    def for_table(cls, gap: GapOption, table: Table) -> "Gap":
+        """Parse a gap and check it against the index. An image is one interval under any gap."""
+        parsed = cls.parse(gap)
+        if parsed.timed and not has_times(table) and table.known_rows != 0:
+            name = table.index_name
+            cause = "there is no index" if name is None else f"the index {name!r} is not a time"
+            raise InputError(
+                f"The gap {gap} is a time, but {cause}; give the gap in rows, or name a column "
+                "of times as the index. Epoch numbers, and text outside CSV, are not times."
+            )
+        return parsed if table.recipe.channel_axis is None else cls(MAX_GAP)
+
+
+class OrderChecker:
+    """Warns, once in a pass, if rows are not in time order although `what` counts on that."""
+
+    def __init__(self, what: str) -> None:
+        self._what, self._has_warned = what, False
+
+    def check(self, index: np.ndarray | None, group: np.ndarray | None) -> None:
+        """Look at the first rows of a chunk."""
+        if self._has_warned or index is None or index.dtype.kind not in "Mm":
+            return
+        times = index[:ORDER_CHECK_ROWS]
+        _, codes = number_groups(None if group is None else group[:ORDER_CHECK_ROWS], len(times))
+        order = np.argsort(codes, kind="stable")
+        times, same_group = times[order], np.diff(codes[order]) == 0
+        forwards = np.sum(same_group & (times[1:] > times[:-1]))
+        backwards = np.sum(same_group & (times[1:] < times[:-1]))
+        # Newest first is as good an order as oldest first.
+        if min(forwards, backwards) >= max(MIN_REVERSALS, MIN_REVERSAL_SHARE * same_group.sum()):
+            self._has_warned = True
+            warn(f"The rows are not in time order, but {self._what} needs that; sort them by time.")
+
+
+class GroupedRows(NamedTuple):
+    """The rows of a chunk that count: their places in it, their groups and their times.
+
+    `codes` numbers each row's group among `names`. `times` are microseconds, or None.
+    """
+
+    places: np.ndarray
+    names: list[str]
+    codes: np.ndarray
+    times: np.ndarray | None
+
+    @classmethod
+    def of(
+        cls, counted: np.ndarray, group: np.ndarray | None, index: np.ndarray | None
+    ) -> "GroupedRows":
+        """Take the rows in the mask `counted`, given the chunk's group and index columns."""
+        places, times = np.flatnonzero(counted), to_microseconds(index)
+        names, codes = number_groups(None if group is None else group[places], len(places))
+        return cls(places, names, codes, None if times is None else times[places])
+
+    def key(self, code: int) -> bytes:
+        """Return a group's name as a `DiskSorter` takes it."""
+        return self.names[code].encode(errors="surrogatepass")
+
+
+class Pieces(NamedTuple):
+    """Rows of a chunk, sorted by group and then by `ticks`: their times or their row numbers.
+
+    `begins` marks the first row of each piece.
+    """
+
+    places: np.ndarray
+    codes: np.ndarray
+    ticks: np.ndarray
+    begins: np.ndarray
+
+    def bounds(self, part: slice = slice(None)) -> tuple[np.ndarray, np.ndarray]:
+        """Return the first and last row of each piece in a slice, counted from its start."""
+        begins = self.begins[part]
+        firsts = np.flatnonzero(np.append(True, begins[1:]))
+        return firsts, np.append(firsts[1:], len(begins)) - 1
+
+
+class IntervalCutter:
+    """Cuts the flagged rows of consecutive chunks into pieces of intervals.
+
+    Under a gap in rows it numbers each group's rows across the chunks. It remembers only the groups
+    whose last interval may yet go on.
+    """
+
+    def __init__(self, gap: Gap) -> None:
+        self.gap, self._rows_seen = gap, 0
+        # For each such group, the numbers of its last row and of its last flagged row.
+        self._open: dict[str, tuple[int, int]] = {}
+
+    def cut(self, rows: GroupedRows, flagged: np.ndarray, keep_unflagged: bool = False) -> Pieces:
+        """Cut the next chunk, which has at least one row that counts. `flagged` covers all of it.
+
+        With `keep_unflagged`, the other rows that count form pieces too, between the flagged ones.
+        """
+        flagged = flagged[rows.places]
+        if not self.gap.timed:
+            ticks = self._number_rows(rows, flagged)
+        elif rows.times is None:
+            raise InputError("The gap is a time, but some rows have none; give the gap in rows.")
+        else:
+            ticks = rows.times
+        chosen = np.flatnonzero(flagged | keep_unflagged)
+        chosen = chosen[np.lexsort((ticks[chosen], rows.codes[chosen]))]
+        codes, ticks = rows.codes[chosen], ticks[chosen]
+        begins = np.ones(len(chosen), bool)
+        begins[1:] = (np.diff(codes) > 0) | np.diff(flagged[chosen])
+        begins[1:] |= (np.diff(ticks) > self.gap.size) | (ticks[:-1] == NO_TIME)
+        return Pieces(rows.places[chosen], codes, ticks, begins)
+
+    def is_open(self, name: str) -> bool:
+        """Tell whether, under a gap in rows, a group's next row could join its last interval."""
+        return name in self._open
+
+    def _number_rows(self, rows: GroupedRows, flagged: np.ndarray) -> np.ndarray:
+        names, codes = rows.names, rows.codes
+        if self.gap.size >= MAX_GAP:
+            return np.zeros(len(codes), np.int64)
+        order = np.argsort(codes, kind="stable")
+        firsts = np.flatnonzero(np.diff(codes[order], prepend=-1))
+        lasts = np.append(firsts[1:], len(codes)) - 1
+        # A forgotten group starts again beyond every number that has been given out.
+        never = -MAX_GAP - 1
+        states = [self._open.pop(name, (self._rows_seen, never)) for name in names]
+        last_row, last_flagged = np.array(states, np.int64).T
+        ascending = np.arange(1, len(codes) + 1) + (last_row - firsts)[codes[order]]
+        flagged_here = np.maximum.reduceat(np.where(flagged[order], ascending, never), firsts)
+        last_row, last_flagged = ascending[lasts], np.maximum(flagged_here, last_flagged)
+        for code in np.flatnonzero(last_row - last_flagged < self.gap.size).tolist():
+            self._open[names[code]] = int(last_row[code]), int(last_flagged[code])
+        self._rows_seen += len(codes)
+        numbers = np.empty_like(ascending)
+        numbers[order] = ascending
+        return numbers
+
+
+class IntervalJoiner:
+    """Collects the pieces of every chunk on disk, and joins them when it is iterated.
+
+    So under a gap in time the rows may come in any order. A row with a blank time stands alone.
+
+    Args:
+        combine: makes one summary of two, and must not care how the rows were divided.
+        unbroken: whether any unflagged row ends an interval. A gap in rows then has no effect. If a
+            group's rows are shuffled between chunks, two intervals with few rows between them may
+            count as one.
+    """
+
+    def __init__(self, gap: Gap, combine: Callable[[Any, Any], Any], unbroken: bool = False) -> None:
+        self.gap = Gap(1) if unbroken and not gap.timed else gap
+        self._combine, self._keep_unflagged = combine, unbroken and gap.timed
+        self._cutter, self._pieces, self._n_pieces = IntervalCutter(self.gap), DiskSorter(keys=3), 0
+
+    def add(
+        self, rows: GroupedRows, flagged: np.ndarray, summarise: Summarise, max_rows: int = 4096
+    ) -> None:
+        """Take the next chunk and its mask. `summarise` is given at most `max_rows` at a time."""
+        if not len(rows.places):
+            return
+        pieces = self._cutter.cut(rows, flagged, self._keep_unflagged)
+        for part in slices(len(pieces.places), max_rows):
+            places, codes, ticks = pieces.places[part], pieces.codes[part], pieces.ticks[part]
+            firsts, lasts = pieces.bounds(part)
+            names = [rows.key(code) for code in codes[firsts]]
+            # Pieces that start at the same time keep the order in which they came.
+            arrivals = range(self._n_pieces, self._n_pieces + len(firsts))
+            self._n_pieces += len(firsts)
+            kinds, summaries = flagged[places[firsts]].tolist(), summarise(places, firsts)
+            values = zip(ticks[lasts].tolist(), kinds, summaries, strict=True)
+            self._pieces.extend(zip(names, ticks[firsts].tolist(), arrivals, values, strict=True))
+
+    def __iter__(self) -> Iterator[Any]:
+        """Yield the summary of each interval so far."""
+        group, end, joined = None, NO_TIME, None
+        for name, first, _, (last, is_flagged, summary) in self._pieces:
+            is_near = name == group and end != NO_TIME and first - end <= self.gap.size
+            if is_near and is_flagged:
+                end, joined = max(end, last), self._combine(joined, summary)
+                continue
+            if group is not None:
+                yield joined
+            group, end, joined = name if is_flagged else None, last, summary
+        if group is not None:
+            yield joined

@@ -1,0 +1,245 @@
+"""The fitted map from a table's columns to points, and back again for explanations.
+
+A row is first made into its *raw features*, which depend on nothing fitted: its numbers, under
+`rolling` their means and deviations and how full their window is, and a code for each category.
+A *point* is the raw features with missing values filled, numbers scaled and categories encoded.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from pdd_stream.model.intervals import OrderChecker, number_groups
+from pdd_stream.model.novelty import NovelCells, Novelty, find_codes, hash_categories
+from pdd_stream.runtime.budget import format_size
+from pdd_stream.runtime.errors import InputError
+from pdd_stream.store.transform import Transform
+from pdd_stream.tables import Block
+from pdd_stream.tables.ids import coded
+
+# Names a row for an error message, given its number among the rows at hand.
+Describe = Callable[[int], str]
+
+# The rarer values of a category share the origin, at distance 1 from each of the commonest.
+MAX_LEVELS = 128
+
+
+def count_raw_features(width: int, rolling: int | None, categories: int) -> int:
+    """Return how many raw features a row has, given its numeric and its category columns."""
+    return (3 * width + 1 if rolling else width) + categories
+
+
+def group_rows(numbers: np.ndarray) -> list[tuple[int, np.ndarray]]:
+    """Return each number that occurs, with the ascending rows that have it."""
+    order = np.argsort(numbers, kind="stable")
+    distinct, starts = np.unique(numbers[order], return_index=True)
+    return list(zip(distinct.tolist(), np.split(order, starts[1:]), strict=False))
+
+
+class RawFeatureReader:
+    """Makes the raw features of the blocks of one pass over a table.
+
+    Under `rolling` it carries each group's recent rows from one block to the next, so the blocks
+    must come in order. Those rows may take `memory` bytes.
+    """
+
+    def __init__(self, rolling: int | None, memory: float = math.inf) -> None:
+        self.rolling, self.memory = rolling, memory
+        self._order = OrderChecker("rolling")
+        # Each group has a slot, with a ring buffer of its recent rows and a count of all its rows.
+        self._slots: dict[str, int] = {}
+        self._rings, self._counts = np.empty((0, 0, 0)), np.empty(0, np.int64)
+
+    def read(self, block: Block) -> np.ndarray:
+        """Return the raw features of every row. Those of unusable rows mean nothing."""
+        values, width = block.values, block.values.shape[1]
+        categories = [] if block.categories is None else list(block.categories.T)
+        if not self.rolling and not categories:
+            return values
+        raw = np.zeros((len(values), count_raw_features(width, self.rolling, len(categories))))
+        raw[:, :width] = values
+        for column, texts in enumerate(categories, -len(categories)):
+            names, numbers = coded(texts)
+            raw[:, column] = hash_categories(names)[numbers]
+        if self.rolling:
+            from pdd_stream.kernels.windows import roll
+
+            self._order.check(block.index, block.group)
+            slots = self._assign_slots(block, self.rolling)
+            roll(self._rings, self._counts, slots, np.empty(width), raw)
+        return raw
+
+    def _assign_slots(self, block: Block, window: int) -> np.ndarray:
+        """Return the slot of each row's group, or -1 for an unusable row."""
+        names, numbers = number_groups(block.group, len(block.values))
+        slots = [self._slots.setdefault(name, len(self._slots)) for name in names]
+        if len(self._slots) > len(self._counts):
+            self._grow(window, block.values.shape[1])
+        row_slots = np.array(slots, np.int64)[numbers]
+        return row_slots if block.usable is None else np.where(block.usable, row_slots, -1)
+
+    def _grow(self, window: int, width: int) -> None:
+        groups, old_size = len(self._slots), len(self._counts)
+        # Twice the room is taken, and the old rings are held while they are copied.
+        needed = 3 * groups * (8 * window * width + 100)
+        if needed > self.memory:
+            raise InputError(
+                f"The last {window:,} rows of {groups:,} groups take {format_size(needed)}, "
+                "more than the memory budget leaves; raise memory or lower rolling."
+            )
+        rings = np.empty((2 * groups, window, width))
+        if old_size:
+            rings[:old_size] = self._rings
+        self._rings, self._counts = rings, np.pad(self._counts, (0, 2 * groups - old_size))
+
+
+@dataclass(frozen=True, eq=False)
+class Encoding:
+    """How missing values and categories become coordinates, called flags, that are 0 or 1.
+
+    Attributes:
+        fill: the number that stands in for a missing value in each column.
+        flagged: the columns in which a missing value also sets a flag.
+        levels: for each category, the ascending codes of the values that have a flag of their own.
+    """
+
+    fill: np.ndarray
+    flagged: np.ndarray
+    levels: tuple[np.ndarray, ...]
+
+    @classmethod
+    def fit(cls, values: np.ndarray, codes: np.ndarray, fill: np.ndarray) -> Self:
+        """Give a flag to each column with missing values, and to each common category value."""
+        flagged = np.flatnonzero(np.isnan(values).any(axis=0))
+        return cls(fill, flagged, tuple(_select_commonest(column) for column in codes.T))
+
+    @property
+    def n_flags(self) -> int:
+        return len(self.flagged) + sum(map(len, self.levels))
+
+    def fill_missing(self, numbers: np.ndarray) -> np.ndarray:
+        if numbers.dtype.kind != "f":
+            return numbers
+        missing = np.isnan(numbers)
+        return np.where(missing, self.fill, numbers) if missing.any() else numbers
+
+    def set_flags(self, numbers: np.ndarray, codes: np.ndarray, flags: np.ndarray) -> None:
+        """Write into `flags` (rows, n_flags), which must be zero."""
+        first = len(self.flagged)
+        flags[:, :first] = np.isnan(numbers[:, self.flagged])
+        for levels, column in zip(self.levels, codes.T, strict=True):
+            places = find_codes(levels, column)
+            rows = np.flatnonzero(places >= 0)
+            flags[rows, first + places[rows]] = 1
+            first += len(levels)
+
+
+def _select_commonest(codes: np.ndarray) -> np.ndarray:
+    levels, counts = np.unique(codes, return_counts=True)
+    return np.sort(levels[np.argsort(-counts, kind="stable")[:MAX_LEVELS]])
+
+
+@dataclass(frozen=True, eq=False)
+class Preprocessor:
+    """One detector's map from raw features to points.
+
+    Attributes:
+        width: how many numeric columns the table has.
+        transform: scales those columns, and their rolling means and deviations.
+        rolling: the number of rows in a rolling window, or None.
+        encoding: None if the raw features are only the numbers, and none is ever missing.
+        novelty: the checks for what training never showed, or None.
+    """
+
+    width: int
+    transform: Transform
+    rolling: int | None = None
+    encoding: Encoding | None = None
+    novelty: Novelty | None = None
+
+    @property
+    def n_scaled(self) -> int:
+        """How many of the first raw features become coordinates by scaling."""
+        return self.width * (3 if self.rolling else 1)
+
+    @property
+    def dimensions(self) -> int:
+        """How many coordinates a point has."""
+        return self.n_scaled + (self.encoding.n_flags if self.encoding else 0)
+
+    @property
+    def coordinate_columns(self) -> np.ndarray:
+        """The column behind each coordinate, with the categories counted after the numbers."""
+        parts = [np.arange(self.n_scaled) % max(self.width, 1)]
+        if self.encoding is not None:
+            counts = [len(levels) for levels in self.encoding.levels]
+            parts += [self.encoding.flagged, np.repeat(self.width + np.arange(len(counts)), counts)]
+        return np.concatenate(parts).astype(np.int64)
+
+    def to_points(self, raw: np.ndarray, describe: Describe = "row {}".format) -> np.ndarray:
+        """Return the points (rows, dimensions) of some raw features."""
+        if self.encoding is None:
+            return self.transform.apply(raw, describe)
+        numbers, codes = raw[:, : self.n_scaled], self.split(raw)[1]
+        scaled = self.transform.apply(self.encoding.fill_missing(numbers), describe)
+        if not self.encoding.n_flags:
+            return scaled
+        points = np.zeros((len(raw), self.dimensions))
+        points[:, : self.n_scaled] = scaled
+        self.encoding.set_flags(numbers, codes, points[:, self.n_scaled :])
+        return points
+
+    def to_values(self, points: np.ndarray, like: np.ndarray) -> np.ndarray:
+        """Return the numeric columns of points in the table's units.
+
+        An angle has no length, so under that metric each takes the length of its row in the raw
+        features `like`.
+        """
+        numbers = points[:, : self.n_scaled]
+        centre, divisor = self.transform.centre, self.transform.divisor
+        if self.transform.metric == "angular":
+            rows = like[:, : self.n_scaled]
+            rows = self.encoding.fill_missing(rows) if self.encoding else rows
+            scaled = Transform("euclidean", centre, divisor).apply(rows).astype(np.float64)
+            numbers = numbers * np.hypot.reduce(np.abs(scaled), axis=1, keepdims=True)
+        return (numbers if divisor is None else numbers * divisor + centre)[:, : self.width]
+
+    def split(self, raw: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the table's own numbers, and the codes of its categories."""
+        return raw[:, : self.width], raw[:, count_raw_features(self.width, self.rolling, 0) :]
+
+    def window_fullness(self, raw: np.ndarray) -> np.ndarray:
+        """Return how full each row's rolling window is, from 0 for the row alone to 1."""
+        return raw[:, self.n_scaled] if self.rolling else np.ones(len(raw))
+
+    def find_novel(self, raw: np.ndarray) -> NovelCells:
+        """Return the cells that are unlike anything in training."""
+        if self.novelty is None:
+            return NovelCells(np.empty(0, np.int64), np.empty(0, np.int64))
+        return self.novelty.find(*self.split(raw))
+
+    def find_tolerated(self, raw: np.ndarray) -> np.ndarray | None:
+        """Return a mask (rows, columns) of the cells to leave out of the score, if any can be.
+
+        These are unlike anything in training, but calibration rows have shown them to be normal.
+        """
+        if self.novelty is None or self.novelty.tolerated is None or self.encoding is None:
+            return None
+        values, codes = self.split(raw)
+        missing, changes, categories = np.split(self.novelty.tolerated, [self.width, 2 * self.width])
+        numbers = (missing & np.isnan(values)) | (changes & (values != self.novelty.constants))
+        has_no_flag = np.zeros(codes.shape, bool)
+        for column in np.flatnonzero(categories):
+            has_no_flag[:, column] = find_codes(self.encoding.levels[column], codes[:, column]) < 0
+        return np.hstack([numbers, has_no_flag])
+
+    def sum_by_column(self, amounts: np.ndarray) -> np.ndarray:
+        """Add up an amount for each coordinate into one for each numeric column and category."""
+        if self.encoding is None:
+            return amounts
+        totals = np.zeros((self.width + len(self.encoding.levels), len(amounts)))
+        np.add.at(totals, self.coordinate_columns, amounts.T)
+        return totals.T

@@ -1,0 +1,378 @@
+"""Score, incident and coreset files: which columns they have, and the passes that fill them."""
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from pdd_stream.model import Incident, Model, ScoreChunk
+from pdd_stream.model.incidents import IncidentFinder, mark_alarms
+from pdd_stream.model.intervals import GapOption
+from pdd_stream.model.scoring import Scan, open_for_model, score_chunks
+from pdd_stream.results.writers import (
+    TEXT,
+    Batch,
+    CodedColumn,
+    IdColumn,
+    Schema,
+    WriteBatch,
+    check_format,
+    open_writer,
+)
+from pdd_stream.runtime.budget import MEGABYTE, parse_memory
+from pdd_stream.runtime.errors import InputError, whole_number
+from pdd_stream.runtime.files import PathLike, atomic_path, check_output
+from pdd_stream.runtime.options import DEFAULT_MEMORY
+from pdd_stream.runtime.pools import Call, Pool
+from pdd_stream.runtime.progress import Progress, ProgressOption
+from pdd_stream.runtime.threads import Threads, slices
+from pdd_stream.store.plan import Plan
+from pdd_stream.tables import Table
+from pdd_stream.tables.ids import shared_type, spelled, spelling
+
+# What each library holds while writing, and what Arrow's code takes once it is loaded.
+WRITER_BYTES = {"hdf5": 6 * MEGABYTE, "csv": 16 * MEGABYTE, "parquet": 32 * MEGABYTE}
+ARROW_BYTES = 46 * MEGABYTE
+BATCH_BYTES = 8 * MEGABYTE
+INCIDENT_BATCH_ROWS = 1024
+_REASON_TYPES = {"reason": TEXT, "difference": np.dtype(float), "share": np.dtype(float)}
+
+
+@dataclass
+class Tally:
+    """How many input rows there were of each kind. The alarms are among the rejected.
+
+    `incidents` is how many those make, if a file of them was asked for.
+    """
+
+    rows: int = 0
+    accepted: int = 0
+    rejected: int = 0
+    skipped: int = 0
+    alarms: int = 0
+    incidents: int | None = None
+
+    def add(self, label: np.ndarray, alarm: np.ndarray) -> None:
+        """Count some more rows, given their labels and the mask of their alarms."""
+        self.rows += len(label)
+        self.accepted += int(np.count_nonzero(label > 0))
+        self.rejected += int(np.count_nonzero(label < 0))
+        self.skipped = self.rows - self.accepted - self.rejected
+        self.alarms += int(np.count_nonzero(alarm))
+
+
+def write_scores(
+    model: Model,
+    data: Any,
+    path: PathLike,
+    *,
+    only_rejected: bool = False,
+    min_run: int = 1,
+    reasons: int = 3,
+    locate: bool = False,
+    incidents: PathLike | None = None,
+    gap: GapOption = None,
+    min_rows: int = 1,
+    observe: Callable[[ScoreChunk, np.ndarray], None] | None = None,
+    memory: str | float = DEFAULT_MEMORY,
+    threads: int | None = None,
+    progress: ProgressOption = None,
+) -> Tally:
+    """Score `data` into a file that appears whole or not at all, and count its rows.
+
+    Args:
+        path: a name that ends in .csv, .parquet or .h5, which sets the format.
+        only_rejected: whether to write only the alarms.
+        min_run: a rejected row is an alarm if it lies in a run of this many in its group.
+        reasons: how many columns to blame for each rejected row. HDF5 files have none.
+        locate: whether to add each row's file, and its number in that file.
+        incidents: a second file, CSV or Parquet, for the alarms joined into incidents.
+        gap, min_rows: shape those incidents, as in `Model.incidents`.
+        observe: a function that is shown every chunk with the mask of its alarms.
+    """
+    kind, table = check_format(path), open_for_model(model, data)
+    min_run, reasons = whole_number("min_run", min_run), whole_number("reasons", reasons, 0)
+    score_file = _ScoreFile(model, table, kind, only_rejected, min_run, reasons, locate)
+    kinds, reserved, finder = [kind], score_file.reserved, None
+    if incidents is not None:
+        finder = IncidentFinder(model, table, gap, min_rows)
+        kinds.append(_check_incident_format(incidents))
+        reserved += finder.reserved
+        if check_output(incidents, table.paths).resolve() == Path(path).resolve():
+            raise InputError(f"The scores and the incidents cannot both go to {path}.")
+    elif gap is not None or min_rows != 1:
+        raise InputError("gap and min_rows shape incidents; name a file for the incidents too.")
+    scan = Scan.within(table, parse_memory(memory), "scoring", reserved + _writer_bytes(kinds))
+    labels_only = only_rejected and observe is None
+    chunks = score_chunks(model, scan, Threads(threads), Progress(progress), labels_only)
+    tally = Tally()
+    # A second thread writes one chunk while the next is scored. Ctrl-C never lands on that
+    # thread, and so never inside a library's write.
+    with (
+        atomic_path(path, table.paths) as partial,
+        open_writer(kind, partial, score_file.schema, "scores", threshold=model.threshold) as write,
+        Pool(1) as writer,
+    ):
+        writing: Call | None = None
+        for chunk, alarm in mark_alarms(chunks, min_run, partial.parent):
+            if writing:
+                writing.result()
+            writing = writer.submit(score_file.append, write, chunk, alarm)
+            tally.add(chunk.label, alarm)
+            if finder:
+                finder.add(chunk, alarm)
+            if observe:
+                observe(chunk, alarm)
+        if writing:
+            writing.result()
+        if finder and incidents is not None:
+            tally.incidents = write_incidents(finder, incidents)
+    return tally
+
+
+def write_incidents_alone(
+    model: Model,
+    data: Any,
+    incidents: PathLike,
+    *,
+    min_run: int = 1,
+    gap: GapOption = None,
+    min_rows: int = 1,
+    memory: str | float = DEFAULT_MEMORY,
+    threads: int | None = None,
+    progress: ProgressOption = None,
+) -> Tally:
+    """Do as `write_scores` does, but write no file of scores."""
+    finder, tally = IncidentFinder(model, open_for_model(model, data), gap, min_rows), Tally()
+    reserved = finder.reserved + _writer_bytes([_check_incident_format(incidents)])
+    scan = Scan.within(finder.table, parse_memory(memory), "scoring", reserved)
+    folder = check_output(incidents, finder.table.paths).absolute().parent
+    chunks = score_chunks(model, scan, Threads(threads), Progress(progress), labels_only=True)
+    for chunk, alarm in mark_alarms(chunks, whole_number("min_run", min_run), folder):
+        tally.add(chunk.label, alarm)
+        finder.add(chunk, alarm)
+    tally.incidents = write_incidents(finder, incidents)
+    return tally
+
+
+def _writer_bytes(kinds: list[str]) -> int:
+    loads_arrow = kinds != ["hdf5"] and "pyarrow.compute" not in sys.modules
+    return sum(WRITER_BYTES[kind] for kind in kinds) + (ARROW_BYTES if loads_arrow else 0)
+
+
+class _ScoreFile:
+    """The columns of one score file, and how chunks fill them within `reserved` bytes."""
+
+    def __init__(
+        self,
+        model: Model,
+        table: Table,
+        kind: str,
+        only_alarms: bool,
+        min_run: int,
+        reasons: int,
+        locate: bool,
+    ) -> None:
+        self._table, self._only_alarms = table, only_alarms
+        self._reasons = 0 if kind == "hdf5" else min(reasons, len(model._column_names))
+        reason_types = {
+            f"{name}_{number + 1}": dtype
+            for number in range(self._reasons)
+            for name, dtype in _REASON_TYPES.items()
+        }
+        results: dict[str, tuple[DTypeLike, bool]] = {
+            "file": (TEXT, locate),
+            "row": (np.int64, locate),
+            "score": (np.float64, True),
+            "label": (np.int8, True),
+            "alarm": (bool, min_run > 1 and not only_alarms),
+            "p_value": (np.float64, model._calibration is not None),
+            "prototype": (np.int32, True),
+            "pooled": (bool, model.groups is not None),
+        }
+        ids = _name_id_columns(table, taken=["position", *results, *reason_types])
+        # HDF5 is read by row number, so it needs positions only when rows are left out.
+        types = {"position": np.dtype(np.int64)} if only_alarms or kind != "hdf5" else {}
+        types |= {name: _id_type(table, column.role) for name, column in ids.items()}
+        types |= {name: np.dtype(dtype) for name, (dtype, is_used) in results.items() if is_used}
+        self.schema = Schema(types | reason_types, ids)
+        paths = [os.fsencode(path or "") for path in table.origins.paths]
+        self._files = np.array([path.decode(errors="backslashreplace") for path in paths], TEXT)
+
+        # These estimate what writing any row takes, and what explaining a rejected one adds.
+        self._row_bytes = sum(160 if dtype == TEXT else 16 for dtype in types.values())
+        self._row_bytes += 16 * len(reason_types)
+        name_bytes = 4 * max(map(len, model.feature_names or ["column 1000000"]))
+        reason_bytes = 64 * model._width + self._reasons * (160 + 3 * name_bytes)
+        self._reason_bytes = reason_bytes if self._reasons else 0
+        self.reserved = 2 * max(BATCH_BYTES, self._reason_bytes)
+
+    def append(self, write: WriteBatch, chunk: ScoreChunk, alarm: np.ndarray) -> None:
+        """Write a chunk, in halves if its batch would be too large."""
+        n_written = np.count_nonzero(alarm) if self._only_alarms else len(chunk)
+        size = n_written * self._row_bytes + np.count_nonzero(chunk.label < 0) * self._reason_bytes
+        if size > BATCH_BYTES and len(chunk) > 1:
+            middle = (len(chunk) + 1) // 2
+            self.append(write, chunk._slice(0, middle), alarm[:middle])
+            self.append(write, chunk._slice(middle, len(chunk)), alarm[middle:])
+        elif n_written:
+            write(self._make_batch(chunk, alarm))
+
+    def _make_batch(self, chunk: ScoreChunk, alarm: np.ndarray) -> Batch:
+        rows = np.flatnonzero(alarm) if self._only_alarms else slice(None)
+        position = np.arange(chunk.start, chunk.start + len(chunk))[rows]
+        score, label = chunk.score[rows], chunk.label[rows]
+        batch: Batch = {"position": position, "score": score, "label": label, "alarm": alarm[rows]}
+        batch["prototype"] = chunk.prototype[rows].astype(np.int32)
+        batch |= _take_ids(chunk, rows, self.schema)
+        if chunk._model._calibration is not None:
+            batch["p_value"] = chunk._model._calibration.p_value(score)
+        if chunk.pooled is not None:
+            batch["pooled"] = chunk.pooled[rows]
+        if "file" in self.schema.types:
+            starts = np.array(self._table.origins.starts[: len(self._files)])
+            file = np.searchsorted(starts, position, side="right") - 1
+            batch |= {"file": CodedColumn(self._files, file), "row": position - starts[file]}
+        if self._reasons:
+            rejected = label < 0
+            top = chunk.explain(position[rejected] - chunk.start).top(self._reasons)
+            codes = CodedColumn.of_present(top.name, rejected).codes
+            for number in range(self._reasons):
+                for name, values in zip(_REASON_TYPES, top, strict=True):
+                    batch[f"{name}_{number + 1}"] = CodedColumn(values[:, number], codes)
+        return {name: batch[name] for name in self.schema.types}
+
+
+def write_incidents(
+    finder: IncidentFinder, path: PathLike, incidents: Iterable[Incident] | None = None
+) -> int:
+    """Write a finder's incidents, worst first, whole or not at all, and return their number.
+
+    `incidents` are some of `finder.ranked()`, to write instead of all.
+    """
+    kind, count = _check_incident_format(path), 0
+    schema = _incident_schema(finder, kind)
+    remaining = iter(finder.ranked() if incidents is None else incidents)
+    with (
+        atomic_path(path, finder.table.paths) as partial,
+        open_writer(kind, partial, schema, "incidents") as write,
+    ):
+        while batch := list(islice(remaining, INCIDENT_BATCH_ROWS)):
+            write({name: _incident_column(batch, name, schema) for name in schema.types})
+            count += len(batch)
+    return count
+
+
+def _check_incident_format(path: PathLike) -> str:
+    if Path(path).suffix.lower() not in (".csv", ".parquet"):
+        raise InputError(f"Incidents are written as CSV or Parquet; end {path} with one of those.")
+    return check_format(path)
+
+
+def _incident_schema(finder: IncidentFinder, kind: str) -> Schema:
+    table = finder.table
+    end_type = np.dtype(np.int64) if table.index_name is None else _id_type(table, "index")
+    # People read these, and spreadsheets show a time with decimals as minutes and seconds.
+    if kind == "csv" and end_type.kind == "M" and finder.in_whole_seconds:
+        end_type = np.dtype("M8[s]")
+    types = {} if table.group_name is None else {"group": _id_type(table, "group")}
+    types |= {"start": end_type, "end": end_type, "rows": np.dtype(np.int64)}
+    types |= {"peak": np.dtype(float), "columns": TEXT}
+    if finder.model.groups is not None:
+        types["pooled"] = np.dtype(bool)
+    roles = {"group": "group", "start": "index", "end": "index"}
+    ids = {name: IdColumn(role, name, role in table.in_utc) for name, role in roles.items()}
+    return Schema(types, ids)
+
+
+def _incident_column(
+    incidents: list[Incident], name: str, schema: Schema
+) -> np.ndarray | CodedColumn:
+    values, dtype = [getattr(incident, name) for incident in incidents], schema.types[name]
+    if dtype == TEXT:
+        spell = ", ".join if name == "columns" else spelling
+        return np.array([value if isinstance(value, str) else spell(value) for value in values], "T")
+    present = np.array([value is not None for value in values])
+    known = np.array([value for value in values if value is not None], dtype)
+    return CodedColumn.of_present(known, present)
+
+
+def write_coreset(
+    table: Table, positions: np.ndarray, weights: np.ndarray, path: PathLike, memory: int
+) -> None:
+    """Write the ascending `positions` with their ids and weights, whole or not at all.
+
+    Fetching the ids, if the table has any, costs a pass over it.
+    """
+    kind, plan = check_format(path), Plan(memory // 2, table.width + table.side_bytes // 8)
+    # HDF5 has the names that an export has.
+    position, weight = ("positions", "weights") if kind == "hdf5" else ("position", "weight")
+    ids, block_rows = _name_id_columns(table, taken=[position, weight]), max(plan.block_rows, 1)
+    id_types = {name: _id_type(table, column.role) for name, column in ids.items()}
+    schema = Schema({position: np.dtype(np.int64), **id_types, weight: np.dtype(np.int64)}, ids)
+    with (
+        atomic_path(path, table.paths) as partial,
+        open_writer(kind, partial, schema, "coreset") as write,
+    ):
+        if not ids:
+            for part in slices(len(positions), block_rows):
+                write({position: positions[part], weight: weights[part]})
+            return
+        for block in table.blocks(block_rows, max(plan.reader_bytes, table.least_memory)):
+            first, stop = np.searchsorted(positions, [block.start, block.start + len(block.values)])
+            if first < stop:
+                own_ids = _take_ids(block, positions[first:stop] - block.start, schema)
+                write({position: positions[first:stop], **own_ids, weight: weights[first:stop]})
+
+
+def _name_id_columns(table: Table, taken: Sequence[str]) -> dict[str, IdColumn]:
+    """Return the table's index and group, under names that differ from each other and `taken`."""
+    ids: dict[str, IdColumn] = {}
+    for role in ("index", "group"):
+        if role in table.side_names:
+            name = source_name = table.side_names[role]
+            while name.lower() in (*taken, *map(str.lower, ids)):
+                name = f"{role}_{name}"
+            ids[name] = IdColumn(role, source_name, role in table.in_utc)
+    return ids
+
+
+def _id_type(table: Table, role: str) -> np.dtype:
+    """Return a type for the index or the group that every format can hold."""
+    dtype = shared_type([table.id_types[role]])
+    if dtype.kind in "Mm":
+        return np.promote_types(dtype, f"{dtype.kind}8[s]")
+    return np.dtype(np.float32) if dtype == np.float16 else dtype
+
+
+def _take_ids(source: Any, rows: np.ndarray | slice, schema: Schema) -> Batch:
+    """Return the id columns of some rows of a block or a chunk."""
+    return {
+        name: _convert_ids(getattr(source, column.role)[rows], schema.types[name], column)
+        for name, column in schema.ids.items()
+    }
+
+
+def _convert_ids(ids: np.ndarray, dtype: np.dtype, column: IdColumn) -> np.ndarray | CodedColumn:
+    """Convert ids to the type that the file was opened with, or refuse if that would alter one."""
+    if dtype == TEXT:
+        return ids if ids.dtype.kind in "UT" else spelled(ids)
+    if ids.dtype == dtype:
+        return ids
+    # Whole numbers arrive as floats or objects in a block where some are missing.
+    present = np.not_equal(ids, np.array(None)) if ids.dtype == object else ids == ids
+    with suppress(ValueError, TypeError, OverflowError), np.errstate(invalid="ignore"):
+        converted = ids[present].astype(dtype)
+        if np.array_equal(converted.astype(ids.dtype), ids[present]):
+            return CodedColumn.of_present(converted, present)
+    raise InputError(
+        f"The {column.role} column {column.source_name!r} holds values that do not fit the "
+        f"{dtype} of its other rows; store it in one type."
+    )
