@@ -15,9 +15,9 @@ from pdd_stream.model.detector import Detector
 from pdd_stream.model.preprocessing import group_rows
 from pdd_stream.model.scoring import BlockScorer, Scan, same_rows
 from pdd_stream.runtime.errors import InputError, number_in, warn
+from pdd_stream.runtime.parallel import Threads
 from pdd_stream.runtime.progress import Progress
 from pdd_stream.runtime.sampling import BottomK, row_keys
-from pdd_stream.runtime.threads import Threads
 from pdd_stream.tables import Block, Table
 
 if TYPE_CHECKING:
@@ -173,7 +173,9 @@ class Calibration:
             _even_quantiles(self.scores, round(density * rows)),
             _even_quantiles(other.scores, round(density * other_rows)),
         ]
-        return replace(self, scores=np.concatenate(parts), kind=other.kind, lapsed=False, fixed=None)
+        return replace(
+            self, scores=np.concatenate(parts), kind=other.kind, lapsed=False, fixed=None
+        )
 
     def add_alarms(self, share: float) -> Self:
         """Count back in the alarms that were taken out of the rows, `share` of them for each left.
@@ -251,7 +253,7 @@ class _ScoredRows(NamedTuple):
     Attributes:
         prototypes: the number of each row's deciding prototype.
         is_copy: whether each row equals that prototype.
-        novel_rows, novel_raw: the numbers of the rows that have a novel cell, and their raw features.
+        novel_rows, novel_raw: the rows that have a novel cell, and their raw features.
     """
 
     scores: np.ndarray
@@ -328,7 +330,7 @@ def _tolerate_novel_cells(
 ) -> tuple[tuple[Detector, ...], np.ndarray]:
     """Return detectors that accept the novel cells which are common here, and the new scores.
 
-    Otherwise the threshold would rise above the distance of a novel cell, and hide every other fault.
+    Otherwise the threshold would rise above the distance of a novel cell, and hide other faults.
     """
     detectors, scores = list(model._detectors), sample.scores.copy()
     numbers = model._detector_of(sample.prototypes)
@@ -377,7 +379,7 @@ def _discount_training_rows(
 def _choose_calibration(
     scores: np.ndarray, is_new: np.ndarray, held_out: Calibration | None, rate: float
 ) -> Calibration:
-    """Calibrate on the new rows if there are enough, but never below the threshold of `held_out`."""
+    """Calibrate on the new rows if there are enough, but take `held_out` if it is higher."""
     has_enough = np.count_nonzero(is_new) >= rows_needed(rate)
     calibration = Calibration(scores[is_new] if has_enough else scores, rate, "separate")
     if held_out is not None and held_out.threshold() > calibration.threshold():
@@ -403,3 +405,4 @@ def _check_groups(groups: list[str], calibrations: list[Calibration | None], rat
 checked_rate = check_rate  # moved
 most_rows = max_rows  # moved
 FEWEST_ALARMS = MIN_ALARMS  # moved
+MOST_ROWS = MAX_ROWS  # moved

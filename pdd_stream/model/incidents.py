@@ -25,8 +25,8 @@ from pdd_stream.model.intervals import (
     to_microseconds,
 )
 from pdd_stream.model.scoring import ScoreChunk
-from pdd_stream.runtime.budget import MEGABYTE
 from pdd_stream.runtime.errors import whole_number
+from pdd_stream.runtime.memory import MEGABYTE
 from pdd_stream.runtime.sorting import SORTER_BYTES, DiskSorter
 from pdd_stream.tables import Table
 
@@ -214,7 +214,7 @@ def mark_alarms(
     """
     if min_run == 1:
         for chunk in chunks:
-            # A slice keeps its rows for the caller, whereas the chunk lets them go at the next step.
+            # A slice keeps its rows, whereas the chunk lets them go at the next step.
             yield chunk._slice(0, len(chunk)), chunk.label < 0
         return
     with (

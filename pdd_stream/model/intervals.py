@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pdd_stream.runtime.errors import InputError, warn, whole_number
+from pdd_stream.runtime.parallel import slices
 from pdd_stream.runtime.sorting import DiskSorter
-from pdd_stream.runtime.threads import slices
 from pdd_stream.tables import Table
 from pdd_stream.tables.ids import coded
 
@@ -244,7 +244,9 @@ class IntervalJoiner:
             count as one.
     """
 
-    def __init__(self, gap: Gap, combine: Callable[[Any, Any], Any], unbroken: bool = False) -> None:
+    def __init__(
+        self, gap: Gap, combine: Callable[[Any, Any], Any], unbroken: bool = False
+    ) -> None:
         self.gap = Gap(1) if unbroken and not gap.timed else gap
         self._combine, self._keep_unflagged = combine, unbroken and gap.timed
         self._cutter, self._pieces, self._n_pieces = IntervalCutter(self.gap), DiskSorter(keys=3), 0

@@ -29,12 +29,12 @@ from pdd_stream.model.scoring import (
 )
 from pdd_stream.model.serialization import pack_model, to_json, unpack_first_pickle, unpack_model
 from pdd_stream.runtime.arrays import unshared
-from pdd_stream.runtime.budget import parse_memory
+from pdd_stream.runtime.defaults import DEFAULT_MEMORY, DEFAULT_RATE
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.runtime.files import PathLike, check_output
-from pdd_stream.runtime.options import DEFAULT_MEMORY, DEFAULT_RATE
+from pdd_stream.runtime.memory import parse_memory
+from pdd_stream.runtime.parallel import Threads
 from pdd_stream.runtime.progress import Progress, ProgressOption
-from pdd_stream.runtime.threads import Threads
 from pdd_stream.tables.recipe import Recipe
 
 _SUMMARY_ATTRIBUTES = (
@@ -53,8 +53,8 @@ class Model:
 
     It knows only what its training rows showed. A normal state that they lacked is rejected, and a
     fault that was among them may be accepted. The false-alarm rate holds for rows like those that
-    set the threshold, so when the data drifts, call `calibrate` or `update`. Without `rolling`, each
-    row is judged alone, and a sensor that sticks at a normal value is not noticed.
+    set the threshold, so when the data drifts, call `calibrate` or `update`. Without `rolling`,
+    each row is judged alone, and a sensor that sticks at a normal value is not noticed.
 
     Every method that takes `data` accepts a Table or anything that `open_table` does, and reads it
     as the training data was read. A dict, a named tuple or a vector counts as one row. `memory` is
@@ -161,7 +161,9 @@ class Model:
         """
         parts = [chunk.explain() for chunk in self.iter_scores(points, threads=threads)]
         if not parts:
-            return explain_rows(self, self._detectors[0].raw[:0], np.empty(0), np.empty(0, np.int64))
+            return explain_rows(
+                self, self._detectors[0].raw[:0], np.empty(0), np.empty(0, np.int64)
+            )
         return concatenate_explanations(parts)
 
     def incidents(

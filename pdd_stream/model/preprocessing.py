@@ -14,9 +14,9 @@ import numpy as np
 
 from pdd_stream.model.intervals import OrderChecker, number_groups
 from pdd_stream.model.novelty import NovelCells, Novelty, find_codes, hash_categories
-from pdd_stream.runtime.budget import format_size
 from pdd_stream.runtime.errors import InputError
-from pdd_stream.store.transform import Transform
+from pdd_stream.runtime.memory import format_size
+from pdd_stream.search.transform import Transform
 from pdd_stream.tables import Block
 from pdd_stream.tables.ids import coded
 
@@ -229,7 +229,9 @@ class Preprocessor:
         if self.novelty is None or self.novelty.tolerated is None or self.encoding is None:
             return None
         values, codes = self.split(raw)
-        missing, changes, categories = np.split(self.novelty.tolerated, [self.width, 2 * self.width])
+        missing, changes, categories = np.split(
+            self.novelty.tolerated, [self.width, 2 * self.width]
+        )
         numbers = (missing & np.isnan(values)) | (changes & (values != self.novelty.constants))
         has_no_flag = np.zeros(codes.shape, bool)
         for column in np.flatnonzero(categories):

@@ -10,7 +10,7 @@ from typing import ClassVar, Protocol
 import numpy as np
 
 from pdd_stream.runtime.arrays import unshared
-from pdd_stream.runtime.threads import Threads
+from pdd_stream.runtime.parallel import Threads
 
 
 class Scorer(Protocol):
@@ -148,7 +148,7 @@ class BlendScorer:
         Return the scores without their term for the nearest prototype, and the residuals.
         """
         from pdd_stream.kernels.blend import blend, new_solver
-        from pdd_stream.store.partition import frozen
+        from pdd_stream.search.trees import frozen
 
         queries = frozen(np.ascontiguousarray(points, np.float64))
         scores, residuals = np.empty(len(queries)), np.zeros(queries.shape)

@@ -1,4 +1,4 @@
-"""Scoring a table block by block within a memory budget, a small array directly, or a dask array."""
+"""Scoring a table block by block within a budget, a small array directly, or a dask array."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -9,12 +9,12 @@ import numpy as np
 
 from pdd_stream.model.explanation import Explanation, explain_rows
 from pdd_stream.model.preprocessing import Describe, RawFeatureReader, group_rows
-from pdd_stream.runtime.budget import MEGABYTE, Budget, parse_memory
+from pdd_stream.runtime.defaults import DEFAULT_MEMORY
 from pdd_stream.runtime.errors import InputError, warn
-from pdd_stream.runtime.options import DEFAULT_MEMORY
+from pdd_stream.runtime.memory import MEGABYTE, Budget, parse_memory
+from pdd_stream.runtime.parallel import Threads
 from pdd_stream.runtime.progress import Progress, ProgressOption
-from pdd_stream.runtime.threads import Threads
-from pdd_stream.store.transform import with_directions
+from pdd_stream.search.transform import skip_zero_rows
 from pdd_stream.tables import Block, Table, open_like
 from pdd_stream.tables.ids import coded
 
@@ -39,7 +39,7 @@ _FLOAT32 = np.dtype(np.float32)
 
 def open_for_model(model: "Model", data: Any, **options: Any) -> Table:
     """Open `data` as the model's training data was read, except where `options` say otherwise."""
-    return with_directions(open_like(data, model._recipe, **options), model._transform)
+    return skip_zero_rows(open_like(data, model._recipe, **options), model._transform)
 
 
 class Scan(NamedTuple):
@@ -70,7 +70,7 @@ class Scan(NamedTuple):
     @staticmethod
     def min_memory(table: Table) -> int:
         """Return the smallest budget for a pass over the table."""
-        return _budget_for_blocks(table, 0).least()
+        return _budget_for_blocks(table, 0).min_memory()
 
     def blocks(self, progress: Progress, phase: str) -> Iterator[Block]:
         """Make one pass, reporting it as `phase`."""

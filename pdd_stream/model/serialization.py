@@ -18,7 +18,7 @@ from pdd_stream.model.metadata import Metadata
 from pdd_stream.model.novelty import Novelty
 from pdd_stream.model.preprocessing import Encoding, Preprocessor
 from pdd_stream.model.rules import BallRule, BlendRule
-from pdd_stream.store.transform import Transform
+from pdd_stream.search.transform import Transform
 from pdd_stream.tables.ids import pack_ids, unpack_ids
 from pdd_stream.tables.recipe import Recipe
 
@@ -75,7 +75,7 @@ def to_json(value: Any) -> str:
 
 
 def to_fixed_text(texts: list[str]) -> np.ndarray:
-    """Return UTF-8 of fixed length, which lies in an HDF5 data set itself and under its checksum."""
+    """Return UTF-8 of fixed length, which lies in the data set itself, under its checksum."""
     import h5py
 
     encoded = [text.encode() for text in texts]

@@ -20,9 +20,9 @@ from pdd_stream.model.serialization import (
     to_fixed_text,
     unpack_model,
 )
-from pdd_stream.runtime.budget import MEGABYTE
 from pdd_stream.runtime.errors import InputError, MissingFileError
 from pdd_stream.runtime.files import PathLike, atomic_path, local_path
+from pdd_stream.runtime.memory import MEGABYTE
 from pdd_stream.tables.ids import spelling
 
 if TYPE_CHECKING:
@@ -34,7 +34,19 @@ MODEL_FORMAT, EXPORT_FORMAT = "pdd-stream model", "pdd-stream export"
 MAX_COMPRESSION, SIZE_ALLOWANCE = 32, 8 * MEGABYTE
 # A name with one of these endings promises a table, or a compressed one, that is not plain HDF5.
 _TABLE_SUFFIXES = {
-    *(".csv", ".tsv", ".tab", ".txt", ".json", ".jsonl", ".ndjson", ".xlsx", ".xlsm", ".xls", ".ods"),
+    *(
+        ".csv",
+        ".tsv",
+        ".tab",
+        ".txt",
+        ".json",
+        ".jsonl",
+        ".ndjson",
+        ".xlsx",
+        ".xlsm",
+        ".xls",
+        ".ods",
+    ),
     *(".parquet", ".parq", ".pq", ".feather", ".arrow", ".ipc", ".orc", ".avro"),
     *(".npy", ".npz", ".mat", ".nc", ".nc4", ".h5ad", ".zarr"),
     *(".gz", ".bz2", ".xz", ".zst", ".lz4", ".zip"),
@@ -62,7 +74,7 @@ def write_model(model: "Model", path: PathLike) -> None:
 
 def read_model(path: PathLike) -> Parts:
     """Return the parts of the model in a file, or say what is wrong with the file."""
-    source = Path(local_path(path, "model"))
+    source = local_path(path, "model")
     if not source.exists():
         raise MissingFileError(f"The model file {path} does not exist; check the path.")
     try:

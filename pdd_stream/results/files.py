@@ -26,14 +26,13 @@ from pdd_stream.results.writers import (
     check_format,
     open_writer,
 )
-from pdd_stream.runtime.budget import MEGABYTE, parse_memory
+from pdd_stream.runtime.defaults import DEFAULT_MEMORY
 from pdd_stream.runtime.errors import InputError, whole_number
 from pdd_stream.runtime.files import PathLike, atomic_path, check_output
-from pdd_stream.runtime.options import DEFAULT_MEMORY
-from pdd_stream.runtime.pools import Call, Pool
+from pdd_stream.runtime.memory import MEGABYTE, parse_memory
+from pdd_stream.runtime.parallel import Call, Pool, Threads, slices
+from pdd_stream.runtime.plan import Plan
 from pdd_stream.runtime.progress import Progress, ProgressOption
-from pdd_stream.runtime.threads import Threads, slices
-from pdd_stream.store.plan import Plan
 from pdd_stream.tables import Table
 from pdd_stream.tables.ids import shared_type, spelled, spelling
 
@@ -298,7 +297,9 @@ def _incident_column(
     values, dtype = [getattr(incident, name) for incident in incidents], schema.types[name]
     if dtype == TEXT:
         spell = ", ".join if name == "columns" else spelling
-        return np.array([value if isinstance(value, str) else spell(value) for value in values], "T")
+        return np.array(
+            [value if isinstance(value, str) else spell(value) for value in values], "T"
+        )
     present = np.array([value is not None for value in values])
     known = np.array([value for value in values if value is not None], dtype)
     return CodedColumn.of_present(known, present)

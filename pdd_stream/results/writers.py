@@ -16,9 +16,9 @@ import numpy as np
 
 from pdd_stream import __version__
 from pdd_stream.model.storage import clean_text, to_variable_text
-from pdd_stream.runtime.budget import MEGABYTE
 from pdd_stream.runtime.errors import InputError, optional_module
 from pdd_stream.runtime.files import PathLike
+from pdd_stream.runtime.memory import MEGABYTE
 
 TEXT = np.dtype(str)
 HDF5_VERSION, HDF5_CHUNK_ROWS = 1, 2**13

@@ -10,21 +10,24 @@ def blend(points, prototypes, rule):
         distances = np.sqrt(np.cumsum((prototypes - point) ** 2, axis=1)[:, -1])
         nearest = np.argsort(distances, kind="stable")[: rule.neighbours]
         offsets = prototypes[nearest] - point
-        costs = rule.ridge * distances[nearest] ** 2 + rule.doubts[nearest]
+        costs = rule.ridge * distances[nearest] ** 2 + rule.penalties[nearest]
+        from_nearest = (0.3 * distances[nearest[0]]) ** 2
         if not costs.all():
             scores.append(0.0), expected.append(point)
             continue
         weights = np.linalg.solve(offsets @ offsets.T + np.diag(costs), np.ones(len(nearest)))
         weights /= weights.sum()
         residual = weights @ offsets
-        misfit = residual @ residual - np.sum((residual @ rule.slack) ** 2)
-        scores.append(np.sqrt(max(misfit, 0) + rule.cost_weight * weights**2 @ costs))
-        expected.append(point + residual)
+        misfit = residual @ residual - np.sum((residual @ rule.residual_axes) ** 2)
+        cost = rule.cost_weight * weights**2 @ costs
+        scores.append(np.sqrt(max(misfit, 0) + cost + from_nearest))
+        is_between = from_nearest > residual @ residual
+        expected.append(prototypes[nearest[0]] if is_between else point + residual)
     return np.array(scores), np.array(expected)
 
 
 def scaled(model, rows):
-    transform = model.transform
+    transform = model._transform
     rows = np.asarray(rows, float)
     return rows if transform.divisor is None else (rows - transform.centre) / transform.divisor
 
@@ -32,4 +35,4 @@ def scaled(model, rows):
 def assert_same_model(found, right):
     for name in ("prototypes", "radii", "rows", "held_out", "threshold", "n_training"):
         np.testing.assert_array_equal(getattr(found, name), getattr(right, name), err_msg=name)
-    np.testing.assert_array_equal(found.calibration.scores, right.calibration.scores)
+    np.testing.assert_array_equal(found._calibration.scores, right._calibration.scores)

@@ -1,14 +1,15 @@
 """The blend score against its definition, and what a model from `fit` can do."""
 
 import pickle
-from dataclasses import replace
 
 import dask.array
 import h5py
 import numpy as np
 import oracle
+import pandas as pd
 import pytest
 from fitting import plain
+from model.handmade import altered
 from numpy.testing import assert_allclose, assert_array_equal
 
 import pdd_stream as ps
@@ -36,7 +37,9 @@ def test_scores_and_expected_rows_match_the_definition(rng, width, size, scale):
     model = ps.fit(rows[:220], max_prototypes=size, scale=scale)
     queries = np.vstack([rows[200:], model.prototypes[:3], 3 * rows[:3]])
     scores, expected = plain.blend(
-        plain.scaled(model, queries), plain.scaled(model, model.prototypes), model.detectors[0].rule
+        plain.scaled(model, queries),
+        plain.scaled(model, model.prototypes),
+        model._detectors[0].rule,
     )
     assert 0 < len(model) <= size
     assert_allclose(model.anomaly_score(queries), scores, rtol=1e-9)
@@ -69,6 +72,19 @@ def test_odd_tables_give_finite_scores(rows, scale):
     assert ps.verify(model, rows)
 
 
+@pytest.mark.parametrize(("open_at", "noise", "others"), [(100, 0.3, 2), (1, 0, 3), (-4000, 20, 1)])
+def test_a_row_midway_between_two_states_is_rejected_and_explained(rng, open_at, noise, others):
+    rows = pd.DataFrame(rng.normal(size=(2500, others))).add_prefix("sensor ")
+    rows["valve"] = open_at * (rng.random(2500) < 0.5) + rng.normal(0, noise, 2500)
+    model, new = ps.fit(rows[:2000]), rows[2000:]
+    assert np.mean(model.predict(new) < 0) < 0.03
+    jammed = model.explain(new.assign(valve=open_at / 2))
+    assert np.mean(jammed.label < 0) > (0.9 if others < 3 else 0.5)
+    reasons = jammed.top(1)
+    assert np.mean(reasons.name == "valve") > 0.95
+    assert_allclose(np.median(np.abs(reasons.difference)), abs(open_at) / 2, rtol=0.05)
+
+
 def test_a_score_does_not_depend_on_its_batch(model, rows):
     whole = model.anomaly_score(rows[:700], threads=2)
     assert_array_equal([model.anomaly_score(row)[0] for row in rows[:30]], whole[:30])
@@ -88,13 +104,13 @@ def test_prototypes_are_training_rows_with_exact_radii(model, rows):
     points = plain.scaled(model, rows)
     assert_allclose(model.radii, oracle.kth_distances(points[model.rows], points[training], 5))
     held = np.sort(model.anomaly_score(rows[~training]))
-    assert_array_equal(held, model.calibration.scores)
+    assert_array_equal(held, model._calibration.scores)
 
 
 def test_verify_finds_what_is_wrong(model, rows):
     assert ps.verify(model, rows).exhaustive
-    assert ps.verify(replace(model, radii=model.radii * 0.99), rows).bad_radii == len(model)
-    assert ps.verify(replace(model, rows=model.rows[::-1]), rows).bad_prototypes >= len(model) - 1
+    assert ps.verify(altered(model, radii=model.radii * 0.99), rows).bad_radii == len(model)
+    assert ps.verify(altered(model, rows=model.rows[::-1]), rows).bad_prototypes >= len(model) - 1
     assert not ps.verify(model, rows[:-1])
     assert ps.verify(model, rows, max_distances=10 * model.n_training).radii_checked == 10
 
@@ -115,12 +131,12 @@ def test_files_and_pickles_keep_every_digit(model, rows, tmp_path):
         assert_array_equal(again.p_value(rows[:300]), model.p_value(rows[:300]))
         assert_array_equal(again.anomaly_score(rows[:300]), model.anomaly_score(rows[:300]))
     with h5py.File(tmp_path / "model.h5") as file:
-        assert file.attrs["format_version"] == 2
+        assert file.attrs["format_version"] == 3
 
 
 def test_the_export_weighs_each_prototype_by_its_nearest_rows(model, rows, tmp_path):
     model.export(tmp_path / "export.h5", rows[:900])
-    points = (plain.scaled(model, one) for one in (rows[:900], model.prototypes))
+    points = (plain.scaled(model, values) for values in (rows[:900], model.prototypes))
     nearest = oracle.distances(*points).argmin(axis=1)
     with h5py.File(tmp_path / "export.h5") as file:
         assert_array_equal(file["weights"], np.bincount(nearest, minlength=len(model)))
@@ -139,7 +155,7 @@ def test_calibrating_again(model, rows, rng):
 def test_angles_ignore_length(rng):
     rows = rng.normal(2, 1, (400, 6))
     model = ps.fit(rows, metric="cosine")
-    assert (model.metric, model.transform.divisor) == ("angular", None)
+    assert (model.metric, model._transform.divisor) == ("angular", None)
     assert_allclose(model.anomaly_score(64 * rows[:9] + 1), model.anomaly_score(rows[:9] + 1 / 64))
     assert_allclose(model.explain(64 * rows[:9]).expected, 64 * model.explain(rows[:9]).expected)
     rows[7] = 0

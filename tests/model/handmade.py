@@ -1,24 +1,29 @@
 """Models built from the definitions alone, so that these tests do not lean on `condense`."""
 
+from dataclasses import replace
+
 import h5py
 import numpy as np
 import oracle
 
 from pdd_stream.model import Model
-from pdd_stream.runtime.options import METRICS
-from pdd_stream.store.transform import Transform
+from pdd_stream.model.detector import Detector
+from pdd_stream.model.metadata import Metadata
+from pdd_stream.runtime.defaults import METRICS
+from pdd_stream.search.transform import Transform
 
-__all__ = ["METRICS", "cover", "model_of", "write_table"]
+__all__ = ["METRICS", "altered", "cover", "model_of", "write_table"]
 
 
-def model_of(prototypes, radii, theta, metric="euclidean", **fields):
-    """A model with exactly these prototypes."""
+def model_of(
+    prototypes, radii, theta, metric="euclidean", k=1, transform=None, calibration=None, **fields
+):
+    """A model with exactly these prototypes. `fields` are those of its metadata."""
     prototypes = np.asarray(prototypes)
+    detector = Detector.of_balls(prototypes, radii, k, theta, transform or Transform(metric))
     defaults = {
         "rows": np.arange(len(prototypes)),
         "ids": None,
-        "k": 1,
-        "transform": Transform(metric),
         "feature_names": None,
         "index_name": None,
         "n_rows": 1000,
@@ -27,7 +32,16 @@ def model_of(prototypes, radii, theta, metric="euclidean", **fields):
         "settings": {"tolerance": 0},
         "stats": {},
     }
-    return Model(prototypes=prototypes, radii=radii, theta=theta, **defaults | fields)
+    return Model([detector], calibration, Metadata(**defaults | fields))
+
+
+def altered(model, **fields):
+    """A model of one detector, with other prototypes, radii, k, theta or fields of its metadata."""
+    (detector,) = model._detectors
+    rule = {name: fields.pop(name) for name in ("radii", "k", "theta") if name in fields}
+    raw = fields.pop("prototypes", detector.raw)
+    detector = replace(detector, rule=replace(detector.rule, **rule), raw=raw)
+    return Model([detector], model._calibration, replace(model._metadata, **fields))
 
 
 def cover(rows, k, theta, metric="euclidean", training=None, scaled=False, **fields):

@@ -11,7 +11,9 @@ import pdd_stream as ps
 
 @pytest.fixture
 def model(rng):
-    return model_of([[0.0, 0.0], [-9.0, -9.0]], [1.0, 2.0], 6.0).calibrate(rng.random((99, 2)))
+    """Its threshold is 6, the score of the row (3, 4)."""
+    normal = np.vstack([rng.random((98, 2)), [3, 4]])
+    return model_of([[0.0, 0.0], [-9.0, -9.0]], [1.0, 2.0], 2.0).calibrate(normal)
 
 
 @pytest.fixture(params=["threads", "processes", "distributed"])
@@ -33,7 +35,7 @@ def test_every_scheduler_gives_the_local_results(model, rng, scheduler):
     rows = np.vstack([[[0, 0], [50, 0], [3, 4]], 5 * rng.normal(size=(97, 2))])
     array = da.from_array(rows, chunks=((40, 0, 60), 1))
     lazy = model.anomaly_score(array), model.predict(array), model.p_value(array)
-    assert [(one.chunks, one.dtype) for one in lazy] == [(((40, 0, 60),), t) for t in "dbd"]
+    assert [(part.chunks, part.dtype) for part in lazy] == [(((40, 0, 60),), t) for t in "dbd"]
     score, label, p_value = dask.compute(*lazy)
     assert_array_equal(score, oracle.scores(rows, model.prototypes, model.radii))
     assert label[:3].tolist() == [1, -1, 1]

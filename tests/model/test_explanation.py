@@ -6,7 +6,7 @@ from model.handmade import METRICS, model_of
 from numpy.testing import assert_allclose, assert_array_equal
 
 import pdd_stream as ps
-from pdd_stream.store.transform import Transform
+from pdd_stream.search.transform import Transform
 
 
 def plant(metric="euclidean"):

@@ -3,21 +3,20 @@
 import itertools
 import os
 import sys
-from dataclasses import dataclass
 from decimal import Decimal
 
 import h5py
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
 from cli.running import run
 from model.handmade import model_of
 
 import pdd_stream as ps
-from pdd_stream.results import write_scores
-from pdd_stream.results.runs import with_alarms
+from pdd_stream import write_scores
 
 NANOSECOND = pd.Timestamp("2024-10-27 01:30:00.000000001", tz="Europe/Berlin")
 IDS = {
@@ -39,31 +38,20 @@ def test_ids_reach_a_score_file_unaltered(tmp_path, kind, suffix):
     path = tmp_path / f"out.{suffix}"
     write_scores(model(), ps.open_table(tmp_path / "in.parquet", index="id"), path)
     if suffix == "csv":
-        found = [one or None for one in pd.read_csv(path, dtype=str, na_filter=False).id]
+        found = [value or None for value in pd.read_csv(path, dtype=str, na_filter=False).id]
     elif suffix == "parquet":
         found = pq.read_table(path)["id"].to_pylist()
     else:
         with h5py.File(path) as file:
             found, attrs = file["index"][:].tolist(), dict(file["index"].attrs)
-        found = [one.decode() if isinstance(one, bytes) else one for one in found]
-        found = [None if one == -(2**63) else one for one in found]
+        found = [value.decode() if isinstance(value, bytes) else value for value in found]
+        found = [None if value == -(2**63) else value for value in found]
         if kind == "zoned":
-            found = [pd.Timestamp(one, tz=attrs["timezone"].decode()) for one in found]
+            found = [pd.Timestamp(value, tz=attrs["timezone"].decode()) for value in found]
     if kind == "zoned":
-        assert [pd.Timestamp(one) for one in found] == [NANOSECOND] * 3
+        assert [pd.Timestamp(value) for value in found] == [NANOSECOND] * 3
     else:
         assert list(map(str, found)) == list(map(str, IDS[kind]))
-
-
-@dataclass
-class Chunk:
-    start: int
-    label: np.ndarray
-    group: np.ndarray
-    index: None = None
-
-    def __len__(self):
-        return len(self.label)
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -79,14 +67,40 @@ def test_runs_are_counted_within_each_group(tmp_path, seed):
         long = [rows for rows in runs if labels[rows[0]] < 0 and len(rows) >= min_run]
         expected += itertools.chain(*long)
     edges = np.unique([0, 150, *rng.integers(1, 150, rng.integers(0, 60))])
-    chunks = (Chunk(a, labels[a:b], groups[a:b]) for a, b in itertools.pairwise(edges))
+    values = np.select([labels > 0, labels < 0], [0.0, 5.0], np.nan)
+    frame = pd.DataFrame({"x": values, "pump": groups})
+    chunks = (frame[start:stop] for start, stop in itertools.pairwise(edges))
+    table = ps.open_table(chunks, group="pump", missing="skip")
 
-    found = list(with_alarms(chunks, min_run, tmp_path))
+    write_scores(model(), table, tmp_path / "out.parquet", min_run=min_run, reasons=0)
 
-    rows = [chunk.start + row for chunk, _ in found for row in range(len(chunk))]
-    assert rows == list(range(150))
-    alarms = np.concatenate([alarm for _, alarm in found])
-    assert np.flatnonzero(alarms).tolist() == sorted(expected)
+    found = pd.read_parquet(tmp_path / "out.parquet")
+    assert list(found.position) == list(range(150))
+    assert np.flatnonzero(found.alarm).tolist() == sorted(expected)
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet", "h5"])
+def test_a_nul_in_an_id_is_written_in_every_format(tmp_path, suffix):
+    table = ps.open_table(pa.table({"x": [0.0, 5], "id": ["a\0b", "c"]}), index="id")
+    write_scores(model(), table, path := tmp_path / f"out.{suffix}")
+    if suffix == "h5":
+        with h5py.File(path) as file:
+            assert list(file["index"].asstr()) == ["a\ufffdb", "c"]
+    else:
+        written = pyarrow.csv.read_csv(path) if suffix == "csv" else pq.read_table(path)
+        assert written["id"].to_pylist() == ["a\0b", "c"]
+
+
+@pytest.mark.parametrize("zone", [None, "Asia/Tokyo"])
+def test_only_times_that_had_a_zone_are_written_as_utc(tmp_path, zone):
+    frame = pd.DataFrame({"x": [5.0], "time": [pd.Timestamp("2026-03-01 12:00", tz=zone)]})
+    table = ps.open_table(frame, index="time")
+    write_scores(model(), table, tmp_path / "s.csv", incidents=tmp_path / "i.parquet")
+    write_scores(model(), table, tmp_path / "s.h5")
+    assert pd.Timestamp(pd.read_csv(tmp_path / "s.csv").time[0]) == frame.time[0]
+    assert pd.read_parquet(tmp_path / "i.parquet").start[0] == frame.time[0]
+    with h5py.File(tmp_path / "s.h5") as file:
+        assert file["index"].attrs.get("timezone") == (zone and b"UTC")
 
 
 @pytest.mark.parametrize("suffix", ["csv", "parquet", "h5"])

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 
 def facts(incidents):
-    return [(one.group, one.start, one.end, one.rows, one.peak) for one in incidents]
+    return [(item.group, item.start, item.end, item.rows, item.peak) for item in incidents]
 
 
 @pytest.mark.filterwarnings("ignore:The rows are not in time order")
@@ -66,7 +66,10 @@ def test_positions_blame_and_a_threshold_of_zero():
     assert (first.group, first.start, first.end, first.peak_position) == (None, 4, 6, 5)
     assert (first.columns, second.columns, second.peak) == (["flow", "noise"], ["heat"], 2)
     exact = model_of(np.zeros((1, 3)), [0.0], 0.0)
-    assert [(one.start, one.peak) for one in exact.incidents(rows)] == [(4, np.inf), (20, np.inf)]
+    assert [(item.start, item.peak) for item in exact.incidents(rows)] == [
+        (4, np.inf),
+        (20, np.inf),
+    ]
     (everything,) = model_of(rows[:0], [], 1.0).incidents(rows)
     assert (everything.rows, everything.columns) == (30, [])
     assert MODEL.incidents(rows[:0]) == MODEL.incidents(rows[:4]) == []
@@ -78,7 +81,7 @@ def test_zoned_and_blank_times(tmp_path):
     table = opened(frame.assign(time=times.tz_localize("Asia/Tokyo")), group=None)
     timed, *blank = MODEL.incidents(table, "5min")
     assert (timed.start.isoformat(), timed.rows) == ("2026-03-01T03:00:00+00:00", 2)
-    assert [np.isnat(one.start) for one in blank] == [True, True]
+    assert [np.isnat(item.start) for item in blank] == [True, True]
     (joined,) = MODEL.incidents(table)
     assert (joined.start, joined.end, joined.rows) == (timed.start, timed.end, 4)
     ps.write_scores(MODEL, table, tmp_path / "s.h5", incidents=tmp_path / "i.parquet", gap="5min")
@@ -91,7 +94,7 @@ def test_each_image_is_one_incident():
     maps[1, 0, 0, 0], maps[1, 0, 5, 5], maps[2, 2, 0, 0] = 4, 5, 9
     model = model_of(np.zeros((1, 3)), [0.0], 1.0)
     found = model.incidents(ps.open_table(maps, channel_axis=1))
-    assert [(one.group, one.rows, one.peak) for one in found] == [(2, 1, 9), (1, 2, 5)]
+    assert [(item.group, item.rows, item.peak) for item in found] == [(2, 1, 9), (1, 2, 5)]
 
 
 def test_a_fitted_model_names_plain_columns_and_the_pooled_detector(rng):
@@ -99,7 +102,7 @@ def test_a_fitted_model_names_plain_columns_and_the_pooled_detector(rng):
     model = ps.fit(ps.open_table(frame, index="time", group="machine"), per_group=True)
     night = frame[:2].assign(machine=["a", "new"], mode=["manual", "auto"], heat=[0, 50])
     with pytest.warns(ps.DataWarning, match="pooled"):
-        found = {one.group: (one.columns[0], one.pooled) for one in model.incidents(night)}
+        found = {item.group: (item.columns[0], item.pooled) for item in model.incidents(night)}
     assert found == {"a": ("mode", False), "new": ("heat", True)}
 
 
@@ -115,7 +118,7 @@ def test_the_command_joins_alarms_across_files(rng, tmp_path, name):
     done = run("score", *files, "--incidents", output, *options.split())
 
     rows = scored(frame)
-    runs = [one.index for one in machines.spells(rows, rows.alarm, 1) if len(one) >= 2]
+    runs = [item.index for item in machines.spells(rows, rows.alarm, 1) if len(item) >= 2]
     right = machines.incidents(rows.assign(alarm=rows.index.isin(np.concatenate(runs))), "10min", 3)
     if name.endswith("csv"):
         written = pd.read_csv(output, parse_dates=["start", "end"], float_precision="round_trip")

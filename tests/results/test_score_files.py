@@ -15,7 +15,8 @@ from model.handmade import model_of, write_table
 
 import pdd_stream as ps
 from pdd_stream.model import Calibration
-from pdd_stream.results import write_scores, writing
+from pdd_stream.results import files, write_scores
+from pdd_stream.results.writers import unescape_formulas
 
 FORMATS = ["h5", "csv", "parquet"]
 
@@ -36,7 +37,7 @@ def line_model(**fields):
 
 @pytest.mark.parametrize("suffix", FORMATS)
 def test_every_input_row_gets_its_score_label_and_p_value(tmp_path, rng, suffix, monkeypatch):
-    monkeypatch.setattr(writing, "_BATCH_BYTES", 20_000)
+    monkeypatch.setattr(files, "BATCH_BYTES", 20_000)
     prototypes, radii, held = rng.normal(size=(9, 3)), rng.random(9), 3 * rng.random(199)
     model = model_of(prototypes, radii, 1.0, calibration=Calibration(held, 0.3, "random"))
     rows = rng.normal(size=(700, 3))
@@ -175,6 +176,7 @@ def test_text_in_a_csv_file_is_never_a_formula(tmp_path, separator):
     assert starts <= {"-1", "-5"}
     found = read_back(tmp_path / "out.csv")
     assert list(found["'=id"][:2]) + list(found["'=id"][-2:]) == ["'=1+1", "'+A1", "-5", "pump-7"]
+    assert [unescape_formulas(text) for text in found["'=id"]] == list(frame["=id"])
     assert (set(found.reason_1), set(found.difference_1)) == ({"'@x"}, {-5})
 
 
