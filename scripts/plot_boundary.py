@@ -10,7 +10,7 @@ import numpy as np
 
 import pdd_stream as ps
 from pdd_stream.audit.plots import draw_boundary, draw_rows, render
-from pdd_stream.runtime.disk.files import atomic_path
+from pdd_stream.runtime.files import atomic_path
 
 README_IMAGE = Path(__file__).resolve().parent.parent / "docs" / "images" / "boundary.png"
 LOW, HIGH = np.array([-2.0, -1.75]), np.array([6.4, 1.75])

@@ -15,7 +15,7 @@ import pandas as pd
 from PIL import Image
 
 import pdd_stream as ps
-from pdd_stream.runtime.disk.files import atomic_path
+from pdd_stream.runtime.files import atomic_path
 
 README_IMAGE = Path(__file__).resolve().parent.parent / "docs" / "images" / "report.png"
 ROWS_A_DAY = 288

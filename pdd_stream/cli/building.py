@@ -174,8 +174,8 @@ def condense(arguments: Arguments) -> Result:
 def update(arguments: Arguments) -> Result:
     """Add new normal rows to a model."""
     model, previous = ps.load(arguments["model"]), arguments["previous"]
-    new = arguments.open(arguments["inputs"], model.recipe)
-    old = arguments.open(previous, model.recipe) if previous else None
+    new = arguments.open(arguments["inputs"], model._recipe)
+    old = arguments.open(previous, model._recipe) if previous else None
     _check_model_output(arguments["output"], new.paths + (old.paths if old else []))
     return _save_model(_run_verb(ps.update, arguments, model, new, old), arguments)
 
@@ -187,7 +187,7 @@ def export(arguments: Arguments) -> Result:
     Each prototype's weight is the number of INPUT rows whose score it gives.
     """
     model, output = ps.load(arguments["model"]), arguments["output"]
-    table = arguments.open(arguments["inputs"], model.recipe)
+    table = arguments.open(arguments["inputs"], model._recipe)
     _check_model_output(output, [arguments["model"], *table.paths])
     model.export(output, table, **arguments.resources())
     record = {"output": output, "prototypes": len(model)}
@@ -205,8 +205,7 @@ def coreset(arguments: Arguments) -> Result:
 
     Each one's weight is the number of rows to which it is the nearest.
     """
-    from pdd_stream.results import check_format
-    from pdd_stream.results.coresets import write_coreset
+    from pdd_stream.results import check_format, write_coreset
     from pdd_stream.runtime.memory import parse_memory
 
     output = arguments["output"]
@@ -270,6 +269,9 @@ def _run_verb(verb: Callable[..., Any], arguments: Arguments, *inputs: Any, **se
 
 
 def _check_model_output(output: str, inputs: list[str]) -> None:
+    from pdd_stream.model.storage import check_model_name
+
+    check_model_name(output)
     check_writable(output, inputs)
 
 

@@ -84,7 +84,7 @@ VERIFY_OPTIONS = (
 )
 def score(arguments: Arguments) -> Result:
     """Score every row of some files against a model."""
-    from pdd_stream.results.writing import check_format, write_incidents_alone, write_scores
+    from pdd_stream.results import check_format, write_incidents_alone, write_scores
 
     output, incidents = arguments["output"], arguments["incidents"]
     if output is not None:
@@ -92,7 +92,7 @@ def score(arguments: Arguments) -> Result:
     elif incidents is None:
         raise click.UsageError("Missing option '-o' / '--output', or '--incidents'.")
     model = ps.load(arguments["model"])
-    table = arguments.open(arguments["inputs"], model.recipe)
+    table = arguments.open(arguments["inputs"], model._recipe)
     for path in (output, incidents):
         if path is not None:
             check_writable(path, [arguments["model"], *table.paths])
@@ -121,11 +121,11 @@ def score(arguments: Arguments) -> Result:
 @command(MODEL, INPUTS, LABEL, GAP, *SHARED_OPTIONS)
 def evaluate(arguments: Arguments) -> Result:
     """Judge a model on files whose faults are labelled."""
-    from pdd_stream.audit.labels import check_unlearned
+    from pdd_stream.audit.evaluate import check_unlearned
 
     model, label = ps.load(arguments["model"]), arguments["label"]
     check_unlearned(model, label)
-    table = arguments.open(arguments["inputs"], model.recipe, label=label)
+    table = arguments.open(arguments["inputs"], model._recipe, label=label)
     evaluation = ps.evaluate(model, table, label, gap=arguments["gap"], **arguments.resources())
     return Result(asdict(evaluation), describe_evaluation(evaluation))
 
@@ -134,7 +134,7 @@ def evaluate(arguments: Arguments) -> Result:
 def verify(arguments: Arguments) -> Result:
     """Check a model against the data that it was made from."""
     model = ps.load(arguments["model"])
-    table = arguments.open(arguments["inputs"], model.recipe)
+    table = arguments.open(arguments["inputs"], model._recipe)
     found = ps.verify(model, table, **arguments.keywords(*VERIFY_OPTIONS), **arguments.resources())
     status = DONE if found.ok else CHECK_FAILED
     return Result(found.summary(), str(found).split("\n"), status, essential=not found.ok)
@@ -154,7 +154,7 @@ def report(arguments: Arguments) -> Result:
     from pdd_stream.audit.report import write_report
 
     model, inputs, output = ps.load(arguments["model"]), arguments["inputs"], arguments["output"]
-    table = arguments.open(inputs, model.recipe) if inputs else None
+    table = arguments.open(inputs, model._recipe) if inputs else None
     check_writable(output, [arguments["model"], *(table.paths if table else ())])
     settings = arguments.keywords(GAP, MIN_ROWS, MIN_RUN) | arguments.resources()
     write_report(model, output, table, **settings)
@@ -227,7 +227,7 @@ def backtest(arguments: Arguments) -> Result:
 def _is_model(path: str) -> bool:
     import h5py
 
-    from pdd_stream.model.stored.formats import MODEL_FORMAT
+    from pdd_stream.model.storage import MODEL_FORMAT
 
     try:
         with h5py.File(path, "r") as file:

@@ -5,7 +5,6 @@ import shlex
 import shutil
 import socket
 from contextlib import chdir
-from dataclasses import replace
 from pathlib import Path
 
 import dask
@@ -15,7 +14,7 @@ import oracle
 import pandas as pd
 import pytest
 from cli.running import run as run_arguments
-from model.handmade import model_of, write_table
+from model.handmade import altered, model_of, write_table
 
 import pdd_stream as ps
 
@@ -141,7 +140,7 @@ def test_the_boundary_is_accepted_and_alarms_fail_only_on_request():
 def test_verify_fails_on_a_shrunken_radius():
     assert run("verify model.h5 rows.h5 -q") == (0, "", "")
     model = ps.load("model.h5")
-    replace(model, radii=model.radii / 2).save("bad.h5")
+    altered(model, radii=model.radii / 2).save("bad.h5")
     done = run("verify bad.h5 rows.h5 -q --max-distances inf")
     assert done.status == 1
     assert "radii checked are wrong" in done.out

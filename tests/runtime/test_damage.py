@@ -15,12 +15,10 @@ from numpy.testing import assert_array_equal
 
 import pdd_stream as ps
 from pdd_stream.fitting import limits
-from pdd_stream.runtime.disk import checksums
-from pdd_stream.runtime.disk import workdir as workdirs
-from pdd_stream.store.fingerprints import fingerprint
-from pdd_stream.store.scratch import coded_parts
-from pdd_stream.store.spools.spooling import spool
-from pdd_stream.store.wide import index as wide
+from pdd_stream.runtime.cache import digest
+from pdd_stream.search import external, quantize
+from pdd_stream.tables import as_table
+from pdd_stream.tables.cache import copy_table, fingerprint
 
 
 def flip_a_bit(path, rng):
@@ -44,7 +42,7 @@ def delete(path, rng):
 
 
 def swap_with_a_neighbour(path, rng):
-    others = [one for one in sorted(path.parent.iterdir()) if one != path]
+    others = sorted(set(path.parent.iterdir()) - {path})
     other = others[rng.integers(len(others))] if others else path
     mine, theirs = path.read_bytes(), other.read_bytes()
     path.write_bytes(theirs), other.write_bytes(mine)
@@ -109,16 +107,16 @@ def damage_each_kind(job, folder, rng, expected):
 
 @pytest.fixture
 def everything_kept(monkeypatch):
-    monkeypatch.setattr(workdirs, "CHECKPOINT_SHARE", np.inf)
+    monkeypatch.setattr("pdd_stream.runtime.workdir.CHECKPOINT_SHARE", np.inf)
     monkeypatch.setattr(os, "fsync", lambda file: None)
-    monkeypatch.setattr("pdd_stream.store.rows.spool", spool_to_disk)
+    monkeypatch.setattr("pdd_stream.tables.cache.copy_table", copy_to_disk)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [{"k": 3, "theta": 0.9}, {"max_prototypes": 30}], ids=str)
 def test_each_kind_of_file_that_condense_keeps(tmp_path, rng, anywhere, everything_kept, options):
     data = compressed(tmp_path / "rows.h5", rng.standard_normal((1500, 3)))
-    kinds = ["*.part", "store-*/*.jsonl", "store-*/*.json", "*.npz", "spool-*/values"]
+    kinds = ["*.part", "store-*/index", "*.checkpoint", "copy-*/index", "copy-*/values"]
     damage_each_kind(partial(ps.condense, data, **options), tmp_path, rng, kinds)
 
 
@@ -126,11 +124,11 @@ def test_each_kind_of_file_that_condense_keeps(tmp_path, rng, anywhere, everythi
 def test_each_kind_of_file_of_wide_rows(
     tmp_path, rng, tiny_partitions, everything_kept, monkeypatch
 ):
-    monkeypatch.setattr(wide, "LEAST_ROWS", 2)
-    monkeypatch.setattr(wide, "LEAST_VALUES", 0)
-    monkeypatch.setattr(coded_parts, "rotated_queries_pay", lambda *_: True)
+    monkeypatch.setattr(quantize, "MIN_ROWS", 2)
+    monkeypatch.setattr(quantize, "MIN_VALUES", 0)
+    monkeypatch.setattr(external, "rotated_queries_pay", lambda *_: True)
     rows = rng.standard_normal((700, 4)) @ rng.standard_normal((4, 100))
-    kinds = ["*.codes", "codes-*/frame.npz", "codes-*/*.jsonl", "codes-*/*.json"]
+    kinds = ["*.codes", "codes-*/frame", "codes-*/index"]
     damage_each_kind(partial(ps.condense, rows, k=3, theta=20), tmp_path, rng, kinds)
 
 
@@ -139,18 +137,18 @@ def test_each_kind_of_file_that_fit_keeps(tmp_path, rng, everything_kept, monkey
     monkeypatch.setattr(limits, "MOST_SAMPLE_ROWS", 2000)
     np.save(data := tmp_path / "rows.npy", rng.standard_normal((12_000, 3)))
     job = partial(ps.fit, data, max_prototypes=40, false_alarm_rate=0.05)
-    damage_each_kind(job, tmp_path, rng, ["sample.npz", "tails.npz"])
+    damage_each_kind(job, tmp_path, rng, ["sample.checkpoint", "tails.checkpoint"])
 
 
 @pytest.mark.slow
 def test_each_kind_of_file_that_coreset_keeps(tmp_path, rng, everything_kept):
     data = compressed(tmp_path / "rows.h5", rng.standard_normal((1500, 3)))
-    kinds = ["sample.npz", "coreset.npz", "spool-*/values"]
+    kinds = ["sample.checkpoint", "coreset.checkpoint", "copy-*/values"]
     damage_each_kind(partial(ps.coreset, data, 20), tmp_path, rng, kinds)
 
 
-def spool_to_disk(table, folder, memory, to_disk):
-    return spool(table, folder, memory, to_disk=True)
+def copy_to_disk(table, folder, memory, to_disk):
+    return copy_table(table, folder, memory, to_disk=True)
 
 
 @pytest.mark.parametrize("damage", DAMAGES)
@@ -174,29 +172,15 @@ def test_an_update_trusts_no_damaged_partition(tmp_path, rng, tiny_partitions):
     assert_array_equal(updated.radii, oracle.kth_distances(updated.prototypes, [*old, *new], 3))
 
 
-def test_no_change_to_a_seal_goes_unnoticed(tmp_path):
-    for name in "ab":
-        (tmp_path / name).write_text(name)
-    checksums.seal(tmp_path)
-    seal = tmp_path / checksums.SEAL
-    whole = seal.read_bytes()
-    assert checksums.is_intact(tmp_path)
-    without_b = re.sub(rb', "b": "\w+"', b"", whole)
-    flipped = [whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :] for at in range(len(whole))]
-    for spoilt in (b"", b"{}", b"[1, 2]", b"null", without_b, *flipped):
-        seal.write_bytes(spoilt)
-        assert not checksums.is_intact(tmp_path), spoilt
-
-
 @pytest.mark.parametrize("mode", ["r", "r+", "c"])
 def test_views_of_one_memmap_have_their_own_fingerprints(tmp_path, rng, mode):
     np.save(tmp_path / "rows.npy", rng.integers(2**20, size=(1024, 1024)).astype(np.float32))
     whole = np.load(tmp_path / "rows.npy", mmap_mode=mode)
     views = [whole, whole[:512], whole[512:], whole[1:513], whole.T, whole.reshape(512, -1)]
     views += [whole.view(np.int32), whole[::2], whole[1::2], whole[:, 1:], whole[::-1]]
-    prints = [tuple(fingerprint(ps.open_table(view))) for view in views]
+    prints = [tuple(fingerprint(as_table(view))) for view in views]
     assert len(set(prints)) == len(views)
-    assert prints == [tuple(fingerprint(ps.open_table(view))) for view in views]
+    assert prints == [tuple(fingerprint(as_table(view))) for view in views]
 
 
 def test_writes_that_leave_size_and_time_alone_change_the_fingerprint(tmp_path, rng):
@@ -204,11 +188,11 @@ def test_writes_that_leave_size_and_time_alone_change_the_fingerprint(tmp_path, 
     np.save(path, rows)
     writable, made = np.load(path, mmap_mode="r+"), path.stat()
     writable += 1
-    before = [fingerprint(ps.open_table(data)) for data in (path, writable)]
+    before = [fingerprint(as_table(data)) for data in (path, writable)]
     writable[12_345, 2] += 1
-    assert fingerprint(ps.open_table(writable)) != before[1]
+    assert fingerprint(as_table(writable)) != before[1]
     writable += 1
-    assert fingerprint(ps.open_table(path)) != before[0]
+    assert fingerprint(as_table(path)) != before[0]
     del writable
 
     prints = []
@@ -216,7 +200,7 @@ def test_writes_that_leave_size_and_time_alone_change_the_fingerprint(tmp_path, 
         rows[12_345, 2] = value
         np.save(path, rows)
         os.utime(path, ns=(made.st_atime_ns, made.st_mtime_ns))  # as cp -p does
-        prints.append(fingerprint(ps.open_table(path)))
+        prints.append(fingerprint(as_table(path)))
     assert prints[0] != prints[1]
 
 
@@ -228,4 +212,4 @@ def test_a_job_is_named_by_all_of_its_values():
     ones, nearly = np.ones((2, 5000))
     nearly[2500] += 1e-12
     values = [ones, nearly, ones.reshape(2, -1), ones.view(np.int64), [[1], 2], [[1, 2]]]
-    assert len({workdirs.digest(Job({"a": [value]})) for value in values}) == len(values)
+    assert len({digest(Job({"a": [value]})) for value in values}) == len(values)

@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 import peak
 import pytest
-from model.handmade import model_of
+from model.handmade import altered, model_of
 
 import pdd_stream as ps
-from pdd_stream.store.transform import Transform
+from pdd_stream.search.transform import Transform
 
 pytestmark = pytest.mark.slow
 
@@ -192,13 +192,13 @@ def test_verifying_a_large_model(large_model):
 
 
 def test_updating_a_large_model(large_model):
-    model, new = large_model.changed(n_rows=len(large_model)), large_model.prototypes[:50] + 1
+    model, new = altered(large_model, n_rows=len(large_model)), large_model.prototypes[:50] + 1
     with pytest.raises(ps.InputError, match="updating 40,000 prototypes") as refusal:
         ps.update(model, new, memory="12MB")
     budget = int(re.search(r"at least (\d+)MB", str(refusal.value))[1]) * MB
     few = {name: getattr(model, name)[:5000] for name in ("prototypes", "radii", "rows")}
     job = "result = len(ps.update(model, new, memory=budget))"
-    bound, warm = budget + 3 * model.prototypes.nbytes, {"model": model.changed(**few)}
+    bound, warm = budget + 3 * model.prototypes.nbytes, {"model": altered(model, **few)}
     assert peak.within(bound, job, warm, model=model, new=new, budget=budget) == 40_050
 
 

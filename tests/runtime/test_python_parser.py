@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import pdd_stream as ps
-from pdd_stream.store.ledger import Ledger
+from pdd_stream.search.partitioned import PartitionState
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def switching():
 
 @pytest.mark.parametrize("kind", ["rows.npy", "rows.npz", "ledger"])
 def test_threads_read_at_once(tmp_path, kind, switching):
-    rows, ledger = np.arange(6.0).reshape(3, 2), Ledger(tmp_path)
+    rows, ledger = np.arange(6.0).reshape(3, 2), PartitionState(tmp_path)
     np.save(tmp_path / "rows.npy", rows)
     np.savez(tmp_path / "rows.npz", X=rows)
     ledger.put("rows", rows.ravel())
