@@ -1,11 +1,11 @@
 """One table saved in every format, each time by the library that owns the format."""
 
-import anndata
 import h5py
 import hdf5plugin
 import netCDF4
 import numpy as np
 import pandas as pd
+import pytest
 import scipy.sparse
 import tables as pytables
 import zarr
@@ -62,7 +62,7 @@ def netcdf(path, rows):
 
 
 def annotated(convert):
-    return lambda path, rows: anndata.AnnData(convert(rows)).write_h5ad(path)
+    return lambda path, rows: pytest.importorskip("anndata").AnnData(convert(rows)).write_h5ad(path)
 
 
 WRITERS = {

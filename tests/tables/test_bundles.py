@@ -3,6 +3,7 @@
 import json
 import pickle
 from datetime import datetime
+from pathlib import Path
 
 import numpy as np
 import openpyxl
@@ -97,3 +98,28 @@ def test_the_parts_of_a_sparse_matrix_are_not_taken_for_columns(tmp_path):
     scipy.sparse.save_npz(tmp_path / "a.npz", scipy.sparse.csr_matrix(X))
     with pytest.raises(ps.InputError, match="load_npz"):
         ps.open_table(tmp_path / "a.npz")
+
+
+def test_a_matlab_matrix_is_read_beside_an_object(tmp_path):
+    def element(kind, data):
+        return np.uint32([kind, len(data)]).tobytes() + data + bytes(-len(data) % 8)
+
+    def numbers(kind, *values):
+        return element(kind, np.uint32(values).tobytes())
+
+    # This is how MATLAB stores a string, a datetime or a table.
+    handle = numbers(6, 13, 0) + numbers(5, 6, 1) + element(1, b"")
+    handle += numbers(6, 0xDD000000, 2, 1, 1, 1, 1)
+    names = b"".join(element(1, name) for name in (b"note", b"MCOS", b"string"))
+    scipy.io.savemat(path := tmp_path / "a.mat", {"X": X})
+    plain = path.read_bytes()
+    string = element(14, numbers(6, 17, 0) + names + element(14, handle))
+    path.write_bytes(plain[:128] + string + plain[128:] + string)
+    assert (values_of(ps.open_table(path), 1000) == X).all()
+
+
+def test_the_workspace_of_matlab_functions_is_not_a_table():
+    path = Path(scipy.io.__file__).parent / "matlab/tests/data/some_functions.mat"
+    if not path.exists():
+        pytest.skip("SciPy was installed without its tests")
+    assert ps.open_table(path).feature_names == ["a", "b", "c"]

@@ -5,6 +5,7 @@ from decimal import Decimal
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from numpy.testing import assert_array_equal
 from saving import read, values_of
@@ -64,10 +65,39 @@ def test_lists_of_unequal_length_are_refused(stored):
         values_of(ps.open_table(source))
 
 
-def test_parquet_reads_alike_with_the_least_memory(tmp_path, rng):
-    frame = pd.DataFrame({"a": rng.random(500), "b": pd.array([None, *range(499)], "Int64")})
-    frame.assign(id=[f"r{n}" for n in range(500)]).to_parquet(tmp_path / "a", row_group_size=170)
-    table = ps.open_table(tmp_path / "a", index="id", missing="skip")
-    values, usable, index = read(table, 64, table.least_memory)
-    assert_array_equal(values, frame.to_numpy(float, na_value=np.nan))
-    assert usable.sum() == 499 and index[-1] == "r499"
+@pytest.mark.parametrize("in_file", [False, True])
+def test_tensors_list_views_and_byte_booleans_are_features(tmp_path, in_file):
+    rows = np.arange(12.0).reshape(3, 4)
+    table = pa.table(
+        {
+            "emb": pa.FixedShapeTensorArray.from_numpy_ndarray(rows.reshape(3, 2, 2)),
+            "on": pa.ExtensionArray.from_storage(pa.bool8(), pa.array([0, 1, 7], pa.int8())),
+        }
+    )
+    expected = np.c_[rows, [0, 1, 1]]
+    if in_file:
+        pq.write_table(table, tmp_path / "a")
+    else:
+        view = pa.ListViewArray.from_arrays([4, 0, 2], [2, 2, 2], np.arange(6.0))
+        table, expected = table.append_column("v", view), np.c_[expected, [[4, 5], [0, 1], [2, 3]]]
+    assert_array_equal(values_of(ps.open_table(tmp_path / "a" if in_file else table), 2), expected)
+
+
+def test_a_dict_takes_columns_of_any_library():
+    columns = {
+        "list": [1, None, 2.5],
+        "matrix": np.eye(3)[:, :2],
+        "series": pd.Series([4, None, 6], dtype="Int8"),
+        "arrow": pa.array([7, 8, None]),
+        "id": ["007", "x", "y"],
+    }
+    table = ps.open_table(columns, index="id", missing="skip")
+    values, _, index = read(table)
+    assert table.feature_names == ["list", "matrix[0]", "matrix[1]", "series", "arrow"]
+    nan = np.nan
+    assert_array_equal(values, [[1, 1, 0, 4, 7], [nan, 0, 1, nan, 8], [2.5, 0, 0, 6, nan]])
+    assert index.tolist() == columns["id"]
+    with pytest.raises(ps.InputError, match="differ in length"):
+        ps.open_table({"a": [1, 2], "b": [1]})
+    with pytest.raises(ps.InputError, match="differ in their index"):
+        ps.open_table({"a": pd.Series([1, 2]), "b": pd.Series([1, 2], [1, 0])})

@@ -4,8 +4,8 @@ import errno
 import pickle
 import subprocess
 import sys
+from zoneinfo import ZoneInfo
 
-import anndata
 import h5py
 import netCDF4
 import numpy as np
@@ -18,7 +18,7 @@ from saving import hdf5, matlab, read, saved, values_of
 
 import pdd_stream as ps
 from pdd_stream.tables import describe
-from pdd_stream.tables.formats.trees.literals import Opaque, literals
+from pdd_stream.tables.readers.pandas_stores import Placeholder, load_literals
 
 ROWS = np.arange(1.0, 241.0).reshape(60, 4)
 LABELS = np.arange(60) % 3
@@ -156,7 +156,12 @@ def test_values_that_were_never_written_are_reported(path, tmp_path):
         ps.open_table(tmp_path / "a.zarr")
 
 
-def test_plugin_compression_loads_its_package_or_names_it(tmp_path, monkeypatch):
+@pytest.mark.parametrize("writer", ["h5py", "pandas"])
+def test_plugin_compression_loads_its_package_or_names_it(tmp_path, monkeypatch, writer):
+    path = saved(tmp_path, "zstd.h5", ROWS)
+    if writer == "pandas":  # which compresses the column names too
+        frame = pd.DataFrame(ROWS.reshape(2, -1)).add_prefix("sensor_")
+        frame.to_hdf(path, key="d", mode="w", complevel=9, complib="blosc")
     monkeypatch.delenv("HDF5_PLUGIN_PATH", raising=False)  # importing netCDF4 sets it
     code = """
 import sys, pdd_stream
@@ -168,7 +173,7 @@ except pdd_stream.InputError as error:
 del sys.modules["hdf5plugin"]
 print(next(pdd_stream.open_table(sys.argv[1]).iter_chunks()).sum())
 """
-    output = subprocess.check_output([sys.executable, "-c", code, saved(tmp_path, "zstd.h5", ROWS)])
+    output = subprocess.check_output([sys.executable, "-c", code, path])
     assert b"[plugins] extra" in output and float(output.split()[-1]) == ROWS.sum()
 
 
@@ -273,8 +278,8 @@ def test_a_pickle_is_read_without_running_it(tmp_path, protocol):
             return open, (str(tmp_path / "ran"), "w")
 
     plain = {"a": [1, -2.5, None, True, ("é", 2**70), (), (1, 2, 3, 4)]}
-    found = literals(pickle.dumps([plain, Trap(), plain], protocol))
-    assert found[0] == found[2] == plain and isinstance(found[1], Opaque)
+    found = load_literals(pickle.dumps([plain, Trap(), plain], protocol))
+    assert found[0] == found[2] == plain and isinstance(found[1], Placeholder)
     assert not (tmp_path / "ran").exists()
 
 
@@ -282,6 +287,7 @@ def test_a_pickle_is_read_without_running_it(tmp_path, protocol):
 @pytest.mark.parametrize("convert", [np.asarray, scipy.sparse.csr_matrix, scipy.sparse.csc_matrix])
 @pytest.mark.parametrize("writer", ["write_h5ad", "write_zarr"])
 def test_anndata_annotations(tmp_path, convert, writer):
+    anndata = pytest.importorskip("anndata")
     cells = [f"cell{number}" for number in range(60)]
     kinds = pd.Categorical.from_codes(LABELS, ["B", "T", "NK"])
     depth = pd.array([None, *range(1, 60)], "Int64")
@@ -361,3 +367,56 @@ def test_a_relative_zarr_path_is_read_from_another_working_folder(tmp_path, monk
     monkeypatch.chdir(tmp_path.parent)
     for table in tables:
         assert_array_equal(values_of(table), ROWS)
+
+
+def test_a_field_of_a_matlab_struct_array(path):
+    matlab(path, {"#refs#/a": ROWS, "#refs#/b": -ROWS, "#refs#/c": LABELS, "main": 2 * ROWS})
+    with h5py.File(path, "r+") as file:
+        file.create_group("trials").attrs["MATLAB_class"] = np.bytes_("struct")
+        references = [[file[f"#refs#/{name}"].ref] for name in "ab"]
+        file["trials"].create_dataset("X", data=references, dtype=h5py.ref_dtype)
+    assert_array_equal(values_of(ps.open_table(path)), 2 * ROWS)
+    for name in ("trials/X/1", "#refs#/b"):
+        assert_array_equal(values_of(ps.open_table(path, dataset=name)), -ROWS)
+    with pytest.raises(ps.InputError, match="one of 'trials/X/0', 'trials/X/1'"):
+        ps.open_table(path, dataset="trials/X")
+    with h5py.File(path) as file:
+        assert_array_equal(values_of(ps.open_table(file[file["trials/X"][1, 0]])), -ROWS)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", "i2", "u2", "i4", "u4", "i8", "u8"])
+def test_netcdf_masked_cells_are_gaps_in_no_fill_mode(path, dtype):
+    with netCDF4.Dataset(path, "w") as file:
+        file.createDimension("t", 3)
+        variable = file.createVariable("v", dtype, "t", fill_value=False)
+        variable[:] = np.ma.array([1, 2, 3], mask=[0, 1, 0])
+    assert_array_equal(values_of(ps.open_table(path)).ravel(), [1, np.nan, 3])
+
+
+@pytest.mark.parametrize("layout", ["fixed", "table"])
+def test_a_pandas_store_with_a_zoneinfo_index_and_compressed_text(path, layout):
+    when = pd.date_range("2020-01-01", periods=60, tz=ZoneInfo("Europe/Berlin"))
+    frame = pd.DataFrame({"a": ROWS[:, 0], "site": ["north", "south"] * 30}, when)
+    frame.to_hdf(path, key="d", format=layout, complevel=9)
+    table = ps.open_table(path, index="index", where={"site": "south"})
+    values, usable, index = read(table, memory=10**7)
+    assert_array_equal(values, ROWS[:, :1])
+    assert_array_equal(index, when.tz_convert(None))
+    assert usable.tolist() == [False, True] * 30
+
+
+@pytest.mark.skipif(pd.__version__ < "3.1", reason="older versions cannot store such an index")
+@pytest.mark.parametrize("layout", ["fixed", "table"])
+@pytest.mark.parametrize("labels", [["pump", "fan", "pump"], [30, 10, 30]])
+def test_a_categorical_index_keeps_its_labels(path, layout, labels):
+    index = pd.CategoricalIndex(labels, name="machine")
+    pd.DataFrame(ROWS[:3], index).to_hdf(path, key="d", format=layout)
+    assert read(ps.open_table(path, index="machine"))[2].tolist() == labels
+
+
+@pytest.mark.skipif(not hasattr(zarr.Array, "read_chunk_sizes"), reason="needs a newer Zarr")
+def test_zarr_chunks_may_differ_in_size(tmp_path):
+    with zarr.config.set({"array.rectilinear_chunks": True}):
+        chunks = [[10, 35, 15], [1, 3]]
+        zarr.create_array(tmp_path / "a", shape=ROWS.shape, chunks=chunks, dtype="f8")[:] = ROWS
+        assert_array_equal(values_of(ps.open_table(tmp_path / "a")), ROWS)

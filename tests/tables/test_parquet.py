@@ -1,5 +1,8 @@
 """Parquet as its writers leave it: folders, notes from pandas, long footers and giant pages."""
 
+import json
+from datetime import datetime
+
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -12,7 +15,7 @@ from saving import read, values_of
 
 import pdd_stream as ps
 from pdd_stream.tables import describe, open_mixed
-from pdd_stream.tables.formats.columnar import parquet_layout
+from pdd_stream.tables.readers import parquet_layout
 
 pytestmark = pytest.mark.filterwarnings("ignore::pdd_stream.runtime.errors.DataWarning")
 
@@ -95,7 +98,7 @@ def test_a_footer_read_in_pieces_gives_the_same_rows(path, rng, monkeypatch, pie
         pq.write_table(table, path, row_group_size=2)
     else:
         pl.from_arrow(table).write_parquet(path, row_group_size=2)
-    monkeypatch.setattr(parquet_layout, "FOOTER_PIECE", piece)
+    monkeypatch.setattr(parquet_layout, "MAX_FOOTER_PIECE", piece)
     table = ps.open_table(path, index="id")
     values, _, index = read(table, 33, table.least_memory)
     assert_array_equal(values, rows)
@@ -104,7 +107,7 @@ def test_a_footer_read_in_pieces_gives_the_same_rows(path, rng, monkeypatch, pie
 
 def test_a_damaged_footer_gives_rows_or_an_input_error(path, rng, monkeypatch):
     FRAME.to_parquet(path, row_group_size=2)
-    monkeypatch.setattr(parquet_layout, "FOOTER_PIECE", 1)
+    monkeypatch.setattr(parquet_layout, "MAX_FOOTER_PIECE", 1)
     sound, refused = np.fromfile(path, np.uint8), 0
     for _ in range(150):
         damaged = sound.copy()
@@ -134,3 +137,85 @@ def test_thousands_of_row_groups_keep_the_budget(path, tmp_path, rng):
     pq.write_table(table[:10], tmp_path / "small")
     job = "result = sum(len(block.values) for block in ps.open_table(path).blocks(1000, memory))"
     assert within(18 * 10**6, job, {"path": tmp_path / "small"}, path=path) == 4000
+
+
+@pytest.mark.parametrize("spare", [0, 20_000, 10**6])
+def test_columns_that_do_not_fit_side_by_side_read_alike(path, rng, spare):
+    frame = pd.DataFrame(rng.random((500, 6))).add_prefix("c")
+    frame["gappy"] = pd.array([None, *range(499)], "Int64")
+    frame.assign(id=[f"r{n}" for n in range(500)]).to_parquet(path, row_group_size=170)
+    for name, last in (("id", "r499"), ("c0", frame.c0[499])):
+        table = ps.open_table(path, index=name, missing="skip")
+        values, usable, index = read(table, 64, table.least_memory + spare)
+        assert_array_equal(values, frame[table.feature_names].to_numpy(float, na_value=np.nan))
+        assert usable.sum() == 499 and index[-1] == last
+
+
+@pytest.mark.parametrize(
+    ("texts", "wanted"),
+    [
+        (["true", "false"], True),
+        (["True", "False"], "true"),
+        (["1", "2.5"], 1.0),
+        (["1.0E-7", "2.0"], 1e-7),
+        (["01", "02"], 1),
+        (["01", "x"], "01"),
+        (["7.10", "7.1"], "7.10"),
+        (["2024-01-31", "2024-02-01"], "2024-01-31"),
+        (["2024-01-31 06%3A00%3A00.000000", "2024-01-31 07%3A00%3A00"], datetime(2024, 1, 31, 6)),
+    ],
+)
+def test_where_matches_a_key_by_its_value(tmp_path, texts, wanted):
+    for text, rows in zip([*texts, "NULL"], (1, 2, 3), strict=True):
+        (tmp_path / f"key={text}").mkdir()
+        FRAME[:rows].to_parquet(tmp_path / f"key={text}" / "0.parquet")
+    assert read(ps.open_table(tmp_path, where={"key": wanted}))[1].sum() == 1
+    if not texts[0].startswith("2024"):
+        assert set(read(ps.open_table(tmp_path, index="key"))[2].tolist()) == {*texts, ""}
+
+
+@pytest.mark.parametrize("checkpoint", [False, True])
+def test_only_the_current_files_of_a_delta_table_are_read(tmp_path, checkpoint):
+    log, site = tmp_path / "_delta_log", tmp_path / "site=a b"
+    log.mkdir()
+    site.mkdir()
+    files = {name: {"path": f"site=a%20b/{name}.parquet"} for name in ("old", "kept", "struck")}
+    for name in files:
+        FRAME.to_parquet(site / f"{name}.parquet")
+    first = [{"add": file} for file in files.values()]
+    second = [{"add": files["struck"] | {"deletionVector": {"cardinality": 1}}}]
+    second += [{"remove": files["struck"]}, {"remove": files["old"]}]
+    if checkpoint:
+        pq.write_table(pa.Table.from_pylist(first), log / f"{0:020}.checkpoint.parquet")
+    else:
+        (log / f"{0:020}.json").write_text("\n".join(map(json.dumps, first)))
+    assert ps.open_table(site).shape == (18, 2)
+    (log / f"{1:020}.json").write_text("\n".join(map(json.dumps, second)))
+    for source in (tmp_path, site, tmp_path / "**" / "old.parquet", site / "struck.parquet"):
+        with pytest.raises(ps.InputError, match="not in the current version of the Delta table"):
+            ps.open_table(source)
+    assert_array_equal(values_of(ps.open_table([site / "kept.parquet"])), ROWS)
+
+
+@pytest.mark.parametrize("mark", [".hoodie/hoodie.properties", "metadata/v1.metadata.json"])
+def test_the_files_of_hudi_and_iceberg_tables_are_refused(tmp_path, mark):
+    for name in (mark, "data/0.parquet"):
+        (tmp_path / name).parent.mkdir()
+        FRAME.to_parquet(tmp_path / name)
+    with pytest.raises(ps.InputError, match="Hudi or Iceberg"):
+        ps.open_table(tmp_path / "data" / "*.parquet")
+
+
+@pytest.mark.parametrize("time", ["9999-12-31T00:00:00.000001", "2024-01-31T00:00:00.000000001"])
+def test_int96_times_keep_far_dates_and_nanoseconds(path, time):
+    times = np.array([np.datetime64("1960-01-01"), np.datetime64("NaT"), np.datetime64(time)])
+    table = pa.table({"a": ROWS[:3, 0], "t": times})
+    pq.write_table(table, path, use_deprecated_int96_timestamps=True, store_schema=False)
+    _, usable, index = read(ps.open_table(path, index="t", where={"t": time}))
+    assert index.astype(str).tolist() == times.astype(str).tolist()
+    assert usable.tolist() == [False, False, True]
+
+
+def test_a_list_is_not_confused_with_a_dotted_name(path):
+    pq.write_table(pa.table({"e.n": [1, 2, 3], "e": [[1, 2], None, [3, 4]]}), path)
+    assert_array_equal(values_of(ps.open_table(path)), [[1, 1, 2], [2, np.nan, np.nan], [3, 3, 4]])

@@ -3,7 +3,7 @@
 from datetime import date
 from decimal import Decimal
 
-import anndata
+import cftime
 import dask.dataframe as dd
 import h5py
 import numpy as np
@@ -56,6 +56,7 @@ TYPED = {
 }
 HOLDERS = TYPED | {
     "polars": lambda frame, _: pl.from_pandas(frame),
+    "dict": lambda frame, _: {name: column.to_numpy() for name, column in frame.items()},
     "lazy polars": lambda frame, _: pl.from_pandas(frame).lazy(),
     "xarray": lambda frame, _: as_xarray(frame),
     "pandas fixed": written(lambda frame, path: frame.to_hdf(path, key="d")),
@@ -149,6 +150,7 @@ def test_sparse_columns_read_as_pandas_expands_them(rng):
 
 @pytest.mark.parametrize("convert", [np.asarray, scipy.sparse.csc_matrix])
 def test_an_anndata_object_reads_as_its_file(tmp_path, convert):
+    anndata = pytest.importorskip("anndata")
     obs = pd.DataFrame({"kind": pd.Categorical(list("BTB") * 2)}, index=list("uvwxyz"))
     data = anndata.AnnData(convert(ROWS), obs, pd.DataFrame(index=["g", "h"]), obsm={"e": -ROWS})
     data.write_h5ad(tmp_path / "a.h5ad")
@@ -212,6 +214,7 @@ def test_a_coordinate_names_the_columns_of_shards(held, labels, names):
         "seconds since 2024-02-29T06:30:15.25Z",
         "minutes since 2024-01-01 12:00:00 -05:30",
         "milliseconds since 2000-01-01",
+        "seconds since 2026-03-01 00:00:00 UTC",
     ],
 )
 def test_times_are_decoded_as_xarray_decodes_them(tmp_path, units):
@@ -232,3 +235,116 @@ def test_an_enum_is_a_category_of_its_names(tmp_path, records):
     assert table.feature_names == ["a"] and categories(table) == [["run", "idle", "run"]]
     for wanted in ("run", 4):
         assert read(ps.open_table(tmp_path / "a.h5", where={"state": wanted}))[1].sum() == 2
+
+
+def netcdf_times(path, counts, **attributes):
+    xr.Dataset({"a": ("row", np.ones(len(counts))), "t": ("row", counts, attributes)}).to_netcdf(
+        path
+    )
+    return ids(path, "t")
+
+
+@pytest.mark.parametrize(
+    ("units", "expected"),
+    [
+        ("seconds since 2026-03-02 00:00:00 0:00", "2026-03-02T00:00:02"),
+        ("hrs since 2026-3-2 6:30 1:00", "2026-03-02T07:30"),
+        ("ms since 2026-03-02T06:00:00-0530", "2026-03-02T11:30:00.002"),
+        ("Weeks since 2026-03-02 00:00:00 GMT+2", "2026-03-15T22:00"),
+        ("days since 2026-03", "2026-03-03"),
+    ],
+)
+def test_an_origin_is_read_however_it_is_spelt(tmp_path, units, expected):
+    assert netcdf_times(tmp_path / "a.nc", [2], units=units)[0] == np.datetime64(expected)
+
+
+@pytest.mark.parametrize(
+    ("units", "calendar", "first"),
+    [
+        ("hours since 1-1-1 00:00:0.0", "standard", 17_750_000),
+        ("days since 1500-02-29", "gregorian", 190_000),
+        ("days since 1850-03-01 12:00", "noleap", -400),
+        ("days since 2023-01-31", "365_day", 0),
+    ],
+)
+def test_old_origins_and_model_calendars_give_the_dates_of_cftime(tmp_path, units, calendar, first):
+    counts = first + np.arange(0, 1500, 0.5)
+    expected = [time.isoformat() for time in cftime.num2date(counts, units, calendar)]
+    found = netcdf_times(tmp_path / "a.nc", counts, units=units, calendar=calendar)
+    assert_array_equal(found, np.array(expected, "M8[s]"))
+
+
+def test_counts_that_give_no_dates_keep_their_origin(tmp_path):
+    found = netcdf_times(
+        tmp_path / "a.nc", [0, 29], units="days since 2000-02-01", calendar="360_day"
+    )
+    assert found.tolist() == ["0 days since 2000-02-01", "29 days since 2000-02-01"]
+
+
+@pytest.mark.parametrize(
+    ("name", "attribute"), [("edges", "bounds"), ("edges", "climatology"), ("time_bnds", "note")]
+)
+def test_the_bounds_of_a_coordinate_are_not_the_table(held, name, attribute):
+    days = np.arange(6.0)
+    series = {"a": ("time", ROWS[:, 0]), "b": ("time", ROWS[:, 1])}
+    series[name] = ("time", "ends"), np.c_[days, days + 1]
+    data = xr.Dataset(series, {"time": ("time", days, {attribute: name})})
+    assert_array_equal(values_of(ps.open_table(held(data))), ROWS)
+
+
+@pytest.mark.parametrize("limit_type", ["i2", "f4"])
+def test_the_limits_of_packed_values_are_not_applied_to_unpacked_ones(tmp_path, limit_type):
+    attrs = {
+        "scale_factor": 0.5,
+        "add_offset": -50.0,
+        "valid_range": np.array([0, 200], limit_type),
+    }
+    xr.Dataset({"v": ("t", np.int16([20, 110]), attrs)}).to_netcdf(tmp_path / "a.nc")
+    data = xr.load_dataset(tmp_path / "a.nc")
+    sources = [data, data.fillna(0), data.astype("f4"), data.v.where(data.v < 99)]
+    sources.append(xr.load_dataset(tmp_path / "a.nc", mask_and_scale=False))
+    if limit_type == "i2":
+        data.fillna(0).to_netcdf(tmp_path / "unpacked.nc")
+        sources.append(tmp_path / "unpacked.nc")
+    for source in sources:
+        assert values_of(ps.open_table(source)).tolist() == [[-40], [5]]
+
+
+def test_an_xarray_object_has_the_gaps_of_its_file(tmp_path):
+    data = xr.Dataset({"v": ("t", np.int16([5, -1, 99]), {"valid_max": np.int16(50)})})
+    data["w"] = "t", np.float32([1, 9.969209968386869e36, 3])
+    fills = {"v": {"_FillValue": -1}, "w": {"_FillValue": None}}
+    data.to_netcdf(tmp_path / "a.nc", encoding=fills)
+    for source in (tmp_path / "a.nc", xr.load_dataset(tmp_path / "a.nc")):
+        assert_array_equal(values_of(ps.open_table(source)), [[5, 1], [np.nan] * 2, [np.nan, 3]])
+
+
+def test_the_character_arrays_of_classic_netcdf_are_text(tmp_path):
+    sites = ["north", "é", "", "up", "north", "x"]
+    data = xr.Dataset({"a": ("t", ROWS[:, 0]), "b": ("t", ROWS[:, 1]), "site": ("t", sites)})
+    data.to_netcdf(tmp_path / "a.nc", format="NETCDF4_CLASSIC")
+    assert ids(tmp_path / "a.nc", "site").tolist() == sites
+    data = xr.Dataset({"v": (("t", "sensor"), ROWS)}, {"sensor": ["wind", "rain"]})
+    data.to_netcdf(tmp_path / "b.nc", format="NETCDF4_CLASSIC")
+    assert ps.open_table(tmp_path / "b.nc").feature_names == ["wind", "rain"]
+
+
+@pytest.mark.parametrize("holder", ["pandas", "arrow", "parquet", "pandas fixed", "pandas table"])
+def test_periods_are_spelt_as_pandas_spells_them(tmp_path, holder):
+    for frequency in ("Y", "Q-MAR", "M", "W", "W-WED", "B", "D", "h", "15min", "s", "ms"):
+        periods = pd.period_range("1969-12-20", periods=6, freq=frequency, name="when")
+        source = HOLDERS[holder](FRAME[["a"]].set_axis(periods), tmp_path / frequency)
+        assert ids(source, "when").tolist() == list(map(str, periods)), frequency
+
+
+def test_a_dask_frame_has_the_rows_that_it_computes(tmp_path, rng):
+    frame = pd.DataFrame({"a": rng.random(240), "b": rng.random(240), "key": np.arange(240) % 50})
+    lazy = dd.from_pandas(frame, 12)
+    lazy.to_parquet(tmp_path)
+    for derived in (
+        lazy.groupby("key").mean(),
+        lazy.random_split([0.8, 0.2], random_state=0)[0],
+        dd.read_parquet(tmp_path)[["a"]].sort_values("a"),
+    ):
+        found = values_of(ps.open_table(derived))
+        assert sorted(found.tolist()) == sorted(derived.compute().to_numpy().tolist())

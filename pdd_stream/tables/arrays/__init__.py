@@ -1,6 +1,360 @@
-"""Arrays that give up ranges of rows within a budget, wherever and however they are stored."""
+"""Arrays that are read by ranges of rows, within a memory budget.
 
-# The pickles of version 0.1.0 look for these here.
-from pdd_stream.tables.arrays.rows import FileArray, MemoryArray
+A `RowArray` hides where the values are kept. Those in memory, in a flat file or in a memory map
+are seekable: any rows can be read at any time. A `ChunkedArray` is decoded by a library a chunk
+at a time, and is read from front to back.
+"""
 
-__all__ = ["FileArray", "MemoryArray"]
+import itertools
+import math
+import mmap
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
+from io import FileIO
+from tempfile import TemporaryFile
+from typing import IO, Any
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from pdd_stream.runtime.files import FileStat, changed_error
+
+if sys.platform != "win32":
+    import fcntl
+
+# Takes a start and a stop, and returns those rows.
+Reader = Callable[[int, int], np.ndarray]
+# Like a Reader, but may also be given a slice for each further axis.
+Fetch = Callable[..., np.ndarray]
+
+# Reads of this many bytes run at full speed.
+WINDOW = 1 << 20
+# Reading through this many unwanted bytes costs less than another system call.
+MAX_SKIPPED_BYTES = 1 << 14
+# The number and size of the pieces of a flat file that go into its fingerprint.
+FINGERPRINT_PIECES, FINGERPRINT_PIECE_BYTES = 16, 256
+# Libraries keep some kilobytes for each chunk that one read touches.
+MAX_CHUNKS_PER_READ = 256
+# The allowance for a text, of which an array's own size counts only the address.
+TEXT_BYTES = 2048
+# Touching a mapped page also maps its neighbours, up to this many bytes away.
+READ_AHEAD = 2**21
+MADV_PAGEOUT = 21
+
+
+class RowArray:
+    """An array whose first axis counts rows."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    # How it is read, in the words that `pdd-stream info` prints.
+    access = "in memory"
+    seekable = False
+    # Whether another process can read it from a pickle, which does not hold the values.
+    portable = False
+    # The bytes that its reader needs.
+    min_memory = 0
+    # Scattered rows are gathered by reading ranges no longer than this.
+    gather_rows = 4096
+    file_stats: Sequence[FileStat] = ()
+    # These become warnings, and `problem` is raised, only if one of its columns is used.
+    notes: Sequence[str] = ()
+    problem: Exception | None = None
+
+    least_memory = property(lambda self: self.min_memory)  # moved
+    stamps = property(lambda self: self.file_stats)  # moved
+
+    @property
+    def row_bytes(self) -> int:
+        return max(1, math.prod(self.shape[1:]) * self.dtype.itemsize)
+
+    @property
+    def chunk_rows(self) -> int:
+        """Reading may begin at any multiple of this without decoding a row in vain."""
+        return 1
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        """Return a range of rows. Only seekable arrays can."""
+        raise NotImplementedError
+
+    def gather(self, rows: np.ndarray) -> np.ndarray:
+        """Return the rows with these ascending numbers. Only seekable arrays can."""
+        if not len(rows):
+            return self.read(0, 0)
+        runs = np.split(rows, np.flatnonzero(np.diff(rows // self.gather_rows)) + 1)
+        pieces = [self.read(int(run[0]), int(run[-1]) + 1)[run - run[0]] for run in runs]
+        masked = any(map(np.ma.isMaskedArray, pieces))
+        return np.ma.concatenate(pieces) if masked else np.concatenate(pieces)
+
+    def reader(self, memory: int) -> AbstractContextManager[Reader]:
+        """Open the array for reading consecutive ranges, holding at most `memory` bytes."""
+        return nullcontext(self.read)
+
+    def identity(self) -> object:
+        """Return a value that tells this array from others in the same files."""
+        return self.shape, self.dtype
+
+
+class MemoryArray(RowArray):
+    """A NumPy array."""
+
+    seekable = True
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.array, self.shape, self.dtype = array, array.shape, array.dtype
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return self.array[start:stop]
+
+    def gather(self, rows: np.ndarray) -> np.ndarray:
+        return self.array[rows]
+
+
+class FileArray(RowArray):
+    """An array that lies flat in a file. It pickles small and keeps nothing open.
+
+    Rows are copied out, because mapped ones would kill the process if the file were cut short.
+    """
+
+    access = "memory-mapped"
+    seekable = True
+    portable = True
+
+    def __init__(
+        self, file: FileStat, offset: int, shape: tuple[int, ...], dtype: np.dtype, order: str = "C"
+    ) -> None:
+        self.file_stats, self.offset, self.shape, self.dtype = [file], offset, shape, dtype
+        self.by_column = order == "F" and math.prod(shape[1:]) > 1
+        if self.by_column:
+            self.access = "read column by column"
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        with self._open() as file:
+            return self._read_from(file, start, stop)
+
+    def gather(self, rows: np.ndarray) -> np.ndarray:
+        stride = self.dtype.itemsize if self.by_column else self.row_bytes
+        with self._open() as file:
+            return _gather_in_runs(self, rows, stride, partial(self._read_from, file))
+
+    def identity(self) -> object:
+        # A program that writes the file through a map need not change its size or time.
+        size = math.prod(self.shape) * self.dtype.itemsize
+        pieces = np.empty((FINGERPRINT_PIECES, min(FINGERPRINT_PIECE_BYTES, size)), np.uint8)
+        with self._open() as file:
+            for number, piece in enumerate(pieces):
+                self._fill(file, (size - len(piece)) * number // (len(pieces) - 1), piece)
+        return self.shape, self.dtype, self.offset, self.by_column, pieces.tobytes()
+
+    @contextmanager
+    def _open(self) -> Iterator[FileIO]:
+        self.file_stats[0].check()
+        with FileIO(self.file_stats[0].path) as file:
+            if sys.platform != "win32":
+                # This is HDF5's own lock, which keeps writers out while we read.
+                with suppress(OSError):
+                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            yield file
+
+    def _read_from(self, file: FileIO, start: int, stop: int) -> np.ndarray:
+        shape = (stop - start, *self.shape[1:])
+        if not self.by_column:
+            rows = np.empty(shape, self.dtype)
+            self._fill(file, start * self.row_bytes, rows)
+            return rows
+        columns = np.empty((math.prod(shape[1:]), shape[0]), self.dtype)
+        for number, column in enumerate(columns):
+            self._fill(file, (number * self.shape[0] + start) * self.dtype.itemsize, column)
+        return columns.reshape(shape[::-1]).T
+
+    def _fill(self, file: FileIO, offset: int, target: np.ndarray) -> None:
+        rest = target.reshape(-1).view(np.uint8).data
+        file.seek(self.offset + offset)
+        while len(rest):
+            count = file.readinto(rest)
+            if not count:
+                raise changed_error(self.file_stats[0].path)
+            rest = rest[count:]
+
+
+class MappedArray(RowArray):
+    """Any view of the caller's `np.memmap`, read without leaving its pages resident."""
+
+    access = "memory-mapped"
+    seekable = True
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.array, self.shape, self.dtype = np.asarray(array), array.shape, array.dtype
+        self._memmap = find_memmap(array)
+
+    def __getstate__(self) -> dict[str, object]:
+        # A pickle holds the values themselves.
+        return vars(self) | {"_memmap": None}
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        rows = self.array[start:stop]
+        copy = np.empty(rows.shape, self.dtype)
+        self._copy(rows, copy)
+        return copy
+
+    def gather(self, rows: np.ndarray) -> np.ndarray:
+        return _gather_in_runs(self, rows, abs(self.array.strides[0]), self.read)
+
+    def _copy(self, source: np.ndarray, target: np.ndarray) -> None:
+        """Copy in pieces that each lie within a window of the file, whatever the strides."""
+        low, high = byte_bounds(source)
+        if self._memmap is None or not source.size:
+            target[...] = source
+        elif high - low > WINDOW and source.size > 1:
+            axis = int(np.argmax(np.abs(source.strides) * (np.array(source.shape) > 1)))
+            sources, targets = np.array_split(source, 2, axis), np.array_split(target, 2, axis)
+            for halves in zip(sources, targets, strict=True):
+                self._copy(*halves)
+        else:
+            memmap, mapping = self._memmap, self._memmap.base
+            assert isinstance(mapping, mmap.mmap)
+            if mapping.size() < memmap.offset + memmap.nbytes:  # touching it would kill us
+                raise changed_error(str(memmap.filename))
+            target[...] = source
+            first = memmap.ctypes.data - memmap.offset % mmap.ALLOCATIONGRANULARITY
+            _release_pages(mapping, low - first, high - first, private=memmap.mode == "c")
+
+
+def find_memmap(array: np.ndarray) -> np.memmap | None:
+    """Return the whole map of which `array` is a view, if it is one."""
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array if isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap) else None
+
+
+def _release_pages(mapping: mmap.mmap, low: int, high: int, private: bool) -> None:
+    """Drop pages from the resident set. No value changes, and no write is lost."""
+    if sys.platform == "linux":
+        start = max(low - READ_AHEAD, 0) // mmap.PAGESIZE * mmap.PAGESIZE
+        # A private map holds its changes in these very pages, so they cannot just be dropped.
+        advice = MADV_PAGEOUT if private else mmap.MADV_DONTNEED
+        with suppress(OSError):  # an older kernel, or locked pages
+            mapping.madvise(advice, start, high + READ_AHEAD - start)
+
+
+def _gather_in_runs(array: RowArray, rows: np.ndarray, stride: int, read: Reader) -> np.ndarray:
+    """Return ascending rows that lie `stride` bytes apart, reading close ones together."""
+    gathered = np.empty((len(rows), *array.shape[1:]), array.dtype)
+    if not len(rows):
+        return gathered
+    window = rows // max(1, WINDOW // array.row_bytes)
+    apart = (np.diff(rows) * stride > MAX_SKIPPED_BYTES) | (np.diff(window) > 0)
+    for low, high in itertools.pairwise([0, *(np.flatnonzero(apart) + 1), len(rows)]):
+        first, last = int(rows[low]), int(rows[high - 1])
+        gathered[low:high] = read(first, last + 1)[rows[low:high] - first]
+    return gathered
+
+
+class ChunkedArray(RowArray):
+    """An array that a library decodes in chunks.
+
+    It is read in bands, which are the rows of whole chunks across all columns, so that each chunk
+    is decoded about once. A subclass supplies `open`.
+    """
+
+    access = "read along its chunks"
+    chunks: tuple[int, ...] = (1,)
+    # The bytes that the library holds while it decodes a chunk.
+    overhead = 0
+    # How many times over a band is held while it is made.
+    band_copies = 1
+
+    @property
+    def row_bytes(self) -> int:
+        return super().row_bytes + TEXT_BYTES * self.dtype.hasobject * math.prod(self.shape[1:])
+
+    @property
+    def chunk_rows(self) -> int:
+        return self.chunks[0]
+
+    def open(self) -> AbstractContextManager[Fetch]:
+        """Open the library's array, and give the function that reads from it."""
+        raise NotImplementedError
+
+    def set_chunks(self, chunks: Sequence[int], copies: float, extra: int = 0) -> None:
+        """Record the chunk shape, and how many chunks' worth of memory decoding one takes."""
+        size = math.prod(chunks) * self.dtype.itemsize
+        self.chunks = tuple(max(1, min(pair)) for pair in zip(chunks, self.shape, strict=True))
+        self.overhead = int(copies * size) + extra
+        self.min_memory = self.overhead + self.band_copies * max(size, self.row_bytes)
+
+    def iter_chunk_columns(self) -> Iterator[tuple[slice, ...]]:
+        """Yield the slices of the further axes that cut a band into its chunks."""
+        axes = zip(self.shape[1:], self.chunks[1:], strict=False)
+        return itertools.product(
+            *([slice(at, at + step) for at in range(0, size, step)] for size, step in axes)
+        )
+
+    def find_band_end(self, start: int, max_rows: int) -> int:
+        """Return where the band from `start` ends, if `max_rows` rows fit in memory."""
+        step = self.chunks[0]
+        count = max(1, min(max_rows, 2 * WINDOW // self.row_bytes) // step)
+        if len(self.chunks) > 1 or step > 1:
+            across = math.prod(self.shape[1:]) // math.prod(self.chunks[1:])
+            count = max(1, min(count, MAX_CHUNKS_PER_READ // max(1, across)))
+        return min((start // step + count) * step, start + max_rows, self.shape[0])
+
+    @contextmanager
+    def reader(self, memory: int) -> Iterator[Reader]:
+        max_rows = max(1, (memory - self.overhead) // (self.band_copies * self.row_bytes))
+        band: Any = None
+        low = high = 0
+
+        def read(start: int, stop: int) -> np.ndarray:
+            nonlocal band, low, high
+            rows = np.empty((stop - start, *self.shape[1:]), self.dtype)
+            at = start
+            while at < stop:
+                if not low <= at < high:
+                    band = None  # freed before the next one is made
+                    low, high = at, self.find_band_end(at, max_rows)
+                    band = fetch(low, high)
+                end = min(stop, high)
+                rows[at - start : end - start] = band[at - low : end - low]
+                at = end
+            return rows
+
+        with ExitStack() as stack:
+            fetch = stack.enter_context(self.open())
+            # Decoding a band twice is cheaper than a trip to the disk; more often is not.
+            if 2 * max_rows < self.chunks[0] and not self.dtype.hasobject:
+                fetch = _BandOnDisk(self, fetch, stack.enter_context(TemporaryFile())).read
+            yield read
+
+
+class _BandOnDisk:
+    """A band too tall for memory, such as chunks of whole columns, decoded into a file."""
+
+    def __init__(self, array: ChunkedArray, fetch: Fetch, file: IO[bytes]) -> None:
+        self.array, self.fetch, self.file = array, fetch, file
+        self.low = self.high = 0
+        # For each chunk, the columns that it covers and its offset in the file.
+        self.offsets: list[tuple[tuple[slice, ...], int]] = []
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        if not self.low <= start < stop <= self.high:
+            self._write(start, max(stop, self.array.find_band_end(start, self.array.chunks[0])))
+        rows = np.empty((stop - start, *self.array.shape[1:]), self.array.dtype)
+        for columns, offset in self.offsets:
+            target = rows[:, *columns]
+            self.file.seek(offset + (start - self.low) * (target.nbytes // len(target)))
+            stored = self.file.read(target.nbytes)
+            target[...] = np.frombuffer(stored, rows.dtype).reshape(target.shape)
+        return rows
+
+    def _write(self, low: int, high: int) -> None:
+        self.low, self.high, self.offsets = low, high, []
+        self.file.truncate(0)
+        for columns in self.array.iter_chunk_columns():
+            self.offsets.append((columns, self.file.seek(0, os.SEEK_END)))
+            values = np.ascontiguousarray(self.fetch(low, high, *columns), self.array.dtype)
+            self.file.write(values.reshape(-1).view(np.uint8).data)
+            del values  # freed before the next chunk is decoded

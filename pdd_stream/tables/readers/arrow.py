@@ -1,0 +1,189 @@
+"""Arrow columns as fields, whether they are in memory or come from a Parquet file."""
+
+import ast
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import types
+
+from pdd_stream.runtime.errors import InputError
+from pdd_stream.runtime.parallel import PYTHON_PARSER
+from pdd_stream.tables.arrays import RowArray
+from pdd_stream.tables.columns.fields import (
+    OTHER,
+    SAMPLE,
+    TEXT,
+    Field,
+    Role,
+    as_text,
+    column_name,
+    spread,
+    uneven_lists,
+)
+from pdd_stream.tables.columns.words import doubt_about
+from pdd_stream.tables.readers.encodings import decode_periods
+from pdd_stream.tables.readers.lazy_arrays import ConvertedArray
+
+# Turns a part of an Arrow column into values of the shape (rows, width).
+Converter = Callable[[Any], np.ndarray]
+
+TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view())
+_LIST_TYPES = (
+    pa.ListType,
+    pa.LargeListType,
+    pa.FixedSizeListType,
+    pa.ListViewType,
+    pa.LargeListViewType,
+)
+
+
+def to_arrow_table(data: Any) -> pa.Table:
+    """Return an Arrow table for a frame of any library that exports one, such as Polars."""
+    try:
+        return pa.table(data)
+    except pa.ArrowException as error:
+        raise InputError(f"Arrow cannot hold this table ({error}); drop that column.") from error
+
+
+def get_plain_type(arrow_type: pa.DataType) -> pa.DataType:
+    """Return the type that holds the values of an extension type, such as a tensor's list."""
+    if not isinstance(arrow_type, pa.BaseExtensionType) or "uuid" in arrow_type.extension_name:
+        return arrow_type
+    return pa.bool_() if arrow_type.extension_name == "arrow.bool8" else arrow_type.storage_type
+
+
+def is_list(arrow_type: pa.DataType) -> bool:
+    return isinstance(get_plain_type(arrow_type), _LIST_TYPES)
+
+
+def measure_lists(column: Any) -> int:
+    """Return the length of the first list that is not missing, or 0 if there is none."""
+    return next((len(getattr(cell, "value", cell)) for cell in column if cell.is_valid), 0)
+
+
+def make_fields(name: str, arrow_type: pa.DataType, width: int) -> dict[Field, Converter]:
+    """Return a column's field, then its exact form if it has one, each with its converter.
+
+    `width` is the length of the column's lists, if it holds lists.
+    """
+    plain = get_plain_type(arrow_type)
+    if width and _find_dtype(plain.value_type).kind in "biuf":
+        field = Field(spread(name, (width,)), width, _find_dtype(plain.value_type))
+    elif types.is_null(plain):
+        # This is left out, unless another file or the model has values for it.
+        field = Field([name], 1, np.dtype(float), blank=True, hint=Role.OTHER)
+    else:
+        field = Field([name], 1, _find_dtype(plain))
+        if types.is_dictionary(plain):
+            field.hint = None if field.dtype.kind in "Mm" else Role.CATEGORY
+            plain = plain.value_type
+        if types.is_time(plain):
+            field.hint = Role.TIME
+        field.utc = types.is_timestamp(plain) and plain.tz is not None
+        field.exact = Field([name], 1, TEXT) if types.is_decimal(plain) else None
+    forms = filter(None, (field, field.exact))
+    return {
+        form: partial(_to_numpy, dtype=form.dtype, width=form.width, name=name) for form in forms
+    }
+
+
+def _find_dtype(arrow_type: pa.DataType) -> np.dtype:
+    plain = get_plain_type(arrow_type)
+    if types.is_dictionary(plain):
+        return _find_dtype(plain.value_type)
+    if types.is_boolean(plain):
+        return np.dtype(bool)
+    if types.is_integer(plain) or types.is_floating(plain):
+        kind = "f" if types.is_floating(plain) else "i" if types.is_signed_integer(plain) else "u"
+        return np.dtype(f"{kind}{plain.bit_width // 8}")
+    if types.is_decimal(plain):
+        return np.dtype(np.float64)
+    if types.is_timestamp(plain) or types.is_duration(plain):
+        return np.dtype(f"{'M' if types.is_timestamp(plain) else 'm'}8[{plain.unit}]")
+    if types.is_date(plain):
+        return np.dtype("M8[D]")
+    is_bytes = not types.is_nested(plain) and ("binary" in str(plain) or "uuid" in str(plain))
+    return TEXT if plain in TEXT_TYPES or types.is_time(plain) or is_bytes else OTHER
+
+
+def _to_numpy(column: Any, dtype: np.dtype, width: int, name: str) -> np.ndarray:
+    """Return (rows, width) values, masked where they are null."""
+    column = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+    plain = get_plain_type(column.type)
+    if plain is not column.type and isinstance(column, pa.ExtensionArray):
+        column = column.storage.cast(plain)
+    if is_list(column.type):
+        if pc.any(pc.not_equal(pc.list_value_length(column), width)).as_py():
+            raise uneven_lists(name)
+        values = _to_numpy(column.flatten(), dtype, 1, name).reshape(-1, width)
+        if not column.null_count:
+            return values
+        rows = np.ma.masked_all((len(column), width), dtype)
+        rows[np.asarray(column.is_valid())] = values
+        return rows
+    if types.is_dictionary(column.type):
+        labels = column.dictionary
+        labels = labels.cast(pa.large_string()) if types.is_string_view(labels.type) else labels
+        column = labels.take(column.indices)
+    if column.type in TEXT_TYPES:
+        return as_text(np.asarray(column))[:, None]
+    if dtype == TEXT:
+        return as_text(np.array(column.to_pylist(), object))[:, None]
+    if types.is_decimal(column.type) or types.is_null(column.type):
+        # This goes through text, because Arrow's direct cast of decimals is not correctly rounded.
+        column = column.cast(pa.string()).cast(pa.float64())
+    if dtype.kind in "Mmf" or not column.null_count:
+        return np.asarray(column).astype(dtype, copy=False)[:, None]
+    values = np.asarray(column.fill_null(False if dtype.kind == "b" else 0))
+    return np.ma.MaskedArray(values, np.asarray(column.is_null()))[:, None]
+
+
+class _ArrowArray(ConvertedArray):
+    # Arrow's own take would join all the chunks first, and does not know text views.
+    gather = RowArray.gather
+
+
+def open_arrow_column(column: Any, name: str) -> Field:
+    """Return a column that is in memory as a field."""
+    column = column if isinstance(column, pa.ChunkedArray | pa.Array) else pa.chunked_array(column)
+    converters = make_fields(name, column.type, is_list(column.type) and measure_lists(column))
+    for form, convert in converters.items():
+        form.array = _ArrowArray(column, form.dtype, convert)
+        form.array.shape += (form.width,)
+    field = next(iter(converters))
+    field.nullable = bool(column.null_count) or is_list(column.type)
+    if column.type in TEXT_TYPES:
+        cells = converters[field](column[:SAMPLE]).ravel().tolist()
+        field.doubt = doubt_about(cells, name, "the data frame")
+    return field
+
+
+def apply_pandas_metadata(fields: list[Field], schema: pa.Schema, rows: int) -> dict[str, range]:
+    """Apply what pandas noted about its frame, and return the index if it was kept as a range."""
+    metadata = schema.pandas_metadata or {}
+    index = metadata.get("index_columns", [])
+    columns = {column.get("field_name"): column for column in metadata.get("columns", [])}
+    has_levels = len(metadata.get("column_indexes", ())) > 1
+    for field, name in zip(fields, schema.names, strict=True):
+        field.side, noted = name in index, columns.get(name, {})
+        if noted.get("pandas_type") == "categorical" and field.numeric:
+            field.hint = Role.CATEGORY
+        if str(noted.get("numpy_type")).startswith("period[") and field.numeric:
+            decode_periods(field, noted["numpy_type"])
+        if name == "__index_level_0__":
+            field.names, field.hint = ["index"], None if field.side else Role.ROW_NUMBER
+        elif has_levels and field.width == 1 and name.startswith("("):
+            with suppress(ValueError, SyntaxError), PYTHON_PARSER:
+                field.names = [column_name(ast.literal_eval(name))]
+    ranges = {
+        str(level["name"] or "index"): range(level["start"], level["stop"], level["step"])
+        for level in index
+        if isinstance(level, dict)
+    }
+    # The metadata outlives a slice or a filter of the table.
+    return {name: numbers for name, numbers in ranges.items() if len(numbers) == rows}

@@ -1,0 +1,321 @@
+"""Frames: named columns in memory, from pandas, Arrow, Polars, a dict, or a list of records.
+
+Each of these is taken apart into its columns. `open_column` then looks only at how a column is
+stored, so the same values are read alike whichever library holds them.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from datetime import date
+from decimal import Decimal
+from functools import partial
+from itertools import groupby, islice
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from pdd_stream.runtime.errors import InputError, optional_module
+from pdd_stream.tables.arrays import MemoryArray
+from pdd_stream.tables.columns.fields import (
+    OTHER,
+    SAMPLE,
+    TEXT,
+    Field,
+    Pick,
+    Role,
+    Source,
+    as_text,
+    column_name,
+    fields_of,
+    spread,
+    uneven_lists,
+)
+from pdd_stream.tables.columns.words import doubt_about
+from pdd_stream.tables.options import Options
+from pdd_stream.tables.readers.encodings import decode_categories
+from pdd_stream.tables.readers.lazy_arrays import ConvertedArray, RangeArray, SparseColumns, is_a
+from pdd_stream.tables.times import parse_time
+
+# A frame of one type with at most this many values is copied whole, which is quicker.
+MAX_COPIED_VALUES = 1 << 17
+NUMBERS = Real | Decimal | np.bool_
+
+# A column's name, or its place if the columns have no names.
+Label = str | int
+
+
+class FrameSource(Source):
+    """Columns in memory, of which some may hold Python objects."""
+
+    def as_id(self, field: Field, at: int) -> Pick:
+        """Keep a column of objects exact, in a type that only all its cells can tell."""
+        cells = getattr(field.array, "column", None)
+        if not (isinstance(cells, np.ndarray) and field.numeric and field.width == 1):
+            return super().as_id(field, at)
+        kinds = {type(cell) for cell in cells if not _is_missing(cell)}
+        exact = _make_field(cells, TEXT, _to_text)
+        if all(issubclass(kind, Integral | np.bool_) for kind in kinds):
+            if all(_is_missing(cell) or -(2**63) <= cell < 2**63 for cell in cells):
+                dtype = np.dtype(bool if kinds <= {bool, np.bool_} else np.int64)
+                exact = _make_field(cells, dtype, partial(_to_masked, dtype=dtype))
+                exact.nullable = True
+        elif all(issubclass(kind, Real) for kind in kinds):
+            return field, at
+        exact.names = field.names
+        return exact, 0
+
+
+def open_pandas(frame: Any) -> Source:
+    """Open a data frame or a series. Its index is read only when it is asked for by name."""
+    frame = frame.to_frame() if frame.ndim == 1 else frame
+    fields = _open_pandas_columns(frame)
+    for level, name in enumerate(frame.index.names):
+        if name is None:
+            name = "index" if frame.index.nlevels == 1 else f"level_{level}"
+        fields.append(open_column(frame.index.get_level_values(level), column_name(name)))
+        fields[-1].side = True
+    return FrameSource("data frame", fields, len(frame))
+
+
+def _open_pandas_columns(frame: Any) -> list[Field]:
+    labels = frame.columns.tolist()
+    is_named = labels != list(range(len(labels)))
+    labels = list(map(column_name, labels)) if is_named else labels
+    if frame.size <= MAX_COPIED_VALUES and len(set(frame.dtypes)) == 1:
+        dtype = frame.dtypes.iloc[0]
+        if isinstance(dtype, np.dtype) and dtype.kind in "biuf":
+            return fields_of(MemoryArray(frame.to_numpy()), labels if is_named else None)
+    fields = []
+    columns = zip(labels, (column for _, column in frame.items()), strict=True)
+    for sparse_type, run in groupby(columns, lambda pair: _get_sparse_type(pair[1])):
+        if sparse_type is None:
+            fields += [open_column(column, label) for label, column in run]
+        else:
+            names, sparse = zip(*run, strict=True)
+            array = SparseColumns([column.array for column in sparse])
+            fields += fields_of(array, list(names) if is_named else None)
+    return fields
+
+
+def _get_sparse_type(column: Any) -> str | None:
+    fill = getattr(column.dtype, "fill_value", None)
+    return column.dtype.name if column.dtype.kind in "biuf" and isinstance(fill, NUMBERS) else None
+
+
+def open_arrow(frame: Any) -> Source:
+    """Open an Arrow table, or a frame that exports one, as that of Polars does."""
+    optional_module("pyarrow", "parquet", f"Reading a {type(frame).__name__}")
+    from pdd_stream.tables.readers.arrow import apply_pandas_metadata, to_arrow_table
+
+    table = to_arrow_table(frame)
+    fields = list(map(open_column, table.columns, table.column_names))
+    for name, numbers in apply_pandas_metadata(fields, table.schema, len(table)).items():
+        fields.append(open_column(numbers, name))
+        fields[-1].side = True
+    return FrameSource("Arrow table", fields, len(table))
+
+
+def open_dict(columns: Mapping[Any, Any]) -> Source:
+    """Open a dict of equally long columns."""
+    lengths = {len(column) for column in columns.values()}
+    if len(lengths) > 1:
+        raise InputError(
+            "The columns in the dict differ in length; give each a value for each row."
+        )
+    indexes = [column.index for column in columns.values() if is_a(column, "pandas", "Series")]
+    if not all(index.equals(indexes[0]) for index in indexes):
+        raise InputError("The series in the dict differ in their index; join them in a data frame.")
+    fields = [open_column(column, column_name(name)) for name, column in columns.items()]
+    return FrameSource("dict of columns", fields, max(lengths, default=0))
+
+
+def open_records(
+    names: Sequence[str] | None,
+    rows: Sequence[Sequence[Any]],
+    options: Options | None = None,
+    index_fields: int = 0,
+) -> Source:
+    """Open rows of Python values. The first `index_fields` values of each are a frame's index."""
+    labels: Sequence[Label] = range(len(rows[0]) if rows else 0) if names is None else names
+    if any(len(row) != len(labels) for row in rows):
+        raise InputError("The rows differ in length; give every row the same columns.")
+    columns = list(zip(*rows, strict=True)) or [()] * len(labels)
+    roles = options.like.roles if options and options.like else {}
+    fields, plain_names, plain_columns = [], [], []
+    for place, (label, cells) in enumerate(zip(labels, columns, strict=True)):
+        if isinstance(label, str) and roles.get(label) is Role.NUMBER and _are_plain(cells):
+            plain_names.append(label)
+            plain_columns.append(cells)
+        else:
+            fields.append(open_column(cells, label))
+            fields[-1].side = place < index_fields
+    if plain_names:
+        # A model's plain numbers share one field, since a field costs more than scoring a row.
+        fields[:0] = fields_of(MemoryArray(np.array(plain_columns, float).T), plain_names)
+    return FrameSource("event" if len(rows) == 1 else "list of events", fields, len(rows))
+
+
+def _are_plain(cells: Sequence[Any]) -> bool:
+    return all(type(cell) in (float, int) and abs(cell) <= 2**53 for cell in cells)
+
+
+def open_object_array(array: np.ndarray) -> Source:
+    """Open a NumPy array of Python objects, each of whose columns has a type of its own."""
+    columns = array.reshape(len(array), -1).T
+    return FrameSource("array", list(map(open_column, columns, range(len(columns)))), len(array))
+
+
+def open_column(column: Any, label: Label) -> Field:
+    """Return a pandas series or index, an Arrow column, a NumPy array or a list as a field."""
+    if isinstance(column, range) or is_a(column, "pandas", "RangeIndex"):
+        (field,) = fields_of(RangeArray(range(column.start, column.stop, column.step)))
+    elif isinstance(column, list | tuple):
+        field = _open_list(column, label)
+    elif is_a(column, "pandas", "Series", "Index") and not hasattr(column.dtype, "pyarrow_dtype"):
+        field = _open_series(column, label)
+    elif is_a(column, "pandas", "Series", "Index"):
+        field = open_column(column.array.__arrow_array__(), label)
+    elif hasattr(column, "__arrow_c_stream__") or hasattr(column, "__arrow_c_array__"):
+        optional_module("pyarrow", "parquet", f"Reading a {type(column).__name__}")
+        from pdd_stream.tables.readers.arrow import open_arrow_column
+
+        field = open_arrow_column(column, str(label))
+    else:
+        field = _open_numpy(np.asanyarray(column), label)
+    is_named = isinstance(label, str) or field.width > 1
+    field.names = spread(str(label), (field.width,)) if is_named else None
+    return field
+
+
+def _make_field(cells: Any, dtype: np.dtype, convert: Callable[..., np.ndarray]) -> Field:
+    return Field(None, 1, dtype, ConvertedArray(cells, dtype, convert))
+
+
+def _open_numpy(values: np.ndarray, label: Label) -> Field:
+    if values.dtype.kind == "O" and values.ndim == 1:
+        return _open_objects(values, label)
+    if values.dtype.names:
+        raise InputError(f"Column {label!r} holds records; give each of their members as a column.")
+    (field,) = fields_of(MemoryArray(values))
+    field.nullable = np.ma.isMaskedArray(values)
+    return field
+
+
+def _open_series(column: Any, label: Label) -> Field:
+    dtype = column.dtype
+    if isinstance(dtype, np.dtype):
+        return _open_numpy(column.to_numpy(), label)
+    if dtype.name == "category":
+        labels = open_column(dtype.categories, label)
+        if dtype.categories.dtype.kind in "biufMm" and labels.array:
+            categories = labels.array.read(0, len(dtype.categories))
+        else:
+            categories = _to_text(dtype.categories)
+        field = Field(None, 1, labels.dtype, MemoryArray(column.array.codes), utc=labels.utc)
+        decode_categories(field, np.asarray(categories).ravel())
+    elif dtype.kind in "biuf":
+        plain = np.dtype(getattr(dtype, "numpy_dtype", None) or dtype.subtype)
+        field = _make_field(column.array, plain, partial(_to_masked, dtype=plain))
+        field.nullable = column.hasnans
+    elif dtype.kind == "M":
+        plain = np.dtype(f"M8[{getattr(dtype, 'unit', 'ns')}]")
+        field = _make_field(column.array, plain, partial(np.asarray, dtype=plain))
+        field.utc = hasattr(dtype, "tz")
+    else:
+        field = _make_field(column.array, TEXT, _to_text)
+        field.doubt = doubt_about(_to_text(column.array[:SAMPLE]).tolist(), label, "the data frame")
+        field.hint = Role.TIME if dtype.name.startswith("period") else None
+    return field
+
+
+def _open_list(cells: Sequence[Any], label: Label) -> Field:
+    """Give a list of Python values a NumPy type if they share one."""
+    kinds = set(map(type, cells))
+    all_floats = all(issubclass(kind, float | np.number) for kind in kinds)
+    if cells and (all_floats or all(issubclass(kind, int) for kind in kinds)):
+        values = np.array(cells)
+        # Integers that fit no single type would be rounded to floats.
+        if all_floats or values.dtype.kind != "f":
+            return _open_numpy(values, label)
+    if any(issubclass(kind, date | np.datetime64) for kind in kinds):
+        present = [cell for cell in cells if not _is_missing(cell)]
+        if present and all(isinstance(cell, date | np.datetime64) for cell in present):
+            return _open_times(cells, label)
+    return _open_objects(np.fromiter(cells, object, len(cells)), label)
+
+
+def _open_times(cells: Sequence[Any], label: Label) -> Field:
+    parsed = {row: parse_time(cell) for row, cell in enumerate(cells) if not _is_missing(cell)}
+    zoned = {has_zone for _, has_zone in parsed.values()}
+    if len(zoned) > 1:
+        raise InputError(f"Column {label!r} has times with and without a zone; give all a zone.")
+    present = np.array([time for time, _ in parsed.values()])
+    times = np.full(len(cells), "NaT", present.dtype)
+    times[list(parsed)] = present
+    return Field(None, 1, times.dtype, MemoryArray(times), utc=zoned.pop())
+
+
+def _open_objects(cells: np.ndarray, label: Label) -> Field:
+    """Judge a column of objects by its first values that are not missing."""
+    sample = list(islice((cell for cell in cells if not _is_missing(cell)), SAMPLE))
+    if sample and all(isinstance(cell, np.ndarray | list) for cell in sample):
+        first = np.asarray(sample[0], object)
+        is_numeric = all(isinstance(value, NUMBERS) or _is_missing(value) for value in first.flat)
+        if first.ndim != 1 or not len(first) or not is_numeric:
+            return Field(None, 1, OTHER)
+        convert = partial(_to_vectors, width=len(first), label=label)
+        field = _make_field(cells, np.dtype(float), convert)
+        field.width = len(first)
+    elif 2 * sum(isinstance(cell, NUMBERS) for cell in sample) < len(sample):
+        field = _make_field(cells, TEXT, _to_text)
+        field.doubt = doubt_about([str(cell) for cell in sample], label, "the input")
+    else:
+        field = _make_field(cells, np.dtype(float), partial(_to_floats, label=label))
+        field.blank = not sample
+        # A named column without values is left out, unless other rows show what it holds.
+        field.hint = Role.OTHER if field.blank and isinstance(label, str) else None
+    return field
+
+
+def _is_missing(cell: Any) -> bool:
+    if isinstance(cell, float | Decimal):
+        return cell != cell
+    return cell is None or type(cell).__name__ in ("NAType", "NaTType")
+
+
+def _to_masked(part: Any, dtype: np.dtype) -> np.ndarray:
+    missing = part.isna() if hasattr(part, "isna") else np.fromiter(map(_is_missing, part), bool)
+    values = np.zeros(len(part), dtype)
+    values[~missing] = np.asarray(part[~missing], dtype)
+    return np.ma.MaskedArray(values, missing)
+
+
+def _to_text(part: Any) -> np.ndarray:
+    cells = np.array(part, object)
+    cells[np.fromiter(map(_is_missing, cells), bool)] = None
+    return as_text(cells)
+
+
+def _to_floats(part: np.ndarray, label: Label) -> np.ndarray:
+    for cell in part:
+        if not (isinstance(cell, NUMBERS) or _is_missing(cell)):
+            raise InputError(
+                f"Column {label!r} holds {cell!r} among its numbers; repair or exclude it."
+            )
+        if isinstance(cell, Integral) and (abs(int(cell)) >> 1023 or float(cell) != int(cell)):
+            raise InputError(
+                f"Column {label!r} holds {cell}, which float64 cannot hold exactly; "
+                "exclude that column, or convert it yourself."
+            )
+    return np.array([np.nan if _is_missing(cell) else float(cell) for cell in part])
+
+
+def _to_vectors(part: np.ndarray, width: int, label: Label) -> np.ndarray:
+    """Spread a column with a vector in each cell, such as embeddings, over several columns."""
+    rows = np.full((len(part), width), np.nan)
+    for at, cell in enumerate(part):
+        if not _is_missing(cell):
+            if np.shape(cell) != (width,):
+                raise uneven_lists(label)
+            rows[at] = cell
+    return rows

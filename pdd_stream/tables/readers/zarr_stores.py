@@ -1,0 +1,112 @@
+"""Zarr arrays and groups as trees."""
+
+import base64
+import math
+import os
+import re
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+
+from pdd_stream.runtime.errors import InputError, optional_module, refusing_damage
+from pdd_stream.runtime.files import FileStat
+from pdd_stream.tables.arrays import WINDOW, Fetch, RowArray
+from pdd_stream.tables.columns.fields import Source
+from pdd_stream.tables.readers.lazy_arrays import SlicedArray
+from pdd_stream.tables.readers.trees import Node, Tree
+
+
+def open_zarr(path: str) -> Tree:
+    """Open a folder that holds a Zarr array or group."""
+    zarr = optional_module("zarr", "zarr", f"Reading {path}")
+    try:
+        root = zarr.open(zarr.storage.LocalStore(path, read_only=True), mode="r")
+        return Tree(ZarrNode(root), path, "Zarr")
+    except (ValueError, TypeError, KeyError, OSError) as error:
+        raise InputError(f"{path} cannot be opened as Zarr ({error}); use a good copy.") from error
+
+
+def open_zarr_object(item: Any, dataset: str | None) -> Source:
+    """Open the caller's own array or group."""
+    folder = getattr(item.store, "root", None)
+    label = os.path.join(folder, item.path).rstrip("/") if folder else "the Zarr store"
+    source = Tree(ZarrNode(item), label, "Zarr").open(dataset)
+    source.path = source.path if folder else None
+    return source
+
+
+class ZarrNode(Node):
+    """A Zarr array or group."""
+
+    def __init__(self, item: Any, name: str = "", parent: Node | None = None) -> None:
+        super().__init__(item, name, parent)
+        self.attrs = item.attrs
+        self.axes = getattr(item.metadata, "dimension_names", None) or ()
+        # xarray keeps netCDF's fill value as the array's own in format 2, and in base 64 in 3.
+        if "_ARRAY_DIMENSIONS" in self.attrs:
+            self.axes = self.attrs["_ARRAY_DIMENSIONS"]
+            self.fill = item.fill_value if isinstance(item.fill_value, np.number) else None
+        elif re.fullmatch("[A-Za-z0-9+/]{11}=", self.get_text("_FillValue")):
+            self.fill = np.frombuffer(base64.b64decode(self.get_text("_FillValue")), "<f8")[0]
+
+    def list_children(self) -> dict[str, Any]:
+        return dict(sorted(self.item.members(), key=lambda member: member[0]))
+
+    def open_array(self) -> RowArray:
+        return ZarrArray(self.item)
+
+
+class ZarrArray(SlicedArray):
+    """A Zarr array. If it lies in a folder, its chunks are counted and other processes read it."""
+
+    access = "read along its chunks"
+
+    def __init__(self, array: Any) -> None:
+        super().__init__(array, np.dtype(array.dtype))
+        chunks, files = _measure_chunks(array)
+        # Zarr's threads each keep freed memory of their own, a few chunks' worth.
+        size = math.prod(chunks) * self.dtype.itemsize
+        self.set_chunks(chunks, copies=4, extra=min(16 * size, 96 * WINDOW))
+        folder = getattr(array.store, "root", None)
+        self.label = os.path.join(folder or "", array.path).rstrip("/") or "the Zarr array"
+        if folder is None or not os.path.isdir(self.label):
+            return
+        self.file_stats, self.portable = [FileStat.of(self.label)], True
+        stored = sum(
+            not name.startswith(".") and name != "zarr.json"
+            for _, _, names in os.walk(self.label)
+            for name in names
+        )
+        # AnnData's flags and codes are often all zero, and Zarr does not store such a chunk.
+        if stored < files and not ("encoding-type" in array.attrs and array.ndim == 1):
+            self.notes = [
+                f"{files - stored:,} of the {files:,} chunks of {self.label} are not stored, "
+                f"so they read as the fill value {array.fill_value}."
+            ]
+
+    def open(self) -> AbstractContextManager[Fetch]:
+        # From another working folder, a relative store would read as fill values.
+        if self.file_stats and not os.path.isabs(self.array.store.root):
+            self.array = open_zarr(self.file_stats[0].path).root.item
+        return super().open()
+
+    def fetch(self, start: int, stop: int, *columns: slice) -> np.ndarray:
+        with refusing_damage(f"Rows {start} to {stop - 1} of {self.label}"):
+            if columns:
+                return np.asarray(self.array[start:stop, *columns])
+            band = np.empty((stop - start, *self.shape[1:]), self.dtype)
+            # Zarr decodes all that it is asked for at once, so we ask for a column of chunks.
+            for chunk_columns in self.iter_chunk_columns():
+                band[:, *chunk_columns] = self.array[start:stop, *chunk_columns]
+        return band
+
+
+def _measure_chunks(array: Any) -> tuple[tuple[int, ...], int]:
+    """Return the shape of the largest chunk, and the number of files that all chunks would fill."""
+    try:
+        axes = zip(array.shape, array.shards or array.chunks, strict=True)
+        return array.chunks, math.prod(-(-length // step) for length, step in axes)
+    except NotImplementedError:  # the chunks differ in size
+        largest = tuple(max(sizes, default=1) for sizes in array.read_chunk_sizes)
+        return largest, math.prod(map(len, array.write_chunk_sizes))
