@@ -64,8 +64,8 @@ class RowArray:
     notes: Sequence[str] = ()
     problem: Exception | None = None
 
-    least_memory = property(lambda self: self.min_memory)  # moved
-    stamps = property(lambda self: self.file_stats)  # moved
+    least_memory: Any = property(lambda s: s.min_memory, lambda s, v: setattr(s, "min_memory", v))  # moved
+    stamps: Any = property(lambda s: s.file_stats, lambda s, v: setattr(s, "file_stats", v))  # moved
 
     @property
     def row_bytes(self) -> int:
