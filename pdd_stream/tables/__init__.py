@@ -1,24 +1,20 @@
 """Whatever users have, as blocks of rows.
 
-`formats` opens a file or object as a `Source` of typed `columns`, most of which lie in `arrays`.
-`schema` decides what each column is for. A `Shard` reads one source in that way, and a `Table`
-strings shards together. A `Recipe` records how that was done, so that other data can be read alike.
+`readers` opens a file or object as a `Source` of typed fields, most of which lie in `arrays`. A
+`Schema` decides what each column is for, and a `Shard` reads one source in that way. A `TableReader`
+strings shards together; users hold it as a `Table`. A `ReadSpec` has the options and records what
+was found, so that other data can be read alike.
 """
 
+from pdd_stream.tables._moved import open_like, open_mixed  # noqa # moved
+from pdd_stream.tables.api import open_table  # noqa # moved
 from pdd_stream.tables.blocks import Block
 from pdd_stream.tables.description import describe, no_rows_error
-from pdd_stream.tables.opening import as_table, open_like, open_mixed, open_table
-from pdd_stream.tables.recipe import Recipe
-from pdd_stream.tables.table import Table
+from pdd_stream.tables.opening import as_table
+from pdd_stream.tables.spec import ReadSpec
+from pdd_stream.tables.table import TableReader
 
-__all__ = [
-    "Block",
-    "Recipe",
-    "Table",
-    "as_table",
-    "describe",
-    "no_rows_error",
-    "open_like",
-    "open_mixed",
-    "open_table",
-]
+Table = TableReader  # moved
+Recipe = ReadSpec  # moved
+
+__all__ = ["Block", "ReadSpec", "TableReader", "as_table", "describe", "no_rows_error"]

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from pdd_stream.runtime.errors import InputError, listing
-from pdd_stream.tables.columns.fields import Role
+from pdd_stream.tables.source import Role
 from pdd_stream.tables.formats.files import TREES, format_of, hierarchy
 from pdd_stream.tables.formats.trees.hierarchy import SeveralTablesError
-from pdd_stream.tables.opening import build_table, expand
-from pdd_stream.tables.options import Options, parse_options
-from pdd_stream.tables.schema.choice import Schema
-from pdd_stream.tables.shards import NoFeaturesError, Shard
-from pdd_stream.tables.table import Table
+from pdd_stream.tables.opening import open_reader, expand
+from pdd_stream.tables.spec import ReadSpec, parse_options
+from pdd_stream.tables.schema import Schema
+from pdd_stream.tables.shard import NoFeaturesError, Shard
+from pdd_stream.tables.table import TableReader
 
 
 def describe(path: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
@@ -36,11 +36,11 @@ def describe(path: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
     keys = "dataset rows columns dtype feature_names other_columns index access least_memory"
     keys += " group schema"
     try:
-        table = _opened(files, *parse_options(**options))
+        table = _open_any(files, *parse_options(**options))
     except SeveralTablesError as error:
         return found | dict.fromkeys(keys.split()) | {"notes": [str(error)]}
     shard = table.shards[0]
-    used = {*(table.feature_names or ()), *table.side_names.values()}
+    used = {*(table.feature_names or ()), *table.id_names.values()}
     named = [name for field in shard.source.fields for name in field.names or ()]
     return found | {
         "dataset": shard.source.dataset,
@@ -51,35 +51,37 @@ def describe(path: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
         "other_columns": [name for name in named if name not in used],
         "index": table.index_name,
         "group": table.group_name,
-        "schema": _schema(shard),
+        "schema": _describe_columns(shard),
         "access": shard.source.access(shard.fields),
-        "least_memory": table.least_memory,
+        "least_memory": table.min_memory,
         "notes": table.notes,
     }
 
 
-def _opened(files: list[str], options: Options, mask: np.ndarray | None) -> Table:
+def _open_any(files: list[str], options: ReadSpec, mask: np.ndarray | None) -> TableReader:
+    """Open the files, as `fit` would if they have only categories."""
     try:
-        return build_table(files, options, mask)
+        return open_reader(files, options, mask)
     except NoFeaturesError:
-        return build_table(files, replace(options, mixed=True), mask)
+        return open_reader(files, replace(options, with_categories=True), mask)
 
 
-def _schema(shard: Shard) -> list[dict[str, Any]]:
+def _describe_columns(shard: Shard) -> list[dict[str, Any]]:
     """List each column's kind and use. Neighbours without names that are alike share an entry."""
     if shard.rows == 0:
         return []
-    schema = Schema(shard.source, replace(shard.options, mixed=True))
+    schema = Schema(shard.source, replace(shard.options, with_categories=True))
     uses = dict.fromkeys(schema.filtered, "filter") | dict.fromkeys(schema.features, "feature")
     uses |= dict.fromkeys(schema.categories, "category, for fit")
-    uses |= {pick: side for side, pick in schema.sides.items()}
-    as_read = {schema.sides[side]: pick for side, pick in shard.sides.items()}
+    uses |= {pick: role for role, pick in schema.ids.items()}
+    as_read = {schema.ids[role]: column for role, column in shard.ids.items()}
     entries: list[dict[str, Any]] = []
     for pick in dict.fromkeys([*schema.numbered, *uses]):
-        field, role = as_read.get(pick, pick)[0], schema.role(pick)
-        if role is Role.NUMBER and pick in as_read:
-            role = {"M": Role.TIME, "U": Role.TEXT}.get(field.dtype.kind, role)
-        stored = "text" if field.dtype.kind == "U" else str(field.dtype) + ", UTC" * field.utc
+        column, role = as_read.get(pick, pick[0]), schema.role(pick)
+        if role in (Role.NUMBER, Role.TEXT) and pick in as_read:
+            role = {"M": Role.TIME, "U": Role.TEXT}.get(column.dtype.kind, role)
+        stored = "text" if column.dtype.kind == "U" else str(column.dtype)
+        stored += ", UTC" if column.utc else ""
         entry = {"kind": str(role), "type": stored, "use": uses.get(pick, "left out")}
         label, last = schema.label(pick), entries[-1] if entries else {}
         if type(label) is type(last.get("column")) is int and last.items() >= entry.items():
@@ -89,7 +91,7 @@ def _schema(shard: Shard) -> list[dict[str, Any]]:
     return entries
 
 
-def no_rows_error(table: Table) -> InputError:
+def no_rows_error(table: TableReader) -> InputError:
     """Return the error for a table without a usable row, naming any column that is to blame."""
     blank = np.full(table.width, not table.one_shot and table.known_rows != 0)
     for values in table.iter_chunks(table.block_rows()) if blank.any() else ():
@@ -98,7 +100,7 @@ def no_rows_error(table: Table) -> InputError:
             break
     if not blank.any():
         return InputError("The data has no usable rows; check the input and its filters.")
-    names = listing(table.column_labels[at] for at in np.flatnonzero(blank).tolist())
+    names = listing(table.column_labels[number] for number in np.flatnonzero(blank).tolist())
     return InputError(
         f"The data has no usable rows, because none has a value in {names}; exclude what is blank."
     )

@@ -1,7 +1,7 @@
 """Ids: the values of an index, group, label or category column, which are never altered.
 
 An array of ids is of numbers, times or text. Text is of fixed width while all of it is short, and
-`STRINGS` otherwise. Whole numbers with gaps are floats with NaN, or, where float64 would round
+`STRINGS` otherwise. Whole numbers with missing values are floats with NaN, or, where float64 would round
 them, Python ints with None.
 """
 
@@ -12,9 +12,9 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from pdd_stream.runtime.errors import InputError
-from pdd_stream.tables.columns.fields import STRINGS, TEXT
+from pdd_stream.tables.source import STRINGS, TEXT
 
-LONGEST_FIXED = 64
+MAX_FIXED_LENGTH = 64
 _WHOLE = re.compile(r"(-?\d+)\.0+")
 _RESPELT = {"true": "True", "false": "False", "-0": "0"}
 
@@ -35,7 +35,7 @@ def ids_of(column: np.ndarray, dtype: np.dtype | None = None) -> np.ndarray:
         values = spelled(values)
     if values.dtype.kind in "UT":
         longest = max(1, int(np.strings.str_len(values).max(initial=0)))
-        return values.astype(f"U{longest}" if longest <= LONGEST_FIXED else STRINGS)
+        return values.astype(f"U{longest}" if longest <= MAX_FIXED_LENGTH else STRINGS)
     if dtype is None or shared_type([values.dtype, dtype]) in (values.dtype, TEXT):
         return np.array(values, values.dtype.newbyteorder("="))
     dtype = np.promote_types(values.dtype, dtype)
@@ -66,11 +66,11 @@ def joined_ids(pieces: Sequence[np.ndarray]) -> np.ndarray:
     if len({piece.dtype.kind for piece in pieces}) > 1 or dtype.kind in "Mm":
         pieces = [ids_of(piece, dtype) for piece in pieces]
     if any(piece.dtype.kind == "O" for piece in pieces):
-        return np.array([_plain(one) for piece in pieces for one in piece.tolist()], object)
+        return np.array([_to_plain(cell) for piece in pieces for cell in piece.tolist()], object)
     return np.concatenate(pieces)
 
 
-def _plain(number: float | None) -> float | None:
+def _to_plain(number: float | None) -> float | None:
     if number is None or number != number:
         return None
     return int(number) if isinstance(number, float) and number.is_integer() else number
@@ -86,7 +86,8 @@ def coded(ids: np.ndarray) -> tuple[list[str], np.ndarray]:
         distinct, codes = np.unique(ids, return_inverse=True)
         shown = np.datetime_as_string(distinct, "auto") if ids.dtype.kind == "M" else distinct
         texts = [
-            spelling(text) * bool(one == one) for text, one in zip(shown, distinct, strict=True)
+            spelling(text) if value == value else ""  # NaN and NaT are blanks
+            for text, value in zip(shown, distinct, strict=True)
         ]
     numbers: dict[str, int] = {}
     merged = np.array([numbers.setdefault(text, len(numbers)) for text in texts], np.intp)
@@ -100,10 +101,12 @@ def spelled(ids: np.ndarray) -> np.ndarray:
 
 
 def spelling(value: object) -> str:
+    """Return the text by which a value is compared with others."""
     if isinstance(value, float | np.floating) and value.is_integer() and abs(int(value)) <= 2**63:
         value = int(value)
     text = "" if value is None else str(value).strip()
-    text = whole[1] if (whole := _WHOLE.fullmatch(text)) else text
+    whole = _WHOLE.fullmatch(text)
+    text = whole[1] if whole else text
     return _RESPELT.get(text.lower(), text)
 
 

@@ -1,158 +1,139 @@
-"""`open_table`: from whatever the user gives to a table."""
+"""`as_table`: from whatever the user gives to a `TableReader`."""
 
 import glob
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 
 from pdd_stream.runtime.errors import InputError, MissingFileError, warn
-from pdd_stream.tables.columns.fields import Source
+from pdd_stream.runtime.files import local_path
 from pdd_stream.tables.formats.events import as_rows, is_event, open_events
 from pdd_stream.tables.formats.files import open_files
 from pdd_stream.tables.formats.objects import chunks_of, open_object
-from pdd_stream.tables.options import DEFAULTS, Options, parse_options
-from pdd_stream.tables.recipe import Recipe
-from pdd_stream.tables.shards import Shard, StreamShard, shards_of
-from pdd_stream.tables.table import Table
+from pdd_stream.tables.shard import open_shards
+from pdd_stream.tables.source import Source
+from pdd_stream.tables.spec import ReadSpec, parse_options
+from pdd_stream.tables.table import LaterChunks, TableReader
+
+# The rows of an iterator are read in batches of about this many cells.
+BATCH_CELLS = 1 << 14
+# Up to this many cells of an iterator are read ahead, to see what a blank column will hold.
+MAX_PEEKED_CELLS = 1 << 19
+_DEFAULTS = ReadSpec()
 
 
-def open_table(
-    source: Any,
+def as_table(
+    data: Any,
     *,
-    dataset: str | None = None,
-    columns: Any = None,
-    exclude: Any = None,
-    index: str | int | None = None,
-    group: str | int | None = None,
-    categories: Any = None,
-    where: Any = None,
-    missing: str | None = None,
-    na_values: Any = None,
-    decimal: str | None = None,
-    header: bool | None = None,
-    delimiter: str | None = None,
-    skip_rows: int | None = None,
-    encoding: str | None = None,
-    channel_axis: int | None = None,
-) -> Table:
-    """Open rows of numbers for reading in blocks; nothing is loaded whole.
+    like: ReadSpec | None = None,
+    with_categories: bool = False,
+    bad_rows: str | None = None,
+    fills_absent: bool = False,
+    announce: bool = True,
+    **options: Any,
+) -> TableReader:
+    """Open data for the library. A table that is already open keeps its own options.
 
     Args:
-        source: A path, a glob, a list of those, an array (NumPy, h5py, Zarr, dask, SciPy sparse),
-            a pandas or Arrow table, or a list or iterator of chunks.
-        dataset: What to read from an HDF5 file or Zarr group that holds several tables.
-        columns: The features, by name or number. By default, every numeric column.
-        exclude: Columns to leave out, by name or number.
-        index: A column that identifies rows. It is carried to results and is never a feature.
-        group: A column that names each row's machine, site or image, carried in the same way.
-        categories: Columns that are categories although they hold numbers. Only `fit` uses them.
-        where: Keep only the rows that match {column: value or values}, or a mask of bools.
-        missing: "error" refuses NaN and infinity; "skip" leaves such rows out. By default `fit`
-            and its models take gaps, and everything else refuses them.
-        na_values: Fillers such as -9999 that stand for a gap: a list, or {column: list}.
-        decimal: The decimal mark of a text file, "." or ",", where the file leaves it in doubt.
-        header: Whether a text file has a line of column names, where the file leaves it in doubt.
-        delimiter: The character between the cells of a text file, where the guess is wrong.
-        skip_rows: The lines above a text file's header or first row, where the guess is wrong.
-        encoding: The encoding of a text file that is not UTF-8. It is never guessed.
-        channel_axis: For feature maps, the axis of the channels. Each position is then a row,
-            in C order, and its image is its group.
+        data: A `Table`, a `TableReader`, or any source that `open_table` takes.
+        like: The resolved spec of a model or of another table. The data is read with its columns,
+            and it supplies the options that are not given.
+        with_categories: Read the data as `fit` does, with its categories and missing values.
+            Under `like`, that spec decides this.
+        bad_rows: What becomes of a row with a value that would be refused, such as infinity or a
+            word, which is read as infinity. "skip" marks it as not usable. "keep" lets it through,
+            and the caller must then ask `TableReader.bad_rows` about each block.
+        fills_absent: Under the spec of a model that takes missing values, read a column that a file
+            lacks as missing. The table's `absent_columns` names those.
+        announce: Warn of what was left out or guessed. The table's `notes` have it either way.
+        options: Those of `open_table`, and `label` for one more column of ids.
     """
-    given = {name: value for name, value in locals().items() if name != "source"}
-    options, mask = parse_options(**given)
-    if isinstance(source, Table):
-        _refuse_options(options, mask)
-        return source
-    return _announced(build_table(source, options, mask))
-
-
-def as_table(data: Any) -> Table:
-    """Return a table as it is, and open anything else with the default options."""
-    return data if isinstance(data, Table) else _announced(build_table(data, DEFAULTS, None))
-
-
-def open_mixed(data: Any, **options: Any) -> Table:
-    """Open data as `fit` reads it: see `Table.mixed`."""
-    if isinstance(data, Table):
-        return open_table(data, **options).mixed()
-    parsed, mask = parse_options(**options)
-    return _announced(build_table(data, replace(parsed, mixed=True), mask))
-
-
-def open_like(data: Any, recipe: Recipe, *, label: Any = None, **options: Any) -> Table:
-    """Open data with the columns of a recipe, which also supplies the options that are not given.
-
-    `label` names one more side column. A table that is already open keeps its own options.
-    """
-    parsed, mask = (
-        (DEFAULTS, None) if label is None and not options else parse_options(label=label, **options)
-    )
-    if not isinstance(data, Table):
-        return _announced(build_table(data, parsed.following(recipe), mask))
-    _refuse_options(parsed, mask)
-    if label is None and recipe in (data.options.like, data.recipe):
-        return data
-    own = data.options if label is None else replace(data.options, label=parsed.label)
-    table = data.reopened(own.following(recipe))
-    return _announced(table, known=data.notes)
-
-
-def build_table(source: Any, options: Options, mask: np.ndarray | None) -> Table:
-    return Table(_shards(source, options), options, mask)
-
-
-def _refuse_options(options: Options, mask: np.ndarray | None) -> None:
-    if (
-        mask is not None
-        or options.missing == "skip"
-        or replace(options, missing=None, label=None) != DEFAULTS
-    ):
-        raise InputError("This table is already open; give the options when first opening it.")
-
-
-def _announced(table: Table, known: Any = ()) -> Table:
-    for note in table.notes:
-        if note not in known:
-            warn(note)
+    spec, mask = parse_options(**options) if options else (_DEFAULTS, None)
+    opened = data._pdd_reader if hasattr(type(data), "_pdd_reader") else data
+    if isinstance(opened, TableReader):
+        _refuse_options(spec, mask)
+        table = _reopen(opened, like, with_categories, bad_rows, spec)
+        # What `fit` adds to a table was announced when it was opened.
+        notes = [note for note in table.notes if like and note not in opened.notes]
+    else:
+        if with_categories or bad_rows or fills_absent:
+            spec = replace(
+                spec, with_categories=with_categories, bad_rows=bad_rows, fills_absent=fills_absent
+            )
+        table = open_reader(data, spec.following(like) if like else spec, mask)
+        notes = table.notes
+    for note in notes if announce else ():
+        warn(note)
     return table
 
 
-def _shards(source: Any, options: Options) -> list[Shard]:
-    if type(source) is np.ndarray:
-        return shards_of([_object(source, options)], options)
-    if isinstance(source, io.IOBase):
+def _refuse_options(spec: ReadSpec, mask: np.ndarray | None) -> None:
+    is_plain = spec is _DEFAULTS or replace(spec, missing=None, label=None) == _DEFAULTS
+    if mask is not None or spec.missing == "skip" or not is_plain:
+        raise InputError("This table is already open; give the options when first opening it.")
+
+
+def _reopen(
+    table: TableReader,
+    like: ReadSpec | None,
+    with_categories: bool,
+    bad_rows: str | None,
+    spec: ReadSpec,
+) -> TableReader:
+    options = table.options
+    if bad_rows and not options.bad_rows:
+        options = replace(options, bad_rows=bad_rows)
+    if spec.label is not None:
+        options = replace(options, label=spec.label)
+    if like and (spec.label is not None or like not in (options.like, table.spec)):
+        options = options.following(like)
+    if options is not table.options:
+        table = table.reopened(options)
+    return table.with_categories() if with_categories and not like else table
+
+
+def open_reader(data: Any, options: ReadSpec, mask: np.ndarray | None = None) -> TableReader:
+    """Open a source under options that are checked already."""
+    if type(data) is np.ndarray:
+        return TableReader(open_shards([_open_object(data, options)], options), options, mask)
+    if isinstance(data, io.IOBase):
         raise InputError("An open file cannot be read as a table; give its path instead.")
-    if (chunks := chunks_of(source)) is not None:
-        return _stream(chunks, options)
-    if isinstance(source, Iterator) or _only_iterable(source):
-        return _stream(iter(source), options)
+    partitions = chunks_of(data)
+    if partitions is not None:
+        return _open_iterator(partitions, options, mask)
+    if isinstance(data, Iterator) or _is_only_iterable(data):
+        return _open_iterator(_batch_rows(data, options), options, mask)
     sources: list[Source] = []
-    for item in _items(source):
-        sources += open_files(item, options) if _is_path(item) else [_object(item, options)]
-        if sources[-1].rows != 0 and not options.guesses:
+    for item in _list_shards(data):
+        sources += open_files(item, options) if _is_path(item) else [_open_object(item, options)]
+        if sources[-1].rows != 0 and not options.guesses and sources[-1].guesses():
             options = replace(options, guesses=sources[-1].guesses())
-    for one in sources:
-        one.learn_from(sources)
-    return shards_of(sources, options)
+    return TableReader(open_shards(sources, options), options, mask)
 
 
-def _items(source: Any) -> list[Any]:
+def _list_shards(data: Any) -> list[Any]:
     """Return the files or objects that are the shards of a table."""
-    if _is_path(source):
-        return expand(source)
-    if isinstance(source, list | tuple) and not hasattr(source, "_fields"):
-        if not source:
+    if _is_path(data):
+        return expand(data)
+    if isinstance(data, list | tuple) and not hasattr(data, "_fields"):
+        if not data:
             return [np.empty((0, 0))]
-        if _is_path(source[0]) or len(getattr(source[0], "shape", ())) > 1 or _is_node(source[0]):
-            return [one for item in source for one in _items(item)]
-    return [source]
+        first = data[0]
+        # An h5py or Zarr object has attributes, and so has a pandas Series, which is one row.
+        is_node = hasattr(first, "attrs") and not hasattr(first, "iloc")
+        if _is_path(first) or len(getattr(first, "shape", ())) > 1 or is_node:
+            return [shard for item in data for shard in _list_shards(item)]
+    return [data]
 
 
-def _object(data: Any, options: Options) -> Source:
+def _open_object(data: Any, options: ReadSpec) -> Source:
+    if isinstance(data, Source):
+        return data
     data = as_rows(data, options.like) if options.like else data
     if type(data) is not np.ndarray:
         events = [data] if is_event(data, options.like) else data
@@ -161,47 +142,120 @@ def _object(data: Any, options: Options) -> Source:
     return open_object(data, options)
 
 
-def _stream(chunks: Iterator[Any], options: Options) -> list[Shard]:
+def _batch_rows(items: Any, options: ReadSpec) -> Iterator[Any]:
+    """Yield the chunks of an iterator. If it gives single rows, they are put together in batches."""
+    description = getattr(items, "description", None) if hasattr(items, "fetchmany") else None
+    iterator = iter(items)
+    for first in iterator:
+        rest = chain([first], iterator)
+        if not (description or _is_row(first)):
+            yield from rest
+            return
+        names = getattr(first, "_fields", None) or [column[0] for column in description or ()]
+        # A model answers each row of a live stream as it comes.
+        is_live = options.like and not description
+        size = 1 if is_live else max(1, BATCH_CELLS // max(1, len(first)))
+        while True:
+            # A generator may fill the same dict again for each row.
+            rows = [dict(row) if isinstance(row, Mapping) else row for row in islice(rest, size)]
+            if not rows:
+                return
+            if is_live or isinstance(first, Mapping):
+                yield rows
+            else:
+                yield _open_tuples(names, rows, options)
+
+
+def _open_tuples(names: Any, rows: list[Any], options: ReadSpec) -> Source:
+    if not names:
+        return _open_object([tuple(row) for row in rows], options)
+    source = open_events([dict(zip(names, row, strict=True)) for row in rows], options)
+    return source
+
+
+def _is_row(item: Any) -> bool:
+    """Tell a tuple or dict of single values from one of arrays, such as a data loader's batch."""
+    if not (isinstance(item, tuple | dict) or hasattr(item, "_fields")):
+        return False
+    cells = item.values() if isinstance(item, dict) else item
+    return any(isinstance(cell, str | bytes) or not hasattr(cell, "__len__") for cell in cells)
+
+
+def _open_iterator(chunks: Iterator[Any], options: ReadSpec, mask: np.ndarray | None) -> TableReader:
+    """Open the first chunk that has columns, which the others must match."""
     empty = None
     for chunk in chunks:
         if _is_path(chunk):
-            return _shards([chunk, *chunks], options)
-        (first,) = shards_of([_object(chunk, options)], options)
-        flat = first.width == 1 and len(np.shape(chunk)) == 1
-        if flat and (first.rows or 0) > 1 and first.names is None:
-            first.notes.append(
-                "The iterator's 1-D chunks are read as one column; if each is a row, "
-                "give it the shape (1, columns)."
-            )
-        if first.fields and (first.rows or not flat):
-            return [StreamShard(first, [(_object(one, options) for one in chunks)])]
-        empty = [first]
-    return empty or _shards([], options)
+            return open_reader([chunk, *chunks], options, mask)
+        source = _open_chunk(chunk, options)
+        rest = (_open_chunk(later, options) for later in chunks)
+        peeked = [] if options.like else _peek(source, rest)
+        shards = open_shards([source], options, peeked)
+        if peeked or (shards[0].fields and (source.rows or not _is_flat(chunk, source))):
+            return TableReader(shards, options, mask, LaterChunks(peeked, rest))
+        empty = TableReader(shards, options)
+    if empty is None:
+        return open_reader([], options, mask)
+    return TableReader(empty.shards, options, mask)
+
+
+def _open_chunk(chunk: Any, options: ReadSpec) -> Source:
+    source = _open_object(chunk, options)
+    is_one_column = options.like and options.like.width == 1
+    if (source.rows or 0) > 1 and _is_flat(chunk, source) and not is_one_column:
+        raise InputError(
+            "The iterator gives 1-D arrays, each of which could be a row or part of a column; give "
+            "each as chunk.reshape(1, -1) if it is a row, or as chunk.reshape(-1, 1) if not."
+        )
+    return source
+
+
+def _is_flat(chunk: Any, source: Source) -> bool:
+    """Whether a chunk is a 1-D array or a list of numbers, and was read as one column."""
+    if source.has_names or sum(field.width for field in source.fields if not field.side) != 1:
+        return False
+    return not isinstance(chunk, Source) and not hasattr(chunk, "iloc") and np.ndim(chunk) == 1
+
+
+def _peek(first: Source, rest: Iterator[Source]) -> list[Source]:
+    """Open more chunks until each column that is blank in the first has shown a value."""
+    blank = {name for field in first.fields if field.blank for name in field.names or ()}
+    peeked: list[Source] = []
+    cells = 0
+    while blank and cells < MAX_PEEKED_CELLS:
+        source = next(rest, None)
+        if source is None:
+            break
+        peeked.append(source)
+        # A field of its own takes about as much memory as a hundred cells.
+        cells += sum(100 + (source.rows or 0) * field.width for field in source.fields)
+        blank -= {name for field in source.fields if not field.blank for name in field.names or ()}
+    return peeked
 
 
 def _is_path(source: Any) -> bool:
     return isinstance(source, str | os.PathLike)
 
 
-def _is_node(source: Any) -> bool:
-    """Tell an h5py, Zarr or pandas object from one row of numbers."""
-    return hasattr(source, "attrs") and not hasattr(source, "iloc")
-
-
-def _only_iterable(source: Any) -> bool:
+def _is_only_iterable(source: Any) -> bool:
     """Whether this yields chunks, like a data loader, rather than being an array or a group."""
-    arraylike = ("__getitem__", "__array__", "__fspath__", "tocsr")
-    ordered = hasattr(source, "__iter__") and not isinstance(source, set | frozenset)
-    return ordered and not any(hasattr(source, name) for name in arraylike)
+    array_methods = ("__getitem__", "__array__", "__fspath__", "tocsr")
+    is_ordered = hasattr(source, "__iter__") and not isinstance(source, set | frozenset)
+    return is_ordered and not any(hasattr(source, name) for name in array_methods)
 
 
 def expand(pattern: str | os.PathLike[str]) -> list[str]:
     """Return the path itself if it exists, else the sorted matches of it as a glob."""
+    local_path(pattern, "input")
     path = os.path.expanduser(os.fspath(pattern))
     if os.path.exists(path):
         return [path]
-    if matches := sorted(glob.glob(path, recursive=True)):
+    matches = sorted(glob.glob(path, recursive=True))
+    if matches:
         return matches
     if glob.escape(path) != path:
         raise MissingFileError(f"No file matches {path}; check the pattern.")
     raise MissingFileError(f"The file {path} does not exist; check the path.")
+
+
+build_table = open_reader  # moved

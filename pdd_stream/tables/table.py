@@ -1,26 +1,26 @@
-"""The table: shards strung together, with one count of positions across them."""
+"""`TableReader`: shards strung together, with one count of positions across them."""
 
 import copy
+from bisect import bisect_left
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from pdd_stream.runtime.budget import require_memory
-from pdd_stream.runtime.errors import InputError, whole_number
+from pdd_stream.runtime.errors import InputError, listing, warn, whole_number
+from pdd_stream.runtime.memory import require_memory
 from pdd_stream.tables.arrays.rows import WINDOW
-from pdd_stream.tables.blocks import BESIDE, SIDES, Block, joined
-from pdd_stream.tables.columns.fields import STRINGS
-from pdd_stream.tables.columns.values import finite_rows
+from pdd_stream.tables.blocks import ALL_IDS, ID_ROLES, Block, Extents, check_positions, join_blocks
+from pdd_stream.tables.formats.maps import by_position
 from pdd_stream.tables.ids import ids_of, shared_type
-from pdd_stream.tables.options import Options
-from pdd_stream.tables.positions import Extents, checked_positions
-from pdd_stream.tables.recipe import Column, Recipe
-from pdd_stream.tables.released import shards_again
-from pdd_stream.tables.schema.lookup import width_advice
-from pdd_stream.tables.shards import Shard, StreamShard, shards_of
+from pdd_stream.tables.schema import find_roles, width_advice
+from pdd_stream.tables.shard import Shard, open_shards, place_repeated_hours
+from pdd_stream.tables.source import STRINGS, Role, Source
+from pdd_stream.tables.spec import Column, ReadSpec
+from pdd_stream.tables.timezones import RepeatedHours
+from pdd_stream.tables.values import finite_rows
 
 # What a reader may hold when the caller names no limit.
 READER_MEMORY = 256 * 10**6
@@ -28,67 +28,94 @@ READER_MEMORY = 256 * 10**6
 TEXT_COPIES = 8
 
 
-class Table:
-    """Rows of numbers from any source, read in blocks. Made by `open_table`.
+class LaterChunks:
+    """The chunks of an iterator after its first. They can be read only once."""
 
-    `shape`, `feature_names`, `locate` and `iter_chunks` are public; the rest serves the library.
+    def __init__(self, peeked: list[Source], rest: Iterator[Source]) -> None:
+        # Those that were opened early, to find out what a column is that starts blank.
+        self.peeked = peeked
+        self._rest: Iterator[Source] | None = rest
+
+    def claim(self) -> Iterator[Source]:
+        rest, self._rest = self._rest, None
+        if rest is None:
+            raise InputError(
+                "An iterator can be read only once; give a list, an array or a file instead."
+            )
+        return self._drain(rest)
+
+    def _drain(self, rest: Iterator[Source]) -> Iterator[Source]:
+        while self.peeked:
+            yield self.peeked.pop(0)
+        yield from rest
+
+
+class TableReader:
+    """Reads rows of numbers in blocks. This is the library's side of a `Table`; see `as_table`.
+
+    Args:
+        shards: The files or objects, in order. For an iterator, just its first chunk.
+        options: How they were opened. `spec` has what was found in them.
+        mask: One flag for each row, which is False if `where` drops it.
+        later_chunks: The rest of an iterator.
     """
 
     # The memory that its own rows take.
     resident_bytes = 0
+    # The positions that it reads, if `split` made it. Each shard then has a range of its own.
+    span: Any = None
+    _shard_spans: Sequence[range] = ()
 
     def __init__(
-        self, shards: list[Shard], options: Options, mask: np.ndarray | None = None
+        self,
+        shards: list[Shard],
+        options: ReadSpec,
+        mask: np.ndarray | None = None,
+        later_chunks: LaterChunks | None = None,
     ) -> None:
-        self.options, self._mask = options, mask
-        self.stamps = list({stamp: None for shard in shards for stamp in shard.stamps})
+        self.options, self._mask, self._later_chunks = options, mask, later_chunks
+        self.file_stats = list({stat: None for shard in shards for stat in shard.file_stats})
         self.notes = list({note: None for shard in shards for note in shard.notes})
         # An empty shard often has no columns to speak of.
         self.shards = shards = [shard for shard in shards if shard.rows != 0] or shards[:1]
         first = next((shard for shard in shards if shard.names), shards[0])
-        self.recipe, self.width, self.feature_names = first.recipe, first.width, first.names
-        self.column_labels: Sequence[Column] = first.names or first.labels or first.recipe.columns
-        self.category_names = list(map(str, first.recipe.categories))
-        self.declared_categories = first.declared
+        self.spec, self.width, self.feature_names = first.spec, first.width, first.names
+        self.column_labels: Sequence[Column] = first.names or first.labels or first.spec.columns
+        self.category_names = list(map(str, first.spec.categories))
+        self.declared_categories = first.declared_categories
         self.dtype = np.result_type(*{shard.dtype for shard in shards})
-        self.side_names, self.id_types = dict(first.side_names), first.id_types
+        self.id_names, self.id_types = dict(first.id_names), first.id_types
         if len(shards) > 1:
-            self._share_sides()
-        # The sides whose times had a zone.
-        self.in_utc = {
-            side for shard in shards for side, (one, _) in shard.sides.items() if one.utc
-        }
-        self.extents = Extents(
-            [shard.source.path for shard in shards], [shard.rows for shard in shards]
-        )
+            self._share_id_types()
+        # The roles of the ids whose times had a zone.
+        self.in_utc = {role for shard in shards for role, column in shard.ids.items() if column.utc}
+        _check_zones(shards)
+        self.one_shot = later_chunks is not None
+        if options.timezone and not self.one_shot:
+            self.notes += place_repeated_hours(shards, RepeatedHours(options.timezone))
+        sizes = [None if self.one_shot else shard.rows for shard in shards]
+        self.extents = Extents([shard.source.path for shard in shards], sizes)
         # Where positions came from; a copy keeps those of its original.
         self.origins = self.extents
-        self.one_shot = first.one_shot
-        self.seekable = all(shard.seekable for shard in shards)
-        self.portable = mask is None and all(shard.portable for shard in shards)
-        self.least_memory = max(shard.least_memory for shard in shards)
+        self.seekable = not self.one_shot and all(shard.seekable for shard in shards)
+        self.portable = (
+            not self.one_shot and mask is None and all(shard.portable for shard in shards)
+        )
+        self.min_memory = max(shard.min_memory for shard in shards)
+        self._has_warned = False
         if self.known_rows is not None:
             self._check_mask(self.known_rows, whole=True)
 
-    def _share_sides(self) -> None:
+    def _share_id_types(self) -> None:
         self.id_types = {}
-        for side in SIDES:
-            if having := [shard for shard in self.shards if side in shard.sides]:
-                fields = [shard.sides[side][0] for shard in having]
-                typed = [field for field in fields if not field.blank] or fields
-                self.id_types[side] = shared_type(field.dtype for field in typed)
-                self.side_names.setdefault(side, having[0].side_names[side])
+        for role in ID_ROLES:
+            columns = [shard.ids[role] for shard in self.shards if role in shard.ids]
+            if columns:
+                typed = [column for column in columns if not column.field.blank] or columns
+                self.id_types[role] = shared_type(column.dtype for column in typed)
+                self.id_names.setdefault(role, str(columns[0].name))
         for shard in self.shards:
             shard.id_types = self.id_types
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if "recipe" not in state:
-            self.extents = state["layout"]
-            # If its files are gone or changed, that is said when the table is used.
-            with suppress(InputError):
-                self.check_unchanged()
-                Table.__init__(self, *shards_again(state), self._mask)
 
     def __repr__(self) -> str:
         rows = "?" if self.known_rows is None else f"{self.known_rows:,}"
@@ -96,24 +123,11 @@ class Table:
 
     @property
     def shape(self) -> tuple[int | None, int]:
-        """(input rows, features). A CSV file is read to count; an unread iterator gives None."""
+        """The input rows and the features. A CSV file is read to count its rows."""
         if self.known_rows is None and not self.one_shot:
-            for _ in self._pass(self.block_rows(), None):
+            for _ in self._read_all(self.block_rows(), None):
                 pass
         return self.known_rows, self.width
-
-    def locate(self, positions: Any) -> Any:
-        """Return (file, row in that file) for a position, or a list of them for several.
-
-        Rows count from 0 and leave out a header. The file is None for data in memory.
-        """
-        rows = self.shape[0]
-        found = [self.origins.locate(one) for one in checked_positions(positions, rows).tolist()]
-        return found if np.ndim(positions) else found[0]
-
-    def iter_chunks(self, rows: int = 65_536) -> Iterator[np.ndarray]:
-        """Yield every input row in order, at most `rows` at a time; missing values are NaN."""
-        return (found.values for found in self._pass(whole_number("rows", rows), None))
 
     @property
     def known_rows(self) -> int | None:
@@ -122,24 +136,24 @@ class Table:
     @property
     def keeps_every_row(self) -> bool:
         filtered = self._mask is not None or any(shard.filters for shard in self.shards)
-        return not filtered and self.options.missing != "skip"
+        return not filtered and "skip" not in (self.options.missing, self.options.bad_rows)
 
     @property
     def index_name(self) -> str | None:
-        return self.side_names.get("index")
+        return self.id_names.get("index")
 
     @property
     def group_name(self) -> str | None:
-        return self.side_names.get("group")
+        return self.id_names.get("group")
 
     @property
     def times_in_utc(self) -> bool:
         return "index" in self.in_utc
 
     @property
-    def side_bytes(self) -> int:
+    def id_bytes(self) -> int:
         """What a row's ids and categories take while blocks are read."""
-        usual = 512 * len(self.side_names) + 256 * len(self.category_names)
+        usual = 512 * len(self.id_names) + 256 * len(self.category_names)
         return usual and max(usual, TEXT_COPIES * self.shards[0].text_length)
 
     @property
@@ -147,82 +161,240 @@ class Table:
         return width_advice(self.shards[0].source)
 
     @property
+    def absent_columns(self) -> list[str]:
+        """The columns that some file lacks, and that `fills_absent` reads as missing values."""
+        fields = [field for shard in self.shards for field in shard.absent]
+        return list({name: None for field in fields for name in field.names or ()})
+
+    @property
+    def has_mask(self) -> bool:
+        return self._mask is not None
+
+    @property
     def paths(self) -> list[str]:
-        return [stamp.path for stamp in self.stamps]
+        return [stat.path for stat in self.file_stats]
+
+    def locate(self, positions: Any) -> Any:
+        """Return (file, row in that file) for a position, or a list of them for several."""
+        checked = check_positions(positions, self.shape[0]).tolist()
+        found = [self.origins.locate(position) for position in checked]
+        return found if np.ndim(positions) else found[0]
+
+    def describe_row(self, position: int) -> str:
+        path, row = self.origins.locate(int(position))
+        return f"row {row}" if path is None else f"row {row} of {path}"
+
+    def check_unchanged(self) -> None:
+        for stat in self.file_stats:
+            stat.check()
+
+    # Reading
 
     def block_rows(self, size: int = WINDOW) -> int:
         """Return how many rows take about `size` bytes as float64."""
-        return max(1, size // (8 * self.width + 8 + self.side_bytes // 16))
+        return max(1, size // (8 * self.width + 8 + self.id_bytes // 16))
+
+    def iter_chunks(self, rows: int = 65_536) -> Iterator[np.ndarray]:
+        """Yield the values of every input row, unchecked."""
+        return (block.values for block in self._read_all(whole_number("rows", rows), None))
 
     def blocks(self, rows: int, memory: int | None = None) -> Iterator[Block]:
         """Yield checked blocks of at most `rows` rows, holding `memory` bytes beside them."""
         self._check_memory(memory)
-        return map(self._checked, self._pass(rows, memory))
+        return map(self._check_block, self._read_all(rows, memory))
 
-    def read(self, start: int, stop: int, sides: Collection[str] = BESIDE) -> Block:
-        """Return exactly these positions of a seekable table, with only those `sides`."""
+    def read(self, start: int, stop: int, ids: Collection[str] = ALL_IDS) -> Block:
+        """Return exactly these positions of a seekable table, with only those `ids`."""
         if not (self.seekable and 0 <= start <= stop <= (self.known_rows or 0)):
             raise IndexError(f"cannot read rows {start} to {stop} of {self!r}")
         if not self.known_rows:
             return self.gather([])
-        found = [
-            self.shards[number].read(low, high, self.dtype, sides)
+        pieces = [
+            self.shards[number].read(low, high, self.dtype, ids)
             for number, low, high in self.extents.spans(start, stop)
         ]
-        return self._checked(joined(found)._replace(start=start))
+        return self._check_block(join_blocks(pieces)._replace(start=start))
 
     def gather(self, positions: Any, memory: int | None = None) -> Block:
         """Return the rows at `positions`, in the order given, whether usable or not."""
         self._check_memory(memory)
-        positions = checked_positions(positions, self.known_rows)
+        positions = check_positions(positions, self.known_rows)
         order = np.argsort(positions, kind="stable")
         values, done = np.empty((len(order), self.width), self.dtype), 0
-        none = {side: ids_of(np.empty(0, dtype)) for side, dtype in self.id_types.items()}
+        no_ids = {role: ids_of(np.empty(0, dtype)) for role, dtype in self.id_types.items()}
         if self.category_names:
-            none["categories"] = np.empty((0, len(self.category_names)), STRINGS)
-        beside = [Block(0, np.empty((0, 0)), None, none.pop("index", None), **none)]
-        for found in self._gathered(positions[order], memory):
-            values = values.astype(found.values.dtype, copy=False)
-            values[order[done : done + len(found.values)]] = found.values
-            beside.append(found._replace(values=np.empty((len(found.values), 0)), usable=None))
-            done += len(found.values)
-        checked_positions(positions, self.known_rows)
-        return joined(beside).picked(np.argsort(order))._replace(values=values)
+            no_ids["categories"] = np.empty((0, len(self.category_names)), STRINGS)
+        # The values go straight to their places, so these blocks hold only ids.
+        id_blocks = [Block(0, np.empty((0, 0)), None, no_ids.pop("index", None), **no_ids)]
+        for block in self._gather_ascending(positions[order], memory):
+            values = values.astype(block.values.dtype, copy=False)
+            values[order[done : done + len(block.values)]] = block.values
+            id_blocks.append(block._replace(values=np.empty((len(block.values), 0)), usable=None))
+            done += len(block.values)
+        check_positions(positions, self.known_rows)  # a pass may have counted the rows
+        return join_blocks(id_blocks).picked(np.argsort(order))._replace(values=values)
 
-    def take(self, positions: Any, memory: int | None = None) -> tuple[np.ndarray, Any]:
-        """Return the values and the index (or None) at `positions`, in the order given."""
-        found = self.gather(positions, memory)
-        return found.values, found.index
+    def bad_rows(self, block: Block) -> np.ndarray | None:
+        """Return which usable rows `bad_rows="keep"` let through, or None if there are none."""
+        if self.options.bad_rows != "keep":
+            return None
+        return self._find_bad_rows(block.values, block.usable)
 
-    def reopened(self, options: Options) -> "Table":
+    def _gather_ascending(self, positions: np.ndarray, memory: int | None) -> Iterator[Block]:
+        step = self.block_rows()
+        if not len(positions):
+            return
+        if self.seekable:
+            for shard, first in zip(self.shards, self.extents.starts, strict=False):
+                low, high = np.searchsorted(positions, [first, first + (shard.rows or 0)])
+                for start in range(low, high, step):
+                    yield shard.gather(positions[start : min(start + step, high)] - first, self.dtype)
+            return
+        for block in self._read_all(step, memory):
+            low, high = np.searchsorted(positions, [block.start, block.start + len(block.values)])
+            if low < high:
+                yield block.picked(positions[low:high] - block.start)
+            if high == len(positions):
+                self.check_unchanged()
+                return
+
+    def _read_all(self, rows: int, memory: int | None) -> Iterator[Block]:
+        """Make one pass over the rows, and note where each shard ends."""
+        memory = max(READER_MEMORY, 2 * self.min_memory) if memory is None else memory
+        start = self.span.start if self.span else 0
+        with self._watching_files():
+            for number, shard in enumerate(self.shards):
+                if self._later_chunks:
+                    blocks = self._read_chunks(self._later_chunks.claim(), rows, memory)
+                else:
+                    span = self._shard_spans[number] if self.span else None
+                    blocks = shard.stream(rows, memory, self.dtype, span)
+                for block in blocks:
+                    self.dtype = block.values.dtype
+                    yield block._replace(start=start)
+                    start += len(block.values)
+                    del block  # its memory is released before the next is read
+                if not self.span:
+                    self.extents.ends_at(number, start)
+        self._check_mask(start, whole=True)
+
+    def _read_chunks(self, later: Iterator[Source], rows: int, memory: int) -> Iterator[Block]:
+        """Yield the blocks of an iterator, whose first chunk sets the columns."""
+        chunk = first = self.shards[0]
+        options = first.options_for_others("the first chunk")
+        dtype, start, images = self.dtype, 0, 0
+        repeated_hours = RepeatedHours(options.timezone or "UTC")
+        unused_blanks = _find_unused_blanks(first)
+        while True:
+            # A later chunk may need a wider type, and no value is ever rounded.
+            dtype = np.promote_types(dtype, chunk.dtype) if chunk.rows != 0 else dtype
+            chunk.id_types = {
+                role: chunk.id_types.get(role, id_type) for role, id_type in self.id_types.items()
+            }
+            place_repeated_hours([chunk], repeated_hours)
+            for block in chunk.stream(rows, max(memory, chunk.min_memory), dtype):
+                start += len(block.values)
+                yield block
+            source = next(later, None)
+            if source is None:
+                return
+            source.kind, images = f"chunk from row {start}", images + chunk.source.images
+            _check_still_blank(source, unused_blanks, options)
+            chunk = Shard(by_position(source, options, images), options)
+            _check_zones([first, chunk])
+
+    @contextmanager
+    def _watching_files(self) -> Iterator[None]:
+        self.check_unchanged()
+        try:
+            yield
+        except InputError:
+            self.check_unchanged()  # a change is the likelier cause of whatever went wrong
+            raise
+        self.check_unchanged()
+
+    # Checks
+
+    def _check_memory(self, memory: int | None) -> None:
+        if memory is not None and memory < self.min_memory:
+            source = max(self.shards, key=lambda shard: shard.min_memory).source
+            require_memory(memory, self.min_memory, f"decoding a chunk of {source.label}")
+
+    def _check_mask(self, rows: int, whole: bool) -> None:
+        size = rows if self._mask is None else len(self._mask)
+        if size < rows or (whole and size > rows):
+            raise InputError(
+                f"The where mask has {size:,} values but the input has "
+                f"{'' if whole else 'at least '}{rows:,} rows; give one for each row."
+            )
+
+    def _find_bad_rows(self, values: np.ndarray, usable: np.ndarray | None) -> np.ndarray | None:
+        finite = finite_rows(values, self.options.takes_gaps)
+        bad = None if finite is None else _both(usable, ~finite)
+        return bad if bad is not None and bad.any() else None
+
+    def _check_block(self, block: Block) -> Block:
+        """Mark the rows that are not to be used, and refuse a value that cannot be."""
+        options, (start, values, usable) = self.options, block[:3]
+        if self._mask is not None:
+            self._check_mask(start + len(values), whole=False)
+            usable = _both(usable, self._mask[start : start + len(values)])
+        bad = self._find_bad_rows(values, usable)
+        if bad is not None:
+            if options.missing != "skip":
+                self._report_bad_row(block, int(bad.argmax()))
+            if "skip" in (options.missing, options.bad_rows):
+                usable = _both(usable, ~bad)
+        if options.skips_zeros:
+            usable = _both(usable, values.any(axis=1))
+        return block._replace(usable=None if usable is None or usable.all() else usable)
+
+    def _report_bad_row(self, block: Block, row: int) -> None:
+        options, cells = self.options, block.values[row]
+        column = int((np.isinf(cells) if options.takes_gaps else ~np.isfinite(cells)).argmax())
+        infinity = "infinity or a word" if options.tolerates_bad_rows else "infinity"
+        fault = (
+            f"There is {'a missing value (NaN)' if np.isnan(cells[column]) else infinity} in column "
+            f"{(self.feature_names or self.column_labels)[column]!r}, "
+            f"{self.describe_row(block.start + row)}"
+        )
+        if not options.tolerates_bad_rows:
+            raise InputError(
+                f"{fault}; repair it, exclude the column, or set missing to 'skip' to drop such rows."
+            )
+        if not self._has_warned:
+            self._has_warned = True
+            warn(f"{fault}; such rows are {'left out' if options.bad_rows == 'skip' else 'novel'}.")
+
+    # Other views of the same rows
+
+    def reopened(self, options: ReadSpec) -> Self:
         """Return the same sources and mask, seen through other options."""
-        first = self.shards[0]
-        if isinstance(first, StreamShard):
-            shards = [first.reopened(options)]
-        else:
-            shards = shards_of([shard.source for shard in self.shards], options)
-        table = type(self)(shards, options, self._mask)
-        table.stamps = self.stamps
-        if table.shards[0].source is first.source:
+        peeked = self._later_chunks.peeked if self._later_chunks else ()
+        shards = open_shards([shard.source for shard in self.shards], options, peeked)
+        table = type(self)(shards, options, self._mask, self._later_chunks)
+        table.file_stats = self.file_stats
+        if table.shards[0].source is self.shards[0].source:
             table.extents, table.origins = self.extents, self.origins
         return table
 
-    def mixed(self, without: Sequence[Column] = ()) -> "Table":
-        """Return the table as `fit` reads it: with its categories less `without`, and its gaps."""
-        options, like = self.options, self.options.like
-        if options.mixed and not without:
+    def with_categories(self, without: Sequence[Column] = ()) -> Self:
+        """Return the table as `fit` reads it: with missing values, and categories but `without`."""
+        options = self.options
+        if options.with_categories and not without:
             return self
-        if like:
-            return self.reopened(options.following(like.as_mixed(without), options.owner))
-        return self.reopened(replace(options, mixed=True, without=(*options.without, *without)))
+        if options.like:
+            return self.reopened(options.following(options.like.for_fit(without), options.owner))
+        exclude = (*options.exclude, *without)
+        return self.reopened(replace(options, with_categories=True, exclude=exclude))
 
-    def matched(self, names: Sequence[str] | None, width: int) -> "Table":
+    def matched(self, names: Sequence[str] | None, width: int) -> Self:
         """Return the table with a model's columns and no others, by name if both have names."""
         if self.width == width and (not names or self.feature_names in (None, list(names))):
             return self
-        return self.reopened(self.options.following(Recipe.of_release(names, width), "the model"))
+        return self.reopened(self.options.following(ReadSpec.of_names(names, width), "the model"))
 
-    def skipping_zero_rows(self) -> "Table":
+    def skipping_zero_rows(self) -> Self:
         """Return the table with rows of zeros, which have no direction, counted as missing."""
         if self.options.missing != "skip" or self.options.skips_zeros:
             return self
@@ -236,86 +408,69 @@ class Table:
             return [None] * len(self.shards)
         return np.split(self._mask, self.extents.starts[1:-1])
 
-    def check_unchanged(self) -> None:
-        for stamp in self.stamps:
-            stamp.check()
+    def split(self, rows: int) -> Iterator["TableReader"]:
+        """Cut a portable table into parts that several processes can read at once.
 
-    def describe_row(self, position: int) -> str:
-        path, row = self.origins.locate(int(position))
-        return f"row {row}" if path is None else f"row {row} of {path}"
+        Each cut is at the first row group, chunk or file that begins after `rows` more rows. A part
+        keeps the table's positions, and has only its own files.
+        """
+        start, total = 0, self.known_rows or 0
+        while start < total:
+            *_, (number, _, min_stop) = self.extents.spans(start, min(start + rows, total))
+            shard = self.shards[number]
+            entries = shard.source.entries(shard.fields)
+            after = bisect_left(entries, min_stop)
+            first, end = self.extents.starts[number : number + 2]
+            stop = first + entries[after] if after < len(entries) else end
+            yield self._restricted(range(start, stop))
+            start = stop
 
-    def _check_memory(self, memory: int | None) -> None:
-        if memory is not None and memory < self.least_memory:
-            source = max(self.shards, key=lambda shard: shard.least_memory).source
-            require_memory(memory, self.least_memory, f"decoding a chunk of {source.label}")
+    def _restricted(self, span: range) -> "TableReader":
+        part = TableReader.__new__(TableReader)
+        vars(part).update(vars(self))
+        pieces = list(self.extents.spans(span.start, span.stop))
+        part.span, part._shard_spans = span, [range(low, high) for _, low, high in pieces]
+        part.shards = [self.shards[number] for number, _, _ in pieces]
+        part.file_stats = [stat for shard in part.shards for stat in shard.file_stats]
+        part.seekable = False
+        return part
 
-    def _check_mask(self, rows: int, whole: bool) -> None:
-        size = rows if self._mask is None else len(self._mask)
-        if size < rows or (whole and size > rows):
+
+def _both(first: np.ndarray | None, second: np.ndarray) -> np.ndarray:
+    return second if first is None else first & second
+
+
+def _check_zones(shards: Sequence[Shard]) -> None:
+    """Refuse times with a zone in one shard beside times without in another."""
+    for role in ID_ROLES if len(shards) > 1 else ():
+        columns = [shard.ids[role] for shard in shards if role in shard.ids and shard.rows != 0]
+        by_zone = {column.utc: column for column in columns if column.dtype.kind == "M"}
+        if len(by_zone) > 1:
+            remedy = "set timezone to the zone of those" if role == "index" else "give all a zone"
             raise InputError(
-                f"The where mask has {size:,} values but the input has "
-                f"{'' if whole else 'at least '}{rows:,} rows; give one for each row."
+                f"The times in column {by_zone[True].name!r} have a zone in "
+                f"{by_zone[True].source.label} but none in {by_zone[False].source.label}; {remedy}."
             )
 
-    def _pass(self, rows: int, memory: int | None) -> Iterator[Block]:
-        memory = max(READER_MEMORY, 2 * self.least_memory) if memory is None else memory
-        start = 0
-        with self._unchanging():
-            for number, shard in enumerate(self.shards):
-                for found in shard.stream(rows, memory, self.dtype):
-                    self.dtype = found.values.dtype
-                    yield found._replace(start=start)
-                    start += len(found.values)
-                    del found  # a mapped window is released before the next is made
-                self.extents.ends_at(number, start)
-        self._check_mask(start, whole=True)
 
-    @contextmanager
-    def _unchanging(self) -> Iterator[None]:
-        self.check_unchanged()
-        try:
-            yield
-        except InputError:
-            self.check_unchanged()  # the likelier cause of whatever went wrong
-            raise
-        self.check_unchanged()
+def _find_unused_blanks(first: Shard) -> set[Column]:
+    """Return the columns that an iterator's first chunks had left out for having no values."""
+    options = first.options
+    if options.like or options.columns is not None:
+        return set()
+    blank = {name for field in first.source.fields if field.blank for name in field.names or ()}
+    named = {*options.exclude, *first.id_names.values(), *(name for name, _ in options.where)}
+    return (blank & set(first.spec.left_out)) - set(options.known_roles) - named
 
-    def _checked(self, block: Block) -> Block:
-        start, values, usable = block[:3]
-        masks: list[Any] = [usable]
-        if self._mask is not None:
-            self._check_mask(start + len(values), whole=False)
-            masks.append(self._mask[start : start + len(values)])
-        finite = finite_rows(values, self.options.takes_gaps)
-        if self.options.missing == "skip":
-            masks += [finite, values.any(axis=1) if self.options.skips_zeros else None]
-        for mask in masks[1:]:
-            usable = usable if mask is None else mask if usable is None else usable & mask
-        if finite is not None and (bad := ~finite if usable is None else usable & ~finite).any():
-            row = int(bad.argmax())
-            faulty = np.isinf(values[row]) if self.options.takes_gaps else ~np.isfinite(values[row])
-            column = int(faulty.argmax())
-            fault = "a missing value (NaN)" if np.isnan(values[row, column]) else "infinity"
-            raise InputError(
-                f"There is {fault} in column {(self.feature_names or self.column_labels)[column]!r}"
-                f", {self.describe_row(start + row)}; repair it, exclude the column, or set "
-                "missing to 'skip' to drop such rows."
-            )
-        return block._replace(usable=None if usable is None or usable.all() else usable)
 
-    def _gathered(self, ascending: np.ndarray, memory: int | None) -> Iterator[Block]:
-        step = self.block_rows()
-        if not len(ascending):
-            return
-        if self.seekable:
-            for shard, first in zip(self.shards, self.extents.starts, strict=False):
-                low, high = np.searchsorted(ascending, [first, first + (shard.rows or 0)])
-                for at in range(low, high, step):
-                    yield shard.gather(ascending[at : min(at + step, high)] - first, self.dtype)
-            return
-        for found in self._pass(step, memory):
-            low, high = np.searchsorted(ascending, [found.start, found.start + len(found.values)])
-            if low < high:
-                yield found.picked(ascending[low:high] - found.start)
-            if high == len(ascending):
-                return self.check_unchanged()
+def _check_still_blank(source: Source, names: set[Column], options: ReadSpec) -> None:
+    roles = find_roles([source], options) if names else {}
+    numbers = sorted(str(name) for name in names if roles.get(name) is Role.NUMBER)
+    if numbers:
+        raise InputError(
+            f"{listing(numbers)} was left out for having no values in the first chunks, but has "
+            f"numbers in {source.label}; name it in columns to use it, or in exclude."
+        )
+
+
+Table = TableReader  # moved

@@ -1,4 +1,4 @@
-"""The one parser of dates and times, and the conversion of local times to UTC.
+"""The one parser of dates and times.
 
 Cells that differ only in their digits have the same *shape*, such as "00/00/0000 00:00". A pattern
 is matched once for each shape, and NumPy then reads the digits of all its cells together.
@@ -245,11 +245,11 @@ def _find_offset(abbreviation: str, timezone: str | None) -> int | None:
     for month in (1, 7) if timezone else ():
         time = datetime(2020, month, 1, tzinfo=ZoneInfo(str(timezone)))
         if str(time.tzname()).lower() == abbreviation:
-            return _offset_seconds(time)
+            return offset_seconds(time)
     return int(_OFFSETS[abbreviation] * 3600) if abbreviation in _OFFSETS else None
 
 
-def _offset_seconds(time: datetime) -> int:
+def offset_seconds(time: datetime) -> int:
     offset = time.utcoffset()
     return int(offset.total_seconds()) if offset else 0
 
@@ -384,7 +384,7 @@ def parse_time(
 ) -> tuple[np.datetime64, bool]:
     """Return one date or time, and whether it had a zone, in which case it is given in UTC.
 
-    Raises ValueError for text that spells no time, or several between which `order` does not choose.
+    Raises ValueError for text that spells no time, or several of which `order` picks none.
     """
     if not isinstance(value, str):
         has_zone = getattr(value, "tzinfo", None) is not None
@@ -403,59 +403,3 @@ def parse_time(
     if survey.failures or not survey.cells or len(times) > 1:
         raise ValueError(f"{value!r} does not spell exactly one time")
     return times.pop(), bool(readings[0].zoned[0])
-
-
-class LocalTimes(NamedTuple):
-    """Local times in UTC. The two readings differ only in an hour that the clocks repeat."""
-
-    first: np.ndarray
-    second: np.ndarray
-    # Whether the time lies in an hour that the clocks skip.
-    skipped: np.ndarray
-
-
-def convert_local(times: np.ndarray, timezone: str) -> LocalTimes:
-    """Convert the times on a zone's clocks to UTC."""
-    zone = ZoneInfo(timezone)
-    known = ~np.isnat(times)
-    seconds = times[known].astype("M8[s]").astype(np.int64)
-    # Clocks change on the quarter hour, so one look-up serves a quarter's rows.
-    quarters, which = np.unique(seconds // 900, return_inverse=True)
-    starts = (quarters * 900).astype("M8[s]").tolist()
-    before, after = np.zeros((2, len(times)), np.int64)
-    for fold, offsets in enumerate((before, after)):
-        found = [_offset_seconds(start.replace(tzinfo=zone, fold=fold)) for start in starts]
-        offsets[known] = np.array(found, np.int64)[which]
-    skipped = before < after
-    if skipped.any():
-        # A reading may be stamped with the very moment at which the clock jumps.
-        just_before = (times[skipped].astype("M8[us]") - np.timedelta64(1, "us")).tolist()
-        skipped[skipped] = [
-            _offset_seconds(time.replace(tzinfo=zone))
-            != _offset_seconds(time.replace(tzinfo=zone, fold=1))
-            for time in just_before
-        ]
-    first, second = (
-        times - offsets.astype("m8[s]") for offsets in (before, np.minimum(before, after))
-    )
-    return LocalTimes(first, second, skipped)
-
-
-def localize(times: np.ndarray, timezone: str) -> np.ndarray:
-    """Return local times in UTC, with a time in a repeated hour taken as its first occurrence."""
-    return convert_local(times, timezone).first
-
-
-def find_second_pass(times: np.ndarray) -> np.ndarray | None:
-    """Return which of one logger's times in a repeated hour came after the clock was set back.
-
-    The times are in the order of recording. The result is None if that order does not tell.
-    """
-    steps = np.diff(times.astype(np.int64))
-    if len(steps) and steps.min() < 0:
-        return np.arange(len(times)) > steps.argmin()
-    # Hourly readings, or rows sorted by their local time, have each time twice running.
-    _, firsts, counts = np.unique(times, return_index=True, return_counts=True)
-    if (counts % 2).any():
-        return None
-    return np.arange(len(times)) >= np.repeat(firsts + counts // 2, counts)

@@ -1,3 +1,4 @@
+# moved: only until the nightly job parses its times with tables.times
 """Turning cells of text into numbers, ids and dates. Cells that misfit raise a ValueError."""
 
 import re
@@ -9,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pdd_stream.tables.columns.fields import STRINGS
-from pdd_stream.tables.columns.words import ADDRESS, MISSING, NUMBER, STRAY_QUOTE, UNREADABLE
+from pdd_stream.tables.source import STRINGS
+from pdd_stream.tables.values import ADDRESS, MISSING, NUMBER, STRAY_QUOTE, UNREADABLE
 
 _MONTH = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
 _D, _M, _Y = r"(?P<d>\d\d?)", rf"(?P<m>\d\d?|(?:{_MONTH})[a-z]*)", r"(?P<y>\d\d|\d{4})"

@@ -1,0 +1,338 @@
+"""Reading the columns that are not features: the index, group, label, categories and filters.
+
+Their values are never altered, except that times are parsed and those with a zone are given in UTC.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pdd_stream.runtime.errors import InputError, listing, warn
+from pdd_stream.tables.ids import ids_of, spelled, spelling
+from pdd_stream.tables.schema import ColumnFinder
+from pdd_stream.tables.source import SAMPLE, Batch, Pick, Role, Source
+from pdd_stream.tables.spec import Column, ReadSpec
+from pdd_stream.tables.times import TimeParser, TimeSurvey, parse_time
+from pdd_stream.tables.timezones import RepeatedHours, convert_local, localize
+from pdd_stream.tables.values import coerce_number, number_of
+
+# A column that holds times for this many rows is taken to go on doing so.
+SURVEY_ROWS = 10 * SAMPLE
+_PADDED_NUMBER = re.compile(r"-?(0\d.*|\d*\.\d*0)")
+
+
+class IdColumn:
+    """One column of a source, read as ids."""
+
+    # Set if the cells are text or numbers that spell times.
+    parser: TimeParser | None = None
+    # The zone of the times that name none.
+    timezone: str | None = None
+    # The rows whose local time is the second occurrence of an hour that the clocks repeat.
+    second_pass: Sequence[int] | np.ndarray = ()
+    # Whether a time that cannot be read becomes NaT, and is no error.
+    tolerant = False
+    _has_warned = False
+
+    def __init__(self, source: Source, pick: Pick, name: Column) -> None:
+        self.source, self.name = source, name
+        self.field, self.number = pick
+        self.dtype, self.utc = self.field.dtype, self.field.utc
+        self.notes: list[str] = []
+
+    def read(self, batch: Batch, rows: range | np.ndarray) -> np.ndarray:
+        """Return the column of a batch, whose `rows` are numbered within the source."""
+        cells = batch[self.field][:, self.number]
+        if not (self.parser or self.timezone):
+            return cells
+        times, is_local, failed = self._parse(cells)
+        if self.parser and self.parser.time_format:
+            cause = f"does not fit {self.parser.time_format!r}; repair it, or set time_format"
+        else:
+            cause = "is not a date like those above; repair it, or set time_format"
+        self._refuse(failed, cells, rows, cause)
+        if not self.timezone:
+            differs = (is_local == self.utc) & ~np.isnat(times)
+            has_zone = "has no zone" if self.utc else "has a zone"
+            self._refuse(differs, cells, rows, f"{has_zone}, unlike those above; set timezone")
+            return np.where(differs, np.array("NaT", self.dtype), times)
+        missing = np.array("NaT", times.dtype)
+        local = convert_local(np.where(is_local, times, missing), self.timezone)
+        cause = f"the clocks of {self.timezone} skipped; check timezone"
+        self._refuse(local.skipped, cells, rows, cause)
+        converted = local.first
+        if len(self.second_pass):
+            converted = np.where(np.isin(rows, self.second_pass), local.second, converted)
+        return np.where(local.skipped, missing, np.where(is_local, converted, times))
+
+    def _parse(self, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the times, which of them name no zone, and which cells are no times."""
+        if self.parser is None:
+            return ids_of(cells), np.ones(len(cells), bool), np.zeros(len(cells), bool)
+        parsed = self.parser.parse(_as_text(cells))
+        return parsed.times, ~parsed.zoned, parsed.failed
+
+    def _refuse(self, wrong: np.ndarray, cells: np.ndarray, rows: Any, cause: str) -> None:
+        if not wrong.any():
+            return
+        cell = cells[wrong.argmax()]
+        text = cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell)
+        message = (
+            f"Column {self.name!r} holds {text[:60]!r} in row {rows[wrong.argmax()]} of "
+            f"{self.source.label}, which {cause}."
+        )
+        if not self.tolerant:
+            raise InputError(message)
+        if not self._has_warned:
+            self._has_warned = True
+            warn(f"{message} Such rows are given no time.")
+
+    def find_repeated_hours(self, group: "IdColumn | None") -> RepeatedHours:
+        """Read the whole column, to find its rows in hours that the clocks repeat."""
+        assert self.timezone is not None
+        key = ("repeated hours", self.name, group and group.name, self.parser, self.timezone)
+        if key not in self.source.memo:
+            found = RepeatedHours(self.timezone)
+            fields = list(dict.fromkeys(column.field for column in (self, group) if column))
+            for batch in self.source.batches(fields, SURVEY_ROWS, self.source.min_memory(fields)):
+                times, is_local, _ = self._parse(batch[self.field][:, self.number])
+                groups = None if group is None else batch[group.field][:, group.number]
+                found.add(np.where(is_local, times, np.array("NaT", times.dtype)), groups)
+            self.source.memo[key] = found
+        return self.source.memo[key]
+
+
+def _as_text(cells: np.ndarray) -> np.ndarray:
+    return np.asarray(cells) if cells.dtype.kind in "SUT" else spelled(ids_of(cells))
+
+
+class _Spelling(NamedTuple):
+    """How a column spells its times. Without a parser, it is read as it stands."""
+
+    parser: TimeParser | None = None
+    has_zoned: bool = False
+    has_bare: bool = False
+    note: str = ""
+
+
+def open_id_column(
+    source: Source,
+    pick: Pick,
+    name: Column,
+    options: ReadSpec,
+    use: str,
+    others: Sequence[Source] = (),
+) -> IdColumn:
+    """Return a column for its `use`: "index", "group", "label", "category" or "filter".
+
+    `time_format` and `timezone` apply to the index and the filters. `others` are the sources that
+    are read with this one, whose dates may tell the day from the month.
+    """
+    column = IdColumn(source, pick, name)
+    column.tolerant = use in ("index", "filter") and options.tolerates_bad_rows
+    if use not in ("index", "filter"):
+        options = ReadSpec(guesses=options.guesses) if options.text_options else options
+    is_text = column.dtype.kind == "U"
+    is_asked = (is_text and options.timezone) or (options.time_format and column.dtype.kind != "M")
+    if (is_asked or (is_text and source.is_untyped)) and not column.field.blank:
+        order = options.guesses.get("date_order")
+        key = ("times", name, use, options.time_format, options.timezone, order, column.tolerant)
+        if key not in source.memo:
+            source.memo[key] = _find_spelling(column, options, use, others)
+        found: _Spelling = source.memo[key]
+        if found.note:
+            column.notes.append(found.note)
+        if found.parser:
+            column.field, column.number = source.as_bytes(pick)
+            column.parser, column.utc = found.parser, found.has_zoned
+            column.dtype = np.dtype(f"M8[{found.parser.unit}]")
+    if options.timezone and column.dtype.kind == "M" and not column.field.utc:
+        column.timezone, column.utc = options.timezone, True
+        column.dtype = np.promote_types(column.dtype, "M8[s]")
+    return column
+
+
+def _find_spelling(
+    column: IdColumn, options: ReadSpec, use: str, others: Sequence[Source]
+) -> _Spelling:
+    """Decide whether a column holds times, and in which order it has day, month and year."""
+    source, pick = column.source, (column.field, column.number)
+    where = f"column {column.name!r} of {source.label}"
+    known_order = options.guesses.get("date_order")
+    survey = _survey(source, pick, options.time_format, options.timezone, known_order)
+    if options.time_format and survey.cells and survey.failures == survey.cells:
+        is_inherited = options.like and options.like.time_format == options.time_format
+        if use == "index" and not is_inherited:
+            raise InputError(
+                f"The times in {where}, such as {survey.first_failure!r}, do not fit "
+                f"{options.time_format!r}; correct time_format."
+            )
+        if column.dtype.kind != "U":
+            return _Spelling()
+        survey = _survey(source, pick, None, options.timezone, known_order)
+
+    def keep_as_text(reason: str) -> _Spelling:
+        return _Spelling(note=f"The times in {where} are kept as text, since {reason}.")
+
+    if survey.unknown_zones:
+        zone = min(survey.unknown_zones).upper()
+        return keep_as_text(f"{zone} does not name one zone; set timezone")
+    if 2 * survey.failures >= survey.cells and not (survey.cells and survey.parser.time_format):
+        return _Spelling()
+    if survey.failures and not (survey.parser.time_format or (use == "index" and column.tolerant)):
+        return keep_as_text(f"{survey.first_failure!r} is none; repair it")
+    found = _Spelling(survey.parser, survey.has_zoned, survey.has_bare)
+    if found.has_zoned and found.has_bare and not options.timezone:
+        if use != "index":
+            return _Spelling()
+        raise InputError(f"Only some of the times in {where} name a zone; set timezone.")
+
+    orders = [known_order] if known_order in survey.orders else survey.likely_orders()
+    for other in others if len(orders) > 1 else ():
+        for other_pick in _find_same_column(other, source, column.name):
+            _feed(survey, other, other_pick, None)
+        orders = survey.likely_orders()
+        if len(orders) == 1:
+            break
+    if len(orders) > 1 and "ymd" in orders and not survey.is_padded:
+        # Hardly anyone writes a short year first without padding the month and the day.
+        orders.remove("ymd")
+        note = f"In the dates of {where} the year was taken to come last; if not, set time_format."
+        found = found._replace(note=note if use == "index" else "")
+    if len(orders) > 1 and "ymd" in orders and use == "index":
+        raise InputError(
+            f"In the dates of {where} the year could come first or last; set time_format, "
+            "for instance to '%y/%m/%d %H:%M:%S' or '%d/%m/%y %H:%M:%S'."
+        )
+    if len(orders) > 1:
+        return keep_as_text("the day could be the month; set time_format")
+    assert found.parser is not None
+    return found._replace(parser=replace(found.parser, order=orders[0]))
+
+
+def _survey(
+    source: Source, pick: Pick, time_format: str | None, timezone: str | None, order: str | None
+) -> TimeSurvey:
+    survey = TimeSurvey(time_format, timezone)
+    _feed(survey, source, pick, order)
+    if survey.parser.timezone != timezone and survey.unknown_zones:
+        # A later row, in summer time, has told which zone the earlier rows name.
+        return _survey(source, pick, time_format, survey.parser.timezone, order)
+    return survey
+
+
+def _feed(survey: TimeSurvey, source: Source, pick: Pick, known_order: str | None) -> None:
+    """Show a survey the cells of a column until its spelling is clear, or it plainly has none."""
+    rows = 0
+    for cells in _read_column(source, source.as_bytes(pick)):
+        cells, rows = _as_text(cells), rows + len(cells)
+        # A few cells are enough to rule out ordinary text, which is slow to survey.
+        for part in (cells[:32], cells[32:]):
+            survey.add(part)
+            if survey.failures > max(16, survey.cells // 2) and not survey.unknown_zones:
+                return
+        is_clear = known_order in survey.orders or len(survey.likely_orders()) == 1
+        if rows > SURVEY_ROWS and survey.cells and is_clear and not survey.unknown_zones:
+            return
+
+
+def _read_column(source: Source, pick: Pick) -> Iterator[np.ndarray]:
+    field, number = pick
+    for batch in source.batches([field], SURVEY_ROWS, source.min_memory([field])):
+        yield batch[field][:, number]
+
+
+def _find_same_column(other: Source, source: Source, name: Column) -> list[Pick]:
+    """Return the column of another source that has this name or place, if it holds text."""
+    if other is source or other.rows == 0:
+        return []
+    finder = ColumnFinder(other)
+    found = finder.numbered[name : name + 1] if isinstance(name, int) else finder.with_name(name)
+    return [pick for pick in other.as_ids(found[:1]) if pick[0].dtype.kind == "U"]
+
+
+@dataclass(frozen=True, eq=False)
+class Filter:
+    """One condition of `where`: a column, and the values that it may have."""
+
+    column: IdColumn
+    wanted: np.ndarray
+
+    def keeps(self, batch: Batch, rows: range | np.ndarray) -> np.ndarray:
+        column = self.column.read(batch, rows)
+        present, values = ~np.ma.getmaskarray(column), np.asarray(column)
+        if values.dtype.kind not in "UT":
+            return np.isin(values, self.wanted) & present
+        cells, wanted = values.tolist(), set(self.wanted.tolist())
+        return np.fromiter(map(wanted.__contains__, cells), bool, len(cells)) & present
+
+
+def build_filter(column: IdColumn, stored: Pick, wanted: Any, options: ReadSpec) -> Filter:
+    """Read the wanted values as `column` is read. `stored` is that column as its source has it."""
+    wanted = [value.decode() if isinstance(value, bytes) else value for value in wanted]
+    field = stored[0]
+    is_coded = field.numeric and field.hint in (Role.CATEGORY, Role.TIME)
+    if is_coded and column.dtype.kind not in "biuf" and None not in map(number_of, wanted):
+        # An enum or an encoded time is asked for by its code.
+        column = IdColumn(column.source, stored, column.name)
+    if column.dtype.kind == "U" and field.numeric:
+        return Filter(column, np.array(_find_spellings(column, set(map(spelling, wanted))), str))
+    found = []
+    for value in wanted:
+        try:
+            found.append(_coerce(value, column, options))
+        except (ValueError, TypeError, ArithmeticError):
+            kind = "dates, written as 2024-01-31" if column.dtype.kind == "M" else "numbers"
+            raise InputError(
+                f"where asks for {value!r} in column {str(column.name)!r}, which holds {kind}; "
+                "give a value of that kind."
+            ) from None
+    return Filter(column, np.array([value for value in found if value is not None], column.dtype))
+
+
+def _coerce(value: Any, column: IdColumn, options: ReadSpec) -> Any:
+    """Return a value as the column holds it, or None if no value there can equal it."""
+    dtype = column.dtype
+    if dtype.kind == "U":
+        return str(value)
+    if dtype.kind not in "Mm":
+        return coerce_number(value, dtype)
+    time: Any
+    if dtype.kind == "m":
+        time = np.timedelta64(getattr(value, "asm8", value))
+    else:
+        parser = column.parser or TimeParser()
+        if parser.time_format and isinstance(value, int):
+            value = str(value)
+        try:
+            time, has_zone = parse_time(value, parser.order, parser.time_format)
+        except ValueError:
+            time, has_zone = parse_time(value)
+        if options.timezone and not has_zone:
+            time = localize(np.array([time]), options.timezone)[0]
+    return time.astype(dtype) if time.astype(dtype).astype(time.dtype) == time else None
+
+
+def _find_spellings(column: IdColumn, wanted: set[str]) -> list[str]:
+    """Find the cells that spell the wanted numbers, and those that stand in for any never spelt so.
+
+    7.10 and 007 are ids. They are 7.1 and 7 only in a column that never has these.
+    """
+    numbers = {number_of(text) for text in wanted if not _PADDED_NUMBER.fullmatch(text)} - {None}
+    exact, equal = set(), set()
+    for cells in _read_column(column.source, (column.field, column.number)):
+        for cell in set(cells.tolist()):
+            if spelling(cell) in wanted:
+                exact.add(cell)
+            elif numbers and number_of(cell) in numbers:
+                equal.add(cell)
+    spelt = set(map(number_of, exact))
+    stand_ins = sorted(cell for cell in equal if number_of(cell) not in spelt)
+    if stand_ins:
+        column.notes.append(
+            f"where keeps the equal numbers {listing(stand_ins)} in column {str(column.name)!r}."
+        )
+    return [*exact, *stand_ins]

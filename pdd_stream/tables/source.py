@@ -1,0 +1,270 @@
+"""What every format is opened as: a `Source` of typed fields, read in batches of rows."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from pdd_stream.runtime.errors import InputError
+from pdd_stream.runtime.files import FileStat
+from pdd_stream.tables.arrays.rows import RowArray
+
+# The type of a text field. Its values are `STRINGS`, in which one long cell widens no other.
+TEXT = np.dtype(str)
+STRINGS = np.dtypes.StringDType()
+OTHER = np.dtype(object)
+# How many values from the top of a column show what it holds.
+SAMPLE = 1000
+
+
+class Role(StrEnum):
+    """What a column is. Formats only hint at it; `find_role` decides."""
+
+    NUMBER = "number"
+    CATEGORY = "category"
+    TIME = "time"
+    TEXT = "text"
+    COORDINATE = "coordinate"
+    ROW_NUMBER = "row number"
+    OTHER = "other"
+
+
+@dataclass(slots=True, eq=False)
+class Field:
+    """Adjacent columns of one type: a whole matrix, or a single column."""
+
+    names: Sequence[str] | None
+    width: int
+    # Of the decoded values: numbers, datetime64, TEXT, or OTHER for what cannot be used at all.
+    dtype: np.dtype
+    array: RowArray | None = None
+    # Turns stored rows into values; the result is a masked array if `nullable` and any is missing.
+    decode: Callable[[np.ndarray], np.ndarray] | None = None
+    nullable: bool = False
+    # A side field (labels beside a matrix, a frame's index) is read only when asked for by name.
+    side: bool = False
+    # Flags stored apart, true where a value is missing.
+    mask: RowArray | None = None
+    # What the file says the column means, beyond its type: an enum, a coordinate, encoded times.
+    hint: Role | None = None
+    # Why the field, though not numeric, may not be left out without the user's word.
+    parse_error: str | None = None
+    # Times that had a zone, and are given as the same instants in UTC.
+    utc: bool = False
+    # The column has no values and so no type of its own; it reads as NaN.
+    blank: bool = False
+    # The same single column read as an id, where `dtype` would alter it or hide its meaning.
+    exact: "Field | None" = None
+
+    @property
+    def numeric(self) -> bool:
+        return self.dtype.kind in "biuf"
+
+
+Batch = dict[Field, np.ndarray]
+# A field, and a column's number within it.
+Pick = tuple[Field, int]
+
+
+class Source:
+    """One file or object. This class reads fields that have arrays; streams override it."""
+
+    path: str | None = None
+    dataset: str | None = None
+    file_stats: Sequence[FileStat] = ()
+    notes: Sequence[str] = ()
+    # Why some of its names are unreadable, to be said if they turn out to matter.
+    garbled = ""
+    # Of feature maps: the side field that is the group by default, its images and its axes.
+    group: str | None = None
+    images = 0
+    map_axes: int | None = None
+    # Whether the format stores every cell as text, so that times are recognised by their spelling.
+    is_untyped = False
+
+    def __init__(self, kind: str, fields: list[Field], rows: int | None) -> None:
+        self.kind, self.fields, self.rows = kind, fields, rows
+
+    @property
+    def label(self) -> str:
+        return self.path or f"the {self.kind}"
+
+    @property
+    def has_names(self) -> bool:
+        return any(field.names and not field.side for field in self.fields)
+
+    @cached_property
+    def memo(self) -> dict[Any, Any]:
+        """What passes over its columns have found, so that reopening does not repeat them."""
+        return {}
+
+    def guesses(self) -> dict[str, Any]:
+        """Return, as JSON, what had to be guessed. It comes back in `ReadSpec.guesses`."""
+        return {}
+
+    def as_id(self, field: Field, number: int) -> Pick:
+        """Return a column as it is read for an index, a group, a label, a filter or a category."""
+        return (field.exact, 0) if field.exact else (field, number)
+
+    def as_ids(self, picks: Sequence[Pick]) -> list[Pick]:
+        """Return `as_id` of all such columns at once, for a format that needs a pass to tell."""
+        return [self.as_id(*pick) for pick in picks]
+
+    def narrowed(self, field: Field, numbers: list[int]) -> tuple[Field, list[int]]:
+        """Return where to read some columns of a field, for a format that can skip the others."""
+        return field, numbers
+
+    def as_bytes(self, pick: Pick) -> Pick:
+        """Return a text column that gives UTF-8 bytes, for a format that has those at hand."""
+        return pick
+
+    def tolerating_words(self, field: Field) -> Field:
+        """Return a field of numbers that reads a word as infinity, if it can hold words at all."""
+        return field
+
+    def sample(self, field: Field) -> list[str]:
+        """Return the first cells of a text field."""
+        if any(array.problem for array in arrays_of([field])):
+            return []
+        batches = self.batches([field], SAMPLE, self.min_memory([field]))
+        return next((batch[field][:, 0].tolist() for batch in batches), [])
+
+    def access(self, fields: Sequence[Field]) -> str:
+        """Say how `fields` are read."""
+        return ", ".join(dict.fromkeys(array.access for array in arrays_of(fields)))
+
+    def min_memory(self, fields: Sequence[Field]) -> int:
+        return sum(array.least_memory for array in arrays_of(fields))
+
+    def entries(self, fields: Sequence[Field]) -> Sequence[int]:
+        """Return the rows where another process can begin to read `fields`; none if it cannot."""
+        arrays = arrays_of(fields)
+        if not arrays or not all(array.portable for array in arrays):
+            return ()
+        return range(0, self.rows or 1, max(array.chunk_rows for array in arrays))
+
+    def batches(self, fields: Sequence[Field], rows: int, memory: int) -> Iterator[Batch]:
+        """Yield the decoded `fields`, at most `rows` rows at a time."""
+        assert self.rows is not None
+        return self.batches_in(range(self.rows), fields, rows, memory)
+
+    def batches_in(
+        self, span: range, fields: Sequence[Field], rows: int, memory: int
+    ) -> Iterator[Batch]:
+        """Like `batches`, from one of the `entries` to another, or to the end."""
+        arrays = arrays_of(fields)
+        spare = memory - self.min_memory(fields)
+        row_bytes = sum(array.row_bytes for array in arrays) or 1
+        with ExitStack() as stack:
+            readers = {
+                array: stack.enter_context(
+                    array.reader(array.least_memory + spare * 3 // 4 * array.row_bytes // row_bytes)
+                )
+                for array in arrays
+            }
+            for start in span[::rows]:
+                stop = min(start + rows, span.stop)
+                yield decoded(fields, {array: read(start, stop) for array, read in readers.items()})
+
+
+def arrays_of(fields: Sequence[Field]) -> list[RowArray]:
+    """Return the arrays behind `fields`, each once: the fields of a record share theirs."""
+    return list({array: None for field in fields for array in (field.array, field.mask) if array})
+
+
+def decoded(fields: Sequence[Field], stored: dict[Any, np.ndarray]) -> Batch:
+    """Turn the rows read from each array into (rows, width) values for each field."""
+    batch = {}
+    for field in fields:
+        values = stored[field.array]
+        if field.decode is not None:
+            values = field.decode(values)
+        if field.mask is not None:
+            values = np.ma.MaskedArray(values, stored[field.mask])
+        batch[field] = values if values.ndim == 2 else values.reshape(len(values), field.width)
+    return batch
+
+
+def fields_of(array: RowArray, names: Sequence[str] | None = None) -> list[Field]:
+    """Return the fields of a plain array (one) or of an array of records (one per member)."""
+    if array.dtype.names is None:
+        return [_build_field(array, array.dtype, names, None)]
+    return [
+        _build_field(array, dtype, spread(".".join(path), array.shape[1:] + dtype.shape), path)
+        for path, dtype in _list_members(array.dtype, ())
+    ]
+
+
+def spread(name: str, shape: tuple[int, ...]) -> list[str]:
+    """Name the columns of a member that holds an array of this shape in each row."""
+    width = math.prod(shape)
+    return [name] if width == 1 else [f"{name}[{number}]" for number in range(width)]
+
+
+def column_name(label: Any) -> str:
+    """Write a frame's column label as text, joining the levels of a nested one with dots."""
+    return ".".join(map(str, label)) if isinstance(label, tuple) else str(label)
+
+
+def as_text(values: Any) -> np.ndarray:
+    """Return bytes, text or objects as `STRINGS`. What is not valid text is shown in escapes."""
+    values = np.asarray(values)
+    texts = [
+        cell.decode(errors="backslashreplace") if isinstance(cell, bytes) else cell
+        for cell in values.ravel().tolist()
+    ]
+    texts = ["" if text is None else str(text) for text in texts]
+    try:
+        return np.array(texts, STRINGS).reshape(values.shape)
+    except UnicodeEncodeError:
+        encoded = [text.encode(errors="backslashreplace") for text in texts]
+        return as_text(np.array(encoded, object)).reshape(values.shape)
+
+
+@dataclass(frozen=True)
+class _Member:
+    """Takes one member, perhaps nested, out of records."""
+
+    path: tuple[str, ...]
+    text: bool
+
+    def __call__(self, values: np.ndarray) -> np.ndarray:
+        for name in self.path:
+            values = values[name]
+        return as_text(values) if self.text else values
+
+
+def _list_members(dtype: np.dtype, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], np.dtype]]:
+    if dtype.names is None:
+        yield path, dtype
+    for name in dtype.names or ():
+        yield from _list_members(dtype[name], (*path, name))
+
+
+def _build_field(
+    array: RowArray, dtype: np.dtype, names: Sequence[str] | None, path: tuple[str, ...] | None
+) -> Field:
+    width = math.prod(array.shape[1:] + dtype.shape)
+    dtype = dtype.base
+    if dtype.kind in "biufMm":
+        native = dtype if dtype.isnative else dtype.newbyteorder("=")
+        return Field(names, width, native, array, (path and _Member(path, False)) or None)
+    # h5py marks references and ragged arrays, which are objects too, in the metadata.
+    plain = not dtype.metadata or dtype.metadata.get("vlen") in (str, bytes)
+    text = dtype.kind in "SUT" or (dtype.kind == "O" and plain)
+    return Field(names, width, TEXT if text else OTHER, array, _Member(path or (), text))
+
+
+def uneven_lists(name: str | int) -> InputError:
+    return InputError(f"The lists in column {name!r} differ in length; repair or exclude it.")
+
+
+Field.doubt = property(lambda s: s.parse_error, lambda s, v: setattr(s, "parse_error", v))  # type: ignore # noqa # moved
+Source.stamps = property(lambda s: s.file_stats, lambda s, v: setattr(s, "file_stats", v))  # type: ignore # noqa # moved
+Source.least_memory = Source.min_memory  # type: ignore # moved
+Source.min_memory = lambda self, fields: self.least_memory(fields)  # type: ignore # moved
