@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from pdd_stream.runtime.errors import InputError, listing
-from pdd_stream.tables.source import Role
 from pdd_stream.tables.formats.files import TREES, format_of, hierarchy
 from pdd_stream.tables.formats.trees.hierarchy import SeveralTablesError
-from pdd_stream.tables.opening import open_reader, expand
-from pdd_stream.tables.spec import ReadSpec, parse_options
+from pdd_stream.tables.opening import expand, open_reader
 from pdd_stream.tables.schema import Schema
 from pdd_stream.tables.shard import NoFeaturesError, Shard
+from pdd_stream.tables.source import Role
+from pdd_stream.tables.spec import ReadSpec, parse_options
 from pdd_stream.tables.table import TableReader
 
 

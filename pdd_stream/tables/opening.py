@@ -181,7 +181,9 @@ def _is_row(item: Any) -> bool:
     return any(isinstance(cell, str | bytes) or not hasattr(cell, "__len__") for cell in cells)
 
 
-def _open_iterator(chunks: Iterator[Any], options: ReadSpec, mask: np.ndarray | None) -> TableReader:
+def _open_iterator(
+    chunks: Iterator[Any], options: ReadSpec, mask: np.ndarray | None
+) -> TableReader:
     """Open the first chunk that has columns, which the others must match."""
     empty = None
     for chunk in chunks:

@@ -155,7 +155,9 @@ class Schema(ColumnFinder):
         self.absent: list[Field] = []
         asked = {role: getattr(options, role) for role in ID_ROLES}
         self.ids = {
-            role: self._find_loadable(column) for role, column in asked.items() if column is not None
+            role: self._find_loadable(column)
+            for role, column in asked.items()
+            if column is not None
         }
         self.filtered = [self._find_loadable(column) for column, _ in options.where]
         self.declared = self.find_all(options.categories)
@@ -274,7 +276,9 @@ class Schema(ColumnFinder):
 
     def _match(self, like: ReadSpec) -> tuple[list[Pick], list[Pick]]:
         """Find a resolved spec's columns: by name if both have names, else by place or count."""
-        remembered = {role: getattr(like, role) for role in ("index", "group") if role not in self.ids}
+        remembered = {
+            role: getattr(like, role) for role in ("index", "group") if role not in self.ids
+        }
         for role, name in remembered.items():
             found = self.with_name(name)
             if len(found) == 1 and found[0][0].dtype != OTHER:

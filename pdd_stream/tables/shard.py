@@ -316,7 +316,9 @@ class Shard:
                     cause = "is not a number; repair it, or name it in na_values"
                     raise cell_error(row, column, repr(str(text[:60])), cause)
         if fillers:
-            piece = np.ma.MaskedArray(piece, find_fillers(piece, fillers) | np.ma.getmaskarray(piece))
+            piece = np.ma.MaskedArray(
+                piece, find_fillers(piece, fillers) | np.ma.getmaskarray(piece)
+            )
         inexact = first_inexact(np.ma.filled(piece, 0)) if may_round(piece.dtype) else None
         if inexact:
             raise cell_error(*inexact, str(piece[inexact]), _INEXACT)

@@ -239,7 +239,9 @@ class _Member:
         return as_text(values) if self.text else values
 
 
-def _list_members(dtype: np.dtype, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], np.dtype]]:
+def _list_members(
+    dtype: np.dtype, path: tuple[str, ...]
+) -> Iterator[tuple[tuple[str, ...], np.dtype]]:
     if dtype.names is None:
         yield path, dtype
     for name in dtype.names or ():

@@ -180,7 +180,9 @@ class ReadSpec:
     def for_fit(self, without: Sequence[Column] = ()) -> "ReadSpec":
         """Return a resolved spec that takes missing values, with some categories left out."""
         slots = dict(zip(self.categories, self.category_slots, strict=True))
-        dropped = {name: slots.pop(name) for name in self.categories if str(name) in map(str, without)}
+        dropped = {
+            name: slots.pop(name) for name in self.categories if str(name) in map(str, without)
+        }
         moved = [slot - sum(gone < slot for gone in dropped.values()) for slot in slots.values()]
         return replace(
             self,
@@ -256,7 +258,9 @@ def parse_options(*, where: Any = None, **given: Any) -> tuple[ReadSpec, np.ndar
     unknown = set(given) - set(_CHECKS)
     if unknown:
         raise TypeError(f"{listing(sorted(unknown))} is not an option for reading a table")
-    checked = {name: _CHECKS[name](name, value) for name, value in given.items() if value is not None}
+    checked = {
+        name: _CHECKS[name](name, value) for name, value in given.items() if value is not None
+    }
     mask = None
     if isinstance(where, Mapping):
         checked["where"] = tuple(

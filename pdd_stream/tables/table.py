@@ -248,7 +248,9 @@ class TableReader:
             for shard, first in zip(self.shards, self.extents.starts, strict=False):
                 low, high = np.searchsorted(positions, [first, first + (shard.rows or 0)])
                 for start in range(low, high, step):
-                    yield shard.gather(positions[start : min(start + step, high)] - first, self.dtype)
+                    yield shard.gather(
+                        positions[start : min(start + step, high)] - first, self.dtype
+                    )
             return
         for block in self._read_all(step, memory):
             low, high = np.searchsorted(positions, [block.start, block.start + len(block.values)])

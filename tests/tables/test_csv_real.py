@@ -10,7 +10,7 @@ from saving import read, values_of
 
 import pdd_stream as ps
 from pdd_stream.tables import open_like
-from pdd_stream.tables.formats.text import parsing
+from pdd_stream.tables.readers import csv_parsing as parsing
 
 pytestmark = pytest.mark.filterwarnings("ignore:Columns .* left out")
 

@@ -163,8 +163,9 @@ class CsvSource(Source):
         for records in self._read_rows(2 * BLOCK) if candidates else ():
             for place, dtypes in list(candidates.items()):
                 cells = records.columns(place)
-                while dtypes and not fits(partial(csv_cells.to_ids, dtype=dtypes[0]), cells):
-                    del dtypes[0]
+                dtypes[:] = [
+                    dtype for dtype in dtypes if fits(partial(csv_cells.to_ids, dtype=dtype), cells)
+                ]
                 if pc.max(pc.binary_length(cells)).as_py():
                     found[place] = dtypes[0] if dtypes else TEXT
                 if not dtypes:
@@ -262,7 +263,9 @@ class CsvSource(Source):
         with suppress(ValueError):
             return convert(cells).reshape(-1, len(places))
         # Arrow does not say which cell failed, so the shortest failing prefix is sought.
-        misfit = bisect_left(range(len(cells)), True, key=lambda n: not fits(convert, cells[: n + 1]))
+        misfit = bisect_left(
+            range(len(cells)), True, key=lambda n: not fits(convert, cells[: n + 1])
+        )
         raise cell_error(misfit, csv_cells.explain_misfit(cells[misfit].as_py().strip(), decimal))
 
     def _read_rows(self, size: int = BLOCK, max_line: int = MAX_LINE) -> Iterator[Records]:

@@ -12,7 +12,14 @@ import pyarrow.compute as pc
 
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.tables.readers.csv_cells import classify, matches
-from pdd_stream.tables.readers.csv_parsing import BLOCK, MAX_LINE, Dialect, Records, Text, skip_lines
+from pdd_stream.tables.readers.csv_parsing import (
+    BLOCK,
+    MAX_LINE,
+    Dialect,
+    Records,
+    Text,
+    skip_lines,
+)
 from pdd_stream.tables.spec import ReadSpec
 from pdd_stream.tables.times import looks_like_time
 from pdd_stream.tables.values import is_number, is_word, number_of
@@ -70,7 +77,12 @@ class TextLayout:
             named = sum(bool(cell) and not is_number(cell) for cell in over[1:])
             # A blank line sets a title off from the header, but not the header from its units.
             is_joined = number + 1 == len(headings) or lines[number + 1] == lines[number] + 1
-            return fits and any(map(is_word, over)), named, is_title or number - len(headings), is_joined
+            return (
+                fits and any(map(is_word, over)),
+                named,
+                is_title or number - len(headings),
+                is_joined,
+            )
 
         first = max(range(len(headings)), key=rate_as_header, default=0)
         if options.header is False or not (headings and rate_as_header(first)[0]):
@@ -101,7 +113,11 @@ class TextLayout:
         def is_heading(cells: list[str]) -> bool:
             start = next(filter(None, cells))
             is_dated = start[0].isdigit() and sample_row[0][:1].isdigit() and len(cells) > 1
-            return is_word(start) and not is_dated and not all(map(is_number, self._over_numbers(cells)))
+            return (
+                is_word(start)
+                and not is_dated
+                and not all(map(is_number, self._over_numbers(cells)))
+            )
 
         def take_headings(start: int) -> list[list[str]]:
             return list(takewhile(is_heading, map(top.row, range(start, len(top.lines) - 1))))
@@ -109,7 +125,9 @@ class TextLayout:
         headings = take_headings(0)
         # A line that describes the station may start with a number. It is no row if it has another
         # width and a full header follows.
-        for number in range(len(headings), min(len(headings) + MAX_STATION_LINES, len(top.lines) - 2)):
+        for number in range(
+            len(headings), min(len(headings) + MAX_STATION_LINES, len(top.lines) - 2)
+        ):
             if top.widths[number] == self.width or any(map(self._is_full_header, headings)):
                 break
             below = take_headings(number + 1)
@@ -136,7 +154,9 @@ class TextLayout:
             return bool(words) or not over
         under, line = body.columns(range(self.width)), f"Line {self.skip + 1} of {self.path}"
         named = [
-            place for place, cell in enumerate(cells[: self.width]) if cell.isalpha() and is_word(cell)
+            place
+            for place, cell in enumerate(cells[: self.width])
+            if cell.isalpha() and is_word(cell)
         ]
         words.update(cells[place] for place in named if looks_like_time(under[place].as_py()))
         # pandas writes 0, 1, 2, ... for the names of columns that have none.
