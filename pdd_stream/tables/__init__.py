@@ -1,9 +1,9 @@
 """Whatever users have, as blocks of rows.
 
 `readers` opens a file or object as a `Source` of typed fields, most of which lie in `arrays`. A
-`Schema` decides what each column is for, and a `Shard` reads one source in that way. A `TableReader`
-strings shards together; users hold it as a `Table`. A `ReadSpec` has the options and records what
-was found, so that other data can be read alike.
+`Schema` decides what each column is for, and a `Shard` reads one source in that way. A
+`TableReader` strings shards together; users hold it as a `Table`. A `ReadSpec` has the options and
+records what was found, so that other data can be read alike.
 """
 
 from pdd_stream.tables._moved import open_like, open_mixed  # noqa # moved

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from pdd_stream.runtime.errors import InputError, listing
-from pdd_stream.tables.formats.files import TREES, format_of, hierarchy
-from pdd_stream.tables.formats.trees.hierarchy import SeveralTablesError
 from pdd_stream.tables.opening import expand, open_reader
+from pdd_stream.tables.readers.files import TREE_FORMATS, detect_format, open_tree
+from pdd_stream.tables.readers.trees import SeveralTablesError
 from pdd_stream.tables.schema import Schema
 from pdd_stream.tables.shard import NoFeaturesError, Shard
 from pdd_stream.tables.source import Role
@@ -24,10 +24,10 @@ def describe(path: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
     has to be chosen and none was, `notes` says so and the keys about reading are None.
     """
     files = expand(path)
-    kind = format_of(files[0])
+    kind = detect_format(files[0])
     contents = []
-    if kind in TREES:
-        with hierarchy(files[0], kind) as tree:
+    if kind in TREE_FORMATS:
+        with open_tree(files[0], kind) as tree:
             contents = [
                 {"name": entry.name, "kind": entry.kind, "shape": list(map(int, entry.shape))}
                 for entry in tree.entries()

@@ -1,8 +1,8 @@
 """Ids: the values of an index, group, label or category column, which are never altered.
 
 An array of ids is of numbers, times or text. Text is of fixed width while all of it is short, and
-`STRINGS` otherwise. Whole numbers with missing values are floats with NaN, or, where float64 would round
-them, Python ints with None.
+`STRINGS` otherwise. Whole numbers with missing values are floats with NaN, or, where float64 would
+round them, Python ints with None.
 """
 
 import json

@@ -12,9 +12,9 @@ import numpy as np
 
 from pdd_stream.runtime.errors import InputError, MissingFileError, warn
 from pdd_stream.runtime.files import local_path
-from pdd_stream.tables.formats.events import as_rows, is_event, open_events
-from pdd_stream.tables.formats.files import open_files
-from pdd_stream.tables.formats.objects import chunks_of, open_object
+from pdd_stream.tables.readers.files import open_files
+from pdd_stream.tables.readers.frames import open_records
+from pdd_stream.tables.readers.objects import compute_partitions, open_object
 from pdd_stream.tables.shard import open_shards
 from pdd_stream.tables.source import Source
 from pdd_stream.tables.spec import ReadSpec, parse_options
@@ -100,17 +100,17 @@ def _reopen(
 def open_reader(data: Any, options: ReadSpec, mask: np.ndarray | None = None) -> TableReader:
     """Open a source under options that are checked already."""
     if type(data) is np.ndarray:
-        return TableReader(open_shards([_open_object(data, options)], options), options, mask)
+        return TableReader(open_shards([open_object(data, options)], options), options, mask)
     if isinstance(data, io.IOBase):
         raise InputError("An open file cannot be read as a table; give its path instead.")
-    partitions = chunks_of(data)
+    partitions = compute_partitions(data)
     if partitions is not None:
         return _open_iterator(partitions, options, mask)
     if isinstance(data, Iterator) or _is_only_iterable(data):
         return _open_iterator(_batch_rows(data, options), options, mask)
     sources: list[Source] = []
     for item in _list_shards(data):
-        sources += open_files(item, options) if _is_path(item) else [_open_object(item, options)]
+        sources += open_files(item, options) if _is_path(item) else [open_object(item, options)]
         if sources[-1].rows != 0 and not options.guesses and sources[-1].guesses():
             options = replace(options, guesses=sources[-1].guesses())
     return TableReader(open_shards(sources, options), options, mask)
@@ -131,19 +131,8 @@ def _list_shards(data: Any) -> list[Any]:
     return [data]
 
 
-def _open_object(data: Any, options: ReadSpec) -> Source:
-    if isinstance(data, Source):
-        return data
-    data = as_rows(data, options.like) if options.like else data
-    if type(data) is not np.ndarray:
-        events = [data] if is_event(data, options.like) else data
-        if isinstance(events, list | tuple) and all(is_event(one, options.like) for one in events):
-            return open_events(events, options)
-    return open_object(data, options)
-
-
 def _batch_rows(items: Any, options: ReadSpec) -> Iterator[Any]:
-    """Yield the chunks of an iterator. If it gives single rows, they are put together in batches."""
+    """Yield the chunks of an iterator, or batches of its rows if it gives those singly."""
     description = getattr(items, "description", None) if hasattr(items, "fetchmany") else None
     iterator = iter(items)
     for first in iterator:
@@ -152,6 +141,8 @@ def _batch_rows(items: Any, options: ReadSpec) -> Iterator[Any]:
             yield from rest
             return
         names = getattr(first, "_fields", None) or [column[0] for column in description or ()]
+        # pandas' itertuples puts the frame's index first.
+        index_fields = int(type(first).__name__ == "Pandas" and names[0] == "Index")
         # A model answers each row of a live stream as it comes.
         is_live = options.like and not description
         size = 1 if is_live else max(1, BATCH_CELLS // max(1, len(first)))
@@ -163,14 +154,7 @@ def _batch_rows(items: Any, options: ReadSpec) -> Iterator[Any]:
             if is_live or isinstance(first, Mapping):
                 yield rows
             else:
-                yield _open_tuples(names, rows, options)
-
-
-def _open_tuples(names: Any, rows: list[Any], options: ReadSpec) -> Source:
-    if not names:
-        return _open_object([tuple(row) for row in rows], options)
-    source = open_events([dict(zip(names, row, strict=True)) for row in rows], options)
-    return source
+                yield open_records(names or None, rows, options, index_fields)
 
 
 def _is_row(item: Any) -> bool:
@@ -195,14 +179,12 @@ def _open_iterator(
         shards = open_shards([source], options, peeked)
         if peeked or (shards[0].fields and (source.rows or not _is_flat(chunk, source))):
             return TableReader(shards, options, mask, LaterChunks(peeked, rest))
-        empty = TableReader(shards, options)
-    if empty is None:
-        return open_reader([], options, mask)
-    return TableReader(empty.shards, options, mask)
+        empty = shards
+    return TableReader(empty, options, mask) if empty else open_reader([], options, mask)
 
 
 def _open_chunk(chunk: Any, options: ReadSpec) -> Source:
-    source = _open_object(chunk, options)
+    source = chunk if isinstance(chunk, Source) else open_object(chunk, options)
     is_one_column = options.like and options.like.width == 1
     if (source.rows or 0) > 1 and _is_flat(chunk, source) and not is_one_column:
         raise InputError(

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pdd_stream.runtime.errors import InputError
-from pdd_stream.tables.arrays.rows import WINDOW
+from pdd_stream.tables.arrays import WINDOW
 from pdd_stream.tables.blocks import ALL_IDS, ID_ROLES, Block, join_blocks
-from pdd_stream.tables.formats.maps import by_position
 from pdd_stream.tables.id_columns import Filter, IdColumn, build_filter, open_id_column
 from pdd_stream.tables.ids import ids_of, spelled, spelling
+from pdd_stream.tables.readers.feature_maps import split_positions
 from pdd_stream.tables.schema import Schema, build_schema, check_width, find_roles
 from pdd_stream.tables.source import TEXT, Batch, Field, Pick, Source, arrays_of, decoded
 from pdd_stream.tables.spec import Column, ReadSpec
@@ -103,7 +103,7 @@ class Shard:
             if array.problem:
                 raise array.problem
             self.notes += array.notes
-            self.file_stats += array.stamps
+            self.file_stats += array.file_stats
         self.seekable = bool(self.arrays) and all(array.seekable for array in self.arrays)
         self.portable = bool(source.entries(self.fields))
         self.min_memory = 0 if self.seekable else source.min_memory(self.fields)
@@ -357,7 +357,7 @@ def open_shards(
     """
     views, images = [], 0
     for source in sources:
-        views.append(by_position(source, options, images))
+        views.append(split_positions(source, options, images))
         images += views[-1].images
     if len(views) == 1 and not ahead:
         return [Shard(views[0], options)]

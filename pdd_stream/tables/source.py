@@ -12,7 +12,7 @@ import numpy as np
 
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.runtime.files import FileStat
-from pdd_stream.tables.arrays.rows import RowArray
+from pdd_stream.tables.arrays import RowArray
 
 # The type of a text field. Its values are `STRINGS`, in which one long cell widens no other.
 TEXT = np.dtype(str)
@@ -139,7 +139,7 @@ class Source:
         return ", ".join(dict.fromkeys(array.access for array in arrays_of(fields)))
 
     def min_memory(self, fields: Sequence[Field]) -> int:
-        return sum(array.least_memory for array in arrays_of(fields))
+        return sum(array.min_memory for array in arrays_of(fields))
 
     def entries(self, fields: Sequence[Field]) -> Sequence[int]:
         """Return the rows where another process can begin to read `fields`; none if it cannot."""
@@ -163,7 +163,7 @@ class Source:
         with ExitStack() as stack:
             readers = {
                 array: stack.enter_context(
-                    array.reader(array.least_memory + spare * 3 // 4 * array.row_bytes // row_bytes)
+                    array.reader(array.min_memory + spare * 3 // 4 * array.row_bytes // row_bytes)
                 )
                 for array in arrays
             }

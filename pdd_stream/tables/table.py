@@ -11,10 +11,10 @@ import numpy as np
 
 from pdd_stream.runtime.errors import InputError, listing, warn, whole_number
 from pdd_stream.runtime.memory import require_memory
-from pdd_stream.tables.arrays.rows import WINDOW
+from pdd_stream.tables.arrays import WINDOW
 from pdd_stream.tables.blocks import ALL_IDS, ID_ROLES, Block, Extents, check_positions, join_blocks
-from pdd_stream.tables.formats.maps import by_position
 from pdd_stream.tables.ids import ids_of, shared_type
+from pdd_stream.tables.readers.feature_maps import split_positions
 from pdd_stream.tables.schema import find_roles, width_advice
 from pdd_stream.tables.shard import Shard, open_shards, place_repeated_hours
 from pdd_stream.tables.source import STRINGS, Role, Source
@@ -302,7 +302,7 @@ class TableReader:
                 return
             source.kind, images = f"chunk from row {start}", images + chunk.source.images
             _check_still_blank(source, unused_blanks, options)
-            chunk = Shard(by_position(source, options, images), options)
+            chunk = Shard(split_positions(source, options, images), options)
             _check_zones([first, chunk])
 
     @contextmanager
@@ -354,15 +354,14 @@ class TableReader:
     def _report_bad_row(self, block: Block, row: int) -> None:
         options, cells = self.options, block.values[row]
         column = int((np.isinf(cells) if options.takes_gaps else ~np.isfinite(cells)).argmax())
-        infinity = "infinity or a word" if options.tolerates_bad_rows else "infinity"
-        fault = (
-            f"There is {'a missing value (NaN)' if np.isnan(cells[column]) else infinity} in column "
-            f"{(self.feature_names or self.column_labels)[column]!r}, "
-            f"{self.describe_row(block.start + row)}"
-        )
+        value = "infinity or a word" if options.tolerates_bad_rows else "infinity"
+        value = "a missing value (NaN)" if np.isnan(cells[column]) else value
+        name = (self.feature_names or self.column_labels)[column]
+        fault = f"There is {value} in column {name!r}, {self.describe_row(block.start + row)}"
         if not options.tolerates_bad_rows:
             raise InputError(
-                f"{fault}; repair it, exclude the column, or set missing to 'skip' to drop such rows."
+                f"{fault}; repair it, exclude the column, or set missing to 'skip' to drop "
+                "such rows."
             )
         if not self._has_warned:
             self._has_warned = True

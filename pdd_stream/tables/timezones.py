@@ -89,7 +89,7 @@ class RepeatedHours:
         self.rows += later.rows
 
     def find_second_pass(self) -> tuple[np.ndarray, np.datetime64 | None]:
-        """Return the rows that mean the second occurrence, and a time that the order leaves open."""
+        """Return the rows that mean the second occurrence, and any time that is left open."""
         rows, times, groups = map(np.concatenate, zip(*self._found, strict=True))
         forward, backward = self._steps
         if backward > forward:  # the newest row comes first

@@ -1,6 +1,5 @@
 """Delimited text as a source: what its columns hold, and reading those that are used."""
 
-import os
 import re
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +15,7 @@ import pyarrow.compute as pc
 
 from pdd_stream.runtime.errors import InputError, warn
 from pdd_stream.runtime.files import FileStat
-from pdd_stream.tables.arrays.rows import WINDOW
+from pdd_stream.tables.arrays import WINDOW
 from pdd_stream.tables.readers import csv_cells
 from pdd_stream.tables.readers.csv_cells import ID_TYPES, fits, matches
 from pdd_stream.tables.readers.csv_layout import TextLayout, is_comment
@@ -26,7 +25,6 @@ from pdd_stream.tables.readers.csv_parsing import (
     Records,
     Text,
     encoding_error,
-    read_text,
     skip_lines,
 )
 from pdd_stream.tables.source import SAMPLE, TEXT, Batch, Field, Pick, Role, Source
@@ -40,12 +38,6 @@ MIN_VALUES = 10
 _is_summary = re.compile(r"(?i)((grand |sub)?totals?|sum|mean|average):?").fullmatch
 
 Converter = Callable[[pa.Array], np.ndarray]
-
-
-def open_csv(path: str, member: str | None, options: ReadSpec) -> "CsvSource":
-    """Open a text file, which may be compressed, or one `member` of a zip archive."""
-    text = partial(read_text, os.path.abspath(path), member, options.encoding or "UTF-8")
-    return CsvSource(path, options, text)
 
 
 class CsvSource(Source):
@@ -114,7 +106,7 @@ class CsvSource(Source):
         self.fields = list(self._places)
 
     def _count_values(self, followed: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return for each column its numbers less its words, their total, and if any cell is filled.
+        """Return each column's numbers less its words, their total, and whether it has text.
 
         Reading goes on until each `followed` or filled column has `MIN_VALUES` values.
         """
@@ -246,8 +238,9 @@ class CsvSource(Source):
 
         def cell_error(number: int, cause: str) -> InputError:
             row, column = divmod(number, len(places))
+            cell = cells[number].as_py().strip()[:60]
             return InputError(
-                f"Line {records.lines[row]} of {self.path} has {cells[number].as_py().strip()[:60]!r} "
+                f"Line {records.lines[row]} of {self.path} has {cell!r} "
                 f"in column {self._name(places[column])!r}, which {cause}."
             )
 
@@ -294,8 +287,8 @@ class CsvSource(Source):
         """Return a line that lacks its closing text, or has delimiters in it; no number moves."""
         cells, width = records.row(row, trimmed=False), self.layout.width
         fault = (
-            f"Line {records.lines[row]} of {self.path} does not have {width} cells like the others, "
-            f"but {len(cells)}"
+            f"Line {records.lines[row]} of {self.path} does not have {width} cells like the "
+            f"others, but {len(cells)}"
         )
         ends_in_text = 0 < self._text_start < width and len(cells) >= self._text_start
         if not ends_in_text or any(map(is_number, cells[self._text_start :])):

@@ -64,7 +64,7 @@ class TextLayout:
         return [cells[place] if place < len(cells) else "" for place in self.numeric]
 
     def _find_header(self, top: Records, body: Records, options: ReadSpec) -> None:
-        """Set `names` and `skip`. `top` has the first lines, and `body` some that surely are rows."""
+        """Set `names` and `skip`. `top` has the first lines, and `body` some that are rows."""
         lines, sample_row = top.lines.tolist(), body.row(-1)
         headings = [] if options.skip_rows is not None else self._list_headings(top, sample_row)
         titles = [number for number, cells in enumerate(headings) if not is_comment(cells[0])]
@@ -93,7 +93,7 @@ class TextLayout:
         if has_header is None:
             has_header = self._is_header(top, first, body, options)
             if not has_header and titles and titles[0] < first:
-                # Text above the numbers is never dropped unasked, since it may be a header after all.
+                # Text above the numbers is never dropped unasked, since it may be a header.
                 has_header, first = True, titles[0]
         if not has_header:
             return

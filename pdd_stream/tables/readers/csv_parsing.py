@@ -66,7 +66,7 @@ def skip_lines(pieces: Iterator[str], skip: int) -> Iterator[str]:
 
 
 class Records(NamedTuple):
-    """The cells of some records in one flat array. A record is a line, unless quotes span several."""
+    """The cells of some records in one flat array. A record is a line, or several in quotes."""
 
     cells: pa.Array
     # For each record: its first cell, its number of cells, its first and its last line in the file,
