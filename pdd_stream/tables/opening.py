@@ -113,6 +113,8 @@ def open_reader(data: Any, options: ReadSpec, mask: np.ndarray | None = None) ->
         sources += open_files(item, options) if _is_path(item) else [open_object(item, options)]
         if sources[-1].rows != 0 and not options.guesses and sources[-1].guesses():
             options = replace(options, guesses=sources[-1].guesses())
+    for source in sources:
+        source.learn_from(sources)
     return TableReader(open_shards(sources, options), options, mask)
 
 

@@ -103,6 +103,9 @@ class Source:
         """What passes over its columns have found, so that reopening does not repeat them."""
         return {}
 
+    def learn_from(self, shards: Sequence["Source"]) -> None:
+        """Settle what this source leaves in doubt by the others that are read with it."""
+
     def guesses(self) -> dict[str, Any]:
         """Return, as JSON, what had to be guessed. It comes back in `ReadSpec.guesses`."""
         return {}
