@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from pdd_stream.audit.verdict import Verification as Verification
     from pdd_stream.audit.verification import verify as verify
     from pdd_stream.condensing.api import condense as condense
-    from pdd_stream.coresets.api import coreset as coreset
-    from pdd_stream.fitting.api import fit as fit
+    from pdd_stream._coreset import coreset as coreset
+    from pdd_stream._fit import fit as fit
     from pdd_stream.model import Explanation as Explanation
     from pdd_stream.model import Incident as Incident
     from pdd_stream.model import Model as Model
@@ -49,10 +49,10 @@ _HOMES = {
     "Tally": "results",
     "Verification": "audit.verdict",
     "condense": "condensing.api",
-    "coreset": "coresets.api",
+    "coreset": "_coreset",
     "distance_outliers": "search.outliers",
     "evaluate": "audit.evaluation",
-    "fit": "fitting.api",
+    "fit": "_fit",
     "knn": "search.neighbours",
     "load": "model",
     "open_table": "tables",

@@ -10,18 +10,18 @@ from distributed import Client, LocalCluster
 from numpy.testing import assert_array_equal
 
 import pdd_stream as ps
-from pdd_stream.coresets import serving
-from pdd_stream.fitting.limits import Limits
+from pdd_stream.training import assignment
+from pdd_stream.training.passes import TrainingData
 
 
 @pytest.fixture(params=["whole", "sampled", "sampled on disk"])
 def room(request, monkeypatch):
     """Shrink the sample and the blocks, so that a table fit for the oracle is beyond memory."""
     if request.param != "whole":
-        monkeypatch.setattr(Limits, "sample_rows", lambda self, dimensions: 200)
-        monkeypatch.setattr(Limits, "block_rows", lambda self, dimensions: 450)
+        monkeypatch.setattr(TrainingData, "sample_room", lambda self, dimensions: 200)
+        monkeypatch.setattr(TrainingData, "block_rows", lambda self, dimensions: 450)
     if request.param == "sampled on disk":
-        monkeypatch.setattr(serving, "RESIDENT_SHARE", 0)
+        monkeypatch.setattr(assignment, "RESIDENT_SHARE", 0)
 
 
 def nearest_counts(rows, positions, metric="euclidean"):
@@ -36,7 +36,7 @@ def mean_square(rows, positions):
 @pytest.mark.parametrize(("size", "count"), [(1, 1), (2, 2), (0.02, 30), (450, 450)])
 def test_weights_count_the_nearest_rows_and_ties_go_to_the_earlier(rng, room, size, count):
     rows = rng.integers(12, size=(1500, 3))
-    positions, weights = ps.coreset(rows, size)
+    positions, weights = ps.coreset(rows, size, scale=None)
     assert len(np.unique(rows[positions], axis=0)) == len(positions) == count
     assert (np.diff(positions) > 0).all()
     assert_array_equal(weights, nearest_counts(rows, positions))
@@ -45,16 +45,21 @@ def test_weights_count_the_nearest_rows_and_ties_go_to_the_earlier(rng, room, si
 @pytest.mark.parametrize("metric", ["manhattan", "chebyshev", "cosine"])
 def test_other_metrics(rng, room, metric):
     rows = rng.standard_normal((900, 4)) * rng.lognormal(size=(900, 1))
-    positions, weights = ps.coreset(rows, 40, metric=metric)
+    positions, weights = ps.coreset(rows, 40, metric=metric, scale=None)
     name = metric.replace("cosine", "angular")
     assert_array_equal(weights, nearest_counts(rows, positions, name))
 
 
-def test_columns_are_scaled_only_when_asked(rng, room):
+def test_columns_are_scaled_as_asked(rng, room):
     rows = rng.standard_normal((900, 3)) * [1, 50, 2000]
     for scale, points in ((None, rows), ("standard", rows / rows.std(axis=0))):
         positions, weights = ps.coreset(rows, 20, scale=scale)
         assert_array_equal(weights, nearest_counts(points, positions))
+
+
+def test_by_default_the_units_of_a_column_do_not_matter(rng, room):
+    rows = rng.standard_normal((900, 3))
+    assert_array_equal(ps.coreset(rows * [1, 64, 2.0**-20], 20), ps.coreset(rows, 20))
 
 
 @pytest.mark.parametrize("size", [20, 300])
@@ -66,7 +71,7 @@ def test_it_serves_better_than_a_random_sample(rng, room, size):
 
 def test_wide_rows_are_served_well_and_weighed_exactly(rng, room):
     rows = rng.standard_normal((1500, 3)) @ rng.standard_normal((3, 90))
-    positions, weights = ps.coreset(rows, 60)
+    positions, weights = ps.coreset(rows, 60, scale=None)
     assert len(positions) == 60
     assert_array_equal(weights, nearest_counts(rows, positions))
     chance = np.mean([mean_square(rows, rng.permutation(1500)[:60]) for _ in range(5)])
@@ -76,7 +81,7 @@ def test_wide_rows_are_served_well_and_weighed_exactly(rng, room):
 def test_wide_rows_that_no_sketch_tells_apart_are_all_chosen(room):
     rows = np.zeros((40, 90))
     rows[:, 0], rows[:, 32] = 1e30, np.arange(40) % 20
-    assert_array_equal(ps.coreset(rows, 25), [np.arange(20), np.full(20, 2)])
+    assert_array_equal(ps.coreset(rows, 25, scale=None), [np.arange(20), np.full(20, 2)])
 
 
 @pytest.mark.parametrize("width", [2, 70])
@@ -127,7 +132,7 @@ def test_a_workdir_keeps_the_result_of_the_same_call_only(rng, room, tmp_path):
         assert_array_equal(ps.coreset(rows, size, workdir=tmp_path), expected)
     assert_array_equal(ps.coreset(rows, 60, workdir=tmp_path, progress=events.append), expected)
     assert not events
-    assert not list(tmp_path.glob("*/served*"))
+    assert not list(tmp_path.glob("*/assignment*"))
 
 
 @pytest.mark.slow

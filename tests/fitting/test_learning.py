@@ -9,7 +9,8 @@ from fitting import plain
 from scipy.signal import lfilter
 
 import pdd_stream as ps
-from pdd_stream.fitting import building, limits
+from pdd_stream import _fit
+from pdd_stream.training import passes, sampling
 
 pytestmark = pytest.mark.filterwarnings("error::pdd_stream.DataWarning")
 
@@ -20,8 +21,8 @@ def rejected(model, rows):
 
 @pytest.fixture
 def small_sample(monkeypatch):
-    monkeypatch.setattr(limits, "MOST_SAMPLE_ROWS", 3500)
-    monkeypatch.setattr(limits, "BLOCK_BYTES", 300_000)
+    monkeypatch.setattr(sampling, "MAX_SAMPLE_ROWS", 3500)
+    monkeypatch.setattr(passes, "BLOCK_BYTES", 300_000)
 
 
 @pytest.mark.parametrize(("rows", "size"), [(600, None), (600, 20), (11_000, 20), (11_000, 300)])
@@ -39,8 +40,8 @@ def test_the_rate_holds_at_any_size(rng, rows, size):
 def test_a_tiny_table_states_the_rate_that_it_can_keep(rng):
     with pytest.warns(ps.DataWarning, match="largest score, for about 9.09%"):
         model = ps.fit(rng.normal(size=(10, 2)))
-    assert (len(model), model.threshold) == (10, model.calibration.scores.max())
-    assert (model.false_alarm_rate, model.calibration.kind) == (1 / 11, "folds")
+    assert (len(model), model.threshold) == (10, model._calibration.scores.max())
+    assert (model.false_alarm_rate, model._calibration.kind) == (1 / 11, "folds")
 
 
 @pytest.mark.parametrize("verb", [ps.fit, ps.condense])
@@ -90,7 +91,7 @@ def test_a_rare_state_outside_the_sample_is_learned(rng, small_sample, seed):
 def test_a_low_rate_gets_a_pass_of_its_own(rng, small_sample):
     rows = rng.normal(size=(150_000, 2))
     model = ps.fit(rows, false_alarm_rate=1e-3, max_prototypes=50)
-    assert len(model.calibration.scores) == len(rows) - model.n_training >= 19_999
+    assert len(model._calibration.scores) == len(rows) - model.n_training >= 19_999
     assert 0.5e-3 < rejected(model, rng.normal(size=(100_000, 2))) < 2e-3
     assert ps.verify(model, rows)
 
@@ -115,7 +116,7 @@ def test_a_run_resumes_from_its_workdir(rng, tmp_path, small_sample, monkeypatch
     options = {"max_prototypes": 100, "false_alarm_rate": 0.02}
     right = ps.fit(path, **options)
     with monkeypatch.context() as patch:
-        patch.setattr(building, "_learned", lambda *_: 1 / 0)
+        patch.setattr(_fit, "_finish_detector", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             ps.fit(path, workdir=tmp_path / "work", **options)
     resumed = ps.fit(path, workdir=tmp_path / "work", **options)
@@ -149,7 +150,8 @@ def test_an_update_fits_again(rng):
     assert rejected(updated, rng.normal([9, 0, -9], 1, (500, 3))) == 1
 
 
-def test_an_update_says_when_it_stretches_a_column(rng):
+def test_an_update_with_a_far_state_does_not_blind_its_column(rng):
     old, new = rng.normal(size=(900, 3)), rng.normal([0, 300, 0], 1, (250, 3))
-    with pytest.warns(ps.DataWarning, match="stretch column 'column 1'"):
-        ps.update(ps.fit(old), new, old)
+    updated = ps.update(ps.fit(old), new, old)
+    for level in (8, 308):
+        assert rejected(updated, rng.normal([0, level, 0], 1, (200, 3))) > 0.95

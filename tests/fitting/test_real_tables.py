@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import pdd_stream as ps
 from pdd_stream.features.cells import CellReader
-from pdd_stream.fitting import limits
+from pdd_stream.training import sampling
 
 pytestmark = pytest.mark.filterwarnings("error::pdd_stream.DataWarning")
 
@@ -74,7 +74,7 @@ def test_common_surprises_are_not_novel(rng):
 
 
 def test_what_only_unsampled_rows_showed_is_known(monkeypatch):
-    monkeypatch.setattr(limits, "MOST_SAMPLE_ROWS", 700)
+    monkeypatch.setattr(sampling, "MAX_SAMPLE_ROWS", 700)
     frame, options = readings(20_000), {"false_alarm_rate": 0.1, "max_prototypes": 50}
     frame.loc[[77, 12_345], ["protocol", "trip"]] = ["gre", 1]
     model = ps.fit(frame, **options)
@@ -209,7 +209,7 @@ def test_rolling_catches_a_stuck_sensor(tmp_path):
 @pytest.mark.parametrize("beyond", [False, True])
 def test_each_group_gets_its_own_detector(tmp_path, monkeypatch, beyond):
     if beyond:
-        monkeypatch.setattr(limits, "MOST_SAMPLE_ROWS", 1300)
+        monkeypatch.setattr(sampling, "MAX_SAMPLE_ROWS", 1300)
     frame = pd.concat([fleet(6000), fleet(30, 1, ["tiny"])], ignore_index=True)
     table = ps.open_table(frame, group="machine")
     options = {"per_group": True, "max_prototypes": 60, "false_alarm_rate": 0.05}
@@ -254,9 +254,7 @@ def test_images_are_held_out_whole(rng, verb):
 
 
 @pytest.mark.parametrize("verb", [ps.fit, ps.condense])
-def test_more_images_than_a_census_tells_apart(rng, verb, monkeypatch):
-    for module in ("census", "holdout"):
-        monkeypatch.setattr(f"pdd_stream.preparing.{module}.MOST_GROUPS", 50)
+def test_many_small_images_are_held_out_from_all_over(rng, verb):
     table = ps.open_table(rng.normal(size=(750, 4, 4, 2)), channel_axis=-1)
     held = verb(table).held_out
     assert np.diff(held).sum() < 12_000 / 3 and held.min() < 2000 and held.max() > 10_000

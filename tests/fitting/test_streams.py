@@ -6,15 +6,15 @@ from fitting import plain
 from numpy.testing import assert_array_equal
 
 import pdd_stream as ps
-from pdd_stream.fitting import limits, streaming
+from pdd_stream.training import passes, rare_rows, sampling
 
 OPTIONS = {"max_prototypes": 200, "false_alarm_rate": 0.02}
 
 
 @pytest.fixture(autouse=True)
 def small_sample(monkeypatch):
-    monkeypatch.setattr(limits, "MOST_SAMPLE_ROWS", 3500)
-    monkeypatch.setattr(streaming, "ROUGH_PROTOTYPES", 200)
+    monkeypatch.setattr(sampling, "MAX_SAMPLE_ROWS", 3500)
+    monkeypatch.setattr(rare_rows, "ROUGH_PROTOTYPES", 200)
 
 
 def chunks(rows, size):
@@ -80,7 +80,7 @@ def test_usable_rows_that_come_late_are_all_seen(rng):
 
 
 def test_rows_that_the_flags_of_a_category_push_out_are_seen(rng, monkeypatch):
-    monkeypatch.setattr(limits.Limits, "sample_rows", lambda _, width: 3000 if width < 9 else 600)
+    monkeypatch.setattr(passes.TrainingData, "sample_room", lambda _, width: 3000 if width < 9 else 600)
     frame = pd.DataFrame({"a": rng.normal(size=2900), "kind": rng.choice(list("abcdefgh"), 2900)})
     frame.loc[:9, "kind"] = rare = list("qrstuvwxyz")
     model = ps.fit(chunks(frame, 1000), **OPTIONS)

@@ -1,0 +1,266 @@
+"""`fit`: learn normal rows as typical and rare prototypes, and score a row by their best blend."""
+
+from dataclasses import asdict, replace
+from itertools import compress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pdd_stream import __version__
+from pdd_stream.model.calibration import Calibration, calibrate, calibrate_groups
+from pdd_stream.model.detector import Detector
+from pdd_stream.model.metadata import Metadata
+from pdd_stream.model.model import Model
+from pdd_stream.model.scoring import open_for_model
+from pdd_stream.runtime.defaults import DEFAULT_MEMORY, DEFAULT_RATE
+from pdd_stream.runtime.errors import InputError
+from pdd_stream.runtime.files import PathLike
+from pdd_stream.runtime.progress import ProgressOption
+from pdd_stream.runtime.run import Run
+from pdd_stream.search.transform import skip_zero_rows
+from pdd_stream.tables import Block, Table, open_mixed
+from pdd_stream.tables.cache import fingerprint, materialize
+from pdd_stream.training.blend import (
+    Group,
+    Settings,
+    TypicalRows,
+    choose_typical_rows,
+    complete_detector,
+)
+from pdd_stream.training.calibration import (
+    check_threshold,
+    open_calibration_rows,
+    report_calibrations,
+    score_held_out,
+)
+from pdd_stream.training.checks import check_columns, count_dimensions, select_categories
+from pdd_stream.training.groups import list_held_out, map_groups, split_by_group
+from pdd_stream.training.options import FitOptions
+from pdd_stream.training.passes import SEARCH_BYTES, TrainingData
+from pdd_stream.training.rare_rows import IteratorPass, Missed, find_rare_rows
+from pdd_stream.training.sampling import Sample, sample_rows
+
+
+def fit(
+    data: Any,
+    *,
+    false_alarm_rate: float = DEFAULT_RATE,
+    max_prototypes: float | None = None,
+    contamination: float = 0.0,
+    scale: str | None = "auto",
+    metric: str = "euclidean",
+    rolling: int | None = None,
+    per_group: bool = False,
+    calibration: Any = "auto",
+    seed: int = 0,
+    memory: str | float = DEFAULT_MEMORY,
+    threads: int | None = None,
+    workdir: PathLike | None = None,
+    client: Any = None,
+    progress: ProgressOption = None,
+) -> Model:
+    """Novelty detection: learn what normal rows look like, and return a model that scores new ones.
+
+    The model keeps typical rows and rare ones, and scores a row by its distance from a blend of
+    the nearest. A higher score is more novel. Text columns count as categories, and missing values
+    are part of what is normal. A category, a missing value or a change that training never showed
+    is novel by itself.
+
+    It takes every training row for normal, so a fault that recurs among them is learned unless
+    `contamination` allows for it. The rate holds only while new rows are like the old.
+
+    Args:
+        data: A Table, or anything that `open_table` takes. It may be larger than memory.
+        false_alarm_rate: The share of new normal rows that may be rejected.
+        max_prototypes: The most rows to keep, as a count or a share below 1. By default 2% of
+            them, within 1,000 to 16,384.
+        contamination: The share of the training rows that may be anomalies. Remote rows are then
+            not learned, and the false alarms lie between the rate and the rate plus this.
+        scale: "auto" divides a column by the spread of its usual values, and leaves angles alone.
+            Or "standard", "robust", "minmax" or None.
+        metric: "euclidean", or "angular", also spelt "cosine".
+        rolling: Add each column's mean and deviation over this many rows of the same group.
+        per_group: Give each of the table's groups a detector and a threshold of its own. Scores
+            are divided by that threshold. Small and unseen groups use a pooled detector.
+        calibration: "random" holds out single rows, and "blocks" long runs of them, as rows in
+            time order need. "auto" picks one by comparing neighbouring rows. A table of under
+            10,000 rows is cross-fitted in five such folds instead. Anything else is opened as
+            separate normal data, on which the threshold is then set.
+        seed: The same rows, options, seed and `memory` always give the same model.
+        memory: The most that the call adds to the process, beside the model, such as "512MB".
+        threads: All available cores by default.
+        workdir: A folder for checkpoints. The same call resumes from it.
+        client: A dask.distributed Client whose workers see the input and the workdir.
+        progress: True to report on stderr, or a function that receives each event.
+
+    Warns:
+        DataWarning: A column was left out, is blank, or only rises or falls; or there are too few
+            rows for the rate.
+    """
+    options = FitOptions(
+        false_alarm_rate=false_alarm_rate,
+        max_prototypes=max_prototypes,
+        contamination=contamination,
+        scale=scale,
+        metric=metric,
+        rolling=rolling,
+        per_group=per_group,
+        calibration=calibration,
+        seed=seed,
+    )
+    with Run(memory, threads, progress, workdir, client) as run:
+        return fit_tables([open_mixed(data)], options, run, calibration)
+
+
+def fit_tables(
+    tables: list[Table], options: FitOptions, run: Run, calibration: Any = None
+) -> Model:
+    """Fit the rows of one table after another, and set the threshold as the options say."""
+    separate = open_calibration_rows(calibration, tables[0], options)
+    if separate is None:
+        model = _learn(tables, options, run)
+    else:
+        # The pooled detector, and groups that the separate rows lack, need their own thresholds.
+        first = replace(options, calibration="auto") if options.per_group else options
+        model = _learn(tables, first, run)
+        separate = open_for_model(model, separate)
+        model = calibrate(model, separate, options.rate, run.memory, run.threads, run.progress)
+    check_threshold(model, run.progress)
+    return model._with_metadata(settings=asdict(options), stats=model.stats | run.stats())
+
+
+def fit_uncalibrated(tables: list[Table], options: FitOptions, run: Run) -> Model:
+    """Learn from all the rows, and leave the threshold to the caller."""
+    return _learn(tables, replace(options, calibration="separate"), run)
+
+
+class _Fitted(NamedTuple):
+    """One group's detector, its prototypes' positions, and what sets its threshold."""
+
+    detector: Detector
+    positions: np.ndarray
+    calibration: Calibration | None
+
+
+def _learn(tables: list[Table], options: FitOptions, run: Run) -> Model:
+    """The steps of `fit`. With separate calibration rows, the model has no threshold yet."""
+    data = _prepare_tables(tables, options, run)
+
+    # First read: a sample, which for most tables is all of their rows.
+    only_pass = IteratorPass(data, options) if data.table.one_shot else None
+    sample = only_pass.sample_rows() if only_pass else sample_rows(data, options)
+    if sample.total < 2:
+        raise InputError("No threshold can be set with n_samples=1; give more normal rows.")
+    data = select_categories(data, sample)
+    counters = check_columns(data, options, sample.rows)
+    dimensions = count_dimensions(data, sample)
+    table = data.table
+    settings = Settings(options, table.width, counters, sample.room, data.describe_row, run.threads)
+
+    with run.progress.phase("choosing prototypes"):
+        # Each detector's rows are split into those to learn from and those to set its threshold.
+        groups = split_by_group(data, options, sample, dimensions)
+        typical = map_groups(choose_typical_rows, settings, groups)
+
+        # Second read, only if there are rows outside the sample: those far from the typical ones.
+        if only_pass:
+            missed = only_pass.find_rare_rows(table, groups)
+        else:
+            missed = find_rare_rows(data, settings, groups, typical, dimensions)
+        fitted = map_groups(_finish_detector, settings, groups, typical, missed, [data] * len(groups))
+
+    ids = None
+    if table.index_name or table.category_names:
+        positions = np.concatenate([found.positions for found in fitted])
+        ids = only_pass.gather_ids(table, positions) if only_pass else data.gather(positions)
+    run.check_inputs()
+    detectors, calibration = _join_thresholds(fitted, groups, options, run)
+    return Model(detectors, calibration, _describe_origin(fitted, ids, groups, sample, table, options))
+
+
+def _prepare_tables(tables: list[Table], options: FitOptions, run: Run) -> TrainingData:
+    """Refuse what cannot be fitted, and take up the checkpoints of an earlier try."""
+    if options.per_group and any(table.group_name is None for table in tables):
+        raise InputError("per_group needs a group column; open the table with group.")
+    if options.metric == "angular" and not tables[0].width:
+        raise InputError("The angular metric needs numeric columns; choose the euclidean one.")
+    data = TrainingData(tuple(tables), run, options.rolling, options.per_group, SEARCH_BYTES)
+    data.check_budget()
+    workers, ready = None if options.rolling else run.cluster, []
+    for table, role in zip(tables, ("input", "new rows"), strict=False):
+        table = skip_zero_rows(table, options.unfitted_transform)
+        run.guards.append(table.check_unchanged)
+        if workers and table.portable:
+            workers.check_visible(table.paths)
+        # Rows are copied only if workers cannot read them, or if they are an update's iterator.
+        needs_copy = len(tables) > 1 if table.one_shot else workers and not table.portable
+        ready.append(materialize(table, run, role) if needs_copy else table)
+    if run.workdir.kept and not ready[0].one_shot:
+        run.resume(__version__, [fingerprint(table) for table in ready], options)
+    return replace(data, tables=tuple(ready))
+
+
+def _finish_detector(
+    settings: Settings, group: Group, typical: TypicalRows, missed: Missed, data: TrainingData
+) -> _Fitted:
+    """Add the rare prototypes, set the threshold, and learn which values the other rows showed."""
+    options, calibration = settings.options, None
+    detector, positions = complete_detector(settings, group.rows, typical, missed.candidates)
+    if options.calibration != "separate":
+        scores = score_held_out(settings, group, detector, data)
+        asked = (options.rate, group.split.kind, options.contamination)
+        calibration = Calibration.nearest_to_rate(scores, *asked)
+        detector = detector.with_novelty_above(calibration.threshold())
+
+    # This comes after calibration, which must see the surprises, and only lowers the false alarms.
+    preprocessor = detector.preprocessor
+    assert preprocessor.novelty is not None
+    novelty = preprocessor.novelty.learn(*preprocessor.split(group.rows.raw))
+    novelty = novelty if missed.novelty is None else novelty.merge(missed.novelty)
+    detector = replace(detector, preprocessor=replace(preprocessor, novelty=novelty), group=group.name)
+    return _Fitted(detector, positions, calibration)
+
+
+def _join_thresholds(
+    fitted: list[_Fitted], groups: list[Group], options: FitOptions, run: Run
+) -> tuple[tuple[Detector, ...], Calibration | None]:
+    """Return the detectors under one threshold. Each group's scores are divided by its own."""
+    detectors = tuple(found.detector for found in fitted)
+    by_group = {found.detector.group: found.calibration for found in fitted if found.calibration}
+    report_calibrations(by_group, options, run.progress, all(group.is_whole for group in groups))
+    if options.per_group and by_group:
+        return calibrate_groups(detectors, list(by_group.values()), options.rate)
+    return detectors, by_group.get(None)
+
+
+def _describe_origin(
+    fitted: list[_Fitted],
+    ids: Block | None,
+    groups: list[Group],
+    sample: Sample,
+    table: Table,
+    options: FitOptions,
+) -> Metadata:
+    held_out, n_held_out = list_held_out(groups, options.per_group)
+    is_blank = np.isnan(np.fmax.reduce(sample.rows.raw[:, : table.width]))
+    uses_every_row = groups[0].is_whole and groups[0].split.originals is None
+    return Metadata(
+        rows=np.concatenate([found.positions for found in fitted]),
+        ids=None if ids is None else ids.index,
+        categories=None if ids is None else ids.categories,
+        feature_names=table.feature_names,
+        index_name=table.index_name,
+        ids_in_utc=table.times_in_utc,
+        recipe=replace(table.recipe, blank=tuple(compress(table.recipe.columns, is_blank))),
+        n_rows=sample.n_rows,
+        n_training=sample.total - n_held_out,
+        held_out=held_out,
+        settings=asdict(options),
+        stats={
+            "sampled_rows": sample.size,
+            "held_out_as": groups[-1].split.order if len(held_out) else None,
+        },
+        complete=False,
+        exact_radii=uses_every_row
+        and not (options.contamination or options.rolling or options.per_group),
+    )

@@ -1,0 +1,220 @@
+"""Passes over the input of a verb, and how they share the memory budget.
+
+No size here depends on the file format, the type of the values or the threads, so neither does
+a model.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count, repeat
+from typing import Any, NamedTuple, Protocol, Self
+
+import numpy as np
+
+from pdd_stream.model.intervals import has_times
+from pdd_stream.model.preprocessing import RawFeatureReader, count_raw_features
+from pdd_stream.runtime.memory import MEGABYTE, Budget
+from pdd_stream.runtime.parallel import Threads
+from pdd_stream.runtime.plan import Plan
+from pdd_stream.runtime.run import Run, blocks_of
+from pdd_stream.tables import Block, Table
+from pdd_stream.tables.blocks import joined
+from pdd_stream.tables.cache import scan_on_workers, workers_can_decode
+
+MIN_SAMPLE_ROWS = 500
+# What `fit` and `coreset` need beside the sample: scratch space for searches, and rows in scoring.
+SEARCH_BYTES = 8 * MEGABYTE
+# The sample, the reader and a block each get one of so many parts of the budget.
+SAMPLE_PARTS, READER_PARTS, BLOCK_PARTS = 5 / 3, 5, 16
+# Larger blocks leave the processor's caches.
+BLOCK_BYTES = 12 * MEGABYTE
+
+
+class Collector(Protocol):
+    """What a pass gathers. The result may not depend on how the rows were cut into blocks."""
+
+    def add(self, block: Block, raw: np.ndarray, threads: Threads) -> object:
+        """Take a block of rows, with their raw features."""
+
+    def fork(self) -> Self:
+        """Return an empty collector for later rows, which knows what is not worth keeping."""
+
+    def merge(self, later: Self) -> None:
+        """Take what a fork has gathered."""
+
+
+class _PlacedTable(NamedTuple):
+    """A table whose first row has the position `offset`."""
+
+    table: Table
+    offset: int
+
+    @property
+    def span(self) -> range:
+        return range(self.offset, self.offset + (self.table.known_rows or 0))
+
+    @property
+    def row_bytes(self) -> int:
+        return self.table.width * self.table.dtype.itemsize
+
+
+@dataclass(frozen=True, eq=False)
+class TrainingData:
+    """One table, or the previous and the new table of an update, numbered one after the other.
+
+    `reserved_bytes` of the budget are kept from the sample and the passes.
+    """
+
+    tables: tuple[Table, ...]
+    run: Run
+    rolling: int | None = None
+    per_group: bool = False
+    reserved_bytes: int = 0
+
+    @property
+    def table(self) -> Table:
+        """The first table, whose columns the others share."""
+        return self.tables[0]
+
+    @property
+    def n_raw_features(self) -> int:
+        return count_raw_features(self.table.width, self.rolling, len(self.table.category_names))
+
+    @property
+    def known_rows(self) -> int | None:
+        counts = [table.known_rows for table in self.tables]
+        return None if None in counts else sum(rows or 0 for rows in counts)
+
+    @property
+    def is_read_in_tasks(self) -> bool:
+        """Whether a pass can read several parts of the rows at once."""
+        return not self.rolling and all(
+            (table.seekable and table.known_rows) or workers_can_decode(table, self.run)
+            for table in self.tables
+        )
+
+    @property
+    def budget(self) -> Budget:
+        return Budget(self.run.memory).less(self.reserved_bytes)
+
+    def check_budget(self) -> None:
+        """Refuse a budget that cannot hold a small sample and the table's reader."""
+        table = self.table
+        rows = min(MIN_SAMPLE_ROWS, table.known_rows or MIN_SAMPLE_ROWS)
+        self.require_room(rows, self.n_raw_features, advice=table.width_advice)
+        reader_bytes = table.least_memory + table.resident_bytes
+        self.budget.require("reading this table", reader_bytes, READER_PARTS)
+
+    def require_room(
+        self, rows: int, dimensions: int, job: str = "this table", advice: str = ""
+    ) -> None:
+        """Refuse a budget whose sample would have fewer rows."""
+        self.budget.require(job, rows * self._row_bytes(dimensions) + 1, SAMPLE_PARTS, advice)
+
+    def sample_room(self, dimensions: int) -> int:
+        """Return how many rows can be held, when their points have this many coordinates."""
+        return self.budget.share(SAMPLE_PARTS) // self._row_bytes(dimensions)
+
+    def block_rows(self, dimensions: int) -> int:
+        row_bytes = Plan(0, dimensions).block_row_bytes + self.table.side_bytes + 100
+        return max(min(self.budget.share(BLOCK_PARTS), BLOCK_BYTES) // row_bytes, 1)
+
+    def reduce(self, collector: Collector, phase: str, dimensions: int = 0) -> None:
+        """Make one pass into `collector`, which turns rows into points of `dimensions`."""
+        dimensions = dimensions or self.n_raw_features
+        if not self.is_read_in_tasks:
+            for block, raw in self.blocks(phase, dimensions):
+                collector.add(block, raw, self.run.threads)
+            return
+        rows = self.block_rows(dimensions)
+        for placed in self._place_tables():
+            forks = (collector.fork() for _ in count())
+            if placed.table.seekable:
+                parts = self.run.scan(phase, _collect_stripe, placed, rows, each=forks, bulky=True)
+            else:
+                memory = self._reader_bytes(placed.table, parts=2)
+                calls = ((placed.offset, rows, memory, fork) for fork in forks)
+                parts = scan_on_workers(phase, _collect_part, placed.table, self.run, calls)
+            for part in parts:
+                collector.merge(part)
+
+    def blocks(self, phase: str, dimensions: int = 0) -> Iterator[tuple[Block, np.ndarray]]:
+        """Make one pass in order, yielding each block with its raw features."""
+        rows = self.block_rows(dimensions or self.n_raw_features)
+        reader = RawFeatureReader(self.rolling, self.budget.share(2 * READER_PARTS))
+        for table, offset in self._place_tables():
+            with self.run.progress.phase(phase, table.known_rows) as reach:
+                for block in table.blocks(rows, self._reader_bytes(table, parts=2)):
+                    self.run.bytes_read += block.values.nbytes
+                    yield block._replace(start=block.start + offset), reader.read(block)
+                    reach(block.start + len(block.values))
+
+    def gather(self, positions: np.ndarray) -> Block:
+        """Return the rows at some positions, in the order given."""
+        order = np.argsort(positions)
+        placed = self._place_tables()
+        cuts = np.searchsorted(positions[order], [offset for _, offset in placed[1:]])
+        found: list[Block] = []
+        for (table, offset), own in zip(placed, np.split(positions[order], cuts), strict=True):
+            call = (own - offset, self._reader_bytes(table))
+            if workers_can_decode(table, self.run) and len(own):
+                phase = "fetching prototypes"
+                found += scan_on_workers(phase, _gather_part, table, self.run, repeat(call))
+            else:
+                found.append(table.gather(*call))
+        return joined(found).picked(np.argsort(order))
+
+    def describe_row(self, position: int) -> str:
+        table, offset = [placed for placed in self._place_tables() if placed.offset <= position][-1]
+        return table.describe_row(position - offset)
+
+    def _place_tables(self) -> list[_PlacedTable]:
+        offsets = np.cumsum([0, *(table.shape[0] or 0 for table in self.tables[:-1])])
+        return list(map(_PlacedTable, self.tables, offsets.tolist()))
+
+    def _reader_bytes(self, table: Table, parts: int = 1) -> int:
+        return max(self.budget.share(parts * READER_PARTS), table.least_memory)
+
+    def _row_bytes(self, dimensions: int) -> int:
+        # While the sample is drawn, tasks hold parts of it, and trimming copies it. With groups no
+        # task can tell ahead how much it will keep. Later come the points and their indexes.
+        raw_bytes = 8 * self.n_raw_features
+        while_sampling = (9 if self.per_group else 4) * (raw_bytes + 32)
+        while_learning = raw_bytes + 24 * dimensions + 200
+        # Ids and categories that cannot be read again are held too.
+        id_bytes = self.table.side_bytes // 2 if self.table.one_shot else 0
+        return max(while_sampling, while_learning) + id_bytes
+
+
+def _collect_stripe(
+    threads: Threads, placed: _PlacedTable, stripe: range, block_rows: int, collector: Any
+) -> Any:
+    table, offset = placed
+    reader, ids = RawFeatureReader(None), ["group", "categories"]
+    if has_times(table):
+        ids.append("index")
+    for span in blocks_of(stripe, block_rows):
+        threads.check()
+        block = table.read(span.start - offset, span.stop - offset, ids)
+        collector.add(block._replace(start=span.start), reader.read(block), threads)
+    return collector
+
+
+def _collect_part(
+    threads: Threads, part: Any, offset: int, block_rows: int, memory: int, collector: Any
+) -> Any:
+    reader = RawFeatureReader(None)
+    for block in part.blocks(block_rows, memory):
+        threads.check()
+        collector.add(block._replace(start=block.start + offset), reader.read(block), threads)
+    return collector
+
+
+def _gather_part(threads: Threads, part: Any, positions: np.ndarray, memory: int) -> Block:
+    inside = (part.span.start <= positions) & (positions < part.span.stop)
+    return part.gather(positions[inside], memory)
+
+
+def usable_rows(block: Block) -> np.ndarray:
+    """Return the numbers of a block's rows that were neither filtered out nor skipped."""
+    return np.arange(len(block.values)) if block.usable is None else np.flatnonzero(block.usable)
