@@ -112,7 +112,9 @@ def _choose_in_rounds(data: TrainingData, size: float, options: Options) -> Arra
     chosen, assignment, n_left = list[np.ndarray](), None, size
     while True:
         # Rounds are of one size, so that none is left with a few rows to choose.
-        wanted = n_left if candidates.is_whole else math.ceil(n_left / math.ceil(n_left / per_round))
+        wanted = (
+            n_left if candidates.is_whole else math.ceil(n_left / math.ceil(n_left / per_round))
+        )
         with run.progress.phase("choosing rows"):
             picks = _pick(candidates, wanted, metric, rng, run.threads)
         positions, index = candidates.positions[picks], Index(candidates.points[picks], metric)

@@ -167,7 +167,9 @@ def _learn(tables: list[Table], options: FitOptions, run: Run) -> Model:
             missed = only_pass.find_rare_rows(table, groups)
         else:
             missed = find_rare_rows(data, settings, groups, typical, dimensions)
-        fitted = map_groups(_finish_detector, settings, groups, typical, missed, [data] * len(groups))
+        fitted = map_groups(
+            _finish_detector, settings, groups, typical, missed, [data] * len(groups)
+        )
 
     ids = None
     if table.index_name or table.category_names:
@@ -175,7 +177,9 @@ def _learn(tables: list[Table], options: FitOptions, run: Run) -> Model:
         ids = only_pass.gather_ids(table, positions) if only_pass else data.gather(positions)
     run.check_inputs()
     detectors, calibration = _join_thresholds(fitted, groups, options, run)
-    return Model(detectors, calibration, _describe_origin(fitted, ids, groups, sample, table, options))
+    return Model(
+        detectors, calibration, _describe_origin(fitted, ids, groups, sample, table, options)
+    )
 
 
 def _prepare_tables(tables: list[Table], options: FitOptions, run: Run) -> TrainingData:
@@ -217,7 +221,9 @@ def _finish_detector(
     assert preprocessor.novelty is not None
     novelty = preprocessor.novelty.learn(*preprocessor.split(group.rows.raw))
     novelty = novelty if missed.novelty is None else novelty.merge(missed.novelty)
-    detector = replace(detector, preprocessor=replace(preprocessor, novelty=novelty), group=group.name)
+    detector = replace(
+        detector, preprocessor=replace(preprocessor, novelty=novelty), group=group.name
+    )
     return _Fitted(detector, positions, calibration)
 
 

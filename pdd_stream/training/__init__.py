@@ -1,15 +1,15 @@
 """The steps that `fit`, `condense`, `update` and `coreset` share. Each returns data.
 
-    options      the checked options of each verb
-    passes       passes over the input, and how they share the memory budget
-    sampling     the first pass: a uniform sample of the rows
-    checks       columns that cannot be learned, and warnings about the data
-    dependence   copies of rows, and rows in an order such as time
-    split        rows to learn from, and rows to set the threshold
-    scaling      each column's centre and divisor
-    calibration  the scores of held-out rows, and the threshold that they give
-    kmeans       typical rows by k-means, and rare ones farthest first
-    blend        a detector of `fit` from its rows
-    rare_rows    the second pass of `fit`, for what the sample missed
-    assignment   the passes of `coreset`, which give each row to its nearest chosen row
+options      the checked options of each verb
+passes       passes over the input, and how they share the memory budget
+sampling     the first pass: a uniform sample of the rows
+checks       columns that cannot be learned, and warnings about the data
+dependence   copies of rows, and rows in an order such as time
+split        rows to learn from, and rows to set the threshold
+scaling      each column's centre and divisor
+calibration  the scores of held-out rows, and the threshold that they give
+kmeans       typical rows by k-means, and rare ones farthest first
+blend        a detector of `fit` from its rows
+rare_rows    the second pass of `fit`, for what the sample missed
+assignment   the passes of `coreset`, which give each row to its nearest chosen row
 """

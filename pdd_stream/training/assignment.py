@@ -1,4 +1,4 @@
-"""The pass of `coreset` that assigns each row to its nearest chosen row, and samples remote ones."""
+"""The pass of `coreset` that gives each row to its nearest chosen row, and samples remote ones."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace

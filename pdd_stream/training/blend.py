@@ -204,8 +204,12 @@ def _fit_preprocessor(settings: Settings, raw: np.ndarray, scale_rows: np.ndarra
     parts = np.split(scale_rows[:, : unfitted.n_scaled], 3 if options.rolling else 1, axis=1)
     scales = [fit_scale(part, options.scaling or "standard", settings.counters) for part in parts]
     centre, divisor = map(np.concatenate, zip(*scales, strict=True))
-    transform = Transform(options.metric, centre, divisor) if options.scaling else unfitted.transform
-    return replace(unfitted, transform=transform, encoding=Encoding.fit(*unfitted.split(raw), centre))
+    transform = (
+        Transform(options.metric, centre, divisor) if options.scaling else unfitted.transform
+    )
+    return replace(
+        unfitted, transform=transform, encoding=Encoding.fit(*unfitted.split(raw), centre)
+    )
 
 
 def _select_novelty_checks(settings: Settings, group: Group, is_lenient: bool) -> np.ndarray:
@@ -219,7 +223,7 @@ def _select_novelty_checks(settings: Settings, group: Group, is_lenient: bool) -
         is_training = split.is_training(group.rows.positions)
         novelty = Novelty.fit(*split_raw(raw[is_training]))
         surprises.append(novelty.find(*split_raw(raw[~is_training])).checks)
-        n_tried += np.count_nonzero(~is_training)
+        n_tried += int(np.count_nonzero(~is_training))
     # Novel rows are alarms whatever the threshold, so they may use only part of the rate.
     allowed = (options.rate / 2 + options.contamination) * n_tried
     allowed = max(allowed, FEW_SURPRISES) if is_lenient else allowed
@@ -299,7 +303,9 @@ def _measure_remoteness(
 ) -> np.ndarray:
     k = max(round(REMOTE_SHARE * len(reference)), K)
     usual = np.quantile(measure_kth_distances(reference, reference, k, threads), USUAL_QUANTILE)
-    radii = measure_kth_distances(prototypes, reference, k, threads, usual * (1 + REMOTE_CAP) ** 0.5)
+    radii = measure_kth_distances(
+        prototypes, reference, k, threads, usual * (1 + REMOTE_CAP) ** 0.5
+    )
     return np.maximum(radii**2 - usual**2, 0)
 
 

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from pdd_stream.model.preprocessing import MAX_LEVELS, has_spread, hash_categories
+from pdd_stream.model.novelty import has_spread
+from pdd_stream.model.preprocessing import MAX_LEVELS, hash_categories
 from pdd_stream.runtime.errors import InputError, listing, warn
 from pdd_stream.training.dependence import find_directions, is_in_time_order, order_by_group
 from pdd_stream.training.options import FitOptions, Options
@@ -113,7 +114,7 @@ def find_counters(rows: Rows, width: int) -> tuple[np.ndarray, np.ndarray]:
     if rows.size < MIN_ROWS or width < 2:
         return directions, counters
     order, same_group = order_by_group(rows.groups)
-    n_groups = np.count_nonzero(~same_group) + 1
+    n_groups = int(np.count_nonzero(~same_group)) + 1
     some = order[:: -(-rows.size // (TREND_ROWS * min(n_groups, TREND_ROWS)))]
     directions = find_directions(rows.raw[some, :width], np.diff(rows.groups[some]) == 0)
     for column in np.flatnonzero(directions):

@@ -264,7 +264,9 @@ class IteratorPass:
         typical = choose_typical_rows(settings, group)
 
         # Two sets of finds are held, which together are as large as that of a second pass.
-        farthest = _FarthestRows.empty(settings, group, typical, self._room // (2 * CANDIDATE_PARTS))
+        farthest = _FarthestRows.empty(
+            settings, group, typical, self._room // (2 * CANDIDATE_PARTS)
+        )
         raw, positions = rows.raw, rows.positions
         if self._farthest is not None:
             (raw, positions), farthest.novelty = self._list_finds(), self._farthest.novelty

@@ -230,7 +230,9 @@ def _draw(data: TrainingData, empty: Sample, expected_rows: int | None) -> Sampl
     first_cutoff = sample.cutoffs.get(UNGROUPED)
     data.reduce(sample, "sampling the rows")
     sample.trim()
-    is_short = sample.size < min(room, sample.total) and sample.cutoffs.get(UNGROUPED) == first_cutoff
+    is_short = (
+        sample.size < min(room, sample.total) and sample.cutoffs.get(UNGROUPED) == first_cutoff
+    )
     if expected_rows and is_short:
         return _draw(data, empty, min(sample.total, expected_rows // 2))
     return sample
@@ -242,7 +244,9 @@ def _find_repeating_rows(sample: Sample, width: int) -> np.ndarray | None:
     originals = find_originals(raw, width, sample.size / sample.total)
     if originals is None:
         return None
-    hashes, counts = np.unique(hash_rows(raw, sample.seed)[np.unique(originals)], return_counts=True)
+    hashes, counts = np.unique(
+        hash_rows(raw, sample.seed)[np.unique(originals)], return_counts=True
+    )
     # A thin sample shows too few of a row's copies, so some seem to be two observations.
     return hashes[counts > 2]
 

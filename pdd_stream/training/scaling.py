@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from pdd_stream.model.preprocessing import has_spread
+from pdd_stream.model.novelty import has_spread
 from pdd_stream.runtime.parallel import Threads, slices
 from pdd_stream.search.transform import Transform
 from pdd_stream.tables import Block
@@ -136,20 +136,25 @@ def _keep_main_state(column: np.ndarray) -> None:
     distinct = column[starts]
     if len(distinct) < 3:
         return
-    edges = np.linspace(0, len(distinct) - 1, min(PARTS + 1, len(distinct))).astype(int)
-    widths = np.sort(np.diff(distinct[edges]) / np.diff(edges))
-    span = widths[(len(widths) - 1) // 2] * (len(distinct) - 1)
-    max_step = span * (STATE_STEP if len(distinct) >= FEW_VALUES else STATE_STEP_IF_FEW)
+    n_values = np.count_nonzero(~np.isnan(column))
+    # A few spikes can have more distinct values than all the readings of a coarse sensor.
+    low, high = column[[n_values // 20, n_values - 1 - n_values // 20]]
+    usual = distinct[(low <= distinct) & (distinct <= high)]
+    usual = usual if len(usual) >= 3 else distinct
+    edges = np.linspace(0, len(usual) - 1, min(PARTS + 1, len(usual))).astype(int)
+    widths = np.sort(np.diff(usual[edges]) / np.diff(edges))
+    span = widths[(len(widths) - 1) // 2] * (len(usual) - 1)
+    max_step = span * (STATE_STEP if len(usual) >= FEW_VALUES else STATE_STEP_IF_FEW)
     cuts = np.flatnonzero(np.diff(distinct) > max_step) + 1
     if not len(cuts):
         return
     firsts = np.concatenate([[0], cuts, [len(distinct)]])
-    row_edges = np.append(starts, np.count_nonzero(~np.isnan(column)))[firsts]
+    row_edges = np.append(starts, n_values)[firsts]
     # The main state has the most rows. One that never varies, such as a filler, has no scale.
     varies = has_spread(distinct[firsts[:-1]], distinct[firsts[1:] - 1])
     main = np.argmax(np.diff(row_edges) * varies)
     kept = column[row_edges[main] : row_edges[main + 1]].copy()
-    if varies[main] and len(kept) >= row_edges[-1] / PARTS:
+    if varies[main] and len(kept) >= n_values / PARTS:
         column[: len(kept)], column[len(kept) :] = kept, np.nan
 
 
@@ -213,4 +218,6 @@ class _MomentsCollector:
         inside = np.hypot(old_root * old.deviation, new_root * new.deviation)
         low, high = np.minimum(old.low, new.low), np.maximum(old.high, new.high)
         mean = old.mean + shift * (new.n_rows / n_rows)
-        self.moments = Moments(n_rows, low, high, mean, np.hypot(inside, old_root * new_root * shift))
+        self.moments = Moments(
+            n_rows, low, high, mean, np.hypot(inside, old_root * new_root * shift)
+        )

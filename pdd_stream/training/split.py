@@ -96,7 +96,7 @@ def split_rows(
     has_images = data.table.recipe.channel_axis is not None and len(edges) > FOLDS
     rng = np.random.default_rng([options.seed, rows.size])
 
-    def hold_out(is_held: np.ndarray, ranks: _Ranks) -> Split:
+    def hold_out(is_held: np.ndarray, for_theta: np.ndarray, for_threshold: np.ndarray) -> Split:
         if original_of is not None and originals is not None:
             is_held = is_held[np.searchsorted(originals, original_of)]
         starts, stops = np.flatnonzero(np.diff(is_held, prepend=0, append=0)).reshape(-1, 2).T
@@ -104,7 +104,7 @@ def split_rows(
         n_held = int(is_held.sum()) if is_whole else None
         if not is_whole and total == data.known_rows:
             n_held = int(np.diff(ranges).sum())
-        sets = rows.positions[ranks.for_theta], rows.positions[ranks.for_threshold]
+        sets = rows.positions[for_theta], rows.positions[for_threshold]
         return Split(order, ranges, n_held, *sets, originals=originals)
 
     is_separate = options.calibration == "separate"
@@ -116,8 +116,8 @@ def split_rows(
         is_held = within(ranks.spans, np.arange(rows.size)) & (order == "blocks") & (not is_small)
         numbers = _assign_folds(edges, order, has_images, rng)
         masks = [numbers == number for number in np.unique(numbers)]
-        folds = (hold_out(mask, _Ranks(*[_no_positions()] * 2, mask)) for mask in masks)
-        return replace(hold_out(is_held, ranks), folds=tuple(folds))
+        folds = (hold_out(mask, _no_positions(), mask) for mask in masks)
+        return replace(hold_out(is_held, *ranks[1:]), folds=tuple(folds))
 
     rate = max(options.rate, FOLDS / total)
     can_read_again = not (data.per_group or data.table.one_shot)
@@ -127,10 +127,12 @@ def split_rows(
         population = total * rows.size // sampled.size
         sizes = _size_sets(population, rows.size, rate, order, for_theta, rows.size // 3)
         ranks = _pick_ranks(edges, sizes, max_rows(rate), order, has_images, rng)
-        return hold_out(within(ranks.spans, np.arange(rows.size)), ranks)
+        return hold_out(within(ranks.spans, np.arange(rows.size)), *ranks[1:])
 
     memory = data.run.memory
-    require_memory(memory, rows_needed(rate) * HELD_OUT_ROW_BYTES, f"a false-alarm rate of {rate:g}")
+    require_memory(
+        memory, rows_needed(rate) * HELD_OUT_ROW_BYTES, f"a false-alarm rate of {rate:g}"
+    )
     affordable = memory // HELD_OUT_ROW_BYTES
     sizes = _size_sets(total, total, rate, order, for_theta, affordable)
     edges = edges * total // rows.size
@@ -303,5 +305,6 @@ def _hold_out_unsampled(data: TrainingData, total: int, ranks: _Ranks) -> Split:
             n_before += len(usable)
         positions = np.concatenate(found)
         parts = [positions[np.searchsorted(wanted, part)] for part in parts]
-    starts, lasts, *sets = parts
-    return Split("", merge_ranges(starts, lasts + 1), int(np.diff(ranks.spans).sum()), *sets)
+    starts, lasts, for_theta, for_threshold = parts
+    n_held_out = int(np.diff(ranks.spans).sum())
+    return Split("", merge_ranges(starts, lasts + 1), n_held_out, for_theta, for_threshold)

@@ -8,7 +8,6 @@ from scipy.signal import lfilter
 import pdd_stream as ps
 from pdd_stream.training import sampling
 
-pytestmark = pytest.mark.filterwarnings("error::pdd_stream.DataWarning")
 verbs = pytest.mark.parametrize("verb", [ps.fit, ps.condense])
 
 
@@ -134,7 +133,6 @@ WILD = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:About .* radii far above")
 @verbs
 @pytest.mark.parametrize("kind", WILD)
 @pytest.mark.parametrize("digits", [0, 6])

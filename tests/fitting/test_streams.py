@@ -80,7 +80,9 @@ def test_usable_rows_that_come_late_are_all_seen(rng):
 
 
 def test_rows_that_the_flags_of_a_category_push_out_are_seen(rng, monkeypatch):
-    monkeypatch.setattr(passes.TrainingData, "sample_room", lambda _, width: 3000 if width < 9 else 600)
+    monkeypatch.setattr(
+        passes.TrainingData, "sample_room", lambda _, width: 3000 if width < 9 else 600
+    )
     frame = pd.DataFrame({"a": rng.normal(size=2900), "kind": rng.choice(list("abcdefgh"), 2900)})
     frame.loc[:9, "kind"] = rare = list("qrstuvwxyz")
     model = ps.fit(chunks(frame, 1000), **OPTIONS)
