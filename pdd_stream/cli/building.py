@@ -37,7 +37,7 @@ from pdd_stream.runtime.defaults import (
 )
 
 if TYPE_CHECKING:
-    from pdd_stream.tables import Table
+    from pdd_stream.tables import TableReader
 
 DEMO_DATA = Path(ps.__file__).parent / "data"
 
@@ -242,11 +242,14 @@ def demo(arguments: Arguments) -> Result:
 
 
 def _make_model(
-    verb: Callable[..., ps.Model], table: Table, options: Sequence[Option], arguments: Arguments
+    verb: Callable[..., ps.Model],
+    table: TableReader,
+    options: Sequence[Option],
+    arguments: Arguments,
 ) -> Result:
     settings, inputs = _read_settings(arguments, options), table.paths
     if settings.get("calibration", "auto") not in HOLD_OUTS:
-        settings["calibration"] = arguments.open([settings["calibration"]], table.recipe)
+        settings["calibration"] = arguments.open([settings["calibration"]], table.spec)
         inputs = inputs + settings["calibration"].paths
     _check_model_output(arguments["output"], inputs)
     return _save_model(_run_verb(verb, arguments, table, **settings), arguments)

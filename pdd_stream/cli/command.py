@@ -14,7 +14,7 @@ from pdd_stream.cli.options import READING
 from pdd_stream.runtime.errors import InputError, one_line, strict_json
 
 if TYPE_CHECKING:
-    from pdd_stream.tables import Recipe, Table
+    from pdd_stream.tables import ReadSpec, TableReader
 
 DONE, CHECK_FAILED, BAD_INPUT = 0, 1, 2
 
@@ -42,13 +42,11 @@ class Arguments(dict[str, Any]):
         given = {name: self[name] for name in names if self.get(name) is not None}
         return given | {"progress": not self["quiet"]}
 
-    def open(self, paths: Sequence[str], like: Recipe | None = None, **more: Any) -> Table:
+    def open(self, paths: Sequence[str], like: ReadSpec | None = None, **more: Any) -> TableReader:
         """Open files with the reading options that the user gave. `like` supplies the rest."""
-        from pdd_stream.tables import open_like, open_mixed, open_table
+        from pdd_stream.tables import as_table
 
-        if like is not None:
-            return open_like(list(paths), like, **more, **self.keywords(*READING))
-        return (open_mixed if more else open_table)(list(paths), **self.keywords(*READING))
+        return as_table(list(paths), like=like, **more, **self.keywords(*READING))
 
 
 @dataclass

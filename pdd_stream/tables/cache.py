@@ -11,11 +11,10 @@ import secrets
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from functools import partial
 from itertools import repeat
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from xxhash import xxh3_128
@@ -26,15 +25,13 @@ from pdd_stream.runtime.memory import Budget, require_memory
 from pdd_stream.runtime.parallel import Task, Threads, slices
 from pdd_stream.runtime.plan import READER_PARTS, Plan
 from pdd_stream.runtime.run import MAX_STRIPES, Run
-from pdd_stream.tables.arrays.rows import WINDOW, FileArray, MemoryArray, RowArray
-from pdd_stream.tables.blocks import Block
-from pdd_stream.tables.columns.fields import TEXT, Field, Source, fields_of
+from pdd_stream.tables.arrays import WINDOW, FileArray, MemoryArray, RowArray
+from pdd_stream.tables.blocks import Block, Extents
 from pdd_stream.tables.ids import ids_of, joined_ids, pack_ids, spelling, unpack_ids
-from pdd_stream.tables.options import Options
-from pdd_stream.tables.positions import Extents
-from pdd_stream.tables.shards import Shard
-from pdd_stream.tables.stretches import stretches_of
-from pdd_stream.tables.table import Table
+from pdd_stream.tables.shard import Shard
+from pdd_stream.tables.source import TEXT, Field, Source, fields_of
+from pdd_stream.tables.spec import ReadSpec
+from pdd_stream.tables.table import TableReader
 
 # Less than this is decoded in the time that it takes to send a task to a worker.
 MIN_TASK_BYTES = 2**22
@@ -43,31 +40,30 @@ PAGE_ROWS = 2048
 MAX_PENDING_BLOCKS = 64
 COPY_PREFIX = "copy-"
 # What a copy takes over from its original, since it cannot be told from the rows.
-_INHERITED = ("stamps", "notes", "recipe", "side_names", "column_labels", "declared_categories")
+_INHERITED = ("file_stats", "notes", "spec", "id_names", "column_labels", "declared_categories")
 
 
-class CachedTable(Table):
+class CachedTable(TableReader):
     """The flat copy of a table. Its fingerprint is that of the original."""
 
     tokens: list[str]
 
-    def reopened(self, options: Options) -> Table:
+    def reopened(self, options: ReadSpec) -> Self:
         table = super().reopened(options)
-        assert isinstance(table, CachedTable)
-        table.tokens = [*self.tokens, ascii(table.recipe)]
+        table.tokens = [*self.tokens, ascii(table.spec)]
         table.resident_bytes = self.resident_bytes
-        table.side_names |= self.side_names
+        table.id_names |= self.id_names
         return table
 
 
-def materialize(table: Table, run: Run, role: str = "input") -> Table:
+def materialize(table: TableReader, run: Run, role: str = "input") -> TableReader:
     """Return the table itself if the run can read it at any row, and otherwise a flat copy.
 
     This also refuses a budget that is too small for the table, and makes the run notice if the
     table's files change. `role` names the table in progress reports and in the workdir.
     """
-    for_rows = Plan.least_memory(table.width, table.known_rows or 0)
-    for_reader = Budget(run.memory).min_memory(table.least_memory, READER_PARTS)
+    for_rows = Plan.min_memory(table.width, table.known_rows or 0)
+    for_reader = Budget(run.memory).min_memory(table.min_memory, READER_PARTS)
     require_memory(run.memory, max(for_rows, for_reader), "this table", table.width_advice)
     run.guards.append(table.check_unchanged)
     if run.cluster:
@@ -82,12 +78,12 @@ def materialize(table: Table, run: Run, role: str = "input") -> Table:
     with run.progress.phase(phase):
         copy = copy_table(table, folder, memory, to_disk=run.cluster is not None)
     rows = copy.known_rows or 0
-    require_memory(run.memory, Plan.least_memory(table.width, rows), "this table")
+    require_memory(run.memory, Plan.min_memory(table.width, rows), "this table")
     run.bytes_read += rows * copy.width * copy.dtype.itemsize
     return copy
 
 
-def fingerprint(table: Table) -> list[str]:
+def fingerprint(table: TableReader) -> list[str]:
     """Return tokens that change whenever the table's rows could.
 
     Files are recognised by what the file system says of them, and rows in memory by their content.
@@ -99,39 +95,40 @@ def fingerprint(table: Table) -> list[str]:
     if _is_on_disk(table):
         return _fingerprint_files(table)
     content = _ContentHash(table)
-    for block in table.blocks(table.block_rows(), max(table.least_memory, 4 * WINDOW)):
+    for block in table.blocks(table.block_rows(), max(table.min_memory, 4 * WINDOW)):
         content.add(block)
     return content.tokens()
 
 
-def _is_on_disk(table: Table) -> bool:
-    return not table.one_shot and all(shard.stamps for shard in table.shards)
+def _is_on_disk(table: TableReader) -> bool:
+    return not table.one_shot and all(shard.file_stats for shard in table.shards)
 
 
-def _fingerprint_files(table: Table) -> list[str]:
+def _fingerprint_files(table: TableReader) -> list[str]:
     """Return a token for each file, independent of the others, so that an index can grow by files.
 
     A token holds what is read, and not how that was asked for, which differs once a model asks.
     """
     tokens, options = [], table.options
     for shard, mask in zip(table.shards, table.shard_masks(), strict=True):
-        recipe = shard.recipe
-        how: tuple = (list(shard.labels), recipe.categories, shard.side_names, recipe.na_values)
-        how += (recipe.mixed, options.channel_axis, recipe.text_options, shard.source.guesses())
-        how += (options.where, options.missing == "skip", options.takes_gaps, options.skips_zeros)
-        files = [file.identity() for file in shard.stamps]
+        spec = shard.spec
+        columns = (list(shard.labels), spec.categories, shard.id_names, options.channel_axis)
+        cells = (spec.na_values, spec.text_options, shard.source.guesses(), dict(spec.guesses))
+        rows = (options.where, options.missing == "skip", options.bad_rows, options.skips_zeros)
+        how = (columns, cells, rows, spec.with_categories, options.takes_gaps)
+        files = [file.identity() for file in shard.file_stats]
         arrays = [array.identity() for array in shard.arrays]
         reading = hashlib.sha256(ascii((how, shard.source.dataset, files, arrays)).encode())
         reading.update(b"" if mask is None or mask.all() else np.packbits(mask).data)
-        tokens.append(f"{shard.stamps[0].path}:{reading.hexdigest()[:32]}")
+        tokens.append(f"{shard.file_stats[0].path}:{reading.hexdigest()[:32]}")
     return tokens
 
 
 class _ContentHash:
     """A fingerprint of rows that does not depend on how they were cut into blocks."""
 
-    def __init__(self, table: Table) -> None:
-        names = (table.feature_names, table.category_names, table.side_names)
+    def __init__(self, table: TableReader) -> None:
+        names = (table.feature_names, table.category_names, table.id_names)
         columns = (table.width, table.dtype.str, names)
         self._hashes = [xxh3_128(ascii(columns).encode()) for _ in Block._fields[1:]]
 
@@ -154,16 +151,16 @@ class _ContentHash:
 
 
 def copy_table(
-    table: Table, folder: Callable[[], Path], memory: int, to_disk: bool = False
-) -> Table:
+    table: TableReader, folder: Callable[[], Path], memory: int, to_disk: bool = False
+) -> TableReader:
     """Read a table once into a flat copy, which stays in memory while it fits in half of `memory`.
 
     Beyond that, or with `to_disk`, it goes into `folder()`, where a copy of the same files from an
     earlier run is used instead if it is intact.
     """
     label = table.shards[0].source.label
-    require_memory(memory, table.least_memory, f"decoding a chunk of {label}")
-    reader_memory = max(table.least_memory, memory // 3)
+    require_memory(memory, table.min_memory, f"decoding a chunk of {label}")
+    reader_memory = max(table.min_memory, memory // 3)
     max_bytes = min(memory // 2, memory - reader_memory)
     expected_bytes = (table.known_rows or 0) * (table.width * table.dtype.itemsize + 1)
     # Rows that are in no file are hashed as they pass, so as not to read them twice.
@@ -218,13 +215,13 @@ def _remove_if_empty(folder: Path) -> None:
         folder.rmdir()
 
 
-def workers_can_decode(table: Table, run: Run) -> bool:
+def workers_can_decode(table: TableReader, run: Run) -> bool:
     """Whether the table is in files that a cluster's workers can read, though not at any row."""
     return bool(run.cluster and table.portable and not table.seekable and table.known_rows)
 
 
 def scan_on_workers(
-    phase: str, task: Task, table: Table, run: Run, each: Iterable[tuple[Any, ...]]
+    phase: str, task: Task, table: TableReader, run: Run, each: Iterable[tuple[Any, ...]]
 ) -> Iterator[Any]:
     """Make one pass in which each task decodes a part of the table, given as a table of its own.
 
@@ -233,7 +230,7 @@ def scan_on_workers(
     assert table.known_rows
     row_bytes = max(table.width, 1) * table.dtype.itemsize
     rows = max(table.known_rows // MAX_STRIPES, MIN_TASK_BYTES // row_bytes) + 1
-    parts = list(stretches_of(table, rows))
+    parts = list(table.split(rows))
     calls = (
         (len(part.span) * row_bytes, (part, *arguments))
         for part, arguments in zip(parts, each, strict=False)
@@ -244,7 +241,9 @@ def scan_on_workers(
             yield result
 
 
-def _copy_on_workers(table: Table, folder: Path, memory: int, phase: str, run: Run) -> Table:
+def _copy_on_workers(
+    table: TableReader, folder: Path, memory: int, phase: str, run: Run
+) -> TableReader:
     """Have workers copy the parts of a table, or find them again, and join those copies."""
     tokens = fingerprint(table)
     shared = _name_copy(folder, [*tokens, "in parts"])
@@ -253,7 +252,7 @@ def _copy_on_workers(table: Table, folder: Path, memory: int, phase: str, run: R
     return _open_copy(table, parts, tokens)
 
 
-def _copy_part(threads: Threads, part: Any, shared: Path, memory: int) -> Committed:
+def _copy_part(threads: Threads, part: TableReader, shared: Path, memory: int) -> Committed:
     folder = shared / f"{part.span.start}-{part.span.stop}"
     copy_table(part, lambda: folder, memory, to_disk=True)
     committed = ArrayCache(_name_copy(folder, fingerprint(part))).reopen(verify=False)
@@ -261,7 +260,7 @@ def _copy_part(threads: Threads, part: Any, shared: Path, memory: int) -> Commit
     return committed
 
 
-def _open_copy(table: Table, parts: list[Committed], tokens: list[str]) -> Table:
+def _open_copy(table: TableReader, parts: list[Committed], tokens: list[str]) -> TableReader:
     """Return the table whose consecutive parts are in these files of the cache."""
     arrays = [{Path(file.path).name: _open_array(file) for file in files} for files, _ in parts]
     metadata = [part_metadata for _, part_metadata in parts]
@@ -275,7 +274,7 @@ def _open_array(file: ArrayFile) -> FileArray:
 
 
 def _assemble(
-    table: Table,
+    table: TableReader,
     parts: Sequence[Mapping[str, RowArray]],
     filtered: bool,
     origins: Extents,
@@ -285,12 +284,16 @@ def _assemble(
     # No column of the user's has a name that starts with NUL.
     id_columns: dict[str, Any] = {role: f"\0{role}" for role in table.id_types}
     types = [*table.id_types.values(), *[TEXT] * len(table.category_names)]
-    options = Options(missing=table.options.missing, mixed=table.options.mixed, **id_columns)
-    # What each column is was decided before, and a name must not reopen the question.
-    features = tuple(range(table.width)) if table.feature_names else None
-    options = replace(options, columns=features, categories=tuple(table.category_names))
-    if filtered:
-        options = replace(options, where=(("\0usable", (True,)),))
+    options = ReadSpec(
+        # What each column is was decided before, and a name must not reopen the question.
+        columns=tuple(range(table.width)) if table.feature_names else None,
+        categories=tuple(table.category_names),
+        where=(("\0usable", (True,)),) if filtered else (),
+        missing=table.options.missing,
+        bad_rows=table.options.bad_rows,
+        with_categories=table.options.with_categories,
+        **id_columns,
+    )
 
     shards = []
     for arrays in parts:
@@ -314,7 +317,7 @@ def _assemble(
 class _TableWriter:
     """Collects a table's blocks as flat arrays: the values, which rows are usable, and the ids."""
 
-    def __init__(self, table: Table, open_files: ExitStack) -> None:
+    def __init__(self, table: TableReader, open_files: ExitStack) -> None:
         self._id_roles = list(table.id_types)
         self._pagers = [_IdPager() for _ in [*table.id_types, *table.category_names]]
         self._arrays = {
@@ -434,7 +437,7 @@ class _PagedIds(RowArray):
 
     def __init__(self, data: RowArray, pages: RowArray, rows: int, dtype: np.dtype) -> None:
         self.data, self.pages, self.shape, self.dtype = data, pages, (rows,), dtype
-        self.portable, self.stamps = data.portable, data.stamps
+        self.portable, self.file_stats = data.portable, data.file_stats
 
     def read(self, start: int, stop: int) -> np.ndarray:
         if start == stop:

@@ -204,6 +204,16 @@ def test_writes_that_leave_size_and_time_alone_change_the_fingerprint(tmp_path, 
     assert prints[0] != prints[1]
 
 
+def test_a_copy_keeps_and_is_named_by_the_treatment_of_bad_rows(tmp_path):
+    data = compressed(tmp_path / "rows.h5", np.vstack([np.ones((199, 2)), [[1, np.inf]]]))
+    copies = [
+        copy_to_disk(as_table(data, bad_rows=treatment), lambda: tmp_path, 10**8, True).read(0, 200)
+        for treatment in ("skip", "keep")
+    ]
+    assert list(np.flatnonzero(~copies[0].usable)) == [199]
+    assert copies[1].usable is None and copies[1].values[199, 1] == np.inf
+
+
 def test_a_job_is_named_by_all_of_its_values():
     @dataclass
     class Job:

@@ -16,6 +16,7 @@ from numpy.testing import assert_array_equal
 
 import pdd_stream as ps
 from pdd_stream.runtime.files import atomic_path
+from pdd_stream.tables import as_table
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs modes, links and flock")
 
@@ -142,5 +143,5 @@ def test_a_memmap_is_read_with_its_changes_and_keeps_them(tmp_path, rng, mode, v
     table, some = ps.open_table(mapped[view]), np.array([0, 5, 6, 19_000])
     for reader in (table, pickle.loads(pickle.dumps(table))):
         assert_array_equal(np.concatenate(list(reader.iter_chunks(25_000))), rows[view])
-        assert_array_equal(reader.take(some)[0], rows[view][some])
+        assert_array_equal(as_table(reader).gather(some).values, rows[view][some])
     assert_array_equal(mapped, rows)

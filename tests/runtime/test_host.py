@@ -63,7 +63,7 @@ rows = np.random.default_rng(0).random((100_000, 3))
 def serve():
     threading.main_thread().join()
     model = ps.condense(rows, k=3, theta=0.5, memory="8MB", threads=2)
-    from pdd_stream.results.writing import write_scores
+    from pdd_stream.results import write_scores
     write_scores(model, rows, "scores.h5", threads=2)
     print(len(model.predict(rows, threads=2)))
 threading.Thread(target=serve).start()

@@ -9,7 +9,6 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import pdd_stream as ps
-from pdd_stream.search.partitioned import PartitionState
 
 
 @pytest.fixture
@@ -25,17 +24,14 @@ def switching():
     gc.callbacks.remove(let_another_thread_run)
 
 
-@pytest.mark.parametrize("kind", ["rows.npy", "rows.npz", "ledger"])
+@pytest.mark.parametrize("kind", ["rows.npy", "rows.npz"])
 def test_threads_read_at_once(tmp_path, kind, switching):
-    rows, ledger = np.arange(6.0).reshape(3, 2), PartitionState(tmp_path)
+    rows = np.arange(6.0).reshape(3, 2)
     np.save(tmp_path / "rows.npy", rows)
     np.savez(tmp_path / "rows.npz", X=rows)
-    ledger.put("rows", rows.ravel())
 
     def read(_):
-        if kind == "ledger":
-            return ledger.get("rows", np.float64).reshape(3, 2)
-        return ps.open_table(tmp_path / kind).take(np.arange(3))[0]
+        return next(ps.open_table(tmp_path / kind).iter_chunks())
 
     with ThreadPoolExecutor(4) as pool:
         for found in pool.map(read, range(40)):
