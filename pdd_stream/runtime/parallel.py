@@ -18,7 +18,6 @@ from functools import cache, lru_cache, partial
 from queue import SimpleQueue
 from typing import Any, Self, TypeVar
 
-from dask.system import CPU_COUNT
 from threadpoolctl import ThreadpoolController
 
 from pdd_stream.runtime.allocator import return_freed_memory, return_threads_memory
@@ -43,10 +42,14 @@ _this_thread = threading.local()
 
 
 class Threads:
-    """A number of threads to work with, including the caller's. The default is one a core."""
+    """A number of threads to work with, including the caller's. The default is one per core."""
 
     def __init__(self, count: int | None = None) -> None:
-        self.count = CPU_COUNT if count is None else whole_number("threads", count)
+        if count is None:
+            from dask.system import CPU_COUNT  # not at the top, since opening a table needs no dask
+
+            count = CPU_COUNT
+        self.count = whole_number("threads", count)
 
     def check(self) -> None:
         """Return freed memory to the system, and raise if this thread's work was cancelled.
@@ -326,4 +329,4 @@ def meanwhile(chore: Callable[[], object]) -> Iterator[None]:  # moved
 
 
 def available_cores() -> int:  # moved
-    return CPU_COUNT
+    return Threads().count

@@ -115,7 +115,7 @@ def _fingerprint_files(table: TableReader) -> list[str]:
         columns = (list(shard.labels), spec.categories, shard.id_names, options.channel_axis)
         cells = (spec.na_values, spec.text_options, shard.source.guesses(), dict(spec.guesses))
         rows = (options.where, options.missing == "skip", options.bad_rows, options.skips_zeros)
-        how = (columns, cells, rows, spec.with_categories, options.takes_gaps)
+        how = (columns, cells, rows, spec.with_categories, options.takes_gaps, bool(shard.absent))
         files = [file.identity() for file in shard.file_stats]
         arrays = [array.identity() for array in shard.arrays]
         reading = hashlib.sha256(ascii((how, shard.source.dataset, files, arrays)).encode())

@@ -14,7 +14,6 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import pdd_stream as ps
-from pdd_stream.fitting import limits
 from pdd_stream.runtime.cache import digest
 from pdd_stream.search import external, quantize
 from pdd_stream.tables import as_table
@@ -134,10 +133,10 @@ def test_each_kind_of_file_of_wide_rows(
 
 @pytest.mark.slow
 def test_each_kind_of_file_that_fit_keeps(tmp_path, rng, everything_kept, monkeypatch):
-    monkeypatch.setattr(limits, "MOST_SAMPLE_ROWS", 2000)
+    monkeypatch.setattr("pdd_stream.training.sampling.MAX_SAMPLE_ROWS", 2000)
     np.save(data := tmp_path / "rows.npy", rng.standard_normal((12_000, 3)))
     job = partial(ps.fit, data, max_prototypes=40, false_alarm_rate=0.05)
-    damage_each_kind(job, tmp_path, rng, ["sample.checkpoint", "tails.checkpoint"])
+    damage_each_kind(job, tmp_path, rng, ["sample.checkpoint", "rare rows.checkpoint"])
 
 
 @pytest.mark.slow
