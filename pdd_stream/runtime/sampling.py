@@ -16,7 +16,7 @@ def row_keys(start: int, count: int, seed: int = 0) -> np.ndarray:
 class BottomK:
     """Keeps the `size` items with the lowest keys; among equal keys, the earliest.
 
-    Every item offered with a key below `cutoff` is still held.
+    Every item offered with a key below `cutoff` is still held. Keys are floats or integers.
     """
 
     def __init__(self, size: int, cutoff: float = math.inf) -> None:
@@ -31,7 +31,9 @@ class BottomK:
         if len(wanted) or not self._parts:
             self._parts.append(tuple(array[wanted] for array in (keys, *fields)))
             self._held += len(wanted)
-        if self._held > 2 * self.size or len(self._parts) > 1000:
+        if len(self._parts) > 100:
+            self._join()
+        if self._held > 1.25 * self.size:
             self._trim()
         return wanted
 
@@ -40,13 +42,24 @@ class BottomK:
         if not self._parts:
             return ()
         self._trim()
+        self._join()
+        order = np.argsort(self._parts[0][0], kind="stable")
+        self._parts[0] = tuple(array[order] for array in self._parts[0])
         return self._parts[0]
 
     def _trim(self) -> None:
-        arrays = [np.concatenate(pieces) for pieces in zip(*self._parts, strict=True)]
-        self._parts.clear()
-        order = np.argsort(arrays[0], kind="stable")
-        if len(order) > self.size:
-            self.cutoff = float(arrays[0][order[self.size]])
-        self._parts.append(tuple(array[order[: self.size]] for array in arrays))
-        self._held = min(len(order), self.size)
+        """Drop the surplus part by part, which needs neither a sort nor a copy of all the items."""
+        if self._held <= self.size:
+            return
+        keys = np.concatenate([part[0] for part in self._parts])
+        self.cutoff = np.partition(keys, self.size)[self.size].item()
+        kept = keys < self.cutoff
+        kept[np.flatnonzero(keys == self.cutoff)[: self.size - np.count_nonzero(kept)]] = True
+        ends = np.cumsum([len(part[0]) for part in self._parts])
+        for number, mask in enumerate(np.split(kept, ends[:-1])):
+            rows = np.flatnonzero(mask)
+            self._parts[number] = tuple(array[rows] for array in self._parts[number])
+        self._held = self.size
+
+    def _join(self) -> None:
+        self._parts = [tuple(map(np.concatenate, zip(*self._parts, strict=True)))]

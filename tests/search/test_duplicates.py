@@ -12,6 +12,7 @@ from pdd_stream.search.building import build_index
 from pdd_stream.search.radii import RadiusFinder
 from pdd_stream.search.rows import TrainingRows
 from pdd_stream.search.transform import Transform
+from pdd_stream.tables import as_table
 
 
 @pytest.fixture(params=["hashed", "colliding"])
@@ -31,7 +32,7 @@ def test_knn_gives_ties_to_the_earliest_copies(binary, k, anywhere):
 def test_equal_queries_keep_their_own_bounds(binary, rng, anywhere):
     rows, queries, bounds = binary[:1000], binary[1000:], 2 * rng.random(300)
     with Run("1GB") as run:
-        index = build_index(TrainingRows(ps.open_table(rows), Transform()), run)
+        index = build_index(TrainingRows(as_table(rows), Transform()), run)
         radii = oracle.kth_distances(queries, rows, 40)
         found = RadiusFinder(index, 40)(queries, bounds)
         assert_array_equal(found, np.where(radii <= bounds, radii, np.inf))

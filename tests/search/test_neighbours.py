@@ -12,6 +12,7 @@ from pdd_stream.search import radii
 from pdd_stream.search.building import build_index
 from pdd_stream.search.rows import TrainingRows
 from pdd_stream.search.transform import Transform
+from pdd_stream.tables import as_table
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "manhattan", "chebyshev"])
@@ -46,7 +47,7 @@ def test_kth_distance_by_counting(rng, shape, deviations, route, tiny_partitions
     monkeypatch.setattr(radii, "DEVIATIONS", deviations)
     rows = SHAPES[shape](rng, 2500, 3)
     with Run("1GB") as run:
-        index = build_index(TrainingRows(ps.open_table(rows), Transform()), run)
+        index = build_index(TrainingRows(as_table(rows), Transform()), run)
         for k in (500, 2500):
             expected, find = oracle.kth_distances(rows[:40], rows, k), radii.RadiusFinder(index, k)
             bound = np.sort(expected)[20]
@@ -60,6 +61,6 @@ def test_kth_distance_by_counting(rng, shape, deviations, route, tiny_partitions
 def test_a_million_neighbours_are_counted_in_a_small_budget(rng):
     rows = rng.standard_normal((1_500_000, 2)).astype(np.float32)
     with Run("16MB") as run:
-        index = build_index(TrainingRows(ps.open_table(rows), Transform()), run)
+        index = build_index(TrainingRows(as_table(rows), Transform()), run)
         found = radii.RadiusFinder(index, 10**6)(rows[:5])
     assert_array_equal(found, oracle.kth_distances(rows[:5], rows, 10**6))

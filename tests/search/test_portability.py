@@ -10,8 +10,9 @@ import pytest
 
 @pytest.mark.slow
 def test_the_searches_on_a_generic_processor():
-    names = "test_searcher.py::test_nearest_and_kth_distance", "test_quantize.py"
-    tests = [f"{Path(__file__).parent / name}" for name in names]
+    # Every kernel is compiled anew, so one job stands for all on each of the three traversals.
+    files = [Path(__file__).with_name(name) for name in ("test_searcher.py", "test_quantize.py")]
+    tests = [f"{file}::test_nearest_and_kth_distance" for file in files]
     command = [sys.executable, "-m", "pytest", "-q", *tests, "-k", "offset or tenths or heavy"]
     environment = os.environ | {"NUMBA_CPU_NAME": "generic"}
     run = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)

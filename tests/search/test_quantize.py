@@ -22,6 +22,7 @@ from pdd_stream.search.radii import CachingSearcher, RadiusFinder
 from pdd_stream.search.rows import TrainingRows
 from pdd_stream.search.searcher import Searcher
 from pdd_stream.search.transform import Transform
+from pdd_stream.tables import as_table
 
 
 def sheet(rng, n, width, rank=5, noise=0.0):
@@ -112,20 +113,31 @@ def check_own_rows(searcher, d):
         assert_array_equal(found, d + radii[:, None] <= limit)
 
 
-@pytest.mark.parametrize("shape", WIDE_SHAPES)
-def test_every_job_gives_the_defining_result(staged, shape, rng):
+@pytest.fixture(params=WIDE_SHAPES)
+def cases(request, staged, rng):
+    """For each size: a searcher, its rows, queries that start with some of those, and distances."""
+    found, threads = [], Threads(2)
     for n, width in SIZES:
-        table = WIDE_SHAPES[shape](rng, n + 9, width)
-        rows, own = np.ascontiguousarray(table[:n]), min(n, 11)
-        queries = np.vstack([rows[:own], table[n:] * (1 + 1e-9), np.full((1, width), -1e60)])
-        d, threads = oracle.distances(queries, rows), Threads(2)
+        table = WIDE_SHAPES[request.param](rng, n + 9, width)
+        rows = np.ascontiguousarray(table[:n])
+        queries = np.vstack([rows[:11], table[n:] * (1 + 1e-9), np.full((1, width), -1e60)])
         searcher = Searcher(build_partition(rows, 0, "euclidean", False, threads), threads, 10**6)
         assert (searcher.ready_for(1).coded.frame.axes is not None) == (staged == "rotated")
+        found.append((searcher, rows, queries, oracle.distances(queries, rows)))
+    return found
+
+
+def test_nearest_and_kth_distance(cases):
+    for searcher, _, queries, d in cases:
         check_nearest(searcher, queries, d)
+
+
+def test_every_other_job_gives_the_defining_result(cases, rng):
+    for searcher, rows, queries, d in cases:
         check_balls(searcher, queries, d, rng)
         check_shells(searcher, queries, d)
-        check_own_rows(searcher, d[:own])
-        radii = rng.integers(0, 4, n) * np.median(d) / 4
+        check_own_rows(searcher, d[: min(len(rows), 11)])
+        radii = rng.integers(0, 4, len(rows)) * np.median(d) / 4
         check_least(Index(rows, radii=radii), queries, d + radii)
 
 
@@ -181,7 +193,7 @@ def test_radii_beyond_memory_are_found_once(staged, tiny_partitions, rng):
     low, high = np.quantile(expected, [0.3, 0.8])
     some = build_partition(rows, 0, "euclidean", False, Threads(1))
     with Run("1GB") as run:
-        finder = RadiusFinder(build_index(TrainingRows(ps.open_table(rows), Transform()), run), 5)
+        finder = RadiusFinder(build_index(TrainingRows(as_table(rows), Transform()), run), 5)
         for asked, limit in ((slots[:300], low), (slots[100:600], np.inf), (slots[150:500], high)):
             before, wanted = run.tasks, np.where(expected <= limit, expected, np.inf)
             assert_array_equal(finder.of_rows(some, asked, limit), wanted[asked])

@@ -1,5 +1,7 @@
 """Each job, on the tree and on the scan, gives the oracle's bits."""
 
+import pickle
+
 import numpy as np
 import oracle
 import pytest
@@ -131,6 +133,15 @@ def test_least_score_and_its_earliest_prototype(cases, rng, metric, boxes, monke
     for _, rows, queries, d in cases:
         for radii in (np.zeros(len(rows)), rng.integers(0, 4, len(rows)) * np.median(d) / 4):
             check_least(Index(rows, metric, radii=radii), queries, d + radii)
+
+
+def test_a_pickled_index_holds_its_points_and_radii_but_no_tree(rng):
+    rows, queries, radii = rng.standard_normal((900, 4)), rng.random((50, 4)), rng.random(900)
+    stored = pickle.dumps(Index(rows, "manhattan", Threads(1), radii=radii))
+    assert len(stored) < rows.nbytes + radii.nbytes + 1000
+    index, d = pickle.loads(stored), oracle.distances(queries, rows, "manhattan")
+    check_least(index, queries, d + radii)
+    assert_array_equal(index.kth_distance(queries, 1, Threads(1)), d.min(axis=1))
 
 
 def test_gaps_are_exact_beyond_the_reach(rng):
