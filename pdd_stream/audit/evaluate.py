@@ -2,19 +2,23 @@
 
 import math
 import operator
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pdd_stream.audit.faults import TimedFaults
-from pdd_stream.features.time_order import OrderWatch
 from pdd_stream.model import Model, ScoreChunk
-from pdd_stream.model.alarms.gaps import Gap, GapOption
-from pdd_stream.model.alarms.spells import GroupedRows, Spells, Summarise
-from pdd_stream.model.reading import Reading, table_for
-from pdd_stream.model.scoring import score_chunks
+from pdd_stream.model.intervals import (
+    Gap,
+    GapOption,
+    GroupedRows,
+    IntervalJoiner,
+    OrderChecker,
+    Summarise,
+)
+from pdd_stream.model.scoring import Scan, open_for_model, score_chunks
 from pdd_stream.runtime.defaults import DEFAULT_MEMORY
 from pdd_stream.runtime.errors import InputError, warn
 from pdd_stream.runtime.memory import MEGABYTE, parse_memory
@@ -78,12 +82,12 @@ def evaluate(
     """
     budget, pool, labels = parse_memory(memory), Threads(threads), _Labels(model, data, label)
     table = labels.table
-    spare = max(budget - MIN_EVALUATOR_BYTES - Reading.least_memory(table), 0)
+    spare = max(budget - MIN_EVALUATOR_BYTES - Scan.min_memory(table), 0)
     reserved = MIN_EVALUATOR_BYTES + spare * 2 // 3
     images = table.recipe.channel_axis is not None
     evaluator = Evaluator(Gap.for_table(gap, table), reserved, images)
-    reading = Reading.within(table, budget, "evaluating", reserved)
-    for chunk in score_chunks(model, reading, pool, Progress(progress)):
+    scan = Scan.within(table, budget, "evaluating", reserved)
+    for chunk in score_chunks(model, scan, pool, Progress(progress)):
         evaluator.add(
             chunk.score, chunk.label < 0, labels.find_faults(chunk), chunk.group, chunk.index
         )
@@ -104,11 +108,10 @@ class Evaluator:
 
     def __init__(self, gap: Gap, memory: int = 256 * MEGABYTE, images: bool = False) -> None:
         self._ranking = Ranking(max(memory, MIN_EVALUATOR_BYTES) - 2 * SORTER_BYTES)
-        self._incidents = Spells(gap, operator.or_)
-        self._faults: TimedFaults | Spells = (
-            TimedFaults(gap.size) if gap.timed else Spells(gap if images else Gap(1), operator.or_)
-        )
-        self._order = OrderWatch("a gap in rows")
+        self._incidents = IntervalJoiner(gap, operator.or_)
+        # A normal row ends a fault, but all the fault rows of an image are one fault.
+        self._faults = IntervalJoiner(gap, operator.or_, unbroken=gap.timed or not images)
+        self._order = OrderChecker("a gap in rows")
         # Scored rows, by whether they are faults and whether they are alarms.
         self._counts, self._skipped = np.zeros((2, 2), np.int64), 0
 
@@ -127,11 +130,9 @@ class Evaluator:
         self._ranking.add(score[scored], fault[scored])
         rows = GroupedRows.of(scored, group, index)
         self._incidents.add(rows, alarm, _has_any(fault))
-        if isinstance(self._faults, TimedFaults):
-            self._faults.add(rows, fault, alarm)
-        else:
-            self._order.see(index, group)
-            self._faults.add(rows, fault, _has_any(alarm))
+        self._faults.add(rows, fault, _has_any(alarm))
+        if not self._faults.gap.timed:
+            self._order.check(index, group)
 
     def result(self) -> Evaluation:
         """Return the figures for all the rows so far."""
@@ -155,15 +156,14 @@ class Evaluator:
 
 
 def _has_any(mask: np.ndarray) -> Summarise:
+    """Return a function that says of each piece of an interval whether `mask` marks a row of it."""
     return lambda rows, firsts: np.logical_or.reduceat(mask[rows], firsts).tolist()
 
 
-def _count(spells: Iterable[bool]) -> tuple[int, int]:
-    """How many spells there are, and how many of them are marked."""
-    counts = [0, 0]
-    for marked in spells:
-        counts[marked] += 1
-    return sum(counts), counts[True]
+def _count(intervals: Iterable[bool]) -> tuple[int, int]:
+    """Return how many intervals there are, and how many of them are marked."""
+    counts = Counter(intervals)
+    return counts.total(), counts[True]
 
 
 class _Labels:
@@ -174,9 +174,9 @@ class _Labels:
         if isinstance(label, str | int | np.integer):
             label = label if isinstance(label, str) else int(label)
             check_unlearned(model, label)
-            self.table: Table = table_for(model, data, label=label)
+            self.table: Table = open_for_model(model, data, label=label)
             return
-        self.table, array = table_for(model, data), np.asanyarray(label)
+        self.table, array = open_for_model(model, data), np.asanyarray(label)
         # Feature maps may come with a mask, or one label, for each image.
         if array.ndim != 1 and array.shape[1:] != (1,) and self.table.recipe.channel_axis is None:
             raise InputError("label must name a column, or be an array with a value for each row.")
@@ -220,7 +220,7 @@ class _Labels:
 
 def check_unlearned(model: Model, label: str | int) -> None:
     """Refuse a label column that the model has among its features."""
-    recipe = model.recipe
+    recipe = model._recipe
     # Without the file's width, the places of unnamed features are only their order.
     placed = recipe.names is not None or recipe.file_width is not None
     if placed and str(label) in map(str, (*recipe.columns, *recipe.categories)):

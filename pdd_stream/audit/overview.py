@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from pdd_stream.model import Explanation, Model, ScoreChunk
-from pdd_stream.model.explaining import explain_rows
+from pdd_stream.model.explanation import explain_rows
 from pdd_stream.runtime.memory import MEGABYTE
-from pdd_stream.runtime.parallel import Threads
+from pdd_stream.runtime.parallel import Threads, slices
 from pdd_stream.runtime.sampling import BottomK, row_keys
 from pdd_stream.search.index import Index
 
@@ -43,7 +43,7 @@ class Histogram:
 
 
 def _measure_spread(model: Model) -> float:
-    points = model.features.points(model.detectors[0].cells)
+    points = model._preprocessor.to_points(model._detectors[0].raw)
     return (float(np.ptp(points.astype(np.float64), axis=0).max()) if len(points) else 0.0) or 1.0
 
 
@@ -55,12 +55,12 @@ class Projection:
     """
 
     def __init__(self, model: Model) -> None:
-        self._features, dimensions = model.features, model.features.dimensions
-        self.projected = dimensions > min(model.width, 2) or model.groups is not None
+        self._model, dimensions = model, model._preprocessor.dimensions
+        self.projected = dimensions > min(model._width, 2) or model.groups is not None
         if self.projected:
             max_rows = max(250_000 // dimensions, 16)
-            spaced = model.cells[:: len(model) // max_rows + 1]
-            points = model.features.points(spaced).astype(np.float64)
+            spaced = model._raw[:: len(model) // max_rows + 1]
+            points = model._preprocessor.to_points(spaced).astype(np.float64)
             self._centre = points.mean(axis=0) if len(points) else np.zeros(dimensions)
             self._axes = np.eye(2, dimensions)
             if min(len(points) - 1, dimensions) >= 2:
@@ -70,12 +70,17 @@ class Projection:
         """Return (rows, 2) coordinates. A single column is drawn against the scores."""
         if not self.projected:
             return np.column_stack([rows, scores])[:, :2]
-        places = np.empty((len(rows), 2))
-        step = max(100_000 // self._features.dimensions, 1)
-        for start in range(0, len(rows), step):
-            points = self._features.points(rows[start : start + step])
-            places[start : start + step] = (points - self._centre) @ self._axes.T
+        places = np.full((len(rows), 2), np.nan)
+        drawable = np.flatnonzero(_has_point(self._model, scores))
+        for part in slices(len(drawable), 100_000 // self._model._preprocessor.dimensions):
+            points = self._model._preprocessor.to_points(rows[drawable[part]])
+            places[drawable[part]] = (points - self._centre) @ self._axes.T
         return places
+
+
+def _has_point(model: Model, scores: np.ndarray) -> np.ndarray:
+    """Return a mask of the rows that were measured, not rejected for a value such as infinity."""
+    return np.isfinite(scores) if len(model) else ~np.isnan(scores)
 
 
 class ExplainedRows(NamedTuple):
@@ -99,15 +104,15 @@ class WorstRows:
         ids = positions if chunk.index is None else chunk.index
         texts = np.empty((len(chunk), 0)) if chunk._categories is None else chunk._categories
         keys = np.where(chosen, -chunk.score, np.inf)
-        self._kept.offer(keys, positions, ids, chunk.cells, chunk.prototype, texts)
+        self._kept.offer(keys, positions, ids, chunk._raw, chunk.prototype, texts)
 
     def explain(self, projection: Projection) -> ExplainedRows:
         """Return the rows kept, with their reasons and their places on the plane."""
         model, nothing = self._model, np.empty(0, np.int64)
-        none = (np.empty(0), nothing, nothing, model.cells[:0], nothing, None)
-        keys, positions, ids, cells, prototype, texts = self._kept.result() or none
-        explanation = explain_rows(model, cells, -keys, prototype, texts)
-        return ExplainedRows(explanation, positions, ids, projection.place(cells, -keys))
+        none = (np.empty(0), nothing, nothing, model._raw[:0], nothing, None)
+        keys, positions, ids, raw, prototype, texts = self._kept.result() or none
+        explanation = explain_rows(model, raw, -keys, prototype, texts)
+        return ExplainedRows(explanation, positions, ids, projection.place(raw, -keys))
 
 
 @dataclass(frozen=True)
@@ -131,23 +136,23 @@ class Overview:
 
 def overview_bytes(model: Model) -> int:
     """Return what an overview and its figures hold beside the rows being read."""
-    return DRAWING_BYTES + 5 * WORST_ROWS * 8 * model.width
+    return DRAWING_BYTES + 5 * WORST_ROWS * 8 * model._width
 
 
 def gather_overview(model: Model, chunks: Iterable[ScoreChunk], projection: Projection) -> Overview:
     """Look at every scored row once."""
     histogram, tally = Histogram(model), np.zeros(3, np.int64)
     drawn, worst = BottomK(ROWS_DRAWN), WorstRows(model)
-    sampled = BottomK(min(ROWS_DRAWN, CURVE_VALUES // model.features.dimensions + 1))
+    sampled = BottomK(min(ROWS_DRAWN, CURVE_VALUES // model._preprocessor.dimensions + 1))
     for chunk in chunks:
         usable = chunk.label != 0
         tally += np.bincount(chunk.label + 1, minlength=3)
         histogram.add(chunk.score[usable])
         keys = row_keys(chunk.start, len(chunk))
         chosen = usable & (keys < drawn.cutoff)
-        places = projection.place(chunk.cells[chosen], chunk.score[chosen])
+        places = projection.place(chunk._raw[chosen], chunk.score[chosen])
         drawn.offer(keys[chosen], places, chunk.label[chosen])
-        sampled.offer(np.where(usable, keys, np.inf), chunk.values)
+        sampled.offer(np.where(_has_point(model, chunk.score), keys, np.inf), chunk.values)
         worst.offer(chunk, usable)
 
     nothing = np.empty(0, np.int64)
@@ -181,9 +186,9 @@ def measure_coverage(model: Model, overview: Overview | None, threads: Threads) 
     counts = np.unique(np.geomspace(1, len(model), CURVE_POINTS).round().astype(int))
     if overview and len(overview.sample):
         rows = overview.sample
-        points, shares = model.features.points(rows), []
+        points, shares = model._preprocessor.to_points(rows), []
         for start, stop in pairwise([0, *counts]):
-            prototypes = model.features.points(model.cells[start:stop])
+            prototypes = model._preprocessor.to_points(model._raw[start:stop])
             index = Index(prototypes, model.metric, radii=model.radii[start:stop])
             points = points[index.min_score(points, threads)[0] > model.threshold]
             shares.append((len(rows) - len(points)) / len(rows))

@@ -43,8 +43,8 @@ def draw_figures(
     """Return the report's three images, and the figures that their captions give."""
     found: dict[str, Any] = dict.fromkeys(("histogram", "coverage", "covered"))
     histogram = overview.histogram if overview else Histogram(model)
-    if not overview and model.calibration:
-        histogram.add(model.calibration.scores)
+    if not overview and model._calibration:
+        histogram.add(model._calibration.scores)
     if histogram.counts.any():
         found["histogram"] = embed(lambda axes: draw_histogram(axes, model, histogram), (9, 3.2))
 
@@ -118,25 +118,25 @@ def draw_projection(
 ) -> int:
     """Draw the prototypes over a sample of rows, and return how many rows lie off the plot."""
     shown = slice(None, None, len(model) // ROWS_DRAWN + 1)
-    centres = projection.place(model.cells[shown], model.radii[shown])
+    centres = projection.place(model._raw[shown], model.radii[shown])
     places, labels = (
         (overview.places, overview.labels) if overview else (np.empty((0, 2)), np.empty(0))
     )
     worst = overview.worst.places if overview else places
     low, high = _find_limits(np.vstack([centres, places[labels > 0]]), np.vstack([places, worst]))
-    if model.width == 1 and not projection.projected:
+    if model._width == 1 and not projection.projected:
         low[1], high[1] = 0, max(high[1], 1.5 * model.threshold)
         axes.axhline(model.threshold, color=PROTOTYPE, linewidth=1, label="threshold")
-    if model.width == 2 and len(model) and not projection.projected:
+    if model._width == 2 and len(model) and not projection.projected:
         if not overview:  # leave room for the accepted region around the prototypes
-            divisor = 1 if model.transform.divisor is None else model.transform.divisor
+            divisor = 1 if model._transform.divisor is None else model._transform.divisor
             margin = (model.threshold - model.radii.min()) * divisor
             low, high = low - margin, high + margin
         draw_boundary(axes, model, low, high, threads.count)
     draw_rows(axes, places, labels, centres)
     if len(worst):
         axes.plot(*worst.T, "o", markersize=8, mfc="none", color=REJECTED, label="highest scores")
-    names = ["first direction", "second direction"] if projection.projected else model.column_names
+    names = ["first direction", "second direction"] if projection.projected else model._column_names
     x_label, y_label = (_clean_label(name) for name in [*names, "anomaly score"][:2])
     axes.set(xlabel=x_label, ylabel=y_label, xlim=(low[0], high[0]), ylim=(low[1], high[1]))
     _add_legend(axes)
@@ -168,7 +168,7 @@ def draw_boundary(
     scores = np.full(len(grid), np.nan)
     valid = np.full(len(grid), True)
     if model.metric == "angular":  # the origin has no direction
-        valid = (grid != (0 if model.transform.centre is None else model.transform.centre)).any(1)
+        valid = (grid != (0 if model._transform.centre is None else model._transform.centre)).any(1)
     scores[valid] = model.anomaly_score(grid[valid], threads=threads)
     if np.nanmin(scores) < model.threshold:
         surface = scores.reshape(xs.shape)

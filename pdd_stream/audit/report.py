@@ -19,12 +19,12 @@ from pdd_stream.audit.overview import Overview, Projection, gather_overview, ove
 from pdd_stream.audit.time_axis import format_duration, format_time
 from pdd_stream.audit.timelines import BINS, SEVERITIES, IncidentSummary, find_ends, name_group
 from pdd_stream.model import Model, ScoreChunk
-from pdd_stream.model.alarms.gaps import GapOption, has_times
-from pdd_stream.model.reading import Reading, table_for
-from pdd_stream.model.scoring import score_chunks
-from pdd_stream.results.runs import with_alarms
+from pdd_stream.model.incidents import mark_alarms
+from pdd_stream.model.intervals import GapOption, has_times
+from pdd_stream.model.scoring import Scan, open_for_model, score_chunks
+from pdd_stream.model.storage import _TABLE_SUFFIXES
 from pdd_stream.runtime.defaults import DEFAULT_MEMORY
-from pdd_stream.runtime.errors import optional_module, whole_number
+from pdd_stream.runtime.errors import InputError, optional_module, whole_number
 from pdd_stream.runtime.files import PathLike, atomic_path, check_output
 from pdd_stream.runtime.memory import parse_memory
 from pdd_stream.runtime.parallel import Threads
@@ -60,9 +60,12 @@ def write_report(
     from pdd_stream.audit.plots import draw_figures
 
     budget, pool, min_run = parse_memory(memory), Threads(threads), whole_number("min_run", min_run)
-    table = None if data is None else table_for(model, data)
+    table = None if data is None else open_for_model(model, data)
     inputs = [] if table is None else table.paths
     check_output(path, inputs)
+    suffix = Path(path).suffix
+    if suffix.lower() in {*_TABLE_SUFFIXES, ".h5", ".hdf5"}:
+        raise InputError(f"A report is a web page, but the name {path} says {suffix}; use .html.")
 
     projection, labels = Projection(model), label_files(inputs)
     overview, incidents, worst = None, None, []
@@ -119,24 +122,24 @@ def _read_data(
 ) -> Overview:
     """Score the data once for the overview, and read it again if there are incidents to draw."""
     reserved = overview_bytes(model) + (incidents.reserved if incidents else 0)
-    reading = Reading.within(table, memory, "the report", reserved)
+    scan = Scan.within(table, memory, "the report", reserved)
     if incidents is None:
-        return gather_overview(model, score_chunks(model, reading, threads, progress), projection)
+        return gather_overview(model, score_chunks(model, scan, threads, progress), projection)
 
     def find_incidents(chunks: Iterator[ScoreChunk], folder: Path) -> Iterator[ScoreChunk]:
-        for chunk, alarm in with_alarms(chunks, min_run, folder):
+        for chunk, alarm in mark_alarms(chunks, min_run, folder):
             incidents.add(chunk, alarm)
             yield chunk
 
     with closing(Workdir(None)) as scratch:
         if table.one_shot:
             copy = copy_table(table, lambda: scratch.folder("spool"), memory // 2)
-            reading = Reading.within(copy, memory, "the report", reserved)
-        chunks = score_chunks(model, reading, threads, progress)
+            scan = Scan.within(copy, memory, "the report", reserved)
+        chunks = score_chunks(model, scan, threads, progress)
         overview = gather_overview(
             model, find_incidents(chunks, scratch.folder("runs")), projection
         )
-        peaks = incidents.finish(reading, threads, progress)
+        peaks = incidents.finish(scan, threads, progress)
     # One long incident would otherwise fill the whole list of highest scores.
     return replace(overview, worst=peaks.explain(projection)) if incidents.listed else overview
 
@@ -163,7 +166,7 @@ def _describe_worst(
     """Return the lines of the table of highest scores."""
     worst, explanation = overview.worst, overview.worst.explanation
     reasons = explanation.top()
-    p_values = model.calibration.p_value(explanation.score) if model.calibration else None
+    p_values = model._calibration.p_value(explanation.score) if model._calibration else None
     return [
         {
             "row": row,

@@ -13,11 +13,9 @@ import numpy as np
 from pdd_stream.audit.overview import WORST_ROWS, WorstRows
 from pdd_stream.audit.time_axis import SECOND, TimeAxis
 from pdd_stream.model import Incident, Model, ScoreChunk
-from pdd_stream.model.alarms.gaps import NO_TIME, GapOption, microseconds
-from pdd_stream.model.alarms.incidents import IncidentFinder
-from pdd_stream.model.alarms.spells import GroupedRows
-from pdd_stream.model.reading import Reading
-from pdd_stream.model.scoring import BlockScorer
+from pdd_stream.model.incidents import IncidentFinder
+from pdd_stream.model.intervals import NO_TIME, GapOption, GroupedRows, to_microseconds
+from pdd_stream.model.scoring import BlockScorer, Scan
 from pdd_stream.runtime.memory import MEGABYTE
 from pdd_stream.runtime.parallel import Threads, slices
 from pdd_stream.runtime.progress import Progress
@@ -88,7 +86,7 @@ class IncidentSummary:
         self._times.offer(row_keys(chunk.start, len(chunk))[rows.places[timed]], times)
         self._groups = set(sorted({*self._groups, *rows.names})[: MAX_GROUPS + 1])
 
-    def finish(self, reading: Reading, threads: Threads, progress: Progress) -> WorstRows:
+    def finish(self, scan: Scan, threads: Threads, progress: Progress) -> WorstRows:
         """Rank the incidents, make the second pass, and return the peak row of each one listed."""
         if self.axis:
             self.axis = self.axis.drop_strays(self._times.result()[1])
@@ -97,17 +95,24 @@ class IncidentSummary:
         peaks = WorstRows(self.model)
         if not self.listed and not self.axis:
             return peaks
-        scorer = BlockScorer(self.model, reading, threads, quiet=True)
+        scorer = BlockScorer(self.model, scan, threads, quiet=True)
         positions = np.array([incident.peak_position for incident in self.listed], np.int64)
-        for block in reading.blocks(progress, "tracing"):
+        for block in scan.blocks(progress, "tracing"):
             is_peak = np.isin(np.arange(len(block.values)), positions - block.start)
             windows, chosen = self._place_rows(block), is_peak.copy()
             for _, rows, _ in windows:
                 chosen[rows] = True
-            cells, score, prototype = scorer.score(block, chosen)
-            results = (score, self.model.label(score), prototype, block.index)
-            chunk = ScoreChunk(block.start, *results, cells, self.model)
-            chunk.group, chunk._categories = block.group, block.categories
+            raw, score, prototype = scorer.score(block, chosen)
+            chunk = ScoreChunk(
+                start=block.start,
+                score=score,
+                label=self.model._label(score),
+                prototype=prototype,
+                index=block.index,
+                _model=self.model,
+                _raw_or_none=raw,
+                _categories=block.categories,
+            )
             peaks.offer(chunk, is_peak)
             for trace, rows, times in windows:
                 trace.add(chunk, rows, times)
@@ -257,10 +262,10 @@ class Trace:
 
     def __init__(self, model: Model, incident: Incident, axis: TimeAxis) -> None:
         self.incident, self.axis = incident, axis
-        numeric = model.column_names[: model.width]
+        numeric = model._column_names[: model._width]
         self.names = [name for name in incident.columns if name in numeric][:MAX_TRACED_COLUMNS]
         self._columns = [numeric.index(name) for name in self.names]
-        self._max_explained = max(10_000 // len(model.column_names), 1)
+        self._max_explained = max(10_000 // len(model._column_names), 1)
         self._scores, self._times = np.full(BINS, -np.inf), np.zeros(BINS, np.int64)
         self._values, self._expected = np.full((2, BINS, len(self.names)), np.nan)
 
@@ -302,7 +307,7 @@ class Trace:
 
 def find_ends(incident: Incident) -> tuple[int, int] | None:
     """Return the incident's first and last time, if it has any."""
-    ends = microseconds(np.array([incident.start, incident.end]))
+    ends = to_microseconds(np.array([incident.start, incident.end]))
     return None if ends is None or NO_TIME in ends else (int(ends[0]), int(ends[1]))
 
 

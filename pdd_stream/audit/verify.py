@@ -24,10 +24,9 @@ import numpy as np
 from scipy.special import bdtrc, betaincinv
 
 from pdd_stream.audit.brute_force import Points
-from pdd_stream.features.cells import CellReader
-from pdd_stream.features.codes import rows_by_number
 from pdd_stream.model import Model
-from pdd_stream.model.reading import Reading, describer, same_rows, table_for
+from pdd_stream.model.preprocessing import RawFeatureReader, group_rows
+from pdd_stream.model.scoring import Scan, describe_rows, open_for_model, same_rows
 from pdd_stream.runtime.allocator import prompt_freeing
 from pdd_stream.runtime.arrays import within
 from pdd_stream.runtime.defaults import DEFAULT_MEMORY
@@ -206,7 +205,7 @@ def verify(
     if max_distances is not None:
         max_distances = number_in("max_distances", max_distances, "[1, inf]")
     seed, budget, pool = whole_number("seed", seed, 0), parse_memory(memory), Threads(threads)
-    table = table_for(model, data)
+    table = open_for_model(model, data)
     with closing(Workdir(None)) as scratch, prompt_freeing(budget):
         if table.one_shot:
             # Half may hold the rows. Refuse a small budget before using up the iterator.
@@ -238,8 +237,10 @@ class _Verifier:
         """Decide how many rows, rejected rows and prototypes are held as points at a time."""
         model = self.model
         if model.rule != "ball":
-            self.reading = Reading.within(table, memory, "verifying", 8 * ENCODED_BYTES)
-            self.max_rows = self.max_prototypes = ENCODED_BYTES // (8 * model.features.dimensions)
+            self.scan = Scan.within(table, memory, "verifying", 8 * ENCODED_BYTES)
+            self.max_rows = self.max_prototypes = ENCODED_BYTES // (
+                8 * model._preprocessor.dimensions
+            )
             return
         row_bytes = _held_row_bytes(table)
         count_bytes = max(COUNT_BYTES * len(model) - SMALL_MODEL_BYTES, 0)
@@ -248,23 +249,23 @@ class _Verifier:
         self.max_rejected = MIN_HELD_ROWS + spare_rows
         self.max_prototypes = max(SMALL_MODEL_BYTES // row_bytes, 1) + more_prototypes
         reserved = count_bytes + (self.max_rejected + more_prototypes) * row_bytes
-        self.reading = Reading.within(table, memory, "verifying", reserved)
-        self.max_rows = self.reading.rows
+        self.scan = Scan.within(table, memory, "verifying", reserved)
+        self.max_rows = self.scan.rows
 
     def run(self, max_distances: float | None) -> Verification:
         model = self.model
         is_cover = model.rule == "ball"
         # Data that is longer than the model's own must not make the check run away.
-        rows = max(model.n_training, (self.reading.table.known_rows or 0) if is_cover else 0, 1)
+        rows = max(model.n_training, (self.scan.table.known_rows or 0) if is_cover else 0, 1)
         if max_distances is None:
-            affordable = DEFAULT_WORK / (model.features.dimensions + 2)
+            affordable = DEFAULT_WORK / (model._preprocessor.dimensions + 2)
             max_distances = max(affordable, MIN_DISTANCES_PER_ROW * rows)
         shuffled = np.random.default_rng(self.seed).permutation(len(model))
         if is_cover:
             self._check_cover(shuffled, rows, max_distances)
         else:
             # A group's prototype is compared with the rows of that group only.
-            costs = rows / np.where(model.detector_of(shuffled) > 0, len(model.detectors) - 1, 1)
+            costs = rows / np.where(model._detector_of(shuffled) > 0, len(model._detectors) - 1, 1)
             count = max(int(np.searchsorted(np.cumsum(costs), max_distances, side="right")), 1)
             self._count_neighbours(shuffled[:count], np.empty((0, 0)), 0.0, 1.0)
         return Verification(
@@ -279,7 +280,7 @@ class _Verifier:
             n_training=self.n_training,
             expected_rows=model.n_rows,
             expected_training=model.n_training,
-            tolerance=model.record.tolerance if is_cover else None,
+            tolerance=model._metadata.tolerance if is_cover else None,
         )
 
     def _check_cover(self, shuffled: np.ndarray, rows: int, max_distances: float) -> None:
@@ -314,20 +315,20 @@ class _Verifier:
         # A large model is taken a piece at a time. A small one is one piece, which is made once.
         @lru_cache(maxsize=1)
         def make_piece(start: int, stop: int) -> Points:
-            return Points(model.features.points(model.cells[start:stop]), model.metric)
+            return Points(model._preprocessor.to_points(model._raw[start:stop]), model.metric)
 
         sample = BottomK(count, last_key)
         for block, training, keys in self._read_blocks("finding rejected rows"):
             rows = np.flatnonzero(training & (keys >= first_key) & (keys < sample.cutoff))
-            describe = describer(self.reading.table, block, rows)
-            keys, points = keys[rows], model.features.points(block.values[rows], describe)
+            describe = describe_rows(self.scan.table, block, rows)
+            keys, points = keys[rows], model._preprocessor.to_points(block.values[rows], describe)
             for part in slices(len(model), self.max_prototypes):
                 if len(points):
                     piece = make_piece(part.start, part.stop)
                     accepted = piece.accept(points, model.radii[part], model.theta, self.threads)
                     keys, points = keys[~accepted], points[~accepted]
             sample.offer(keys, points)
-        _, rejected = sample.result() or (None, np.empty((0, model.width)))
+        _, rejected = sample.result() or (None, np.empty((0, model._width)))
         return rejected, sample.cutoff
 
     def _count_neighbours(
@@ -338,46 +339,46 @@ class _Verifier:
         `rejected` holds the points of all the rows above theta with keys in the given range.
         """
         model = self.model
-        owners = model.detector_of(prototypes)
-        by_detector = dict(rows_by_number(owners))
+        owners = model._detector_of(prototypes)
+        by_detector = dict(group_rows(owners))
         # For each prototype, the rows nearer than its radius and those at most that far.
         around = np.zeros((len(prototypes), 2), np.int64)
         within_theta = np.zeros((len(rejected), 1), np.int64)
         theta = np.full(within_theta.shape, model.theta)
-        reader = CellReader(model.features.rolling, self.reading.spare)
+        reader = RawFeatureReader(model._preprocessor.rolling, self.scan.spare)
         self.n_rows = self.n_training = 0
         for block, training, keys in self._read_blocks("counting neighbours"):
-            cells = reader.cells(block)
-            self.n_rows += len(cells)
+            raw = reader.read(block)
+            self.n_rows += len(raw)
             self.n_training += int(np.count_nonzero(training))
             self.rows_checked += int(np.sum(training & (keys >= first_key) & (keys < cutoff)))
-            self._match_prototypes(block.start, cells, training)
+            self._match_prototypes(block.start, raw, training)
             for number, rows in self._assign_rows(block, training):
                 if number not in by_detector and not len(rejected):
                     continue
-                features = model.detectors[number].features
-                describe = describer(self.reading.table, block, rows)
-                points = Points(features.points(cells[rows], describe), model.metric)
+                preprocessor = model._detectors[number].preprocessor
+                describe = describe_rows(self.scan.table, block, rows)
+                points = Points(preprocessor.to_points(raw[rows], describe), model.metric)
                 if len(rejected):
                     within_theta += points.count_within(rejected, theta, self.threads)
                 own = by_detector.get(number, prototypes[:0])
                 for part in slices(len(own), self.max_prototypes):
                     chosen = prototypes[own[part]]
-                    centres, radii = features.points(model.cells[chosen]), model.radii[chosen]
+                    centres, radii = preprocessor.to_points(model._raw[chosen]), model.radii[chosen]
                     reach = np.column_stack([np.nextafter(radii, -np.inf), radii])
                     around[own[part]] += points.count_within(centres, reach, self.threads)
 
-        k = np.array([detector.rule.k for detector in model.detectors])[owners]
+        k = np.array([detector.rule.k for detector in model._detectors])[owners]
         too_small, too_large = around[:, 1] < k, around[:, 0] >= k
         self.bad_radii += int(np.count_nonzero(too_small | (too_large & model.exact_radii)))
         self.radii_checked += len(prototypes)
         self.missed_inliers += int(np.count_nonzero(within_theta >= model.k))
 
-    def _match_prototypes(self, start: int, cells: np.ndarray, training: np.ndarray) -> None:
+    def _match_prototypes(self, start: int, raw: np.ndarray, training: np.ndarray) -> None:
         """Mark the prototypes that equal the training row at the position that they claim."""
         offsets = self.model.rows - start
-        here = np.flatnonzero((offsets >= 0) & (offsets < len(cells)))
-        same = same_rows(cells[offsets[here]], self.model.cells[here])
+        here = np.flatnonzero((offsets >= 0) & (offsets < len(raw)))
+        same = same_rows(raw[offsets[here]], self.model._raw[here])
         self.genuine[here] = same & training[offsets[here]]
 
     def _assign_rows(self, block: Block, training: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
@@ -389,15 +390,15 @@ class _Verifier:
         assigned = {0: rows}
         if self.model.groups and block.group is not None:
             names, codes = coded(block.group[rows])
-            for code, own in rows_by_number(codes):
-                assigned.setdefault(self.model.detector_for(names[code]), rows[own])
+            for code, own in group_rows(codes):
+                assigned.setdefault(self.model._detector_for(names[code]), rows[own])
         for number, own in assigned.items():
             for part in slices(len(own), self.max_rows):
                 yield number, own[part]
 
     def _read_blocks(self, phase: str) -> Iterator[tuple[Block, np.ndarray, np.ndarray]]:
         """Yield each block with a mask of its training rows and the keys of all its rows."""
-        for block in self.reading.blocks(self.progress, phase):
+        for block in self.scan.blocks(self.progress, phase):
             count = len(block.values)
             training = ~within(self.model.held_out, block.start + np.arange(count))
             if block.usable is not None:
@@ -411,7 +412,7 @@ def _held_row_bytes(table: Table) -> int:
 
 
 def _min_memory(table: Table) -> int:
-    return Reading.least_memory(table) + MIN_HELD_ROWS * _held_row_bytes(table)
+    return Scan.min_memory(table) + MIN_HELD_ROWS * _held_row_bytes(table)
 
 
 def _bound_share(found: int, checked: int, total: int) -> float:

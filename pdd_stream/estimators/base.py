@@ -22,7 +22,7 @@ from pdd_stream.store.plan import Plan
 from pdd_stream.store.rows import usable_points
 from pdd_stream.store.transform import Transform, with_directions
 from pdd_stream.tables import Recipe, Table, as_table, open_like
-from pdd_stream.tables.arrays.lazy import is_a
+from pdd_stream.tables.readers.lazy_arrays import is_a
 
 
 class BaseDetector(OutlierMixin, BaseEstimator):

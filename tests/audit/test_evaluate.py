@@ -10,7 +10,7 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 
 import pdd_stream as ps
 from pdd_stream.audit.evaluate import Evaluator, Ranking
-from pdd_stream.model.alarms.gaps import Gap
+from pdd_stream.model.intervals import Gap
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -49,7 +49,7 @@ def test_a_silence_ends_a_fault():
 
 def test_nights_with_their_own_thresholds_add_up(rng):
     frame = fleet(rng).dropna()
-    evaluator, rows = Evaluator(Gap.of("8min")), scored(frame)
+    evaluator, rows = Evaluator(Gap.parse("8min")), scored(frame)
     for night in (rows[:200], rows[200:]):
         columns = (night.score / THRESHOLD, night.alarm, night.fault > 0, night.machine, night.time)
         evaluator.add(*(column.to_numpy() for column in columns))

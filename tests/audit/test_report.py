@@ -4,7 +4,6 @@ import re
 import shutil
 import subprocess
 import sys
-from dataclasses import replace
 from html import unescape
 from unittest.mock import MagicMock
 from xml.etree import ElementTree
@@ -14,7 +13,7 @@ import numpy as np
 import oracle
 import pandas as pd
 import pytest
-from model.handmade import METRICS, cover, model_of, write_table
+from model.handmade import METRICS, altered, cover, model_of, write_table
 from numpy.testing import assert_array_equal
 
 import pdd_stream as ps
@@ -102,7 +101,7 @@ def test_any_width_with_and_without_data(rng, tmp_path, width, metric):
     model = cover(rows, 3, 0.5 * width**0.5 + (width > 2) * 3, metric)
     write_report(model, path)
     assert list(figures(path.read_text("utf-8"))) == ["coverage", "view"]
-    write_report(replace(model, gains=None), path, iter([rows]))
+    write_report(altered(model, gains=None), path, iter([rows]))
     assert list(figures(path.read_text("utf-8"))) == ["histogram", "coverage", "view"]
     assert f"{sum(model.predict(rows) < 0)} of 150 rows" in path.read_text("utf-8")
 
@@ -113,7 +112,7 @@ def test_degenerate_models_and_data(tmp_path, width):
     rows, path = np.ones((9, width)), tmp_path / "report.html"
     write_report(model_of(rows[:0], [], 1.0), path, rows)
     assert "no prototypes" in path.read_text("utf-8")
-    constant = replace(cover(rows, 4, 0.0), feature_names=[f"a\x01{n}" for n in range(width)])
+    constant = altered(cover(rows, 4, 0.0), feature_names=[f"a\x01{n}" for n in range(width)])
     write_report(constant, path, rows)
     assert len(figures(path.read_text("utf-8"))) == 3
     write_report(constant, path, rows[:0])
@@ -163,6 +162,8 @@ def test_refusals_write_nothing(tmp_path, monkeypatch):
     model, data = model_of([[0.0]], [0.0], 1), write_table(tmp_path / "rows.h5", np.ones((5, 1)))
     with pytest.raises(ps.InputError, match="also an input"):
         write_report(model, data, data)
+    with pytest.raises(ps.InputError, match="web page"):
+        write_report(model, tmp_path / "report.csv", data)
     with pytest.raises(ps.InputError, match="give at least"):
         write_report(model, tmp_path / "report.html", data, memory="1MB")
     monkeypatch.setitem(sys.modules, "jinja2", None)

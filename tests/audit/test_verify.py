@@ -3,7 +3,6 @@ import math
 import re
 import subprocess
 import sys
-from dataclasses import replace
 from importlib.resources import files
 
 import h5py
@@ -11,7 +10,7 @@ import numpy as np
 import oracle
 import peak
 import pytest
-from model.handmade import METRICS, cover, model_of, write_table
+from model.handmade import METRICS, altered, cover, model_of, write_table
 from numpy.testing import assert_array_equal
 from shapes import SHAPES
 
@@ -23,11 +22,11 @@ from pdd_stream.runtime.parallel import Threads
 def without(model, dropped):
     kept = np.delete(np.arange(len(model)), dropped)
     parts = {name: getattr(model, name)[kept] for name in ("prototypes", "radii", "rows")}
-    return replace(model, **parts)
+    return altered(model, **parts)
 
 
 def with_radius(model, radius):
-    return replace(model, radii=[radius, *model.radii[1:]])
+    return altered(model, radii=[radius, *model.radii[1:]])
 
 
 def missed_by(model, rows):
@@ -110,7 +109,7 @@ def test_zero_theta_one_row_and_no_prototypes():
     assert ps.verify(cover(rows, 4, 0), rows).rejected_rows == 1
     empty = cover(rows, 5, 0.5)
     assert len(empty) == 0 and ps.verify(empty, rows).ok
-    assert ps.verify(replace(empty, k=4), rows).missed_inliers == 8
+    assert ps.verify(altered(empty, k=4), rows).missed_inliers == 8
 
 
 def test_held_out_and_unusable_rows_are_no_neighbours(rng):
@@ -129,16 +128,16 @@ def test_held_out_and_unusable_rows_are_no_neighbours(rng):
 
 
 def test_prototypes_must_be_the_rows_they_claim(model, rows):
-    swapped = replace(model, rows=[*model.rows[1::-1], *model.rows[2:]])
+    swapped = altered(model, rows=[*model.rows[1::-1], *model.rows[2:]])
     assert ps.verify(swapped, rows).bad_prototypes == 2
-    assert ps.verify(replace(model, rows=[5000, *model.rows[1:]]), rows).bad_prototypes == 1
-    held = replace(model, held_out=[[model.rows[0], model.rows[0] + 1]])
+    assert ps.verify(altered(model, rows=[5000, *model.rows[1:]]), rows).bad_prototypes == 1
+    held = altered(model, held_out=[[model.rows[0], model.rows[0] + 1]])
     assert ps.verify(held, rows).bad_prototypes == 1
     assert not ps.verify(model, rows[:0])
 
 
 def test_upper_bounds_pass_only_when_the_model_says_that_they_are_bounds(model, rows):
-    loose = replace(model, exact_radii=False, complete=False)
+    loose = altered(model, exact_radii=False, complete=False)
     assert ps.verify(with_radius(loose, 1.1 * model.radii[0]), rows).ok
     assert ps.verify(with_radius(loose, 0.9 * model.radii[0]), rows).bad_radii == 1
 
@@ -146,9 +145,9 @@ def test_upper_bounds_pass_only_when_the_model_says_that_they_are_bounds(model, 
 def test_tolerance_and_completeness(model, rows):
     thinned = without(model, [0, 1, 2])
     missed = missed_by(thinned, rows)
-    assert ps.verify(replace(thinned, settings={"tolerance": missed / 1500}), rows).ok
-    assert not ps.verify(replace(thinned, settings={"tolerance": (missed - 0.5) / 1500}), rows).ok
-    result = ps.verify(replace(thinned, complete=False), rows)
+    assert ps.verify(altered(thinned, settings={"tolerance": missed / 1500}), rows).ok
+    assert not ps.verify(altered(thinned, settings={"tolerance": (missed - 0.5) / 1500}), rows).ok
+    result = ps.verify(altered(thinned, complete=False), rows)
     assert (result.ok, result.missed_inliers) == (True, missed)
 
 
@@ -157,10 +156,25 @@ def test_inliers_are_judged_at_theta_even_when_calibrated(model, rows, rng):
     assert ps.verify(calibrated, rows).missed_inliers == missed_by(calibrated, rows) > 0
 
 
+def test_inliers_between_a_low_threshold_and_theta_are_not_missed(model, rows):
+    calibrated = model.calibrate(rows[np.argsort(model.anomaly_score(rows))[:200]])
+    assert calibrated.threshold < calibrated.theta
+    assert np.mean(calibrated.predict(rows) < 0) > 0.5
+    assert ps.verify(calibrated, rows) == ps.verify(model, rows)
+
+
+@pytest.mark.parametrize("verb", [ps.condense, ps.fit])
+@pytest.mark.parametrize(("size", "copies"), [(120, 1), (120, 2), (700, 3)])
+def test_models_of_small_tables_and_of_copied_rows_pass(rows, verb, size, copies):
+    table = np.tile(rows[:size], (copies, 1))
+    result = ps.verify(verb(table), table)
+    assert result.ok and result.exhaustive
+
+
 def test_samples_bound_the_misses_and_never_fail_a_model_within_tolerance(model, rows):
     thinned = without(model, range(0, len(model), 4))
     share = missed_by(thinned, rows) / 1500
-    honest = replace(thinned, settings={"tolerance": share})
+    honest = altered(thinned, settings={"tolerance": share})
     results = [ps.verify(honest, rows, max_distances=150_000, seed=seed) for seed in range(60)]
     assert all(
         result.ok and not result.exhaustive and result.confidence == 0.99 for result in results
@@ -172,9 +186,9 @@ def test_samples_bound_the_misses_and_never_fail_a_model_within_tolerance(model,
         assert (result.rejected_rows + result.radii_checked) * 1500 <= 150_000
     assert "99% confidence" in str(results[0])
     assert not ps.verify(
-        replace(thinned, settings={"tolerance": 1e-4}), rows, max_distances=150_000
+        altered(thinned, settings={"tolerance": 1e-4}), rows, max_distances=150_000
     )
-    assert not ps.verify(replace(model, radii=model.radii * 0.99), rows, max_distances=1)
+    assert not ps.verify(altered(model, radii=model.radii * 0.99), rows, max_distances=1)
 
 
 @pytest.mark.parametrize("max_distances", [400_000, math.inf])
@@ -196,7 +210,7 @@ def test_the_result_is_the_same_for_any_layout_budget_and_threads(
 @pytest.mark.slow
 def test_a_stream_larger_than_the_budget_is_checked_within_it(model, rows):
     copies = 1500
-    large = replace(model, k=6 * copies, n_rows=1500 * copies, n_training=1500 * copies)
+    large = altered(model, k=6 * copies, n_rows=1500 * copies, n_training=1500 * copies)
     job = """
 chunks = (np.tile(rows, (10, 1)) for _ in range(150))
 result = ps.verify(large, chunks, memory=memory, max_distances=1e8)
