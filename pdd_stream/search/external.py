@@ -78,8 +78,12 @@ def save_partition(cache: ArrayCache, name: str, partition: Partition) -> Stored
     # What few visits need comes last. A search needs `row_of` only to find the exact rows.
     arrays["row_of"] = arrays.pop("row_of")
     arrays |= {"positions": np.asarray(partition.positions), "box": partition.bounding_box()}
-    metadata = {"metric": tree.metric, "size": tree.size, "scale": tree.scale}
-    metadata["first_unsearched"] = "positions" if len(exact_rows(tree)) else "row_of"
+    metadata = {
+        "metric": tree.metric,
+        "size": tree.size,
+        "scale": tree.scale,
+        "first_unsearched": "positions" if len(exact_rows(tree)) else "row_of",
+    }
     return StoredPart(cache.save(name, arrays, metadata))
 
 
@@ -286,7 +290,7 @@ def split_input(rows: TrainingRows, summary: RowSummary, plan: Plan) -> list[Inp
     """Cut the input into ranges. Those of wide rows are long, as each encodes the queries anew."""
     is_wide = can_quantize(rows.transform.metric, plan.partition_rows, plan.width)
     blocks = max(plan.partition_rows // plan.block_rows, 1) if is_wide else 1
-    sizes = [int(summary.counts[run].sum()) for run in slices(len(summary.counts), blocks)]
+    sizes = [int(summary.counts[some].sum()) for some in slices(len(summary.counts), blocks)]
     spans = zip(blocks_of(rows.span, blocks * plan.block_rows), sizes, strict=True)
     return [InputPart(rows, span, size, plan) for span, size in spans if size]
 

@@ -35,7 +35,7 @@ from pdd_stream.search.rows import TrainingRows, position_array, usable_points
 from pdd_stream.search.searcher import Searcher, nearest_bytes
 from pdd_stream.search.transform import Transform, skip_zero_rows
 from pdd_stream.search.trees import METRIC_CODES, narrowest
-from pdd_stream.tables import Table, as_table, no_rows_error
+from pdd_stream.tables import TableReader, as_table, no_rows_error
 from pdd_stream.tables.cache import materialize
 
 # Far more than the rounding of three distances, so that the triangle inequality surely holds.
@@ -84,7 +84,7 @@ def knn(
     with Run(memory, threads, progress) as run:
         budget = Budget(run.memory)
         min_memory = max(
-            budget.min_memory(table.least_memory, READER_PARTS),
+            budget.min_memory(table.min_memory, READER_PARTS),
             budget.min_memory(nearest_bytes(k) + MERGE_BYTES * k, SCRATCH_PARTS),
             Plan.min_memory(table.width),
         )
@@ -96,7 +96,7 @@ def knn(
 
 
 def _search_table(
-    table: Table, query_table: Table, k: int, transform: Transform, run: Run
+    table: TableReader, query_table: TableReader, k: int, transform: Transform, run: Run
 ) -> Neighbours:
     plan, count = Plan(run.memory, table.width), query_table.known_rows or 0
     best = Neighbours.empty(count, k)
@@ -106,7 +106,7 @@ def _search_table(
 
     @lru_cache(maxsize=1 if len(batches) == 1 else 0)  # queries that fit are read only once
     def read_queries(start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
-        block = query_table.read(start, stop, sides=())
+        block = query_table.read(start, stop, ids=())
         points, positions = usable_points(query_table, block, transform)
         return points, position_array(positions, len(points))
 
@@ -140,7 +140,7 @@ class _Piece(NamedTuple):
 
 
 def _index_pieces(
-    table: Table, transform: Transform, queries: int, k: int, plan: Plan, threads: Threads
+    table: TableReader, transform: Transform, queries: int, k: int, plan: Plan, threads: Threads
 ) -> Iterator[tuple[Partition, int]]:
     """Yield the table in pieces, each indexed for so many queries, with where the piece ends."""
     metric, many_queries = transform.metric, queries >= MIN_QUERIES_FOR_BOXES
@@ -173,7 +173,7 @@ def _index_pieces(
 
 
 def _read_pieces(
-    table: Table, transform: Transform, size: int, plan: Plan, max_copies: int | None
+    table: TableReader, transform: Transform, size: int, plan: Plan, max_copies: int | None
 ) -> Iterator[_Piece]:
     for block in table.blocks(size, plan.reader_bytes):
         points, positions = usable_points(table, block, transform)

@@ -120,7 +120,8 @@ def build_wide_partition(rows: np.ndarray, divisors: np.ndarray, positions: Posi
     size, width = rows.shape
     panels, norms, boxes = (np.empty((0,) * dimensions, np.float32) for dimensions in (3, 1, 4))
     levels, order = np.zeros(1, np.int64), np.arange(size, dtype=np.int32)
-    arrays = (np.zeros(width), panels, norms, boxes, levels, order, *split_by_type(rows), divisors)
+    rows32, rows64 = split_by_type(rows)
+    arrays = (np.zeros(width), panels, norms, boxes, levels, order, rows32, rows64, divisors)
     tree = Tree(EUCLIDEAN, size, 1.0, 0.0, *map(frozen, arrays))
     return Partition(tree, positions, Quantizer(tree))
 

@@ -144,8 +144,8 @@ def rotated_queries_pay(size: int, width: int) -> bool:
 
 def rotation_pays(size: int, width: int, queries: float) -> bool:
     """Return whether so many queries save more than rotating and ordering the rows costs."""
-    building = (size + _axes_sample_size(size) + AXES_COST * width) * width**2
-    return queries * width * (ROTATION_SAVING * size - width) > building + size * ORDERING_COST
+    cost = (size + _axes_sample_size(size) + AXES_COST * width) * width**2
+    return queries * width * (ROTATION_SAVING * size - width) > cost + size * ORDERING_COST
 
 
 def _fit_plain_frame(rows: np.ndarray, divisors: np.ndarray = NO_DIVISORS) -> Frame:

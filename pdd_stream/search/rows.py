@@ -15,7 +15,7 @@ from pdd_stream.runtime.run import Run, blocks_of
 from pdd_stream.search.partitions import Positions
 from pdd_stream.search.transform import Transform
 from pdd_stream.search.trees import fits_float32
-from pdd_stream.tables import Block, Table
+from pdd_stream.tables import Block, TableReader
 
 # If float32 does not hold the first few rows exactly, no pass is needed to learn their type.
 TRIAL_ROWS = 16
@@ -45,7 +45,7 @@ class TrainingRows:
         start, stop: Only this slice of the table's rows is meant.
     """
 
-    table: Table
+    table: TableReader
     transform: Transform
     held_out: np.ndarray = field(default_factory=lambda: np.empty((0, 2), np.int64))
     offset: int = 0
@@ -64,7 +64,7 @@ class TrainingRows:
 
     def block(self, span: range) -> Block:
         """Read all the rows in a range of positions, as the table has them."""
-        return self.table.read(span.start - self.offset, span.stop - self.offset, sides=())
+        return self.table.read(span.start - self.offset, span.stop - self.offset, ids=())
 
     def read(self, span: range) -> tuple[np.ndarray, Positions]:
         """Read the training points in a range of positions, with the position of each."""
@@ -76,14 +76,16 @@ class TrainingRows:
         return points, positions + self.offset
 
     def points_at(self, positions: np.ndarray, run: Run) -> np.ndarray:
-        """Read the points of some usable rows, whether or not they are held out."""
+        """Read the points of rows that are known to be usable, whether held out or not."""
         table, rows = self.table, positions - self.offset
-        values = table.take(rows, Plan(run.memory, table.width).reader_bytes)[0]
+        values = table.gather(rows, Plan(run.memory, table.width).reader_bytes).values
         run.bytes_read += values.nbytes
         return self.transform.apply(values, lambda row: table.describe_row(rows[row]))
 
 
-def usable_points(table: Table, block: Block, transform: Transform) -> tuple[np.ndarray, Positions]:
+def usable_points(
+    table: TableReader, block: Block, transform: Transform
+) -> tuple[np.ndarray, Positions]:
     """Return the usable rows of a block as points, with their positions."""
     if block.usable is None:
         points = transform.apply(block.values, lambda row: table.describe_row(block.start + row))

@@ -7,7 +7,7 @@ import numpy as np
 
 from pdd_stream.runtime.defaults import METRIC_ALIASES, METRICS
 from pdd_stream.runtime.errors import InputError, one_of
-from pdd_stream.tables import Table
+from pdd_stream.tables import TableReader
 
 # Beyond this a sum of squared differences can overflow float64.
 MAX_VALUE = 1e150
@@ -94,7 +94,7 @@ def _normalise(points: np.ndarray, describe: Callable[[int], str]) -> np.ndarray
     return unit
 
 
-def skip_zero_rows(table: Table, transform: Transform) -> Table:
+def skip_zero_rows(table: TableReader, transform: Transform) -> TableReader:
     """Under the angular metric, treat rows of zeros as missing, since they have no direction."""
     needs_direction = transform.metric == "angular" and transform.divisor is None
     return table.skipping_zero_rows() if needs_direction else table
