@@ -10,6 +10,8 @@ import scipy.sparse
 import tables as pytables
 import zarr
 
+from pdd_stream.tables import as_table
+
 
 def frame_of(rows):
     return pd.DataFrame(rows, columns=[f"c{number:02}" for number in range(rows.shape[1])])
@@ -109,6 +111,7 @@ def values_of(table, rows=50):
 
 def read(table, rows=50, memory=None):
     """Return the values, the usable flags and the index, as the library sees them."""
+    table = as_table(table)
     blocks = list(table.blocks(rows, memory))
     usable = [np.ones(len(b.values), bool) if b.usable is None else b.usable for b in blocks]
     index = None if table.index_name is None else np.concatenate([b.index for b in blocks])

@@ -14,6 +14,7 @@ from safetensors.numpy import save_file
 from saving import read, values_of
 
 import pdd_stream as ps
+from pdd_stream.tables import as_table
 from pdd_stream.tables.description import describe
 
 X = np.random.default_rng(0).normal(size=(3000, 4))
@@ -44,7 +45,7 @@ def test_the_matrix_is_read_with_the_labels_beside_it(path):
 
 def test_what_does_not_fit_the_budget_is_refused_unread(path):
     with pytest.raises(ps.InputError, match=r"budget .* too small"):
-        ps.open_table(path).blocks(10, X.nbytes)
+        as_table(path).blocks(10, X.nbytes)
 
 
 def test_a_file_cut_short_is_refused(path):

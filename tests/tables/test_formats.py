@@ -16,8 +16,7 @@ from numpy.testing import assert_array_equal
 from saving import WRITERS, frame_of, hdf5, read, saved, values_of
 
 import pdd_stream as ps
-from pdd_stream.tables import describe
-from pdd_stream.tables.stretches import stretches_of
+from pdd_stream.tables import as_table, describe
 
 ROWS = np.random.default_rng(0).normal(size=(300, 4))
 ROWS[::7, 1] = 0
@@ -30,6 +29,7 @@ OBJECTS = {
     "iterator": lambda: iter(np.array_split(ROWS, 7)),
     "iterator of frames": lambda: (frame_of(ROWS[at : at + 90]) for at in range(0, 300, 90)),
     "frame": lambda: frame_of(ROWS),
+    "dict": lambda: dict(frame_of(ROWS).items()),
     "nullable frame": lambda: frame_of(ROWS).astype("Float64"),
     "arrow": lambda: pa.Table.from_pandas(frame_of(ROWS)),
     "arrow stream": lambda: pa.Table.from_pandas(frame_of(ROWS)).to_reader(64),
@@ -53,38 +53,30 @@ def reference():
 
 
 @pytest.mark.parametrize("name", WRITERS)
-def test_every_format_reads_back_exactly(tmp_path, name):
+def test_every_format_gives_the_same_rows_and_model(tmp_path, name, reference):
     path = saved(tmp_path, name, ROWS)
-    table = ps.open_table(path)
+    table = as_table(path)
     assert table.shape == ROWS.shape
     assert_array_equal(values_of(table), ROWS)
-    for block in table.blocks(41, table.least_memory):
+    for block in table.blocks(41, table.min_memory):
         assert 0 < len(block.values) <= 41
         assert block.values.flags.c_contiguous and block.values.flags.aligned
         assert block.values.dtype == np.float64
         assert_array_equal(block.values, ROWS[block.start : block.start + len(block.values)])
-    assert_array_equal(table.take([299, 0, 41, 0])[0], ROWS[[299, 0, 41, 0]])
+    assert_array_equal(table.gather([299, 0, 41, 0]).values, ROWS[[299, 0, 41, 0]])
     assert_array_equal(values_of(ps.open_table(path, columns=[3, "0"])), ROWS[:, [3, 0]])
     if table.portable and table.seekable:
         assert_array_equal(pickle.loads(pickle.dumps(table)).read(5, 90).values, ROWS[5:90])
-    for stretch in stretches_of(table, 70) if table.portable else ():
+    for stretch in table.split(70) if table.portable else ():
         assert_array_equal(values_of(pickle.loads(pickle.dumps(stretch))), ROWS[stretch.span])
     found = json.loads(json.dumps(describe(path)))
     assert (found["rows"], found["columns"], found["notes"]) == (300, 4, [])
+    assert condensed(path) == reference
 
 
 @pytest.mark.parametrize("name", OBJECTS)
-def test_every_object_reads_back_exactly(name):
-    assert_array_equal(read(ps.open_table(OBJECTS[name]()))[0], ROWS)
-
-
-@pytest.mark.parametrize("name", WRITERS)
-def test_every_format_gives_the_same_model(tmp_path, name, reference):
-    assert condensed(saved(tmp_path, name, ROWS)) == reference
-
-
-@pytest.mark.parametrize("name", OBJECTS)
-def test_every_object_gives_the_same_model(name, reference):
+def test_every_object_gives_the_same_rows_and_model(name, reference):
+    assert_array_equal(values_of(ps.open_table(OBJECTS[name]())), ROWS)
     assert condensed(OBJECTS[name]()) == reference
 
 
@@ -111,7 +103,7 @@ def test_each_chunk_is_decoded_about_once_a_pass(tmp_path, rng, monkeypatch, chu
         return get(dataset, key)
 
     monkeypatch.setattr(h5py.Dataset, "__getitem__", counting)
-    assert_array_equal(read(table, 64, table.least_memory + spare)[0], rows)
+    assert_array_equal(read(table, 64, as_table(table).min_memory + spare)[0], rows)
     assert len(touched) == len(set(touched))
 
 
@@ -119,7 +111,7 @@ def test_a_chunk_beyond_the_budget_is_refused_before_any_reading(tmp_path):
     rows = np.zeros((100_000, 4))
     table = ps.open_table(hdf5(tmp_path / "a.h5", rows, chunks=rows.shape, compression="gzip"))
     with pytest.raises(ps.InputError, match=r"chunk of .*a\.h5; give at least 13MB"):
-        table.blocks(10, memory=10**6)
+        as_table(table).blocks(10, memory=10**6)
 
 
 def test_too_many_columns_are_refused(tmp_path):

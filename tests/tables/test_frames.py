@@ -11,6 +11,7 @@ from numpy.testing import assert_array_equal
 from saving import read, values_of
 
 import pdd_stream as ps
+from pdd_stream.tables import as_table
 
 
 @pytest.fixture(params=["pandas", "arrow", "parquet"])
@@ -44,7 +45,7 @@ def test_numbers_of_every_kind_are_features_and_the_rest_is_reported(stored):
     assert_array_equal(values, [[1, 0.1, 1, 1, 2], [nan, 2.3, 0, nan, nan], [3, nan, 1, 5, 6]])
     assert usable.tolist() == [True, False, False]
     assert index.tolist() == [2**60 + 1, 5, 9]
-    assert_array_equal(table.take([2, 0])[0], values[[2, 0]])
+    assert_array_equal(as_table(table).gather([2, 0]).values, values[[2, 0]])
     table = ps.open_table(source, columns="on", index="when", where={"state": "x"})
     _, usable, index = read(table)
     assert usable.tolist() == [True, False, True]

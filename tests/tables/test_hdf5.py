@@ -17,7 +17,7 @@ from numpy.testing import assert_array_equal
 from saving import hdf5, matlab, read, saved, values_of
 
 import pdd_stream as ps
-from pdd_stream.tables import describe
+from pdd_stream.tables import as_table, describe
 from pdd_stream.tables.readers.pandas_stores import Placeholder, load_literals
 
 ROWS = np.arange(1.0, 241.0).reshape(60, 4)
@@ -90,7 +90,7 @@ def test_types_and_places_that_would_map_wrongly(path, tmp_path):
         file["loop"] = file
     assert_array_equal(values_of(ps.open_table(path, dataset="narrow")), -ROWS)
     assert_array_equal(values_of(ps.open_table(path, dataset="linked")), 2 * ROWS)
-    values = ps.open_table(path, dataset="unaligned").read(0, 60_000).values
+    values = as_table(path, dataset="unaligned").read(0, 60_000).values
     assert values.flags.aligned and values[-1].tolist() == ROWS[-1].tolist()
     with pytest.raises(ps.InputError, match="link leads nowhere"):
         ps.open_table(path, dataset="dangling")
@@ -123,7 +123,7 @@ def test_a_file_held_by_a_writer_is_refused_and_intact(path):
 @pytest.mark.parametrize("fault", ["file", "data set", "rows"])
 def test_a_virtual_data_set_needs_all_its_sources(tmp_path, fault):
     path, source = saved(tmp_path, "virtual.h5", ROWS), tmp_path / "source1.h5"
-    assert str(source) in ps.open_table(path).paths
+    assert str(source) in as_table(path).paths
     source.unlink()
     if fault != "file":
         with h5py.File(source, "w") as file:

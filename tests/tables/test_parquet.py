@@ -14,13 +14,17 @@ from peak import within
 from saving import read, values_of
 
 import pdd_stream as ps
-from pdd_stream.tables import describe, open_mixed
+from pdd_stream.tables import as_table, describe
 from pdd_stream.tables.readers import parquet_layout
 
 pytestmark = pytest.mark.filterwarnings("ignore::pdd_stream.runtime.errors.DataWarning")
 
 ROWS = np.arange(1.0, 13).reshape(6, 2)
 FRAME = pd.DataFrame(ROWS, columns=["a", "b"])
+COUNT_ROWS = """
+from pdd_stream.tables import as_table
+result = sum(len(block.values) for block in as_table(path).blocks(1000, memory))
+"""
 
 
 @pytest.fixture
@@ -46,7 +50,7 @@ def test_partition_keys_are_unaltered_columns(path, keys, writer):
         assert_array_equal(values[order], ROWS)
         assert index[order].tolist() == keys
         assert read(ps.open_table(source, where={"site": keys[0]}))[1].sum() == 2
-    table = open_mixed(path)
+    table = as_table(path, with_categories=True)
     assert (table.feature_names, list(table.category_names)) == (["a", "b"], ["site"])
     assert describe(path)["rows"] == 6
 
@@ -66,7 +70,7 @@ def test_what_pandas_notes_about_its_frame_is_followed(path):
     for source in (path, pq.read_table(path)):
         table = ps.open_table(source, index="id")
         assert table.feature_names == ["x.mean", "x.max"]
-        assert table.take([5, 0, 1])[1].tolist() == [20, 10, 12]
+        assert as_table(table).gather([5, 0, 1]).index.tolist() == [20, 10, 12]
 
 
 def test_row_numbers_are_no_feature_once_the_notes_are_lost(path):
@@ -100,7 +104,7 @@ def test_a_footer_read_in_pieces_gives_the_same_rows(path, rng, monkeypatch, pie
         pl.from_arrow(table).write_parquet(path, row_group_size=2)
     monkeypatch.setattr(parquet_layout, "MAX_FOOTER_PIECE", piece)
     table = ps.open_table(path, index="id")
-    values, _, index = read(table, 33, table.least_memory)
+    values, _, index = read(table, 33, as_table(table).min_memory)
     assert_array_equal(values, rows)
     assert index.tolist() == names
 
@@ -125,9 +129,9 @@ def test_a_giant_page_is_refused_without_being_loaded(path, rng):
     pl.DataFrame({"v": lists}).write_parquet(path, compression="uncompressed", data_page_size=2**30)
     table = ps.open_table(path)
     assert table.shape == (2**15, 64)
-    assert 2 * 2**24 < table.least_memory < 4 * 2**24
+    assert 2 * 2**24 < as_table(table).min_memory < 4 * 2**24
     with pytest.raises(ps.InputError, match="give at least"):
-        table.blocks(10, memory=30 * 10**6)
+        as_table(table).blocks(10, memory=30 * 10**6)
 
 
 @pytest.mark.slow
@@ -135,8 +139,7 @@ def test_thousands_of_row_groups_keep_the_budget(path, tmp_path, rng):
     table = pa.table({f"c{at}": rng.random(4000) for at in range(16)})
     pq.write_table(table, path, row_group_size=2)
     pq.write_table(table[:10], tmp_path / "small")
-    job = "result = sum(len(block.values) for block in ps.open_table(path).blocks(1000, memory))"
-    assert within(18 * 10**6, job, {"path": tmp_path / "small"}, path=path) == 4000
+    assert within(18 * 10**6, COUNT_ROWS, {"path": tmp_path / "small"}, path=path) == 4000
 
 
 @pytest.mark.parametrize("spare", [0, 20_000, 10**6])
@@ -146,7 +149,7 @@ def test_columns_that_do_not_fit_side_by_side_read_alike(path, rng, spare):
     frame.assign(id=[f"r{n}" for n in range(500)]).to_parquet(path, row_group_size=170)
     for name, last in (("id", "r499"), ("c0", frame.c0[499])):
         table = ps.open_table(path, index=name, missing="skip")
-        values, usable, index = read(table, 64, table.least_memory + spare)
+        values, usable, index = read(table, 64, as_table(table).min_memory + spare)
         assert_array_equal(values, frame[table.feature_names].to_numpy(float, na_value=np.nan))
         assert usable.sum() == 499 and index[-1] == last
 
@@ -219,3 +222,23 @@ def test_int96_times_keep_far_dates_and_nanoseconds(path, time):
 def test_a_list_is_not_confused_with_a_dotted_name(path):
     pq.write_table(pa.table({"e.n": [1, 2, 3], "e": [[1, 2], None, [3, 4]]}), path)
     assert_array_equal(values_of(ps.open_table(path)), [[1, 1, 2], [2, np.nan, np.nan], [3, 3, 4]])
+
+
+@pytest.mark.parametrize("writer", ["pandas", "polars"])
+def test_a_new_month_is_not_novel(tmp_path, rng, writer):
+    frame = pd.DataFrame({"a": rng.random(900), "month": np.arange(900) // 300 + 1, "site": 7})
+    for name, part in {"old": frame[:600], "new": frame[600:]}.items():
+        if writer == "pandas":
+            part.to_parquet(tmp_path / name, partition_cols=["month", "site"])
+        else:
+            pl.from_pandas(part).write_parquet(tmp_path / name, partition_by=["month", "site"])
+    assert (ps.fit(tmp_path / "old").predict(tmp_path / "new") == -1).mean() < 0.1
+    assert read(ps.open_table(tmp_path / "old", where={"month": 2}))[1].sum() == 300
+
+
+@pytest.mark.slow
+def test_more_columns_than_the_budget_has_pages_for_keep_it(path, tmp_path, rng):
+    table = pa.table({f"c{at}": rng.random(150_000) for at in range(24)})
+    pq.write_table(table, path)
+    pq.write_table(table[:10], tmp_path / "small")
+    assert within(30 * 10**6, COUNT_ROWS, {"path": tmp_path / "small"}, path=path) == 150_000

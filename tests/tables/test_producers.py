@@ -17,7 +17,7 @@ from numpy.testing import assert_array_equal
 from saving import read, values_of
 
 import pdd_stream as ps
-from pdd_stream.tables import open_mixed
+from pdd_stream.tables import as_table
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -77,7 +77,7 @@ def categories(table):
 @pytest.mark.parametrize("holder", HOLDERS)
 def test_every_holder_agrees_on_what_each_column_is(tmp_path, holder):
     source = HOLDERS[holder](FRAME, tmp_path / "data")
-    table = open_mixed(source, index="lot")
+    table = as_table(source, index="lot", with_categories=True)
     assert (table.feature_names, list(table.category_names)) == (["a", "b"], ["state"])
     assert categories(table) == [["run", "idle", "run", "", "é", "run"]]
     assert ids(source, "lot").tolist() == FRAME.lot.tolist()
@@ -89,7 +89,7 @@ def test_numeric_categories_and_zones_survive(tmp_path, holder):
     when = pd.date_range("2024-10-27", periods=6, freq="h", tz="Europe/Berlin")
     frame = FRAME[["a"]].assign(site=pd.Categorical([10, 20, None] * 2), when=when)
     source = TYPED[holder](frame, tmp_path / "data")
-    table = open_mixed(source, index="when")
+    table = as_table(source, index="when", with_categories=True)
     assert table.feature_names == ["a"] and categories(table) == [["10", "20", ""] * 2]
     assert table.times_in_utc
     assert_array_equal(ids(source, "when"), when.tz_convert(None))
@@ -128,7 +128,8 @@ def test_far_dates_and_text_views_can_be_gathered():
     names = [f"row {at}" for at in range(9000)]
     for kind in (pl.String, pl.Categorical):
         frame = pl.DataFrame({"a": np.arange(9000), "id": pl.Series(names, dtype=kind)})
-        values, index = ps.open_table(frame, index="id").take([8999, 3, 5000])
+        block = as_table(frame, index="id").gather([8999, 3, 5000])
+        values, index = block.values, block.index
         assert values.ravel().tolist() == [8999, 3, 5000]
         assert index.tolist() == ["row 8999", "row 3", "row 5000"]
 
@@ -145,7 +146,7 @@ def test_sparse_columns_read_as_pandas_expands_them(rng):
     frame = dense.astype({name: pd.SparseDtype(float, fill) for name, fill in fills.items()})
     table = ps.open_table(frame)
     assert_array_equal(values_of(table, 7), dense)
-    assert_array_equal(table.take([39, 2, 2])[0], dense.iloc[[39, 2, 2]])
+    assert_array_equal(as_table(table).gather([39, 2, 2]).values, dense.iloc[[39, 2, 2]])
 
 
 @pytest.mark.parametrize("convert", [np.asarray, scipy.sparse.csc_matrix])
@@ -171,7 +172,7 @@ def test_torch_tensors():
     loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(tensor), batch_size=4)
     for source in (tensor, tensor.bfloat16(), list(tensor.bfloat16()), loader):
         assert_array_equal(values_of(ps.open_table(source)), ROWS)
-    assert_array_equal(ps.open_table(tensor.bfloat16()).take([5, 0])[0], ROWS[[5, 0]])
+    assert_array_equal(as_table(tensor.bfloat16()).gather([5, 0]).values, ROWS[[5, 0]])
     with pytest.raises(ps.InputError, match="several tensors"):
         ps.open_table(iter([[tensor, tensor[:, 0]]]))
 
@@ -231,7 +232,7 @@ def test_an_enum_is_a_category_of_its_names(tmp_path, records):
     rows["state"] = 4, 0, 4
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.update({"log": rows} if records else {name: rows[name] for name in rows.dtype.names})
-    table = open_mixed(tmp_path / "a.h5")
+    table = as_table(tmp_path / "a.h5", with_categories=True)
     assert table.feature_names == ["a"] and categories(table) == [["run", "idle", "run"]]
     for wanted in ("run", 4):
         assert read(ps.open_table(tmp_path / "a.h5", where={"state": wanted}))[1].sum() == 2

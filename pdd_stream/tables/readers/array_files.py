@@ -19,7 +19,7 @@ from pdd_stream.runtime.errors import InputError, optional_module, refusing_dama
 from pdd_stream.runtime.files import FileStat
 from pdd_stream.runtime.parallel import PYTHON_PARSER
 from pdd_stream.tables.arrays import WINDOW, FileArray, Reader, RowArray
-from pdd_stream.tables.columns.fields import Source, fields_of
+from pdd_stream.tables.source import Source, fields_of
 
 MATLAB_NUMBERS = ("double", "single", "int", "uint", "logical", "sparse")
 MATLAB_HEADER_BYTES = 128

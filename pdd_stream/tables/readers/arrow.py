@@ -14,7 +14,9 @@ from pyarrow import types
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.runtime.parallel import PYTHON_PARSER
 from pdd_stream.tables.arrays import RowArray
-from pdd_stream.tables.columns.fields import (
+from pdd_stream.tables.readers.encodings import decode_periods
+from pdd_stream.tables.readers.lazy_arrays import ConvertedArray
+from pdd_stream.tables.source import (
     OTHER,
     SAMPLE,
     TEXT,
@@ -25,9 +27,7 @@ from pdd_stream.tables.columns.fields import (
     spread,
     uneven_lists,
 )
-from pdd_stream.tables.columns.words import doubt_about
-from pdd_stream.tables.readers.encodings import decode_periods
-from pdd_stream.tables.readers.lazy_arrays import ConvertedArray
+from pdd_stream.tables.values import find_parse_error
 
 # Turns a part of an Arrow column into values of the shape (rows, width).
 Converter = Callable[[Any], np.ndarray]
@@ -159,7 +159,7 @@ def open_arrow_column(column: Any, name: str) -> Field:
     field.nullable = bool(column.null_count) or is_list(column.type)
     if column.type in TEXT_TYPES:
         cells = converters[field](column[:SAMPLE]).ravel().tolist()
-        field.doubt = doubt_about(cells, name, "the data frame")
+        field.parse_error = find_parse_error(cells, name, "the data frame")
     return field
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from pdd_stream.tables.columns.fields import TEXT, Field, Role, as_text
+from pdd_stream.tables.source import TEXT, Field, Role, as_text
 from pdd_stream.tables.times import parse_time
 
 Attributes = Mapping[str, Any]
@@ -175,8 +175,8 @@ def decode_times(field: Field, attrs: Attributes) -> None:
 
 
 def _spell_counts(units: str, counts: np.ndarray) -> np.ndarray:
-    numbers = counts.ravel().tolist()
-    return as_text(["" if n is None or n != n else f"{n} {units}" for n in numbers])
+    numbers = np.ma.masked_invalid(counts).ravel().tolist()
+    return as_text(["" if number is None else f"{number} {units}" for number in numbers])
 
 
 @dataclass(frozen=True)

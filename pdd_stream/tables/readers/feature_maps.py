@@ -10,15 +10,15 @@ import numpy as np
 
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.tables.arrays import FileArray, MemoryArray, Reader, RowArray
-from pdd_stream.tables.columns.fields import Field, Source
-from pdd_stream.tables.options import Options
 from pdd_stream.tables.readers.lazy_arrays import RangeArray
+from pdd_stream.tables.source import Field, Source
+from pdd_stream.tables.spec import ReadSpec
 
 # The name of the column that holds each row's image number.
 IMAGE = "image"
 
 
-def split_positions(source: Source, options: Options, first_image: int) -> Source:
+def split_positions(source: Source, options: ReadSpec, first_image: int) -> Source:
     """Return the source with a row for each position, if `channel_axis` asks for that."""
     axis, model = options.channel_axis, options.like
     if axis is None or source.group or source.rows == 0:
@@ -52,7 +52,7 @@ def split_positions(source: Source, options: Options, first_image: int) -> Sourc
 
     split = Source(source.kind, fields, shape[0] * positions)
     split.path, split.dataset, split.notes = source.path, source.dataset, source.notes
-    split.stamps = source.stamps
+    split.file_stats = source.file_stats
     split.group, split.images, split.map_axes = IMAGE, shape[0], len(shape)
     return split
 

@@ -16,7 +16,9 @@ import numpy as np
 
 from pdd_stream.runtime.errors import InputError, optional_module
 from pdd_stream.tables.arrays import MemoryArray
-from pdd_stream.tables.columns.fields import (
+from pdd_stream.tables.readers.encodings import decode_categories
+from pdd_stream.tables.readers.lazy_arrays import ConvertedArray, RangeArray, SparseColumns, is_a
+from pdd_stream.tables.source import (
     OTHER,
     SAMPLE,
     TEXT,
@@ -30,11 +32,9 @@ from pdd_stream.tables.columns.fields import (
     spread,
     uneven_lists,
 )
-from pdd_stream.tables.columns.words import doubt_about
-from pdd_stream.tables.options import Options
-from pdd_stream.tables.readers.encodings import decode_categories
-from pdd_stream.tables.readers.lazy_arrays import ConvertedArray, RangeArray, SparseColumns, is_a
+from pdd_stream.tables.spec import ReadSpec
 from pdd_stream.tables.times import parse_time
+from pdd_stream.tables.values import find_parse_error
 
 # A frame of one type with at most this many values is copied whole, which is quicker.
 MAX_COPIED_VALUES = 1 << 17
@@ -47,11 +47,11 @@ Label = str | int
 class FrameSource(Source):
     """Columns in memory, of which some may hold Python objects."""
 
-    def as_id(self, field: Field, at: int) -> Pick:
+    def as_id(self, field: Field, number: int) -> Pick:
         """Keep a column of objects exact, in a type that only all its cells can tell."""
         cells = getattr(field.array, "column", None)
         if not (isinstance(cells, np.ndarray) and field.numeric and field.width == 1):
-            return super().as_id(field, at)
+            return super().as_id(field, number)
         kinds = {type(cell) for cell in cells if not _is_missing(cell)}
         exact = _make_field(cells, TEXT, _to_text)
         if all(issubclass(kind, Integral | np.bool_) for kind in kinds):
@@ -60,7 +60,7 @@ class FrameSource(Source):
                 exact = _make_field(cells, dtype, partial(_to_masked, dtype=dtype))
                 exact.nullable = True
         elif all(issubclass(kind, Real) for kind in kinds):
-            return field, at
+            return field, number
         exact.names = field.names
         return exact, 0
 
@@ -132,7 +132,7 @@ def open_dict(columns: Mapping[Any, Any]) -> Source:
 def open_records(
     names: Sequence[str] | None,
     rows: Sequence[Sequence[Any]],
-    options: Options | None = None,
+    options: ReadSpec | None = None,
     index_fields: int = 0,
 ) -> Source:
     """Open rows of Python values. The first `index_fields` values of each are a frame's index."""
@@ -223,7 +223,9 @@ def _open_series(column: Any, label: Label) -> Field:
         field.utc = hasattr(dtype, "tz")
     else:
         field = _make_field(column.array, TEXT, _to_text)
-        field.doubt = doubt_about(_to_text(column.array[:SAMPLE]).tolist(), label, "the data frame")
+        field.parse_error = find_parse_error(
+            _to_text(column.array[:SAMPLE]).tolist(), label, "the data frame"
+        )
         field.hint = Role.TIME if dtype.name.startswith("period") else None
     return field
 
@@ -268,7 +270,7 @@ def _open_objects(cells: np.ndarray, label: Label) -> Field:
         field.width = len(first)
     elif 2 * sum(isinstance(cell, NUMBERS) for cell in sample) < len(sample):
         field = _make_field(cells, TEXT, _to_text)
-        field.doubt = doubt_about([str(cell) for cell in sample], label, "the input")
+        field.parse_error = find_parse_error([str(cell) for cell in sample], label, "the input")
     else:
         field = _make_field(cells, np.dtype(float), partial(_to_floats, label=label))
         field.blank = not sample

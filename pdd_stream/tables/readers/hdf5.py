@@ -12,11 +12,11 @@ import numpy as np
 
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.tables.arrays import RowArray
-from pdd_stream.tables.columns.fields import Source, as_text
 from pdd_stream.tables.readers.encodings import default_netcdf_fill
 from pdd_stream.tables.readers.hdf5_arrays import Dataset, load_filters, open_dataset, open_file
 from pdd_stream.tables.readers.pandas_stores import PandasStore
 from pdd_stream.tables.readers.trees import Node, SparseLayout, Tree
+from pdd_stream.tables.source import Source, as_text
 
 MATLAB_NUMBERS = ("double", "single", "logical", "int", "uint")
 

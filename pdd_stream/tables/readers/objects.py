@@ -9,13 +9,13 @@ import numpy as np
 
 from pdd_stream.runtime.errors import InputError, listing
 from pdd_stream.tables.arrays import WINDOW, MappedArray, MemoryArray, RowArray, find_memmap
-from pdd_stream.tables.columns.fields import Field, Source, fields_of
-from pdd_stream.tables.options import Options
 from pdd_stream.tables.readers import frames
 from pdd_stream.tables.readers.encodings import default_netcdf_fill
 from pdd_stream.tables.readers.lazy_arrays import as_row_array, is_a
 from pdd_stream.tables.readers.trees import Node, Tree
 from pdd_stream.tables.recipe import Recipe
+from pdd_stream.tables.source import Field, Source, fields_of
+from pdd_stream.tables.spec import ReadSpec
 
 _LIMITS = ("valid_range", "valid_min", "valid_max")
 _PACKING = ("scale_factor", "add_offset", "_Unsigned")
@@ -31,7 +31,7 @@ def compute_partitions(data: Any) -> Iterator[Any] | None:
     return iter(data.collect_batches()) if is_a(data, "polars", "LazyFrame") else None
 
 
-def open_object(data: Any, options: Options) -> Source:
+def open_object(data: Any, options: ReadSpec) -> Source:
     """Open an array, a frame, a library's open file, or events: rows as dicts or named tuples."""
     model = options.like
     data = _as_single_row(data, model) if model else data
@@ -103,7 +103,7 @@ def _is_cell(value: Any) -> bool:
     return isinstance(value, str | bytes | np.generic) or not hasattr(value, "__len__")
 
 
-def _open_events(events: Sequence[Any], options: Options) -> Source:
+def _open_events(events: Sequence[Any], options: ReadSpec) -> Source:
     rows = [event if isinstance(event, Mapping) else event._asdict() for event in events]
     keys = dict.fromkeys(key for row in rows for key in row)
     cells = [[row.get(key) for key in keys] for row in rows]

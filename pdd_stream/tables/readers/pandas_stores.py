@@ -20,9 +20,9 @@ import numpy as np
 
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.tables.arrays import WINDOW, Reader, RowArray
-from pdd_stream.tables.columns.fields import OTHER, TEXT, Field, Source, as_text, column_name
 from pdd_stream.tables.readers.encodings import WEEKDAYS, decode_categories, decode_periods
 from pdd_stream.tables.readers.hdf5_arrays import load_filters, read_flag
+from pdd_stream.tables.source import OTHER, TEXT, Field, Source, as_text, column_name
 
 _NOT_LOADED = "A column of the pandas store holds objects that are never loaded; exclude it."
 # The classes by which pandas pickles the frequency of periods, and its names for them.
@@ -106,7 +106,7 @@ class PandasStore(Source):
 
     def sample(self, field: Field) -> list[str]:
         # No budget is known yet, so a large pickle stays where it is.
-        if self.least_memory([field]) < 16 * WINDOW:
+        if self.min_memory([field]) < 16 * WINDOW:
             with suppress(InputError):
                 return super().sample(field)
         return []

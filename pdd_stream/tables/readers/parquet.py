@@ -18,11 +18,16 @@ import pyarrow.parquet as pq
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.runtime.files import FileStat
 from pdd_stream.tables.arrays import WINDOW
-from pdd_stream.tables.columns.fields import TEXT, Batch, Field, Pick, Role, Source, as_text
-from pdd_stream.tables.columns.words import doubt_about
 from pdd_stream.tables.readers import arrow
-from pdd_stream.tables.readers.parquet_folders import find_keys, parse_keys, refuse_deleted_rows
+from pdd_stream.tables.readers.parquet_folders import (
+    find_key_role,
+    find_keys,
+    parse_keys,
+    refuse_deleted_rows,
+)
 from pdd_stream.tables.readers.parquet_layout import Footer, measure_pages
+from pdd_stream.tables.source import TEXT, Batch, Field, Pick, Role, Source, as_text
+from pdd_stream.tables.values import find_parse_error
 
 # What a column's reader holds with the usual pages: one and a dictionary, as stored and decoded.
 COLUMN_MEMORY = 4 * WINDOW
@@ -32,7 +37,7 @@ BASE_MEMORY = 12 * WINDOW
 FOOTER_COPIES = 12
 
 
-@dataclass
+@dataclass(eq=False)
 class _Column:
     """What the footer says of a stored column, over all row groups."""
 
@@ -72,7 +77,7 @@ class ParquetSource(Source):
         """Keys below `folder` are ordinary columns. Other keys are read only when named."""
         super().__init__("Parquet file", [], 0)
         refuse_deleted_rows(path)
-        self.path, self.stamps = path, [FileStat.of(path)]
+        self.path, self.file_stats = path, [FileStat.of(path)]
         self.group_starts: list[int] = []
         self.columns: dict[Field, _Column] = {}
         self.converters: dict[Field, arrow.Converter] = {}
@@ -89,7 +94,7 @@ class ParquetSource(Source):
         own_keys = find_keys(os.path.relpath(path, folder)) if folder else {}
         for field, name in zip(self.fields, schema.names, strict=True):
             if name in own_keys and field.numeric:  # some writers store the keys in the files too
-                field.hint = Role.CATEGORY
+                field.hint = find_key_role(name)
         self.keys: dict[str, tuple[Field, str | None]] = {}
         for name, text in find_keys(path).items():
             if name not in schema.names:
@@ -98,7 +103,7 @@ class ParquetSource(Source):
         self.fields += self.implied
 
     def _read_footer(self) -> tuple[pa.Schema, dict[str, _Column]]:
-        with open(self.stamps[0].path, "rb") as raw:
+        with open(self.file_stats[0].path, "rb") as raw:
             self.footer = Footer(raw)
             columns: dict[str, _Column] = {}
             for file, groups in self._open_pieces():
@@ -125,7 +130,7 @@ class ParquetSource(Source):
         field = next(iter(converters))
         field.nullable = column.nullable
         if arrow_type in arrow.TEXT_TYPES:
-            field.doubt = doubt_about(self.sample(field), column.name, self.label)
+            field.parse_error = find_parse_error(self.sample(field), column.name, self.label)
         return field
 
     def _measure_lists(self, column: _Column, arrow_type: pa.DataType) -> int:
@@ -150,13 +155,13 @@ class ParquetSource(Source):
         for name in {name for file in files for name in file.keys}:
             _type_key(name, [file for file in files if name in file.keys])
 
-    def as_id(self, field: Field, at: int) -> Pick:
+    def as_id(self, field: Field, number: int) -> Pick:
         """Read Spark's INT96 times as microseconds, or as nanoseconds if they need those."""
         column = self.columns.get(field)
         if column and column.is_int96 and not field.exact and self._int96_needs_nanoseconds:
             field.exact = self._add_column(column, pa.timestamp("ns"))
             field.exact.names, field.exact.utc = field.names, field.utc
-        return super().as_id(field, at)
+        return super().as_id(field, number)
 
     @cached_property
     def _int96_needs_nanoseconds(self) -> bool:
@@ -188,7 +193,7 @@ class ParquetSource(Source):
     def entries(self, fields: Sequence[Field]) -> Sequence[int]:
         return self.group_starts or [0]
 
-    def least_memory(self, fields: Sequence[Field]) -> int:
+    def min_memory(self, fields: Sequence[Field]) -> int:
         """Return the memory for reading the numbers one column at a time, and the rest together."""
         stored = [field for field in fields if field in self.columns]
         numbers = max((self.columns[field].memory for field in stored if field.numeric), default=0)
@@ -220,8 +225,9 @@ class ParquetSource(Source):
         self, span: range, fields: Sequence[Field], rows: int, memory: int
     ) -> Iterator[pa.RecordBatch]:
         low, high = (bisect_left(self.group_starts, row) for row in (span.start, span.stop))
-        *spilled, names = self._plan_passes(fields, memory - self.least_memory([]))
-        in_nanoseconds = any(self.columns[f].is_int96 and f.dtype == "M8[ns]" for f in fields)
+        *spilled, names = self._plan_passes(fields, memory - self.min_memory([]))
+        int96_fields = (field for field in fields if self.columns[field].is_int96)
+        in_nanoseconds = any(field.dtype == "M8[ns]" for field in int96_fields)
         for file, groups in self._open_pieces(low, high, "ns" if in_nanoseconds else "us"):
             # Small row groups are read several at a time.
             largest = max([1, *(file.metadata.row_group(group).num_rows for group in groups)])
@@ -231,10 +237,12 @@ class ParquetSource(Source):
 
     def _plan_passes(self, fields: Sequence[Field], memory: int) -> list[list[str]]:
         """Divide the columns into passes that each fit in memory. Usually there is only one."""
-        others = {self.columns[f].name: self.columns[f].memory for f in fields if not f.numeric}
-        passes, used = [list(others)], sum(others.values())
-        for column in (self.columns[field] for field in fields if field.numeric):
-            if column.name in others:
+        # Only numbers go through the scratch file, so the last pass has all the other columns.
+        others = {self.columns[field] for field in fields if not field.numeric}
+        passes = [[column.name for column in others]]
+        used = sum(column.memory for column in others)
+        for column in (self.columns[field] for field in fields):
+            if column in others:
                 continue
             if used + column.memory > memory:
                 passes.insert(0, [])
@@ -247,7 +255,7 @@ class ParquetSource(Source):
         self, low: int = 0, high: int = 2**62, int96_unit: str = "us"
     ) -> Iterator[tuple[pq.ParquetFile, range]]:
         """Open the file for each piece of its footer, with its row groups from `low` to `high`."""
-        path = self.stamps[0].path
+        path = self.file_stats[0].path
         with open(path, "rb") as raw, pa.OSFile(os.fsencode(path)) as stream:
             for number, (first, end) in enumerate(pairwise([*self.footer.first_groups, 2**62])):
                 if end <= low or high <= first:
@@ -328,7 +336,7 @@ def _type_key(name: str, files: list[ParquetSource]) -> None:
             field.exact = Field([name], 1, TEXT)
             file.implied[field.exact] = as_text([text])
         field.dtype, field.nullable, field.utc = values.dtype, has_gaps, zoned
-        field.hint = Role.CATEGORY if field.numeric else None
+        field.hint = find_key_role(name) if field.numeric else None
         file.implied[field] = values[[places[text]]] if text else _make_gap(values.dtype)
 
 

@@ -14,12 +14,17 @@ from urllib.parse import unquote
 import numpy as np
 
 from pdd_stream.runtime.errors import InputError, refusing_damage
+from pdd_stream.tables.source import Role
 from pdd_stream.tables.times import parse_time
 
 # Arrow, Spark and DuckDB spell a missing key in these ways.
 MISSING_KEYS = ("__HIVE_DEFAULT_PARTITION__", "NULL", "")
 # Files with these endings may lie among the data.
 IGNORED_SUFFIXES = (".md", ".json", ".crc")
+_CALENDAR_KEY = re.compile(
+    r"(.*_)?(year|yr|quarter|month|week|day|date|dt|ds|hour|hr|minute|time|timestamp)",
+    re.IGNORECASE,
+)
 
 
 def list_parquet_files(folder: str) -> list[str]:
@@ -100,6 +105,11 @@ def find_keys(path: str) -> dict[str, str | None]:
     """Return the keys in the names of a file's folders, with None for a missing value."""
     pairs = (name.split("=", 1) for name in os.path.dirname(path).split(os.sep) if "=" in name)
     return {unquote(key): None if text in MISSING_KEYS else unquote(text) for key, text in pairs}
+
+
+def find_key_role(name: str) -> Role:
+    """Say what a key of numbers is. As a category, each new `month` or `day` would be novel."""
+    return Role.TIME if _CALENDAR_KEY.fullmatch(name) else Role.CATEGORY
 
 
 def parse_keys(texts: Sequence[str]) -> tuple[np.ndarray, bool] | None:

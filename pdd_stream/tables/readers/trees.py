@@ -17,9 +17,9 @@ import numpy as np
 
 from pdd_stream.runtime.errors import InputError, listing
 from pdd_stream.tables.arrays import RowArray
-from pdd_stream.tables.columns.fields import OTHER, Field, Role, Source, as_text, fields_of
 from pdd_stream.tables.readers import encodings
 from pdd_stream.tables.readers.lazy_arrays import SparseArray, as_row_array
+from pdd_stream.tables.source import OTHER, Field, Role, Source, as_text, fields_of
 
 
 class SeveralTablesError(InputError):

@@ -12,9 +12,9 @@ import numpy as np
 from pdd_stream.runtime.errors import InputError, optional_module, refusing_damage
 from pdd_stream.runtime.files import FileStat
 from pdd_stream.tables.arrays import WINDOW, Fetch, RowArray
-from pdd_stream.tables.columns.fields import Source
 from pdd_stream.tables.readers.lazy_arrays import SlicedArray
 from pdd_stream.tables.readers.trees import Node, Tree
+from pdd_stream.tables.source import Source
 
 
 def open_zarr(path: str) -> Tree:
@@ -24,7 +24,9 @@ def open_zarr(path: str) -> Tree:
         root = zarr.open(zarr.storage.LocalStore(path, read_only=True), mode="r")
         return Tree(ZarrNode(root), path, "Zarr")
     except (ValueError, TypeError, KeyError, OSError) as error:
-        raise InputError(f"{path} cannot be opened as Zarr ({error}); use a good copy.") from error
+        raise InputError(
+            f"{path} cannot be opened as Zarr ({error}); check the store and Zarr's settings."
+        ) from error
 
 
 def open_zarr_object(item: Any, dataset: str | None) -> Source:
