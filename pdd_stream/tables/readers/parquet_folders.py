@@ -22,8 +22,7 @@ MISSING_KEYS = ("__HIVE_DEFAULT_PARTITION__", "NULL", "")
 # Files with these endings may lie among the data.
 IGNORED_SUFFIXES = (".md", ".json", ".crc")
 _CALENDAR_KEY = re.compile(
-    r"(.*_)?(year|yr|quarter|month|week|day|date|dt|ds|hour|hr|minute|time|timestamp)",
-    re.IGNORECASE,
+    r"(?i)(.*_)?(year|yr|quarter|month|week|day|date|dt|ds|hour|hr|minute|time|timestamp)"
 )
 
 
