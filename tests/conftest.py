@@ -41,15 +41,15 @@ def route(request, monkeypatch):
 @pytest.fixture
 def tiny_partitions(monkeypatch):
     """Shrink the plan, so that a table small enough for the oracle is beyond memory."""
-    from pdd_stream.condensing.covering.fast_cpdd import regions
+    from pdd_stream.cpdd import fast
     from pdd_stream.runtime.plan import Plan
 
     sizes = {"resident_rows": 100, "partition_rows": 300, "block_rows": 260}
     sizes |= {"sample_rows": 400, "batch_rows": 90, "scratch_bytes": 20_000, "merge_bytes": 60_000}
     for name, size in sizes.items():
         monkeypatch.setattr(Plan, name, size)
-    monkeypatch.setattr(regions, "ROWS_PER_NEIGHBOUR", 20)
-    monkeypatch.setattr(regions, "ROWS_PER_GAIN", 10)
+    monkeypatch.setattr(fast, "MIN_ROWS_PER_NEIGHBOUR", 20)
+    monkeypatch.setattr(fast, "MIN_ROWS_PER_GAIN", 10)
 
 
 @pytest.fixture(params=["in memory", "beyond memory"])

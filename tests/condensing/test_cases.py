@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import pdd_stream as ps
-from pdd_stream.runtime.threads import Threads
+from pdd_stream.runtime.parallel import Threads
 
 both_methods = pytest.mark.parametrize("method", ["cpdd", "fcpdd"])
 

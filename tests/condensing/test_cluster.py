@@ -16,9 +16,9 @@ from pdd_stream.fitting import limits
 from pdd_stream.preparing.census import Census
 from pdd_stream.runtime.run import Run
 from pdd_stream.store.spools import decoding
-from pdd_stream.tables import open_mixed
-from pdd_stream.tables.columns.fields import Source
-from pdd_stream.tables.formats.columnar.parquet import Parquet
+from pdd_stream.tables._moved import open_mixed
+from pdd_stream.tables.readers.parquet import ParquetSource
+from pdd_stream.tables.source import Source
 
 MEMORY = "8MB"
 
@@ -112,7 +112,7 @@ def only_workers_decode(monkeypatch):
     def forbid():
         monkeypatch.setattr(decoding, "LEAST_BYTES", 200_000)
         monkeypatch.setattr(Source, "batches_in", only_of_a_spool)
-        monkeypatch.setattr(Parquet, "_pages", None)
+        monkeypatch.setattr(ParquetSource, "_pages", None)
 
     return forbid
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.stats import hypergeom
 
-from pdd_stream.condensing.covering.fast_cpdd.tolerance import RISK, few_inliers
+from pdd_stream.cpdd.rounds import RISK, has_few_inliers
 
 
 @pytest.mark.parametrize("allowed", [0, 30, 400, 5000])
@@ -13,11 +13,11 @@ def test_too_many_inliers_seldom_pass_for_few(sample, allowed):
     found = np.arange(sample + 1)
     chances = hypergeom.pmf(found, 10_000, allowed + 1, sample)
     for check in (1, 7):
-        passes = [few_inliers(count, sample, 10_000, check, allowed) for count in found]
+        passes = [has_few_inliers(count, sample, 10_000, check, allowed) for count in found]
         assert chances[passes].sum() <= RISK / (check * (check + 1))
 
 
 def test_clear_evidence_suffices():
-    assert few_inliers(2, 1000, 10_000, 1, allowed=400)
-    assert few_inliers(3, 100, 100, 1, allowed=3)
-    assert not few_inliers(4, 100, 100, 1, allowed=3)
+    assert has_few_inliers(2, 1000, 10_000, 1, max_inliers=400)
+    assert has_few_inliers(3, 100, 100, 1, max_inliers=3)
+    assert not has_few_inliers(4, 100, 100, 1, max_inliers=3)

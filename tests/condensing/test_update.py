@@ -10,8 +10,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import pdd_stream as ps
-from pdd_stream.condensing import extending
-from pdd_stream.store import growing
+from pdd_stream import _update
+from pdd_stream.search import building
 
 
 @pytest.fixture
@@ -28,7 +28,7 @@ def days(tmp_path, rng):
 @pytest.mark.parametrize("options", [{"k": 5, "rho": 0.8}, {"k": 60, "method": "cpdd"}])
 @pytest.mark.slow
 def test_promises_hold_on_all_rows(days, tmp_path, kept, options, route, anywhere, monkeypatch):
-    monkeypatch.setattr(extending, "CHEAP_REMEASURING", 0)
+    monkeypatch.setattr(_update, "MAX_CHEAP_REMEASURING", 0)
     (paths, tables), workdir = days, tmp_path if kept else None
     model = ps.condense(paths[0], theta=0.6, tolerance=0, workdir=workdir, **options)
     for day in range(1, len(paths)):
@@ -52,11 +52,11 @@ def test_new_files_join_a_kept_store(days, tmp_path, tiny_partitions):
         assert before.items() < after.items()
 
 
-@pytest.mark.parametrize("most_segments", [3, 24])
+@pytest.mark.parametrize("max_segments", [3, 24])
 def test_no_state_of_the_workdir_changes_an_update(
-    days, tmp_path, anywhere, monkeypatch, most_segments
+    days, tmp_path, anywhere, monkeypatch, max_segments
 ):
-    monkeypatch.setattr(growing, "MOST_SEGMENTS", most_segments)
+    monkeypatch.setattr(building, "MAX_SEGMENTS", max_segments)
     (paths, tables), work = days, tmp_path / "work"
     model = ps.condense(paths[0], k=5, theta=0.4, workdir=work)
     for day in range(1, len(paths)):

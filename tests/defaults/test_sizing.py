@@ -6,7 +6,6 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import pdd_stream as ps
-from pdd_stream.condensing.theta import choice
 
 pytestmark = pytest.mark.filterwarnings("ignore::pdd_stream.DataWarning")
 
@@ -43,11 +42,11 @@ def check(model, rows, metric="euclidean"):
 
 
 @pytest.mark.parametrize("name", TABLES)
-@pytest.mark.parametrize("most", [1, 20, 200])
-def test_the_ceiling_is_kept_and_used(rng, name, most, anywhere):
+@pytest.mark.parametrize("ceiling", [1, 20, 200])
+def test_the_ceiling_is_kept_and_used(rng, name, ceiling, anywhere):
     rows = TABLES[name](rng, 1500)
-    model = ps.condense(rows, max_prototypes=most, tolerance=0)
-    assert 0.8 * most <= len(model) <= most
+    model = ps.condense(rows, max_prototypes=ceiling, tolerance=0)
+    assert 0.8 * ceiling <= len(model) <= ceiling
     assert len(model.stats["trials"]) <= 8
     check(model, rows)
 
@@ -78,7 +77,7 @@ def test_rare_distinct_rows_are_found_among_copies(rng):
 def test_the_default_ceiling_holds_without_filling(rng, monkeypatch, anywhere):
     rows = rng.standard_normal((3000, 5))
     free = ps.condense(rows, tolerance=0)
-    monkeypatch.setattr(choice, "DEFAULT_CEILING", len(free) // 5)
+    monkeypatch.setattr("pdd_stream.cpdd.theta.DEFAULT_MAX_PROTOTYPES", len(free) // 5)
     model = ps.condense(rows, tolerance=0)
     assert len(free) // 20 <= len(model) <= len(free) // 5
     assert model.theta > free.theta
@@ -95,7 +94,7 @@ def test_filling_lowers_the_scores_of_normal_rows(rng):
 
 
 def test_a_long_scan_is_announced(rng, monkeypatch):
-    monkeypatch.setattr("pdd_stream.condensing.diagnostics.LONG_SECONDS", 0)
+    monkeypatch.setattr("pdd_stream.cpdd.cover.LONG_SECONDS", 0)
     for width, announced in ((2, False), (128, True)):
         events = []
         ps.condense(rng.standard_normal((400, width)), progress=events.append)

@@ -1,4 +1,4 @@
-"""The promises where covers are rehearsed on samples, on tables shrunk to suit the oracle."""
+"""The promises where covers are made from samples, on tables shrunk to suit the oracle."""
 
 import os
 import re
@@ -11,10 +11,9 @@ from numpy.testing import assert_array_equal
 from shapes import SHAPES
 
 import pdd_stream as ps
-from pdd_stream.condensing.covering.fast_cpdd import shortcut
-from pdd_stream.condensing.theta import choice, steering
+from pdd_stream.cpdd import cover, sampled
+from pdd_stream.runtime.plan import Plan
 from pdd_stream.search.radii import RadiusFinder
-from pdd_stream.store.plan import Plan
 
 pytestmark = pytest.mark.filterwarnings("ignore::pdd_stream.DataWarning")
 
@@ -27,14 +26,14 @@ class Cut(BaseException):
 
 @pytest.fixture(autouse=True)
 def steps(tiny_partitions, monkeypatch):
-    """Take the shortcut on small tables, and list the steps that it makes."""
-    made, step = [], shortcut._step
+    """Cover small tables by sampling too, and list the steps that this takes."""
+    made, step = [], sampled._take_step
     monkeypatch.setattr(Plan, "partition_rows", 1000)
     monkeypatch.setattr(Plan, "scratch_bytes", 200_000)
     monkeypatch.setattr(Plan, "merge_bytes", 600_000)
-    monkeypatch.setattr(shortcut, "LEAST_ROWS", 0)
-    monkeypatch.setattr(shortcut, "FEW_ROWS", 200)
-    monkeypatch.setattr(shortcut, "_step", lambda *given: made.append(given[0]) or step(*given))
+    monkeypatch.setattr(sampled, "MIN_ROWS", 0)
+    monkeypatch.setattr(sampled, "LAST_STEP_ROWS", 200)
+    monkeypatch.setattr(sampled, "_take_step", lambda *given: made.append(given[0]) or step(*given))
     return made
 
 
@@ -77,20 +76,20 @@ def test_a_tolerance_is_kept_and_saves_prototypes(rng):
     assert len(loose) < len(strict)
 
 
-@pytest.mark.parametrize("most", [1, 12, 60])
+@pytest.mark.parametrize("ceiling", [1, 12, 60])
 @pytest.mark.parametrize("prune", [True, False])
-def test_theta_is_steered_under_a_ceiling(rng, steps, most, prune):
+def test_theta_is_raised_under_a_ceiling(rng, steps, ceiling, prune):
     rows = rng.standard_normal((3000, 3))
-    model = ps.condense(rows, k=K, max_prototypes=most, tolerance=0, prune=prune)
+    model = ps.condense(rows, k=K, max_prototypes=ceiling, tolerance=0, prune=prune)
     assert steps
-    assert 0.8 * most <= len(model) <= most
+    assert 0.8 * ceiling <= len(model) <= ceiling
     assert missed_inliers(model, rows) == 0
 
 
 def test_the_default_ceiling_raises_theta_only_if_it_must(rng, monkeypatch):
     rows = rng.standard_normal((4000, 3))
     free = ps.condense(rows, k=K, tolerance=0)
-    monkeypatch.setattr(choice, "DEFAULT_CEILING", len(free) // 3)
+    monkeypatch.setattr("pdd_stream.cpdd.theta.DEFAULT_MAX_PROTOTYPES", len(free) // 3)
     model = ps.condense(rows, k=K, tolerance=0)
     assert len(free) // 6 <= len(model) <= len(free) // 3
     assert model.theta > free.theta
@@ -98,7 +97,7 @@ def test_the_default_ceiling_raises_theta_only_if_it_must(rng, monkeypatch):
 
 
 def test_a_cover_that_ends_too_large_is_made_again(rng, monkeypatch):
-    monkeypatch.setattr(steering, "PRUNED", 0.6)
+    monkeypatch.setattr(cover, "MIN_PRUNED_SHARE", 0.6)
     rows = rng.standard_normal((3000, 3))
     model = ps.condense(rows, k=K, max_prototypes=50, tolerance=0)
     assert model.stats["trials"][0]["prototypes"] > 50 >= len(model)
@@ -112,7 +111,7 @@ def test_equal_rows_take_one_prototype():
 
 def test_threads_chunks_and_interruptions_change_nothing(rng, tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda file: None)
-    monkeypatch.setattr(choice, "DEFAULT_CEILING", 60)
+    monkeypatch.setattr("pdd_stream.cpdd.theta.DEFAULT_MAX_PROTOTYPES", 60)
     rows, cuts, resumed = rng.binomial(400, 0.5, (3000, 3)), Counter(), None
 
     def cut_once_at_each_point(event):

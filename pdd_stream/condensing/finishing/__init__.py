@@ -1,1 +1,0 @@
-"""What follows a cover: `pruning`, `filling` up to a size, and the `assembly` of the model."""

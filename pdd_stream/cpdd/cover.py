@@ -1,0 +1,145 @@
+"""Making a cover by whichever algorithm suits: at a given theta, or within a given size."""
+
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from pdd_stream.cpdd.coverage import Coverage
+from pdd_stream.cpdd.exact import cover_exactly
+from pdd_stream.cpdd.fast import cover_fast
+from pdd_stream.cpdd.problem import CoverOptions, Problem, Prototypes, TooManyPrototypes
+from pdd_stream.cpdd.pruning import prune_cover
+from pdd_stream.cpdd.sampled import can_cover_by_sampling, cover_by_sampling
+from pdd_stream.cpdd.theta import SizeTarget, ThetaSearch, Trial
+from pdd_stream.runtime.cache import Arrays
+from pdd_stream.search.partitioned import open_partition_state
+from pdd_stream.search.radii import RadiusFinder
+
+# A whole cover is aimed at this share of the largest size, and is good enough from that share up.
+TARGET_SHARE, MIN_SHARE = 0.8, 0.55
+# With each trial beyond this many, half as much is good enough.
+PATIENT_TRIALS = 3
+# Pruning drops at least about this share of a large cover, and seldom more than a tenth. So a
+# cover that passes this multiple of the largest size is given up.
+MIN_PRUNED_SHARE, MAX_UNPRUNED_SIZE = 0.04, 1.25
+
+# A round figure for one thread of a scan, and the duration from which a scan is announced.
+PRODUCTS_PER_SECOND, LONG_SECONDS = 25e9, 30
+# Typical sweeps of an index: for one cover, and for finding theta on samples or by whole covers.
+COVER_SWEEPS, SAMPLED_SEARCH_SWEEPS, WHOLE_SEARCH_SWEEPS = 13, 16, 35
+
+
+class Cover(NamedTuple):
+    """Prototypes that cover the inliers at `theta`, and the trials that led to that theta."""
+
+    theta: float
+    prototypes: Prototypes
+    trials: list[Trial]
+
+
+def cover_at_theta(problem: Problem) -> Cover:
+    """Cover the inliers at the problem's theta, with as many prototypes as that takes."""
+    if can_cover_by_sampling(problem.radius_finder, problem.options):
+        _, chosen = cover_by_sampling(problem)
+    else:
+        chosen = extend_cover(problem, Prototypes.empty(problem.index.plan))
+    if problem.options.prune:
+        chosen = prune_cover(problem, chosen)
+    return Cover(problem.theta, chosen, [])
+
+
+def extend_cover(problem: Problem, chosen: Prototypes) -> Prototypes:
+    """Return `chosen`, followed by prototypes for the inliers that they leave uncovered."""
+    index = problem.index
+    algorithm = cover_exactly if problem.options.method == "cpdd" else cover_fast
+    for stage, limit in enumerate(problem.options.limits(problem.theta)):
+        name = problem.checkpoint_name(f"covered-{stage}")
+        saved = index.run.checkpoints.load(name)
+        if saved:
+            chosen = Prototypes.from_checkpoint(saved)
+            continue
+        with open_partition_state(index) as state:
+            chosen = algorithm(problem, Coverage(index, state, limit), chosen, stage)
+        index.run.save(name, chosen.to_checkpoint())
+    return chosen
+
+
+def cover_within_size(problem: Problem, target: SizeTarget, will_fill: bool) -> Cover:
+    """Return a cover that fits the target, at the problem's theta or as little above it as found.
+
+    If the caller `will_fill` the cover up, pruning would make room only to have it refilled. The
+    cover is then pruned only if it would not fit otherwise.
+    """
+    run, floor, max_size = problem.index.run, problem.theta, target.max_size
+    # A cover by sampling raises theta by itself, so it starts at the floor, and any fit will do.
+    by_sampling = can_cover_by_sampling(problem.radius_finder, problem.options)
+    search = ThetaSearch(target, floor, TARGET_SHARE)
+    theta, best = floor if by_sampling else search.propose(), None
+    while True:
+        attempt = replace(problem, theta=theta)
+        try_cover = partial(_try_cover, attempt, target, will_fill, by_sampling)
+        saved = run.step(attempt.checkpoint_name("trial"), try_cover)
+        theta, size = float(saved["theta"]), float(saved["size"])
+        search.record(theta, size)
+        if size <= max_size:
+            best = Cover(theta, Prototypes.from_checkpoint(saved), search.trials)
+        min_size = MIN_SHARE * max_size / 2 ** max(len(search.trials) - PATIENT_TRIALS, 0)
+        if best and (by_sampling or best.theta == floor or len(best.prototypes) >= min_size):
+            return best
+        tried, theta = theta, search.propose()
+        run.progress.say(
+            f"Theta = {tried:.6g} takes about {size:,.0f} prototypes, with room for "
+            f"{max_size:,}; trying {theta:.6g}."
+        )
+
+
+def _try_cover(problem: Problem, target: SizeTarget, will_fill: bool, by_sampling: bool) -> Arrays:
+    """Return a checkpoint with a cover's `theta` and `size`, and its prototypes if they fit."""
+    prunes, nothing = problem.options.prune, Prototypes.empty(problem.index.plan)
+    try:
+        if by_sampling:
+            room = target.max_size / (1 - MIN_PRUNED_SHARE) if prunes else target.max_size
+            limited = replace(problem, max_size=MAX_UNPRUNED_SIZE * room + 8)
+            theta, chosen = cover_by_sampling(limited, target._replace(max_size=room))
+        else:
+            room = MAX_UNPRUNED_SIZE * target.max_size + 8 if prunes else target.max_size
+            theta, chosen = problem.theta, extend_cover(replace(problem, max_size=room), nothing)
+    except TooManyPrototypes as error:
+        return nothing.to_checkpoint(theta=error.theta, size=error.expected_size)
+    if prunes and (len(chosen) > target.max_size or not will_fill):
+        chosen = prune_cover(replace(problem, theta=theta), chosen)
+    kept = chosen if len(chosen) <= target.max_size else nothing
+    return kept.to_checkpoint(theta=theta, size=len(chosen))
+
+
+def announce_cost(
+    radius_finder: RadiusFinder, options: CoverOptions, input_bytes: int, has_theta: bool
+) -> None:
+    """Tell the user if scans will take long, and how often the rows will be read from disk."""
+    index, run = radius_finder.index, radius_finder.index.run
+    # A candidate takes one scan for its radius and up to another for its ball.
+    seconds = 2 * index.size * index.plan.width / (PRODUCTS_PER_SECOND * run.threads.count)
+    if not index.has_boxes and seconds * index.size > LONG_SECONDS:
+        run.progress.say(
+            f"No boxes prune these rows, so each candidate is compared with all {index.size:,}: "
+            f"at most about {_format_duration(1000 * seconds)} for 1,000 candidates, and "
+            f"{_format_duration(seconds * index.size)} if every row is tried. A small model needs "
+            "the fewest."
+        )
+    if index.resident is not None or options.method == "cpdd":
+        return
+    if has_theta:
+        sweeps = COVER_SWEEPS
+    elif can_cover_by_sampling(radius_finder, options):
+        sweeps = SAMPLED_SEARCH_SWEEPS
+    else:
+        sweeps = WHOLE_SEARCH_SWEEPS
+    sweep_bytes = sum(part.cost(False) for part in index.parts)
+    total = run.bytes_read + sweeps * len(options.limits(1.0)) * sweep_bytes
+    run.progress.say(f"In all, this will take about {total / input_bytes:.0f} reads of the rows.")
+
+
+def _format_duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.2g} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:,.0f} h"

@@ -1,0 +1,249 @@
+"""Choosing k and theta when the user gives neither. docs/quality.md has the measurements.
+
+Some normal rows, the *probes*, show which theta accepts most new rows, and roughly how the size of
+a cover depends on theta. That size rises with theta while rows turn into inliers, and then falls
+as balls grow. If a cover must fit a size, `ThetaSearch` looks for a theta on the falling side. It
+stays there by never going below a *floor*, at which most rows are inliers.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from pdd_stream.runtime.parallel import Threads, slices
+from pdd_stream.search.index import Index
+from pdd_stream.search.partitioned import PartitionedIndex
+from pdd_stream.search.quantize import is_wide
+from pdd_stream.search.radii import RadiusFinder
+from pdd_stream.search.rows import TrainingRows
+from pdd_stream.search.sampling import sample_index
+
+ROWS_PER_K, MIN_K, MAX_K = 1000, 4, 1000
+# Few prototypes need wide balls, and a ball's width is what the radius leaves of theta. So a
+# small `max_prototypes` lowers k.
+PROTOTYPES_PER_K, MIN_LIMITED_K = 1000, 3
+DEFAULT_MAX_PROTOTYPES = 100_000
+
+# Theta leaves at least this share of the probes above it.
+SHARE_ABOVE_THETA = 0.05
+# A probe is scored against this many of its nearest rows.
+NEIGHBOURS_SCORED = 3
+# So many random rows stand in for the prototypes, unless `max_prototypes` says how many there are.
+DEFAULT_RANDOM_ROWS = 4096
+# Roughly the searches that a probe leads to, and the share of the rows that a cover then draws.
+SEARCHES_PER_PROBE, CANDIDATE_SHARE = 3, 0.05
+
+
+def default_k(n_rows: int, max_prototypes: int | None) -> int:
+    """Return a thousandth of the rows, within bounds, and less for a small model."""
+    k = min(max(n_rows // ROWS_PER_K, MIN_K), MAX_K, n_rows)
+    if max_prototypes is None:
+        return k
+    return min(k, max(max_prototypes // PROTOTYPES_PER_K, MIN_LIMITED_K))
+
+
+def theta_quantile(rate: float) -> float:
+    """Return the quantile of normal scores at which theta lies, well below the threshold."""
+    return max(min(1 - SHARE_ABOVE_THETA, 1 - 2 * rate), (1 - rate) / 2)
+
+
+class Probes(NamedTuple):
+    """What was measured of each probe. The radii may be estimates."""
+
+    radii: np.ndarray
+    # The distance to the nearest of `n_random` random training rows, and of an eighth of those.
+    near: np.ndarray
+    far: np.ndarray
+    n_random: np.ndarray
+    # The score against its nearest rows. It is not needed, and empty, under `max_prototypes`.
+    scores: np.ndarray
+
+
+class SizeTarget(NamedTuple):
+    """The size that a cover must fit, and the theta to try first.
+
+    A cover is thought to have that size at `guessed_theta`, and near there to shrink as theta to
+    the power `-steepness`.
+    """
+
+    max_size: float
+    first_theta: float
+    guessed_theta: float
+    steepness: float
+
+
+def measure_probes(
+    radius_finder: RadiusFinder,
+    rows: TrainingRows,
+    positions: np.ndarray,
+    *,
+    rate: float,
+    max_prototypes: int | None,
+    estimate_radii: bool,
+    seed: int,
+) -> Probes:
+    """Measure the rows at `positions`. One that is in the index is not its own neighbour."""
+    index, threads = radius_finder.index, radius_finder.index.run.threads
+    find_radii = radius_finder.estimate if estimate_radii else radius_finder
+    radius_finder.expect(SEARCHES_PER_PROBE * len(positions) + int(CANDIDATE_SHARE * index.size))
+    size = max(min(max_prototypes or DEFAULT_RANDOM_ROWS, index.plan.sample_rows // 2), 8)
+    sample = sample_index(index, size, seed).points
+    random_rows = [
+        Index(points, index.metric, Threads(1))
+        for points in (sample, sample[: math.ceil(len(sample) / 8)])
+    ]
+
+    measured, neighbours = [], []
+    for points, batch in _read_points(index, rows, positions):
+        distances = [others.min_score(points, threads)[0] for others in random_rows]
+        measured.append((find_radii(points), *distances))
+        if max_prototypes is None:
+            neighbours.append(_find_other_neighbours(index, points, batch))
+    scores = np.empty(0)
+    if neighbours:
+        nearest = map(np.concatenate, zip(*neighbours, strict=True))
+        scores = _score_by_neighbours(index, rows, find_radii, theta_quantile(rate), *nearest)
+    radii, near, far = map(np.concatenate, zip(*measured, strict=True))
+    return Probes(radii, near, far, np.array(len(sample)), scores)
+
+
+def choose_theta(
+    probes: Probes, rate: float, max_prototypes: int | None, n_rows: int
+) -> tuple[float, SizeTarget]:
+    """Return the floor of theta, and the size that a cover must fit at that theta or above it.
+
+    Without `max_prototypes`, the floor accepts most probes and is nearly always the answer. With
+    it, the model should use its room, so the floor only has to make most probes inliers.
+    """
+    max_size, quantile = max_prototypes or DEFAULT_MAX_PROTOTYPES, theta_quantile(rate)
+    guess, steepness = _guess_theta(probes, max_size, n_rows)
+    if max_prototypes is None:
+        floor = float(np.quantile(probes.scores, quantile, method="lower"))
+        return floor, SizeTarget(max_size, floor, guess, steepness)
+    quantile = max(quantile, min(max_size / n_rows, 1))
+    floor = float(np.quantile(probes.radii, quantile, method="higher"))
+    are_all_copies = not (probes.radii + probes.near).any()
+    return floor, SizeTarget(max_size, floor if are_all_copies else guess, guess, steepness)
+
+
+class Trial(NamedTuple):
+    """A theta that was tried, and the size of its cover, which is estimated if it was given up."""
+
+    theta: float
+    size: float
+
+
+class ThetaSearch:
+    """Proposes thetas at which a cover should take `target_share` of the largest size allowed.
+
+    It follows a power law through the trials so far. No proposal is below `floor`, or more than
+    `max_rise` times the theta before it.
+    """
+
+    def __init__(
+        self, target: SizeTarget, floor: float, target_share: float, max_rise: float = math.inf
+    ) -> None:
+        self.trials: list[Trial] = []
+        self._target, self._floor, self._max_rise = target, floor, max_rise
+        self._aim = max(target_share * target.max_size, 1)
+
+    def record(self, theta: float, size: float) -> None:
+        self.trials.append(Trial(theta, size))
+
+    def propose(self) -> float:
+        if not self.trials:
+            return max(self._target.first_theta, self._floor)
+        max_size, last_theta = self._target.max_size, self.trials[-1].theta
+        too_large = max((trial for trial in self.trials if trial.size > max_size), default=None)
+        fitting = min((trial for trial in self.trials if trial.size <= max_size), default=None)
+        if too_large and fitting and too_large.theta > 0:
+            theta = self._interpolate(too_large, fitting)
+        else:
+            theta = self._extrapolate(fitting or self.trials[-1], bool(too_large and fitting))
+        return max(min(theta, self._max_rise * last_theta) if last_theta else theta, self._floor)
+
+    def _interpolate(self, too_large: Trial, fitting: Trial) -> float:
+        span = math.log(too_large.size / max(fitting.size, 0.5))
+        share = math.log(too_large.size / self._aim) / span
+        # A cover of one or two stays so at any larger theta, which says nothing of the slope.
+        share = min(max(share, 0.15), 0.85 if fitting.size > 2 else 0.5)
+        return too_large.theta * (fitting.theta / too_large.theta) ** share
+
+    def _extrapolate(self, last: Trial, is_bracketed: bool) -> float:
+        if last.theta == 0:
+            return self._target.guessed_theta
+        steepness, n_trials = self._target.steepness, len(self.trials)
+        if n_trials > 1 and not is_bracketed and min(self.trials[-2]) > 0 and last.size > 0:
+            before = self.trials[-2]
+            seen = math.log(before.size / last.size) / math.log(last.theta / before.theta)
+            steepness = min(max(seen, steepness / 3 ** (n_trials - 1)), 2 * steepness)
+        step = math.log(max(last.size, 0.5) / self._aim) / steepness
+        # Sizes can be rough or flat, so a long step is allowed only after short ones have failed.
+        max_step = min(0.5 * 1.6**n_trials, 20)
+        return last.theta * math.exp(min(max(step, -max_step), max_step))
+
+
+def _guess_theta(probes: Probes, max_size: int, n_rows: int) -> tuple[float, float]:
+    """Return the guessed theta and the steepness, from the scores that random prototypes give."""
+    near_scores, far_scores = probes.radii + probes.near, probes.radii + probes.far
+    # The more prototypes there is room for, the more of the remote rows can have their own.
+    quantile = min(max(1 - 2.3 * max_size / n_rows, 0.3), 0.98)
+    low, high = (float(np.quantile(scores, quantile)) for scores in (near_scores, far_scores))
+    steepness = math.log(8) / math.log(high / low) if high > low > 0 else 4
+    steepness = min(max(steepness, 1), 16)
+    # With copies everywhere, all scores can be 0 and yet some rare rows need a positive theta.
+    low = low or float(far_scores.max()) / 8 or 1.0
+    return low * (int(probes.n_random) / max_size) ** (1 / steepness), steepness
+
+
+def _read_points(
+    index: PartitionedIndex, rows: TrainingRows, positions: np.ndarray
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yield the scaled rows at `positions` with those positions, a batch at a time."""
+    for batch in slices(len(positions), index.plan.block_rows):
+        yield rows.points_at(positions[batch], index.run), positions[batch]
+
+
+def _find_other_neighbours(
+    index: PartitionedIndex, points: np.ndarray, own_positions: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    distances, positions = index.nearest(points, min(NEIGHBOURS_SCORED, index.size))
+    if index.size > 1:
+        distances[positions == own_positions[:, None]] = np.inf
+    return distances, positions
+
+
+def _score_by_neighbours(
+    index: PartitionedIndex,
+    rows: TrainingRows,
+    find_radii: Callable[[np.ndarray], np.ndarray],
+    quantile: float,
+    distances: np.ndarray,
+    positions: np.ndarray,
+) -> np.ndarray:
+    """Return the least d + r over a few neighbours, which is seldom far above that over all rows.
+
+    Only the `quantile` of these scores is used, so one that is surely below it may be too high.
+    """
+    radii = np.full(distances.shape, np.inf)
+
+    def measure(wanted: np.ndarray) -> np.ndarray:
+        """Find the radii of the wanted neighbours, and return the scores known by then."""
+        missing = wanted & np.isinf(radii)
+        if missing.any():
+            distinct, which = np.unique(positions[missing], return_inverse=True)
+            batches = _read_points(index, rows, distinct)
+            radii[missing] = np.concatenate([find_radii(points) for points, _ in batches])[which]
+        return (distances + radii).min(axis=1)
+
+    # Under boxes a radius is cheap, and a further sweep is not.
+    if index.is_regrouped or not is_wide(index.size, index.plan.width):
+        return measure(np.array(True))
+    # The nearest neighbour alone bounds a score. Only bounds near the quantile are made exact.
+    bounds = measure(np.arange(distances.shape[1]) == distances.argmin(axis=1)[:, None])
+    is_high = bounds >= np.quantile(bounds, max(1 - 3 * (1 - quantile), 0), method="lower")
+    scores = measure(is_high[:, None])
+    min_quantile = np.quantile(np.where(is_high, scores, 0), quantile, method="lower")
+    return measure(scores[:, None] >= min_quantile)
