@@ -68,7 +68,8 @@ class Model:
         >>> import pdd_stream as ps
         >>> rng = np.random.default_rng(0)
         >>> heat = rng.uniform(20, 80, 2000)
-        >>> model = ps.fit({"heat": heat, "pressure": 3 * heat + rng.normal(0, 1, 2000)})
+        >>> pressure = 3 * heat + rng.normal(0, 1, 2000)
+        >>> model = ps.fit(np.column_stack([heat, pressure]))
         >>> model.predict([[50, 150], [50, 200]])
         array([ 1, -1], dtype=int8)
         >>> model.false_alarm_rate

@@ -79,7 +79,7 @@ def test_a_row_midway_between_two_states_is_rejected_and_explained(rng, open_at,
     model, new = ps.fit(rows[:2000]), rows[2000:]
     assert np.mean(model.predict(new) < 0) < 0.03
     jammed = model.explain(new.assign(valve=open_at / 2))
-    assert np.mean(jammed.label < 0) > (0.9 if others < 3 else 0.5)
+    assert np.mean(jammed.label < 0) > 0.9
     reasons = jammed.top(1)
     assert np.mean(reasons.name == "valve") > 0.95
     assert_allclose(np.median(np.abs(reasons.difference)), abs(open_at) / 2, rtol=0.05)

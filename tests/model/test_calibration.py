@@ -198,6 +198,7 @@ def test_more_novel_calibration_rows_than_the_budget_holds(fitted):
     assert 0.004 < share_rejected(model, readings(4000, 2).assign(hum=np.nan)) < 0.02
 
 
+@pytest.mark.filterwarnings("ignore:Columns that are not numeric")
 def test_each_group_tolerates_its_own_blanks():
     def two_pumps(seed):
         return readings(1600, seed).assign(pump=["a", "b"] * 800)

@@ -1,31 +1,33 @@
 import hashlib
+import json
+import pickle
 import resource
 import shutil
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 import h5py
 import numpy as np
 import oracle
+import pandas as pd
 import pytest
 from model.handmade import model_of, write_table
 from numpy.testing import assert_array_equal, assert_equal
 
 import pdd_stream as ps
 from pdd_stream.model import Calibration
-from pdd_stream.store.transform import Transform
+from pdd_stream.search.transform import Transform
 
 # Written by version 0.1.0 from `pump()`. Never regenerate them: add files for a new format.
 FROZEN = Path(__file__).parent / "frozen"
 PUMP_ROWS = np.array([[20, 900], [21, 900], [30, 1200], [29, 1100], [19, 950]], np.int16)
 
 
-def pump():
-    return model_of(
-        PUMP_ROWS[[0, 2]],
-        [0.5, 1.5],
-        2.0,
+def pump(**changes):
+    fields = dict(  # noqa: C408
+        prototypes=PUMP_ROWS[[0, 2]],
+        radii=[0.5, 1.5],
+        theta=2.0,
         transform=Transform("manhattan", np.array([25.0, 1000]), np.array([2.0, 100])),
         rows=[0, 2],
         ids=np.array(["pompe-é", "泵 2"]),
@@ -40,15 +42,16 @@ def pump():
         gains=[3, 2],
         calibration=Calibration([1.0, 2.5, 0.75, 3.0], 0.4, "blocks"),
     )
+    return model_of(**fields | changes)
 
 
 def assert_same(found, right):
     assert found.summary() == right.summary()
     for name in ("prototypes", "radii", "rows", "ids", "gains", "held_out"):
         assert_array_equal(getattr(found, name), getattr(right, name), strict=True)
-    assert_equal(vars(found.transform), vars(right.transform))
-    if right.calibration:
-        assert_array_equal(found.calibration.scores, right.calibration.scores)
+    assert_equal(vars(found._transform), vars(right._transform))
+    if right._calibration:
+        assert_array_equal(found._calibration.scores, right._calibration.scores)
 
 
 def contents(path):
@@ -108,11 +111,60 @@ def test_the_frozen_export_opens_as_a_table():
     ],
 )
 def test_round_trip(tmp_path, changes):
-    model = replace(pump(), **changes)
+    model = pump(**changes)
     model.save(tmp_path / "model.h5")
     assert_same(ps.load(tmp_path / "model.h5"), model)
     model.export(tmp_path / "export.h5", model.prototypes)
     assert contents(tmp_path / "export.h5")[1]["X"][1] == model.prototypes.dtype.str
+
+
+def test_a_threshold_below_theta_takes_version_3_and_keeps_the_documented_arrays(tmp_path):
+    model = pump(theta=9.0)
+    model.save(tmp_path / "model.h5")
+    attributes, arrays = contents(tmp_path / "model.h5")
+    assert (attributes["format_version"], arrays["divisor"][0].tolist()) == (3, [2, 100])
+    for again in (ps.load(tmp_path / "model.h5"), pickle.loads(pickle.dumps(model))):
+        assert again.threshold == 2.5
+        assert_same(again, model)
+
+
+def test_an_earlier_version_keeps_its_threshold_at_theta(tmp_path):
+    path = tmp_path / "model.h5"
+    pump(theta=9.0).save(path)
+    with h5py.File(path, "r+") as file:
+        file.attrs["format_version"] = 1
+    stored = ps.load(path)
+    stored.save(path)
+    assert contents(path)[0]["format_version"] == 1
+    for model in (stored, ps.load(path), pickle.loads(pickle.dumps(stored))):
+        assert (model.threshold, model.predict([[30, 1000]]).tolist()) == (9, [1])
+        # None of the four calibration rows is above theta.
+        assert model.false_alarm_interval == (0, pytest.approx(1 - 0.025 ** (1 / 4)))
+
+
+def test_a_scaled_model_from_condense_has_its_divisor_in_every_version(rng, tmp_path):
+    rows = rng.normal(0, [1, 100], (300, 2))
+    model = ps.condense(ps.open_table(rows, na_values=-9999), theta=1, scale="standard")
+    model.save(tmp_path / "model.h5")
+    attributes, arrays = contents(tmp_path / "model.h5")
+    assert attributes["format_version"] == 2
+    distances = np.linalg.norm((rows[0] - arrays["prototypes"][0]) / arrays["divisor"][0], axis=1)
+    assert (distances + arrays["radii"][0]).min() == pytest.approx(model.anomaly_score(rows[0])[0])
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.CSV", "a.csv.gz", "a.npy", "a.xlsx", "a.zarr"])
+def test_nothing_is_written_under_the_name_of_a_table_format(tmp_path, name):
+    with pytest.raises(ps.InputError, match=r"end it with \.h5"):
+        pump().save(tmp_path / name)
+    with pytest.raises(ps.InputError, match=r"end it with \.h5"):
+        pump().export(tmp_path / name, PUMP_ROWS)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["model", "model.hdf5", "model.v2", "from.csv.h5"])
+def test_other_names_are_free(tmp_path, name):
+    pump().save(tmp_path / name)
+    assert_same(ps.load(tmp_path / name), pump())
 
 
 def test_files_that_are_not_models(tmp_path):
@@ -129,8 +181,8 @@ def test_files_that_are_not_models(tmp_path):
 def test_a_newer_format_asks_for_an_upgrade(tmp_path):
     path = shutil.copy(FROZEN / "model_v1.h5", tmp_path)
     with h5py.File(path, "r+") as file:
-        file.attrs["format_version"] = 3
-    with pytest.raises(ps.InputError, match=r"format 3.*upgrade"):
+        file.attrs["format_version"] = 4
+    with pytest.raises(ps.InputError, match=r"format 4.*upgrade"):
         ps.load(path)
 
 
@@ -160,7 +212,7 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
     resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
     try:
         with pytest.raises(OSError, match="too large"):
-            replace(pump(), theta=9).save(path)
+            pump(theta=9).save(path)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert list(tmp_path.iterdir()) == [path]
@@ -189,11 +241,11 @@ def test_a_giant_array_is_refused_unread(tmp_path):
         ps.load(path)
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_any_bytes_give_the_model_or_a_refusal(rng, tmp_path, version):
     frozen, path = FROZEN / f"model_v{version}.h5", tmp_path / "model.h5"
     whole, right = np.fromfile(frozen, np.uint8), ps.load(frozen)
-    for _ in range(150):
+    for _ in range(100):
         damaged, start = whole.copy(), rng.integers(len(whole))
         span = damaged[start : start + rng.choice([1, 8, 600])]
         span[:] = rng.integers(256, size=len(span)) * rng.integers(2)
@@ -208,3 +260,28 @@ def test_the_frozen_blend_model_loads_and_scores():
     assert (model.rule, model.groups, model.category_names) == ("blend", ["a", "b"], ["state"])
     assert_array_equal(model.anomaly_score(FROZEN / "model_v2_rows.csv"), expected, strict=True)
     assert_array_equal(next(ps.open_table(FROZEN / "export_v2.h5").iter_chunks()), model.prototypes)
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_frozen_blend_model_is_saved_again_as_it_was(tmp_path, version):
+    ps.load(FROZEN / f"model_v{version}.h5").save(tmp_path / "again.h5")
+    found, right = contents(tmp_path / "again.h5"), contents(FROZEN / f"model_v{version}.h5")
+    assert found[0]["format_version"] == version
+    headers = [json.loads(arrays.pop("metadata")[0][0]) for _, arrays in (found, right)]
+    assert_equal(found[1], right[1])
+    # The recipe of version 2 gained keys before its release.
+    recipes = [header.pop("recipe") for header in headers]
+    assert headers[0] == headers[1]
+    assert recipes[0].items() >= recipes[1].items()
+
+
+def test_the_frozen_models_of_version_3_load_and_score():
+    """The blend tolerates a blank, a changed constant and a category; the ball is below theta."""
+    rows, expected = (
+        FROZEN / "model_v3_rows.csv",
+        pd.read_csv(FROZEN / "model_v3_scores.csv", float_precision="round_trip"),
+    )
+    blend = ps.load(FROZEN / "model_v3.h5")
+    assert_array_equal(blend.anomaly_score(rows), expected.score)
+    assert_array_equal(blend.predict(rows), expected.label)
+    assert_same(ps.load(FROZEN / "model_v3_ball.h5"), pump(theta=9.0))

@@ -1,10 +1,11 @@
+import doctest
 import itertools
 import json
 import multiprocessing
 import pickle
 import re
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import FrozenInstanceError, replace
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -12,11 +13,11 @@ import oracle
 import pandas as pd
 import peak
 import pytest
-from model.handmade import METRICS, model_of, write_table
+from model.handmade import METRICS, altered, model_of, write_table
 from numpy.testing import assert_allclose, assert_array_equal
 
 import pdd_stream as ps
-from pdd_stream.store.transform import Transform
+from pdd_stream.search.transform import Transform
 
 
 @pytest.fixture
@@ -215,16 +216,31 @@ def test_a_model_cannot_be_changed_behind_its_scorer():
     model = model_of(prototypes, [1.0], 2)
     prototypes += 5
     assert model.anomaly_score([0, 0]) == 1
-    assert replace(model, radii=[3.0]).anomaly_score([0, 0]) == 3
+    assert altered(model, radii=[3.0]).anomaly_score([0, 0]) == 3
     with pytest.raises(ValueError, match="read-only"):
         pickle.loads(pickle.dumps(model)).radii[0] = 0
-    with pytest.raises(FrozenInstanceError):
+    with pytest.raises(AttributeError, match="theta"):
         model.theta = 9
 
 
 def test_summary_is_json(model):
-    model = replace(model, held_out=[[0, 5], [9, 11]], stats={"bytes_read": np.int64(7)})
+    model = altered(model, held_out=[[0, 5], [9, 11]], stats={"bytes_read": np.int64(7)})
     summary = json.loads(json.dumps(model.summary(), allow_nan=False))
     assert (summary["prototypes"], summary["columns"], summary["n_held_out"]) == (90, 3, 7)
     assert (summary["stats"], summary["calibration"]) == ({"bytes_read": 7}, None)
     assert "90 prototypes of 1,000 rows" in repr(model)
+
+
+def test_the_public_names_are_those_of_the_manual(model):
+    docs = Path(__file__).parents[2] / "docs"
+    page = (docs / "reference/scoring.md").read_text()
+    table = page.partition("## Attributes")[2].partition("\n## ")[0]
+    first_cells = " ".join(re.findall(r"^\| (.*?) \|", table, re.MULTILINE))
+    documented = {*re.findall(r"`(\w+)", first_cells), *re.findall(r"`model\.(\w+)\(", page)}
+    assert {name for name in dir(model) if not name.startswith("_")} == documented
+
+
+def test_the_example_in_the_docstring_runs():
+    (example,) = doctest.DocTestFinder(recurse=False).find(ps.Model, globs={})
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert attempted and not failed
