@@ -300,7 +300,7 @@ def _score_sample(
     size = max(max_rows(rate), min(wanted, memory // (4 * BYTES_PER_SCORE)))
     # Rows with a novel cell may be scored again. A sample holds up to six times its size at once.
     no_raw = model._detectors[0].raw[:0]
-    novel_bytes = 0 if model._preprocessor.novelty is None else memory // 4
+    novel_bytes = memory // 4 if model._detectors[0].can_tolerate else 0
     novel = BottomK(max(novel_bytes // (6 * 8 * (no_raw.shape[1] + 2)), 1))
     scan = plan_sampling(table, size, memory - novel_bytes)
     scorer = BlockScorer(model, scan, threads)
@@ -309,8 +309,7 @@ def _score_sample(
         raw, scores, prototypes = (values[chosen] for values in scorer.score(block, chosen))
         keys = row_keys(block.start, len(chosen))[chosen]
         for number, rows in group_rows(model._detector_of(prototypes)) if novel_bytes else ():
-            cells = model._detectors[number].preprocessor.find_novel(raw[rows])
-            novel_rows = rows[np.unique(cells.rows)]
+            novel_rows = rows[model._detectors[number].find_novel_rows(raw[rows])]
             novel.offer(keys[novel_rows], raw[novel_rows])
         is_copy = same_rows(raw[:, : model._width], model.prototypes[prototypes])
         return keys, scores, prototypes.astype(np.int32), is_copy
@@ -336,12 +335,9 @@ def _tolerate_novel_cells(
     numbers = model._detector_of(sample.prototypes)
     n_rows = np.bincount(numbers)
     for number, own in group_rows(numbers[sample.novel_rows]):
-        detector, raw = detectors[number], sample.novel_raw[own]
-        novelty = detector.preprocessor.novelty
-        if novelty is not None and n_rows[number] >= rows_needed(rate):
-            max_novel = NOVEL_SHARE_OF_RATE * rate * n_rows[number]
-            novelty = novelty.tolerate(*detector.preprocessor.split(raw), max_novel)
-            detectors[number] = detector.with_novelty(novelty)
+        if n_rows[number] >= rows_needed(rate):
+            raw, max_novel = sample.novel_raw[own], NOVEL_SHARE_OF_RATE * rate * n_rows[number]
+            detectors[number] = detectors[number].tolerate(raw, max_novel)
             scores[sample.novel_rows[own]] = detectors[number].score(raw, threads)[0]
     return tuple(detectors), scores
 

@@ -58,7 +58,7 @@ class Explanation:
     difference: np.ndarray
     share: np.ndarray
     expected: np.ndarray
-    # The value that a reason should quote, or "". None if the model never quotes one.
+    # The value that a reason should quote, or "". None if there is none to quote.
     _quoted: np.ndarray | None = field(default=None, repr=False)
 
     def __len__(self) -> int:
@@ -94,6 +94,8 @@ class Explanation:
 
     def _describe_row(self, row: int, reasons: Reasons) -> str:
         if self.prototype[row] < 0:
+            if reasons.name[row, 0]:
+                return f"rejected: {reasons.name[row, 0]} cannot be scored"
             return "rejected: the model has no prototypes" if self.label[row] else "skipped"
         verdict = "accepted" if self.label[row] > 0 else "rejected"
         source = f"row {self.position[row]}" + ("" if self.id is None else f" ({self.id[row]})")
@@ -124,13 +126,18 @@ def explain_rows(
             expected[rows, :width], difference[rows, :width] = found.expected, found.difference
             distance[rows], share[rows], novel[rows] = found.distance, found.share, found.novel
 
+    # A row that could not be scored is blamed on its unusable numbers, in equal shares.
+    bad = np.flatnonzero(~is_scored & np.isinf(score)) if len(model) else np.empty(0, np.int64)
+    novel[bad, :width] = model._preprocessor.find_unscorable(raw[bad, :width])
+    share[bad] = novel[bad] / novel[bad].sum(axis=1, keepdims=True)
+
     def look_up(values: np.ndarray, fill: object) -> np.ndarray:
         """Return the value of each row's prototype."""
         result = np.full(len(score), fill, values.dtype)
         result[is_scored] = values[prototype[is_scored]]
         return result
 
-    ids, has_only_numbers = model.ids, model._preprocessor.encoding is None
+    ids, quotes = model.ids, model._preprocessor.encoding is not None or len(bad) > 0
     return Explanation(
         feature_names=names,
         score=score,
@@ -143,7 +150,7 @@ def explain_rows(
         difference=difference,
         share=share,
         expected=expected,
-        _quoted=None if has_only_numbers else _quote_values(raw[:, :width], novel, categories),
+        _quoted=_quote_values(raw[:, :width], novel, categories) if quotes else None,
     )
 
 

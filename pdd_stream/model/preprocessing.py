@@ -25,6 +25,11 @@ Describe = Callable[[int], str]
 
 # The rarer values of a category share the origin, at distance 1 from each of the commonest.
 MAX_LEVELS = 128
+# `condense` divides a constant column by this share of its value, so that any change is an alarm.
+# It is well above the rounding of float32.
+CONSTANT_SHARE = 1e-4
+# Rows are refused a little beyond this many divisors, where squared distances overflow.
+MAX_SCALED_VALUE = 1e140
 
 
 def count_raw_features(width: int, rolling: int | None, categories: int) -> int:
@@ -229,14 +234,29 @@ class Preprocessor:
         if self.novelty is None or self.novelty.tolerated is None or self.encoding is None:
             return None
         values, codes = self.split(raw)
+        # Under rolling, a change also lingers in the windows of the rows that follow it.
+        is_changed = (values != self.novelty.constants) | bool(self.rolling)
         missing, changes, categories = np.split(
             self.novelty.tolerated, [self.width, 2 * self.width]
         )
-        numbers = (missing & np.isnan(values)) | (changes & (values != self.novelty.constants))
+        numbers = (missing & np.isnan(values)) | (changes & is_changed)
         has_no_flag = np.zeros(codes.shape, bool)
         for column in np.flatnonzero(categories):
             has_no_flag[:, column] = find_codes(self.encoding.levels[column], codes[:, column]) < 0
         return np.hstack([numbers, has_no_flag])
+
+    def find_unscorable(self, values: np.ndarray) -> np.ndarray:
+        """Return a mask of the numbers that keep their row from having a point.
+
+        They are infinite or huge, missing where that is not allowed, or zeros that have no angle.
+        """
+        divisor = 1.0 if self.transform.divisor is None else self.transform.divisor[: self.width]
+        unscorable = np.abs(values) / np.float64(MAX_SCALED_VALUE) > divisor
+        if self.encoding is None:
+            unscorable |= np.isnan(values)
+        if self.transform.metric == "angular" and self.transform.divisor is None:
+            unscorable |= ~values.any(axis=1, keepdims=True)
+        return unscorable
 
     def sum_by_column(self, amounts: np.ndarray) -> np.ndarray:
         """Add up an amount for each coordinate into one for each numeric column and category."""

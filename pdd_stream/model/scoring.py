@@ -130,7 +130,7 @@ class ScoreChunk:
     Attributes:
         start: the position of the first row in the input.
         score, label: as from `Model.anomaly_score` and `Model.predict`.
-        prototype: the number of each row's deciding prototype, or -1 if the row was skipped.
+        prototype: the number of each row's deciding prototype, or -1 if it has none.
         index, group: those columns of the table, or None.
         pooled: under `per_group`, whether each row's group lacks a detector of its own; else None.
     """
@@ -227,8 +227,24 @@ class BlockScorer:
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the raw features, the scores and the deciding prototypes of a block's rows.
 
-        Rows outside the mask `chosen` get NaN and -1. None chooses all.
+        Rows outside the mask `chosen` get NaN and -1; None chooses all. If the table keeps its bad
+        rows instead of refusing them, those get infinity and -1.
         """
+        if self.table.options.bad_rows != "keep":
+            return self._score_block(block, chosen)
+        is_bad = self.model._preprocessor.find_unscorable(block.values).any(axis=1)
+        if not is_bad.any():
+            return self._score_block(block, chosen)
+        # A bad row must not enter a rolling window either.
+        usable = ~is_bad if block.usable is None else block.usable & ~is_bad
+        chosen = np.ones(len(is_bad), bool) if chosen is None else chosen
+        raw, score, prototype = self._score_block(block._replace(usable=usable), chosen & ~is_bad)
+        score[chosen & is_bad] = np.inf
+        return raw, score, prototype
+
+    def _score_block(
+        self, block: Block, chosen: np.ndarray | None
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         model, raw = self.model, self.reader.read(block)
         if block.group is None and model.group_name and (self.per_group or self.reader.rolling):
             pooled = ", and scored by the pooled detector" if self.per_group else ""

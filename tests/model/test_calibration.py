@@ -1,6 +1,7 @@
 import math
 import pickle
 from fractions import Fraction
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -223,3 +224,16 @@ def test_rows_that_repeat_by_nature_all_count(rng):
     rows = rng.poisson(3, (3000, 3))
     model = ps.fit(rows[:1000]).calibrate(rows[1000:2999], 0.05)
     assert model.threshold == np.sort(model.anomaly_score(rows[1000:2999]))[-100]
+
+
+@pytest.mark.filterwarnings("ignore::pdd_stream.DataWarning")
+@pytest.mark.parametrize("verb", [ps.condense, partial(ps.fit, rolling=3)])
+def test_a_constant_that_changes_often_blinds_no_other_rule(verb):
+    def draw(count, seed, share):
+        return with_some(readings(count, seed).drop(columns="mode"), share, ["setting"], 900.0)
+
+    model = verb(draw(2000, 0, 0)).calibrate(draw(3000, 1, 0.05))
+    new = draw(4000, 2, 0.05)
+    assert 0.004 < share_rejected(model, new) < 0.02
+    assert share_rejected(model, new.assign(heat=new.heat + 8)) > 0.99
+    assert ps.verify(model, draw(2000, 0, 0))

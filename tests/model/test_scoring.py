@@ -17,6 +17,7 @@ from model.handmade import METRICS, altered, model_of, write_table
 from numpy.testing import assert_allclose, assert_array_equal
 
 import pdd_stream as ps
+from pdd_stream.model.scoring import open_for_model
 from pdd_stream.search.transform import Transform
 
 
@@ -244,3 +245,22 @@ def test_the_example_in_the_docstring_runs():
     (example,) = doctest.DocTestFinder(recurse=False).find(ps.Model, globs={})
     failed, attempted = doctest.DocTestRunner().run(example)
     assert attempted and not failed
+
+
+@pytest.mark.filterwarnings("ignore::pdd_stream.DataWarning")
+@pytest.mark.parametrize(("cell", "quoted"), [("inf", "inf"), ("ERR", "inf"), ("1e200", "1e+200")])
+@pytest.mark.parametrize("rolling", [None, 3])
+def test_a_kept_bad_row_is_rejected_and_leaves_the_others_alone(
+    model, rng, tmp_path, cell, quoted, rolling
+):
+    frame = pd.DataFrame(rng.normal(size=(200, 3)).round(3), columns=list("abc"))
+    model = ps.fit(frame, rolling=rolling) if rolling else model
+    written = frame.astype(str)
+    written.loc[7, "b"] = cell
+    written.to_csv(tmp_path / "night.csv", index=False)
+    table = open_for_model(model, tmp_path / "night.csv", bad_rows="keep")
+    tally = ps.write_scores(model, table, tmp_path / "scores.parquet")
+    found = pd.read_parquet(tmp_path / "scores.parquet")
+    assert (tally.skipped, found.score[7], found.reason_1[7]) == (0, np.inf, f"b={quoted}")
+    assert_array_equal(found.score.drop(7), model.anomaly_score(frame.drop(7)))
+    assert model.incidents(table, gap=0)[0].columns == ["b"]
