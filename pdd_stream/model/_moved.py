@@ -29,7 +29,7 @@ def keywords(cls, **names):
     cls.__init__ = __init__
 
 
-alias(m.Model, detectors="_detectors", calibration="_calibration", record="_metadata", features="_preprocessor", transform="_transform", width="_width", recipe="_recipe", column_names="_column_names", cells="_raw", firsts="_offsets", label="_label", detector_of="_detector_of", detector_for="_detector_for")
+alias(m.Model, detectors="_detectors", calibration="_calibration", record="_metadata", features="_preprocessor", transform="_transform", width="_width", recipe="_spec", _recipe="_spec", column_names="_column_names", cells="_raw", firsts="_offsets", label="_label", detector_of="_detector_of", detector_for="_detector_for")
 alias(Detector, features="preprocessor", cells="raw", novel_beyond="with_novelty_above")
 alias(p.Preprocessor, numbers="n_scaled", points="to_points", as_read="split", fullness="window_fullness", marks="find_novel", values_of="to_values")
 alias(p.RawFeatureReader, cells="read")
@@ -43,6 +43,8 @@ alias(s.Scan, least_memory="min_memory")
 alias(s.ScoreChunk, cells="_raw")
 alias(i.Gap, of="parse")
 alias(i.OrderChecker, see="check")
+alias(Metadata, recipe="spec")
+keywords(Metadata, recipe="spec")
 keywords(Detector, features="preprocessor", cells="raw")
 keywords(r.BlendRule, doubts="penalties", slack="residual_axes")
 _threshold, _init = c.Calibration.threshold, m.Model.__init__
@@ -50,6 +52,8 @@ c.Calibration.threshold = lambda self, theta=0.0: _threshold(self)
 
 
 def _old_init(self, detectors=(), calibration=None, metadata=None, record=None, **named):
+    if "recipe" in named:
+        named["spec"] = named.pop("recipe")
     recorded = {f.name: named.pop(f.name) for f in dc.fields(Metadata) if f.name in named}
     metadata = metadata or record
     if recorded:

@@ -18,7 +18,7 @@ from pdd_stream.runtime.errors import InputError, number_in, warn
 from pdd_stream.runtime.parallel import Threads
 from pdd_stream.runtime.progress import Progress
 from pdd_stream.runtime.sampling import BottomK, row_keys
-from pdd_stream.tables import Block, Table
+from pdd_stream.tables import Block, TableReader
 
 if TYPE_CHECKING:
     from pdd_stream.model.model import Model
@@ -33,6 +33,8 @@ MIN_RATE = 1e-12
 MIN_UNIT = 1e-12
 # What a sampled score takes, with its key and the copies that are made while the sample is trimmed.
 BYTES_PER_SCORE = 80
+# While it is trimmed and sorted, a sample of rows holds up to this many times its size.
+SAMPLE_COPIES = 6
 # Rows with a novel cell are alarms whatever the threshold, so they may use only part of the rate.
 NOVEL_SHARE_OF_RATE = 0.5
 # Rows that equal prototypes are copies if there are this many times more than chance would give.
@@ -221,9 +223,9 @@ def calibrate_groups(
     return tuple(divided), replace(pooled, fixed=1.0)
 
 
-def plan_sampling(table: Table, size: int, memory: int) -> Scan:
-    """Plan a pass over `table` that keeps a sample of `size` scores."""
-    reserved = BYTES_PER_SCORE * min(size, table.known_rows or size)
+def plan_sampling(table: TableReader, size: int, memory: int, reserved: int = 0) -> Scan:
+    """Plan a pass over `table` that keeps a sample of `size` scores, and `reserved` bytes more."""
+    reserved += BYTES_PER_SCORE * min(size, table.known_rows or size)
     return Scan.within(table, memory, "calibrating", reserved)
 
 
@@ -264,7 +266,12 @@ class _ScoredRows(NamedTuple):
 
 
 def calibrate(
-    model: "Model", table: Table, rate: float, memory: int, threads: Threads, progress: Progress
+    model: "Model",
+    table: TableReader,
+    rate: float,
+    memory: int,
+    threads: Threads,
+    progress: Progress,
 ) -> "Model":
     """Return the model with its threshold, or those of its groups, set on the rows of `table`."""
     rate = check_rate(rate)
@@ -292,23 +299,30 @@ def calibrate(
 
 
 def _score_sample(
-    model: "Model", table: Table, rate: float, memory: int, threads: Threads, progress: Progress
+    model: "Model",
+    table: TableReader,
+    rate: float,
+    memory: int,
+    threads: Threads,
+    progress: Progress,
 ) -> _ScoredRows:
     """Make the one pass over the calibration rows."""
     # Every group should have enough rows, as far as the budget allows.
     wanted = len(model._detectors) * MIN_ALARMS * rows_needed(rate)
     size = max(max_rows(rate), min(wanted, memory // (4 * BYTES_PER_SCORE)))
-    # Rows with a novel cell may be scored again. A sample holds up to six times its size at once.
-    no_raw = model._detectors[0].raw[:0]
-    novel_bytes = memory // 4 if model._detectors[0].can_tolerate else 0
-    novel = BottomK(max(novel_bytes // (6 * 8 * (no_raw.shape[1] + 2)), 1))
-    scan = plan_sampling(table, size, memory - novel_bytes)
+    # Rows with a novel cell are kept, to be scored again. They get a quarter of the spare memory.
+    no_raw, can_tolerate = model._detectors[0].raw[:0], model._detectors[0].can_tolerate
+    row_bytes = SAMPLE_COPIES * 8 * (no_raw.shape[1] + 2)
+    spare = memory - Scan.min_memory(table) - BYTES_PER_SCORE * min(size, table.known_rows or size)
+    novel = BottomK(max(spare // (4 * row_bytes), 2 * rows_needed(rate)))
+    novel_bytes = row_bytes * min(novel.size, table.known_rows or size) if can_tolerate else 0
+    scan = plan_sampling(table, size, memory, novel_bytes)
     scorer = BlockScorer(model, scan, threads)
 
     def score(block: Block, chosen: np.ndarray) -> tuple[np.ndarray, ...]:
         raw, scores, prototypes = (values[chosen] for values in scorer.score(block, chosen))
         keys = row_keys(block.start, len(chosen))[chosen]
-        for number, rows in group_rows(model._detector_of(prototypes)) if novel_bytes else ():
+        for number, rows in group_rows(model._detector_of(prototypes)) if can_tolerate else ():
             novel_rows = rows[model._detectors[number].find_novel_rows(raw[rows])]
             novel.offer(keys[novel_rows], raw[novel_rows])
         is_copy = same_rows(raw[:, : model._width], model.prototypes[prototypes])

@@ -28,7 +28,7 @@ from pdd_stream.model.scoring import ScoreChunk
 from pdd_stream.runtime.errors import whole_number
 from pdd_stream.runtime.memory import MEGABYTE
 from pdd_stream.runtime.sorting import SORTER_BYTES, DiskSorter
-from pdd_stream.tables import Table
+from pdd_stream.tables import TableReader
 
 if TYPE_CHECKING:
     from pdd_stream.model.model import Model
@@ -100,7 +100,7 @@ class IncidentFinder:
     """
 
     def __init__(
-        self, model: "Model", table: Table, gap: GapOption = None, min_rows: int = 1
+        self, model: "Model", table: TableReader, gap: GapOption = None, min_rows: int = 1
     ) -> None:
         self.model, self.table = model, table
         self.gap, self.min_rows = Gap.for_table(gap, table), whole_number("min_rows", min_rows)

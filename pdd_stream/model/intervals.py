@@ -17,7 +17,7 @@ import numpy as np
 from pdd_stream.runtime.errors import InputError, warn, whole_number
 from pdd_stream.runtime.parallel import slices
 from pdd_stream.runtime.sorting import DiskSorter
-from pdd_stream.tables import Table
+from pdd_stream.tables import TableReader
 from pdd_stream.tables.ids import coded
 
 GapOption = int | str | timedelta | np.timedelta64 | None
@@ -62,7 +62,7 @@ def parse_duration(name: str, value: str | timedelta | np.timedelta64) -> np.tim
     return np.timedelta64(min(length, MAX_GAP), "us")
 
 
-def has_times(table: Table) -> bool:
+def has_times(table: TableReader) -> bool:
     """Tell whether the table's index is a column of times or of durations."""
     return "index" in table.id_types and table.id_types["index"].kind in "Mm"
 
@@ -96,7 +96,7 @@ class Gap(NamedTuple):
         return cls(min(whole_number("gap", gap, 0), MAX_GAP))
 
     @classmethod
-    def for_table(cls, gap: GapOption, table: Table) -> "Gap":
+    def for_table(cls, gap: GapOption, table: TableReader) -> "Gap":
         """Parse a gap and check it against the index. An image is one interval under any gap."""
         parsed = cls.parse(gap)
         if parsed.timed and not has_times(table) and table.known_rows != 0:
@@ -106,7 +106,7 @@ class Gap(NamedTuple):
                 f"The gap {gap} is a time, but {cause}; give the gap in rows, or name a column "
                 "of times as the index. Epoch numbers, and text outside CSV, are not times."
             )
-        return parsed if table.recipe.channel_axis is None else cls(MAX_GAP)
+        return parsed if table.spec.channel_axis is None else cls(MAX_GAP)
 
 
 class OrderChecker:

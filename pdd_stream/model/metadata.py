@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from pdd_stream.runtime.arrays import unshared
-from pdd_stream.tables.recipe import Recipe
+from pdd_stream.tables.spec import ReadSpec
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -14,7 +14,7 @@ class Metadata:
     """The facts about a model's training. Most are the attributes of `Model` of the same name.
 
     Attributes:
-        recipe: how the training table was read; None in old models, which recorded only its names.
+        spec: how the training table was read; None in old models, which recorded only its names.
         categories: (prototypes, categories), the prototypes' categories as text, or None.
         ids_in_utc: whether `ids` are times that had a zone, and were converted to UTC.
     """
@@ -31,7 +31,7 @@ class Metadata:
     gains: np.ndarray | None = None
     complete: bool = True
     exact_radii: bool = True
-    recipe: Recipe | None = None
+    spec: ReadSpec | None = None
     categories: np.ndarray | None = None
     ids_in_utc: bool = False
 

@@ -35,7 +35,7 @@ from pdd_stream.runtime.files import PathLike, check_output
 from pdd_stream.runtime.memory import parse_memory
 from pdd_stream.runtime.parallel import Threads
 from pdd_stream.runtime.progress import Progress, ProgressOption
-from pdd_stream.tables.recipe import Recipe
+from pdd_stream.tables.spec import ReadSpec
 
 _SUMMARY_ATTRIBUTES = (
     *("rule", "feature_names", "category_names", "index_name", "group_name", "groups", "metric"),
@@ -91,7 +91,7 @@ class Model:
         self._preprocessor = detectors[0].preprocessor
         self._transform, self._width = self._preprocessor.transform, self._preprocessor.width
         ids_dtype = None if metadata.ids is None else metadata.ids.dtype
-        self._recipe = metadata.recipe or Recipe.of_release(
+        self._spec = metadata.spec or ReadSpec.of_names(
             metadata.feature_names, self._width, metadata.index_name, ids_dtype
         )
         # An empty model scores inf, and must go on rejecting everything.
@@ -286,12 +286,12 @@ class Model:
     @property
     def category_names(self) -> list[str]:
         """The names of the columns that hold categories."""
-        return [_name_column(label) for label in self._recipe.categories]
+        return [_name_column(label) for label in self._spec.categories]
 
     @property
     def group_name(self) -> str | None:
         """The name of the training table's group column, or None."""
-        return None if self._recipe.group is None else str(self._recipe.group)
+        return None if self._spec.group is None else str(self._spec.group)
 
     @property
     def rule(self) -> str:
@@ -421,7 +421,7 @@ class Model:
     @property
     def _column_names(self) -> list[str]:
         """The names of the numeric columns and then of the categories, even if they had none."""
-        numeric = self.feature_names or [_name_column(label) for label in self._recipe.columns]
+        numeric = self.feature_names or [_name_column(label) for label in self._spec.columns]
         return numeric + self.category_names
 
     def _label(self, score: np.ndarray) -> np.ndarray:

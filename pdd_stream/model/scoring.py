@@ -15,7 +15,7 @@ from pdd_stream.runtime.memory import MEGABYTE, Budget, parse_memory
 from pdd_stream.runtime.parallel import Threads
 from pdd_stream.runtime.progress import Progress, ProgressOption
 from pdd_stream.search.transform import skip_zero_rows
-from pdd_stream.tables import Block, Table, open_like
+from pdd_stream.tables import Block, TableReader, as_table
 from pdd_stream.tables.ids import coded
 
 if TYPE_CHECKING:
@@ -37,9 +37,9 @@ _ONE_THREAD = Threads(1)
 _FLOAT32 = np.dtype(np.float32)
 
 
-def open_for_model(model: "Model", data: Any, **options: Any) -> Table:
+def open_for_model(model: "Model", data: Any, **options: Any) -> TableReader:
     """Open `data` as the model's training data was read, except where `options` say otherwise."""
-    return skip_zero_rows(open_like(data, model._recipe, **options), model._transform)
+    return skip_zero_rows(as_table(data, like=model._spec, **options), model._transform)
 
 
 class Scan(NamedTuple):
@@ -51,24 +51,24 @@ class Scan(NamedTuple):
         spare: the bytes that the recent rows of rolling windows may take.
     """
 
-    table: Table
+    table: TableReader
     rows: int
     reader_memory: int
     spare: int
 
     @classmethod
-    def within(cls, table: Table, memory: int, job: str, reserved: int = 0) -> Self:
+    def within(cls, table: TableReader, memory: int, job: str, reserved: int = 0) -> Self:
         """Plan the passes of a job that holds `reserved` bytes itself, or refuse the budget."""
         budget, row_bytes = _budget_for_blocks(table, memory).less(reserved), _row_bytes(table)
         budget.require(job)
         extra_rows = min(budget.share(2), MAX_BLOCK_BYTES) // row_bytes
         extra_rows = min(extra_rows, MAX_BLOCK_ROWS - MIN_BLOCK_ROWS)
         rest = budget.less(extra_rows * row_bytes).free
-        spare = rest // 2 if table.recipe.mixed else 0
-        return cls(table, MIN_BLOCK_ROWS + extra_rows, table.least_memory + rest - spare, spare)
+        spare = rest // 2 if table.spec.with_categories else 0
+        return cls(table, MIN_BLOCK_ROWS + extra_rows, table.min_memory + rest - spare, spare)
 
     @staticmethod
-    def min_memory(table: Table) -> int:
+    def min_memory(table: TableReader) -> int:
         """Return the smallest budget for a pass over the table."""
         return _budget_for_blocks(table, 0).min_memory()
 
@@ -80,26 +80,26 @@ class Scan(NamedTuple):
                 reach(block.start + len(block.values))
 
 
-def _budget_for_blocks(table: Table, memory: int) -> Budget:
+def _budget_for_blocks(table: TableReader, memory: int) -> Budget:
     """Return what is left once the searches, the reader and the smallest block have theirs."""
-    reader = table.least_memory + table.resident_bytes
+    reader = table.min_memory + table.resident_bytes
     return Budget(memory).less(SEARCH_BYTES + reader + MIN_BLOCK_ROWS * _row_bytes(table))
 
 
-def _row_bytes(table: Table) -> int:
+def _row_bytes(table: TableReader) -> int:
     # The caller still holds one block while the next is read. Beside those come a copy of the
     # usable rows, the float64 arrays of the transform, and results and ids for each row.
-    float_bytes = 48 if table.recipe.mixed else 32
-    return table.width * (3 * table.dtype.itemsize + float_bytes) + 128 + table.side_bytes
+    float_bytes = 48 if table.spec.with_categories else 32
+    return table.width * (3 * table.dtype.itemsize + float_bytes) + 128 + table.id_bytes
 
 
-def describe_rows(table: Table, block: Block, rows: np.ndarray | None = None) -> Describe:
+def describe_rows(table: TableReader, block: Block, rows: np.ndarray | None = None) -> Describe:
     """Return a function that names a row, given its number among the `rows` picked from a block."""
     return lambda row: table.describe_row(block.start + (row if rows is None else int(rows[row])))
 
 
 def transform_rows(
-    model: "Model", table: Table, block: Block, chosen: np.ndarray | None
+    model: "Model", table: TableReader, block: Block, chosen: np.ndarray | None
 ) -> np.ndarray:
     """Scale the numbers of the rows of a block that the mask `chosen` picks. None picks all."""
     rows = None if chosen is None or chosen.all() else np.flatnonzero(chosen)
@@ -355,10 +355,10 @@ def score_all(
 
 def _are_raw_features(model: "Model", rows: np.ndarray) -> bool:
     """Tell whether an array can be scored as it is. Any other goes through a table's checks."""
-    dtype, recipe = rows.dtype, model._recipe
-    if rows.shape[1:] != model._detectors[0].raw.shape[1:] or rows.shape[1] != recipe.width:
+    dtype, spec = rows.dtype, model._spec
+    if rows.shape[1:] != model._detectors[0].raw.shape[1:] or rows.shape[1] != spec.width:
         return False
-    if recipe.na_values or recipe.channel_axis is not None or model._metadata.per_group:
+    if spec.na_values or spec.channel_axis is not None or model._metadata.per_group:
         return False
     if dtype.char not in "fd":
         return dtype.kind in "iub" and dtype.itemsize < 8
@@ -390,7 +390,7 @@ def score_dask_array(
         is_one_row = model._width > 1 and array.shape == (model._width,)
         array = array[None] if is_one_row else array[:, None]
     width = math.prod(array.shape[1:])
-    if width not in (model._width + len(model.category_names), model._recipe.file_width):
+    if width not in (model._width + len(model.category_names), model._spec.file_width):
         raise InputError(
             f"The model has {model._width} columns but the dask array has {width}; "
             "give it the columns that the model was made from."

@@ -20,7 +20,7 @@ from pdd_stream.model.preprocessing import Encoding, Preprocessor
 from pdd_stream.model.rules import BallRule, BlendRule
 from pdd_stream.search.transform import Transform
 from pdd_stream.tables.ids import pack_ids, unpack_ids
-from pdd_stream.tables.recipe import Recipe
+from pdd_stream.tables.spec import ReadSpec
 
 if TYPE_CHECKING:
     from pdd_stream.model.model import Model
@@ -59,7 +59,7 @@ _RULES: dict[str, type] = {"ball": BallRule, "blend": BlendRule}
 # The keys that version 3 added to a detector, with the values that their absence means. They are
 # written only where they have another value.
 _VERSION_3_DEFAULTS = {"nearest_weight": 0.0, "tolerated": None, "ranges": None}
-# Earlier releases refuse a recipe that has any other key as damaged.
+# Earlier releases refuse a stored `ReadSpec` that has any other key as damaged.
 _VERSION_2_RECIPE_KEYS = {
     *("columns", "categories", "index", "group", "left_out", "blank", "file_width"),
     *("category_slots", "mixed", "na_values", "channel_axis", "map_axes", "text_options"),
@@ -96,14 +96,14 @@ def pack_model(model: "Model") -> tuple[int, Arrays]:
     arrays |= _get_attributes(metadata, _METADATA_ARRAYS)
     header = {"k": model.k, "theta": model.theta, **_get_attributes(metadata, _METADATA_KEYS)}
     header |= {"metric": model.metric, "ids_dtype": None, "calibration": None}
-    if metadata.recipe is not None:
-        header |= {"recipe": metadata.recipe.to_json(), "ids_in_utc": metadata.ids_in_utc}
+    if metadata.spec is not None:
+        header |= {"recipe": metadata.spec.to_json(), "ids_in_utc": metadata.ids_in_utc}
     if model.rule == "ball":
         # Programs that score without this library look for these here, in every version.
         arrays |= {"centre": model._transform.centre, "divisor": model._transform.divisor}
 
     has_fixed_ids = model.ids is None or model.ids.dtype.kind not in "TO"
-    if model.rule == "ball" and has_fixed_ids and not model._recipe.changes_values:
+    if model.rule == "ball" and has_fixed_ids and not model._spec.changes_values:
         version = 1
         if model.ids is not None:
             arrays["ids"], header["ids_dtype"] = to_fixed_ids(model.ids), model.ids.dtype.str
@@ -131,7 +131,7 @@ def unpack_model(version: int, arrays: Arrays) -> Parts:
     fields = {name: header[key] for key, name in _METADATA_KEYS.items()}
     fields |= {name: arrays.get(key) for key, name in _METADATA_ARRAYS.items()}
     if "recipe" in header:
-        fields |= {"recipe": Recipe.from_json(header["recipe"]), "ids_in_utc": header["ids_in_utc"]}
+        fields |= {"spec": ReadSpec.from_json(header["recipe"]), "ids_in_utc": header["ids_in_utc"]}
 
     prototypes, radii = arrays["prototypes"], arrays["radii"]
     if "detectors" in header:

@@ -33,7 +33,7 @@ MODEL_FORMAT, EXPORT_FORMAT = "pdd-stream model", "pdd-stream export"
 # many times its size, plus the allowance, is refused before it is read.
 MAX_COMPRESSION, SIZE_ALLOWANCE = 32, 8 * MEGABYTE
 # A name with one of these endings promises a table, or a compressed one, that is not plain HDF5.
-_TABLE_SUFFIXES = {
+TABLE_SUFFIXES = {
     *(
         ".csv",
         ".tsv",
@@ -56,7 +56,7 @@ _TABLE_SUFFIXES = {
 def check_model_name(path: PathLike) -> None:
     """Refuse a name for a model or an export that says another format than HDF5."""
     suffix = Path(path).suffix
-    if suffix.lower() in _TABLE_SUFFIXES:
+    if suffix.lower() in TABLE_SUFFIXES:
         raise InputError(
             f"A model or its export is an HDF5 file, but the name {path} says {suffix}; "
             "end it with .h5."
@@ -204,3 +204,6 @@ def _checksum(arrays: Arrays) -> str:
         digest.update(f"{name} {array.dtype.str} {shape}\n".encode())
         digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
     return digest.hexdigest()
+
+
+_TABLE_SUFFIXES = TABLE_SUFFIXES  # moved

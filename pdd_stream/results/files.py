@@ -33,7 +33,7 @@ from pdd_stream.runtime.memory import MEGABYTE, parse_memory
 from pdd_stream.runtime.parallel import Call, Pool, Threads, slices
 from pdd_stream.runtime.plan import Plan
 from pdd_stream.runtime.progress import Progress, ProgressOption
-from pdd_stream.tables import Table
+from pdd_stream.tables import TableReader
 from pdd_stream.tables.ids import shared_type, spelled, spelling
 
 # What each library holds while writing, and what Arrow's code takes once it is loaded.
@@ -172,7 +172,7 @@ class _ScoreFile:
     def __init__(
         self,
         model: Model,
-        table: Table,
+        table: TableReader,
         kind: str,
         only_alarms: bool,
         min_run: int,
@@ -306,13 +306,13 @@ def _incident_column(
 
 
 def write_coreset(
-    table: Table, positions: np.ndarray, weights: np.ndarray, path: PathLike, memory: int
+    table: TableReader, positions: np.ndarray, weights: np.ndarray, path: PathLike, memory: int
 ) -> None:
     """Write the ascending `positions` with their ids and weights, whole or not at all.
 
     Fetching the ids, if the table has any, costs a pass over it.
     """
-    kind, plan = check_format(path), Plan(memory // 2, table.width + table.side_bytes // 8)
+    kind, plan = check_format(path), Plan(memory // 2, table.width + table.id_bytes // 8)
     # HDF5 has the names that an export has.
     position, weight = ("positions", "weights") if kind == "hdf5" else ("position", "weight")
     ids, block_rows = _name_id_columns(table, taken=[position, weight]), max(plan.block_rows, 1)
@@ -326,26 +326,26 @@ def write_coreset(
             for part in slices(len(positions), block_rows):
                 write({position: positions[part], weight: weights[part]})
             return
-        for block in table.blocks(block_rows, max(plan.reader_bytes, table.least_memory)):
+        for block in table.blocks(block_rows, max(plan.reader_bytes, table.min_memory)):
             first, stop = np.searchsorted(positions, [block.start, block.start + len(block.values)])
             if first < stop:
                 own_ids = _take_ids(block, positions[first:stop] - block.start, schema)
                 write({position: positions[first:stop], **own_ids, weight: weights[first:stop]})
 
 
-def _name_id_columns(table: Table, taken: Sequence[str]) -> dict[str, IdColumn]:
+def _name_id_columns(table: TableReader, taken: Sequence[str]) -> dict[str, IdColumn]:
     """Return the table's index and group, under names that differ from each other and `taken`."""
     ids: dict[str, IdColumn] = {}
     for role in ("index", "group"):
-        if role in table.side_names:
-            name = source_name = table.side_names[role]
+        if role in table.id_names:
+            name = source_name = table.id_names[role]
             while name.lower() in (*taken, *map(str.lower, ids)):
                 name = f"{role}_{name}"
             ids[name] = IdColumn(role, source_name, role in table.in_utc)
     return ids
 
 
-def _id_type(table: Table, role: str) -> np.dtype:
+def _id_type(table: TableReader, role: str) -> np.dtype:
     """Return a type for the index or the group that every format can hold."""
     dtype = shared_type([table.id_types[role]])
     if dtype.kind in "Mm":

@@ -1,5 +1,6 @@
 import math
 import pickle
+import re
 from fractions import Fraction
 from functools import partial
 
@@ -191,6 +192,14 @@ def test_what_is_rare_among_calibration_rows_stays_novel(fitted):
     model = fitted.calibrate(rows)
     assert model.predict(rows[:3]).tolist() == [-1] * 3
     assert model.threshold < 1.5 * fitted.threshold
+
+
+def test_the_budget_that_a_refusal_names_is_enough_for_novel_rows(fitted):
+    rows = readings(3000, 1).assign(hum=np.nan)
+    with pytest.raises(ps.InputError, match="give at least") as refusal:
+        fitted.calibrate(rows, memory="1MB")
+    model = fitted.calibrate(rows, memory=re.search(r"at least (\w+)", str(refusal.value))[1])
+    assert share_rejected(model, rows) < 0.03
 
 
 def test_more_novel_calibration_rows_than_the_budget_holds(fitted):
