@@ -179,7 +179,9 @@ def test_day_and_month_are_never_guessed(opened, tmp_path):
     assert read(settled, 5000)[2][0] == np.datetime64("2024-01-02")
     opened("day,a\n13/02/2024,1\n", "b.csv", index="day")
     shards = ps.open_table(tmp_path / "?.csv", index="day")
-    assert_array_equal(shards.take([0, 2000])[1], np.array(["2024-02-01", "2024-02-13"], "M8"))
+    assert_array_equal(
+        read(shards, 5000)[2][[0, 2000]], np.array(["2024-02-01", "2024-02-13"], "M8")
+    )
 
 
 @pytest.mark.filterwarnings("ignore:.*has no rows")

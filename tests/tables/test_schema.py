@@ -2,6 +2,7 @@
 
 import json
 from decimal import Decimal
+from functools import partial
 
 import h5py
 import numpy as np
@@ -12,11 +13,13 @@ from numpy.testing import assert_array_equal
 from saving import hdf5, read, values_of
 
 import pdd_stream as ps
-from pdd_stream.store.spools.spooling import spool
-from pdd_stream.tables import describe, no_rows_error, open_mixed
+from pdd_stream.tables import as_table, describe, no_rows_error
+from pdd_stream.tables.cache import copy_table
 from pdd_stream.tables.ids import joined_ids, pack_ids, spelled, unpack_ids
 
 pytestmark = pytest.mark.filterwarnings("ignore::pdd_stream.DataWarning")
+
+open_for_fit = partial(as_table, with_categories=True)
 
 PLANT = pd.DataFrame(
     {
@@ -48,8 +51,8 @@ def in_format(kind, frame, folder):
     else:
         data = pytest.importorskip("xarray").Dataset(
             {
-                name: ("row", one.to_numpy(None if one.dtype.kind in "ifM" else object))
-                for name, one in frame.items()
+                name: ("row", item.to_numpy(None if item.dtype.kind in "ifM" else object))
+                for name, item in frame.items()
             }
         )
         data.to_netcdf(path) if kind == "nc" else data.to_zarr(path, consolidated=False)
@@ -62,7 +65,7 @@ def test_one_frame_gives_the_same_features_from_every_format(kind, tmp_path):
     options = {"index": "lot", "categories": "port", "na_values": -9999}
     assert sorted(ps.open_table(source, **options).feature_names) == ["count", "heat"]
     with pytest.warns(ps.DataWarning, match="left out: 'when'.$"):
-        table = open_mixed(source, **options)
+        table = open_for_fit(source, **options)
     (block,) = table.blocks(100)
     numbers = dict(zip(table.feature_names, block.values.T, strict=True))
     assert_array_equal(numbers["heat"], [20.5, np.nan, 21.5, np.nan, 22.5, 23.5])
@@ -79,7 +82,7 @@ def test_one_frame_gives_the_same_features_from_every_format(kind, tmp_path):
 def test_info_lists_the_schema(tmp_path):
     path = in_format("parquet", PLANT, tmp_path)
     found = describe(path, index="lot", group="protocol", categories="port")
-    assert [(one["column"], one["kind"], one["use"]) for one in found["schema"]] == [
+    assert [(one["column"], one["kind"], one["use"]) for item in found["schema"]] == [
         ("when", "time", "left out"),
         ("heat", "number", "feature"),
         ("protocol", "text", "group"),
@@ -90,29 +93,29 @@ def test_info_lists_the_schema(tmp_path):
     json.dumps(found)
 
 
-def test_a_mixed_table_takes_gaps_unless_told_otherwise():
+def test_a_table_for_fit_takes_gaps_unless_told_otherwise():
     rows = np.array([[1.0, np.nan], [2, 3]])
-    assert read(open_mixed(rows))[1].all()
-    assert read(open_mixed(rows, missing="skip"))[1].tolist() == [False, True]
+    assert read(open_for_fit(rows))[1].all()
+    assert read(open_for_fit(rows, missing="skip"))[1].tolist() == [False, True]
     with pytest.raises(ps.InputError, match="NaN"):
-        read(ps.open_table(rows, missing="error").mixed())
+        read(open_for_fit(ps.open_table(rows, missing="error")))
     with pytest.raises(ps.InputError, match="infinity in column 1"):
-        read(open_mixed(np.array([[np.nan, np.inf]])))
+        read(open_for_fit(np.array([[np.nan, np.inf]])))
 
 
 def test_a_blank_column_takes_its_kind_from_another_shard():
     shards = [pd.DataFrame({"a": [1.0], "note": [note]}) for note in (None, "worn")]
-    table = open_mixed(shards)
+    table = open_for_fit(shards)
     assert table.feature_names == ["a"]
     assert table.read(0, 2).categories.tolist() == [[""], ["worn"]]
-    assert table.mixed(without=["note"]).read(0, 2).categories is None
+    assert table.with_categories(without=["note"]).read(0, 2).categories is None
 
 
 def test_messages_count_columns_as_exclude_does():
     rows = np.array([[0, 1, 2, np.nan]])
     with pytest.raises(ps.InputError, match="column 3,"):
         read(ps.open_table(rows, index=0, exclude=1))
-    table = ps.open_table(rows, index=0, missing="skip")
+    table = as_table(rows, index=0, missing="skip")
     assert list(table.column_labels) == [1, 2, 3]
     assert "value in '3'" in str(no_rows_error(table))
 
@@ -177,37 +180,39 @@ def test_where_counts_nanoseconds():
 
 
 @pytest.mark.parametrize("to_disk", [False, True])
-def test_a_spool_keeps_sides_and_categories_and_one_long_id_widens_no_other(tmp_path, to_disk):
+def test_a_copy_keeps_ids_and_categories_and_one_long_id_widens_no_other(tmp_path, to_disk):
     ids = [f"id{row}" if row != 2500 else "x" * 5000 for row in range(5000)]
     units = pd.array([None if row == 7 else 2**60 + row for row in range(5000)], "Int64")
     frame = pd.DataFrame({"a": 1.0, "id": ids, "unit": units, "kind": ["p", "q"] * 2500})
     chunks = (frame[start : start + 700] for start in range(0, 5000, 700))
-    copy = spool(open_mixed(chunks, index="id", group="unit"), lambda: tmp_path, 10**8, to_disk)
+    copy = copy_table(
+        open_for_fit(chunks, index="id", group="unit"), lambda: tmp_path, 10**8, to_disk
+    )
     block = copy.gather([4999, 7, 2500])
     assert block.index.tolist() == [ids[4999], "id7", ids[2500]]
     assert block.group.tolist() == [2**60 + 4999, None, 2**60 + 2500]
     assert block.categories.tolist() == [["q"], ["q"], ["p"]]
     assert copy.read(0, 5000).index.tolist() == ids
-    assert (copy.group_name, copy.recipe.categories) == ("unit", ("kind",))
-    assert copy.resident_bytes + sum(one.stat().st_size for one in tmp_path.rglob("*")) < 500_000
+    assert (copy.group_name, copy.spec.categories) == ("unit", ("kind",))
+    assert copy.resident_bytes + sum(item.stat().st_size for item in tmp_path.rglob("*")) < 500_000
 
 
 @pytest.mark.parametrize("damage", ["flip", "cut", "delete"])
-def test_a_damaged_spool_is_made_again(tmp_path, damage):
+def test_a_damaged_copy_is_made_again(tmp_path, damage):
     path, work = in_format("parquet", PLANT, tmp_path), tmp_path / "work"
     work.mkdir()
 
-    def spooled():
-        table = ps.open_table(path, index="lot", missing="skip")
-        return read(spool(table, lambda: work, 10**8, to_disk=True))
+    def copied():
+        table = as_table(path, index="lot", missing="skip")
+        return read(copy_table(table, lambda: work, 10**8, to_disk=True))
 
-    expected = spooled()
+    expected = copied()
     for file in sorted(work.glob("*/*")):
         data = file.read_bytes()
         file.write_bytes(data[:-1] + bytes([data[-1] ^ 1]) * (damage == "flip"))
         if damage == "delete":
             file.unlink()
-        for found, wanted in zip(spooled(), expected, strict=True):
+        for found, wanted in zip(copied(), expected, strict=True):
             assert_array_equal(found, wanted)
 
 
@@ -230,7 +235,7 @@ def test_each_position_of_a_feature_map_is_a_row(tmp_path, rng, axis, kind):
     images = np.repeat(range(5), len(rows) // 5)
     assert_array_equal(np.concatenate([block.group for block in blocks]), images)
     if kind != "iterator":
-        assert_array_equal(table.take([29, 0, 13])[0], rows[[29, 0, 13]])
+        assert_array_equal(as_table(table).gather([29, 0, 13]).values, rows[[29, 0, 13]])
 
 
 def test_feature_maps_are_filtered_and_named_by_what_lies_beside_them(tmp_path):
@@ -250,7 +255,7 @@ def test_no_values_months_and_durations_are_alike_in_every_format(tmp_path):
     frame.to_parquet(tmp_path / "t.parquet")
     frame.to_csv(tmp_path / "t.csv", index=False)
     for source in (frame, tmp_path / "t.parquet", tmp_path / "t.csv"):
-        table = open_mixed(source)
+        table = open_for_fit(source)
         assert (table.feature_names, table.category_names) == (["a", "none"], [])
     for source in (frame, tmp_path / "t.parquet"):
         assert ps.open_table(source).feature_names == ["a"]

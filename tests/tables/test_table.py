@@ -1,10 +1,12 @@
-"""The table itself: options, positions, checks on values, and spools."""
+"""The table itself: options, positions, checks on values, and copies."""
 
 import os
 import pickle
+import sqlite3
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import numpy as np
 import pandas as pd
@@ -13,8 +15,8 @@ from numpy.testing import assert_array_equal
 from saving import frame_of, hdf5, read, saved, values_of
 
 import pdd_stream as ps
-from pdd_stream.store.fingerprints import fingerprint
-from pdd_stream.store.spools.spooling import spool
+from pdd_stream.tables import as_table
+from pdd_stream.tables.cache import copy_table, fingerprint
 
 ROWS = np.arange(600.0).reshape(200, 3)
 
@@ -35,7 +37,7 @@ def test_an_array_is_read_in_place_without_heavy_imports():
     code = """
 import sys, numpy, pdd_stream
 rows = numpy.ones((1, 3))
-(block,) = pdd_stream.open_table(rows).matched(None, 3).blocks(10)
+(block,) = pdd_stream.open_table(rows).blocks(10)
 assert numpy.shares_memory(block.values, rows)
 assert not {"h5py", "pandas", "dask", "pyarrow", "numba"} & set(sys.modules)
 """
@@ -81,10 +83,15 @@ def test_large_integers_that_are_exact_pass():
         ([[1, 2], [3]], {}, "differ in length"),
         ([[1, 2], [3, 4], [5, "x"]], {}, "'x' among its numbers"),
         (None, {}, "NoneType cannot be read"),
-        ({"a": [1]}, {}, "dict cannot be read"),
+        ({1, 2}, {}, "set cannot be read"),
         (np.ones((2, 2), complex), {}, "No numeric column"),
         ("nowhere.h5", {}, "does not exist"),
         ("nowhere*.h5", {}, "No file matches"),
+        ("s3://bucket/a.csv", {}, "is a URL"),
+        (ROWS, {"timezone": "Mars/Olympus"}, "must name a zone"),
+        (ROWS, {"time_format": "dd/mm/yyyy"}, "format of strptime"),
+        (iter(ROWS), {}, r"1-D .*reshape\(1, -1\).*reshape\(-1, 1\)"),
+        (iter(ROWS.tolist()), {}, "1-D"),
         (".", {}, "is a folder"),
         ([ROWS, ROWS[:, :2]], {}, "2 columns .* but 3"),
         (ROWS, {"columns": [3]}, "from 0 to 2"),
@@ -111,13 +118,14 @@ def test_positions_run_across_shards(shards, tmp_path):
     assert_array_equal(usable, np.arange(200) % 2 == 0)
     assert_array_equal(index, np.arange(200) + 2**60)
     assert table.locate([6, 7]) == [(str(tmp_path / "a.h5"), 6), (str(tmp_path / "c.h5"), 0)]
-    assert table.describe_row(9) == f"row 2 of {tmp_path / 'c.h5'}"
+    assert as_table(table).describe_row(9) == f"row 2 of {tmp_path / 'c.h5'}"
     with refuses("Position 200"):
         table.locate(200)
 
 
 def test_any_range_and_any_positions_can_be_read_from_threads(shards, rng):
     table = pickle.loads(pickle.dumps(ps.open_table(shards, where={"y": 1}, index="id")))
+    table = as_table(table)
     ranges = np.sort(rng.integers(0, 201, (100, 2))).tolist()
     with ThreadPoolExecutor(4) as pool:
         for (start, stop), block in zip(
@@ -126,17 +134,16 @@ def test_any_range_and_any_positions_can_be_read_from_threads(shards, rng):
             assert_array_equal(block.values, ROWS[start:stop])
             assert_array_equal(block.index - 2**60, np.arange(start, stop))
     positions = rng.integers(0, 200, 300)
-    values, index = table.take(positions)
-    assert_array_equal(values, ROWS[positions])
-    assert_array_equal(index - 2**60, positions)
+    block = table.gather(positions)
+    assert_array_equal(block.values, ROWS[positions])
+    assert_array_equal(block.index - 2**60, positions)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads the process's list of mappings")
-def test_a_memmap_is_read_from_its_file_until_that_is_replaced(tmp_path, rng):
+@pytest.mark.skipif(sys.platform == "win32", reason="replaces a file that is mapped")
+def test_a_memmap_keeps_its_rows_when_its_file_is_replaced(tmp_path, rng):
     rows = rng.random((70_000, 4))
     np.save(path := tmp_path / "a.npy", rows)
     own = np.load(path, mmap_mode="r")[5:]
-    assert ps.open_table(own).portable
     np.save(tmp_path / "b.npy", -rows)
     os.replace(tmp_path / "b.npy", path)
     assert_array_equal(values_of(ps.open_table(own), 9999), rows[5:])
@@ -183,17 +190,79 @@ def test_where_reads_its_values_as_the_column_does(column, wanted, kept):
 def test_columns_are_matched_by_name():
     frame = frame_of(ROWS)
     for source in (frame, [frame[:5], ROWS[5:]], iter([frame[:5], frame[5:].iloc[:, ::-1]])):
-        table = ps.open_table(source).matched(["C02", "c00", "c01"], 3)
+        table = as_table(source).matched(["C02", "c00", "c01"], 3)
         assert_array_equal(values_of(table), ROWS[:, [2, 0, 1]])
     with refuses("lacks 'z' and also has 'c02'"):
-        ps.open_table(frame).matched(["c00", "c01", "z"], 3)
+        as_table(frame).matched(["c00", "c01", "z"], 3)
     with refuses("3 columns in the array but 2 in the model"):
-        ps.open_table(ROWS).matched(["a", "b"], 2)
+        as_table(ROWS).matched(["a", "b"], 2)
 
 
-def test_flat_chunks_are_one_column_with_a_warning():
-    with pytest.warns(ps.DataWarning, match="1-D chunks are read as one column"):
-        assert values_of(ps.open_table(iter(ROWS[:2]))).shape == (6, 1)
+def test_a_table_has_only_its_documented_members():
+    table = ps.open_table(ROWS)
+    assert isinstance(table, ps.Table) and ps.open_table(table) is table
+    public = {name for name in dir(table) if not name.startswith("_")}
+    assert public == {"shape", "feature_names", "locate", "iter_chunks", "blocks"}
+    assert [len(block.values) for block in table.blocks(150, "10MB")] == [150, 50]
+
+
+def test_an_iterator_of_tuples_or_dicts_gives_rows():
+    frame = frame_of(np.arange(18_000.0).reshape(-1, 3))
+
+    def refilled():
+        row = {}
+        for record in frame.to_dict("records"):
+            row.update(record)
+            yield row
+
+    with closing(sqlite3.connect(":memory:")) as database:
+        frame.to_sql("t", database, index=False)
+        for rows in database.execute("select * from t"), frame.itertuples(), refilled():
+            table = ps.open_table(rows)
+            assert table.feature_names == list(frame)
+            assert_array_equal(values_of(table, 9999), frame)
+    assert_array_equal(values_of(ps.open_table(map(tuple, ROWS))), ROWS)
+
+
+def test_a_column_that_starts_empty_in_a_stream_is_what_it_later_holds():
+    empty = pd.DataFrame({"a": [1.0], "b": None, "note": None})
+    chunks = [empty, empty, empty.assign(b=2.0, note="worn")]
+    with pytest.warns(ps.DataWarning, match="left out: 'note'"):
+        table = ps.open_table(iter(chunks))
+    assert_array_equal(values_of(table), [[1, np.nan], [1, np.nan], [1, 2]])
+    with pytest.warns(ps.DataWarning):
+        table = as_table(ps.open_table(iter(chunks)), with_categories=True)
+    assert [block.categories.tolist() for block in table.blocks(9)] == [[[""]], [[""]], [["worn"]]]
+
+
+@pytest.mark.filterwarnings("ignore:Columns .* left out")
+def test_a_column_that_stays_empty_for_long_is_not_dropped_unsaid():
+    empty = pd.DataFrame({"a": np.ones(300_000), "b": None})
+    chunks = [empty, empty, empty[:1].assign(b=2.0)]
+    with refuses("'b' was left out .* name it in columns"):
+        values_of(ps.open_table(iter(chunks)), 10**6)
+    assert values_of(ps.open_table(iter(chunks), columns=["a", "b"]), 10**6)[-1, 1] == 2
+
+
+@pytest.mark.parametrize("cell", ["ERR", "12.5x", "1,5", np.inf])
+@pytest.mark.parametrize("kind", ["frame", "csv", "headerless", "parquet"])
+def test_a_bad_cell_can_cost_only_its_row(tmp_path, kind, cell):
+    frame = frame_of(ROWS).astype(object)
+    frame.iloc[150, 1] = cell
+    spec, path = as_table(frame_of(ROWS)).spec, tmp_path / "rows"
+    if kind == "parquet":
+        frame.astype(str).to_parquet(path)
+    else:
+        frame.to_csv(path, index=False, header=kind == "csv")
+    source = frame if kind == "frame" else path
+    with pytest.warns(ps.DataWarning, match="infinity or a word in column .* row 150"):
+        table = as_table(source, like=spec, bad_rows="keep")
+        (block,) = table.blocks(1000)
+        (skipping,) = as_table(source, like=spec, bad_rows="skip").blocks(1000)
+    assert block.usable is None and np.flatnonzero(table.bad_rows(block)).tolist() == [150]
+    assert_array_equal(block.values[skipping.usable], np.delete(ROWS, 150, axis=0))
+    with pytest.raises(ps.InputError):
+        list(as_table(source, like=spec, bad_rows="keep", missing="error").blocks(1000))
 
 
 def test_an_iterator_is_lazy_and_read_once():
@@ -210,14 +279,14 @@ def test_an_iterator_is_lazy_and_read_once():
     assert len(given) == 2 and table.shape == (None, 3)
     with refuses("only once"):
         next(table.blocks(1000))
-    assert list(ps.open_table(iter([])).matched(None, 3).blocks(5)) == []
+    assert list(as_table(iter([])).matched(None, 3).blocks(5)) == []
 
 
 @pytest.mark.parametrize("memory", [10**8, 4000])
-def test_a_spool_widens_rather_than_rounds(tmp_path, memory):
+def test_a_copy_widens_rather_than_rounds(tmp_path, memory):
     first = pd.DataFrame({"x": np.arange(500, dtype="i2"), "id": "a"})
     chunks = iter([first, pd.DataFrame({"x": [0.1, np.nan], "id": "longer"})])
-    copy = spool(ps.open_table(chunks, index="id", missing="skip"), lambda: tmp_path, memory)
+    copy = copy_table(as_table(chunks, index="id", missing="skip"), lambda: tmp_path, memory)
     assert copy.portable == (memory == 4000) == (copy.resident_bytes == 0)
     block = copy.read(499, 502)
     assert_array_equal(block.values, [[499], [0.1], [np.nan]])
@@ -226,37 +295,37 @@ def test_a_spool_widens_rather_than_rounds(tmp_path, memory):
     assert (copy.feature_names, copy.index_name) == (["x"], "id")
 
 
-def test_a_finished_spool_is_reused_until_the_input_changes(tmp_path, monkeypatch):
+def test_a_finished_copy_is_reused_until_the_input_changes(tmp_path, monkeypatch):
     paths = [saved(tmp_path, name, ROWS) for name in ("commas.csv", "tabs.tsv")]
     (work := tmp_path / "work").mkdir()
 
-    def spooled():
-        return spool(ps.open_table(paths), lambda: work, 10**8, to_disk=True)
+    def copied():
+        return copy_table(as_table(paths), lambda: work, 10**8, to_disk=True)
 
-    first = spooled()
+    first = copied()
     with monkeypatch.context() as patch:
-        patch.setattr("pdd_stream.tables.formats.text.delimited.Csv.batches", None)
-        again = pickle.loads(pickle.dumps(spooled()))
+        patch.setattr("pdd_stream.tables.readers.csv.CsvSource.batches", None)
+        again = pickle.loads(pickle.dumps(copied()))
     assert fingerprint(again) == fingerprint(first)
     assert again.locate(203) == (str(paths[1]), 3)
     saved(tmp_path, "tabs.tsv", -ROWS)
-    assert_array_equal(spooled().read(200, 400).values, -ROWS)
+    assert_array_equal(copied().read(200, 400).values, -ROWS)
 
 
-def test_a_failed_spool_leaves_nothing(tmp_path):
+def test_a_failed_copy_leaves_nothing(tmp_path):
     with refuses("row 200"):
-        spool(ps.open_table(iter([ROWS, ROWS * np.nan])), lambda: tmp_path, 1000)
+        copy_table(as_table(iter([ROWS, ROWS * np.nan])), lambda: tmp_path, 1000)
     assert not list(tmp_path.iterdir())
 
 
 def test_fingerprints_follow_rows_and_options(shards):
     def token(source, **options):
-        return tuple(fingerprint(ps.open_table(source, **options)))
+        return tuple(fingerprint(as_table(source, **options)))
 
     assert token(ROWS) == token([ROWS[:9], ROWS[9:]])
     assert token(shards) == token(shards)
     options = [{}, {"exclude": 0}, {"where": {"y": 0}}, {"where": np.arange(200) > 3}]
-    tokens = [token(ROWS), token(ROWS[::-1]), *(token(shards, **one) for one in options)]
+    tokens = [token(ROWS), token(ROWS[::-1]), *(token(shards, **item) for item in options)]
     assert len(set(tokens)) == 6
 
 

@@ -146,11 +146,14 @@ def _open_text(path: str, kind: str, options: Options) -> Source:
         fault = "not in the format that its name suggests" if os.path.getsize(path) else "empty"
         raise InputError(f"{path} is {fault}; use a good copy.")
     optional_module("pyarrow", "csv", f"Reading {path} as {kind}")
-    from pdd_stream.tables.formats.text import delimited, excel, parsing
+    from pdd_stream.tables.readers import csv, csv_parsing, excel
 
     if kind == "Excel":
         return excel.open_sheet(path, options)
-    text = partial(parsing.file_text, os.path.abspath(path), member, options.encoding or "UTF-8")
+    text = partial(
+        csv_parsing.read_text, os.path.abspath(path), member, options.encoding or "UTF-8"
+    )
     if guessed:  # again, since it may have been compressed
-        _refuse_other_formats(path, [next(text(parsing.BLOCK, parsing.LONGEST), "").encode()])
-    return delimited.Csv(path, options, text)
+        top = next(text(csv_parsing.BLOCK, csv_parsing.MAX_LINE), "")
+        _refuse_other_formats(path, [top.encode()])
+    return csv.CsvSource(path, options, text)

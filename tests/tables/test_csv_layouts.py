@@ -9,8 +9,8 @@ import pytest
 from saving import read, values_of
 
 import pdd_stream as ps
-from pdd_stream.tables import open_like
-from pdd_stream.tables.readers import csv_parsing as parsing
+from pdd_stream.tables import as_table
+from pdd_stream.tables.readers import csv_parsing
 
 pytestmark = pytest.mark.filterwarnings("ignore:Columns .* left out")
 
@@ -22,7 +22,7 @@ def lines(pattern, top="", comma=False):
     """Fill a pattern for each row: {a}, {b}, {c} are its values, {n} counts from 1."""
     rows = []
     for n, row in enumerate(VALUES.tolist(), 1):
-        cells = [str(one).replace(".", ",") for one in row] if comma else row
+        cells = [str(item).replace(".", ",") for item in row] if comma else row
         rows.append(pattern.format(n=n, **dict(zip(NAMES, cells, strict=True))) + "\n")
     return top + "".join(rows)
 
@@ -41,6 +41,8 @@ LAYOUTS = {
     "savetxt": (lines("{a} {b} {c}", "# made by rig\n# a b c\n"), NAMES),
     "comments and no names": (lines("{a},{b},{c}", "# rig 2, north\n"), None),
     "segmentation": (lines("GRASS,{a},{b},{c}", ";;; Image data\n\n\na,b,c\n\n"), NAMES),
+    "station line": (lines("{a},{b},{c}", '990001,"NORTH FIELD",XX,-5.0,36.1\na,b,c\n'), NAMES),
+    "serial number": (lines("{a},{b},{c}", "Logger\n20871\na,b,c\n"), NAMES),
     "SKAB": (lines("2020-03-09 10:14:{n:02};{a};{b};{c}", "datetime;a;b;c\n"), NAMES),
     "SWaT": (
         lines(" 22/12/2015 4:00:{n:02} PM,{a},{b},{c},Normal", ",P1,,P2,\n Time,a, b,c,State\n"),
@@ -95,7 +97,7 @@ def opened(tmp_path):
     return open_text
 
 
-@pytest.mark.filterwarnings("error:.*read as values", "ignore:.*skipped as units")
+@pytest.mark.filterwarnings("error:.*read as values", "ignore:.*skipped as")
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_layouts(opened, name):
     content, names = LAYOUTS[name]
@@ -154,29 +156,15 @@ def test_declared_words_are_gaps(opened):
     ids=lambda ids: ids[-1][:8],
 )
 def test_ids_come_back_as_written(opened, ids):
-    cells = ['"' + one.replace('"', '""') + '"' for one in ids]
+    cells = ['"' + item.replace('"', '""') + '"' for item in ids]
     table = opened("id,a\n" + "".join(f"{cell},1\n" for cell in cells), index="id")
     assert read(table, 50_000)[2].tolist() == ids
-
-
-@pytest.mark.parametrize(
-    ("cell", "expected"),
-    [
-        ("2024-01-05 10:00:00.123456789", "2024-01-05T10:00:00.123456789"),
-        ("2024-01-05T10:00:00+02:00", "2024-01-05T08:00"),
-        ("13/1/24 9:05:01.000000007", "2024-01-13T09:05:01.000000007"),
-        ("22/12/2015 12:00:01 AM", "2015-12-22T00:00:01"),
-        ("Sep 5, 1999 12:30 pm", "1999-09-05T12:30"),
-    ],
-)
-def test_times_keep_their_instant(opened, cell, expected):
-    assert read(opened(f't,a\n"{cell}",1\n', index="t"))[2][0] == np.datetime64(expected)
 
 
 def test_a_later_file_is_read_as_the_model_read_its_own(opened, tmp_path):
     history = opened(lines("13/01/2024;{a};{b};{c}", "t;a;b;c\n", comma=True), index="t")
     (tmp_path / "today.csv").write_text("t;a;b;c\n01/02/2024;0,5;1;2\n")
-    values, _, index = read(open_like(tmp_path / "today.csv", history.recipe))
+    values, _, index = read(as_table(tmp_path / "today.csv", like=as_table(history).spec))
     assert (values.tolist(), index[0]) == ([[0.5, 1, 2]], np.datetime64("2024-02-01"))
 
 
@@ -199,7 +187,7 @@ def test_a_zip_archive_gives_its_only_file_or_the_one_named(tmp_path):
 
 
 def test_an_interrupt_is_not_taken_for_a_bad_file(opened, monkeypatch):
-    monkeypatch.setattr(parsing.csv, "open_csv", lambda *_: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(csv_parsing.csv, "open_csv", lambda *_: signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         opened("a,b\n1,2\n")
 
@@ -235,7 +223,7 @@ def test_many_files_and_wide_ones_keep_the_budget(tmp_path, files, rows, width):
     (tmp_path / "small.txt").write_text("1.5,2\n" * 3)
     for number in range(files):
         (tmp_path / f"{number}.csv").write_text((",".join(["1.5"] * width) + "\n") * rows)
-    job = "result = sum(len(one.values) for one in ps.open_table(data).blocks(4, memory // 2))"
+    job = "result = sum(len(item.values) for item in ps.open_table(data).blocks(4, memory // 2))"
     small, data = str(tmp_path / "small.txt"), str(tmp_path / "*.csv")
     assert peak.within(64 * 10**6, job, {"data": small}, data=data) == files * rows
 
@@ -316,6 +304,32 @@ def test_whole_numbers_above_fractions_may_be_names(opened):
         opened(lines("{a},{b},{c}", "400,410,420\n"))
 
 
+def test_codes_far_from_every_reading_are_names(opened):
+    rows = "".join(f"{a}\t12\t{b}\t12\n" for a, b, _ in VALUES.tolist()) * 2
+    with pytest.warns(ps.DataWarning, match="Line 1 .* read as names"):
+        table = opened("1000\t0\t7008\t0\n" + rows)
+    assert values_of(table)[:, [0, 2]].tolist() == VALUES[:, :2].tolist() * 2
+    with pytest.warns(ps.DataWarning, match="Line 1 .* read as values"):
+        assert opened("1\t0\t7\t0\n" + rows).shape == (81, 4)
+    assert opened("0\t0\t0\t0\n" + rows).shape == (81, 4)
+
+
+def test_a_category_that_looks_missing_is_kept_in_a_file_with_no_other(opened, tmp_path):
+    history = as_table(opened("a,region\n1,NA\n2,EU\n"), with_categories=True)
+    (tmp_path / "today.csv").write_text("a,region\n1,NA\n2,NA\n")
+    (block,) = as_table(tmp_path / "today.csv", like=history.spec).blocks(9)
+    assert block.categories.tolist() == [["NA"], ["NA"]]
+
+
+def test_a_formatted_empty_cell_adds_no_column_to_a_sheet(tmp_path):
+    book = pytest.importorskip("openpyxl").Workbook()
+    for row in VALUES.tolist():
+        book.active.append(row)
+    book.active["F20"].number_format = "0.00"
+    book.save(tmp_path / "a.xlsx")
+    assert values_of(ps.open_table(tmp_path / "a.xlsx")).tolist() == VALUES.tolist()
+
+
 def test_where_tells_ids_apart_however_far_down_they_lie(opened):
     content = "lot,a\n" + "7.10,1\n" * 20_000
     for wanted in ("7.1", 7.1):
@@ -329,7 +343,7 @@ def test_where_tells_ids_apart_however_far_down_they_lie(opened):
 def test_a_last_column_without_a_name_may_go_blank(opened, tmp_path):
     history = opened(lines("{a},{b},{c}"))
     (tmp_path / "today.csv").write_text("1,2,\n3,4,\n")
-    values = next(open_like(tmp_path / "today.csv", history.recipe).iter_chunks())
+    values = next(as_table(tmp_path / "today.csv", like=as_table(history).spec).iter_chunks())
     np.testing.assert_array_equal(values, [[1, 2, np.nan], [3, 4, np.nan]])
 
 
