@@ -82,7 +82,7 @@ def test_one_frame_gives_the_same_features_from_every_format(kind, tmp_path):
 def test_info_lists_the_schema(tmp_path):
     path = in_format("parquet", PLANT, tmp_path)
     found = describe(path, index="lot", group="protocol", categories="port")
-    assert [(one["column"], one["kind"], one["use"]) for item in found["schema"]] == [
+    assert [(item["column"], item["kind"], item["use"]) for item in found["schema"]] == [
         ("when", "time", "left out"),
         ("heat", "number", "feature"),
         ("protocol", "text", "group"),

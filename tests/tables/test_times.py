@@ -88,7 +88,7 @@ def test_monthly_dates_are_not_taken_for_daily_ones(csv):
 
 
 @pytest.mark.parametrize(
-    "spelling", ["%Y%m%d%H%M", "%Y年%m月%d日 %H時", "%Y %j %H", "%I%p %b %d %y"]
+    "spelling", ["%Y%m%d%H%M", "%Y年%m月%d日 %H時", "%Y-%j %H", "%I%p %b %d %y"]
 )
 def test_time_format_serves_every_format(csv, spelling):
     texts = FORTNIGHT.strftime(spelling)
