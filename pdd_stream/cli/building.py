@@ -174,8 +174,8 @@ def condense(arguments: Arguments) -> Result:
 def update(arguments: Arguments) -> Result:
     """Add new normal rows to a model."""
     model, previous = ps.load(arguments["model"]), arguments["previous"]
-    new = arguments.open(arguments["inputs"], model._recipe)
-    old = arguments.open(previous, model._recipe) if previous else None
+    new = arguments.open(arguments["inputs"], model._spec)
+    old = arguments.open(previous, model._spec) if previous else None
     _check_model_output(arguments["output"], new.paths + (old.paths if old else []))
     return _save_model(_run_verb(ps.update, arguments, model, new, old), arguments)
 
@@ -187,7 +187,7 @@ def export(arguments: Arguments) -> Result:
     Each prototype's weight is the number of INPUT rows whose score it gives.
     """
     model, output = ps.load(arguments["model"]), arguments["output"]
-    table = arguments.open(arguments["inputs"], model._recipe)
+    table = arguments.open(arguments["inputs"], model._spec)
     _check_model_output(output, [arguments["model"], *table.paths])
     model.export(output, table, **arguments.resources())
     record = {"output": output, "prototypes": len(model)}

@@ -92,7 +92,7 @@ def score(arguments: Arguments) -> Result:
     elif incidents is None:
         raise click.UsageError("Missing option '-o' / '--output', or '--incidents'.")
     model = ps.load(arguments["model"])
-    table = arguments.open(arguments["inputs"], model._recipe)
+    table = arguments.open(arguments["inputs"], model._spec)
     for path in (output, incidents):
         if path is not None:
             check_writable(path, [arguments["model"], *table.paths])
@@ -125,7 +125,7 @@ def evaluate(arguments: Arguments) -> Result:
 
     model, label = ps.load(arguments["model"]), arguments["label"]
     check_unlearned(model, label)
-    table = arguments.open(arguments["inputs"], model._recipe, label=label)
+    table = arguments.open(arguments["inputs"], model._spec, label=label)
     evaluation = ps.evaluate(model, table, label, gap=arguments["gap"], **arguments.resources())
     return Result(asdict(evaluation), describe_evaluation(evaluation))
 
@@ -134,7 +134,7 @@ def evaluate(arguments: Arguments) -> Result:
 def verify(arguments: Arguments) -> Result:
     """Check a model against the data that it was made from."""
     model = ps.load(arguments["model"])
-    table = arguments.open(arguments["inputs"], model._recipe)
+    table = arguments.open(arguments["inputs"], model._spec)
     found = ps.verify(model, table, **arguments.keywords(*VERIFY_OPTIONS), **arguments.resources())
     status = DONE if found.ok else CHECK_FAILED
     return Result(found.summary(), str(found).split("\n"), status, essential=not found.ok)
@@ -154,7 +154,7 @@ def report(arguments: Arguments) -> Result:
     from pdd_stream.audit.report import write_report
 
     model, inputs, output = ps.load(arguments["model"]), arguments["inputs"], arguments["output"]
-    table = arguments.open(inputs, model._recipe) if inputs else None
+    table = arguments.open(inputs, model._spec) if inputs else None
     check_writable(output, [arguments["model"], *(table.paths if table else ())])
     settings = arguments.keywords(GAP, MIN_ROWS, MIN_RUN) | arguments.resources()
     write_report(model, output, table, **settings)
