@@ -30,8 +30,8 @@ if TYPE_CHECKING:
     from pdd_stream.runtime.errors import InputError as InputError
     from pdd_stream.search.neighbours import knn as knn
     from pdd_stream.search.outliers import distance_outliers as distance_outliers
-    from pdd_stream.tables import Table as Table
-    from pdd_stream.tables import open_table as open_table
+    from pdd_stream.tables.api import Table as Table
+    from pdd_stream.tables.api import open_table as open_table
     from pdd_stream.updating import update as update
 
 __version__ = "0.1.0"
@@ -45,7 +45,7 @@ _HOMES = {
     "Model": "model",
     "Reasons": "model",
     "ScoreChunk": "model",
-    "Table": "tables",
+    "Table": "tables.api",
     "Tally": "results",
     "Verification": "audit.verdict",
     "condense": "condensing.api",
@@ -55,7 +55,7 @@ _HOMES = {
     "fit": "_fit",
     "knn": "search.neighbours",
     "load": "model",
-    "open_table": "tables",
+    "open_table": "tables.api",
     "update": "updating",
     "verify": "audit.verification",
     "write_report": "audit.report",

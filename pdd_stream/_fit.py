@@ -18,7 +18,7 @@ from pdd_stream.runtime.files import PathLike
 from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.runtime.run import Run
 from pdd_stream.search.transform import skip_zero_rows
-from pdd_stream.tables import Block, Table, open_mixed
+from pdd_stream.tables import Block, TableReader, as_table
 from pdd_stream.tables.cache import fingerprint, materialize
 from pdd_stream.training.blend import (
     Group,
@@ -109,11 +109,11 @@ def fit(
         seed=seed,
     )
     with Run(memory, threads, progress, workdir, client) as run:
-        return fit_tables([open_mixed(data)], options, run, calibration)
+        return fit_tables([as_table(data, with_categories=True)], options, run, calibration)
 
 
 def fit_tables(
-    tables: list[Table], options: FitOptions, run: Run, calibration: Any = None
+    tables: list[TableReader], options: FitOptions, run: Run, calibration: Any = None
 ) -> Model:
     """Fit the rows of one table after another, and set the threshold as the options say."""
     separate = open_calibration_rows(calibration, tables[0], options)
@@ -129,7 +129,7 @@ def fit_tables(
     return model._with_metadata(settings=asdict(options), stats=model.stats | run.stats())
 
 
-def fit_uncalibrated(tables: list[Table], options: FitOptions, run: Run) -> Model:
+def fit_uncalibrated(tables: list[TableReader], options: FitOptions, run: Run) -> Model:
     """Learn from all the rows, and leave the threshold to the caller."""
     return _learn(tables, replace(options, calibration="separate"), run)
 
@@ -142,7 +142,7 @@ class _Fitted(NamedTuple):
     calibration: Calibration | None
 
 
-def _learn(tables: list[Table], options: FitOptions, run: Run) -> Model:
+def _learn(tables: list[TableReader], options: FitOptions, run: Run) -> Model:
     """The steps of `fit`. With separate calibration rows, the model has no threshold yet."""
     data = _prepare_tables(tables, options, run)
 
@@ -182,7 +182,7 @@ def _learn(tables: list[Table], options: FitOptions, run: Run) -> Model:
     )
 
 
-def _prepare_tables(tables: list[Table], options: FitOptions, run: Run) -> TrainingData:
+def _prepare_tables(tables: list[TableReader], options: FitOptions, run: Run) -> TrainingData:
     """Refuse what cannot be fitted, and take up the checkpoints of an earlier try."""
     if options.per_group and any(table.group_name is None for table in tables):
         raise InputError("per_group needs a group column; open the table with group.")
@@ -244,7 +244,7 @@ def _describe_origin(
     ids: Block | None,
     groups: list[Group],
     sample: Sample,
-    table: Table,
+    table: TableReader,
     options: FitOptions,
 ) -> Metadata:
     held_out, n_held_out = list_held_out(groups, options.per_group)
@@ -257,7 +257,7 @@ def _describe_origin(
         feature_names=table.feature_names,
         index_name=table.index_name,
         ids_in_utc=table.times_in_utc,
-        recipe=replace(table.recipe, blank=tuple(compress(table.recipe.columns, is_blank))),
+        recipe=replace(table.spec, blank=tuple(compress(table.spec.columns, is_blank))),
         n_rows=sample.n_rows,
         n_training=sample.total - n_held_out,
         held_out=held_out,

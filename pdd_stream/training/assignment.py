@@ -13,7 +13,7 @@ from pdd_stream.runtime.sampling import BottomK, row_keys
 from pdd_stream.search.index import Index
 from pdd_stream.search.rows import usable_points
 from pdd_stream.search.transform import Transform
-from pdd_stream.tables import Block, Table
+from pdd_stream.tables import Block, TableReader
 from pdd_stream.training.kmeans import sketch
 from pdd_stream.training.passes import TrainingData, usable_rows
 
@@ -104,7 +104,7 @@ def assign_rows(
 
 @dataclass
 class _Assigner:
-    table: Table
+    table: TableReader
     transform: Transform
     chosen: Index
     positions: np.ndarray

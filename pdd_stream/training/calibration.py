@@ -26,7 +26,7 @@ from pdd_stream.runtime.progress import Progress
 from pdd_stream.runtime.run import Run
 from pdd_stream.search.rows import TrainingRows
 from pdd_stream.search.transform import Transform, skip_zero_rows
-from pdd_stream.tables import Block, Table, open_like
+from pdd_stream.tables import Block, TableReader, as_table
 from pdd_stream.tables.cache import materialize
 from pdd_stream.training.blend import (
     Group,
@@ -42,8 +42,8 @@ PointScorer = Callable[[np.ndarray], np.ndarray]
 
 
 def open_calibration_rows(
-    calibration: Any, table: Table, options: Options, run: Run | None = None
-) -> Table | None:
+    calibration: Any, table: TableReader, options: Options, run: Run | None = None
+) -> TableReader | None:
     """Open separate calibration rows as `table` was read; None if rows are to be held out.
 
     With a `run`, they are read at once, so that unfit ones are refused before the long work.
@@ -54,7 +54,7 @@ def open_calibration_rows(
     if calibration is None or isinstance(calibration, Number):
         raise InputError(f"{choices}, not {calibration!r}.")
     try:
-        rows = skip_zero_rows(open_like(calibration, table.recipe), options.unfitted_transform)
+        rows = skip_zero_rows(as_table(calibration, like=table.spec), options.unfitted_transform)
     except MissingFileError as error:
         raise MissingFileError(f"{choices}: {error}") from None
     if run is not None:
@@ -75,7 +75,7 @@ def score_rows_at(
 
 
 def score_table(
-    table: Table, transform: Transform, score: PointScorer, rate: float, run: Run
+    table: TableReader, transform: Transform, score: PointScorer, rate: float, run: Run
 ) -> np.ndarray:
     """Return the scores of a table's points, or of as many as a threshold for `rate` needs."""
 

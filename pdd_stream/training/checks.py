@@ -33,7 +33,7 @@ MAX_NAMED = 3
 def select_categories(data: TrainingData, sample: Sample) -> TrainingData:
     """Leave out text that new rows would not repeat, from the sample too, and return the rest."""
     table, rows = data.table, sample.rows
-    labels = table.recipe.categories
+    labels = table.spec.categories
     first = rows.raw.shape[1] - len(labels)
     in_time_order = bool(labels) and is_in_time_order(rows.times, np.zeros(rows.size))
     unique, periods = [], []
@@ -59,7 +59,7 @@ def select_categories(data: TrainingData, sample: Sample) -> TrainingData:
                 "or exclude, or in categories to use it after all."
             )
     sample.drop_features([first + labels.index(label) for label in left_out])
-    return replace(data, tables=tuple(table.mixed(left_out) for table in data.tables))
+    return replace(data, tables=tuple(table.with_categories(left_out) for table in data.tables))
 
 
 def count_dimensions(data: TrainingData, sample: Sample) -> int:

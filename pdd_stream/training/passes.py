@@ -17,8 +17,8 @@ from pdd_stream.runtime.memory import MEGABYTE, Budget
 from pdd_stream.runtime.parallel import Threads
 from pdd_stream.runtime.plan import Plan
 from pdd_stream.runtime.run import Run, blocks_of
-from pdd_stream.tables import Block, Table
-from pdd_stream.tables.blocks import joined
+from pdd_stream.tables import Block, TableReader
+from pdd_stream.tables.blocks import join_blocks
 from pdd_stream.tables.cache import scan_on_workers, workers_can_decode
 
 MIN_SAMPLE_ROWS = 500
@@ -46,7 +46,7 @@ class Collector(Protocol):
 class _PlacedTable(NamedTuple):
     """A table whose first row has the position `offset`."""
 
-    table: Table
+    table: TableReader
     offset: int
 
     @property
@@ -65,14 +65,14 @@ class TrainingData:
     `reserved_bytes` of the budget are kept from the sample and the passes.
     """
 
-    tables: tuple[Table, ...]
+    tables: tuple[TableReader, ...]
     run: Run
     rolling: int | None = None
     per_group: bool = False
     reserved_bytes: int = 0
 
     @property
-    def table(self) -> Table:
+    def table(self) -> TableReader:
         """The first table, whose columns the others share."""
         return self.tables[0]
 
@@ -102,7 +102,7 @@ class TrainingData:
         table = self.table
         rows = min(MIN_SAMPLE_ROWS, table.known_rows or MIN_SAMPLE_ROWS)
         self.require_room(rows, self.n_raw_features, advice=table.width_advice)
-        reader_bytes = table.least_memory + table.resident_bytes
+        reader_bytes = table.min_memory + table.resident_bytes
         self.budget.require("reading this table", reader_bytes, READER_PARTS)
 
     def require_room(
@@ -116,7 +116,7 @@ class TrainingData:
         return self.budget.share(SAMPLE_PARTS) // self._row_bytes(dimensions)
 
     def block_rows(self, dimensions: int) -> int:
-        row_bytes = Plan(0, dimensions).block_row_bytes + self.table.side_bytes + 100
+        row_bytes = Plan(0, dimensions).block_row_bytes + self.table.id_bytes + 100
         return max(min(self.budget.share(BLOCK_PARTS), BLOCK_BYTES) // row_bytes, 1)
 
     def reduce(self, collector: Collector, phase: str, dimensions: int = 0) -> None:
@@ -162,7 +162,7 @@ class TrainingData:
                 found += scan_on_workers(phase, _gather_part, table, self.run, repeat(call))
             else:
                 found.append(table.gather(*call))
-        return joined(found).picked(np.argsort(order))
+        return join_blocks(found).picked(np.argsort(order))
 
     def describe_row(self, position: int) -> str:
         table, offset = [placed for placed in self._place_tables() if placed.offset <= position][-1]
@@ -172,8 +172,8 @@ class TrainingData:
         offsets = np.cumsum([0, *(table.shape[0] or 0 for table in self.tables[:-1])])
         return list(map(_PlacedTable, self.tables, offsets.tolist()))
 
-    def _reader_bytes(self, table: Table, parts: int = 1) -> int:
-        return max(self.budget.share(parts * READER_PARTS), table.least_memory)
+    def _reader_bytes(self, table: TableReader, parts: int = 1) -> int:
+        return max(self.budget.share(parts * READER_PARTS), table.min_memory)
 
     def _row_bytes(self, dimensions: int) -> int:
         # While the sample is drawn, tasks hold parts of it, and trimming copies it. With groups no
@@ -182,7 +182,7 @@ class TrainingData:
         while_sampling = (9 if self.per_group else 4) * (raw_bytes + 32)
         while_learning = raw_bytes + 24 * dimensions + 200
         # Ids and categories that cannot be read again are held too.
-        id_bytes = self.table.side_bytes // 2 if self.table.one_shot else 0
+        id_bytes = self.table.id_bytes // 2 if self.table.one_shot else 0
         return max(while_sampling, while_learning) + id_bytes
 
 

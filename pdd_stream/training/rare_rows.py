@@ -16,8 +16,8 @@ from pdd_stream.runtime.cache import Arrays
 from pdd_stream.runtime.parallel import Threads, slices
 from pdd_stream.runtime.sampling import BottomK
 from pdd_stream.search.index import Index
-from pdd_stream.tables import Block, Table, no_rows_error
-from pdd_stream.tables.blocks import joined
+from pdd_stream.tables import Block, TableReader, no_rows_error
+from pdd_stream.tables.blocks import join_blocks
 from pdd_stream.tables.ids import coded
 from pdd_stream.training.blend import Group, Settings, TypicalRows, choose_typical_rows, to_points
 from pdd_stream.training.checks import find_counters
@@ -206,7 +206,7 @@ class IteratorPass:
             self._refit_rough_detector()
         return sample
 
-    def find_rare_rows(self, table: Table, groups: list[Group]) -> list[Missed]:
+    def find_rare_rows(self, table: TableReader, groups: list[Group]) -> list[Missed]:
         """Return what the pass found, with the categories that `table` has kept."""
         if self._farthest is None or groups[0].is_whole:
             return [Missed()] * len(groups)
@@ -216,15 +216,15 @@ class IteratorPass:
         novelty = self._farthest.novelty.select_categories(kept)
         return [Missed(_select_candidates(groups[0], raw, positions), novelty)]
 
-    def gather_ids(self, table: Table, positions: np.ndarray) -> Block:
+    def gather_ids(self, table: TableReader, positions: np.ndarray) -> Block:
         """Return the ids of some rows that are held, and the categories that `table` has kept."""
-        held, kept = joined(self._ids), self._find_kept_categories(table)
+        held, kept = join_blocks(self._ids), self._find_kept_categories(table)
         found = held.picked(np.searchsorted(held.values[:, 0], positions))
         texts = found.categories
         return found._replace(categories=texts[:, kept] if kept and texts is not None else None)
 
-    def _find_kept_categories(self, table: Table) -> list[int]:
-        return [self.data.table.recipe.categories.index(label) for label in table.recipe.categories]
+    def _find_kept_categories(self, table: TableReader) -> list[int]:
+        return [self.data.table.spec.categories.index(label) for label in table.spec.categories]
 
     def _add(self, block: Block, raw: np.ndarray) -> None:
         if not len(raw):
@@ -242,7 +242,7 @@ class IteratorPass:
         self._ids.append(ids)
         self._n_ids += len(ids.values)
         if self._n_ids > 2 * max(self._sample.size, ROUGH_PROTOTYPES) or len(self._ids) > MAX_PARTS:
-            kept, held = joined(self._ids), self._sample.rows.positions
+            kept, held = join_blocks(self._ids), self._sample.rows.positions
             if self._farthest is not None:
                 held = np.concatenate([held, self._list_finds()[1]])
             self._ids = [kept.picked(np.isin(kept.values[:, 0], held))]

@@ -21,8 +21,11 @@ MAX_AUTO_ROWS, ROWS_PER_CLIPPED, RANGE_SHARE = 50_000, 1000, 0.25
 # is what the column would span without its tails and without the space between its states.
 PARTS = 50
 # Neighbouring values that lie this many such spans apart belong to different states. A column with
-# few values may hold codes, so it takes a wider step there.
-STATE_STEP, FEW_VALUES, STATE_STEP_IF_FEW = 1.25, 20, 10
+# few values may hold codes, so the step is the wider there, the fewer they are.
+STATE_STEP, FEW_VALUES = 1.25, 20
+# Far values may stretch a scale by up to this factor, since a heavy tail is normal and should not
+# use up the false alarms. From its square on they are ignored, and between the two less and less.
+MAX_STRETCH = 3
 # This many columns of like spread are an embedding, an image or a spectrum. They share a unit.
 ALIKE_WIDTH, ALIKE_RATIO = 64, 10
 # A counter's divisor is this much too large for it to count.
@@ -108,8 +111,19 @@ def _find_constants(values: np.ndarray, rate: float) -> np.ndarray:
 
 def _fit_auto(columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For columns as ascending rows, with missing values last. A constant has divisor 0."""
+    centre, divisor = _measure_clipped(columns)
     for number in _find_columns_with_steps(columns):
-        _keep_main_state(columns[number])
+        main_state = _find_main_state(columns[number])
+        if main_state is not None:
+            (own_centre,), (own_divisor,) = _measure_clipped(main_state[None])
+            stretch = divisor[number] / own_divisor
+            if stretch > MAX_STRETCH:
+                centre[number] = own_centre
+                divisor[number] = own_divisor * max(MAX_STRETCH**2 / stretch, 1)
+    return centre, divisor
+
+
+def _measure_clipped(columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     last = np.count_nonzero(~np.isnan(columns), axis=1, keepdims=True) - 1
     cut = np.minimum(last // ROWS_PER_CLIPPED + 1, last // 2)
     low, high = (np.take_along_axis(columns, ranks, axis=1) for ranks in (cut, last - cut))
@@ -127,15 +141,15 @@ def _find_columns_with_steps(columns: np.ndarray) -> np.ndarray:
     return np.flatnonzero(np.fmax.reduce(np.diff(columns), axis=1) > STATE_STEP * spans / 2)
 
 
-def _keep_main_state(column: np.ndarray) -> None:
-    """Make the values missing that lie far from the column's main state, and sort it again.
+def _find_main_state(column: np.ndarray) -> np.ndarray | None:
+    """Return a sorted column's values in its main state, or None if it has just one state.
 
     Spikes, a filler or a second state would stretch the scale, and hide faults near either state.
     """
     starts = np.flatnonzero(np.diff(column, prepend=-np.inf) > 0)
     distinct = column[starts]
     if len(distinct) < 3:
-        return
+        return None
     n_values = np.count_nonzero(~np.isnan(column))
     # A few spikes can have more distinct values than all the readings of a coarse sensor.
     low, high = column[[n_values // 20, n_values - 1 - n_values // 20]]
@@ -144,18 +158,17 @@ def _keep_main_state(column: np.ndarray) -> None:
     edges = np.linspace(0, len(usual) - 1, min(PARTS + 1, len(usual))).astype(int)
     widths = np.sort(np.diff(usual[edges]) / np.diff(edges))
     span = widths[(len(widths) - 1) // 2] * (len(usual) - 1)
-    max_step = span * (STATE_STEP if len(usual) >= FEW_VALUES else STATE_STEP_IF_FEW)
+    max_step = STATE_STEP * span * max(FEW_VALUES / len(usual), 1) ** 2
     cuts = np.flatnonzero(np.diff(distinct) > max_step) + 1
     if not len(cuts):
-        return
+        return None
     firsts = np.concatenate([[0], cuts, [len(distinct)]])
     row_edges = np.append(starts, n_values)[firsts]
     # The main state has the most rows. One that never varies, such as a filler, has no scale.
     varies = has_spread(distinct[firsts[:-1]], distinct[firsts[1:] - 1])
     main = np.argmax(np.diff(row_edges) * varies)
-    kept = column[row_edges[main] : row_edges[main + 1]].copy()
-    if varies[main] and len(kept) >= n_values / PARTS:
-        column[: len(kept)], column[len(kept) :] = kept, np.nan
+    kept = column[row_edges[main] : row_edges[main + 1]]
+    return kept if varies[main] and len(kept) >= n_values / PARTS else None
 
 
 def _fit_classic(columns: np.ndarray, scale: str) -> tuple[np.ndarray, np.ndarray]:

@@ -93,7 +93,7 @@ def split_rows(
     rows = sampled if originals is None else sampled.select(originals)
     order = _choose_order(data, options, rows, for_theta and not is_whole)
     edges = _find_strata(data, rows) if order == "blocks" else np.array([0, rows.size])
-    has_images = data.table.recipe.channel_axis is not None and len(edges) > FOLDS
+    has_images = data.table.spec.channel_axis is not None and len(edges) > FOLDS
     rng = np.random.default_rng([options.seed, rows.size])
 
     def hold_out(is_held: np.ndarray, for_theta: np.ndarray, for_threshold: np.ndarray) -> Split:
@@ -158,7 +158,7 @@ def _choose_order(data: TrainingData, options: Options, rows: Rows, trains_unsam
     if options.calibration in ("random", "blocks"):
         return options.calibration
     # Rolling features are smooth by their making, and an image's patches resemble each other.
-    if data.rolling or data.table.recipe.channel_axis is not None:
+    if data.rolling or data.table.spec.channel_axis is not None:
         return "blocks"
 
     def is_ordered(rows: Rows) -> bool:

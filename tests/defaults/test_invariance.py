@@ -79,14 +79,14 @@ def test_rows_sorted_by_a_category(rng, is_smooth):
 @pytest.mark.parametrize("count", [2000, 12_000])
 @pytest.mark.parametrize("how", ["copied file", "shuffled", "uneven join"])
 def test_copies_of_rows(rng, verb, count, how):
-    rows = rng.normal(size=(count, 6))
+    rows, new = rng.normal(size=(count, 6)), rng.normal(size=(5000, 6))
     copied = {
         "copied file": np.tile(rows, (3, 1)),
         "shuffled": rng.permutation(np.tile(rows, (3, 1))),
         "uneven join": np.repeat(rows, rng.integers(1, 6, count), axis=0),
     }[how]
     model = verb(copied, false_alarm_rate=0.05)
-    assert 0.03 < rejected(model, rng.normal(size=(5000, 6))) < 0.07
+    assert 0.025 < rejected(model, new) < 0.08  # as for the rows alone, 599 of which set it
     assert ps.verify(model, copied)
 
 

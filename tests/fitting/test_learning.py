@@ -32,7 +32,7 @@ def test_the_rate_holds_at_any_size(rng, rows, size):
             ps.fit(rng.gamma(4, size=(rows, 3)), max_prototypes=size, false_alarm_rate=0.05),
             rng.gamma(4, size=(2000, 3)),
         )
-        for _ in range(5)
+        for _ in range(15 if rows < 1000 else 5)
     ]
     assert 0.033 < np.mean(rates) < 0.062
 
