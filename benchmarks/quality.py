@@ -19,7 +19,7 @@ from sklearn.metrics import roc_auc_score
 from sklearn.neighbors import NearestNeighbors
 
 import pdd_stream as ps
-from pdd_stream.runtime.host.cores import available_cores
+from pdd_stream.runtime.parallel import available_cores
 
 NAMES = ("shuttle", "cover_lodgepole", "http", "donors", "aloi", "satellite", "fashion")
 TRAINING_ROWS, TEST_ROWS, ANOMALIES = 50_000, 4000, 1500

@@ -21,10 +21,10 @@ from scipy.spatial import cKDTree
 
 import pdd_stream as ps
 from pdd_stream.runtime.run import Run
+from pdd_stream.search.building import build_index
 from pdd_stream.search.radii import RadiusFinder
-from pdd_stream.store.rows import TrainingRows
-from pdd_stream.store.store import open_store
-from pdd_stream.store.transform import Transform
+from pdd_stream.search.rows import TrainingRows
+from pdd_stream.search.transform import Transform
 
 REPEATS, SLOW_SECONDS = 3, 3
 # A run on every core feels whatever else the host does, so it varies most.
@@ -94,7 +94,7 @@ def kth_distance():
 
     def ours():
         with Run("1GB") as run:
-            store = open_store(TrainingRows(ps.open_table(rows), Transform()), run)
+            store = build_index(TrainingRows(ps.open_table(rows), Transform()), run)
             RadiusFinder(store, 1000)(queries)
 
     race("1000th distance, 128 columns", ours, lambda: faiss.knn(queries, rows, 1000), "faiss.knn")

@@ -10,14 +10,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from pdd_stream._coreset import coreset as coreset
+    from pdd_stream._fit import fit as fit
     from pdd_stream.audit.evaluation import Evaluation as Evaluation
     from pdd_stream.audit.evaluation import evaluate as evaluate
     from pdd_stream.audit.report import write_report as write_report
     from pdd_stream.audit.verdict import Verification as Verification
     from pdd_stream.audit.verification import verify as verify
     from pdd_stream.condensing.api import condense as condense
-    from pdd_stream._coreset import coreset as coreset
-    from pdd_stream._fit import fit as fit
     from pdd_stream.model import Explanation as Explanation
     from pdd_stream.model import Incident as Incident
     from pdd_stream.model import Model as Model
