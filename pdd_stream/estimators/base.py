@@ -1,9 +1,7 @@
 """What all the detectors share: scikit-learn's conventions, and input of any size."""
 
 import os
-import warnings
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from numbers import Integral
 from typing import Any, ClassVar, Self
@@ -14,44 +12,52 @@ from sklearn.base import BaseEstimator, OutlierMixin
 from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from pdd_stream.model.reading import Reading
-from pdd_stream.runtime.budget import require_memory
+from pdd_stream.estimators.old_pickles import upgrade_state
+from pdd_stream.model.scoring import Scan
 from pdd_stream.runtime.errors import InputError, whole_number
+from pdd_stream.runtime.memory import require_memory
+from pdd_stream.runtime.plan import Plan
 from pdd_stream.runtime.run import Run
-from pdd_stream.store.plan import Plan
-from pdd_stream.store.rows import usable_points
-from pdd_stream.store.transform import Transform, with_directions
-from pdd_stream.tables import Recipe, Table, as_table, open_like
+from pdd_stream.search.rows import usable_points
+from pdd_stream.search.transform import Transform, skip_zero_rows
+from pdd_stream.tables import TableReader, as_table
 from pdd_stream.tables.readers.lazy_arrays import is_a
+from pdd_stream.tables.spec import ReadSpec
 
 
 class BaseDetector(OutlierMixin, BaseEstimator):
     """Accepts a row whose anomaly score is at most `threshold_`.
 
-    A subclass gives `_fit(table)`, which sets that, and `_anomaly_scores(table)`.
+    A subclass gives `_fit(table)`, which sets that, and `_score(table)`.
+
+    *Plain* input is an array or a frame that has nothing but numeric features. It goes through
+    scikit-learn's checks. All other input is read as `open_table` reads it.
     """
 
     threshold_: float
     feature_names_in_: np.ndarray
-    _recipe: Recipe | None
-    _checks: ClassVar[dict[str, Any]] = {"accept_sparse": "csr"}
+    # How the training data was read, or None if it was plain.
+    _spec: ReadSpec | None
+    # Whether the detector takes categories and missing values, as `fit` does.
+    _with_categories: ClassVar[bool] = False
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Learn from normal rows: an array, or anything that `open_table` takes. `y` is ignored."""
-        self._fit(self._training_table(X))
+        self._fit(self._open_for_training(X))
         return self
 
     def fit_predict(self, X: Any, y: Any = None, **fit_parameters: Any) -> np.ndarray:
         """Fit, then label the same rows. Each counts as its own neighbour, as in the paper."""
-        if not _is_array(X) and (X := self._open(X)).one_shot:
-            raise InputError("fit_predict reads its rows twice; give it a file, not an iterator.")
+        if not _is_in_memory(X):
+            X = self._open(X)
+            if X.one_shot:
+                raise InputError("fit_predict reads its rows twice; give it a file, not an iterator.")
         return self.fit(X, **fit_parameters).predict(X)
 
     def score_samples(self, X: Any) -> np.ndarray:
         """Return minus each row's anomaly score, so higher is more normal; NaN if skipped."""
         check_is_fitted(self)
-        table = self._scoring_table(X)
-        scores = self._anomaly_scores(table)
+        scores = self._score(self._open_for_scoring(X))
         return np.negative(scores, out=scores)
 
     def decision_function(self, X: Any) -> np.ndarray:
@@ -76,88 +82,121 @@ class BaseDetector(OutlierMixin, BaseEstimator):
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
+        tags.input_tags.allow_nan = self._with_categories
         return tags
 
-    def _training_table(self, X: Any) -> Table:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        is_old = "threshold_" in state and "_spec" not in state
+        super().__setstate__(upgrade_state(state) if is_old else state)
+        if is_old and self._spec is not None:
+            self._record_spec(self._spec)
+
+    def _fit(self, table: TableReader) -> None:
+        raise NotImplementedError
+
+    def _score(self, table: TableReader) -> np.ndarray:
+        raise NotImplementedError
+
+    def _get_options(self) -> dict[str, Any]:
+        """Return the parameters under the names that the verbs give them."""
+        options = self.get_params(deep=False)
+        state = options.pop("random_state")
+        if isinstance(state, Integral):
+            return options | {"seed": whole_number("random_state", state, minimum=0)}
+        return options | {"seed": int(check_random_state(state).randint(2**31))}
+
+    def _open_for_training(self, X: Any) -> TableReader:
         # If this fit fails, the last one must not go on answering under the new column names.
         for name in [name for name in vars(self) if name.endswith("_") and name[0] != "_"]:
             delattr(self, name)
-        self._recipe = None
-        if self._is_plain(X):
-            table = self._open(validate_data(self, X, **self._checks))
-            if hasattr(self, "feature_names_in_"):
-                table.feature_names = list(self.feature_names_in_)
-                table.recipe = replace(table.recipe, columns=tuple(table.feature_names))
+        self._spec = None
+        if not self._is_plain(X):
+            table = self._open(X)
+            self._record_spec(table.spec)
             return table
-        table = self._open(X)
-        self._recipe, self.n_features_in_ = table.recipe, table.width + len(table.category_names)
-        if table.feature_names is not None:
-            self.feature_names_in_ = np.array(table.feature_names + table.category_names, object)
+        table = self._open_plain(X, reset=True)
+        if hasattr(self, "feature_names_in_"):
+            table.feature_names = list(self.feature_names_in_)
+            table.spec = replace(table.spec, columns=tuple(table.feature_names))
         return table
 
-    def _scoring_table(self, X: Any) -> Table:
-        recipe = getattr(self, "_recipe", None)
-        if recipe is not None and not (isinstance(X, np.ndarray) and _is_array(X)):
-            return open_like(X, recipe)
-        if self._is_plain(X) and (recipe is None or not (recipe.left_out or recipe.na_values)):
-            return self._open(validate_data(self, X, reset=False, **self._checks))
-        names = getattr(self, "feature_names_in_", None)
-        width = self.n_features_in_
-        return open_like(
-            X, recipe or Recipe.of_release(None if names is None else list(names), width)
-        )
+    def _open_for_scoring(self, X: Any) -> TableReader:
+        spec = self._spec
+        if spec is None:
+            if self._is_plain(X):
+                return self._open_plain(X, reset=False)
+            names = list(getattr(self, "feature_names_in_", ())) or None
+            spec = ReadSpec.of_names(names, self.n_features_in_)
+            spec = replace(spec, with_categories=self._with_categories)
+        elif isinstance(X, np.ndarray) and _is_in_memory(X):
+            if not (spec.left_out or spec.na_values or spec.categories):
+                return self._open_plain(X, reset=False)
+        return as_table(X, like=spec)
+
+    def _record_spec(self, spec: ReadSpec) -> None:
+        """Remember how the data was read, and list its columns as an array must have them."""
+        self._spec, self.n_features_in_ = spec, spec.width + len(spec.categories)
+        if spec.names is not None:
+            names: list[Any] = list(spec.names)
+            for slot, name in sorted(zip(spec.category_slots, spec.categories, strict=True)):
+                names.insert(slot, name)
+            self.feature_names_in_ = np.array(names, object)
 
     def _is_plain(self, X: Any) -> bool:
-        """Whether `X` is all features, so that scikit-learn's checks and ours agree on it."""
-        if not is_a(X, "pandas", "DataFrame"):
-            return _is_array(X)
-        # Sorting out the columns is left to the one schema, whenever there is any to do.
-        with warnings.catch_warnings(action="ignore"), suppress(InputError):
-            return self._open(X.iloc[:1]).width == X.shape[1]
-        return True
+        if is_a(X, "pandas", "DataFrame"):
+            # scikit-learn refuses a frame in which only some of the labels are text.
+            has_like_labels = len({isinstance(label, str) for label in X.columns}) < 2
+            may_be_plain = has_like_labels and all(dtype.kind in "biuf" for dtype in X.dtypes)
+        elif _is_in_memory(X) and _has_text(X):
+            may_be_plain = False
+        else:
+            return _is_in_memory(X)
+        try:
+            width = self._open(X, announce=False).width
+        except InputError:
+            return True  # scikit-learn converts numbers that are held as text, and refuses the rest
+        return may_be_plain and width == X.shape[1]
 
-    def _open(self, X: Any) -> Table:
-        return as_table(X)
+    def _open_plain(self, X: Any, reset: bool) -> TableReader:
+        finite = "allow-nan" if self._with_categories else True
+        X = validate_data(self, X, reset=reset, accept_sparse="csr", ensure_all_finite=finite)
+        return self._open(X)
 
-    def _seed(self) -> int:
-        """A whole `random_state` is the library's `seed` itself; from any other, one is drawn."""
-        if isinstance(self.random_state, Integral):
-            return whole_number("random_state", self.random_state, least=0)
-        return int(check_random_state(self.random_state).randint(2**31))
-
-    def _fit(self, table: Table) -> None:
-        raise NotImplementedError
-
-    def _anomaly_scores(self, table: Table) -> np.ndarray:
-        raise NotImplementedError
+    def _open(self, X: Any, announce: bool = True) -> TableReader:
+        return as_table(X, with_categories=self._with_categories, announce=announce)
 
 
-def scores_by_block(
-    table: Table,
-    transform: Transform,
-    score: Callable[[np.ndarray], np.ndarray],
-    run: Run,
+def score_blocks(
+    table: TableReader, transform: Transform, score: Callable[[np.ndarray], np.ndarray], run: Run
 ) -> np.ndarray:
     """Return `score(points)` for the usable rows, in one pass, and NaN for the others."""
-    table = with_directions(table, transform)
-    least = Reading.least_memory(table)
-    require_memory(run.memory, max(least, Plan.least_memory(table.width)), "scoring")
+    table = skip_zero_rows(table, transform)
+    min_memory = Scan.min_memory(table)
+    require_memory(run.memory, max(min_memory, Plan.min_memory(table.width)), "scoring")
     # Most of the budget is left to `score`.
-    reading = Reading.within(table, least + (run.memory - least) // 6, "scoring")
+    scan = Scan.within(table, min_memory + (run.memory - min_memory) // 6, "scoring")
     pieces = [np.empty(0)]
-    for block in reading.blocks(run.progress, "scoring"):
+    for block in scan.blocks(run.progress, "scoring"):
         points, _ = usable_points(table, block, transform)
-        pieces.append(np.full(len(block.values), np.nan))
+        scores = np.full(len(block.values), np.nan)
         if len(points):
-            pieces[-1][slice(None) if block.usable is None else block.usable] = score(points)
+            scores[slice(None) if block.usable is None else block.usable] = score(points)
+        pieces.append(scores)
     return np.concatenate(pieces)
 
 
-def _is_array(X: Any) -> bool:
-    """Whether scikit-learn should check `X`. It would load anything else whole, or lose a mask."""
+def _is_in_memory(X: Any) -> bool:
+    """Tell whether scikit-learn can check `X`. It would load others whole, or lose their names."""
     if isinstance(X, list | tuple):
         first = X[0] if X else None
-        return not (isinstance(first, str | os.PathLike) or len(getattr(first, "shape", ())) > 1)
+        is_record = isinstance(first, Mapping) or hasattr(first, "_fields")
+        is_shard = isinstance(first, str | os.PathLike) or len(getattr(first, "shape", ())) > 1
+        return not (is_record or is_shard)
     if isinstance(X, np.ndarray):
         return type(X) is np.ndarray and X.dtype.names is None
     return issparse(X) or is_a(X, "pandas", "DataFrame", "Series")
+
+
+def _has_text(X: Any) -> bool:
+    has_objects = isinstance(X, np.ndarray) and X.dtype == object
+    return has_objects and any(isinstance(cell, str) for cell in X.flat)

@@ -13,10 +13,10 @@ from threadpoolctl import threadpool_limits
 from pdd_stream.estimators.training import Training
 from pdd_stream.runtime.sampling import BottomK, row_keys
 from pdd_stream.search.neighbours import knn
-from pdd_stream.search.scoring import BallScorer
+from pdd_stream.search.index import Index
 
 # K-means sees a uniform sample: this many rows for each cluster, and no fewer in all.
-ROWS_PER_CLUSTER, LEAST_SAMPLE = 40, 10_000
+ROWS_PER_CLUSTER, MIN_SAMPLE_ROWS = 40, 10_000
 # Drawing the sample holds up to twice its rows, and then a copy of those.
 SAMPLE_COPIES = 4
 # The centres only share out the rows, so they need not converge.
@@ -27,71 +27,70 @@ CENTRE_PAIR_BYTES = 64
 HELD_SHARE = 12
 
 
-def cluster_count(rows: int, complexity: float, least_rows: int) -> int:
-    """The clusters of the first round, for a base learner that costs rows ** complexity."""
+def count_clusters(rows: int, complexity: float, min_rows: int) -> int:
+    """Return the first round's number of clusters, for a base learner that costs rows ** complexity."""
     cheapest = (complexity - 1) ** (1 / complexity) * rows ** (1 - 1 / complexity)
-    # Clusters are uneven, so the mean must be well above the least that a learner can use.
-    return max(min(round(cheapest), math.isqrt(rows), rows // (2 * least_rows)), 1)
+    # Clusters are uneven, so the mean must be well above the smallest that a learner can use.
+    return max(min(round(cheapest), math.isqrt(rows), rows // (2 * min_rows)), 1)
 
 
 class Clustering:
-    """Passes over the training rows, each within the budget."""
+    """Finds clusters of the training rows and shares the rows out, within the budget."""
 
     def __init__(self, training: Training) -> None:
-        self.blocks, self.rows = training.blocks, training.rows
+        self.read_blocks, self.rows = training.read_blocks, training.rows
         self.run, self.plan = training.run, training.plan
 
-    def two_rounds(
-        self, count: int, least_rows: int, seed: int
+    def find_rounds(
+        self, count: int, min_rows: int, seed: int
     ) -> list[tuple[np.ndarray, np.ndarray]]:
-        """The centres and sizes of each round. One cluster leaves no gap for a second round."""
+        """Return the centres and sizes of each round. A single cluster needs no second round."""
         room = self.plan.share(2) // (SAMPLE_COPIES * (8 * self.plan.width + 16))
-        size = min(max(ROWS_PER_CLUSTER * count, LEAST_SAMPLE), room)
+        size = min(max(ROWS_PER_CLUSTER * count, MIN_SAMPLE_ROWS), room)
         sample = self.sample(size, seed).astype(np.float64, copy=False)
         distinct = len(np.unique(sample, axis=0))
         count = min(count, distinct, math.isqrt(self.plan.share(4) // CENTRE_PAIR_BYTES))
-        first = self._settled(_k_means(sample, count, "k-means++", seed), least_rows)
+        first = self._drop_small(_run_k_means(sample, count, "k-means++", seed), min_rows)
         if len(first[0]) == 1:
             return [first]
-        starts = self._midpoints(first[0])
-        return [first, self._settled(_k_means(sample, len(starts), starts, seed), least_rows)]
+        starts = self._find_midpoints(first[0])
+        return [first, self._drop_small(_run_k_means(sample, len(starts), starts, seed), min_rows)]
 
     def sample(self, size: int, seed: int) -> np.ndarray:
-        """Up to `size` points, drawn uniformly."""
-        lottery = BottomK(size)
-        for points, where in self.blocks("sampling"):
-            keys = row_keys(int(where[0]), int(where[-1] - where[0]) + 1, seed)
-            lottery.offer(keys[where - where[0]], points)
-        return lottery.result()[1]
+        """Return up to `size` points, drawn uniformly."""
+        sample = BottomK(size)
+        for points, positions in self.read_blocks("sampling"):
+            keys = row_keys(int(positions[0]), int(positions[-1] - positions[0]) + 1, seed)
+            sample.offer(keys[positions - positions[0]], points)
+        return sample.result()[1]
 
-    def nearest(self, centres: np.ndarray, points: np.ndarray) -> np.ndarray:
-        """The number of each point's nearest centre, the earliest on a tie."""
-        scorer = BallScorer(centres, np.zeros(len(centres)), "euclidean")
-        return scorer.least(points, self.run.threads)[1]
+    def assign(self, centres: np.ndarray, points: np.ndarray) -> np.ndarray:
+        """Return the number of each point's nearest centre, the earliest on a tie."""
+        return Index(centres).min_score(points, self.run.threads)[1]
 
     def gather(self, centres: np.ndarray, sizes: np.ndarray, name: str) -> list[np.ndarray | Path]:
-        """Each cluster's points in input order: arrays if they all fit, else .npy files."""
+        """Return each cluster's points in input order: arrays if they all fit, else .npy files."""
         width = self.plan.width
         dtype = self.rows.transform.apply(np.empty((0, width), self.rows.table.dtype)).dtype
         space = int(sizes.sum()) * width * dtype.itemsize
         if space <= self.plan.share(HELD_SHARE):
             pieces: list[list[np.ndarray]] = [[] for _ in centres]
-            for cluster, points in self._pieces(centres):
+            for cluster, points in self._share_out(centres):
                 pieces[cluster].append(points)
-            return [np.concatenate(some) for some in pieces]
+            return [np.concatenate(parts) for parts in pieces]
         self.run.workdir.require_space(space)
         paths = [self.run.workdir.folder(name) / f"{number}.npy" for number in range(len(centres))]
         for path, size in zip(paths, sizes.tolist(), strict=True):
             with path.open("wb") as file:
                 header = {"descr": dtype.str, "fortran_order": False, "shape": (size, width)}
                 np.lib.format.write_array_header_1_0(file, header)
-        for cluster, points in self._pieces(centres):
+        for cluster, points in self._share_out(centres):
             with paths[cluster].open("ab") as file:
                 file.write(points.data)
         return list(paths)
 
-    def _midpoints(self, centres: np.ndarray) -> np.ndarray:
-        """The middle of each edge of the centres' minimum spanning tree."""
+    def _find_midpoints(self, centres: np.ndarray) -> np.ndarray:
+        """Return the middle of each edge of the centres' minimum spanning tree."""
         count = len(centres)
         distances, others = knn(centres, centres, count, memory=self.run.memory, threads=1)
         # Sparse, because SciPy reads a dense distance below 1e-8 as a missing edge.
@@ -101,27 +100,27 @@ class Clustering:
         ends = minimum_spanning_tree(graph).nonzero()
         return (centres[ends[0]] + centres[ends[1]]) / 2
 
-    def _settled(self, centres: np.ndarray, least_rows: int) -> tuple[np.ndarray, np.ndarray]:
+    def _drop_small(self, centres: np.ndarray, min_rows: int) -> tuple[np.ndarray, np.ndarray]:
         """Drop the centres with too few rows, which go to their next nearest. Return sizes too."""
-        sizes = self._sizes(centres)
-        kept = sizes >= min(least_rows, sizes.max())
-        return (centres, sizes) if kept.all() else self._settled(centres[kept], least_rows)
+        sizes = self._count_rows(centres)
+        kept = sizes >= min(min_rows, sizes.max())
+        return (centres, sizes) if kept.all() else self._drop_small(centres[kept], min_rows)
 
-    def _sizes(self, centres: np.ndarray) -> np.ndarray:
+    def _count_rows(self, centres: np.ndarray) -> np.ndarray:
         sizes = np.zeros(len(centres), np.int64)
-        for points, _ in self.blocks("measuring clusters"):
-            sizes += np.bincount(self.nearest(centres, points), minlength=len(centres))
+        for points, _ in self.read_blocks("measuring clusters"):
+            sizes += np.bincount(self.assign(centres, points), minlength=len(centres))
         return sizes
 
-    def _pieces(self, centres: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-        for points, _ in self.blocks("sharing out the rows"):
-            labels = self.nearest(centres, points)
+    def _share_out(self, centres: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+        for points, _ in self.read_blocks("sharing out the rows"):
+            labels = self.assign(centres, points)
             ends = np.cumsum(np.bincount(labels, minlength=len(centres)))
             pieces = np.split(points[np.argsort(labels, kind="stable")], ends[:-1])
             yield from ((number, piece) for number, piece in enumerate(pieces) if len(piece))
 
 
-def _k_means(sample: np.ndarray, count: int, start: np.ndarray | str, seed: int) -> np.ndarray:
+def _run_k_means(sample: np.ndarray, count: int, start: np.ndarray | str, seed: int) -> np.ndarray:
     # One thread, because the order of its sums, and so the centres, would depend on the number.
     with threadpool_limits(1):
         k_means = KMeans(count, init=start, n_init=1, max_iter=ITERATIONS, random_state=seed)

@@ -1,30 +1,54 @@
-"""FS-EOCC: one small model for each cluster of two overlapping clusterings."""
+"""FS-EOCC: one small detector, a *member*, for each cluster of two overlapping clusterings."""
 
 import warnings
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils import get_tags
 
-from pdd_stream.estimators.base import BaseDetector, scores_by_block
-from pdd_stream.estimators.clusters import Clustering, cluster_count
-from pdd_stream.estimators.members import BaseLearner, check_signs, with_zeros_filled
-from pdd_stream.estimators.training import Training, training_on
-from pdd_stream.runtime.budget import MEGABYTE
-from pdd_stream.runtime.disk.files import PathLike
+from pdd_stream.estimators.base import BaseDetector, score_blocks
+from pdd_stream.estimators.clusters import Clustering, count_clusters
+from pdd_stream.estimators.neighbours import NNDD
+from pdd_stream.estimators.prototypes import FastCPDD
+from pdd_stream.estimators.training import Training, start_training
+from pdd_stream.model.calibration import rows_needed
+from pdd_stream.runtime.defaults import DEFAULT_MEMORY
 from pdd_stream.runtime.errors import DataWarning, InputError, number_in, whole_number
-from pdd_stream.runtime.options import DEFAULT_MEMORY
+from pdd_stream.runtime.files import PathLike
+from pdd_stream.runtime.memory import MEGABYTE
+from pdd_stream.runtime.parallel import PYTHON_PARSER, Threads
+from pdd_stream.runtime.plan import Plan
 from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.runtime.run import Run
-from pdd_stream.runtime.threads import Threads
-from pdd_stream.store.plan import Plan
-from pdd_stream.tables import Table
+from pdd_stream.tables import TableReader, as_table
+from pdd_stream.training.calibration import PointScorer
 
 # The members being fitted or scored at one time share this much of the budget.
 MEMBERS_SHARE = 0.6
 FOLDER = "clusters"
+# The default rate of our own members. At 1%, one cluster with a few remote rows gets so wide a
+# threshold that it accepts the anomalies of all the others.
+MEMBER_RATE = 0.1
+# On a small cluster the rate is raised to give this many alarms in all, up to one row in two.
+MEMBER_ALARMS = 10
+# Their default size on a large cluster. At that rate they would keep about a third of its rows.
+MEMBER_PROTOTYPES = 500
+MIN_CLUSTER_ROWS = 50
+# A member without a threshold has its unit judged on this many of its own rows.
+UNIT_ROWS = 256
+
+
+class _Ensemble(NamedTuple):
+    """The members of both rounds with their units, and the centres and sizes of each round."""
+
+    members: list[Any]
+    units: np.ndarray
+    rounds: list[tuple[np.ndarray, np.ndarray]]
 
 
 class FSEOCC(BaseDetector):
@@ -45,6 +69,7 @@ class FSEOCC(BaseDetector):
             rows. By default, when the base learner requires a y.
         theta: The highest accepted score; 0 is the plain union of the members. If not given, the
             union as a whole is calibrated for `false_alarm_rate`.
+        scale: By default "auto", but None if theta is given, here or to the base learner.
         Others: As in `pdd_stream.condense`, with `random_state` for `seed`.
 
     Attributes:
@@ -65,7 +90,7 @@ class FSEOCC(BaseDetector):
         theta: float | None = None,
         false_alarm_rate: float | None = None,
         calibration: Any = "auto",
-        scale: str | None = None,
+        scale: str | None = "default",
         random_state: Any = 0,
         memory: str | float = DEFAULT_MEMORY,
         threads: int | None = None,
@@ -78,47 +103,67 @@ class FSEOCC(BaseDetector):
         self.scale, self.random_state = scale, random_state
         self.memory, self.threads, self.workdir, self.progress = memory, threads, workdir, progress
 
-    def _fit(self, table: Table) -> None:
-        seed = self._seed()
+    def _fit(self, table: TableReader) -> None:
+        options = self._get_options()
         # scikit-learn takes no larger seed.
-        learner = BaseLearner(self.estimator, self.negatives, seed % 2**32)
+        learner = _BaseLearner(self.estimator, self.negatives, options["seed"] % 2**32)
         # Here theta is a margin and not a distance, so it may be negative.
         theta = None if self.theta is None else number_in("theta", self.theta, "(-inf, inf)")
-        options = self.get_params(deep=False) | {"theta": None if theta is None else 0.0}
-        with training_on(table, options, seed) as training:
-            training = training.without_theta_rows()
-            with warnings.catch_warnings():
-                # These would speak of single clusters, hundreds of times.
-                warnings.simplefilter("ignore", DataWarning)
-                warnings.filterwarnings("ignore", "Number of distinct", ConvergenceWarning)
-                rounds = self._clusters(training, learner)
-                fitted = [
-                    one for found in rounds for one in self._members(training, learner, *found)
-                ]
-            self.estimators_ = [member for member, _ in fitted]
-            # The other clusters' centres show both of a member's verdicts.
-            check_signs(self.estimators_[0], rounds[0][0])
-            self.units_ = with_zeros_filled(np.array([unit for _, unit in fitted]))
+        options["theta"] = None if theta is None else 0.0
+        if self.scale == "default" and learner.has_theta:
+            options["scale"] = None  # the base learner's theta is in the user's units
+
+        def refit(fold: Training) -> PointScorer:
+            members, units, _ = self._fit_ensemble(fold, learner)
+            return partial(_score_union, members, units, fold.run.threads)
+
+        with start_training(table, options) as training:
+            members, units, rounds = self._fit_ensemble(training, learner)
+            rate = None
             if theta is None:
-                theta = training.threshold(partial(self._union_scores, training.run))
+                score = partial(_score_union, members, units, training.run.threads)
+                calibration = training.calibrate(score, refit)
+                theta, rate = calibration.threshold(), calibration.false_alarm_rate
+        self.estimators_, self.units_, self._transform = members, units, training.rows.transform
         self.cluster_centers_, self.cluster_sizes_ = map(np.concatenate, zip(*rounds, strict=True))
-        self.n_clusters_, self.false_alarm_rate_ = len(rounds[0][0]), training.rate
-        self._transform = training.rows.transform
+        self.n_clusters_, self.false_alarm_rate_ = len(rounds[0][0]), rate
         self.theta_ = self.threshold_ = theta
 
-    def _clusters(
-        self, training: Training, learner: BaseLearner
+    def _score(self, table: TableReader) -> np.ndarray:
+        with Run(self.memory, self.threads, self.progress) as run:
+            score = partial(_score_union, self.estimators_, self.units_, run.threads)
+            return score_blocks(table, self._transform, score, run)
+
+    def _fit_ensemble(self, training: Training, learner: "_BaseLearner") -> _Ensemble:
+        with warnings.catch_warnings():
+            # These would speak of single clusters, hundreds of times.
+            warnings.simplefilter("ignore", DataWarning)
+            warnings.filterwarnings("ignore", "Number of distinct", ConvergenceWarning)
+            rounds = self._find_clusters(training, learner)
+            fitted = []
+            for centres, sizes in rounds:
+                fitted += _fit_members(training, learner, centres, sizes)
+        members, units = [member for member, _ in fitted], np.array([unit for _, unit in fitted])
+        # The other clusters' centres show both of a member's verdicts.
+        _check_signs(members[0], rounds[0][0])
+        # A cluster of duplicates has no unit of its own, so it takes the median of the others.
+        usable = np.isfinite(units) & (units > 0)
+        units[~usable] = np.median(units[usable]) if usable.any() else 1.0
+        return _Ensemble(members, units, rounds)
+
+    def _find_clusters(
+        self, training: Training, learner: "_BaseLearner"
     ) -> list[tuple[np.ndarray, np.ndarray]]:
-        complexity, least = learner.complexity, learner.least_rows
+        complexity, min_rows = learner.complexity, learner.min_rows
         if self.complexity is not None:
             complexity = number_in("complexity", self.complexity, "[1, inf)")
         if self.min_cluster_size is not None:
-            least = whole_number("min_cluster_size", self.min_cluster_size)
+            min_rows = whole_number("min_cluster_size", self.min_cluster_size)
         if self.n_clusters is None:
-            count = cluster_count(training.size(), complexity, least)
+            count = count_clusters(training.count_rows(), complexity, min_rows)
         else:
             count = whole_number("n_clusters", self.n_clusters)
-        rounds = Clustering(training).two_rounds(count, least, learner.seed)
+        rounds = Clustering(training).find_rounds(count, min_rows, learner.seed)
         if learner.takes_negatives:
             rounds = [(centres, sizes) for centres, sizes in rounds if len(centres) > 1]
         if not rounds:
@@ -128,49 +173,166 @@ class FSEOCC(BaseDetector):
             )
         return rounds
 
-    def _members(
-        self, training: Training, learner: BaseLearner, centres: np.ndarray, sizes: np.ndarray
-    ) -> list[tuple[Any, float]]:
-        """Fit one round's members, as many at a time as the threads and the budget allow."""
-        clustering, plan, run = Clustering(training), training.plan, training.run
-        others = labels = None
-        if learner.takes_negatives:
-            others = clustering.sample(plan.sample_rows, learner.seed)
-            labels = clustering.nearest(centres, others)
-        most_rows = int(sizes.max()) + (0 if others is None else len(others))
-        memory = _member_memory(plan, most_rows)
-        at_once = min(max(int(MEMBERS_SHARE * plan.memory) // memory, 1), run.threads.count)
 
-        def fit(numbered: tuple[int, np.ndarray | Path]) -> tuple[Any, float]:
-            number, cluster = numbered
-            negatives = None if others is None else others[labels != number]
-            return learner.fit(cluster, negatives, memory, run.threads.count // at_once)
+@dataclass(frozen=True, eq=False)
+class _BaseLearner:
+    """The estimator that the members are copies of. None stands for a `FastCPDD`."""
 
-        try:
-            clusters = clustering.gather(centres, sizes, FOLDER)
-            with run.progress.phase("fitting members"):
-                return Threads(at_once).map(fit, list(enumerate(clusters)))
-        finally:
-            if run.workdir.kept:
-                run.workdir.keep_only(FOLDER, [])
+    estimator: Any
+    negatives: bool | None
+    seed: int
 
-    def _anomaly_scores(self, table: Table) -> np.ndarray:
-        with Run(self.memory, self.threads, self.progress) as run:
-            return scores_by_block(table, self._transform, partial(self._union_scores, run), run)
+    def __post_init__(self) -> None:
+        if self.negatives and self.is_ours:
+            raise InputError("This library's estimators take no negatives; leave negatives out.")
+        needed = ("get_params", "fit", "predict", "decision_function")
+        missing = [name for name in needed if not hasattr(self.estimator, name)]
+        if self.estimator is not None and missing:
+            raise InputError(
+                f"The base estimator has no {missing[0]}; give a scikit-learn outlier detector "
+                "that can score new rows."
+            )
 
-    def _union_scores(self, run: Run, points: np.ndarray) -> np.ndarray:
-        def least_of(part: slice) -> np.ndarray:
-            least = np.full(part.stop - part.start, np.inf)
-            for member, unit in zip(self.estimators_, self.units_, strict=True):
-                np.minimum(least, -member.decision_function(points[part]) / unit, out=least)
-            return least
+    @property
+    def is_ours(self) -> bool:
+        return self.estimator is None or isinstance(self.estimator, BaseDetector)
 
-        parts = run.threads.split(len(points), 2048, len(points))
-        return np.concatenate(run.threads.map(least_of, parts))
+    @property
+    def has_theta(self) -> bool:
+        options = {} if self.estimator is None else self.estimator.get_params()
+        return any(options[path] is not None for path in options if path.split("__")[-1] == "theta")
+
+    @property
+    def complexity(self) -> float:
+        """Our searches prune, so their cost lies between linear and quadratic."""
+        return 1.5 if self.is_ours else 2.0
+
+    @property
+    def takes_negatives(self) -> bool:
+        if self.negatives is not None:
+            return bool(self.negatives)
+        tagged = hasattr(self.estimator, "__sklearn_tags__")
+        return tagged and get_tags(self.estimator).target_tags.required
+
+    @property
+    def min_rows(self) -> int:
+        """The smallest cluster that it can be fitted on, with its own neighbours and hold-outs."""
+        options = {} if self.estimator is None else self.estimator.get_params()
+        needs = [MIN_CLUSTER_ROWS]
+        for path, value in options.items():
+            name = path.rpartition("__")[2]
+            if name in ("k", "n_neighbors") and isinstance(value, int | np.integer):
+                needs.append(3 * int(value))
+            elif name == "false_alarm_rate" and isinstance(value, float) and 0 < value < 1:
+                needs.append(2 * rows_needed(value))
+        return max(needs)
+
+    def fit(
+        self, cluster: np.ndarray | Path, negatives: np.ndarray | None, memory: int, threads: int
+    ) -> tuple[Any, float]:
+        """Return a member fitted on one cluster, and the unit of its `decision_function`.
+
+        Dividing by its threshold makes a distance relative to its cluster's, and gives every
+        OneClassSVM the same score far from its rows. Dividing by a spread would not: there the
+        member with the widest spread would cap the score of every remote row.
+        """
+        table = as_table(cluster)
+        size = table.known_rows or 0
+        member = self._make_member(size, memory, threads)
+        # An NNDD would go on reading the cluster's file, which is about to be removed.
+        if self.is_ours and not isinstance(member, NNDD):
+            member.fit(table)
+        else:
+            with PYTHON_PARSER:
+                rows = np.load(cluster) if isinstance(cluster, Path) else cluster
+            if negatives is None:
+                member.fit(rows)
+            else:
+                member.fit(np.vstack([rows, negatives]), np.repeat([1, -1], [size, len(negatives)]))
+        if self.is_ours:
+            member.set_params(threads=1)  # scoring is shared out by the ensemble
+        offset = getattr(member[-1] if hasattr(member, "steps") else member, "offset_", None)
+        if offset is not None:
+            return member, float(np.abs(offset).item())
+        own_rows = table.gather(np.arange(0, size, -(-size // UNIT_ROWS))).values
+        return member, float(np.median(np.abs(member.decision_function(own_rows))))
+
+    def _make_member(self, size: int, memory: int, threads: int) -> Any:
+        member = FastCPDD(random_state=None) if self.estimator is None else clone(self.estimator)
+        unseeded = {
+            name: self.seed
+            for name, value in member.get_params().items()
+            if name.rpartition("__")[2] == "random_state" and value is None
+        }
+        member.set_params(**unseeded)
+        if not self.is_ours:
+            return member
+        member.set_params(memory=memory, threads=threads, workdir=None, progress=None)
+        if member.scale == "default":
+            member.set_params(scale=None)  # the ensemble has seen to the scale
+        if getattr(member, "theta", None) is None:
+            if member.false_alarm_rate is None:
+                rate = min(max(MEMBER_RATE, MEMBER_ALARMS / size), 0.5)
+                member.set_params(false_alarm_rate=rate)
+            if getattr(member, "max_prototypes", 0) is None and size > 4 * MEMBER_PROTOTYPES:
+                member.set_params(max_prototypes=MEMBER_PROTOTYPES)
+        return member
 
 
-def _member_memory(plan: Plan, rows: int) -> int:
-    """Room for the largest cluster, if two such fit. It must not depend on the threads."""
+def _fit_members(
+    training: Training, learner: _BaseLearner, centres: np.ndarray, sizes: np.ndarray
+) -> list[tuple[Any, float]]:
+    """Fit one round's members, as many at a time as the threads and the budget allow."""
+    clustering, plan, run = Clustering(training), training.plan, training.run
+    others = labels = None
+    if learner.takes_negatives:
+        others = clustering.sample(plan.sample_rows, learner.seed)
+        labels = clustering.assign(centres, others)
+    max_rows = int(sizes.max()) + (0 if others is None else len(others))
+    memory = _plan_member_memory(plan, max_rows)
+    at_once = min(max(int(MEMBERS_SHARE * plan.memory) // memory, 1), run.threads.count)
+
+    def fit(numbered: tuple[int, np.ndarray | Path]) -> tuple[Any, float]:
+        number, cluster = numbered
+        negatives = None if others is None else others[labels != number]
+        return learner.fit(cluster, negatives, memory, run.threads.count // at_once)
+
+    try:
+        clusters = clustering.gather(centres, sizes, FOLDER)
+        with run.progress.phase("fitting members"):
+            return Threads(at_once).map(fit, list(enumerate(clusters)))
+    finally:
+        if run.workdir.kept:
+            run.workdir.keep_only(FOLDER, [])
+
+
+def _score_union(
+    members: list[Any], units: np.ndarray, threads: Threads, points: np.ndarray
+) -> np.ndarray:
+    """Return each point's lowest anomaly score among the members, each in its own unit."""
+
+    def score_part(part: slice) -> np.ndarray:
+        lowest = np.full(part.stop - part.start, np.inf)
+        for member, unit in zip(members, units, strict=True):
+            np.minimum(lowest, -member.decision_function(points[part]) / unit, out=lowest)
+        return lowest
+
+    return np.concatenate(threads.map(score_part, threads.split(len(points), 2048, len(points))))
+
+
+def _plan_member_memory(plan: Plan, rows: int) -> int:
+    """Return room for the largest cluster, if two such fit, whatever the number of threads."""
     wanted = 16 * MEGABYTE + 4 * rows * plan.row_bytes
-    least = Plan.least_memory(plan.width, rows)
-    return max(min(wanted, int(MEMBERS_SHARE * plan.memory) // 2), least)
+    min_memory = Plan.min_memory(plan.width, rows)
+    return max(min(wanted, int(MEMBERS_SHARE * plan.memory) // 2), min_memory)
+
+
+def _check_signs(member: Any, points: np.ndarray) -> None:
+    """Refuse a learner with other conventions, whose scores would be silently upside down."""
+    margins, labels = member.decision_function(points), member.predict(points)
+    clear = margins != 0
+    if not np.array_equal(np.sign(margins[clear]), labels[clear]):
+        raise InputError(
+            f"{type(member).__name__} does not follow scikit-learn's signs; wrap it so that "
+            "predict gives +1 and decision_function is positive for normal rows."
+        )

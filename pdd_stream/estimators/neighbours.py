@@ -1,4 +1,4 @@
-"""NNDD, and CNNDD, which is NNDD over a subset."""
+"""NNDD, which scores a row by its nearest training rows, and CNNDD, which is NNDD over a subset."""
 
 from dataclasses import replace
 from functools import partial
@@ -6,27 +6,33 @@ from typing import Any
 
 import numpy as np
 
-from pdd_stream.condensing.theta.choice import default_k
-from pdd_stream.condensing.theta.probes import theta_level
-from pdd_stream.estimators.base import BaseDetector, scores_by_block
-from pdd_stream.estimators.norms import HeldPoints, NeighbourNorm
-from pdd_stream.estimators.subset import consistent_subset
-from pdd_stream.estimators.training import training_on
-from pdd_stream.runtime.disk.files import PathLike
+from pdd_stream.cpdd.theta import default_k, theta_quantile
+from pdd_stream.estimators.base import BaseDetector, score_blocks
+from pdd_stream.estimators.subset import NeighbourNorm, find_consistent_subset
+from pdd_stream.estimators.training import Training, start_training
+from pdd_stream.runtime.defaults import DEFAULT_MEMORY
 from pdd_stream.runtime.errors import InputError
-from pdd_stream.runtime.options import DEFAULT_MEMORY
+from pdd_stream.runtime.files import PathLike
 from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.runtime.run import Run
-from pdd_stream.store.rows import TrainingRows, settle
-from pdd_stream.store.store import open_store
-from pdd_stream.tables import Table
+from pdd_stream.search.building import build_index
+from pdd_stream.search.index import Index
+from pdd_stream.search.partitioned import PartitionedIndex
+from pdd_stream.search.rows import TrainingRows
+from pdd_stream.search.transform import skip_zero_rows
+from pdd_stream.tables import TableReader
+from pdd_stream.tables.cache import materialize
+from pdd_stream.training.calibration import PointScorer, score_rows_at
 
 # CNNDD's subset grows with k, so its default does not grow with the rows.
 SUBSET_K = 4
 
 
-class _Neighbours(BaseDetector):
-    _reference: HeldPoints | TrainingRows
+class _NeighbourDetector(BaseDetector):
+    """Scores rows against reference points, which are in memory or else in the training table."""
+
+    _reference: Index | TrainingRows
+    _rule: NeighbourNorm
 
     def __init__(
         self,
@@ -37,7 +43,7 @@ class _Neighbours(BaseDetector):
         calibration: Any = "auto",
         norm: float = np.inf,
         metric: str = "euclidean",
-        scale: str | None = None,
+        scale: str | None = "default",
         random_state: Any = 0,
         memory: str | float = DEFAULT_MEMORY,
         threads: int | None = None,
@@ -49,21 +55,21 @@ class _Neighbours(BaseDetector):
         self.metric, self.scale, self.random_state = metric, scale, random_state
         self.memory, self.threads, self.workdir, self.progress = memory, threads, workdir, progress
 
-    def _anomaly_scores(self, table: Table) -> np.ndarray:
+    def _score(self, table: TableReader) -> np.ndarray:
         reference = self._reference
-        workdir = None if isinstance(reference, HeldPoints) else self.workdir
+        workdir = None if isinstance(reference, Index) else self.workdir
         with Run(self.memory, self.threads, self.progress, workdir) as run:
-            if isinstance(reference, HeldPoints):
-                store = reference.store(run)
-            else:
+            if isinstance(reference, TrainingRows):
                 reference.table.check_unchanged()
-                store = open_store(replace(reference, table=settle(reference.table, run)), run)
-            scores = scores_by_block(table, self._transform, partial(self._rule.scores, store), run)
+                readable = skip_zero_rows(materialize(reference.table, run), self._transform)
+                reference = replace(reference, table=readable)
+            score = _make_scorer(self._rule, reference, run)
+            scores = score_blocks(table, self._transform, score, run)
             run.check_inputs()
         return scores
 
 
-class NNDD(_Neighbours):
+class NNDD(_NeighbourDetector):
     """Scores a row by a norm of the distances to its k nearest training rows.
 
     `norm` is 1 (their sum), 2, or infinity (the k-th distance). The other parameters are those of
@@ -76,33 +82,36 @@ class NNDD(_Neighbours):
         k_, theta_, threshold_, false_alarm_rate_: The values in use. Theta is the threshold.
     """
 
-    def _fit(self, table: Table) -> None:
+    def _fit(self, table: TableReader) -> None:
         rule = NeighbourNorm(1, self.norm)
-        with training_on(table, self.get_params(deep=False), self._seed()) as training:
-            training = training.without_theta_rows()
-            rows, theta = training.rows, training.request.theta
-            size = training.size()
-            rule = replace(rule, k=training.request.k or default_k(size, None))
+        with start_training(table, self._get_options()) as training:
+            rows, options, run = training.rows, training.options, training.run
+            size = training.count_rows()
+            rule = replace(rule, k=options.k or default_k(size, None))
+            searched: Index | TrainingRows = rows
             if size <= training.plan.resident_rows:
-                points = np.concatenate([points for points, _ in training.blocks("copying")])
-                self._reference = HeldPoints(points, rows.transform.metric)
+                points = np.concatenate([points for points, _ in training.read_blocks("copying")])
+                self._reference = searched = Index(points, options.metric)
             elif table.one_shot:
                 raise InputError(
                     "NNDD reads its training rows whenever it scores, and this iterator's do not "
                     "fit in memory; write them to a file, or use CNNDD or FastCPDD."
                 )
             else:
+                # `rows` may be those of a scratch copy, which ends with this fit.
                 self._reference = replace(rows, table=table)
+            theta, rate = options.theta, None
             if theta is None:
-                held, run = self._reference, training.run
-                store = held.store(run) if isinstance(held, HeldPoints) else open_store(rows, run)
-                theta = training.threshold(partial(rule.scores, store))
+                calibration = training.calibrate(
+                    _make_scorer(rule, searched, run), lambda fold: _make_scorer(rule, fold.rows, run)
+                )
+                theta, rate = calibration.threshold(), calibration.false_alarm_rate
         self._rule, self._transform = rule, rows.transform
-        self.k_, self.false_alarm_rate_ = rule.k, training.rate
+        self.k_, self.false_alarm_rate_ = rule.k, rate
         self.theta_ = self.threshold_ = theta
 
 
-class CNNDD(_Neighbours):
+class CNNDD(_NeighbourDetector):
     """NNDD over a subset that gives every training row the same verdict at theta as all rows do.
 
     This is a reconstruction from the method's definition, not its author's algorithm. The
@@ -113,21 +122,43 @@ class CNNDD(_Neighbours):
         k_, theta_, threshold_, false_alarm_rate_: The values in use, given or chosen.
     """
 
-    def _fit(self, table: Table) -> None:
+    def _fit(self, table: TableReader) -> None:
         rule = NeighbourNorm(1, self.norm)
-        with training_on(table, self.get_params(deep=False), self._seed()) as training:
-            rows, request, run = training.rows, training.request, training.run
-            store, theta = open_store(rows, run), request.theta
-            rule = replace(rule, k=request.k or min(SUBSET_K, store.size))
+        with start_training(table, self._get_options(), for_theta=True) as training:
+            rows, options, run = training.rows, training.options, training.run
+            index = build_index(rows, run)
+            rule = replace(rule, k=options.k or min(SUBSET_K, index.size))
+            theta = options.theta
             if theta is None:
-                scores = training.theta_scores(partial(rule.scores, store))
-                theta = float(np.quantile(scores, theta_level(request.rate), method="lower"))
-            self.support_ = consistent_subset(training, store, rule, theta)
-            self.prototypes_ = training.values_at(self.support_)
-            subset = HeldPoints(rows.transform.apply(self.prototypes_), store.metric)
-            threshold = theta
-            if request.theta is None:
-                threshold = max(training.threshold(partial(rule.scores, subset.store(run))), theta)
+                positions = training.split.for_theta
+                scores = score_rows_at(rows, positions, partial(rule.score, index), run)
+                theta = float(np.quantile(scores, theta_quantile(options.rate), method="lower"))
+            self.support_ = find_consistent_subset(training, index, rule, theta)
+            self.prototypes_ = rows.table.gather(self.support_, training.plan.reader_bytes).values
+            subset = Index(rows.transform.apply(self.prototypes_), options.metric)
+            threshold, rate = theta, None
+            if options.theta is None:
+                refit = partial(_fit_subset, rule, theta)
+                calibration = training.calibrate(_make_scorer(rule, subset, run), refit)
+                threshold, rate = calibration.threshold(), calibration.false_alarm_rate
         self._reference, self._rule, self._transform = subset, rule, rows.transform
-        self.k_, self.false_alarm_rate_ = rule.k, training.rate
+        self.k_, self.false_alarm_rate_ = rule.k, rate
         self.theta_, self.threshold_ = theta, threshold
+
+
+def _make_scorer(rule: NeighbourNorm, reference: Index | TrainingRows, run: Run) -> PointScorer:
+    if isinstance(reference, Index):
+        index = PartitionedIndex.from_index(reference, run)
+    else:
+        index = build_index(reference, run)
+    # The folds of a tiny table may have fewer rows than k.
+    return partial(replace(rule, k=min(rule.k, index.size)).score, index)
+
+
+def _fit_subset(rule: NeighbourNorm, theta: float, training: Training) -> PointScorer:
+    """Return the scorer of CNNDD on the training rows of one fold."""
+    rows, run = training.rows, training.run
+    index = build_index(rows, run)
+    rule = replace(rule, k=min(rule.k, index.size))
+    points = rows.points_at(find_consistent_subset(training, index, rule, theta), run)
+    return _make_scorer(rule, Index(points, index.metric), run)

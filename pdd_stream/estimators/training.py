@@ -1,129 +1,143 @@
-"""Preparing rows as `condense` does, so that the shared parameters mean the same in every class."""
+"""The first and last steps of `condense`, for the detectors that do their own work in between.
 
-from collections.abc import Iterator
+They hold rows out, fit the scale and set the threshold, so the shared parameters mean the same in
+every class.
+"""
+
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from pdd_stream.preparing import holdout
-from pdd_stream.preparing.requests import Request
-from pdd_stream.preparing.training import PointScorer, Prepared, prepare
+from pdd_stream.model.calibration import Calibration
 from pdd_stream.runtime.errors import InputError, warn
-from pdd_stream.runtime.options import DEFAULT_RATE
-from pdd_stream.runtime.run import Run
-from pdd_stream.runtime.stripes import blocks_of
-from pdd_stream.store.plan import Plan
-from pdd_stream.store.rows import TrainingRows, listed, settle
-from pdd_stream.tables import Table, no_rows_error
+from pdd_stream.runtime.plan import Plan
+from pdd_stream.runtime.run import Run, blocks_of
+from pdd_stream.search.rows import TrainingRows, position_array
+from pdd_stream.search.transform import Transform, skip_zero_rows
+from pdd_stream.tables import TableReader, no_rows_error
+from pdd_stream.tables.cache import materialize
+from pdd_stream.training.calibration import (
+    PointScorer,
+    calibrate_scores,
+    open_calibration_rows,
+    score_rows_at,
+    score_table,
+)
+from pdd_stream.training.checks import check_columns
+from pdd_stream.training.options import CondenseOptions
+from pdd_stream.training.passes import TrainingData
+from pdd_stream.training.sampling import sample_rows
+from pdd_stream.training.scaling import fit_transform
+from pdd_stream.training.split import Split, split_rows
 
-# A fifth of the rows set the threshold, so a rate of this many rows in all rests on two alarms.
-ALARMS_IN_ALL = 10
-
-
-def default_rate(rows: int) -> float:
-    return min(max(DEFAULT_RATE, ALARMS_IN_ALL / rows), 0.5)
-
-
-def suited_to(table: Table, request: Request, run: Run) -> Request:
-    """Raise the default rate and lower k, with a warning, where the table is too small for them."""
-    enough = max(round(ALARMS_IN_ALL / DEFAULT_RATE), 3 * (request.k or 0))
-    rows = usable_rows(table, enough, run.memory)
-    if not rows:
-        raise no_rows_error(table)
-    if rows >= enough:
-        return request
-    if request.theta is None and request.calibration == "separate":
-        rows = max(rows - holdout.theta_rows(rows, "blocks"), 1)
-    elif request.theta is None:
-        if rows < holdout.least_rows(0.5):
-            raise InputError(f"No threshold can be chosen with n_samples={rows}; give theta.")
-        if request.false_alarm_rate is None and default_rate(rows) > DEFAULT_RATE:
-            request = replace(request, false_alarm_rate=default_rate(rows))
-            warn(
-                f"With only {rows:,} rows the threshold is set for {request.rate:.1%} false "
-                f"alarms, not {DEFAULT_RATE:.0%}; give false_alarm_rate or theta to choose."
-            )
-        rows -= sum(holdout.set_sizes(rows, request.rate, "blocks"))
-    if request.k is not None and request.k > rows:
-        warn(f"k is {request.k:,} but only {rows:,} rows are left to train on, so k is lowered.")
-        request = replace(request, k=rows)
-    return request
+# Of a small table, a tenth may be held out to choose theta and a fifth to set the threshold.
+MIN_TRAINING_SHARE = 0.7
 
 
 @dataclass(frozen=True, eq=False)
 class Training:
-    """The training rows of one fit, and the rows kept out of it. `request.theta` means none are."""
+    """The training rows of one fit, and the rows that will set its threshold."""
 
-    request: Request
-    prepared: Prepared
-    seed: int
+    rows: TrainingRows
+    options: CondenseOptions
+    split: Split
+    calibration_rows: TableReader | None
     run: Run
-
-    @property
-    def rows(self) -> TrainingRows:
-        return self.prepared.rows
-
-    @property
-    def rate(self) -> float | None:
-        return self.request.rate if self.request.theta is None else None
 
     @property
     def plan(self) -> Plan:
         return Plan(self.run.memory, self.rows.table.width)
 
-    def size(self) -> int:
-        """Count the training rows, and check them, in one pass."""
-        return sum(len(points) for points, _ in self.blocks("checking the rows"))
-
-    def blocks(self, phase: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """One pass over the training points, with their positions. No block is empty."""
+    def read_blocks(self, phase: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield the training points with their positions, in one pass. No block is empty."""
         with self.run.progress.phase(phase, len(self.rows.span)) as reach:
             for span in blocks_of(self.rows.span, self.plan.block_rows):
-                points, where = self.rows.read(span)
+                points, positions = self.rows.read(span)
                 if len(points):
-                    yield points, listed(where, len(points))
+                    yield points, position_array(positions, len(points))
                 reach(span.stop)
 
-    def values_at(self, positions: np.ndarray) -> np.ndarray:
-        """Rows in the units of the source."""
-        return self.rows.table.take(positions, self.plan.reader_bytes)[0]
+    def count_rows(self) -> int:
+        """Count the training rows, and check them, in one pass."""
+        return sum(len(points) for points, _ in self.read_blocks("checking the rows"))
 
-    def without_theta_rows(self) -> "Training":
-        """For a method whose theta is its threshold, so that one held-out set is enough."""
-        rows, held = self.rows, self.prepared.held
-        if self.prepared.separate is not None:
-            rows = replace(rows, held_out=held.ranges[:0])
-        elif self.prepared.kind == "random":
-            held = held._replace(for_threshold=np.union1d(held.for_theta, held.for_threshold))
-        return replace(self, prepared=replace(self.prepared, rows=rows, held=held))
+    def calibrate(
+        self, score: PointScorer, refit: Callable[["Training"], PointScorer]
+    ) -> Calibration:
+        """Calibrate `score`, a detector of all the training rows, on rows that it has not seen.
 
-    def theta_scores(self, score: PointScorer) -> np.ndarray:
-        return self.prepared.scores_at(self.prepared.held.for_theta, score)
-
-    def threshold(self, score: PointScorer) -> float:
-        """The score that at most the requested share of new normal rows will exceed."""
-        return self.prepared.calibration(score).threshold(-np.inf)
+        A small table has none to spare. There each fold is scored by the detector that `refit`
+        makes from the other folds.
+        """
+        rows, options, run, kind = self.rows, self.options, self.run, self.split.kind
+        if self.calibration_rows is not None:
+            scores = score_table(self.calibration_rows, rows.transform, score, options.rate, run)
+            kind = "separate"
+        elif self.split.folds:
+            pieces = []
+            for fold in self.split.folds:
+                others = replace(self, rows=replace(rows, held_out=fold.held_out), split=fold)
+                pieces.append(score_rows_at(rows, fold.for_threshold, refit(others), run))
+            scores = np.concatenate(pieces)
+        else:
+            scores = score_rows_at(rows, self.split.for_threshold, score, run)
+        return calibrate_scores(scores, options, kind, run)
 
 
 @contextmanager
-def training_on(table: Table, options: dict[str, Any], seed: int) -> Iterator[Training]:
-    """Hold rows out and fit the scale, as an estimator's `options` ask."""
-    request = Request.of(options)
-    with Run(options["memory"], options["threads"], options["progress"], options["workdir"]) as run:
-        table = settle(table, run)
-        request = suited_to(table, request, run)
-        prepared = prepare(table, request, options["calibration"], seed, run)
-        yield Training(request, prepared, seed, run)
+def start_training(
+    table: TableReader, given: dict[str, Any], for_theta: bool = False
+) -> Iterator[Training]:
+    """Hold rows out and fit the scale, as the options `given` to an estimator ask.
+
+    Rows are held out `for_theta` only where theta is not simply the threshold.
+    """
+    options = CondenseOptions.of(given)
+    with Run(given["memory"], given["threads"], given["progress"], given["workdir"]) as run:
+        table = skip_zero_rows(materialize(table, run), options.unfitted_transform)
+        options = replace(options, k=limit_k(table, options, run.memory))
+        calibration_rows = open_calibration_rows(given["calibration"], table, options, run)
+        split, transform = Split(), Transform(options.metric)
+        if options.theta is None or options.scaling:
+            data = TrainingData((table,), run)
+            sample = sample_rows(data, options)
+            counters = check_columns(data, options, sample.rows)
+            if options.theta is None:
+                split = split_rows(data, options, sample.rows, sample.total, for_theta=for_theta)
+            transform = fit_transform(data, options, sample, split, counters)
+            del sample  # the work that follows needs its memory
+        rows = TrainingRows(table, transform, split.held_out)
+        yield Training(rows, options, split, calibration_rows, run)
         run.check_inputs()
 
 
-def usable_rows(table: Table, enough: int, budget: int) -> int:
+def limit_k(table: TableReader, options: CondenseOptions, memory: int) -> int | None:
+    """Return k, lowered with a warning if the table is too small for it.
+
+    The verbs would refuse such a table, but cross-validation makes them without asking.
+    """
+    rows = count_usable_rows(table, 2 * (options.k or 1), memory)
+    if not rows:
+        raise no_rows_error(table)
+    if options.theta is None and options.calibration != "separate" and rows == 1:
+        raise InputError("No threshold can be chosen with n_samples=1; give theta.")
+    if options.theta is None:
+        rows = max(int(MIN_TRAINING_SHARE * rows), 1)
+    if options.k is None or options.k <= rows:
+        return options.k
+    warn(f"k is {options.k:,} but only {rows:,} rows are left to train on, so k is lowered.")
+    return rows
+
+
+def count_usable_rows(table: TableReader, enough: int, memory: int) -> int:
     """Count no further than `enough`, so that a large table costs next to nothing."""
-    plan, rows = Plan(budget, table.width), 0
-    memory = max(plan.reader_bytes, table.least_memory)
-    for block in table.blocks(max(min(enough, plan.block_rows), 1), memory):
+    plan, rows = Plan(memory, table.width), 0
+    reader_bytes = max(plan.reader_bytes, table.min_memory)
+    # Tiny blocks would be slow where many rows are filtered out.
+    for block in table.blocks(max(min(max(enough, 1000), plan.block_rows), 1), reader_bytes):
         rows += len(block.values) if block.usable is None else int(block.usable.sum())
         if rows >= enough:
             break

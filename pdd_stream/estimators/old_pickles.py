@@ -1,0 +1,130 @@
+"""Opening the estimators that earlier releases pickled.
+
+A pickle names the module of each class in it, and holds each object's attributes. So the old names
+are made to lead somewhere, and `upgrade_state` turns old attributes into today's.
+"""
+
+import sys
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from pdd_stream.model.detector import Detector
+from pdd_stream.model.metadata import Metadata
+from pdd_stream.model.model import Model
+from pdd_stream.runtime.arrays import within
+from pdd_stream.runtime.errors import InputError
+from pdd_stream.search.index import Index
+
+# An NNDD whose rows exceeded `memory` kept the table that they were in. These are its parts.
+_RETIRED = {
+    "estimators.uncondensed": ["_LazyScorer"],
+    "store.rows": ["TrainingRows"],
+    "tables.arrays.lazy": ["SlicedArray"],
+    "tables.arrays.rows": ["MemoryArray"],
+    "tables.columns.fields": ["Field", "Source"],
+    "tables.formats.lazy": ["SlicedArray"],
+    "tables.options": ["Options"],
+    "tables.parts": ["Part"],
+    "tables.positions": ["Layout"],
+    "tables.shards": ["Shard", "Span"],
+    "tables.sources": ["Field", "Source"],
+    "tables.table": ["Table"],
+}
+
+
+class Retired:
+    """Stands for an object of a class that is gone, and only holds what was pickled of it."""
+
+    arguments: tuple[Any, ...]
+
+    def __new__(cls, *arguments: Any) -> "Retired":
+        retired = super().__new__(cls)
+        retired.arguments = arguments
+        return retired
+
+    def __setstate__(self, state: Any) -> None:
+        # The state of a class with slots is the second of a pair.
+        vars(self).update(state[1] if isinstance(state, tuple) else state)
+
+
+def register_old_names(moved: dict[str, dict[str, type]]) -> None:
+    """Let `pickle` find the retired classes, and those `moved` out of this package's modules."""
+    homes = {f"estimators.{module}": classes for module, classes in moved.items()}
+    homes["estimators.norms"]["HeldPoints"] = Index
+    for module, names in _RETIRED.items():
+        homes.setdefault(module, {}).update(dict.fromkeys(names, Retired))
+    for module, classes in homes.items():
+        path = f"pdd_stream.{module}"
+        try:
+            home = import_module(path)
+        except ModuleNotFoundError:
+            home = sys.modules[path] = ModuleType(path)
+        for name, found in classes.items():
+            vars(home).setdefault(name, found)
+
+
+def upgrade_state(state: dict[str, Any]) -> dict[str, Any]:
+    """Return the attributes that a fitted estimator of an earlier release has today."""
+    state = dict(state)
+    state["_spec"] = state.pop("_recipe", None)
+    if state.pop("_scorer", None) is not None:
+        state["model_"] = _make_pdd_model(state, state.pop("_transform"))
+    if "_reference" in state and not isinstance(state["_reference"], Index):
+        transform = state["_transform"]
+        points = transform.apply(_recover_rows(state["_reference"]))
+        state["_reference"] = Index(points, transform.metric)
+    return state
+
+
+def _make_pdd_model(state: dict[str, Any], transform: Any) -> Model:
+    """The pickle knows nothing of the rows that were not kept, so the model claims nothing."""
+    support, k = state["support_"], state["k_"] or 1
+    detector = Detector.of_balls(state["prototypes_"], state["radii_"], k, state["theta_"], transform)
+    metadata = Metadata(
+        rows=support,
+        ids=None,
+        feature_names=state.get("feature_names_in_"),
+        index_name=None,
+        n_rows=support.max(initial=-1) + 1,
+        n_training=len(support),
+        held_out=np.empty((0, 2)),
+        settings={},
+        stats={},
+        complete=False,
+        recipe=state["_spec"],
+    )
+    return Model([detector], None, metadata)
+
+
+def _recover_rows(reference: Any) -> np.ndarray:
+    """Return the training rows of an old NNDD that kept a table of arrays in memory."""
+    table = vars(reference.table)
+    rows = np.vstack([_recover_shard(shard) for shard in table.get("shards") or table["parts"]])
+    training = ~within(reference.held_out, np.arange(len(rows)))
+    if table["_mask"] is not None:
+        training &= table["_mask"]
+    # Any row that was not finite, or had no direction, was skipped or else refused by `fit`.
+    training &= np.isfinite(rows).all(axis=1)
+    if reference.transform.metric == "angular" and reference.transform.divisor is None:
+        training &= rows.any(axis=1)
+    return rows[training]
+
+
+def _recover_shard(shard: Any) -> np.ndarray:
+    state, pieces = vars(shard), []
+    spans = state.get("runs") or [span.arguments for span in state["spans"]]
+    is_filtered = state.get("filters") or state.get("conditions")
+    is_file = getattr(shard.source, "path", None) is not None
+    for field, columns, *fillers in spans:
+        if is_file or is_filtered or field.decode or any(fillers):
+            raise InputError(
+                "This NNDD was pickled by an earlier release with only a description of how to "
+                "read its training rows; fit it again."
+            )
+        values = field.array.array
+        values = values.toarray() if hasattr(values, "toarray") else np.asarray(values)
+        pieces.append(values.reshape(len(values), -1)[:, columns])
+    return np.hstack(pieces)

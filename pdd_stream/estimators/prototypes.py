@@ -1,0 +1,306 @@
+"""The detectors that keep some training rows as prototypes, and so hold a `Model`."""
+
+from dataclasses import asdict
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from pdd_stream._condense import condense
+from pdd_stream._fit import fit
+from pdd_stream.cpdd.theta import default_k
+from pdd_stream.estimators.base import BaseDetector
+from pdd_stream.estimators.training import Training, count_usable_rows, limit_k, start_training
+from pdd_stream.model.calibration import Calibration
+from pdd_stream.model.detector import Detector
+from pdd_stream.model.metadata import Metadata
+from pdd_stream.model.model import Model
+from pdd_stream.runtime.defaults import (
+    DEFAULT_MEMORY,
+    DEFAULT_RATE,
+    DEFAULT_SAMPLE_SIZE,
+    DEFAULT_TOLERANCE,
+)
+from pdd_stream.runtime.errors import InputError, warn
+from pdd_stream.runtime.files import PathLike
+from pdd_stream.runtime.memory import parse_memory
+from pdd_stream.runtime.progress import ProgressOption
+from pdd_stream.search.building import build_index
+from pdd_stream.search.index import Index
+from pdd_stream.search.radii import RadiusFinder
+from pdd_stream.tables import TableReader
+from pdd_stream.training.calibration import PointScorer
+from pdd_stream.training.options import CondenseOptions
+
+# `fit` keeps every row of a table this small. A prototype accepts itself, so `fit_predict` could
+# reject none of them unless some were taken for anomalies.
+SMALL_TABLE_ROWS, SMALL_TABLE_ANOMALIES = 1000, 0.01
+
+
+class _ModelDetector(BaseDetector):
+    """Leaves all scoring to `model_`."""
+
+    def _keep_model(self, model: Model) -> None:
+        self.model_ = model
+        self.prototypes_, self.radii_, self.support_ = model.prototypes, model.radii, model.rows
+        if model.rule == "ball":
+            self.k_: int | None = model.k
+            self.theta_ = model.theta
+        if self._spec is not None:
+            self._record_spec(model._recipe)  # `fit` may have left some categories out
+        self.false_alarm_rate_, self.threshold_ = model.false_alarm_rate, model.threshold
+
+    def _score(self, table: TableReader) -> np.ndarray:
+        return self.model_.anomaly_score(
+            table, memory=self.memory, threads=self.threads, progress=self.progress
+        )
+
+
+class BlendDetector(_ModelDetector):
+    """The detector of `pdd_stream.fit`, which takes gaps and categories. Start with this one.
+
+    The parameters are those of `fit`, with `random_state` for `seed` and `anomaly_share` for
+    `contamination`, a name that scikit-learn keeps for the share of training rows to reject.
+    It is 0 by default, but 0.01 under 1,000 rows, which would otherwise all be prototypes.
+
+    Attributes:
+        model_: The `pdd_stream.Model`, which can explain, give p-values and be saved.
+        prototypes_, radii_, support_: The rows kept, their radii and their positions.
+        threshold_, false_alarm_rate_: The values in use.
+    """
+
+    _with_categories = True
+
+    def __init__(
+        self,
+        *,
+        false_alarm_rate: float = DEFAULT_RATE,
+        max_prototypes: float | None = None,
+        anomaly_share: float | None = None,
+        scale: str | None = "auto",
+        metric: str = "euclidean",
+        calibration: Any = "auto",
+        random_state: Any = 0,
+        memory: str | float = DEFAULT_MEMORY,
+        threads: int | None = None,
+        workdir: PathLike | None = None,
+        progress: ProgressOption = None,
+    ) -> None:
+        self.false_alarm_rate, self.max_prototypes = false_alarm_rate, max_prototypes
+        self.anomaly_share, self.calibration = anomaly_share, calibration
+        self.metric, self.scale, self.random_state = metric, scale, random_state
+        self.memory, self.threads, self.workdir, self.progress = memory, threads, workdir, progress
+
+    def _fit(self, table: TableReader) -> None:
+        options = self._get_options()
+        share = options.pop("anomaly_share")
+        if share is None and not table.one_shot:
+            rows = count_usable_rows(table, SMALL_TABLE_ROWS, parse_memory(self.memory))
+            share = SMALL_TABLE_ANOMALIES if rows < SMALL_TABLE_ROWS else None
+        self._keep_model(fit(table, contamination=0.0 if share is None else share, **options))
+
+
+class _Condensed(_ModelDetector):
+    """`condense` by one of its methods."""
+
+    _method: ClassVar[str]
+
+    def _fit(self, table: TableReader) -> None:
+        options = self._get_options()
+        if not table.one_shot:
+            options["k"] = limit_k(table, CondenseOptions.of(options), parse_memory(self.memory))
+        self._keep_model(condense(table, method=self._method, **options))
+
+
+class CPDD(_Condensed):
+    """The paper's greedy cover, in which every inlier is a candidate. Its cost is quadratic.
+
+    The parameters are those of `pdd_stream.condense`, with `random_state` for `seed`.
+
+    Attributes:
+        model_: The `pdd_stream.Model`, which can explain, give p-values and be saved.
+        prototypes_, radii_, support_: The rows kept, their radii and their positions.
+        k_, theta_, threshold_, false_alarm_rate_: The values in use, given or chosen.
+    """
+
+    _method = "cpdd"
+
+    def __init__(
+        self,
+        *,
+        k: int | None = None,
+        theta: float | None = None,
+        false_alarm_rate: float | None = None,
+        max_prototypes: float | None = None,
+        calibration: Any = "auto",
+        rho: float = 1.0,
+        eta: float = 1.0,
+        prune: bool = True,
+        metric: str = "euclidean",
+        scale: str | None = "default",
+        random_state: Any = 0,
+        memory: str | float = DEFAULT_MEMORY,
+        threads: int | None = None,
+        workdir: PathLike | None = None,
+        progress: ProgressOption = None,
+    ) -> None:
+        self.k, self.theta, self.false_alarm_rate = k, theta, false_alarm_rate
+        self.max_prototypes, self.calibration = max_prototypes, calibration
+        self.rho, self.eta, self.prune = rho, eta, prune
+        self.metric, self.scale, self.random_state = metric, scale, random_state
+        self.memory, self.threads, self.workdir, self.progress = memory, threads, workdir, progress
+
+
+class FastCPDD(_Condensed):
+    """A cover chosen from samples of the rows still uncovered.
+
+    The parameters are those of `pdd_stream.condense`, with `random_state` for `seed`. The
+    attributes are those of `CPDD`.
+    """
+
+    _method = "fcpdd"
+
+    def __init__(
+        self,
+        *,
+        k: int | None = None,
+        theta: float | None = None,
+        false_alarm_rate: float | None = None,
+        max_prototypes: float | None = None,
+        calibration: Any = "auto",
+        rho: float = 1.0,
+        eta: float = 1.0,
+        sample_size: int = DEFAULT_SAMPLE_SIZE,
+        tolerance: float | None = DEFAULT_TOLERANCE,
+        prune: bool = True,
+        metric: str = "euclidean",
+        scale: str | None = "default",
+        random_state: Any = 0,
+        memory: str | float = DEFAULT_MEMORY,
+        threads: int | None = None,
+        workdir: PathLike | None = None,
+        progress: ProgressOption = None,
+    ) -> None:
+        self.k, self.theta, self.false_alarm_rate = k, theta, false_alarm_rate
+        self.max_prototypes, self.calibration = max_prototypes, calibration
+        self.rho, self.eta, self.prune = rho, eta, prune
+        self.sample_size, self.tolerance = sample_size, tolerance
+        self.metric, self.scale, self.random_state = metric, scale, random_state
+        self.memory, self.threads, self.workdir, self.progress = memory, threads, workdir, progress
+
+
+class PDD(_ModelDetector):
+    """Scores a row by the least distance + radius over all inliers, or over given prototypes.
+
+    The model holds every inlier, so it is about as large as the data. The parameters are those of
+    `pdd_stream.condense`, with `random_state` for `seed`.
+
+    Attributes:
+        model_: The `pdd_stream.Model`, which can explain and be saved.
+        prototypes_, radii_, support_: The rows kept, their radii and their positions.
+        k_, theta_, threshold_, false_alarm_rate_: The values in use. Theta is the threshold, and
+            `k_` is None when the radii were given.
+    """
+
+    def __init__(
+        self,
+        *,
+        k: int | None = None,
+        theta: float | None = None,
+        false_alarm_rate: float | None = None,
+        calibration: Any = "auto",
+        metric: str = "euclidean",
+        scale: str | None = "default",
+        random_state: Any = 0,
+        memory: str | float = DEFAULT_MEMORY,
+        threads: int | None = None,
+        workdir: PathLike | None = None,
+        progress: ProgressOption = None,
+    ) -> None:
+        self.k, self.theta, self.false_alarm_rate = k, theta, false_alarm_rate
+        self.calibration = calibration
+        self.metric, self.scale, self.random_state = metric, scale, random_state
+        self.memory, self.threads, self.workdir, self.progress = memory, threads, workdir, progress
+
+    def fit(self, X: Any, y: Any = None, *, radii: Any = None) -> Self:
+        """Learn from normal rows; or, given one radius for each, take the rows as prototypes."""
+        if radii is not None and (self.theta is None or self.k or self.scale not in (None, "default")):
+            raise InputError("Given radii need theta, and neither k nor scale; set them so.")
+        with start_training(self._open_for_training(X), self._get_options()) as training:
+            model = _keep_inliers(training) if radii is None else _keep_all(training, radii)
+        self._keep_model(model)
+        if radii is not None:
+            self.k_ = None
+        if not len(model):
+            warn(f"No row has {model.k:,} rows within theta, so the model rejects everything.")
+        return self
+
+
+def _keep_inliers(training: Training) -> Model:
+    """Return the model of all the inliers. Unless theta is given, it is the threshold."""
+    options, threads, size = training.options, training.run.threads, training.count_rows()
+    k, theta, calibration = options.k or default_k(size, None), options.theta, None
+
+    def make_scorer(points: np.ndarray, radii: np.ndarray) -> PointScorer:
+        index = Index(points, options.metric, radii=radii)
+        return lambda queries: index.min_score(queries, threads)[0]
+
+    points, radii, positions = _measure_radii(training, k, np.inf if theta is None else theta)
+    if theta is None:
+        calibration = training.calibrate(
+            make_scorer(points, radii), lambda fold: make_scorer(*_measure_radii(fold, k)[:2])
+        )
+        theta = calibration.threshold()
+    # A row with a radius above theta accepts nothing, so dropping it changes no verdict.
+    inliers = radii <= theta
+    return _make_model(training, size, positions[inliers], radii[inliers], k, theta, calibration)
+
+
+def _measure_radii(training: Training, k: int, bound: float = np.inf) -> list[np.ndarray]:
+    """Return the points, radii and positions of the rows whose radius is at most `bound`."""
+    index = build_index(training.rows, training.run)
+    find_radii, pieces = RadiusFinder(index, min(k, index.size)), []
+    for points, positions in training.read_blocks("measuring radii"):
+        radii = find_radii(points, bound)
+        pieces.append([array[radii <= bound] for array in (points, radii, positions)])
+    return [np.concatenate(arrays) for arrays in zip(*pieces, strict=True)]
+
+
+def _keep_all(training: Training, radii: Any) -> Model:
+    """Return the model of all the usable rows, with the radii that the user gave."""
+    radii, n_rows = np.asarray(radii), len(training.rows.span)
+    if radii.shape != (n_rows,) or radii.dtype.kind not in "iuf":
+        raise InputError(f"radii must be {n_rows:,} numbers, one for each row of X.")
+    positions = np.concatenate([positions for _, positions in training.read_blocks("reading")])
+    radii = radii[positions].astype(np.float64)
+    if not (np.isfinite(radii) & (radii >= 0)).all():
+        raise InputError("Some radii are negative or not finite; a radius is a distance.")
+    model = _make_model(training, len(positions), positions, radii, 1, training.options.theta or 0)
+    return model._with_metadata(complete=False, exact_radii=False)
+
+
+def _make_model(
+    training: Training,
+    n_training: int,
+    positions: np.ndarray,
+    radii: np.ndarray,
+    k: int,
+    theta: float,
+    calibration: Calibration | None = None,
+) -> Model:
+    rows = training.rows
+    kept = rows.table.gather(positions, training.plan.reader_bytes)
+    metadata = Metadata(
+        rows=positions,
+        ids=kept.index,
+        feature_names=rows.table.feature_names,
+        index_name=rows.table.index_name,
+        n_rows=len(rows.span),
+        n_training=n_training,
+        held_out=rows.held_out,
+        settings=asdict(training.options),
+        stats={},
+        recipe=rows.table.spec,
+        ids_in_utc=rows.table.times_in_utc,
+    )
+    detector = Detector.of_balls(kept.values, radii, k, theta, rows.transform)
+    return Model([detector], calibration, metadata)
