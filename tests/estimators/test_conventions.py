@@ -65,13 +65,41 @@ def test_separate_rows_set_the_threshold(detector, rng):
     assert fitted.offset_ == np.sort(fitted.score_samples(other))[9]
 
 
+@each_detector
+def test_a_small_table_gets_the_rate_that_was_asked_or_the_nearest_with_a_warning(detector, rng):
+    rows = rng.standard_normal((120, 2))
+    assert detector().fit(rows).false_alarm_rate_ == 0.01
+    with pytest.warns(ps.DataWarning, match="takes 999 rows to calibrate on"):
+        assert detector(false_alarm_rate=0.001).fit(rows).false_alarm_rate_ == 1 / 121
+
+
+@pytest.mark.parametrize("detector", [PDD, NNDD, CNNDD, FSEOCC])
+@pytest.mark.parametrize(("size", "copies"), [(80, 1), (400, 2)])
+@pytest.mark.slow
+def test_the_rate_holds_for_small_tables_and_for_copied_rows(detector, size, copies):
+    rates = []
+    for seed in range(8):
+        rows, fresh = np.split(np.random.default_rng(seed).standard_normal((3000, 3)), [size])
+        fitted = detector(false_alarm_rate=0.05).fit(np.tile(rows, (copies, 1)))
+        rates.append(np.mean(fitted.predict(fresh) == -1))
+    assert 0.02 < np.mean(rates) < 0.08
+
+
+@pytest.mark.parametrize("detector", [CNNDD, FastCPDD])
+def test_the_threshold_is_the_calibrated_one_even_below_theta(detector, rng):
+    rows, tighter = rng.standard_normal((600, 2)), 0.3 * rng.standard_normal((199, 2))
+    fitted = detector(false_alarm_rate=0.05, calibration=tighter).fit(rows)
+    assert fitted.threshold_ < fitted.theta_
+    assert np.sum(fitted.predict(tighter) == -1) == 9
+
+
 @each_of_the_papers
-def test_a_small_table_raises_the_default_rate_and_says_so(detector, rng):
-    rows = rng.standard_normal((200, 2))
-    with pytest.warns(ps.DataWarning, match="5.0% false alarms"):
-        assert detector().fit(rows).false_alarm_rate_ == 0.05
-    with pytest.raises(ps.InputError, match="needs at least"):
-        detector(false_alarm_rate=0.001).fit(rows)
+def test_columns_are_scaled_unless_a_distance_is_given(detector, rng):
+    rows, fault = rng.standard_normal((700, 2)) * [1, 1000], [[9, 0]]
+    assert detector().fit(rows).predict(fault) == -1
+    assert detector(scale=None).fit(rows).predict(fault) == 1
+    given = [detector(theta=20, **scale).fit(rows) for scale in ({}, {"scale": None})]
+    assert_array_equal(*(fitted.score_samples(rows) for fitted in given))
 
 
 @each_single
@@ -172,6 +200,47 @@ def test_a_frame_gives_the_features_that_it_gives_the_verbs(rng, detector):
     assert (fitted.predict(frame.assign(state="broken")) == -1).all() == mixed
     if mixed:
         assert_array_equal(-fitted.score_samples(frame), ps.fit(frame).anomaly_score(frame))
+
+
+@pytest.mark.parametrize("levels", [[0, 1, 2], ["idle", "low", "high"]])
+@pytest.mark.parametrize("place", [0, 1, 2])
+def test_an_array_has_the_columns_of_feature_names_in(rng, levels, place):
+    frame = pd.DataFrame(rng.standard_normal((300, 2)), columns=["a", "b"])
+    frame.insert(place, "mode", pd.Categorical(levels * 100))
+    fitted = BlendDetector().fit(frame)
+    assert list(fitted.feature_names_in_) == list(frame)
+    assert_array_equal(fitted.score_samples(frame.to_numpy()), fitted.score_samples(frame))
+
+
+@pytest.mark.filterwarnings("ignore::pdd_stream.DataWarning")
+@pytest.mark.parametrize(
+    ("cells", "dtype"),
+    [
+        ([None, "a", "b"], object),
+        ([1.0, pd.NA, 1.5], object),
+        ([pd.NA, 1, 2], "Int64"),
+        ([pd.NA, True, False], "boolean"),
+        ([None, 1.5, 2.5], "double[pyarrow]"),
+        ([None, "2026-01-01", "2026-01-02"], "datetime64[ns]"),
+    ],
+)
+def test_the_blend_takes_the_frames_that_fit_does(rng, cells, dtype):
+    frame = pd.DataFrame(rng.standard_normal((150, 2)), columns=["a", "b"])
+    frame["x"] = pd.Series(cells * 50, dtype=dtype)
+    fitted = BlendDetector(anomaly_share=0).fit(frame)
+    assert_array_equal(-fitted.score_samples(frame), ps.fit(frame).anomaly_score(frame))
+
+
+@pytest.mark.parametrize("form", ["mixed labels", "records", "objects"])
+def test_the_blend_takes_other_input_that_scikit_learn_would_refuse(rng, form):
+    frame = pd.DataFrame(rng.standard_normal((150, 2)), columns=["a", "b"])
+    data = {
+        "mixed labels": frame.set_axis(["a", 7], axis=1),
+        "records": frame.assign(state="on").to_dict("records"),
+        "objects": frame.assign(state=["on", "off"] * 75).to_numpy(),
+    }[form]
+    fitted = BlendDetector(anomaly_share=0).fit(data)
+    assert_array_equal(-fitted.score_samples(data), ps.fit(data).anomaly_score(data))
 
 
 def test_the_blend_finds_the_outliers_of_a_small_table(rng):

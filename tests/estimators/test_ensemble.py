@@ -14,8 +14,8 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC, OneClassSVM
 
 import pdd_stream as ps
-from pdd_stream.estimators import FSEOCC, NNDD, FastCPDD
-from pdd_stream.estimators.clusters import cluster_count
+from pdd_stream.estimators import FSEOCC, NNDD, BlendDetector, FastCPDD
+from pdd_stream.estimators.clusters import count_clusters
 
 
 class Recorder(BaseEstimator):
@@ -54,7 +54,7 @@ class OtherSigns(Recorder):
     ],
 )
 def test_the_count_follows_the_cost_of_the_base_learner(rows, complexity, least, count):
-    assert cluster_count(rows, complexity, least) == count
+    assert count_clusters(rows, complexity, least) == count
 
 
 @pytest.mark.parametrize("unit", [1, 1e-12])
@@ -81,6 +81,7 @@ def test_each_round_shares_out_every_row_to_its_nearest_centre(rng, anywhere):
     [
         None,
         NNDD(norm=1),
+        BlendDetector(),
         OneClassSVM(nu=0.1),
         LocalOutlierFactor(novelty=True),
         IsolationForest(n_estimators=5),
@@ -105,6 +106,13 @@ def test_a_dense_cluster_is_judged_on_its_own_scale(base, rng):
     fitted = FSEOCC(base, n_clusters=4, false_alarm_rate=0.05).fit(rows)
     assert_array_equal(fitted.predict(beside_the_dense), [-1, -1, -1])
     assert_array_equal(fitted.predict([[0, 0], [30, 30]]), [1, 1])
+
+
+def test_a_theta_of_the_base_learner_is_in_the_units_of_the_rows(rng):
+    rows = 1000 * rng.standard_normal((900, 2))
+    fitted = FSEOCC(NNDD(k=3, theta=300), n_clusters=2).fit(rows)
+    assert np.abs(fitted.cluster_centers_).max() > 300
+    assert_array_equal(fitted.predict([[0, 0], [9000, 0]]), [1, -1])
 
 
 def test_a_negative_theta_narrows_the_union():

@@ -80,6 +80,16 @@ def test_pdd_holds_every_inlier(anywhere):
     assert_array_equal(fitted.score_samples(rows + 0.1), -expected)
 
 
+@pytest.mark.parametrize("size", [150, 900])
+def test_the_model_of_pdd_keeps_its_promises(size, rng, tmp_path):
+    rows = rng.standard_normal((size, 2))
+    fitted = PDD().fit(rows)
+    fitted.model_.save(tmp_path / "model.h5")
+    model = ps.load(tmp_path / "model.h5")
+    assert_array_equal(model.predict(2 * rows), fitted.predict(2 * rows))
+    assert ps.verify(model, rows).ok
+
+
 def test_pdd_without_inliers_rejects_everything():
     with pytest.warns(ps.DataWarning, match="rejects everything"):
         assert_array_equal(PDD(k=2, theta=0.5).fit_predict([[0], [1], [3]]), [-1, -1, -1])
