@@ -25,7 +25,7 @@ from pdd_stream.runtime.memory import MEGABYTE, parse_memory
 from pdd_stream.runtime.parallel import Threads
 from pdd_stream.runtime.progress import Progress, ProgressOption
 from pdd_stream.runtime.sorting import SORTER_BYTES
-from pdd_stream.tables import Table, no_rows_error
+from pdd_stream.tables import TableReader, no_rows_error
 from pdd_stream.tables.ids import coded
 
 MIN_EVALUATOR_BYTES = 2 * SORTER_BYTES + 4 * MEGABYTE
@@ -84,7 +84,7 @@ def evaluate(
     table = labels.table
     spare = max(budget - MIN_EVALUATOR_BYTES - Scan.min_memory(table), 0)
     reserved = MIN_EVALUATOR_BYTES + spare * 2 // 3
-    images = table.recipe.channel_axis is not None
+    images = table.spec.channel_axis is not None
     evaluator = Evaluator(Gap.for_table(gap, table), reserved, images)
     scan = Scan.within(table, budget, "evaluating", reserved)
     for chunk in score_chunks(model, scan, pool, Progress(progress)):
@@ -174,11 +174,11 @@ class _Labels:
         if isinstance(label, str | int | np.integer):
             label = label if isinstance(label, str) else int(label)
             check_unlearned(model, label)
-            self.table: Table = open_for_model(model, data, label=label)
+            self.table: TableReader = open_for_model(model, data, label=label)
             return
         self.table, array = open_for_model(model, data), np.asanyarray(label)
         # Feature maps may come with a mask, or one label, for each image.
-        if array.ndim != 1 and array.shape[1:] != (1,) and self.table.recipe.channel_axis is None:
+        if array.ndim != 1 and array.shape[1:] != (1,) and self.table.spec.channel_axis is None:
             raise InputError("label must name a column, or be an array with a value for each row.")
         self._array = array.reshape(-1)
         sources = [shard.source for shard in self.table.shards if shard.source.images]
@@ -220,10 +220,10 @@ class _Labels:
 
 def check_unlearned(model: Model, label: str | int) -> None:
     """Refuse a label column that the model has among its features."""
-    recipe = model._recipe
+    spec = model._spec
     # Without the file's width, the places of unnamed features are only their order.
-    placed = recipe.names is not None or recipe.file_width is not None
-    if placed and str(label) in map(str, (*recipe.columns, *recipe.categories)):
+    placed = spec.names is not None or spec.file_width is not None
+    if placed and str(label) in map(str, (*spec.columns, *spec.categories)):
         raise InputError(
             f"The model learned from the column {label!r}, so that cannot judge it; make the "
             "model again with this column excluded."

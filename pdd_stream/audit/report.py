@@ -22,7 +22,7 @@ from pdd_stream.model import Model, ScoreChunk
 from pdd_stream.model.incidents import mark_alarms
 from pdd_stream.model.intervals import GapOption, has_times
 from pdd_stream.model.scoring import Scan, open_for_model, score_chunks
-from pdd_stream.model.storage import _TABLE_SUFFIXES
+from pdd_stream.model.storage import TABLE_SUFFIXES
 from pdd_stream.runtime.defaults import DEFAULT_MEMORY
 from pdd_stream.runtime.errors import InputError, optional_module, whole_number
 from pdd_stream.runtime.files import PathLike, atomic_path, check_output
@@ -30,7 +30,7 @@ from pdd_stream.runtime.memory import parse_memory
 from pdd_stream.runtime.parallel import Threads
 from pdd_stream.runtime.progress import Progress, ProgressOption
 from pdd_stream.runtime.workdir import Workdir
-from pdd_stream.tables import Table
+from pdd_stream.tables import TableReader
 from pdd_stream.tables.cache import copy_table
 
 MAX_TEXT_LENGTH = 200
@@ -64,14 +64,14 @@ def write_report(
     inputs = [] if table is None else table.paths
     check_output(path, inputs)
     suffix = Path(path).suffix
-    if suffix.lower() in {*_TABLE_SUFFIXES, ".h5", ".hdf5"}:
+    if suffix.lower() in {*TABLE_SUFFIXES, ".h5", ".hdf5"}:
         raise InputError(f"A report is a web page, but the name {path} says {suffix}; use .html.")
 
     projection, labels = Projection(model), label_files(inputs)
     overview, incidents, worst = None, None, []
     if table is not None:
         asked = gap is not None or (min_rows, min_run) != (1, 1)
-        if asked or has_times(table) or table.recipe.channel_axis is not None:
+        if asked or has_times(table) or table.spec.channel_axis is not None:
             incidents = IncidentSummary(model, table, gap, min_rows)
         resources = (budget, pool, Progress(progress))
         overview = _read_data(model, table, projection, incidents, min_run, *resources)
@@ -112,7 +112,7 @@ def label_files(paths: list[str]) -> dict[str, str]:
 
 def _read_data(
     model: Model,
-    table: Table,
+    table: TableReader,
     projection: Projection,
     incidents: IncidentSummary | None,
     min_run: int,
@@ -151,7 +151,7 @@ def _describe_joining(incidents: IncidentSummary, min_run: int) -> str:
     rows = f"{gap.size:,} {'row' if gap.size == 1 else 'rows'}"
     apart = format_duration(gap.size) if gap.timed else rows
     text = f"Alarms{whose} at most {apart} apart are one incident."
-    if table.recipe.channel_axis is not None:
+    if table.spec.channel_axis is not None:
         text = "The alarms of an image are one incident."
     if min_run > 1:
         text += f" An alarm takes a run of {min_run:,} rejected rows."
@@ -161,7 +161,7 @@ def _describe_joining(incidents: IncidentSummary, min_run: int) -> str:
 
 
 def _describe_worst(
-    model: Model, table: Table, overview: Overview, labels: dict[str, str]
+    model: Model, table: TableReader, overview: Overview, labels: dict[str, str]
 ) -> list[dict[str, Any]]:
     """Return the lines of the table of highest scores."""
     worst, explanation = overview.worst, overview.worst.explanation

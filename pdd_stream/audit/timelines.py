@@ -20,7 +20,7 @@ from pdd_stream.runtime.memory import MEGABYTE
 from pdd_stream.runtime.parallel import Threads, slices
 from pdd_stream.runtime.progress import Progress
 from pdd_stream.runtime.sampling import BottomK, row_keys
-from pdd_stream.tables import Block, Table
+from pdd_stream.tables import Block, TableReader
 from pdd_stream.tables.ids import coded
 
 # Every time axis is cut into this many bins.
@@ -52,7 +52,7 @@ class IncidentSummary:
         more_groups: whether some groups were too many to get a timeline.
     """
 
-    def __init__(self, model: Model, table: Table, gap: GapOption, min_rows: int) -> None:
+    def __init__(self, model: Model, table: TableReader, gap: GapOption, min_rows: int) -> None:
         self.model, self.table = model, table
         self.finder = IncidentFinder(model, table, gap, min_rows)
         self.reserved = self.finder.reserved + 8 * MEGABYTE

@@ -36,7 +36,7 @@ from pdd_stream.runtime.parallel import Threads, slices
 from pdd_stream.runtime.progress import Progress, ProgressOption
 from pdd_stream.runtime.sampling import BottomK, row_keys
 from pdd_stream.runtime.workdir import Workdir
-from pdd_stream.tables import Block, Table
+from pdd_stream.tables import Block, TableReader
 from pdd_stream.tables.cache import copy_table
 from pdd_stream.tables.ids import coded
 
@@ -220,7 +220,7 @@ class _Verifier:
     def __init__(
         self,
         model: Model,
-        table: Table,
+        table: TableReader,
         seed: int,
         memory: int,
         threads: Threads,
@@ -233,7 +233,7 @@ class _Verifier:
         self.genuine = np.zeros(len(model), bool)
         self._plan_memory(table, memory)
 
-    def _plan_memory(self, table: Table, memory: int) -> None:
+    def _plan_memory(self, table: TableReader, memory: int) -> None:
         """Decide how many rows, rejected rows and prototypes are held as points at a time."""
         model = self.model
         if model.rule != "ball":
@@ -406,12 +406,12 @@ class _Verifier:
             yield block, training, row_keys(block.start, count, self.seed)
 
 
-def _held_row_bytes(table: Table) -> int:
+def _held_row_bytes(table: TableReader) -> int:
     # While rejected rows are gathered, up to twice as many are held, and trimming copies them.
     return 5 * 8 * (table.width + 4)
 
 
-def _min_memory(table: Table) -> int:
+def _min_memory(table: TableReader) -> int:
     return Scan.min_memory(table) + MIN_HELD_ROWS * _held_row_bytes(table)
 
 

@@ -51,7 +51,9 @@ class BaseDetector(OutlierMixin, BaseEstimator):
         if not _is_in_memory(X):
             X = self._open(X)
             if X.one_shot:
-                raise InputError("fit_predict reads its rows twice; give it a file, not an iterator.")
+                raise InputError(
+                    "fit_predict reads its rows twice; give it a file, not an iterator."
+                )
         return self.fit(X, **fit_parameters).predict(X)
 
     def score_samples(self, X: Any) -> np.ndarray:
@@ -127,10 +129,10 @@ class BaseDetector(OutlierMixin, BaseEstimator):
                 return self._open_plain(X, reset=False)
             names = list(getattr(self, "feature_names_in_", ())) or None
             spec = ReadSpec.of_names(names, self.n_features_in_)
-            spec = replace(spec, with_categories=self._with_categories)
-        elif isinstance(X, np.ndarray) and _is_in_memory(X):
-            if not (spec.left_out or spec.na_values or spec.categories):
-                return self._open_plain(X, reset=False)
+            return as_table(X, like=replace(spec, with_categories=self._with_categories))
+        needs_spec = spec.left_out or spec.na_values or spec.categories
+        if isinstance(X, np.ndarray) and _is_in_memory(X) and not needs_spec:
+            return self._open_plain(X, reset=False)
         return as_table(X, like=spec)
 
     def _record_spec(self, spec: ReadSpec) -> None:

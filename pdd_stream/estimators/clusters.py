@@ -12,8 +12,8 @@ from threadpoolctl import threadpool_limits
 
 from pdd_stream.estimators.training import Training
 from pdd_stream.runtime.sampling import BottomK, row_keys
-from pdd_stream.search.neighbours import knn
 from pdd_stream.search.index import Index
+from pdd_stream.search.neighbours import knn
 
 # K-means sees a uniform sample: this many rows for each cluster, and no fewer in all.
 ROWS_PER_CLUSTER, MIN_SAMPLE_ROWS = 40, 10_000
@@ -28,7 +28,7 @@ HELD_SHARE = 12
 
 
 def count_clusters(rows: int, complexity: float, min_rows: int) -> int:
-    """Return the first round's number of clusters, for a base learner that costs rows ** complexity."""
+    """Return the first round's number of clusters, for a learner that costs rows ** complexity."""
     cheapest = (complexity - 1) ** (1 / complexity) * rows ** (1 - 1 / complexity)
     # Clusters are uneven, so the mean must be well above the smallest that a learner can use.
     return max(min(round(cheapest), math.isqrt(rows), rows // (2 * min_rows)), 1)

@@ -103,7 +103,8 @@ class NNDD(_NeighbourDetector):
             theta, rate = options.theta, None
             if theta is None:
                 calibration = training.calibrate(
-                    _make_scorer(rule, searched, run), lambda fold: _make_scorer(rule, fold.rows, run)
+                    _make_scorer(rule, searched, run),
+                    lambda fold: _make_scorer(rule, fold.rows, run),
                 )
                 theta, rate = calibration.threshold(), calibration.false_alarm_rate
         self._rule, self._transform = rule, rows.transform

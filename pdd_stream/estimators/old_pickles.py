@@ -31,7 +31,7 @@ _RETIRED = {
     "tables.positions": ["Layout"],
     "tables.shards": ["Shard", "Span"],
     "tables.sources": ["Field", "Source"],
-    "tables.table": ["Table"],
+    "tables.table": ["TableReader"],
 }
 
 
@@ -82,7 +82,9 @@ def upgrade_state(state: dict[str, Any]) -> dict[str, Any]:
 def _make_pdd_model(state: dict[str, Any], transform: Any) -> Model:
     """The pickle knows nothing of the rows that were not kept, so the model claims nothing."""
     support, k = state["support_"], state["k_"] or 1
-    detector = Detector.of_balls(state["prototypes_"], state["radii_"], k, state["theta_"], transform)
+    detector = Detector.of_balls(
+        state["prototypes_"], state["radii_"], k, state["theta_"], transform
+    )
     metadata = Metadata(
         rows=support,
         ids=None,
@@ -94,7 +96,7 @@ def _make_pdd_model(state: dict[str, Any], transform: Any) -> Model:
         settings={},
         stats={},
         complete=False,
-        recipe=state["_spec"],
+        spec=state["_spec"],
     )
     return Model([detector], None, metadata)
 

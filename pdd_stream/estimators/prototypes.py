@@ -28,12 +28,13 @@ from pdd_stream.search.building import build_index
 from pdd_stream.search.index import Index
 from pdd_stream.search.radii import RadiusFinder
 from pdd_stream.tables import TableReader
+from pdd_stream.training.blend import MIN_DEFAULT_SIZE
 from pdd_stream.training.calibration import PointScorer
 from pdd_stream.training.options import CondenseOptions
 
-# `fit` keeps every row of a table this small. A prototype accepts itself, so `fit_predict` could
+# `fit` keeps every row of a small table. A prototype accepts itself, so `fit_predict` could
 # reject none of them unless some were taken for anomalies.
-SMALL_TABLE_ROWS, SMALL_TABLE_ANOMALIES = 1000, 0.01
+SMALL_TABLE_ANOMALIES = 0.01
 
 
 class _ModelDetector(BaseDetector):
@@ -46,7 +47,7 @@ class _ModelDetector(BaseDetector):
             self.k_: int | None = model.k
             self.theta_ = model.theta
         if self._spec is not None:
-            self._record_spec(model._recipe)  # `fit` may have left some categories out
+            self._record_spec(model._spec)  # `fit` may have left some categories out
         self.false_alarm_rate_, self.threshold_ = model.false_alarm_rate, model.threshold
 
     def _score(self, table: TableReader) -> np.ndarray:
@@ -94,8 +95,8 @@ class BlendDetector(_ModelDetector):
         options = self._get_options()
         share = options.pop("anomaly_share")
         if share is None and not table.one_shot:
-            rows = count_usable_rows(table, SMALL_TABLE_ROWS, parse_memory(self.memory))
-            share = SMALL_TABLE_ANOMALIES if rows < SMALL_TABLE_ROWS else None
+            rows = count_usable_rows(table, MIN_DEFAULT_SIZE, parse_memory(self.memory))
+            share = SMALL_TABLE_ANOMALIES if rows < MIN_DEFAULT_SIZE else None
         self._keep_model(fit(table, contamination=0.0 if share is None else share, **options))
 
 
@@ -223,7 +224,9 @@ class PDD(_ModelDetector):
 
     def fit(self, X: Any, y: Any = None, *, radii: Any = None) -> Self:
         """Learn from normal rows; or, given one radius for each, take the rows as prototypes."""
-        if radii is not None and (self.theta is None or self.k or self.scale not in (None, "default")):
+        if radii is not None and (
+            self.theta is None or self.k or self.scale not in (None, "default")
+        ):
             raise InputError("Given radii need theta, and neither k nor scale; set them so.")
         with start_training(self._open_for_training(X), self._get_options()) as training:
             model = _keep_inliers(training) if radii is None else _keep_all(training, radii)
@@ -299,7 +302,7 @@ def _make_model(
         held_out=rows.held_out,
         settings=asdict(training.options),
         stats={},
-        recipe=rows.table.spec,
+        spec=rows.table.spec,
         ids_in_utc=rows.table.times_in_utc,
     )
     detector = Detector.of_balls(kept.values, radii, k, theta, rows.transform)

@@ -163,7 +163,7 @@ class _GrowingSubset:
         return kept, decided
 
     def _find_nearest(self, points: np.ndarray) -> np.ndarray:
-        """Return ascending distances (points, k). One beyond theta rejects, so it is left as inf."""
+        """Return ascending distances (points, k). One beyond theta rejects, so it stays inf."""
         k = self.rule.k
         distances, pending = np.full((len(points), k), np.inf), np.arange(len(points))
         for level in self.levels:

@@ -9,7 +9,6 @@ import pytest
 from estimators.freeze import as_input, readings
 from numpy.testing import assert_array_equal
 
-
 STORED = Path(__file__).parent / "second-release"
 EXPECTED = dict(np.load(STORED / "expected.npz"))
 FIRST_TABLES = Path(__file__).parents[1] / "released" / "0.1.0" / "tables"
@@ -23,7 +22,10 @@ def unpickle(path):
 
 @pytest.mark.parametrize("name", EXPECTED)
 def test_an_estimator_scores_as_it_did_and_can_be_pickled_again(name):
-    rows, estimator = as_input(readings(2, 20), name.split("-")[1]), unpickle(STORED / f"{name}.pickle")
+    rows, estimator = (
+        as_input(readings(2, 20), name.split("-")[1]),
+        unpickle(STORED / f"{name}.pickle"),
+    )
     for opened in (estimator, pickle.loads(pickle.dumps(estimator))):
         assert_array_equal(opened.decision_function(rows), EXPECTED[name], strict=True)
 
