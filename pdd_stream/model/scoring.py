@@ -232,7 +232,7 @@ class BlockScorer:
         """
         if self.table.options.bad_rows != "keep":
             return self._score_block(block, chosen)
-        is_bad = self.model._preprocessor.find_unscorable(block.values).any(axis=1)
+        is_bad = np.asarray(self.model._preprocessor.find_unscorable(block.values).any(axis=1))
         if not is_bad.any():
             return self._score_block(block, chosen)
         # A bad row must not enter a rolling window either.

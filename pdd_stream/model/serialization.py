@@ -92,7 +92,7 @@ def to_fixed_ids(ids: np.ndarray) -> np.ndarray:
 def pack_model(model: "Model") -> tuple[int, Arrays]:
     """Return the format version and the arrays that stand for a model."""
     metadata, calibration = model._metadata, model._calibration
-    arrays = {"prototypes": model.prototypes, "radii": model.radii}
+    arrays: dict[str, Any] = {"prototypes": model.prototypes, "radii": model.radii}
     arrays |= _get_attributes(metadata, _METADATA_ARRAYS)
     header = {"k": model.k, "theta": model.theta, **_get_attributes(metadata, _METADATA_KEYS)}
     header |= {"metric": model.metric, "ids_dtype": None, "calibration": None}

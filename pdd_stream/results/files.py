@@ -198,7 +198,9 @@ class _ScoreFile:
         }
         ids = _name_id_columns(table, taken=["position", *results, *reason_types])
         # HDF5 is read by row number, so it needs positions only when rows are left out.
-        types = {"position": np.dtype(np.int64)} if only_alarms or kind != "hdf5" else {}
+        types: dict[str, np.dtype] = {}
+        if only_alarms or kind != "hdf5":
+            types["position"] = np.dtype(np.int64)
         types |= {name: _id_type(table, column.role) for name, column in ids.items()}
         types |= {name: np.dtype(dtype) for name, (dtype, is_used) in results.items() if is_used}
         self.schema = Schema(types | reason_types, ids)
