@@ -64,9 +64,6 @@ class RowArray:
     notes: Sequence[str] = ()
     problem: Exception | None = None
 
-    least_memory: Any = property(lambda s: s.min_memory, lambda s, v: setattr(s, "min_memory", v))  # moved
-    stamps: Any = property(lambda s: s.file_stats, lambda s, v: setattr(s, "file_stats", v))  # moved
-
     @property
     def row_bytes(self) -> int:
         return max(1, math.prod(self.shape[1:]) * self.dtype.itemsize)

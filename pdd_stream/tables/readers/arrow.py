@@ -52,6 +52,7 @@ def to_arrow_table(data: Any) -> pa.Table:
 
 def get_plain_type(arrow_type: pa.DataType) -> pa.DataType:
     """Return the type that holds the values of an extension type, such as a tensor's list."""
+    # The bytes of a UUID are kept in their type, which spells them as text.
     if not isinstance(arrow_type, pa.BaseExtensionType) or "uuid" in arrow_type.extension_name:
         return arrow_type
     return pa.bool_() if arrow_type.extension_name == "arrow.bool8" else arrow_type.storage_type
@@ -114,9 +115,8 @@ def _find_dtype(arrow_type: pa.DataType) -> np.dtype:
 def _to_numpy(column: Any, dtype: np.dtype, width: int, name: str) -> np.ndarray:
     """Return (rows, width) values, masked where they are null."""
     column = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
-    plain = get_plain_type(column.type)
-    if plain is not column.type and isinstance(column, pa.ExtensionArray):
-        column = column.storage.cast(plain)
+    if isinstance(column, pa.ExtensionArray) and get_plain_type(column.type) != column.type:
+        column = column.storage.cast(get_plain_type(column.type))
     if is_list(column.type):
         if pc.any(pc.not_equal(pc.list_value_length(column), width)).as_py():
             raise uneven_lists(name)
@@ -151,13 +151,15 @@ class _ArrowArray(ConvertedArray):
 def open_arrow_column(column: Any, name: str) -> Field:
     """Return a column that is in memory as a field."""
     column = column if isinstance(column, pa.ChunkedArray | pa.Array) else pa.chunked_array(column)
-    converters = make_fields(name, column.type, is_list(column.type) and measure_lists(column))
+    arrow_type = column.type
+    holds_lists = is_list(arrow_type)
+    converters = make_fields(name, arrow_type, measure_lists(column) if holds_lists else 0)
     for form, convert in converters.items():
         form.array = _ArrowArray(column, form.dtype, convert)
         form.array.shape += (form.width,)
     field = next(iter(converters))
-    field.nullable = bool(column.null_count) or is_list(column.type)
-    if column.type in TEXT_TYPES:
+    field.nullable = bool(column.null_count) or holds_lists
+    if arrow_type in TEXT_TYPES:
         cells = converters[field](column[:SAMPLE]).ravel().tolist()
         field.parse_error = find_parse_error(cells, name, "the data frame")
     return field

@@ -275,7 +275,7 @@ def _spell_periods(unit: str, anchor: str, stored: np.ndarray) -> np.ndarray:
         days_after_sunday = (WEEKDAYS.index(anchor or "SUN") + 1) % 7
         texts = [f"{end - 6}/{end}" for end in (7 * numbers - 4 + days_after_sunday).view("M8[D]")]
     elif unit == "B":
-        texts = np.busday_offset("1970-01-01", numbers).astype(str)
+        texts = np.busday_offset(np.datetime64("1970-01-01"), numbers).astype(str)
     else:
         counted, spelt = _PERIOD_UNITS[unit]
         times = numbers.view(f"M8[{counted}]").astype(f"M8[{spelt}]")

@@ -81,8 +81,9 @@ def _open_pandas_columns(frame: Any) -> list[Field]:
     labels = frame.columns.tolist()
     is_named = labels != list(range(len(labels)))
     labels = list(map(column_name, labels)) if is_named else labels
-    if frame.size <= MAX_COPIED_VALUES and len(set(frame.dtypes)) == 1:
-        dtype = frame.dtypes.iloc[0]
+    dtypes = set(frame.dtypes) if frame.size <= MAX_COPIED_VALUES else set()
+    if len(dtypes) == 1:
+        dtype = dtypes.pop()
         if isinstance(dtype, np.dtype) and dtype.kind in "biuf":
             return fields_of(MemoryArray(frame.to_numpy()), labels if is_named else None)
     fields = []
@@ -105,11 +106,11 @@ def _get_sparse_type(column: Any) -> str | None:
 def open_arrow(frame: Any) -> Source:
     """Open an Arrow table, or a frame that exports one, as that of Polars does."""
     optional_module("pyarrow", "parquet", f"Reading a {type(frame).__name__}")
-    from pdd_stream.tables.readers.arrow import apply_pandas_metadata, to_arrow_table
+    from pdd_stream.tables.readers import arrow
 
-    table = to_arrow_table(frame)
-    fields = list(map(open_column, table.columns, table.column_names))
-    for name, numbers in apply_pandas_metadata(fields, table.schema, len(table)).items():
+    table = arrow.to_arrow_table(frame)
+    fields = list(map(arrow.open_arrow_column, table.columns, table.column_names))
+    for name, numbers in arrow.apply_pandas_metadata(fields, table.schema, len(table)).items():
         fields.append(open_column(numbers, name))
         fields[-1].side = True
     return FrameSource("Arrow table", fields, len(table))
@@ -167,14 +168,13 @@ def open_object_array(array: np.ndarray) -> Source:
 
 def open_column(column: Any, label: Label) -> Field:
     """Return a pandas series or index, an Arrow column, a NumPy array or a list as a field."""
-    if isinstance(column, range) or is_a(column, "pandas", "RangeIndex"):
-        (field,) = fields_of(RangeArray(range(column.start, column.stop, column.step)))
+    if isinstance(column, range) or type(column).__name__ == "RangeIndex":
+        numbers = RangeArray(range(column.start, column.stop, column.step))
+        field = Field(None, 1, numbers.dtype, numbers)
     elif isinstance(column, list | tuple):
         field = _open_list(column, label)
-    elif is_a(column, "pandas", "Series", "Index") and not hasattr(column.dtype, "pyarrow_dtype"):
-        field = _open_series(column, label)
     elif is_a(column, "pandas", "Series", "Index"):
-        field = open_column(column.array.__arrow_array__(), label)
+        field = _open_series(column, label)
     elif hasattr(column, "__arrow_c_stream__") or hasattr(column, "__arrow_c_array__"):
         optional_module("pyarrow", "parquet", f"Reading a {type(column).__name__}")
         from pdd_stream.tables.readers.arrow import open_arrow_column
@@ -205,6 +205,8 @@ def _open_series(column: Any, label: Label) -> Field:
     dtype = column.dtype
     if isinstance(dtype, np.dtype):
         return _open_numpy(column.to_numpy(), label)
+    if hasattr(dtype, "pyarrow_dtype"):
+        return open_column(column.array.__arrow_array__(), label)
     if dtype.name == "category":
         labels = open_column(dtype.categories, label)
         if dtype.categories.dtype.kind in "biufMm" and labels.array:

@@ -23,7 +23,7 @@ def is_a(data: Any, module: str, *classes: str) -> bool:
     loaded = sys.modules.get(module)
     if loaded is None:
         return False
-    return any(isinstance(data, getattr(loaded, name, ())) for name in classes)
+    return isinstance(data, tuple([getattr(loaded, name, ()) for name in classes]))
 
 
 def as_row_array(data: Any) -> RowArray:

@@ -194,8 +194,6 @@ class Tree(NamedTuple):
     def list_tables(self) -> list[Candidate]:
         return list(_find_tables(self.root, set()))
 
-    entries = list_tables  # moved
-
     def open(self, dataset: str | None) -> Source:
         """Open the table with this name, or the only one in the group with this name."""
         node = self.root if self.root.is_array else self.root.get(dataset or "")
