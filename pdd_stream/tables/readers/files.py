@@ -8,11 +8,11 @@ from functools import partial
 from typing import IO
 
 from pdd_stream.runtime.errors import InputError, listing, optional_module, refusing_damage
-from pdd_stream.tables.columns.fields import Source
-from pdd_stream.tables.options import Options
 from pdd_stream.tables.readers.array_files import LISTERS, open_npy
 from pdd_stream.tables.readers.parquet_folders import list_parquet_files
 from pdd_stream.tables.readers.trees import Node, SeveralTablesError, Tree
+from pdd_stream.tables.source import Source
+from pdd_stream.tables.spec import ReadSpec
 
 HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 ZARR_MARKERS = ("zarr.json", ".zarray", ".zgroup")
@@ -45,7 +45,7 @@ NOT_READ = {
 }
 
 
-def open_files(path: str, options: Options) -> list[Source]:
+def open_files(path: str, options: ReadSpec) -> list[Source]:
     """Open a file, or each file in a folder of Parquet."""
     kind = detect_format(path)
     if kind == "Parquet":
@@ -129,7 +129,7 @@ def _refuse_other_formats(path: str, starts: list[bytes]) -> None:
             raise InputError(f"{path} is {what}; save the table as CSV, Parquet, HDF5 or .npy.")
 
 
-def _open_text(path: str, kind: str, options: Options) -> Source:
+def _open_text(path: str, kind: str, options: ReadSpec) -> Source:
     member = None
     if kind == "zipped CSV":
         names = _list_zip(path)

@@ -1,1 +1,0 @@
-"""Arrow's tables in memory, and Parquet files and folders."""

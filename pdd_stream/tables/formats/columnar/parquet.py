@@ -1,2 +1,0 @@
-# moved
-from pdd_stream.tables.readers.parquet import ParquetSource as Parquet  # noqa

@@ -1,2 +1,0 @@
-# moved
-from pdd_stream.tables.readers.feature_maps import split_positions as by_position  # noqa

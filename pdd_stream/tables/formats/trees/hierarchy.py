@@ -1,2 +1,0 @@
-# moved
-from pdd_stream.tables.readers.trees import SeveralTablesError  # noqa
