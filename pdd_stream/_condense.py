@@ -249,7 +249,7 @@ def _learn_prototypes(
         feature_names=table.feature_names,
         index_name=table.index_name,
         ids_in_utc=table.times_in_utc,
-        recipe=table.spec,
+        spec=table.spec,
         n_rows=rows.span.stop,
         n_training=index.size,
         held_out=rows.held_out,

@@ -135,10 +135,10 @@ def _fit_again(model: Model, new: TableReader, old: TableReader, run: Run) -> Mo
         options = replace(options, calibration=kind, false_alarm_rate=calibration.false_alarm_rate)
     updated = fit_tables([old, new], options, run)
     _check_scale_growth(model, updated)
-    if updated._recipe.categories != model._recipe.categories:
+    if updated._spec.categories != model._spec.categories:
         return updated
     # The model's own record of how it was read also knows which columns were left out.
-    return updated._with_metadata(recipe=model._recipe)
+    return updated._with_metadata(spec=model._spec)
 
 
 def _extend(model: Model, new: TableReader, old: TableReader | None, run: Run) -> Model:
@@ -425,7 +425,7 @@ def _has_column(model: Model, table: TableReader, column: str | int) -> bool:
     """Return whether any file has a column. A number counts only in a file as wide as the old."""
     is_number = str(column).removeprefix("-").isdecimal()
     return any(
-        finder.with_name(column) or (is_number and len(finder.numbered) == model._recipe.file_width)
+        finder.with_name(column) or (is_number and len(finder.numbered) == model._spec.file_width)
         for finder in (ColumnFinder(shard.source) for shard in table.shards)
     )
 

@@ -80,7 +80,7 @@ def test_small_dtypes_give_the_model_of_their_float64_copies(rng, dtype, anywher
 
 @both_methods
 def test_a_constant_table_is_one_prototype(method, anywhere, route):
-    model = ps.condense(np.full((2000, 3), 0.1), k=100, theta=0, method=method)
+    model = ps.condense(np.full((800, 3), 0.1), k=100, theta=0, method=method)
     assert_array_equal(model.radii, [0])
 
 

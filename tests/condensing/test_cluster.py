@@ -12,13 +12,13 @@ from distributed import Client, LocalCluster
 from numpy.testing import assert_array_equal
 
 import pdd_stream as ps
-from pdd_stream.fitting import limits
-from pdd_stream.preparing.census import Census
 from pdd_stream.runtime.run import Run
-from pdd_stream.store.spools import decoding
-from pdd_stream.tables._moved import open_mixed
+from pdd_stream.search.rows import TrainingRows, summarise_rows
+from pdd_stream.search.transform import Transform
+from pdd_stream.tables import as_table, cache
 from pdd_stream.tables.readers.parquet import ParquetSource
 from pdd_stream.tables.source import Source
+from pdd_stream.training import sampling
 
 MEMORY = "8MB"
 
@@ -65,16 +65,17 @@ def test_the_model_is_the_local_one(client, tmp_path, rng, shape, options):
 
 
 @pytest.mark.slow
-def test_stripes_are_bundled_unless_each_brings_back_its_groups(client, tmp_path, rng):
-    with h5py.File(path := tmp_path / "data.h5", "w") as file:
-        file["X"], file["g"] = rng.random((200_000, 2)), np.arange(200_000) % 20_000
+def test_short_stripes_are_sent_to_a_worker_together(client, tmp_path, rng):
+    rows = TrainingRows(
+        as_table(written(tmp_path / "data.h5", rng.random((200_000, 2)))), Transform()
+    )
     tasks = {}
-    for group in (None, "g"):
+    for local in (False, True):
         with Run(MEMORY, client=client) as run:
-            assert Census.of(ps.open_table(path, group=group), run, checked=True).size == 200_000
-            tasks[group] = run.tasks
-    assert tasks[None] == 1
-    assert tasks["g"] > 10
+            assert summarise_rows(rows, 1000, 0.0, run, local=local).size == 200_000
+            tasks[local] = run.tasks
+    assert tasks[False] == 1
+    assert tasks[True] > 10
 
 
 @pytest.fixture(scope="module", params=["parquet", "hdf5"])
@@ -105,13 +106,13 @@ def only_workers_decode(monkeypatch):
 
     batches_in = Source.batches_in
 
-    def only_of_a_spool(source, *arguments):
+    def only_of_a_copy(source, *arguments):
         assert source.kind == "input"
         return batches_in(source, *arguments)
 
     def forbid():
-        monkeypatch.setattr(decoding, "LEAST_BYTES", 200_000)
-        monkeypatch.setattr(Source, "batches_in", only_of_a_spool)
+        monkeypatch.setattr(cache, "MIN_TASK_BYTES", 200_000)
+        monkeypatch.setattr(Source, "batches_in", only_of_a_copy)
         monkeypatch.setattr(ParquetSource, "_pages", None)
 
     return forbid
@@ -125,16 +126,16 @@ def assert_same(remote, local):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*left out")
 def test_workers_decode_shards_for_fit(client, shards, tmp_path, only_workers_decode, monkeypatch):
-    monkeypatch.setattr(limits, "MOST_SAMPLE_ROWS", 5000)
+    monkeypatch.setattr(sampling, "MAX_SAMPLE_ROWS", 5000)
     options = {"max_prototypes": 100, "false_alarm_rate": 0.02}
-    table = open_mixed(ps.open_table(shards[0], **shards[1]))
+    table = as_table(shards[0], with_categories=True, **shards[1])
     local = ps.fit(table, **options)
     only_workers_decode()
     remote = ps.fit(table, client=client, workdir=tmp_path, **options)
     assert_same(remote, local)
-    assert_array_equal(remote.calibration.scores, local.calibration.scores)
+    assert_array_equal(remote._calibration.scores, local._calibration.scores)
     assert remote.stats["tasks"] > 10
-    assert not list(tmp_path.rglob("spool*"))
+    assert not list(tmp_path.rglob("table-*"))
 
 
 @pytest.mark.slow
@@ -155,7 +156,7 @@ def test_workers_decode_shards_for_condense(client, shards, tmp_path, only_worke
 
 
 @pytest.mark.slow
-def test_an_array_is_spooled_for_the_workers(client, rng):
+def test_an_array_is_copied_for_the_workers(client, rng):
     rows, options = rng.standard_normal((80_000, 3)), {"k": 4, "theta": 0.8, "memory": MEMORY}
     assert_array_equal(
         ps.condense(rows, client=client, **options).rows, ps.condense(rows, **options).rows

@@ -3,6 +3,7 @@
 import os
 import re
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import oracle
@@ -16,6 +17,9 @@ from pdd_stream.runtime.plan import Plan
 from pdd_stream.search.radii import RadiusFinder
 
 pytestmark = pytest.mark.filterwarnings("ignore::pdd_stream.DataWarning")
+
+# The oracle measures in the units of the rows.
+condense = partial(ps.condense, scale=None)
 
 K = 60
 
@@ -57,7 +61,7 @@ def test_sound_and_complete(shape, steps):
     rows, metric = SHAPES[shape](rng, 1500, 3), str(rng.choice(["euclidean", "manhattan"]))
     radii = oracle.kth_distances(rows[:300], rows, K, metric)
     theta = float(np.quantile(radii, rng.choice([0.5, 0.95]), method="lower"))
-    model = ps.condense(rows, k=K, theta=theta, metric=metric, tolerance=0)
+    model = condense(rows, k=K, theta=theta, metric=metric, tolerance=0)
     assert steps
     assert missed_inliers(model, rows, metric) == 0
 
@@ -66,12 +70,12 @@ def test_sound_and_complete(shape, steps):
 def test_bad_estimates_break_no_promise(rng, monkeypatch, factor):
     rows, estimate = rng.standard_normal((1500, 2)), RadiusFinder.estimate
     monkeypatch.setattr(RadiusFinder, "estimate", lambda *given: factor * estimate(*given))
-    assert missed_inliers(ps.condense(rows, k=K, theta=0.9, tolerance=0), rows) == 0
+    assert missed_inliers(condense(rows, k=K, theta=0.9, tolerance=0), rows) == 0
 
 
 def test_a_tolerance_is_kept_and_saves_prototypes(rng):
     rows = rng.standard_normal((3000, 2))
-    loose, strict = (ps.condense(rows, k=K, theta=0.7, tolerance=share) for share in (0.01, 0))
+    loose, strict = (condense(rows, k=K, theta=0.7, tolerance=share) for share in (0.01, 0))
     assert 0 < missed_inliers(loose, rows) <= 30
     assert len(loose) < len(strict)
 
@@ -80,7 +84,7 @@ def test_a_tolerance_is_kept_and_saves_prototypes(rng):
 @pytest.mark.parametrize("prune", [True, False])
 def test_theta_is_raised_under_a_ceiling(rng, steps, ceiling, prune):
     rows = rng.standard_normal((3000, 3))
-    model = ps.condense(rows, k=K, max_prototypes=ceiling, tolerance=0, prune=prune)
+    model = condense(rows, k=K, max_prototypes=ceiling, tolerance=0, prune=prune)
     assert steps
     assert 0.8 * ceiling <= len(model) <= ceiling
     assert missed_inliers(model, rows) == 0
@@ -88,9 +92,9 @@ def test_theta_is_raised_under_a_ceiling(rng, steps, ceiling, prune):
 
 def test_the_default_ceiling_raises_theta_only_if_it_must(rng, monkeypatch):
     rows = rng.standard_normal((4000, 3))
-    free = ps.condense(rows, k=K, tolerance=0)
+    free = condense(rows, k=K, tolerance=0)
     monkeypatch.setattr("pdd_stream.cpdd.theta.DEFAULT_MAX_PROTOTYPES", len(free) // 3)
-    model = ps.condense(rows, k=K, tolerance=0)
+    model = condense(rows, k=K, tolerance=0)
     assert len(free) // 6 <= len(model) <= len(free) // 3
     assert model.theta > free.theta
     assert missed_inliers(model, rows) == missed_inliers(free, rows) == 0
@@ -99,13 +103,13 @@ def test_the_default_ceiling_raises_theta_only_if_it_must(rng, monkeypatch):
 def test_a_cover_that_ends_too_large_is_made_again(rng, monkeypatch):
     monkeypatch.setattr(cover, "MIN_PRUNED_SHARE", 0.6)
     rows = rng.standard_normal((3000, 3))
-    model = ps.condense(rows, k=K, max_prototypes=50, tolerance=0)
+    model = condense(rows, k=K, max_prototypes=50, tolerance=0)
     assert model.stats["trials"][0]["prototypes"] > 50 >= len(model)
     assert missed_inliers(model, rows) == 0
 
 
 def test_equal_rows_take_one_prototype():
-    model = ps.condense(np.ones((3000, 2)), k=K)
+    model = condense(np.ones((3000, 2)), k=K)
     assert (len(model), model.theta) == (1, 0)
 
 
@@ -121,17 +125,17 @@ def test_threads_chunks_and_interruptions_change_nothing(rng, tmp_path, monkeypa
 
     while resumed is None:
         try:
-            resumed = ps.condense(rows, k=K, workdir=tmp_path, progress=cut_once_at_each_point)
+            resumed = condense(rows, k=K, workdir=tmp_path, progress=cut_once_at_each_point)
         except Cut:
             continue
     assert sum(phase == "choosing prototypes" for phase, _ in cuts) > 1
-    first = ps.condense(rows, k=K, threads=1)
-    for other in (resumed, ps.condense(iter(np.array_split(rows.astype("f4"), 7)), k=K, threads=5)):
+    first = condense(rows, k=K, threads=1)
+    for other in (resumed, condense(iter(np.array_split(rows.astype("f4"), 7)), k=K, threads=5)):
         assert_array_equal(other.rows, first.rows)
         assert (other.theta, other.threshold) == (first.theta, first.threshold)
 
 
-@pytest.mark.parametrize("options", [{}, {"theta": 1.2}, {"scale": "standard"}])
+@pytest.mark.parametrize("options", [{}, {"theta": 1.2}, {"scale": "standard"}, {"scale": None}])
 def test_the_reads_announced_are_true_to_a_factor_of_two(rng, options):
     rows, events = rng.standard_normal((4000, 3)).astype(np.float32), []
     model = ps.condense(rows, k=K, progress=events.append, **options)

@@ -98,7 +98,7 @@ def test_scaling_and_ids_carry_over(rng):
     updated = ps.update(model, ps.open_table(new, index=0), ps.open_table(old, index=0))
     assert_array_equal(updated.ids, updated.rows)
     assert_array_equal(updated.prototypes, np.vstack([old, new])[updated.rows, 1:])
-    assert_array_equal(updated.transform.divisor, model.transform.divisor)
+    assert_array_equal(updated._transform.divisor, model._transform.divisor)
     assert updated.rows.max() >= 400
 
 
@@ -118,8 +118,8 @@ def test_held_out_new_rows_join_the_old_calibration(rng, calibration):
     updated = ps.update(model, new, previous=old)
     held = np.concatenate([np.arange(*span) for span in updated.held_out if span[0] >= 3000])
     assert not np.isin(updated.rows, held).any()
-    scores = updated.calibration.scores
-    from_old = np.isin(scores, model.calibration.scores)
+    scores = updated._calibration.scores
+    from_old = np.isin(scores, model._calibration.scores)
     assert np.isin(scores[~from_old], updated.anomaly_score(new[held - 3000])).all()
     assert from_old.mean() == pytest.approx(model.n_training / updated.n_training, abs=0.002)
     assert updated.false_alarm_rate == 0.05

@@ -14,7 +14,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import pdd_stream as ps
-from pdd_stream.runtime.disk import workdir as workdirs
+from pdd_stream.runtime import workdir as workdirs
 
 
 class Cut(BaseException):
@@ -188,7 +188,9 @@ def test_scratch_does_not_default_to_ram(monkeypatch):
 
 def test_damaged_checkpoints_are_ignored(data, tmp_path):
     first = ps.condense(data, k=3, theta=0.9, workdir=tmp_path)
-    for number, path in enumerate(tmp_path.rglob("*.npz")):
+    checkpoints = list(tmp_path.rglob("*.checkpoint"))
+    assert checkpoints
+    for number, path in enumerate(checkpoints):
         os.truncate(path, number * 100)
     assert_same(ps.condense(data, k=3, theta=0.9, workdir=tmp_path), first)
 
@@ -196,4 +198,4 @@ def test_damaged_checkpoints_are_ignored(data, tmp_path):
 def test_a_workdir_keeps_only_the_last_copy_of_its_input(tmp_path, rng):
     for rows in rng.standard_normal((3, 70_000, 2)):
         ps.condense(iter([rows]), k=3, theta=3, memory="8MB", workdir=tmp_path)
-    assert len(list(tmp_path.rglob("spool.json"))) == 1
+    assert len(list(tmp_path.rglob("values"))) == 1

@@ -23,7 +23,7 @@ class Cut(BaseException):
 def assert_same(model, other):
     for name in ("rows", "radii", "held_out", "theta", "threshold"):
         assert_array_equal(getattr(model, name), getattr(other, name))
-    assert_array_equal(model.calibration.scores, other.calibration.scores)
+    assert_array_equal(model._calibration.scores, other._calibration.scores)
 
 
 @pytest.fixture
@@ -44,7 +44,7 @@ def test_threads_files_and_dtype_change_nothing(rows, options, tmp_path, anywher
 
 @pytest.mark.parametrize("options", OPTIONS)
 def test_resuming_in_every_phase(rows, options, tmp_path, anywhere, monkeypatch):
-    monkeypatch.setattr("pdd_stream.runtime.disk.workdir.CHECKPOINT_SHARE", np.inf)
+    monkeypatch.setattr("pdd_stream.runtime.workdir.CHECKPOINT_SHARE", np.inf)
     monkeypatch.setattr(os, "fsync", lambda file: None)
     cuts, model = Counter(), None
 
@@ -61,7 +61,7 @@ def test_resuming_in_every_phase(rows, options, tmp_path, anywhere, monkeypatch)
         except Cut:
             continue
     assert cuts["choosing theta"] and cuts["choosing prototypes"] and cuts["calibrating"]
-    assert not {"counting the rows", "choosing theta", "choosing prototypes"} & set(seen)
+    assert not {"sampling the rows", "choosing theta", "choosing prototypes"} & set(seen)
     assert_same(model, ps.condense(rows, **options))
 
 
