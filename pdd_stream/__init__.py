@@ -10,54 +10,54 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from pdd_stream._condense import condense as condense
     from pdd_stream._coreset import coreset as coreset
     from pdd_stream._fit import fit as fit
-    from pdd_stream.audit.evaluation import Evaluation as Evaluation
-    from pdd_stream.audit.evaluation import evaluate as evaluate
+    from pdd_stream._update import update as update
+    from pdd_stream.audit.evaluate import Evaluation as Evaluation
+    from pdd_stream.audit.evaluate import evaluate as evaluate
     from pdd_stream.audit.report import write_report as write_report
-    from pdd_stream.audit.verdict import Verification as Verification
-    from pdd_stream.audit.verification import verify as verify
-    from pdd_stream.condensing.api import condense as condense
-    from pdd_stream.model import Explanation as Explanation
-    from pdd_stream.model import Incident as Incident
-    from pdd_stream.model import Model as Model
-    from pdd_stream.model import Reasons as Reasons
-    from pdd_stream.model import ScoreChunk as ScoreChunk
-    from pdd_stream.model import load as load
+    from pdd_stream.audit.verify import Verification as Verification
+    from pdd_stream.audit.verify import verify as verify
+    from pdd_stream.model.explanation import Explanation as Explanation
+    from pdd_stream.model.explanation import Reasons as Reasons
+    from pdd_stream.model.incidents import Incident as Incident
+    from pdd_stream.model.model import Model as Model
+    from pdd_stream.model.model import load as load
+    from pdd_stream.model.scoring import ScoreChunk as ScoreChunk
     from pdd_stream.results import Tally as Tally
     from pdd_stream.results import write_scores as write_scores
     from pdd_stream.runtime.errors import DataWarning as DataWarning
     from pdd_stream.runtime.errors import InputError as InputError
+    from pdd_stream.search.neighbours import distance_outliers as distance_outliers
     from pdd_stream.search.neighbours import knn as knn
-    from pdd_stream.search.outliers import distance_outliers as distance_outliers
     from pdd_stream.tables.api import Table as Table
     from pdd_stream.tables.api import open_table as open_table
-    from pdd_stream.updating import update as update
 
 __version__ = "0.1.0"
 
 _HOMES = {
     "DataWarning": "runtime.errors",
-    "Evaluation": "audit.evaluation",
-    "Explanation": "model",
-    "Incident": "model",
+    "Evaluation": "audit.evaluate",
+    "Explanation": "model.explanation",
+    "Incident": "model.incidents",
     "InputError": "runtime.errors",
-    "Model": "model",
-    "Reasons": "model",
-    "ScoreChunk": "model",
+    "Model": "model.model",
+    "Reasons": "model.explanation",
+    "ScoreChunk": "model.scoring",
     "Table": "tables.api",
     "Tally": "results",
-    "Verification": "audit.verdict",
-    "condense": "condensing.api",
+    "Verification": "audit.verify",
+    "condense": "_condense",
     "coreset": "_coreset",
-    "distance_outliers": "search.outliers",
-    "evaluate": "audit.evaluation",
+    "distance_outliers": "search.neighbours",
+    "evaluate": "audit.evaluate",
     "fit": "_fit",
     "knn": "search.neighbours",
-    "load": "model",
+    "load": "model.model",
     "open_table": "tables.api",
-    "update": "updating",
-    "verify": "audit.verification",
+    "update": "_update",
+    "verify": "audit.verify",
     "write_report": "audit.report",
     "write_scores": "results",
 }

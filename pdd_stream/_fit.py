@@ -257,7 +257,7 @@ def _describe_origin(
         feature_names=table.feature_names,
         index_name=table.index_name,
         ids_in_utc=table.times_in_utc,
-        recipe=replace(table.spec, blank=tuple(compress(table.spec.columns, is_blank))),
+        spec=replace(table.spec, blank=tuple(compress(table.spec.columns, is_blank))),
         n_rows=sample.n_rows,
         n_training=sample.total - n_held_out,
         held_out=held_out,

@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from pdd_stream.model.novelty import has_spread
+from pdd_stream.model.preprocessing import CONSTANT_SHARE
 from pdd_stream.runtime.parallel import Threads, slices
 from pdd_stream.search.transform import Transform
 from pdd_stream.tables import Block
@@ -30,8 +31,6 @@ MAX_STRETCH = 3
 ALIKE_WIDTH, ALIKE_RATIO = 64, 10
 # A counter's divisor is this much too large for it to count.
 COUNTER_FACTOR = 1e9
-# A constant is divided by this share of itself, which is well above the rounding of float32.
-CONSTANT_SHARE = 1e-4
 VALUES_AT_ONCE = 2**17
 
 
@@ -90,7 +89,7 @@ def fit_transform(
     centre, divisor = fit_scale(rows.raw[training], options.scaling, counters)
     if options.scaling == "auto":
         constant = _find_constants(rows.raw, options.rate)
-        unit = np.where(centre == 0, divisor, np.abs(centre))
+        unit = np.where(centre == 0, np.minimum(divisor, 1), np.abs(centre))
         divisor = np.where(constant, np.minimum(CONSTANT_SHARE * unit, divisor), divisor)
     return Transform(options.metric, centre, divisor)
 
@@ -104,8 +103,8 @@ def _find_constants(values: np.ndarray, rate: float) -> np.ndarray:
     is_constant = ~has_spread(*(fold(values, axis=0).astype(float) for fold in (np.min, np.max)))
     if not is_constant.any() or is_constant.all():
         return np.zeros(len(is_constant), bool)
-    n_changes = np.count_nonzero(values != values[0], axis=0)
-    n_surprises = np.count_nonzero((n_changes == 1) | (n_changes == len(values) - 1))
+    n_changes = np.minimum(*(np.count_nonzero(values != row, axis=0) for row in values[:2]))
+    n_surprises = np.count_nonzero(n_changes == 1)
     return is_constant & (n_surprises <= rate * len(values) / 10)
 
 

@@ -41,7 +41,8 @@ def test_held_out_names_exactly_the_rows_not_trained_on(rng, calibration, kept, 
     skipped = ~usable & (rng.random(len(rows)) < 0.5)
     rows[skipped, 1] = np.nan
     table = ps.open_table(rows, where=usable | skipped, missing="skip")
-    model = ps.condense(table, calibration=calibration, false_alarm_rate=0.05, tolerance=0)
+    options = {"calibration": calibration, "false_alarm_rate": 0.05, "tolerance": 0}
+    model = ps.condense(table, scale=None, **options)
 
     assert (np.diff(model.held_out.ravel()) > 0).all()
     training, held = rows[usable & ~held_mask(model)], rows[usable & held_mask(model)]
@@ -49,11 +50,11 @@ def test_held_out_names_exactly_the_rows_not_trained_on(rng, calibration, kept, 
     assert_array_equal(model.radii, oracle.kth_distances(rows[model.rows], training, model.k))
     inliers = training[oracle.kth_distances(training, training, model.k) <= model.theta]
     assert (oracle.scores(inliers, model.prototypes, model.radii) <= model.theta).all()
-    scores = model.calibration.scores
+    scores = model._calibration.scores
     assert np.isin(scores, oracle.scores(held, model.prototypes, model.radii)).all()
     assert len(set(scores)) == len(scores) == len(held) - usable.sum() // 10
-    assert model.threshold == max(scores[-((len(scores) + 1) // 20)], model.theta)
-    assert model.calibration.kind == model.stats["held_out_as"] == calibration
+    assert model.threshold == scores[-((len(scores) + 1) // 20)]
+    assert model._calibration.kind == model.stats["held_out_as"] == calibration
 
 
 def test_filtered_rows_might_as_well_be_absent(rng):
@@ -82,19 +83,19 @@ def test_hard_values_are_calibrated_and_not_taken_for_ordered(rng, shape):
     rows = SHAPES[shape](rng, 4000, 3)
     for options in ({}, {"scale": "standard", "max_prototypes": 30}):
         model = ps.condense(rows[:2500], **options)
-        assert model.calibration.kind == "random"
+        assert model._calibration.kind == "random"
         assert np.mean(model.predict(rows[2500:]) == -1) < 0.04
 
 
 def test_order_is_judged_after_scaling(rng):
     rows = np.column_stack([1e4 * rng.standard_normal(3000), series(0, 3000)])
-    assert ps.condense(rows, scale="standard").calibration.kind == "blocks"
+    assert ps.condense(rows, scale="standard")._calibration.kind == "blocks"
 
 
 def test_separate_rows_set_the_threshold(rng, anywhere):
     rows, others = rng.standard_normal((600, 3)), 1.2 * rng.standard_normal((299, 3))
-    model = ps.condense(rows, calibration=iter(np.array_split(others, 3)))
-    assert (model.n_training, len(model.held_out), model.calibration.kind) == (600, 0, "separate")
+    model = ps.condense(rows, calibration=iter(np.array_split(others, 3)), scale=None)
+    assert (model.n_training, len(model.held_out), model._calibration.kind) == (600, 0, "separate")
     assert model.threshold == np.sort(oracle.scores(others, model.prototypes, model.radii))[-3]
     # A row that counted as its own neighbour would give a theta among the plain radii.
     assert model.theta > np.quantile(oracle.kth_distances(rows, rows, model.k), 0.95)
@@ -111,13 +112,11 @@ def test_unfit_separate_rows_are_refused_before_the_work(rng):
 
 
 @pytest.mark.parametrize("calibration", ["auto", "blocks"])
-@pytest.mark.parametrize(
-    ("rate", "needed"), [(0.01, 198), (0.03, 66), (0.1, 18), (0.5, 3), (0.9, 3)]
-)
-def test_the_error_names_the_rows_needed(rng, rate, needed, calibration):
+@pytest.mark.parametrize(("rate", "needed"), [(0.01, 99), (0.03, 33), (0.1, 9)])
+def test_the_warning_names_the_rows_needed(rng, rate, needed, calibration):
     rows, options = rng.random((needed, 2)), {"false_alarm_rate": rate, "calibration": calibration}
-    with pytest.raises(ps.InputError, match=f"at least {needed} usable rows"):
-        ps.condense(rows[1:], **options)
+    with pytest.warns(ps.DataWarning, match=f"takes {needed} rows"):
+        assert ps.condense(rows[1:], **options).false_alarm_rate == 1 / needed
     assert ps.condense(rows, **options).false_alarm_rate == rate
 
 
@@ -148,7 +147,7 @@ def test_the_default_k(rng, n, most, k):
         ({"calibration": None}, "calibration must"),
         ({"calibration": 0.2}, "calibration must"),
         ({"scale": True}, "scale must"),
-        ({"k": 290}, "171 training rows"),
+        ({"k": 301}, "300 training rows"),
     ],
 )
 def test_bad_options(rng, options, message):

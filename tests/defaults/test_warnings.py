@@ -26,7 +26,8 @@ def test_a_time_among_the_features(rng, options, sign, word):
 def test_a_dominant_column(rng, anywhere):
     rows = rng.standard_normal((1000, 4)) * [1, 1, 100, 1]
     with pytest.warns(ps.DataWarning, match="Column 2 dominates.*scale"):
-        ps.condense(rows)
+        ps.condense(rows, scale=None)
+    ps.condense(rows)
     ps.condense(rows, scale="standard")
 
 
@@ -60,9 +61,3 @@ def test_the_shuttles_normal_rows_are_quiet():
         rows = file["X"][:][file["y"][:] == 0]
     for seed in range(5):
         ps.condense(rows, seed=seed)
-
-
-def test_a_ceiling_that_lifts_theta_above_the_threshold(rng):
-    with pytest.warns(ps.DataWarning, match="raise max_prototypes, or use fit"):
-        model = ps.condense(rng.standard_normal((5000, 4)), max_prototypes=10)
-    assert model.threshold == model.theta

@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import pdd_stream as ps
 from pdd_stream.model.preprocessing import RawFeatureReader
+from pdd_stream.tables import as_table
 from pdd_stream.training import sampling
 
 pytestmark = pytest.mark.filterwarnings("error::pdd_stream.DataWarning")
@@ -124,11 +125,10 @@ def test_a_filler_is_noticed_or_declared(rng, verb, tmp_path):
         )
 
 
-@pytest.mark.filterwarnings("ignore:These columns never change")
-@pytest.mark.parametrize("verb", [ps.fit, ps.condense])
-def test_rounding_is_not_a_spread(verb):
+@pytest.mark.parametrize(("verb", "scale"), [(ps.fit, "standard"), (ps.condense, "auto")])
+def test_rounding_is_not_a_spread(verb, scale):
     point = np.where(np.arange(1000) % 2, 0.3, 0.1 + 0.2)
-    model = verb(readings(1000).iloc[:, :3].assign(point=point), scale="standard")
+    model = verb(readings(1000).iloc[:, :3].assign(point=point), scale=scale)
     assert rejected(model, readings(1000, 1).iloc[:, :3].assign(point=point).astype("f4")) < 0.04
 
 
@@ -183,13 +183,13 @@ def test_rolling_columns_follow_each_group_whatever_the_blocks():
     frame = fleet(300)
     frame.loc[::7, "x"] = np.nan
     keep = np.arange(300) % 11 > 0
-    table = ps.open_table(frame, group="machine", where=keep).mixed()
+    table = as_table(frame, group="machine", where=keep, with_categories=True)
     windows = frame[keep].groupby("machine")[["x", "y"]].rolling(4, min_periods=1)
     right = pd.concat([windows.mean(), windows.std(ddof=0)], axis=1).droplevel(0).sort_index()
     found = []
     for size in (1, 13, 300):
         reader = RawFeatureReader(4)
-        found.append(np.vstack([reader.cells(block) for block in table.blocks(size)])[keep])
+        found.append(np.vstack([reader.read(block) for block in table.blocks(size)])[keep])
         assert_array_equal(found[-1], found[0])
     assert_allclose(found[0][:, 2:6], right, atol=1e-6)
 

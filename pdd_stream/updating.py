@@ -1,2 +1,0 @@
-# moved
-from pdd_stream._update import update as update  # noqa
