@@ -40,7 +40,7 @@ def test_several_matrices_are_listed(path):
     assert_array_equal(values_of(ps.open_table(path, dataset="/more")), -ROWS)
     assert ps.open_table(path, dataset="y").shape == (60, 1)
     found = describe(path)
-    assert [one["name"] for one in found["contents"]] == ["X", "more/Y", "y"]
+    assert [entry["name"] for entry in found["contents"]] == ["X", "more/Y", "y"]
     assert found["rows"] is None and "several tables" in found["notes"][0]
     found = describe(path, dataset="X")
     assert (found["access"], found["other_columns"]) == ("memory-mapped", ["y"])
