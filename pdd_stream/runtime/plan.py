@@ -36,12 +36,6 @@ class Plan(Budget):
         for_handles = math.isqrt(10 * 8 * rows * plan.row_bytes * HANDLE_BYTES)
         return plan.set_aside + max(for_partitions, for_handles)
 
-    least_memory = min_memory  # moved
-
-    @property
-    def budget(self) -> Budget:  # moved
-        return Budget(self.memory)
-
     @property
     def row_bytes(self) -> int:
         """The size of an indexed row: its exact values, their float32 copy, and its boxes."""

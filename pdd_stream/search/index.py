@@ -119,12 +119,6 @@ class Index:
             scores[rest], winners[rest] = self._search_scores(searcher, queries[rest], enough)
         return scores, winners
 
-    def least(self, points: np.ndarray, threads: Threads, enough: float = -np.inf) -> Any:  # moved
-        return self.min_score(points, threads, enough)
-
-    def gaps_beyond(self, queries: np.ndarray, reach: float, threads: Threads) -> Any:  # moved
-        return self.min_score(queries, threads, reach)[0]
-
     def _search_scores(
         self, searcher: Searcher, queries: np.ndarray, enough: float
     ) -> tuple[np.ndarray, np.ndarray]:

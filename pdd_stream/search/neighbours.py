@@ -21,7 +21,7 @@ from pdd_stream.search.bitmaps import all_rows, clear_slots, live_slots
 from pdd_stream.search.building import build_index
 from pdd_stream.search.duplicates import has_many_duplicates, keep_first_copies
 from pdd_stream.search.index import MIN_QUERIES_FOR_BOXES
-from pdd_stream.search.partitioned import MERGE_BYTES, Neighbours, PartitionedIndex, find_neighbours
+from pdd_stream.search.partitioned import MERGE_BYTES, Neighbours, find_neighbours
 from pdd_stream.search.partitions import (
     NEVER_BOXES,
     Partition,
@@ -40,7 +40,6 @@ from pdd_stream.tables.cache import materialize
 
 # Far more than the rounding of three distances, so that the triangle inequality surely holds.
 TRIANGLE_SAFETY, TRIANGLE_UNDERFLOW = 1 - 1e-9, 1e-150
-nearest_in_store = PartitionedIndex.nearest  # moved
 
 
 def knn(

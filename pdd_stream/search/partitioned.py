@@ -234,7 +234,7 @@ class PartitionState:
         self._cache = cache
         self._vectors: dict[str, np.ndarray] = {}
 
-    def get(self, name: str, dtype: object = None) -> np.ndarray | None:  # moved: no dtype
+    def get(self, name: str) -> np.ndarray | None:
         if self._cache is None:
             return self._vectors.get(name)
         file = self._cache.open(name, verify=False)

@@ -23,7 +23,6 @@ from pdd_stream.search.trees import (
     sort_into_leaves,
     split_by_type,
 )
-from pdd_stream.search.trees import narrowest as narrowest  # moved
 
 # Boxes always prune rows of up to so many columns, and never beyond so many. Between, we try.
 ALWAYS_BOXES, NEVER_BOXES = 10, 96
@@ -120,8 +119,8 @@ def build_wide_partition(rows: np.ndarray, divisors: np.ndarray, positions: Posi
     size, width = rows.shape
     panels, norms, boxes = (np.empty((0,) * dimensions, np.float32) for dimensions in (3, 1, 4))
     levels, order = np.zeros(1, np.int64), np.arange(size, dtype=np.int32)
-    rows32, rows64 = split_by_type(rows)
-    arrays = (np.zeros(width), panels, norms, boxes, levels, order, rows32, rows64, divisors)
+    arrays: list[np.ndarray] = [np.zeros(width), panels, norms, boxes, levels, order]
+    arrays += [*split_by_type(rows), divisors]
     tree = Tree(EUCLIDEAN, size, 1.0, 0.0, *map(frozen, arrays))
     return Partition(tree, positions, Quantizer(tree))
 

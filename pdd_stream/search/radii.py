@@ -45,7 +45,6 @@ MAX_REFERENCE_RANK = 2000
 # The reference sample of a regrouped index has at most one row in so many.
 THINNING = 10
 KNOWN = np.dtype([("position", np.int64), ("radius", np.float64)])
-LONGEST_LIST = MAX_LIST_LENGTH  # moved
 
 
 class RadiusFinder:
@@ -54,9 +53,6 @@ class RadiusFinder:
     def __init__(self, index: PartitionedIndex, k: int) -> None:
         self.index, self.k = index, k
         self._known = np.empty(0, KNOWN)  # by ascending position
-
-    store = property(lambda self: self.index)  # moved
-    own_rows = property(lambda self: self.caching_searcher)  # moved
 
     def __call__(self, points: np.ndarray, bounds: np.ndarray | float = np.inf) -> np.ndarray:
         """Return the radii, or inf beyond `bounds`. A tight bound saves much of the work."""
@@ -246,8 +242,6 @@ class CachingSearcher(Searcher):
         for batch in self._searcher.balls(points, radii, limit, everything):
             if not self._keep(slots[batch.queries], batch.starts, batch.leaves, batch.words):
                 return
-
-    learn_balls = cache_balls  # moved
 
     def write_balls(
         self,

@@ -24,10 +24,6 @@ class RowSample(NamedTuple):
     points: np.ndarray
     positions: np.ndarray
 
-    @property
-    def lots(self) -> np.ndarray:  # moved
-        return self.keys
-
 
 class SampleRequest(NamedTuple):
     """Asks a partition for its `size` live rows with the lowest keys in (after, up_to]."""
@@ -66,8 +62,6 @@ class RowSampler:
         """Return the sample in the order of its keys, and let go of it."""
         lowest, self._lowest = self._lowest, BottomK(0)
         return RowSample(*lowest.result())
-
-    ticket, winners, entrants = request, result, property(lambda self: self.population)  # moved
 
 
 def draw_rows(
@@ -126,11 +120,3 @@ def _draw_from_runs(searcher: Searcher, count: int, seed: int, dtype: np.dtype) 
 def seed_key(*seeds: int) -> int:
     """Mix non-negative `seeds` into the single int64 that a `RowSampler` takes."""
     return int(shuffle_keys(*seeds).view(np.int64)[0])
-
-
-StoreSample = RowSample  # moved
-Ticket = SampleRequest  # moved
-Lottery = RowSampler  # moved
-NO_LOT = MIN_KEY  # moved
-draw = draw_rows  # moved
-sample_rows = sample_index  # moved

@@ -1,2 +1,0 @@
-# moved
-from pdd_stream.search.trees import aligned_empty, frozen  # noqa

@@ -1,2 +1,0 @@
-# moved
-from pdd_stream.tables.cache import fingerprint as fingerprint  # noqa

@@ -1,2 +1,0 @@
-# moved
-from pdd_stream.search.partitioned import ResidentPart  # noqa

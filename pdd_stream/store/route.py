@@ -1,2 +1,0 @@
-# moved
-from pdd_stream.search.partitions import boxes_prune  # noqa

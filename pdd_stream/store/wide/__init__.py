@@ -1,1 +1,0 @@
-"""Wide Euclidean rows: their frame, their int16 codes, and when to build which."""

@@ -1,2 +1,0 @@
-# moved
-from pdd_stream.search.quantize import is_wide  # noqa
