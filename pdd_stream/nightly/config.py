@@ -1,63 +1,81 @@
 """The configuration file: one table of keys for each job, all checked before any job runs."""
 
+import dataclasses
 import difflib
 import inspect
 import os
 import tomllib
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, fields
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, Literal, get_type_hints
 
-from pdd_stream.condensing.covering.problem import CoverOptions
-from pdd_stream.model.alarms.gaps import Gap, parse_duration
-from pdd_stream.preparing.requests import FitRequest, Request
-from pdd_stream.runtime.budget import parse_memory
-from pdd_stream.runtime.disk.files import PathLike
-from pdd_stream.runtime.errors import (
-    InputError,
-    MissingFileError,
-    flag,
-    number_in,
-    one_of,
-    whole_number,
-)
-from pdd_stream.runtime.options import DEFAULT_MEMORY, HOLD_OUTS
-from pdd_stream.tables import open_table
-from pdd_stream.tables.options import parse_options
+import msgspec
+from msgspec import Meta
+
+from pdd_stream.cpdd.problem import CoverOptions
+from pdd_stream.model.intervals import Gap, parse_duration
+from pdd_stream.training.options import FitOptions, CondenseOptions
+from pdd_stream.runtime.defaults import DEFAULT_MEMORY, HOLD_OUTS
+from pdd_stream.runtime.errors import InputError, MissingFileError, flag, one_of
+from pdd_stream.runtime.files import PathLike, local_path
+from pdd_stream.runtime.memory import parse_memory
+from pdd_stream.tables.api import open_table
+from pdd_stream.tables.spec import parse_options
+
+Text = Annotated[str, Meta(min_length=1)]
+Texts = Annotated[list[Text], Meta(min_length=1)]
+Count = Annotated[int, Meta(ge=1)]
+Share = Annotated[float, Meta(gt=0, le=1)]
+A_COUNT, A_FLAG, A_PATH = "a whole number of at least 1", "true or false", "a path in quotes"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Job:
-    """One job. docs/tasks/nightly.md explains its keys."""
+class Job(msgspec.Struct, frozen=True, kw_only=True):
+    """One job. A field whose type ends in a text is a key, and the text says what it must be.
+
+    docs/tasks/nightly.md explains the keys.
+    """
 
     name: str
-    base: Path  # the folder of the configuration, where relative patterns start
-    input: list[str]
-    output: Path
-    workdir: Path
-    reading: dict[str, Any]  # for open_table
-    settings: dict[str, Any]  # for fit or condense
-    model: str = "condense"
-    # The window is so many files, or else a span of so many microseconds, or else everything.
-    window: int | None = None
-    span: int | None = None
-    feedback: Path | None = None
-    gap: int | str | None = None
-    min_rows: int = 1
-    settle_seconds: float = 0
-    min_run: int = 1
-    drift_limit: float | None = None
-    learn_alarms: bool = False
-    max_updates: int = 7
-    keep: int = 7
-    report: bool = True
-    memory: int = parse_memory(DEFAULT_MEMORY)
-    threads: int | None = None
-    scheduler: str | None = None
+    base: Path  # the folder of the configuration, where relative paths start
+    reading: dict[str, Any]  # the keys for `open_table`
+    settings: dict[str, Any]  # the keys for `fit` or `condense`
+    memory: int
     # In a backtest, the files that have arrived so far, oldest first, in place of `input`.
     arrived: tuple[str, ...] | None = None
+
+    model: Annotated[Literal["condense", "fit"], '"condense" or "fit"'] = "condense"
+    input: Annotated[Text | Texts, "text in quotes, or a list of such texts"]
+    output: Annotated[Path, A_PATH]
+    workdir: Annotated[Path, A_PATH]
+    window: Annotated[Count | str | None, 'a count of files, or a time such as "14d"'] = None
+    settle_seconds: Annotated[float, Meta(ge=0, lt=1e18), "a number of at least 0"] = 0
+    min_run: Annotated[Count, A_COUNT] = 1
+    learn_alarms: Annotated[bool, A_FLAG] = False
+    keep: Annotated[Count, A_COUNT] = 7
+    report: Annotated[bool, A_FLAG] = True
+    threads: Annotated[Count | None, A_COUNT] = None
+    scheduler: Annotated[Text | None, "an address in quotes"] = None
+    drift_limit: Annotated[Share | None, "a number in (0, 1]"] = None
+    max_updates: Annotated[int, Meta(ge=0), "a whole number of at least 0"] = 7
+    feedback: Annotated[Path | None, A_PATH] = None
+    gap: Annotated[int | str | None, 'a count of rows, or a time such as "30min"'] = None
+    min_rows: Annotated[Count, A_COUNT] = 1
+
+    @property
+    def patterns(self) -> list[str]:
+        return [self.input] if isinstance(self.input, str) else self.input
+
+    @property
+    def window_files(self) -> int | None:
+        """The window, if it is a count of files."""
+        return self.window if isinstance(self.window, int) else None
+
+    @property
+    def window_time(self) -> int | None:
+        """The window in microseconds, if it is a time."""
+        if not isinstance(self.window, str):
+            return None
+        return parse_duration("window", self.window).astype(int).item()
 
     @property
     def feedback_path(self) -> Path:
@@ -68,76 +86,41 @@ class Job:
         return {"memory": self.memory, "threads": self.threads}
 
 
-def _text(name: str, value: Any) -> str:
-    if not isinstance(value, str) or not value:
-        raise InputError(f"{name} must be text in quotes, not {value!r}.")
-    return value
-
-
-def _texts(name: str, value: Any) -> list[str]:
-    return [_text(name, one) for one in (value if value and isinstance(value, list) else [value])]
-
-
-def _window(name: str, value: Any) -> int | str:
-    if not isinstance(value, str):
-        return whole_number(name, value)
-    if value.strip().isdecimal() or not parse_duration(name, value):
-        raise InputError(f'{name} must be a count without quotes, or a time such as "14d".')
-    return value
-
-
-def _gap(name: str, value: Any) -> Any:
-    Gap.of(value)
-    return value
-
-
-Check = Callable[[str, Any], Any]
-
-# The library declares and checks how to read and how to make a model. A job passes those on.
-_READING = list(inspect.signature(open_table).parameters)[1:]
-_OWN: dict[str, Check] = {
-    "model": partial(one_of, choices=("condense", "fit")),
-    "input": _texts,
-    "output": _text,
-    "workdir": _text,
-    "window": _window,
-    "settle_seconds": partial(number_in, interval="[0, inf)"),
-    "min_run": whole_number,
-    "learn_alarms": flag,
-    "keep": whole_number,
-    "report": flag,
-    "memory": lambda name, value: parse_memory(value),
-    "threads": whole_number,
-    "scheduler": _text,
+_OWN_KEYS = {
+    key: hint
+    for key, hint in get_type_hints(Job, include_extras=True).items()
+    if hasattr(hint, "__metadata__")
 }
-
-
-class _Kind(NamedTuple):
-    """A value of `model`: the classes that hold its options, and the keys that only it has."""
-
-    requests: tuple[type, ...]
-    own: dict[str, Check]
-
-    @property
-    def defaults(self) -> dict[str, Any]:
-        return {one.name: one.default for request in self.requests for one in fields(request)}
-
-
-_KINDS = {
-    "condense": _Kind(
-        (Request, CoverOptions),
-        {
-            "drift_limit": partial(number_in, interval="(0, 1]"),
-            "max_updates": partial(whole_number, least=0),
-        },
-    ),
-    "fit": _Kind((FitRequest,), {"feedback": _text, "gap": _gap, "min_rows": whole_number}),
+# The library declares and checks the options for reading and for making a model.
+_READING_KEYS = list(inspect.signature(open_table).parameters)[1:]
+_OPTIONS: dict[str, tuple[Any, ...]] = {"condense": (CondenseOptions, CoverOptions), "fit": (FitOptions,)}
+_ONLY_FOR = {"condense": ["drift_limit", "max_updates"], "fit": ["feedback", "gap", "min_rows"]}
+_MODEL_KEYS = {
+    model: [field.name for kind in kinds for field in dataclasses.fields(kind)] + _ONLY_FOR[model]
+    for model, kinds in _OPTIONS.items()
 }
-KEYS = [*_OWN, *_READING, *{key: 0 for one in _KINDS.values() for key in one.defaults | one.own}]
+_ANY_MODEL_KEYS = {key for keys in _MODEL_KEYS.values() for key in keys}
+KEYS = sorted({"memory", *_OWN_KEYS, *_READING_KEYS, *_ANY_MODEL_KEYS})
 
 
 def read_config(path: PathLike, names: Sequence[str] = ()) -> list[Job]:
     """Return the jobs in a TOML file, or those called `names`."""
+    tables, jobs = _read_job_tables(path), []
+    for name, keys in tables.items():
+        try:
+            jobs.append(_make_job(name, keys, Path(path).parent.resolve()))
+        except InputError as error:
+            raise InputError(f"Job {name!r} in {path}: {error}") from None
+    folders = [folder for job in jobs for folder in (job.output, job.workdir)]
+    for folder in folders:
+        if folders.count(folder) > 1:
+            raise InputError(f"{path} names the folder {folder} twice; give each use its own.")
+    for name in names:
+        one_of("The job", name, list(tables))
+    return [job for job in jobs if job.name in names or not names]
+
+
+def _read_job_tables(path: PathLike) -> dict[str, dict[str, Any]]:
     try:
         document = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
     except FileNotFoundError:
@@ -152,78 +135,93 @@ def read_config(path: PathLike, names: Sequence[str] = ()) -> list[Job]:
             f"{path} has the unknown key {next(iter(document))!r}; "
             "put every key under a heading such as [jobs.pumps]."
         )
-    if not (isinstance(tables, dict) and tables) or not all(
-        isinstance(keys, dict) for keys in tables.values()
-    ):
-        raise InputError(f"{path} names no job; start each with a heading such as [jobs.pumps].")
-    jobs = []
-    for name, keys in tables.items():
-        try:
-            jobs.append(_job(name, keys, Path(path).parent.resolve()))
-        except InputError as error:
-            raise InputError(f"Job {name!r} in {path}: {error}") from None
-    folders = [folder for job in jobs for folder in (job.output, job.workdir)]
-    if shared := next((folder for folder in folders if folders.count(folder) > 1), None):
-        raise InputError(f"{path} names the folder {shared} twice; give each use its own folder.")
-    for name in names:
-        one_of("The job", name, list(tables))
-    return [job for job in jobs if job.name in names or not names]
+    try:
+        return msgspec.convert(tables, Annotated[dict[str, dict], Meta(min_length=1)])
+    except msgspec.ValidationError:
+        raise InputError(
+            f"{path} names no job; start each with a heading such as [jobs.pumps]."
+        ) from None
 
 
-def _job(name: str, keys: dict[str, Any], base: Path) -> Job:
-    _refuse_unknown(keys, KEYS)
-    model = _OWN["model"]("model", keys.get("model", "condense"))
-    kind = _KINDS[model]
+def _make_job(name: str, keys: dict[str, Any], base: Path) -> Job:
+    own = {key: _convert(key, value, base) for key, value in keys.items() if key in _OWN_KEYS}
+    model = own.get("model", "condense")
+    _check_key_names(keys, model)
+    own.setdefault("workdir", (own["output"] / "work").resolve())
+    job = Job(
+        name=name,
+        base=base,
+        reading={key: keys[key] for key in _READING_KEYS if key in keys},
+        settings=_read_settings(keys, model),
+        memory=parse_memory(keys.get("memory", DEFAULT_MEMORY)),
+        **own,
+    )
+    _check_job(job)
+    return job
+
+
+def _convert(key: str, value: Any, base: Path) -> Any:
+    """Check the value of one of the job's own keys, and make a path absolute."""
+
+    def make_path(kind: type, text: Any) -> Path:
+        return (base / os.path.expanduser(msgspec.convert(text, Text))).resolve()
+
+    if key in ("input", "output", "workdir", "feedback"):
+        for path in value if isinstance(value, list) else [value]:
+            local_path(str(path), key)
+    try:
+        return msgspec.convert(value, _OWN_KEYS[key], dec_hook=make_path)
+    except msgspec.ValidationError:
+        expected = _OWN_KEYS[key].__metadata__[-1]
+        raise InputError(f"{key} must be {expected}, not {value!r}.") from None
+
+
+def _check_key_names(keys: dict[str, Any], model: str) -> None:
     for key in keys:
-        if key not in (*_OWN, *_READING, *kind.defaults, *kind.own):
+        if key not in KEYS:
+            close = difflib.get_close_matches(key, KEYS, 1)
+            remedy = f"did you mean {close[0]!r}?" if close else f"use only {', '.join(KEYS)}."
+            raise InputError(f"the key {key!r} is unknown; {remedy}")
+        if key in _ANY_MODEL_KEYS and key not in _MODEL_KEYS[model]:
             wants = 'is not for model = "fit"' if model == "fit" else 'needs model = "fit"'
             raise InputError(f"the key {key!r} {wants}; remove it, or change the model.")
     for key in ("input", "output"):
         if key not in keys:
             raise InputError(f"the key {key!r} is missing; add it.")
-    own = {key: check(key, keys[key]) for key, check in (_OWN | kind.own).items() if key in keys}
-    settings = _settings(kind, keys)
-    reading = {key: keys[key] for key in _READING if key in keys}
-    if not isinstance(reading.get("where", {}), dict):
+
+
+def _read_settings(keys: dict[str, Any], model: str) -> dict[str, Any]:
+    """Return the options that shape the model. TOML has no None, so that is spelt "none"."""
+    # To the library, any other value would name separate rows to calibrate on.
+    one_of("calibration", keys.get("calibration", "auto"), HOLD_OUTS)
+    settings = {}
+    for kind in _OPTIONS[model]:
+        given = {}
+        for field in dataclasses.fields(kind):
+            if field.name in keys:
+                value = None if keys[field.name] == "none" else keys[field.name]
+                is_flag = isinstance(field.default, bool)
+                given[field.name] = flag(field.name, value) if is_flag else value
+        kind(**given)  # refuses bad values
+        settings |= given
+    return settings
+
+
+def _check_job(job: Job) -> None:
+    """Refuse the values that a type cannot rule out, and keys that do not go together."""
+    if not isinstance(job.reading.get("where", {}), dict):
         raise InputError('where must be a table, such as { state = "running" }.')
-    parse_options(**reading)
-    if settings.get("per_group") and not {"group", "channel_axis"} & set(reading):
+    parse_options(**job.reading)
+    Gap.parse(job.gap)
+    if job.settings.get("per_group") and not {"group", "channel_axis"} & set(job.reading):
         raise InputError("per_group needs the key group, which names each row's machine.")
-    if isinstance(own.get("window"), str):
-        if model != "fit" or "index" not in reading:
+    if isinstance(job.window, str):
+        if job.window.strip().isdecimal() or not job.window_time:
+            raise InputError('window must be a count without quotes, or a time such as "14d".')
+        if job.model != "fit" or "index" not in job.reading:
             raise InputError('a window of time needs model = "fit" and an index of times.')
-        own["span"] = parse_duration("window", own.pop("window")).astype(int).item()
-    if "feedback" in own:
-        own["feedback"] = base / os.path.expanduser(own["feedback"])
-    if settings.get("theta") is not None and "drift_limit" not in own:
+    if job.settings.get("theta") is not None and job.drift_limit is None:
         raise InputError(
             "with theta there is no calibrated rate to judge drift by; set drift_limit to the "
             "share of a file's rows that may be rejected."
         )
-    own["output"] = (base / os.path.expanduser(own["output"])).resolve()
-    own["workdir"] = (
-        base / os.path.expanduser(own.get("workdir", own["output"] / "work"))
-    ).resolve()
-    return Job(name=name, base=base, reading=reading, settings=settings, **own)
-
-
-def _settings(kind: _Kind, keys: dict[str, Any]) -> dict[str, Any]:
-    """The options for the model. TOML has no None, so that is spelt "none"."""
-    given = {}
-    for key, default in kind.defaults.items():
-        if key in keys:
-            value = None if keys[key] == "none" else keys[key]
-            given[key] = flag(key, value) if isinstance(default, bool) else value
-    # To the library, anything else would be separate rows to calibrate on.
-    one_of("calibration", given.get("calibration", "auto"), HOLD_OUTS)
-    for request in kind.requests:
-        request(**{one.name: given[one.name] for one in fields(request) if one.name in given})
-    return given
-
-
-def _refuse_unknown(keys: Collection[str], known: list[str]) -> None:
-    for key in keys:
-        if key not in known:
-            close = difflib.get_close_matches(key, known, 1)
-            remedy = f"did you mean {close[0]!r}?" if close else f"use only {', '.join(known)}."
-            raise InputError(f"the key {key!r} is unknown; {remedy}")

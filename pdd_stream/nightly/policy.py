@@ -1,50 +1,136 @@
-"""What differs between a job that condenses and one that fits. All other steps are shared."""
+"""What a policy decides, and the `Night` that it works with. All other steps are in `run`."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from pdd_stream.model import Model, ScoreChunk
-from pdd_stream.nightly.inputs.intake import Intake
-from pdd_stream.nightly.outputs.state import Published
-from pdd_stream.tables import Table
+from pdd_stream.model.intervals import GapOption
+from pdd_stream.nightly.config import Job
+from pdd_stream.nightly.inputs import FileTracker
+from pdd_stream.nightly.outputs import OutputFolder, RunRecord
+from pdd_stream.nightly.state import State, pack_mask
+from pdd_stream.results import write_scores
+from pdd_stream.runtime.errors import InputError
+from pdd_stream.tables import TableReader
+
+# Is called with each chunk of scores, and the mask of its alarms.
+Observer = Callable[[ScoreChunk, np.ndarray], None]
 
 
-class Judge(Protocol):
-    """A backtest, which is shown the scores of every night beside the column `label`."""
+class BacktestObserver(Protocol):
+    """Is shown the scores of every night, beside the column `label`."""
 
     label: str
 
-    def night(
-        self, model: Model, table: Table, gap: Any
-    ) -> Callable[[ScoreChunk, np.ndarray], None]:
-        """Return what is to be called with each chunk and its alarms."""
+    def observe(self, model: Model, table: TableReader, gap: GapOption) -> Observer: ...
+
+
+@dataclass
+class Night:
+    """One run of one job, while its folder is locked."""
+
+    job: Job
+    folder: OutputFolder
+    state: State
+    record: RunRecord
+    files: FileTracker
+    backtest: BacktestObserver | None = None
+
+    def begin(self) -> str:
+        """Return the run's name. It gets one, and a record, once it has something to do."""
+        if self.record.run is None:
+            self.state.runs = self.folder.name_run(self.record, self.state.runs)
+            self.folder.write_record(self.record.summary())
+        return str(self.record.run)
+
+    def commit(self) -> None:
+        self.state.save(self.folder.state)
+
+    def write_alarms(
+        self,
+        model: Model,
+        names: list[str],
+        table: TableReader,
+        observer: Observer | None = None,
+        gap: GapOption = None,
+        reserved_bytes: int = 0,
+    ) -> np.ndarray:
+        """Score a table of the files `names`, and write its alarms to the list and their entries.
+
+        Return how many rows of each file were scored. `gap` is what joins alarms in a backtest.
+        """
+        edges = self.files.edges(names)
+        alarms = np.zeros(edges[-1], bool)
+        scored, rejected = np.zeros((2, len(names)), np.int64)
+        observers = [observer, self.backtest.observe(model, table, gap) if self.backtest else None]
+
+        def observe(chunk: ScoreChunk, alarm: np.ndarray) -> None:
+            if chunk.start + len(chunk) > len(alarms):
+                raise InputError("An input grew during the run; raise settle_seconds.")
+            alarms[chunk.start : chunk.start + len(chunk)] = alarm
+            for counts, mask in ((scored, chunk.label != 0), (rejected, chunk.label < 0)):
+                counts += np.diff(np.searchsorted(np.flatnonzero(mask), edges - chunk.start))
+            for other in filter(None, observers):
+                other(chunk, alarm)
+
+        path = self.folder.run_file("alarms", self.begin())
+        write_scores(
+            model,
+            table,
+            path,
+            only_rejected=True,
+            min_run=self.job.min_run,
+            locate=True,
+            observe=observe,
+            memory=self.job.memory - reserved_bytes,
+            threads=self.job.threads,
+            progress=self.record.progress,
+        )
+        for number, entry in enumerate(self.files.entries(names)):
+            own = alarms[edges[number] : edges[number + 1]]
+            entry.rejected, entry.alarms = int(rejected[number]), int(own.sum())
+            entry.alarm_bits = pack_mask(own)
+        self.record.alarms, self.record.alarm_list = int(alarms.sum()), str(path)
+        return scored
+
+
+class Candidate(NamedTuple):
+    """A new model, which is published if it passes verification on `table`."""
+
+    model: Model
+    table: TableReader
+    # The files of that table, in order.
+    names: list[str]
+    # What to publish: the same model, or that with parts of the last one added.
+    to_publish: Model
+    # How many updates have been made since a model was last made afresh.
+    updates: int = 0
+    # How many of the files the last model had learned, if this one is an update of it.
+    n_old_files: int = 0
 
 
 class Policy(Protocol):
-    @property
-    def intake(self) -> Intake: ...
+    """How a job treats its new rows, and makes its next model. It is built from a `Night`."""
 
-    # Whether a bad file, or a folder that is away, keeps the night's model from being made.
-    is_cautious: bool
+    # Whether nothing is published on a night when some input is bad, held or missing.
+    stops_at_bad_input: bool
+    # What is wrong with anything that the policy reads besides the inputs.
+    problems: list[str]
 
-    def prepare(self) -> list[str]:
-        """Look at whatever else the job reads, and return its faults."""
+    def settings(self) -> dict[str, Any]:
+        """Return all that shapes the model beside its files, as it is kept in the state."""
 
-    def score(self, model: Model, names: list[str], run: str, judge: Judge | None) -> None:
-        """Write the alarms of some new files, and decide what is to be learned from them."""
+    def check_health(self) -> list[str]:
+        """Return a sentence on each thing that has gone wrong with the machines."""
 
-    def health(self) -> list[str]:
-        """Return what has gone wrong with the new data."""
+    def score(self, model: Model, names: list[str], table: TableReader) -> None:
+        """Write the alarms of the new files, and mark the rows or files that are not to be learned."""
 
-    def has_to_learn(self, names: list[str]) -> bool:
-        """Whether the current model is not what these files and the keys call for."""
+    def train(self, names: list[str], current: Model | None) -> Candidate | None:
+        """Make a model of the window's files, newest first, or None if the current one will do."""
 
-    def train(self, names: list[str], current: Model | None) -> tuple[Model, list[str], Table]:
-        """Return a new model, its files in order, and the table that it must verify on."""
-
-    def published(self, model: Model, current: Model | None, run: str) -> tuple[Model, Published]:
-        """Return the model to publish now that it has passed, and the state's account of it."""
-
-    def report_options(self) -> dict[str, Any]: ...
+    def report_options(self) -> dict[str, Any]:
+        """Return the options for `write_report`."""

@@ -1,0 +1,145 @@
+"""The policy of a job that condenses: hold back files that drift, and learn the others' normal rows.
+
+It never learns a change unasked. The model is updated while files are only added, and is otherwise
+condensed afresh.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+import pdd_stream as ps
+from pdd_stream.model import Model
+from pdd_stream.nightly.outputs import count_files
+from pdd_stream.nightly.policy import Candidate, Night
+from pdd_stream.nightly.state import HELD, InputFile, as_stored, unpack_mask
+from pdd_stream.training.options import count_for
+from pdd_stream.runtime.cluster import connected
+from pdd_stream.tables import TableReader
+
+# A file drifts when it has this many times the calibrated rate of rejected rows ...
+DRIFT_FACTOR = 5
+# ... and more than this many, since in a short file a few are no evidence.
+MIN_DRIFTING_ROWS = 10
+
+
+class GatePolicy:
+    """See `Policy` for what each method does."""
+
+    stops_at_bad_input = True
+
+    def __init__(self, night: Night) -> None:
+        self.night, self.job, self.files = night, night.job, night.files
+        self.problems: list[str] = []
+
+    def settings(self) -> dict[str, Any]:
+        return as_stored(self.job.settings | {"learn_alarms": self.job.learn_alarms})
+
+    def check_health(self) -> list[str]:
+        return []
+
+    def report_options(self) -> dict[str, Any]:
+        return {}
+
+    def score(self, model: Model, names: list[str], table: TableReader) -> None:
+        scored_rows = self.night.write_alarms(model, names, table)
+        limit = self.job.drift_limit
+        if limit is None and model._calibration is not None:
+            rate = model._calibration.false_alarm_rate
+            limit = min(DRIFT_FACTOR * rate, (1 + rate) / 2)
+        for entry, rows in zip(self.files.entries(names), scored_rows.tolist(), strict=True):
+            entry.excluded_bits = entry.alarm_bits
+            if limit and entry.rejected > max(limit * rows, MIN_DRIFTING_ROWS):
+                entry.status = HELD
+                entry.problem = (
+                    f"{entry.rejected:,} of its {rows:,} rows ({entry.rejected / rows:.1%}) were "
+                    f"rejected, above the drift limit of {100 * limit:g}%; if they are normal, "
+                    "run with --accept and its path."
+                )
+
+    def train(self, names: list[str], current: Model | None) -> Candidate | None:
+        published, old = self.night.state.published, self._learned_files(names)
+        new = sorted(set(names) - set(old))
+        masks = self._learned_rows(old + new)
+        if not any(self.night.state.files[n].usable > np.sum(~masks[n]) for n in new):
+            return None
+        updates = published.updates if published and old else None
+        if current is not None and updates is not None and updates < self.job.max_updates:
+            model = self._make_model(new, masks, current, old)
+            # An update keeps theta, so it can stay under a ceiling only by luck.
+            ceiling = model._metadata.max_prototypes
+            if not ceiling or len(model) <= count_for(ceiling, model.n_training):
+                table = self._open(old + new, masks)
+                return Candidate(model, table, old + new, model, updates + 1, len(old))
+        names = sorted(names)
+        masks = self._learned_rows(names)
+        model = self._make_model(names, masks, None, [])
+        return Candidate(model, self._open(names, masks), names, model)
+
+    def _learned_files(self, names: list[str]) -> list[str]:
+        """Return the files of the current model, if all are still in the window as they were.
+
+        An update cannot forget, so it will not do once a file or a key has changed.
+        """
+        state = self.night.state
+        published = state.published
+        if not published or (published.reading, published.settings) != (state.reading, self.settings()):
+            return []
+        window = {(name, state.files[name].fingerprint()) for name in names}
+        return [name for name, _ in published.files] if window >= set(published.files) else []
+
+    def _learned_rows(self, names: list[str]) -> dict[str, np.ndarray]:
+        """Return each file's mask of the rows that are neither alarms nor in an earlier file."""
+        entries = self.files.entries(names)
+        copies = self.files.find_copies(entries)
+        return {
+            name: ~(copies.repeated(entry) | self._excluded_rows(entry))
+            for name, entry in zip(names, entries, strict=True)
+        }
+
+    def _excluded_rows(self, entry: InputFile) -> np.ndarray:
+        return unpack_mask("" if self.job.learn_alarms else entry.excluded_bits, entry.rows)
+
+    def _open(self, names: list[str], masks: dict[str, np.ndarray]) -> TableReader:
+        mask = np.concatenate([masks[name] for name in names])
+        return self.files.open(names, mask, bad_rows="skip")
+
+    def _make_model(
+        self, new: list[str], masks: dict[str, np.ndarray], previous: Model | None, old: list[str]
+    ) -> Model:
+        """Condense the files `new`, or add them to a `previous` model of the files `old`."""
+        job, record = self.job, self.night.record
+        self.night.begin()
+        record.training = "condense" if previous is None else "update"
+        record.say(f"{'condensing' if previous is None else 'adding'} {count_files(new)}")
+        with connected(job.scheduler) as client:
+            options = {"workdir": job.workdir, "client": client, "progress": record.progress}
+            options |= job.resources
+            if previous is None:
+                model = ps.condense(self._open(new, masks), **job.settings, **options)
+            else:
+                model = ps.update(previous, self._open(new, masks), self._open(old, masks), **options)
+        if job.learn_alarms or model._calibration is None or model._calibration.lapsed:
+            return model
+        model = self._count_false_alarms_back_in(model, self.files.entries(new))
+        # An updated model is so like the last that the rows which it may learn from all but stop
+        # at the old threshold. A threshold that could only fall would sink with every quiet day.
+        if previous is not None and model.threshold < previous.threshold:
+            assert previous._calibration is not None
+            return model._with_calibration(replace(previous._calibration, lapsed=False))
+        return model
+
+    def _count_false_alarms_back_in(self, model: Model, entries: list[InputFile]) -> Model:
+        """Correct a calibration whose rows came from files that had their alarms taken out.
+
+        Those alarms include the false ones, the very tail that sets the threshold. Without them,
+        each night would cut off another 1%, and the false-alarm rate would climb for ever. So they
+        are counted back in, up to the number that is expected in each file.
+        """
+        assert model._calibration is not None
+        rate = model._calibration.false_alarm_rate
+        false_alarms = sum(min(self._excluded_rows(e).sum(), rate * e.usable) for e in entries)
+        # After an update the scores stand for the old rows too, whose alarms are among them already.
+        kept = model.n_training + int(np.diff(model.held_out).sum())
+        return model._with_calibration(model._calibration.add_alarms(float(false_alarms / kept)))

@@ -1,0 +1,101 @@
+"""Faults of the data itself: deliveries that stopped, a silent machine, a blank sensor."""
+
+import time
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from pdd_stream.nightly.inputs import FileTracker
+from pdd_stream.nightly.state import EMPTY, GOOD, GroupStats
+from pdd_stream.nightly.timeline import DAY, PATIENCE, format_time
+from pdd_stream.runtime.errors import listing
+
+# A group is silent if it stops this long before the others, and this many of its own steps.
+MIN_SILENCE, MIN_SILENT_STEPS = DAY // 4, 10
+# A delivery may be this much later than any of the last ones was.
+GRACE = DAY // 24
+
+
+class _Appearance(NamedTuple):
+    """A group's rows in one file, and whether that file is new."""
+
+    stats: GroupStats
+    is_new: bool
+
+
+def check_deliveries(files: FileTracker) -> list[str]:
+    """Say so if no new rows have come for longer than usual, as when every machine is silent."""
+    entries = [entry for entry in files.state.files.values() if entry.rows]
+    # Only machines are expected to deliver regularly, and their rows have times or groups.
+    has_machines = any(group or stats.spans for e in entries for group, stats in e.groups.items())
+    if files.unsettled or files.job.arrived is not None or not has_machines:
+        return []
+    written = np.unique([int(entry.modified * 1e6) for entry in entries])
+    pauses = np.diff(written[written >= written[-1] - 5 * PATIENCE * DAY])
+    if not (pauses > DAY // 2).any():
+        # The history came all at once, so expect the next file after the time that one covers.
+        newest = max(entries, key=lambda entry: entry.modified)
+        pauses = np.array([s.last - s.first for g in newest.groups.values() for s in g.spans])
+    usual = max(DAY, int(pauses.max(initial=0)))
+    # A file that was copied with an old modification time says nothing of when it arrived.
+    last, noticed = int(written[-1]), int((files.state.delivered or 0) * 1e6)
+    if noticed and not noticed - PATIENCE * usual < last <= noticed:
+        last = noticed
+    if usual + GRACE < time.time() * 1e6 - last <= (PATIENCE + 1) * usual:
+        return [f"Every machine is silent: no rows have arrived since {format_time(last)} UTC."]
+    return []
+
+
+def check_machines(files: FileTracker) -> list[str]:
+    """Compare the newest files with the earlier ones. A late file from the past says nothing."""
+    entries, new, timeline = files.state.files, set(files.new), files.timeline
+    names = files.with_status(files.present, GOOD, EMPTY)
+    if new.isdisjoint(names):
+        return []
+    if names[0] in timeline.extents:
+        newest_start = timeline.extents[names[0]][0]
+        if not any(timeline.extents[name][1] >= newest_start for name in new & {*timeline.extents}):
+            return []
+    first_run = sorted({entries[name].run for name in names})[-PATIENCE - 1 :][0]
+    history = defaultdict(list)  # for each group, newest first
+    for name in names:
+        if entries[name].run >= first_run:
+            for group, stats in timeline.group_stats(name).items():
+                history[group].append(_Appearance(stats, name in new))
+    # Groups that never come back, such as batches, are not expected to.
+    are_machines = files.job.settings.get("per_group") or any(own[1:] for own in history.values())
+    silent = _find_silent({group: own[0] for group, own in history.items()}) if are_machines else []
+    return silent + _find_blank(history)
+
+
+def _find_silent(latest: dict[str, _Appearance]) -> list[str]:
+    tonight = [stats.spans[-1] for stats, is_new in latest.values() if is_new and stats.spans]
+    tonight.sort(key=lambda span: span.last)
+    found = []
+    for group in sorted(filter(None, latest)):
+        stats, is_new = latest[group]
+        if not (tonight and stats.spans):
+            if not is_new:
+                found.append(f"{group!r} has no rows in the new files.")
+            continue
+        # The upper quartile, since most of a fleet may have stopped, and a few clocks may be fast.
+        usual, last = tonight[3 * len(tonight) // 4], stats.spans[-1].last
+        lag = usual.last - last
+        is_behind = lag > MIN_SILENCE or (not is_new and last < usual.first)
+        if is_behind and MIN_SILENT_STEPS * stats.step < lag <= (PATIENCE + 1) * DAY:
+            found.append(f"{group!r} has been silent since {format_time(last)}.")
+    return found
+
+
+def _find_blank(history: dict[str, list[_Appearance]]) -> list[str]:
+    groups_of = defaultdict(list)
+    for group, (latest, *earlier) in history.items():
+        for column in latest.stats.blank if latest.is_new else ():
+            # A sensor that is blank more often than not has not gone blank.
+            if 2 * sum(column in stats.blank for stats, _ in earlier) < len(earlier):
+                groups_of[column].append(group)
+    return [
+        f"Column {column!r} has gone blank" + (f" for {listing(groups)}." if any(groups) else ".")
+        for column, groups in groups_of.items()
+    ]

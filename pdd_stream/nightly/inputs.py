@@ -1,0 +1,377 @@
+"""A job's input files: which there are, which are new, and how they are opened."""
+
+import glob
+import os
+import re
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from fnmatch import fnmatch
+from pathlib import Path
+from warnings import catch_warnings
+
+import numpy as np
+from msgspec.structs import replace
+
+from pdd_stream.model import Model
+from pdd_stream.nightly.config import Job
+from pdd_stream.nightly.outputs import OutputFolder
+from pdd_stream.nightly.reading import choose_spec, open_inputs, survey_file
+from pdd_stream.nightly.repeats import Copies
+from pdd_stream.nightly.state import (
+    DUPLICATE,
+    EMPTY,
+    GOOD,
+    HELD,
+    UNREAD,
+    UNREADABLE,
+    InputFile,
+    State,
+    as_stored,
+    digest,
+)
+from pdd_stream.nightly.timeline import PATIENCE, Timeline
+from pdd_stream.runtime.errors import explain_failure, InputError, warn
+from pdd_stream.runtime.files import FileStat, file_checksum
+from pdd_stream.tables import ReadSpec, TableReader
+
+_YEAR = re.compile(r"(19|20)\d\d")
+
+
+def find_inputs(job: Job) -> list[str]:
+    """Return the paths that the job's patterns match, the last modified first."""
+    if job.arrived is not None:
+        return list(reversed(job.arrived))
+    folder, found = OutputFolder(job.output), set()
+    for pattern in map(os.path.expanduser, job.patterns):
+        is_literal = os.path.lexists(job.base / pattern)
+        matches = [pattern] if is_literal else glob.glob(pattern, root_dir=job.base, recursive=True)
+        found |= {os.path.normpath(job.base / match) for match in matches}
+    feedback = os.path.realpath(job.feedback_path)
+    paths = [
+        path
+        for path in found
+        if not (folder.owns(path) or job.workdir in Path(path).parents)
+        and os.path.realpath(path) != feedback
+    ]
+    return sorted(paths, key=lambda path: (modification_time(path), path), reverse=True)
+
+
+def modification_time(path: str | Path) -> float:
+    """Return when a file, or anything inside a folder, was last written."""
+    times = [0.0]
+    for inner in (Path(path), *Path(path).rglob("*")):
+        with suppress(OSError):  # a dangling link, which reading will report
+            times.append(inner.stat().st_mtime)
+    return max(times)
+
+
+class FileTracker:
+    """One run's view of the input files. It revises the state, but does not save it.
+
+    Files are known by their names in the state, and recognised by their bytes.
+    """
+
+    def __init__(self, job: Job, state: State) -> None:
+        self.job, self.state, self.folder = job, state, OutputFolder(job.output)
+        # The entries as the last run left them.
+        self.known = state.files
+        # The files that exist, newest first.
+        self.present = [self.folder.name_of(path) for path in find_inputs(job)]
+        # The files that are to be scored, oldest first. Some are held files that get another try.
+        self.new: list[str] = []
+        self.rescored: set[str] = set()
+        # New files that lack one of the model's columns.
+        self.incomplete: set[str] = set()
+        # The files that were modified too recently to be read.
+        self.unsettled: list[str] = []
+        self.has_folder_returned = False
+        # How to read the files, so that all give the same columns. None lets them choose.
+        self.spec: ReadSpec | None = None
+        self.timeline = Timeline({})
+        self._checksums: dict[str, str] = {}
+        # For each checksum, the name and the entry of the file that stands for those bytes.
+        self._owners: dict[str, tuple[str, InputFile]] = {}
+        for name, entry in self.known.items():
+            self._claim_bytes(name, entry)
+        # A job that fits orders its files by their contents, so it has to read them all. One that
+        # condenses goes by modification times, and need not look beyond its window.
+        self._fits = job.model == "fit"
+        self._max_files = len(self.present) if self._fits else job.window_files or len(self.present)
+
+    def scan(self, current: Model | None) -> Model | None:
+        """Read the new and changed files, and try again those that could not be read.
+
+        Return the current model, or None if the job has since been told to read other columns.
+        """
+        state, reading = self.state, as_stored(self.job.reading)
+        have_keys_changed, state.reading = state.reading != reading, reading
+        if have_keys_changed:
+            state.to_rescore = [name for name, entry in self.known.items() if entry.status == HELD]
+        model = self._choose_columns(current)
+        if model is not current:
+            warn("The job now reads other columns, so new files cannot be scored.")
+
+        to_rescore = set(self.with_status(state.to_rescore if model is not None else (), HELD))
+
+        state.files, room = {}, self._max_files
+        for name in self.present:
+            if self._is_too_fresh(name):
+                self.unsettled.append(name)
+                entry = self.known.get(name)
+            elif room <= 0 and not self.known:
+                entry = InputFile(status=UNREAD, file_stats={name: self._stat(name)})
+            elif name in to_rescore and self.is_unchanged(self.known[name]):
+                self.rescored.add(name)
+                entry = self._revise(name, None)
+            else:
+                entry = self._revise(name, self._recognise(name), room > 0, have_keys_changed)
+            if entry is not None:
+                state.files[name] = entry
+                room -= entry.status == GOOD
+        state.to_rescore = [name for name in state.to_rescore if name not in self.new]
+        if any(state.files[name].rows for name in self.new):
+            state.delivered = time.time()
+        self._remember_absent_folders()
+        self._sort()
+        return model
+
+    def with_status(self, names: Iterable[str], *statuses: str) -> list[str]:
+        files = self.state.files
+        return [name for name in names if name in files and files[name].status in statuses]
+
+    def entries(self, names: Iterable[str]) -> list[InputFile]:
+        return [self.state.files[name] for name in names]
+
+    def edges(self, names: Iterable[str]) -> np.ndarray:
+        """Return where each file starts in a table of them all, and where the last one ends."""
+        return np.cumsum([0, *(entry.rows for entry in self.entries(names))])
+
+    def window_start(self) -> int | None:
+        """Return the earliest time in the window, if that is a time."""
+        length = self.job.window_time
+        return None if length is None else self.timeline.window_start(length)
+
+    def window(self) -> list[str]:
+        """Return the newest files, of any status, as far back as the oldest good one to learn."""
+        good, start = self.with_status(self.present, GOOD), self.window_start()
+        if start is not None:
+            extents = self.timeline.extents
+            good = [name for name in good if name not in extents or extents[name][1] >= start]
+        elif self.job.window_files is not None and len(good) >= self.job.window_files:
+            good = good[: self.job.window_files]
+        else:
+            return self.present
+        return self.present[: self.present.index(good[-1]) + 1]
+
+    def is_unchanged(self, entry: InputFile) -> bool:
+        return all(self._stat(name) == stat for name, stat in entry.file_stats.items())
+
+    def accept(self, path: str) -> None:
+        """Take every row of a file as normal, because the operator says so."""
+        name = self.folder.name_of(path)
+        if name in self.unsettled:
+            raise InputError(f"{path} is still being written; accept it once it has settled.")
+        entry = self.state.files[name]
+        if entry.status in (GOOD, HELD):
+            entry.status, entry.problem, entry.alarms = GOOD, "", 0
+            entry.alarm_bits = entry.excluded_bits = entry.pending_bits = ""
+
+    def open(
+        self, names: list[str], mask: np.ndarray | None = None, **options: str | None
+    ) -> TableReader:
+        """Open files as one table with the job's columns. See `open_inputs` for the rest."""
+        return open_inputs(self.job, names, self.spec, mask, **options)
+
+    def _choose_columns(self, model: Model | None) -> Model | None:
+        """Keep the model's columns while the keys stand. Return the model if it can score."""
+        published = self.state.published
+        if model is not None and published and published.reading == self.state.reading:
+            self.spec = model._recipe
+            if self.spec.with_categories == self._fits:
+                return model
+        self.spec = spec = choose_spec(self.job, self.present[: self._max_files])
+        if model is None or spec is None:
+            return model
+        own = model._recipe
+        if own.names is None or spec.names is None:
+            return model if own.width == spec.width else None
+        has_all = {*own.columns, *own.categories} <= {*spec.columns, *spec.categories}
+        return model if has_all else None
+
+    # Rows that are delivered twice
+
+    def find_copies(self, entries: list[InputFile]) -> Copies:
+        return Copies(entries, self._load_hashes)
+
+    def delivered_before(self) -> list[InputFile]:
+        """Return what earlier runs took in, with files that were replaced or removed since."""
+        tonight = {entry.checksum for entry in self.entries(self.new)}
+        # Today's entries come last, so that they stand for their checksums.
+        entries = (*self.known.values(), *self.state.files.values())
+        by_checksum = {e.checksum: e for e in entries if e.status in (GOOD, HELD)}
+        return [entry for checksum, entry in by_checksum.items() if checksum not in tonight]
+
+    def delete_old_hashes(self) -> None:
+        needed = {self._hash_path(entry.checksum) for entry in self.state.files.values()}
+        for path in set(self.folder.row_hashes.iterdir()) - needed:
+            path.unlink()
+
+    def _hash_path(self, checksum: str) -> Path:
+        columns = [*self.spec.columns, *self.spec.categories] if self.spec else None
+        return self.folder.row_hashes / digest([checksum, columns, self.state.reading])
+
+    def _load_hashes(self, entry: InputFile) -> np.ndarray:
+        """Return the hashes of a file's rows. If they are lost and so is the file, all are 0."""
+        path, size = self._hash_path(entry.checksum), 8 * entry.rows
+        if not (path.exists() and path.stat().st_size == size) and self.is_unchanged(entry):
+            with catch_warnings(action="ignore"):
+                self._read(next(iter(entry.file_stats)))
+        if path.exists() and path.stat().st_size == size:
+            return np.fromfile(path, "<u8")
+        return np.zeros(entry.rows, np.uint64)
+
+    # Telling which files are new
+
+    def _is_too_fresh(self, name: str) -> bool:
+        if name in self.known and self.is_unchanged(self.known[name]):
+            return False
+        age = time.time() - modification_time(self.folder.path_of(name))
+        return 0 <= age < self.job.settle_seconds
+
+    def _recognise(self, name: str) -> InputFile | None:
+        """Return the entry that stands for a file's bytes, or None if they are new."""
+        entry = self.known.get(name)
+        if entry is not None and entry.status != DUPLICATE and self.is_unchanged(entry):
+            return entry
+        checksum, stats = self._checksum(name), {name: self._stat(name)}
+        if checksum not in self._owners:
+            return None
+        owner, entry = self._owners[checksum]
+        if owner != name and owner in self.present and self._checksum(owner) == checksum:
+            return InputFile(status=DUPLICATE, file_stats=stats, checksum=checksum)
+        entry = replace(entry, file_stats=stats)  # it was only touched, or renamed
+        self._claim_bytes(name, entry)
+        return entry
+
+    def _claim_bytes(self, name: str, entry: InputFile) -> None:
+        if entry.status in (GOOD, HELD, EMPTY) and entry.is_known_by_checksum:
+            self._owners[entry.checksum] = name, entry
+
+    def _revise(
+        self, name: str, old: InputFile | None, is_wanted: bool = True, is_outdated: bool = False
+    ) -> InputFile:
+        """Return a file's entry, after reading it if the `old` one will not do.
+
+        Files that are not wanted lie beyond the window. Outdated ones were read with other keys.
+        """
+        if old is not None and old.status in (UNREADABLE, UNREAD):
+            if not is_wanted:
+                return old
+        elif old is not None:
+            lacks_times = self._fits and not old.checksum  # format 1 had neither
+            if old.status == DUPLICATE or not (is_outdated or lacks_times):
+                return old
+        entry = self._read(name)
+        statuses = (GOOD, HELD) if entry.status == GOOD else (entry.status,)
+        if old is None or old.rows != entry.rows or old.status not in statuses:
+            self.new.append(name)
+        elif entry.status != UNREADABLE:
+            # Scoring it again would repeat its alarms, with a model that has learned it.
+            facts = {"checksum": entry.checksum, "groups": entry.groups, "usable": entry.usable}
+            entry = replace(old, modified=old.modified or entry.modified, **facts)
+        self._claim_bytes(name, entry)
+        return entry
+
+    def _read(self, name: str) -> InputFile:
+        """Read one file through on its own, so that a fault in it cannot spoil the others."""
+        path, checksum = self.folder.path_of(name), self._checksum(name)
+        stats = {name: self._stat(name)}
+        try:
+            table = self.open([name])
+            for note in table.notes:
+                warn(note)
+            for other, stat in table.file_stats:
+                if not Path(other).is_relative_to(path):
+                    stats[self.folder.name_of(other)] = stat
+            entry = survey_file(self.job, table, self._hash_path(checksum))
+        except Exception as error:  # a damaged file can make its format's library raise anything
+            return InputFile(status=UNREADABLE, file_stats=stats, problem=explain_failure(error))
+        if table.absent_columns:
+            self.incomplete.add(name)
+        entry.file_stats, entry.checksum = stats, checksum
+        entry.run, entry.modified = self.state.runs, modification_time(path)
+        return entry
+
+    def _remember_absent_folders(self) -> None:
+        """Keep the entries of a folder that has vanished with files that the model learned."""
+        state, names = self.state, list(self.known)
+        learned = {name for name, _ in state.published.files} if state.published else set()
+        folders = {os.path.dirname(name) for name in self.present}
+        arrived = {_identity(name, e) for name, e in state.files.items() if name not in self.known}
+        # The entries are stored with the last modified first.
+        oldest_kept = max((at for at, name in enumerate(names) if name in state.files), default=-1)
+        away = {}
+        for at, name in enumerate(names):
+            folder, path = os.path.dirname(name), self.folder.path_of(name)
+            if folder in folders or os.path.lexists(path) or not _could_match(self.job, path):
+                continue
+            was_moved = _identity(name, self.known[name]) in arrived
+            # Clearing away the oldest of some dated folders is housekeeping.
+            has_expired = at > oldest_kept and _YEAR.search(folder)
+            if folder in state.away or (name in learned and not (was_moved or has_expired)):
+                away[folder] = state.away.get(folder, 0) + bool(self.new)
+        self.has_folder_returned = not folders.isdisjoint(state.away)
+        state.away = {folder: runs for folder, runs in away.items() if runs <= PATIENCE}
+        state.files |= {
+            name: entry for name, entry in self.known.items() if os.path.dirname(name) in state.away
+        }
+
+    def _sort(self) -> None:
+        if not self._fits:
+            self.new.sort()
+            return
+        files = self.state.files
+        read = self.with_status(self.present, GOOD, HELD, EMPTY)
+        self.timeline = Timeline({name: files[name] for name in read})
+        modified = {name: modification_time(self.folder.path_of(name)) for name in self.present}
+        modified |= {name: files[name].modified for name in read}
+        self.present, new = self.timeline.sort_newest_first(modified), set(self.new)
+        self.new = [name for name in reversed(self.present) if name in new]
+
+    def _stat(self, name: str) -> str:
+        try:
+            return FileStat.of(self.folder.path_of(name)).state
+        except OSError:
+            return ""
+
+    def _checksum(self, name: str) -> str:
+        if name not in self._checksums:
+            entry = self.known.get(name)
+            stored = entry.checksum if entry is not None and self.is_unchanged(entry) else ""
+            self._checksums[name] = stored or _checksum_input(Path(self.folder.path_of(name)), name)
+        return self._checksums[name]
+
+
+def _checksum_input(path: Path, name: str) -> str:
+    """Return the checksum of a file, or of a folder's files, or "" if they cannot be read."""
+    try:
+        files = sorted(inner for inner in path.rglob("*") if inner.is_file()) or [path]
+        # Folders such as machine=7 are part of what a file says.
+        partitions = [part for part in Path(name).parts[:-1] if "=" in part]
+        places = [os.fspath(inner.relative_to(path)) for inner in files]
+        return digest([partitions, places, list(map(file_checksum, files))])
+    except OSError:
+        return ""
+
+
+def _could_match(job: Job, path: str) -> bool:
+    """Say whether the job still asks for a file that is not there. In doubt, it does."""
+    patterns = (os.path.normpath(job.base / os.path.expanduser(text)) for text in job.patterns)
+    # Brackets may be a set of letters or part of a name, and ** may stand for no folder at all.
+    return any(fnmatch(path, re.sub(r"\[.*?]|\*\*[/\\]", "*", pattern)) for pattern in patterns)
+
+
+def _identity(name: str, entry: InputFile) -> object:
+    """Return what a file keeps when it is moved to another folder."""
+    return entry.checksum or (Path(name).name, entry.file_stats[name])

@@ -1,0 +1,338 @@
+"""The policy of a job with `model = "fit"`: fit the window again each night.
+
+It learns everything but the severe incidents that ended and the faults that operators have marked,
+so it follows a lasting change by itself. The thresholds come from the scores of the last days.
+"""
+
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from functools import cached_property
+from typing import Any
+from warnings import catch_warnings
+
+import numpy as np
+
+from pdd_stream._fit import fit_tables, fit_uncalibrated
+from pdd_stream.model import Model, ScoreChunk
+from pdd_stream.model.intervals import NO_TIME, GapOption, has_times, to_microseconds
+from pdd_stream.model.scoring import Scan, open_for_model
+from pdd_stream.nightly.feedback import Feedback, Periods, read_feedback
+from pdd_stream.nightly.health import check_machines
+from pdd_stream.nightly.outputs import count_files
+from pdd_stream.nightly.policy import Candidate, Night
+from pdd_stream.nightly.reading import choose_spec, open_inputs, read_blocks
+from pdd_stream.nightly.state import GOOD, as_stored, digest, pack_mask, unpack_mask
+from pdd_stream.nightly.thresholds import MIN_DAYS, RECENT_DAYS, ScoreCounter, ScoreHistory
+from pdd_stream.nightly.timeline import DAY
+from pdd_stream.nightly.triage import SEVERE, Classification, Triage
+from pdd_stream.training.options import FitOptions
+from pdd_stream.results import write_incidents
+from pdd_stream.runtime.cluster import connected
+from pdd_stream.runtime.errors import InputError, warn
+from pdd_stream.runtime.memory import require_memory
+from pdd_stream.runtime.run import Run
+from pdd_stream.tables import ReadSpec, TableReader
+from pdd_stream.tables.ids import joined_ids
+
+EARLIEST, LATEST = -(2**62), 2**62
+# The scores of past days are comparable while these options stay the same. Their digest is stored.
+_SCORE_OPTIONS = (
+    *("false_alarm_rate", "max_prototypes", "calibration", "metric", "scale"),
+    *("contamination", "rolling", "per_group", "seed"),
+)
+
+
+class RefitPolicy:
+    """See `Policy` for what each public method does."""
+
+    stops_at_bad_input = False
+
+    def __init__(self, night: Night) -> None:
+        self.night, self.job, self.state, self.files = night, night.job, night.state, night.files
+        self.options = FitOptions(**self.job.settings)
+        self.history = ScoreHistory(self.state.scores, self.options)
+        self.gap: GapOption = self.job.gap
+
+    @property
+    def problems(self) -> list[str]:
+        return self._feedback.problems
+
+    def settings(self) -> dict[str, Any]:
+        own = {
+            "model": "fit",
+            "span": self.job.window_time,
+            "feedback": digest([self._feedback.faults, self._feedback.normal]),
+            "learn_alarms": self.job.learn_alarms,
+        }
+        return as_stored(self.job.settings | own)
+
+    def check_health(self) -> list[str]:
+        for sentence in self.files.timeline.describe_wrong_clocks(self.files.new):
+            warn(sentence)
+        return check_machines(self.files)
+
+    def report_options(self) -> dict[str, Any]:
+        return {"gap": self.gap, "min_run": self.job.min_run, "min_rows": self.job.min_rows}
+
+    def score(self, model: Model, names: list[str], table: TableReader) -> None:
+        night, record = self.night, self.night.record
+        if self.files.has_folder_returned and model.groups is None:
+            model = self._refit_with_returned_folder(model)
+        table = open_for_model(model, table)
+        triage = Triage(model, table, self.files.entries(names), self.job)
+        counter, self.gap = ScoreCounter(model, self.state.runs), triage.gap
+        # Without times, the rows of a changed file that the model has learned cannot be told apart.
+        was_learned = not has_times(table) and not self.files.known.keys().isdisjoint(names)
+
+        def observe(chunk: ScoreChunk, alarm: np.ndarray) -> None:
+            triage.add(chunk, alarm, chunk._without_novelty())
+            if not was_learned:
+                self._count_scores(counter, chunk, names)
+
+        reserved = triage.finder.reserved
+        require_memory(self.job.memory, reserved + Scan.min_memory(table), "finding incidents")
+        night.write_alarms(model, names, table, observe, triage.gap, reserved)
+        path = night.folder.run_file("incidents", night.begin())
+        record.incidents, record.incident_list = write_incidents(triage.finder, path), str(path)
+        record.say(f"{record.incidents:,} incident{'' if record.incidents == 1 else 's'}: {path}")
+
+        classification = triage.classify_incidents()
+        record.changes = classification.changes
+        for change in record.changes:
+            record.say(change)
+        self._exclude_incidents(names, table, triage, classification)
+        if self.state.scores_digest == self._digest_scores(model._recipe):
+            counter.cap(SEVERE, classification.changed_groups)
+            self.history.add(counter)
+
+    def train(self, names: list[str], current: Model | None) -> Candidate | None:
+        if not self._needs_training(names):
+            return None
+        files, state, record = self.files, self.state, self.night.record
+        self.night.begin()
+        record.training = "fit"
+        record.say(f"fitting {count_files(names)}")
+        spec, names = choose_spec(self.job, names, files.spec), names[::-1]
+        table = self._open_learned(names, spec, files.window_start())
+        if state.scores_digest != self._digest_scores(table.spec):
+            # The past scores and the current model are of another kind, or there are none.
+            state.scores.clear()
+            self._replay_last_days(spec)
+            state.scores_digest, current = self._digest_scores(table.spec), None
+        self.history.forget(self._known_groups(), files.timeline.end)
+        model = to_publish = self._fit_and_calibrate(table, names, current)
+        if state.away and current is not None and model.groups is not None:
+            to_publish = _add_absent_groups(model, current)
+        return Candidate(model, table, names, to_publish)
+
+    # What is learned
+
+    @cached_property
+    def _feedback(self) -> Feedback:
+        path, good = self.job.feedback_path, self.files.with_status(self.files.present, GOOD)
+        if not path.exists() and self.job.feedback is not None:
+            warn(f"The feedback file {path} does not exist.")
+        if not (path.exists() and good):
+            return Feedback()
+        return read_feedback(path, self.files.open(good[:1]), self._known_groups(), self.job.reading)
+
+    def _known_groups(self) -> set[str]:
+        return {group for entry in self.state.files.values() for group in entry.groups}
+
+    def _needs_training(self, names: list[str]) -> bool:
+        published = self.state.published
+        if published is None:
+            return True
+        if not self._feedback.is_readable:
+            return False  # the next model would learn every marked fault
+        if (published.reading, published.settings) != (self.state.reading, self.settings()):
+            return True
+        if self.state.away and not self.files.new:
+            return False
+        fingerprints = sorted(entry.fingerprint() for entry in self.files.entries(names))
+        return fingerprints != sorted(fingerprint for _, fingerprint in published.files)
+
+    def _exclude_incidents(
+        self, names: list[str], table: TableReader, triage: Triage, found: Classification
+    ) -> None:
+        """Exclude the severe incidents that ended, and note those that had not as pending.
+
+        A pending incident is learned for one night. If it goes on, the new rows will show it, so
+        it is excluded as soon as later rows of its group have come.
+        """
+        files, entries = self.files, self.files.entries(names)
+        groups = {group for entry in entries for group in entry.groups}
+        for entry in files.delivered_before():
+            if entry.pending_bits and not groups.isdisjoint(entry.groups):
+                masks = (unpack_mask(b, entry.rows) for b in (entry.excluded_bits, entry.pending_bits))
+                entry.excluded_bits, entry.pending_bits = pack_mask(np.logical_or(*masks)), ""
+
+        edges = files.edges(names)
+        excluded, pending = np.zeros((2, edges[-1]), bool)
+        for block in read_blocks(self.job, table) if found.ended or found.ongoing else ():
+            rows = slice(block.start, block.start + len(block.values))
+            excluded[rows] = triage.find_alarms_in(found.ended, block)
+            pending[rows] = triage.find_alarms_in(found.ongoing, block)
+        for name, entry, start, stop in zip(names, entries, edges, edges[1:], strict=False):
+            # Without times, a file that grew is scored in full, by a model that knows its start.
+            old = files.known.get(name)
+            if old is not None and old.rows < entry.rows and not has_times(table):
+                excluded[start : start + old.rows] |= unpack_mask(old.excluded_bits, old.rows)
+            entry.excluded_bits = pack_mask(excluded[start:stop])
+            entry.pending_bits = pack_mask(pending[start:stop])
+
+    def _open_learned(
+        self, names: list[str], spec: ReadSpec | None, start: int | None, stop: int = LATEST
+    ) -> TableReader:
+        """Open the rows to learn from the times `start` up to `stop`, each of them once."""
+        entries = self.files.entries(names)
+        copies, start = self.files.find_copies(entries), EARLIEST if start is None else start
+        mask = np.concatenate(
+            [
+                self._select_rows(name, spec, start, stop) & ~copies.repeated(entry)
+                for name, entry in zip(names, entries, strict=True)
+            ]
+        )
+        if not mask.any():
+            raise InputError(
+                "Every row in the window is marked as a fault or lies in a severe incident; "
+                "widen the window, or correct the feedback."
+            )
+        return open_inputs(self.job, names, spec, mask, bad_rows="skip")
+
+    def _select_rows(self, name: str, spec: ReadSpec | None, start: int, stop: int) -> np.ndarray:
+        """Return the mask of one file's rows to learn. The file is read only if that is needed."""
+        entry, timeline = self.state.files[name], self.files.timeline
+        faults, normal = Periods(self._feedback.faults), Periods(self._feedback.normal)
+        learned = ~unpack_mask("" if self.job.learn_alarms else entry.excluded_bits, entry.rows)
+        first, last = timeline.extents.get(name, (start, stop - 1))
+        # Feedback speaks of the times as they are written, not as the timeline has them.
+        spans = [span for stats in entry.groups.values() for span in stats.spans]
+        written = (min(spans).first, max(s.last for s in spans)) if spans else (EARLIEST, LATEST)
+        is_marked = faults.overlap(None, *written) or normal.overlap(None, *written)
+        if start <= first and last < stop and not is_marked:
+            return learned
+        for block in read_blocks(self.job, open_inputs(self.job, [name], spec)):
+            own, times = learned[block.start :][: len(block.values)], to_microseconds(block.index)
+            if len(own) < len(block.values):
+                raise InputError("An input grew during the run; raise settle_seconds.")
+            if block.index is None or block.index.dtype.kind in "UT":
+                break
+            keys = block.index.astype(float) if times is None else times
+            own |= normal.contain(block.group, keys)
+            own &= ~faults.contain(block.group, keys)
+            if times is not None:
+                times = timeline.correct([name], block.group, times)
+                own &= (times == NO_TIME) | ((start <= times) & (times < stop))
+        return learned
+
+    # Fitting and thresholds
+
+    def _fit_and_calibrate(
+        self, table: TableReader, names: list[str], current: Model | None
+    ) -> Model:
+        """Fit a model. Rows are held out only while some threshold has too few past days."""
+        job, per_group = self.job, self.options.per_group
+        faults = Periods(self._feedback.faults if has_times(table) else ())
+        groups = {g if per_group else "" for e in self.files.entries(names) for g in e.groups}
+        has_days = all(len(self.history.recent(group, faults)) >= MIN_DAYS for group in groups)
+        with (
+            connected(job.scheduler) as client,
+            Run(job.memory, job.threads, self.night.record.progress, job.workdir, client) as run,
+        ):
+            if current is not None and has_days:
+                model = fit_uncalibrated([table], self.options, run)
+                pooled, *own = model._detectors
+                model = model._with_metadata(
+                    settings=asdict(self.options), stats=model.stats | run.stats()
+                )
+                if not per_group:
+                    return self.history.calibrate(model, faults)
+                # If a group is too small for a detector, the pooled one has to be measured anew.
+                if len(own) == len(groups):
+                    pooled = replace(pooled, unit=current._detectors[0].unit)
+                    return self.history.calibrate(model._with_detectors((pooled, *own)), faults)
+            return self.history.calibrate(fit_tables([table], self.options, run), faults)
+
+    def _refit_with_returned_folder(self, model: Model) -> Model:
+        """Fit the model again, since it was made while a folder was away and lacks its rows."""
+        files = self.files
+        names = [name for name in files.with_status(files.window(), GOOD) if name not in files.new]
+        if not names or self.state.scores_digest != self._digest_scores(model._recipe):
+            return model
+        table = self._open_learned(names[::-1], files.spec, files.window_start())
+        return self._fit_and_calibrate(table, names, model)
+
+    def _count_scores(self, counter: ScoreCounter, chunk: ScoreChunk, names: list[str]) -> None:
+        times = to_microseconds(chunk.index)
+        if times is not None:
+            times = self.files.timeline.correct(names, chunk.group, times)
+        # A novel row is an alarm under any threshold, and says nothing of where that should lie.
+        counter.add(chunk, times, counted=chunk._without_novelty() == chunk.score)
+
+    def _replay_last_days(self, spec: ReadSpec | None) -> None:
+        """Start the history of scores with how the last days would have been scored."""
+        job = self.job
+        # Days without times are numbered by their runs, and these come before the first.
+        for number, (before, names, start, stop) in enumerate(self._list_last_days(), -RECENT_DAYS):
+            window_start = None if job.window_time is None else start - job.window_time
+            try:
+                with catch_warnings(action="ignore"):
+                    window = self._open_learned(before, spec, window_start, start)
+                    day = self._open_learned(names, spec, start, stop)
+                    with Run(job.memory, job.threads, None, None, None) as run:
+                        model = fit_uncalibrated([window], self.options, run)
+                    counter = ScoreCounter(model, number)
+                    for chunk in model.iter_scores(day, **job.resources):
+                        self._count_scores(counter, chunk, names)
+            except InputError:
+                continue  # too few rows, or an old file that has other columns
+            self.history.add(counter)
+
+    def _list_last_days(self) -> Iterator[tuple[list[str], list[str], int, int]]:
+        """Yield for each of the last days the files before it, its own, and its start and stop.
+
+        Without times, each file is a day.
+        """
+        good = self.files.with_status(self.files.present, GOOD)[::-1]
+        count, length = self.job.window_files or len(good), self.job.window_time or LATEST
+        extents = self.files.timeline.extents
+        timed = [(name, *extents[name]) for name in good if name in extents]
+        if not timed:
+            for at in range(max(len(good) - RECENT_DAYS, 1), len(good)):
+                yield good[:at][-count:], [good[at]], EARLIEST, LATEST
+        days = {
+            day * DAY
+            for _, first, last in timed
+            for day in range(first // DAY, last // DAY + 1)[-RECENT_DAYS:]
+        }
+        for day in sorted(days)[-RECENT_DAYS:]:
+            before = [name for name, first, last in timed if first < day and last >= day - length]
+            own = [name for name, first, last in timed if first < day + DAY and last >= day]
+            if before:
+                yield before[-count:], own, day, day + DAY
+
+    def _digest_scores(self, spec: ReadSpec) -> str:
+        """Return a digest of all that makes the scores of two models comparable."""
+        columns = [list(spec.columns), list(spec.categories), spec.index, spec.group]
+        options = asdict(self.options)
+        return digest([columns, {name: options[name] for name in _SCORE_OPTIONS}])
+
+
+def _add_absent_groups(model: Model, last: Model) -> Model:
+    """Add the last model's detectors for the groups whose rows are away, and so have none now."""
+    absent = [
+        number
+        for number, detector in enumerate(last._detectors)
+        if number and not model._detector_for(detector.group or "")
+    ]
+    if not absent:
+        return model
+    prototypes = np.concatenate([np.arange(*last._offsets[at : at + 2]) for at in absent])
+    joined = {
+        name: joined_ids([getattr(model._metadata, name), getattr(last._metadata, name)[prototypes]])
+        for name in ("rows", "ids", "categories")
+        if getattr(model._metadata, name) is not None
+    }
+    detectors = (*model._detectors, *(last._detectors[number] for number in absent))
+    return Model(detectors, model._calibration, replace(model._metadata, **joined))
