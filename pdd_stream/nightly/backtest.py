@@ -1,4 +1,4 @@
-"""Replaying a job over its history, night by night in a scratch folder, and judging it by labels."""
+"""Replaying a job over its history, night by night in a scratch folder, against labels."""
 
 import os
 import tempfile
@@ -77,7 +77,9 @@ def run_backtest(
         )
         job, nights = _split_into_nights(job, label, scratch)
         if history is None:
-            history = min(_count_nights_in_window(job, nights), int(MAX_HISTORY_SHARE * len(nights)))
+            history = min(
+                _count_nights_in_window(job, nights), int(MAX_HISTORY_SHARE * len(nights))
+            )
             history = max(history, 1)
         if history >= len(nights):
             raise InputError(
@@ -130,7 +132,9 @@ def _split_into_nights(job: Job, label: str, scratch: Path) -> tuple[Job, list[l
     for number, name in enumerate(files.with_status(files.new, GOOD, EMPTY)):
         day = (True, sum(extents[name]) // (2 * DAY)) if name in extents else (False, number)
         days[day].append(files.folder.path_of(name))
-    are_long = all(name in extents and extents[name][1] - extents[name][0] > 2 * DAY for name in good)
+    are_long = all(
+        name in extents and extents[name][1] - extents[name][0] > 2 * DAY for name in good
+    )
     if good and are_long and len(days) < DEFAULT_HISTORY:
         return _cut_into_days(job, files.open(good, label=label), scratch / "days")
     return job, [days[day] for day in sorted(days)]

@@ -14,13 +14,13 @@ from msgspec import Meta
 
 from pdd_stream.cpdd.problem import CoverOptions
 from pdd_stream.model.intervals import Gap, parse_duration
-from pdd_stream.training.options import FitOptions, CondenseOptions
 from pdd_stream.runtime.defaults import DEFAULT_MEMORY, HOLD_OUTS
 from pdd_stream.runtime.errors import InputError, MissingFileError, flag, one_of
 from pdd_stream.runtime.files import PathLike, local_path
 from pdd_stream.runtime.memory import parse_memory
 from pdd_stream.tables.api import open_table
 from pdd_stream.tables.spec import parse_options
+from pdd_stream.training.options import CondenseOptions, FitOptions
 
 Text = Annotated[str, Meta(min_length=1)]
 Texts = Annotated[list[Text], Meta(min_length=1)]
@@ -93,7 +93,10 @@ _OWN_KEYS = {
 }
 # The library declares and checks the options for reading and for making a model.
 _READING_KEYS = list(inspect.signature(open_table).parameters)[1:]
-_OPTIONS: dict[str, tuple[Any, ...]] = {"condense": (CondenseOptions, CoverOptions), "fit": (FitOptions,)}
+_OPTIONS: dict[str, tuple[Any, ...]] = {
+    "condense": (CondenseOptions, CoverOptions),
+    "fit": (FitOptions,),
+}
 _ONLY_FOR = {"condense": ["drift_limit", "max_updates"], "fit": ["feedback", "gap", "min_rows"]}
 _MODEL_KEYS = {
     model: [field.name for kind in kinds for field in dataclasses.fields(kind)] + _ONLY_FOR[model]

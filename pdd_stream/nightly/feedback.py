@@ -1,4 +1,4 @@
-"""The operators' word on which periods were faults and which were normal: a CSV file that they edit."""
+"""The feedback file, in which operators say which periods were faults and which were normal."""
 
 import csv
 import re
@@ -12,6 +12,7 @@ import numpy as np
 
 from pdd_stream.model.intervals import has_times
 from pdd_stream.nightly.timeline import DAY, split_by_group
+from pdd_stream.results.writers import unescape_formulas
 from pdd_stream.runtime.errors import warn
 from pdd_stream.tables import TableReader
 from pdd_stream.tables.ids import spelling
@@ -20,8 +21,6 @@ from pdd_stream.tables.times import localize, parse_time, readings_of
 COLUMNS = ("group", "from", "to", "verdict")
 VERDICTS = ("fault", "normal")
 _SECOND, _MINUTE, _OPEN_END = 10**6, 60 * 10**6, 2**62
-# Our CSV files put an apostrophe wherever a spreadsheet could start a cell with a formula.
-_GUARD = re.compile(r"(^|[;\t\r\n])'")
 
 
 class Period(NamedTuple):
@@ -104,7 +103,8 @@ def read_feedback(
         except ValueError as error:
             feedback.problems.append(f"Line {number} of {path} {error}; correct it.")
             continue
-        name = spelling(group if group in groups else _GUARD.sub(r"\1", group))
+        # A name that is copied from an incident list may have been kept from being a formula.
+        name = spelling(group if group in groups else unescape_formulas(group))
         if name and name not in groups:
             warn(f"Line {number} of {path} names the group {name!r}, which no input has.")
         periods = feedback.faults if verdict == "fault" else feedback.normal
@@ -124,7 +124,10 @@ def _read_lines(
     # The first line has no notes or decimal commas to mislead a guess.
     first_line = next((line for line in lines if line.strip()), "")
     reader = csv.reader(lines, delimiter=max(",;\t|", key=first_line.count), skipinitialspace=True)
-    rows = {reader.line_num: [cell.strip() for cell in row] for row in reader if "".join(row).strip()}
+    rows = {}
+    for row in reader:
+        if "".join(row).strip():
+            rows[reader.line_num] = [cell.strip() for cell in row]
 
     places: list[int | None] = [0, 1, 2, 3]
     synonyms = {"start": "from", "end": "to", group_name.lower(): "group"}
@@ -178,7 +181,9 @@ def _choose_parser(
                 ends = localize(ends, reading["timezone"])
             first, last = ends.astype("M8[us]").astype(np.int64).tolist()
             return first, last
-        cause = "in which the day could be the month" if readings_of(cell) else "which is not a time"
+        cause = (
+            "in which the day could be the month" if readings_of(cell) else "which is not a time"
+        )
         raise ValueError(f"has {cell[:40]!r}, {cause} (write it as 2026-03-05 14:30)")
 
     return parse_times if has_times(table) else parse_number

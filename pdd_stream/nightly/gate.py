@@ -1,4 +1,4 @@
-"""The policy of a job that condenses: hold back files that drift, and learn the others' normal rows.
+"""The policy of a job that condenses: hold back files that drift, and learn the normal rows.
 
 It never learns a change unasked. The model is updated while files are only added, and is otherwise
 condensed afresh.
@@ -14,9 +14,9 @@ from pdd_stream.model import Model
 from pdd_stream.nightly.outputs import count_files
 from pdd_stream.nightly.policy import Candidate, Night
 from pdd_stream.nightly.state import HELD, InputFile, as_stored, unpack_mask
-from pdd_stream.training.options import count_for
 from pdd_stream.runtime.cluster import connected
 from pdd_stream.tables import TableReader
+from pdd_stream.training.options import count_for
 
 # A file drifts when it has this many times the calibrated rate of rejected rows ...
 DRIFT_FACTOR = 5
@@ -84,7 +84,10 @@ class GatePolicy:
         """
         state = self.night.state
         published = state.published
-        if not published or (published.reading, published.settings) != (state.reading, self.settings()):
+        if not published or (published.reading, published.settings) != (
+            state.reading,
+            self.settings(),
+        ):
             return []
         window = {(name, state.files[name].fingerprint()) for name in names}
         return [name for name, _ in published.files] if window >= set(published.files) else []
@@ -119,7 +122,9 @@ class GatePolicy:
             if previous is None:
                 model = ps.condense(self._open(new, masks), **job.settings, **options)
             else:
-                model = ps.update(previous, self._open(new, masks), self._open(old, masks), **options)
+                model = ps.update(
+                    previous, self._open(new, masks), self._open(old, masks), **options
+                )
         if job.learn_alarms or model._calibration is None or model._calibration.lapsed:
             return model
         model = self._count_false_alarms_back_in(model, self.files.entries(new))
@@ -140,6 +145,6 @@ class GatePolicy:
         assert model._calibration is not None
         rate = model._calibration.false_alarm_rate
         false_alarms = sum(min(self._excluded_rows(e).sum(), rate * e.usable) for e in entries)
-        # After an update the scores stand for the old rows too, whose alarms are among them already.
+        # After an update the scores stand for the old rows too, whose alarms they already count.
         kept = model.n_training + int(np.diff(model.held_out).sum())
         return model._with_calibration(model._calibration.add_alarms(float(false_alarms / kept)))

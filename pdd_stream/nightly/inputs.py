@@ -31,7 +31,7 @@ from pdd_stream.nightly.state import (
     digest,
 )
 from pdd_stream.nightly.timeline import PATIENCE, Timeline
-from pdd_stream.runtime.errors import explain_failure, InputError, warn
+from pdd_stream.runtime.errors import InputError, explain_failure, warn
 from pdd_stream.runtime.files import FileStat, file_checksum
 from pdd_stream.tables import ReadSpec, TableReader
 

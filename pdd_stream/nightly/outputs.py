@@ -147,7 +147,7 @@ class OutputFolder:
             lock.release()
 
     def name_run(self, record: RunRecord, earlier_runs: int) -> int:
-        """Give a record a name that sorts last, even if the state was deleted; return its number."""
+        """Name a run so that it sorts last, even if the state was deleted; return its number."""
         paths = self._list_runs("runs") + self._list_runs("models")
         number = max([earlier_runs, *map(_run_number, paths)]) + 1
         record.run = f"{number:06}_{record.started[:10]}"

@@ -127,7 +127,7 @@ class Policy(Protocol):
         """Return a sentence on each thing that has gone wrong with the machines."""
 
     def score(self, model: Model, names: list[str], table: TableReader) -> None:
-        """Write the alarms of the new files, and mark the rows or files that are not to be learned."""
+        """Write the alarms of the new files, and mark what is not to be learned."""
 
     def train(self, names: list[str], current: Model | None) -> Candidate | None:
         """Make a model of the window's files, newest first, or None if the current one will do."""

@@ -96,7 +96,9 @@ def survey_file(job: Job, table: TableReader, hash_path: Path) -> InputFile:
             f"The window is a time, but the index {table.index_name!r} does not hold times; "
             "set time_format, or give the window as a count of files."
         )
-    options = Options.of({key: job.settings[key] for key in ("metric", "scale") if key in job.settings})
+    options = Options.of(
+        {key: job.settings[key] for key in ("metric", "scale") if key in job.settings}
+    )
     # A row of zeros has no direction, unless scaling moves the origin.
     transform = Transform("euclidean" if options.scaling else options.metric)
     survey, hash_file = _Survey(skip_zero_rows(table, transform)), None
@@ -157,7 +159,9 @@ class _Survey:
     def result(self) -> InputFile:
         for group, blank_rows in self._blank_rows.items():
             stats = self._groups[group]
-            columns = np.flatnonzero(blank_rows >= max(MIN_BLANK_ROWS, MIN_BLANK_SHARE * stats.rows))
+            columns = np.flatnonzero(
+                blank_rows >= max(MIN_BLANK_ROWS, MIN_BLANK_SHARE * stats.rows)
+            )
             stats.blank = [str(self.table.column_labels[column]) for column in columns.tolist()]
         entry = InputFile(status=GOOD if self.usable else EMPTY, file_stats={})
         entry.rows, entry.usable, entry.groups = self.rows, self.usable, dict(self._groups)

@@ -25,7 +25,6 @@ from pdd_stream.nightly.state import GOOD, as_stored, digest, pack_mask, unpack_
 from pdd_stream.nightly.thresholds import MIN_DAYS, RECENT_DAYS, ScoreCounter, ScoreHistory
 from pdd_stream.nightly.timeline import DAY
 from pdd_stream.nightly.triage import SEVERE, Classification, Triage
-from pdd_stream.training.options import FitOptions
 from pdd_stream.results import write_incidents
 from pdd_stream.runtime.cluster import connected
 from pdd_stream.runtime.errors import InputError, warn
@@ -33,6 +32,7 @@ from pdd_stream.runtime.memory import require_memory
 from pdd_stream.runtime.run import Run
 from pdd_stream.tables import ReadSpec, TableReader
 from pdd_stream.tables.ids import joined_ids
+from pdd_stream.training.options import FitOptions
 
 EARLIEST, LATEST = -(2**62), 2**62
 # The scores of past days are comparable while these options stay the same. Their digest is stored.
@@ -134,7 +134,9 @@ class RefitPolicy:
             warn(f"The feedback file {path} does not exist.")
         if not (path.exists() and good):
             return Feedback()
-        return read_feedback(path, self.files.open(good[:1]), self._known_groups(), self.job.reading)
+        return read_feedback(
+            path, self.files.open(good[:1]), self._known_groups(), self.job.reading
+        )
 
     def _known_groups(self) -> set[str]:
         return {group for entry in self.state.files.values() for group in entry.groups}
@@ -164,7 +166,9 @@ class RefitPolicy:
         groups = {group for entry in entries for group in entry.groups}
         for entry in files.delivered_before():
             if entry.pending_bits and not groups.isdisjoint(entry.groups):
-                masks = (unpack_mask(b, entry.rows) for b in (entry.excluded_bits, entry.pending_bits))
+                masks = (
+                    unpack_mask(b, entry.rows) for b in (entry.excluded_bits, entry.pending_bits)
+                )
                 entry.excluded_bits, entry.pending_bits = pack_mask(np.logical_or(*masks)), ""
 
         edges = files.edges(names)
@@ -330,7 +334,9 @@ def _add_absent_groups(model: Model, last: Model) -> Model:
         return model
     prototypes = np.concatenate([np.arange(*last._offsets[at : at + 2]) for at in absent])
     joined = {
-        name: joined_ids([getattr(model._metadata, name), getattr(last._metadata, name)[prototypes]])
+        name: joined_ids(
+            [getattr(model._metadata, name), getattr(last._metadata, name)[prototypes]]
+        )
         for name in ("rows", "ids", "categories")
         if getattr(model._metadata, name) is not None
     }

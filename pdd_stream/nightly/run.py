@@ -125,8 +125,8 @@ def run_night(night: Night, accept: Sequence[str]) -> Outcome:
         _write_report(night, policy, current, files.open(held))
 
     # 4. Learn from the window, verify the new model, and publish it.
-    has_good_files = bool(files.with_status(files.present, GOOD))
-    if policy.stops_at_bad_input and (bad or held or state.away) or (bad or held) and not has_good_files:
+    must_stop = policy.stops_at_bad_input or not files.with_status(files.present, GOOD)
+    if (must_stop and (bad or held)) or (policy.stops_at_bad_input and state.away):
         status, message = "scored", "Nothing was published."
     else:
         status, message = _learn(night, policy, current, scored)
@@ -318,7 +318,10 @@ def _explain_file(night: Night, name: str, verb: str = "is") -> str:
 
 
 def _describe_file(night: Night, name: str) -> dict[str, object]:
-    entry, keys = night.state.files[name], ("status", "rows", "usable", "rejected", "alarms", "problem")
+    entry, keys = (
+        night.state.files[name],
+        ("status", "rows", "usable", "rejected", "alarms", "problem"),
+    )
     return {"path": night.folder.path_of(name)} | {key: getattr(entry, key) for key in keys}
 
 

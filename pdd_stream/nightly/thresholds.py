@@ -86,7 +86,7 @@ class ScoreHistory:
             days.insert(at, _pack(histogram, first, last))
 
     def forget(self, known_groups: Collection[str], newest: int | None) -> None:
-        """Drop old days and groups that are gone. Spare days stay, as feedback may rule some out."""
+        """Drop old days and groups that are gone. Keep spares, as feedback may rule some out."""
         for group, days in list(self.days.items()):
             past = [day for day in days if newest is None or day.first <= newest // DAY]
             self.days[group] = past[-2 * RECENT_DAYS :]
@@ -105,7 +105,7 @@ class ScoreHistory:
         return (clean if len(clean) >= MIN_DAYS else full)[-RECENT_DAYS:]
 
     def calibrate(self, model: Model, faults: Periods) -> Model:
-        """Set the threshold of every detector that has past days. The others keep what they have."""
+        """Set the threshold of every detector that has past days. The others keep theirs."""
         options, calibrations = self.options, list[Calibration | None]()
         for detector in model._detectors:
             is_pooled = options.per_group and detector.group is None

@@ -93,9 +93,9 @@ class _FleetClock:
         for group, own in by_group.items():
             *earlier, newest = join_spans(placed.span for placed in own)
             misdated += [(group, span) for span in (*earlier, newest) if span.last > end]
-            if before is not None and newest.last <= min(before, end - JUMP // 2):
-                if self._is_behind(group, newest, usual_first):
-                    misdated.append((group, newest))
+            looks_old = before is not None and newest.last <= min(before, end - JUMP // 2)
+            if looks_old and self._is_behind(group, newest, usual_first):
+                misdated.append((group, newest))
         if end == before and 2 * len(dict(misdated)) > len(active):
             # Most clocks are wrong, so only the length of the delivery says how much time passed.
             self.end = end = end + max((span.last - span.first for _, span in misdated), default=0)
@@ -235,7 +235,9 @@ class Timeline:
         end = others[0] if others and latest - others[0] <= PATIENCE * DAY else latest
 
         def count_rows(stop: int) -> int:
-            inside = (name for name in good if stop - length < min(self.extents[name][1], end) <= stop)
+            inside = (
+                name for name in good if stop - length < min(self.extents[name][1], end) <= stop
+            )
             return sum(self.files[name].usable for name in inside)
 
         # After a pause, under half a day's rows are too few to replace the days before it.

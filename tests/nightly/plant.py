@@ -52,6 +52,10 @@ class Plant:
         return done.json["jobs"][0] | {"exit": done.status, "log": done.err}
 
     @property
+    def last_record(self):
+        return json.loads((self.out / "last-run.json").read_text())
+
+    @property
     def model(self):
         return ps.load(self.out / "model.h5")
 
@@ -72,9 +76,10 @@ class Plant:
         assert (model.n_rows, model.n_training) == (len(rows), training.sum())
         assert training[model.rows].all()
         np.testing.assert_array_equal(model.prototypes, rows[model.rows])
-        rows = rows[training]
-        assert (model.radii >= oracle.kth_distances(model.prototypes, rows, model.k)).all()
-        rejected = rows[oracle.scores(rows, model.prototypes, model.radii) > model.theta]
+        points = model._transform.apply(rows)
+        rows, prototypes = points[training], points[model.rows]
+        assert (model.radii >= oracle.kth_distances(prototypes, rows, model.k)).all()
+        rejected = rows[oracle.scores(rows, prototypes, model.radii) > model.theta]
         missed = oracle.kth_distances(rejected, rows, model.k) <= model.theta
         assert missed.sum() <= model.settings["tolerance"] * len(rows)
 

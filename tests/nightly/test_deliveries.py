@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from nightly.fleet import MACHINES, Fleet, days
+from nightly.plant import SENSORS, Plant
 
 
 def test_the_same_bytes_change_nothing_under_any_name(fleet):
@@ -75,9 +76,38 @@ def test_a_column_that_is_gone_fails_until_it_is_excluded(fleet):
     fleet.log(6, frame=fleet.frame(6).drop(columns="heat"))
     record = fleet.night()
     assert record["status"] == "bad_file" and "lacks 'heat'" in record["message"]
+    assert record["alarms"] > 0 and record["new_files"][0]["usable"] == len(fleet.frame(6))
     fleet.configure(exclude="heat")
     record = fleet.night()
     assert (record["exit"], days(record)) == (0, [2, 3, 4, 5, 6]), record["log"]
+
+
+@pytest.mark.parametrize("cell", ["inf", "ERR", "1e200"])
+@pytest.mark.parametrize("model", ["fit", "condense"])
+def test_a_bad_cell_is_an_alarm_and_the_rest_of_its_file_is_scored(tmp_path, model, cell):
+    plant = Plant(tmp_path, rows=400, model=model, input="data/*.csv")
+    plant.log(1, suffix="csv"), plant.night()
+    frame = plant.frame(2, [30, 31, 32]).astype({"heat": object})
+    frame.loc[7, "heat"] = cell
+    plant.log(2, frame=frame, suffix="csv")
+    record = plant.night()
+    assert {7, 30, 31, 32} <= set(pd.read_csv(record["alarm_list"]).row), record["log"]
+    assert record["alarms"] < 15 and "column 'heat', row 7" in record["log"]
+    assert record["status"] == ("published" if model == "fit" else "bad_file")
+    plant.log(3, suffix="csv")
+    assert (days(plant.night()), plant.model.feature_names) == ([1, 2, 3], SENSORS)
+    assert abs(plant.model.prototypes).max() < 10
+
+
+def test_a_folder_waits_while_anything_inside_it_is_fresh(tmp_path):
+    plant = Plant(tmp_path, rows=400, input="data/*", settle_seconds=600)
+    for day in (1, 2):
+        (tmp_path / f"data/{day}/site=a").mkdir(parents=True)
+        plant.frame(day).to_parquet(tmp_path / f"data/{day}/site=a/0.parquet")
+    for path in (tmp_path / "data").rglob("*"):
+        os.utime(path, (0, 0))
+    os.utime(tmp_path / "data/2/site=a/0.parquet")
+    assert plant.night()["training_files"] == [str(tmp_path / "data/1")]
 
 
 def test_a_corrupt_file_fails_the_run_but_the_rest_is_published(fleet):

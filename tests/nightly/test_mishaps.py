@@ -80,6 +80,26 @@ def test_a_folder_that_the_job_no_longer_names_is_not_missed(tmp_path):
     assert days(plant.night()) == [1, 2]
 
 
+@pytest.mark.parametrize(("window", "is_told"), [(None, True), (5, True), (2, False)])
+def test_files_that_are_removed_from_the_window_are_named(tmp_path, window, is_told):
+    plant = started(tmp_path, **({"window": window} if window else {}))
+    plant.log(3), plant.night()
+    for day in (1, 2):
+        (tmp_path / f"data/day-{day}.parquet").unlink()
+    plant.log(4)
+    record = plant.night()
+    assert days(record) == [3, 4]
+    assert ("day-2.parquet" in str(record["warnings"])) == is_told
+
+
+@pytest.mark.parametrize(("keys", "is_caught"), [({}, True), ({"scale": "none"}, False)])
+def test_columns_are_scaled_unless_the_job_says_otherwise(tmp_path, keys, is_caught):
+    plant = Plant(tmp_path, **keys)
+    plant.log(1, frame=plant.frame(1).eval("flow = flow * 10_000")), plant.night()
+    fault = plant.frame(2, slice(None)).eval("flow = flow * 10_000").drop(columns="time")
+    assert ((plant.model.predict(fault) == -1).mean() > 0.5) == is_caught
+
+
 def test_a_threshold_that_more_than_triples_gets_a_warning(tmp_path):
     plant = started(tmp_path, window=1)
     wild = plant.frame(3)

@@ -85,6 +85,18 @@ def test_an_incident_that_is_marked_normal_is_learned(fleet, text):
     assert (record["exit"], fleet.knows_the_fault) == (0, True), record["log"]
 
 
+def test_a_group_is_matched_as_the_incident_list_spells_it(tmp_path):
+    fleet = Fleet(tmp_path)
+    for day in (1, 2, 3):
+        frame = fleet.frame(day, MORNING if day == 3 else None)
+        fleet.log(day, frame=frame.replace({"machine": {"b": "=x;=2+2"}}))
+        record = fleet.night() if day > 1 else None
+    worst = pd.read_csv(record["incident_list"], dtype=str).iloc[0]
+    assert (worst.group, fleet.knows_the_fault) == ("'=x;'=2+2", False)
+    fleet.say(f"{worst.group},{worst.start},{worst.end},normal")
+    assert (fleet.night()["warnings"], fleet.knows_the_fault) == ([], True)
+
+
 def test_bad_lines_of_feedback_are_named_and_the_rest_are_used(fleet):
     fleet.log(6, FROM_NOON)
     bad = [

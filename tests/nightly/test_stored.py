@@ -7,6 +7,7 @@ import shutil
 from inspect import signature
 from pathlib import Path
 
+import msgspec
 import pytest
 from cli.running import run
 from nightly.fleet import Fleet, days
@@ -14,6 +15,7 @@ from nightly.plant import Plant
 
 import pdd_stream as ps
 from pdd_stream.nightly import config, read_config
+from pdd_stream.nightly.state import load_state
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGE = ROOT / "docs" / "tasks" / "nightly.md"
@@ -34,6 +36,11 @@ FIT = JOB + 'model = "fit"\n'
         ("[jobs.a]\ninput = *.h5", "line 2"),
         ('[jobs.a]\ninput = "x"', "'output' is missing"),
         ('[jobs.a]\ninput = []\noutput = "y"', "input must be text"),
+        ('[jobs.a]\ninput = "x"\noutput = "s3://bucket/out"', "is a URL"),
+        (JOB + 'workdir = "file:///scratch"', "is a URL"),
+        ('[jobs.a]\ninput = "x"\noutput = 3', "output must be a path"),
+        (JOB + 'timezone = "Mars"', "timezone must name a zone"),
+        (JOB + 'model = "forest"', "model must be"),
         (JOB + "keep = 0", "keep must be"),
         (JOB + 'learn_alarms = "false"', "true or false"),
         (JOB + "drift_limit = 5", "drift_limit must be"),
@@ -136,6 +143,35 @@ def test_a_state_in_format_2_is_carried_on(frozen_fleet):
     assert {group: own[:-1] for group, own in fleet.state["nights"].items()} == nights
 
 
+@pytest.mark.parametrize("number", [1, 2])
+def test_an_old_state_is_migrated_whole(number):
+    path = FROZEN.with_name(f"state-{number}") / "out/state.json"
+    old, new = json.loads(path.read_text()), json.loads(msgspec.json.encode(load_state(path)))
+    for name, entry in old.pop("files").items():
+        migrated, contents = new["files"][name], entry.pop("contents", {})
+        assert migrated["excluded_bits"] == contents.pop("severe_bits", entry["alarm_bits"])
+        for group, stats in contents.pop("groups", {}).items():
+            span = {key: stats[key] for key in ("first", "last", "rows")}
+            expected = {"rows": 144, "spans": [span], "step": 600 * 10**6, "blank": []}
+            assert migrated["groups"][group] == expected
+        assert (entry | contents).items() <= migrated.items()
+    del old["format"], old["format_version"]
+    assert old.items() <= new.items()
+
+
+def test_a_state_in_format_3_keeps_its_keys_and_is_carried_on(tmp_path):
+    """After four days, the last with an incident that ended and one that had not."""
+    shutil.copytree(FROZEN.with_name("state-3"), tmp_path, dirs_exist_ok=True)
+    fleet = Fleet(tmp_path)
+    load_state(fleet.out / "state.json").save(tmp_path / "again.json")
+    assert json.loads((tmp_path / "again.json").read_text()) == fleet.state
+    assert fleet.knows_the_fault
+    fleet.log(5)
+    record = fleet.night()
+    assert (record["run"][:6], days(record)) == ("000003", [1, 2, 3, 4, 5])
+    assert (len(record["new_files"]), fleet.knows_the_fault) == (1, False)
+
+
 @pytest.mark.parametrize("key", ["counts", "severe_bits", "low", "checksum"])
 def test_a_damaged_state_in_format_2_ends_in_one_line(frozen_fleet, key):
     state = frozen_fleet.out / "state.json"
@@ -158,7 +194,7 @@ def _spoilt(found):
         (lambda text: text.replace('"good"', '"goof"'), "damaged"),
         (lambda text: text.replace('"alarm_bits": "e', '"alarm_bits": "f'), "damaged"),
         (lambda text: re.sub(r'"run": ".*"', '"run": null', text), "damaged"),
-        (lambda text: text.replace('"format_version": 1', '"format_version": 3'), "upgrade"),
+        (lambda text: text.replace('"format_version": 1', '"format_version": 4'), "upgrade"),
     ],
 )
 def test_a_state_that_cannot_be_read_is_left_alone(frozen, spoil, cause):
