@@ -16,7 +16,8 @@ from pdd_stream.results.writers import unescape_formulas
 from pdd_stream.runtime.errors import warn
 from pdd_stream.tables import TableReader
 from pdd_stream.tables.ids import spelling
-from pdd_stream.tables.times import localize, parse_time, readings_of
+from pdd_stream.tables.times import parse_time, readings_of
+from pdd_stream.tables.timezones import localize
 
 COLUMNS = ("group", "from", "to", "verdict")
 VERDICTS = ("fault", "normal")

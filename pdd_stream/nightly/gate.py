@@ -93,11 +93,11 @@ class GatePolicy:
         return [name for name, _ in published.files] if window >= set(published.files) else []
 
     def _learned_rows(self, names: list[str]) -> dict[str, np.ndarray]:
-        """Return each file's mask of the rows that are neither alarms nor in an earlier file."""
+        """Return each file's mask of the rows that are not alarms, bad, or in an earlier file."""
         entries = self.files.entries(names)
         copies = self.files.find_copies(entries)
         return {
-            name: ~(copies.repeated(entry) | self._excluded_rows(entry))
+            name: copies.learnable(entry) & ~self._excluded_rows(entry)
             for name, entry in zip(names, entries, strict=True)
         }
 

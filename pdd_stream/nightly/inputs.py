@@ -187,13 +187,13 @@ class FileTracker:
         """Keep the model's columns while the keys stand. Return the model if it can score."""
         published = self.state.published
         if model is not None and published and published.reading == self.state.reading:
-            self.spec = model._recipe
+            self.spec = model._spec
             if self.spec.with_categories == self._fits:
                 return model
         self.spec = spec = choose_spec(self.job, self.present[: self._max_files])
         if model is None or spec is None:
             return model
-        own = model._recipe
+        own = model._spec
         if own.names is None or spec.names is None:
             return model if own.width == spec.width else None
         has_all = {*own.columns, *own.categories} <= {*spec.columns, *spec.categories}
@@ -278,8 +278,14 @@ class FileTracker:
             self.new.append(name)
         elif entry.status != UNREADABLE:
             # Scoring it again would repeat its alarms, with a model that has learned it.
-            facts = {"checksum": entry.checksum, "groups": entry.groups, "usable": entry.usable}
-            entry = replace(old, modified=old.modified or entry.modified, **facts)
+            entry = replace(
+                old,
+                checksum=entry.checksum,
+                modified=old.modified or entry.modified,
+                usable=entry.usable,
+                groups=entry.groups,
+                bad_bits=entry.bad_bits,
+            )
         self._claim_bytes(name, entry)
         return entry
 

@@ -11,16 +11,16 @@ from warnings import catch_warnings
 import numpy as np
 
 from pdd_stream.model.intervals import NO_TIME, has_times, to_microseconds
-from pdd_stream.model.scoring import Scan, describe_rows
+from pdd_stream.model.scoring import Scan
 from pdd_stream.nightly.config import Job
 from pdd_stream.nightly.outputs import OutputFolder
 from pdd_stream.nightly.repeats import hash_rows
-from pdd_stream.nightly.state import EMPTY, GOOD, GroupStats, InputFile, Span
+from pdd_stream.nightly.state import EMPTY, GOOD, GroupStats, InputFile, Span, pack_mask
 from pdd_stream.nightly.timeline import JUMP, join_spans, split_by_group
 from pdd_stream.runtime.errors import InputError, listing, warn
 from pdd_stream.runtime.files import atomic_path
 from pdd_stream.runtime.progress import Progress
-from pdd_stream.search.transform import Transform, skip_zero_rows
+from pdd_stream.search.transform import MAX_VALUE, Transform, skip_zero_rows
 from pdd_stream.tables import Block, ReadSpec, TableReader, no_rows_error
 from pdd_stream.tables.opening import open_reader
 from pdd_stream.tables.spec import parse_options
@@ -47,7 +47,9 @@ def open_inputs(
     A row with a bad cell is kept, to be scored as an alarm, unless `bad_rows` is "skip".
     """
     options, _ = parse_options(label=label, **job.reading)
-    options = replace(options, with_categories=job.model == "fit", bad_rows=bad_rows)
+    options = replace(
+        options, with_categories=job.model == "fit", bad_rows=bad_rows, fills_absent=True
+    )
     if spec is not None and spec.names is not None:
         # The spec names its columns, so a file need not have those that are excluded.
         excluded = [column for column in options.exclude if isinstance(column, str)]
@@ -87,7 +89,7 @@ def choose_spec(job: Job, names: list[str], fallback: ReadSpec | None = None) ->
 
 
 def survey_file(job: Job, table: TableReader, hash_path: Path) -> InputFile:
-    """Read a file through, and return its counts and flaws. Raise if it could not be scored.
+    """Read a file through, and return its counts and flaws. Raise if it cannot be scored.
 
     If its rows have times, their hashes are written to `hash_path`.
     """
@@ -96,18 +98,17 @@ def survey_file(job: Job, table: TableReader, hash_path: Path) -> InputFile:
             f"The window is a time, but the index {table.index_name!r} does not hold times; "
             "set time_format, or give the window as a count of files."
         )
-    options = Options.of(
-        {key: job.settings[key] for key in ("metric", "scale") if key in job.settings}
-    )
+    options = Options.of({key: job.settings[key] for key in {"metric", "scale"} & {*job.settings}})
     # A row of zeros has no direction, unless scaling moves the origin.
-    transform = Transform("euclidean" if options.scaling else options.metric)
-    survey, hash_file = _Survey(skip_zero_rows(table, transform)), None
+    needs_direction = options.metric == "angular" and not options.scaling
+    if needs_direction:
+        table = skip_zero_rows(table, Transform("angular"))
+    survey, hash_file = _Survey(table, needs_direction), None
     with ExitStack() as stack:
         if has_times(table) and table.id_types["index"].kind == "M":
             hash_file = stack.enter_context(stack.enter_context(atomic_path(hash_path)).open("wb"))
-        for block in read_blocks(job, survey.table):
+        for block in read_blocks(job, table):
             survey.add(block)
-            _check_scorable(table, block, transform)
             if hash_file is not None:
                 hash_file.write(hash_rows(block).astype("<u8").tobytes())
     if survey.rows and not survey.usable and job.model != "fit":
@@ -118,21 +119,14 @@ def survey_file(job: Job, table: TableReader, hash_path: Path) -> InputFile:
     return survey.result()
 
 
-def _check_scorable(table: TableReader, block: Block, transform: Transform) -> None:
-    """Raise for a row that would stop the scoring of all new files: too large, or all zeros."""
-    rows = np.arange(len(block.values)) if block.usable is None else np.flatnonzero(block.usable)
-    values = np.nan_to_num(block.values[rows], copy=False, nan=1, posinf=1, neginf=1)
-    transform.apply(values, describe_rows(table, block, rows))
-
-
 class _Survey:
     """Counts the rows of one file, block by block."""
 
-    def __init__(self, table: TableReader) -> None:
-        self.table = table
+    def __init__(self, table: TableReader, needs_direction: bool) -> None:
+        self.table, self.needs_direction = table, needs_direction
         self.rows = self.usable = 0
-        # The rows with a cell that is infinite, a word, or missing where gaps are not allowed.
-        self.bad_rows, self.first_bad_cell = 0, ""
+        # A mask for each block of the rows that have no distance, and what is wrong with the first.
+        self._bad_rows, self._first_flaw = [np.empty(0, bool)], ""
         self._groups: dict[str, GroupStats] = defaultdict(GroupStats)
         # For each group and column, how many of the last rows were blank.
         self._blank_rows: dict[str, np.ndarray] = {}
@@ -141,7 +135,7 @@ class _Survey:
         count = len(block.values)
         self.rows += count
         self.usable += count if block.usable is None else int(block.usable.sum())
-        self._count_bad_rows(block)
+        self._find_bad_rows(block)
         times = to_microseconds(block.index)
         are_images = self.table.spec.channel_axis is not None
         for name, rows in split_by_group(None if are_images else block.group, np.arange(count)):
@@ -165,32 +159,42 @@ class _Survey:
             stats.blank = [str(self.table.column_labels[column]) for column in columns.tolist()]
         entry = InputFile(status=GOOD if self.usable else EMPTY, file_stats={})
         entry.rows, entry.usable, entry.groups = self.rows, self.usable, dict(self._groups)
+        bad_rows = np.concatenate(self._bad_rows)
+        entry.bad_bits = pack_mask(bad_rows)
         if self.table.absent_columns:
             entry.problem = (
                 f"It lacks {listing(self.table.absent_columns)}, which is scored as blank; "
                 "restore the column, or exclude it."
             )
-        elif self.bad_rows:
-            cause = f"There is no finite number in {self.first_bad_cell}"
-            if self.bad_rows == self.usable:
-                raise InputError(f"{cause}, and no row is whole; repair the column, or exclude it.")
+        elif bad_rows.any():
+            if bad_rows.sum() == self.usable:
+                raise InputError(f"{self._first_flaw}, and no row is whole; repair the file.")
             entry.problem = (
-                f"{cause}. Such rows, {self.bad_rows:,} in all, are alarms and are not learned; "
-                'repair them, or set missing = "skip" to pass over them.'
+                f"{self._first_flaw}. Such rows, {bad_rows.sum():,} in all, are alarms and are not "
+                'learned; repair them, or set missing = "skip" to pass over them.'
             )
         return entry
 
-    def _count_bad_rows(self, block: Block) -> None:
-        bad = self.table.bad_rows(block)
-        if bad is None or not bad.any():
-            return
-        if not self.bad_rows:
-            row = int(bad.argmax())
-            cells = block.values[row]
-            column = (np.isinf(cells) if np.isinf(cells).any() else np.isnan(cells)).argmax()
-            label = self.table.column_labels[int(column)]
-            self.first_bad_cell = f"column {label!r}, row {block.start + row}"
-        self.bad_rows += int(bad.sum())
+    def _find_bad_rows(self, block: Block) -> None:
+        # A word has been read as infinity.
+        bad_cells = np.abs(block.values) > np.float64(MAX_VALUE)
+        if not self.table.options.takes_gaps:
+            bad_cells |= np.isnan(block.values)
+        is_bad = bad_cells.any(axis=1)
+        if self.needs_direction:
+            is_bad |= ~block.values.any(axis=1)
+        if block.usable is not None:
+            is_bad &= block.usable
+        self._bad_rows.append(is_bad)
+        if is_bad.any() and not self._first_flaw:
+            row = int(is_bad.argmax())
+            column = self.table.column_labels[int(bad_cells[row].argmax())]
+            self._first_flaw = (
+                f"The cell in column {column!r}, row {block.start + row} is missing, a word, or so "
+                "large that distances overflow"
+                if bad_cells[row].any()
+                else f"Row {block.start + row} is all zeros, and so has no direction"
+            )
 
 
 def _add_times(stats: GroupStats, times: np.ndarray) -> None:

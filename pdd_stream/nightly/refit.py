@@ -101,7 +101,7 @@ class RefitPolicy:
         for change in record.changes:
             record.say(change)
         self._exclude_incidents(names, table, triage, classification)
-        if self.state.scores_digest == self._digest_scores(model._recipe):
+        if self.state.scores_digest == self._digest_scores(model._spec):
             counter.cap(SEVERE, classification.changed_groups)
             self.history.add(counter)
 
@@ -193,7 +193,7 @@ class RefitPolicy:
         copies, start = self.files.find_copies(entries), EARLIEST if start is None else start
         mask = np.concatenate(
             [
-                self._select_rows(name, spec, start, stop) & ~copies.repeated(entry)
+                self._select_rows(name, spec, start, stop) & copies.learnable(entry)
                 for name, entry in zip(names, entries, strict=True)
             ]
         )
@@ -262,7 +262,7 @@ class RefitPolicy:
         """Fit the model again, since it was made while a folder was away and lacks its rows."""
         files = self.files
         names = [name for name in files.with_status(files.window(), GOOD) if name not in files.new]
-        if not names or self.state.scores_digest != self._digest_scores(model._recipe):
+        if not names or self.state.scores_digest != self._digest_scores(model._spec):
             return model
         table = self._open_learned(names[::-1], files.spec, files.window_start())
         return self._fit_and_calibrate(table, names, model)

@@ -67,6 +67,10 @@ class Copies:
         rows = self._rows.get(id(entry))
         return np.zeros(entry.rows, bool) if rows is None else self._first[rows] < rows.start
 
+    def learnable(self, entry: InputFile) -> np.ndarray:
+        """Return the mask of a file's rows that are neither repeats nor bad."""
+        return ~(self.repeated(entry) | unpack_mask(entry.bad_bits, entry.rows))
+
     def share_exclusions(self, entries: Sequence[InputFile]) -> None:
         """Exclude from these files the repeats of rows that are excluded where they came first."""
         entries = [entry for entry in entries if id(entry) in self._rows]

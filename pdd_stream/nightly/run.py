@@ -33,7 +33,7 @@ from pdd_stream.runtime.errors import (
     optional_module,
     warn,
 )
-from pdd_stream.runtime.files import changed
+from pdd_stream.runtime.files import changed_error
 from pdd_stream.tables import TableReader
 
 # The policy for each value of the key `model`.
@@ -219,7 +219,7 @@ def _verify(night: Night, candidate: Candidate) -> list[str]:
     record.verification = verification.summary()
     for name in candidate.names:
         if not night.files.is_unchanged(night.state.files[name]):
-            raise changed(night.folder.path_of(name))
+            raise changed_error(night.folder.path_of(name))
     return verification.problems + ([] if len(model) else ["It has no prototypes; raise theta."])
 
 

@@ -71,7 +71,9 @@ class InputFile(Struct, kw_only=True, forbid_unknown_fields=True):
     problem: str = ""
     groups: dict[str, GroupStats] = {}
     alarm_bits: str = ""
-    # The rows that are not learned.
+    # The rows that cannot be learned, because a cell is infinite, a word or the like.
+    bad_bits: str = ""
+    # The alarms that are not learned.
     excluded_bits: str = ""
     # The rows that will be excluded once later rows have come, if an incident had not yet ended.
     pending_bits: str = ""
@@ -88,7 +90,7 @@ class InputFile(Struct, kw_only=True, forbid_unknown_fields=True):
 
     def check(self) -> None:
         """Raise ValueError if the counts and the masks contradict each other."""
-        for bits in (self.excluded_bits, self.pending_bits):
+        for bits in (self.bad_bits, self.excluded_bits, self.pending_bits):
             unpack_mask(bits, self.rows)
         alarms = np.count_nonzero(unpack_mask(self.alarm_bits, self.rows)) if self.alarm_bits else 0
         if alarms != self.alarms or max(self.usable, self.rejected) > self.rows:

@@ -23,7 +23,7 @@ def log_by_machine(fleet, day, frame):
 def learned_days(fleet):
     """For each machine, the days of its files in the window."""
     names = [os.path.basename(path) for path in fleet.last_record["training_files"]]
-    return {m: sorted(int(n[2:-8]) for n in names if n[0] == m) for m in MACHINES}
+    return [sorted(int(name[2:-8]) for name in names if name[0] == own) for own in MACHINES]
 
 
 @pytest.mark.parametrize(
@@ -41,7 +41,7 @@ def test_a_wrong_clock_changes_neither_the_window_nor_the_health(tmp_path, offse
         record = fleet.night()
         assert (record["status"], record["health"]) == ("published", []), record["log"]
         assert ("The clock of 'c' may be wrong" in str(record["warnings"])) == (day < 6)
-        assert learned_days(fleet) == dict.fromkeys(MACHINES, [day - 2, day - 1, day])
+        assert learned_days(fleet) == [[day - 2, day - 1, day]] * len(MACHINES)
         assert fleet.model.groups == MACHINES
         assert fleet.model.n_training > 0.99 * 3 * ROWS * len(MACHINES)
 
@@ -56,7 +56,11 @@ def test_a_wrong_clock_in_a_shared_file_leaves_the_window_alone(fleet, offset, f
     assert days(fleet.night()) == [4, 5, 6]
     fleet.log(7)
     record = fleet.night()
-    assert (record["status"], days(record), fleet.model.groups) == ("published", [5, 6, 7], MACHINES)
+    assert (record["status"], days(record), fleet.model.groups) == (
+        "published",
+        [5, 6, 7],
+        MACHINES,
+    )
 
 
 def test_a_history_in_which_a_clock_jumped_is_learned_whole(tmp_path):
@@ -64,7 +68,7 @@ def test_a_history_in_which_a_clock_jumped_is_learned_whole(tmp_path):
     for day in (1, 2, 3, 4):
         log_by_machine(fleet, day, misdated(fleet.frame(day), 20 * (day > 2)))
     assert fleet.night()["status"] == "published"
-    assert learned_days(fleet) == dict.fromkeys(MACHINES, [2, 3, 4])
+    assert learned_days(fleet) == [[2, 3, 4]] * len(MACHINES)
 
 
 @pytest.mark.parametrize(("offset", "learned"), [(36_500, [4, 5, 6]), (-9000, [3, 5, 6])])
@@ -123,7 +127,9 @@ def test_time_format_and_timezone_serve_the_data_and_the_feedback(tmp_path):
     fleet = Fleet(tmp_path, input="data/*.csv", **keys)
     for day in (1, 2, 3):
         frame = fleet.frame(day, MORNING if day == 3 else None)
-        fleet.log(day, frame=frame.assign(time=frame.time.dt.strftime("%m/%d/%Y %H:%M")), suffix="csv")
+        fleet.log(
+            day, frame=frame.assign(time=frame.time.dt.strftime("%m/%d/%Y %H:%M")), suffix="csv"
+        )
         record = fleet.night() if day > 1 else None
     worst = pd.read_csv(record["incident_list"], parse_dates=["start"]).iloc[0]
     assert abs(worst.start - pd.Timestamp("2024-03-03 05:00", tz="Asia/Tokyo")) < DAY / 24

@@ -15,7 +15,7 @@ from nightly.fleet import days
 from nightly.plant import SENSORS, Plant
 
 import pdd_stream as ps
-from pdd_stream.store.scratch.segments import PREFIX
+from pdd_stream.search.building import SEGMENT_PREFIX
 
 
 @pytest.fixture
@@ -70,7 +70,7 @@ def test_updates_add_to_the_store_in_the_workdir_despite_the_alarms_left_out(
     tiny_partitions, plant
 ):
     def store():
-        files = plant.out.glob(f"work/*/{PREFIX}*/*")
+        files = plant.out.glob(f"work/*/{SEGMENT_PREFIX}*/*")
         return {(path, path.stat().st_mtime_ns) for path in files}
 
     for day in (3, 4, 5):
