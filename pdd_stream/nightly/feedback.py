@@ -105,7 +105,7 @@ def read_feedback(
             feedback.problems.append(f"Line {number} of {path} {error}; correct it.")
             continue
         # A name that is copied from an incident list may have been kept from being a formula.
-        name = spelling(group if group in groups else unescape_formulas(group))
+        name = spelling(group if group in groups else unescape_formulas(group).removeprefix("'"))
         if name and name not in groups:
             warn(f"Line {number} of {path} names the group {name!r}, which no input has.")
         periods = feedback.faults if verdict == "fault" else feedback.normal

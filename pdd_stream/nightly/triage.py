@@ -115,9 +115,9 @@ class Triage:
             return incident.rows >= LASTING_SHARE * rows
         first, last = _times_of(incident)
         duration, gap = last - first, self.finder.gap
-        if not gap.timed and self._step:
-            # Under a gap in rows, one stray time could stretch a short incident over years.
-            duration = min(duration, incident.rows * max(gap.size, 1) * self._step)
+        if not gap.timed and 0 < incident.rows * max(gap.size, 1) * self._step < duration:
+            # Under a gap in rows, one stray time can stretch a short incident over years.
+            duration = incident.rows * self._step
         return duration >= LASTING_SHARE * DAY
 
     def _is_ongoing(self, period: Period) -> bool:

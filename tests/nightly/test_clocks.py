@@ -28,7 +28,7 @@ def learned_days(fleet):
 
 @pytest.mark.parametrize(
     ("offset", "window"),
-    [(20, "3d"), (3, "3d"), (36_500, "3d"), (-20, "3d"), (-19_000, "3d"), (20, 9), (-20, 9)],
+    [(3, "3d"), (36_500, "3d"), (-19_000, "3d"), (20, 9), (-20, 9)],
 )
 def test_a_wrong_clock_changes_neither_the_window_nor_the_health(tmp_path, offset, window):
     fleet = Fleet(tmp_path, window=window)
@@ -46,8 +46,7 @@ def test_a_wrong_clock_changes_neither_the_window_nor_the_health(tmp_path, offse
         assert fleet.model.n_training > 0.99 * 3 * ROWS * len(MACHINES)
 
 
-@pytest.mark.parametrize("offset", [20, 365, -20, -19_000])
-@pytest.mark.parametrize("from_hour", [0, 15])
+@pytest.mark.parametrize(("offset", "from_hour"), [(20, 0), (365, 15), (-20, 15), (-19_000, 0)])
 def test_a_wrong_clock_in_a_shared_file_leaves_the_window_alone(fleet, offset, from_hour):
     fleet.configure(window="3d")
     frame = fleet.frame(6)

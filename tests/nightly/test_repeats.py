@@ -26,7 +26,7 @@ def test_exports_that_overlap_list_a_fault_once_and_never_learn_it(tmp_path, mod
         assert job.model.prototypes[:, 1].max() < 10
         lists += [pd.read_csv(record["alarm_list"], parse_dates=["time"])] if day > 2 else []
     for day, alarms in enumerate(lists, 3):
-        assert set(alarms.time.dt.day) <= {day}
+        assert all(time.day == day for time in alarms.time)
     assert set(job.frame(3).time[FAULT]) <= set(lists[0].time)
     assert job.model.n_training <= 400 * (3 if name == "latest" else 5)
 
