@@ -15,7 +15,7 @@ from pdd_stream.estimators.base import BaseDetector, score_blocks
 from pdd_stream.estimators.clusters import Clustering, count_clusters
 from pdd_stream.estimators.neighbours import NNDD
 from pdd_stream.estimators.prototypes import FastCPDD
-from pdd_stream.estimators.training import Training, start_training
+from pdd_stream.estimators.training import Training, default_rate, start_training
 from pdd_stream.model.calibration import rows_needed
 from pdd_stream.runtime.defaults import DEFAULT_MEMORY
 from pdd_stream.runtime.errors import DataWarning, InputError, number_in, whole_number
@@ -34,8 +34,6 @@ FOLDER = "clusters"
 # The default rate of our own members. At 1%, one cluster with a few remote rows gets so wide a
 # threshold that it accepts the anomalies of all the others.
 MEMBER_RATE = 0.1
-# On a small cluster the rate is raised to give this many alarms in all, up to one row in two.
-MEMBER_ALARMS = 10
 # Their default size on a large cluster. At that rate they would keep about a third of its rows.
 MEMBER_PROTOTYPES = 500
 MIN_CLUSTER_ROWS = 50
@@ -272,8 +270,7 @@ class _BaseLearner:
             member.set_params(scale=None)  # the ensemble has seen to the scale
         if getattr(member, "theta", None) is None:
             if member.false_alarm_rate is None:
-                rate = min(max(MEMBER_RATE, MEMBER_ALARMS / size), 0.5)
-                member.set_params(false_alarm_rate=rate)
+                member.set_params(false_alarm_rate=max(MEMBER_RATE, default_rate(size)))
             if getattr(member, "max_prototypes", 0) is None and size > 4 * MEMBER_PROTOTYPES:
                 member.set_params(max_prototypes=MEMBER_PROTOTYPES)
         return member

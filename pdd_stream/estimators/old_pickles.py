@@ -46,8 +46,10 @@ class Retired:
         return retired
 
     def __setstate__(self, state: Any) -> None:
-        # The state of a class with slots is the second of a pair.
-        vars(self).update(state[1] if isinstance(state, tuple) else state)
+        # A class with slots has its state in the second of a pair. Only the old options have
+        # theirs in a list, and they are not needed.
+        if not isinstance(state, list):
+            vars(self).update(state[1] if isinstance(state, tuple) else state)
 
 
 def register_old_names(moved: dict[str, dict[str, type]]) -> None:

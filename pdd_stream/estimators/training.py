@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from pdd_stream.model.calibration import Calibration
+from pdd_stream.runtime.defaults import DEFAULT_RATE
 from pdd_stream.runtime.errors import InputError, warn
 from pdd_stream.runtime.plan import Plan
 from pdd_stream.runtime.run import Run, blocks_of
@@ -35,6 +36,9 @@ from pdd_stream.training.split import Split, split_rows
 
 # Of a small table, a tenth may be held out to choose theta and a fifth to set the threshold.
 MIN_TRAINING_SHARE = 0.7
+# On a small table the default rate is raised to stand for this many rows. A training row is its own
+# neighbour, so at 1% `fit_predict` would often reject none, which scikit-learn's checks forbid.
+MIN_EXPECTED_ALARMS = 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,6 +103,7 @@ def start_training(
     with Run(given["memory"], given["threads"], given["progress"], given["workdir"]) as run:
         table = skip_zero_rows(materialize(table, run), options.unfitted_transform)
         options = replace(options, k=limit_k(table, options, run.memory))
+        options = _raise_default_rate(table, options, run.memory)
         calibration_rows = open_calibration_rows(given["calibration"], table, options, run)
         split, transform = Split(), Transform(options.metric)
         if options.theta is None or options.scaling:
@@ -130,6 +135,26 @@ def limit_k(table: TableReader, options: CondenseOptions, memory: int) -> int | 
         return options.k
     warn(f"k is {options.k:,} but only {rows:,} rows are left to train on, so k is lowered.")
     return rows
+
+
+def default_rate(rows: int) -> float:
+    """Return the false-alarm rate for a table of this size, when the user asks for none."""
+    return min(max(DEFAULT_RATE, MIN_EXPECTED_ALARMS / rows), 0.5)
+
+
+def _raise_default_rate(
+    table: TableReader, options: CondenseOptions, memory: int
+) -> CondenseOptions:
+    if options.theta is not None or options.false_alarm_rate or options.calibration == "separate":
+        return options
+    rows = count_usable_rows(table, round(MIN_EXPECTED_ALARMS / DEFAULT_RATE), memory)
+    rate = default_rate(rows)
+    if rate > DEFAULT_RATE:
+        warn(
+            f"With only {rows:,} rows the threshold is set for {rate:.1%} false alarms, not "
+            f"{DEFAULT_RATE:.0%}; give false_alarm_rate or theta to choose."
+        )
+    return replace(options, false_alarm_rate=rate)
 
 
 def count_usable_rows(table: TableReader, enough: int, memory: int) -> int:

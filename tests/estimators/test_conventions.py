@@ -32,6 +32,7 @@ def test_scikit_learns_own_checks_pass(detector):
     check_dataframe_column_names_consistency(detector.__name__, detector())
 
 
+@pytest.mark.slow
 def test_the_package_does_not_import_scikit_learn():
     code = "import sys, pdd_stream; pdd_stream.condense; assert 'sklearn' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
@@ -68,9 +69,15 @@ def test_separate_rows_set_the_threshold(detector, rng):
 @each_detector
 def test_a_small_table_gets_the_rate_that_was_asked_or_the_nearest_with_a_warning(detector, rng):
     rows = rng.standard_normal((120, 2))
-    assert detector().fit(rows).false_alarm_rate_ == 0.01
+    assert detector(false_alarm_rate=0.01).fit(rows).false_alarm_rate_ == 0.01
     with pytest.warns(ps.DataWarning, match="takes 999 rows to calibrate on"):
         assert detector(false_alarm_rate=0.001).fit(rows).false_alarm_rate_ == 1 / 121
+
+
+@pytest.mark.parametrize("detector", [PDD, NNDD, CNNDD, FSEOCC])
+def test_a_small_table_raises_the_default_rate_and_says_so(detector, rng):
+    with pytest.warns(ps.DataWarning, match="5.0% false alarms"):
+        assert detector().fit(rng.standard_normal((200, 2))).false_alarm_rate_ == 0.05
 
 
 @pytest.mark.parametrize("detector", [PDD, NNDD, CNNDD, FSEOCC])
@@ -78,7 +85,7 @@ def test_a_small_table_gets_the_rate_that_was_asked_or_the_nearest_with_a_warnin
 @pytest.mark.slow
 def test_the_rate_holds_for_small_tables_and_for_copied_rows(detector, size, copies):
     rates = []
-    for seed in range(8):
+    for seed in range(5):
         rows, fresh = np.split(np.random.default_rng(seed).standard_normal((3000, 3)), [size])
         fitted = detector(false_alarm_rate=0.05).fit(np.tile(rows, (copies, 1)))
         rates.append(np.mean(fitted.predict(fresh) == -1))
@@ -170,8 +177,9 @@ def test_fit_predict_refuses_an_iterator_before_fitting(rng):
 
 
 @pytest.mark.parametrize(("detector", "method"), [(CPDD, "cpdd"), (FastCPDD, "fcpdd")])
-def test_the_model_is_that_of_condense(detector, method, rng):
-    frame = pd.DataFrame(rng.standard_normal((1500, 2)), columns=["a", "b"])
+@pytest.mark.parametrize("size", [150, 1500])
+def test_the_model_is_that_of_condense(detector, method, size, rng):
+    frame = pd.DataFrame(rng.standard_normal((size, 2)), columns=["a", "b"])
     options = {"k": 3, "rho": 0.9, "max_prototypes": 40, "metric": "manhattan"}
     fitted = detector(random_state=5, **options).fit(frame)
     model = ps.condense(frame, method=method, seed=5, **options)

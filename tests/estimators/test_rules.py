@@ -83,7 +83,7 @@ def test_pdd_holds_every_inlier(anywhere):
 @pytest.mark.parametrize("size", [150, 900])
 def test_the_model_of_pdd_keeps_its_promises(size, rng, tmp_path):
     rows = rng.standard_normal((size, 2))
-    fitted = PDD().fit(rows)
+    fitted = PDD(false_alarm_rate=0.01).fit(rows)
     fitted.model_.save(tmp_path / "model.h5")
     model = ps.load(tmp_path / "model.h5")
     assert_array_equal(model.predict(2 * rows), fitted.predict(2 * rows))
@@ -121,15 +121,13 @@ def subset_by_hand(rows, k, theta, norm, metric):
     distances = oracle.distances(rows, rows, metric)
 
     def rejects(subset, row):
-        return (
-            len(subset) < k or norms_of(np.sort(distances[[row]][:, subset])[:, :k], norm) > theta
-        )
+        return len(subset) < k or norms_of(np.sort(distances[row, subset])[None, :k], norm) > theta
 
-    kept = []
+    kept, everyone = [], np.arange(len(rows))
     for row in range(len(rows)):
         if rejects(kept, row):
             kept.append(row)
-    wronged = [row for row in kept if rejects(kept, row) and not rejects(range(len(rows)), row)]
+    wronged = [row for row in kept if rejects(kept, row) and not rejects(everyone, row)]
     return np.union1d(kept, np.argsort(distances[wronged], kind="stable")[:, :k])
 
 
