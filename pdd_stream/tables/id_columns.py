@@ -58,7 +58,8 @@ class IdColumn:
             differs = (is_local == self.utc) & ~np.isnat(times)
             has_zone = "has no zone" if self.utc else "has a zone"
             self._refuse(differs, cells, rows, f"{has_zone}, unlike those above; set timezone")
-            return np.where(differs, np.array("NaT", self.dtype), times)
+            times[differs] = "NaT"
+            return times
         missing = np.array("NaT", times.dtype)
         local = convert_local(np.where(is_local, times, missing), self.timezone)
         cause = f"the clocks of {self.timezone} skipped; check timezone"
@@ -114,7 +115,6 @@ class _Spelling(NamedTuple):
 
     parser: TimeParser | None = None
     has_zoned: bool = False
-    has_bare: bool = False
     note: str = ""
 
 
@@ -184,8 +184,8 @@ def _find_spelling(
         return _Spelling()
     if survey.failures and not (survey.parser.time_format or (use == "index" and column.tolerant)):
         return keep_as_text(f"{survey.first_failure!r} is none; repair it")
-    found = _Spelling(survey.parser, survey.has_zoned, survey.has_bare)
-    if found.has_zoned and found.has_bare and not options.timezone:
+    found = _Spelling(survey.parser, survey.has_zoned)
+    if survey.has_zoned and survey.has_bare and not options.timezone:
         if use != "index":
             return _Spelling()
         raise InputError(f"Only some of the times in {where} name a zone; set timezone.")
@@ -230,7 +230,7 @@ def _feed(survey: TimeSurvey, source: Source, pick: Pick, known_order: str | Non
     for cells in _read_column(source, source.as_bytes(pick)):
         cells, rows = _as_text(cells), rows + len(cells)
         # A few cells are enough to rule out ordinary text, which is slow to survey.
-        for part in (cells[:32], cells[32:]):
+        for part in [cells] if survey.cells else [cells[:32], cells[32:]]:
             survey.add(part)
             if survey.failures > max(16, survey.cells // 2) and not survey.unknown_zones:
                 return

@@ -47,13 +47,14 @@ def as_table(
             Under `like`, that spec decides this.
         bad_rows: What becomes of a row with a value that would be refused, such as infinity or a
             word, which is read as infinity. "skip" marks it as not usable. "keep" lets it through,
-            and the caller must then ask `TableReader.bad_rows` about each block.
+            and the caller must then look for values that are not finite.
         fills_absent: Under the spec of a model that takes missing values, read a column that a file
             lacks as missing. The table's `absent_columns` names those.
         announce: Warn of what was left out or guessed. The table's `notes` have it either way.
         options: Those of `open_table`, and `label` for one more column of ids.
     """
-    spec, mask = parse_options(**options) if options else (_DEFAULTS, None)
+    given = {name: value for name, value in options.items() if value is not None}
+    spec, mask = parse_options(**given) if given else (_DEFAULTS, None)
     opened = data._pdd_reader if hasattr(type(data), "_pdd_reader") else data
     if isinstance(opened, TableReader):
         _refuse_options(spec, mask)
@@ -150,7 +151,7 @@ def _batch_rows(items: Any, options: ReadSpec) -> Iterator[Any]:
         size = 1 if is_live else max(1, BATCH_CELLS // max(1, len(first)))
         while True:
             # A generator may fill the same dict again for each row.
-            rows = [dict(row) if isinstance(row, Mapping) else row for row in islice(rest, size)]
+            rows: list[Any] = [dict(row) if isinstance(row, Mapping) else row for row in islice(rest, size)]
             if not rows:
                 return
             if is_live or isinstance(first, Mapping):

@@ -302,10 +302,10 @@ class Schema(ColumnFinder):
                 )
         return picks[: like.width], picks[like.width :]
 
-    def _match_by_name(self, like: ReadSpec, wanted: list[str]) -> list[Pick]:
+    def _match_by_name(self, like: ReadSpec, wanted: list[Column]) -> list[Pick]:
         candidates = self._candidates()
         listed = None if self.options.columns is None else set(candidates)
-        picks, lacking, seen = [], [], Counter[str]()
+        picks, lacking, seen = [], [], Counter[Column]()
         for name in wanted:
             found = [pick for pick in self.with_name(name) if pick not in self.barred]
             found = [pick for pick in found if listed is None or pick in listed]
@@ -313,7 +313,7 @@ class Schema(ColumnFinder):
                 picks.append(found[seen[name]])
             elif self.options.fills_absent and like.with_categories:
                 dtype = TEXT if name in like.categories else np.dtype(float)
-                self.absent.append(Field([name], 1, dtype, blank=True))
+                self.absent.append(Field([str(name)], 1, dtype, blank=True))
                 picks.append((self.absent[-1], 0))
             else:
                 lacking.append(name)

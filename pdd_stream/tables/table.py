@@ -234,12 +234,6 @@ class TableReader:
         check_positions(positions, self.known_rows)  # a pass may have counted the rows
         return join_blocks(id_blocks).picked(np.argsort(order))._replace(values=values)
 
-    def bad_rows(self, block: Block) -> np.ndarray | None:
-        """Return which usable rows `bad_rows="keep"` let through, or None if there are none."""
-        if self.options.bad_rows != "keep":
-            return None
-        return self._find_bad_rows(block.values, block.usable)
-
     def _gather_ascending(self, positions: np.ndarray, memory: int | None) -> Iterator[Block]:
         step = self.block_rows()
         if not len(positions):
@@ -330,25 +324,21 @@ class TableReader:
                 f"{'' if whole else 'at least '}{rows:,} rows; give one for each row."
             )
 
-    def _find_bad_rows(self, values: np.ndarray, usable: np.ndarray | None) -> np.ndarray | None:
-        finite = finite_rows(values, self.options.takes_gaps)
-        bad = None if finite is None else _both(usable, ~finite)
-        return bad if bad is not None and bad.any() else None
-
     def _check_block(self, block: Block) -> Block:
         """Mark the rows that are not to be used, and refuse a value that cannot be."""
         options, (start, values, usable) = self.options, block[:3]
         if self._mask is not None:
             self._check_mask(start + len(values), whole=False)
             usable = _both(usable, self._mask[start : start + len(values)])
-        bad = self._find_bad_rows(values, usable)
-        if bad is not None:
+        finite = finite_rows(values, options.takes_gaps)
+        bad = None if finite is None else _both(usable, ~finite)
+        if bad is not None and bad.any():
             if options.missing != "skip":
                 self._report_bad_row(block, int(bad.argmax()))
             if "skip" in (options.missing, options.bad_rows):
                 usable = _both(usable, ~bad)
         if options.skips_zeros:
-            usable = _both(usable, values.any(axis=1))
+            usable = _both(usable, np.asarray(values.any(axis=1)))
         return block._replace(usable=None if usable is None or usable.all() else usable)
 
     def _report_bad_row(self, block: Block, row: int) -> None:
@@ -459,7 +449,8 @@ def _find_unused_blanks(first: Shard) -> set[Column]:
     options = first.options
     if options.like or options.columns is not None:
         return set()
-    blank = {name for field in first.source.fields if field.blank for name in field.names or ()}
+    fields = [field for field in first.source.fields if field.blank]
+    blank: set[Column] = {name for field in fields for name in field.names or ()}
     named = {*options.exclude, *first.id_names.values(), *(name for name, _ in options.where)}
     return (blank & set(first.spec.left_out)) - set(options.known_roles) - named
 

@@ -279,9 +279,14 @@ class TimeSurvey:
                 self._note_shape(shape)
         for order, trial in self._trials.items():
             parsed = replace(self.parser, order=order).parse(cells)
-            trial.add(cells, parsed)
+            trial.count_failures(cells, parsed)
+            if order:
+                trial.follow_dates(parsed.times)
             self.has_zoned |= bool(parsed.zoned.any())
             self.has_bare |= bool((~parsed.zoned & ~np.isnat(parsed.times)).any())
+            if not order and self.cells and not trial.failures:
+                self._trials = {order: trial}  # no other order reads a date that this one does
+                return
         # An order that reads almost nothing is not worth trying again.
         fewest = min(trial.failures for trial in self._trials.values())
         self._trials = {
@@ -346,11 +351,13 @@ class _Trial:
     def changes_two_parts(self) -> bool:
         return self._changed.sum() >= 2
 
-    def add(self, cells: np.ndarray, parsed: ParsedTimes) -> None:
+    def count_failures(self, cells: np.ndarray, parsed: ParsedTimes) -> None:
         if parsed.failed.any() and not self.failures:
             self.first_failure = cells[parsed.failed.argmax()].decode(errors="replace")
         self.failures += int(parsed.failed.sum())
-        days = np.append(self._last_day, parsed.times[~np.isnat(parsed.times)].astype("M8[D]"))
+
+    def follow_dates(self, times: np.ndarray) -> None:
+        days = np.append(self._last_day, times[~np.isnat(times)].astype("M8[D]"))
         steps = np.diff(days.astype(np.int64), prepend=days[:1].astype(np.int64))
         self.days_jumped += int(np.abs(steps).sum())
         days = np.append(days[:1], days[steps != 0])

@@ -259,7 +259,7 @@ def test_a_bad_cell_can_cost_only_its_row(tmp_path, kind, cell):
         table = as_table(source, like=spec, bad_rows="keep")
         (block,) = table.blocks(1000)
         (skipping,) = as_table(source, like=spec, bad_rows="skip").blocks(1000)
-    assert block.usable is None and np.flatnonzero(table.bad_rows(block)).tolist() == [150]
+    assert block.usable is None and np.argwhere(np.isinf(block.values)).tolist() == [[150, 1]]
     assert_array_equal(block.values[skipping.usable], np.delete(ROWS, 150, axis=0))
     with pytest.raises(ps.InputError):
         list(as_table(source, like=spec, bad_rows="keep", missing="error").blocks(1000))

@@ -142,7 +142,7 @@ class CsvSource(Source):
             field.blank = dtype is None
             self._places[field], self._id_fields[place] = [place], field
             if field.numeric:
-                self._converters[field] = partial(csv_cells.to_ids, dtype=dtype)
+                self._converters[field] = partial(csv_cells.to_ids, dtype=field.dtype)
         return [(self._id_fields[place], 0) for place in places]
 
     def _find_id_types(self, places: set[int]) -> dict[int, np.dtype | None]:

@@ -107,8 +107,11 @@ def to_text(cells: pa.Array) -> np.ndarray:
 
 def to_bytes(cells: pa.Array) -> np.ndarray:
     """Return cells for the parser of times, which is much quicker than by way of `to_text`."""
-    if (pc.max(pc.binary_length(cells)).as_py() or 0) > MAX_LENGTH:
-        cells = pc.utf8_slice_codeunits(cells, 0, MAX_LENGTH)
+    shortest, longest = pc.min_max(pc.binary_length(cells)).as_py().values()
+    if shortest and shortest == longest <= MAX_LENGTH:
+        fixed = cells.cast(pa.binary(longest))
+        return np.frombuffer(fixed.buffers()[1], f"S{longest}", len(fixed), fixed.offset * longest)
+    cells = pc.utf8_slice_codeunits(cells, 0, MAX_LENGTH)
     return np.asarray(cells.cast(pa.binary())).astype("S")
 
 
