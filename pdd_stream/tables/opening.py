@@ -151,7 +151,9 @@ def _batch_rows(items: Any, options: ReadSpec) -> Iterator[Any]:
         size = 1 if is_live else max(1, BATCH_CELLS // max(1, len(first)))
         while True:
             # A generator may fill the same dict again for each row.
-            rows: list[Any] = [dict(row) if isinstance(row, Mapping) else row for row in islice(rest, size)]
+            rows: list[Any] = [
+                dict(row) if isinstance(row, Mapping) else row for row in islice(rest, size)
+            ]
             if not rows:
                 return
             if is_live or isinstance(first, Mapping):
