@@ -6,15 +6,13 @@
 records what was found, so that other data can be read alike.
 """
 
-from pdd_stream.tables._moved import open_like, open_mixed  # noqa # moved
-from pdd_stream.tables.api import open_table  # noqa # moved
 from pdd_stream.tables.blocks import Block
 from pdd_stream.tables.description import describe, no_rows_error
 from pdd_stream.tables.opening import as_table
 from pdd_stream.tables.spec import ReadSpec
 from pdd_stream.tables.table import TableReader
 
-Table = TableReader  # moved
-Recipe = ReadSpec  # moved
-
 __all__ = ["Block", "ReadSpec", "TableReader", "as_table", "describe", "no_rows_error"]
+
+Table = TableReader  # moved
+open_like = as_table  # moved

@@ -101,6 +101,3 @@ def check_positions(positions: Any, rows: int | None) -> np.ndarray:
         size = "" if rows is None else f", which has {rows:,} rows"
         raise InputError(f"Position {outside} is not in the input{size}; positions count from 0.")
     return flat.astype(np.int64, copy=False)
-
-
-joined = join_blocks  # moved

@@ -30,7 +30,7 @@ def describe(path: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
         with open_tree(files[0], kind) as tree:
             contents = [
                 {"name": entry.name, "kind": entry.kind, "shape": list(map(int, entry.shape))}
-                for entry in tree.entries()
+                for entry in tree.list_tables()
             ]
     found = {"path": os.fspath(path), "format": kind, "files": len(files), "contents": contents}
     keys = "dataset rows columns dtype feature_names other_columns index access least_memory"

@@ -245,6 +245,3 @@ def expand(pattern: str | os.PathLike[str]) -> list[str]:
     if glob.escape(path) != path:
         raise MissingFileError(f"No file matches {path}; check the pattern.")
     raise MissingFileError(f"The file {path} does not exist; check the path.")
-
-
-build_table = open_reader  # moved

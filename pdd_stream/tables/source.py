@@ -267,9 +267,3 @@ def _build_field(
 
 def uneven_lists(name: str | int) -> InputError:
     return InputError(f"The lists in column {name!r} differ in length; repair or exclude it.")
-
-
-Field.doubt = property(lambda s: s.parse_error, lambda s, v: setattr(s, "parse_error", v))  # type: ignore # noqa # moved
-Source.stamps = property(lambda s: s.file_stats, lambda s, v: setattr(s, "file_stats", v))  # type: ignore # noqa # moved
-Source.least_memory = Source.min_memory  # type: ignore # moved
-Source.min_memory = lambda self, fields: self.least_memory(fields)  # type: ignore # moved

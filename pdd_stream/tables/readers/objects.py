@@ -13,7 +13,6 @@ from pdd_stream.tables.readers import frames
 from pdd_stream.tables.readers.encodings import default_netcdf_fill
 from pdd_stream.tables.readers.lazy_arrays import as_row_array, is_a
 from pdd_stream.tables.readers.trees import Node, Tree
-from pdd_stream.tables.recipe import Recipe
 from pdd_stream.tables.source import Field, Source, fields_of
 from pdd_stream.tables.spec import ReadSpec
 
@@ -70,7 +69,7 @@ def open_object(data: Any, options: ReadSpec) -> Source:
     return _open_array(data)
 
 
-def _as_single_row(data: Any, model: Recipe) -> Any:
+def _as_single_row(data: Any, model: ReadSpec) -> Any:
     """Return a vector as wide as the model as one row, and anything else unchanged."""
     width = model.width + len(model.categories)
     if isinstance(data, list | tuple) and data and not _is_event(data, model):
@@ -86,7 +85,7 @@ def _as_single_row(data: Any, model: Recipe) -> Any:
     return data
 
 
-def _is_event(data: Any, model: Recipe | None) -> bool:
+def _is_event(data: Any, model: ReadSpec | None) -> bool:
     """Tell one row with named cells from a dict of columns, or a tuple whose names mean nothing."""
     if isinstance(data, Mapping) and not hasattr(type(data), "attrs"):
         has_vector = model and any(f"{name}[0]" in model.roles for name in data)

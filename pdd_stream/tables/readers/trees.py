@@ -194,9 +194,6 @@ class Tree(NamedTuple):
     def list_tables(self) -> list[Candidate]:
         return list(_find_tables(self.root, set()))
 
-    def entries(self) -> list[Candidate]:  # moved
-        return self.list_tables()
-
     def open(self, dataset: str | None) -> Source:
         """Open the table with this name, or the only one in the group with this name."""
         node = self.root if self.root.is_array else self.root.get(dataset or "")

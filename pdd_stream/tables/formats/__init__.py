@@ -1,1 +1,0 @@
-"""One reader for each kind of input. Each imports its library, so none is loaded until needed."""

@@ -1,1 +1,0 @@
-"""Delimited text, and spreadsheets, which are laid out as freely."""

@@ -1,2 +1,0 @@
-# moved
-from pdd_stream.tables.readers.csv import CsvSource as Csv  # noqa

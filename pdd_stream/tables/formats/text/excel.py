@@ -1,2 +1,0 @@
-# moved
-from pdd_stream.tables.readers.excel import open_sheet  # noqa

@@ -1,2 +1,0 @@
-# moved
-from pdd_stream.tables.blocks import Extents  # noqa

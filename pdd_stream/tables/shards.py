@@ -1,2 +1,0 @@
-# moved
-from pdd_stream.tables.shard import Shard  # noqa
