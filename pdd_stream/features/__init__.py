@@ -1,2 +1,1 @@
 # moved
-from pdd_stream.model.preprocessing import Preprocessor as Features  # noqa

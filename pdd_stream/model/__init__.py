@@ -5,7 +5,6 @@ it by `preprocessing` and `novelty`, and scores the point by one of the `rules`.
 from `calibration`. Rejected rows get an `explanation`, and are joined into `incidents`.
 """
 
-from pdd_stream.model import _moved  # noqa: F401  # moved
 from pdd_stream.model.calibration import Calibration, rows_needed
 from pdd_stream.model.explanation import Explanation, Reasons
 from pdd_stream.model.incidents import Incident

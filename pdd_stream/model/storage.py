@@ -204,6 +204,3 @@ def _checksum(arrays: Arrays) -> str:
         digest.update(f"{name} {array.dtype.str} {shape}\n".encode())
         digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
     return digest.hexdigest()
-
-
-_TABLE_SUFFIXES = TABLE_SUFFIXES  # moved

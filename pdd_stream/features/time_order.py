@@ -1,2 +1,0 @@
-# moved
-from pdd_stream.model.intervals import OrderChecker as OrderWatch  # noqa

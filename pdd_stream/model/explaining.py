@@ -1,2 +1,0 @@
-# moved
-from pdd_stream.model.explanation import explain_rows  # noqa

@@ -1,3 +1,0 @@
-# moved
-from pdd_stream.model.calibration import chance_of_at_least  # noqa
-from pdd_stream.model.calibration import order_quantile  # noqa

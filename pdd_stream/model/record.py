@@ -1,2 +1,0 @@
-# moved
-from pdd_stream.model.metadata import Metadata as Record  # noqa

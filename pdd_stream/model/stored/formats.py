@@ -1,2 +1,0 @@
-# moved
-from pdd_stream.model.storage import MODEL_FORMAT  # noqa

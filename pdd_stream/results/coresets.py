@@ -1,2 +1,0 @@
-# moved
-from pdd_stream.results import write_coreset  # noqa

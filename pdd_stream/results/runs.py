@@ -1,2 +1,0 @@
-# moved
-from pdd_stream.model.incidents import mark_alarms as with_alarms  # noqa
