@@ -7,6 +7,7 @@ test a second or two. The server runs no test's code, so no job inherits anythin
 import atexit
 import ctypes
 import functools
+import mmap
 import os
 import pickle
 import re
@@ -80,7 +81,25 @@ def _measure(job, warm, names):
     return _size("VmHWM") - before, names.get("result")
 
 
-def _run_job(exchange, folder):
+def _list_resident_file_pages():
+    """The addresses of the pages of libraries and other files that this process has touched."""
+    addresses = []
+    with open("/proc/self/pagemap", "rb", buffering=0) as pagemap:
+        for line in Path("/proc/self/maps").read_text().splitlines():
+            if mapping := re.match(r"(\w+)-(\w+) r.* /", line):
+                pages = range(int(mapping[1], 16), int(mapping[2], 16), mmap.PAGESIZE)
+                pagemap.seek(8 * (pages.start // mmap.PAGESIZE))
+                entries = memoryview(pagemap.read(8 * len(pages))).cast("Q")
+                addresses += [
+                    page for page, entry in zip(pages, entries, strict=True) if entry >> 63
+                ]
+    return addresses
+
+
+def _run_job(exchange, folder, file_pages):
+    # A fork leaves these behind, and the job would be charged for code that was already loaded.
+    for address in file_pages:
+        ctypes.string_at(address, 1)
     os.chdir(folder)
     exchange.write_bytes(pickle.dumps(_measure(*pickle.loads(exchange.read_bytes()))))
 
@@ -93,11 +112,12 @@ def _serve():
     names = {}
     exec(PREAMBLE, names)
     exec("ps.fit, ps.coreset, ps.condense(np.eye(3), k=1, theta=1, threads=1)", names)
+    file_pages = _list_resident_file_pages()
     while exchange := sys.stdin.readline().rstrip("\n"):
         folder = sys.stdin.readline().rstrip("\n")
         if (child := os.fork()) == 0:
             try:
-                _run_job(Path(exchange), folder)
+                _run_job(Path(exchange), folder, file_pages)
             except BaseException:
                 traceback.print_exc()
                 os._exit(1)
