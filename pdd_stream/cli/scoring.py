@@ -212,14 +212,14 @@ def nightly(arguments: Arguments) -> Result:
 )
 def backtest(arguments: Arguments) -> Result:
     """Replay a nightly job over its labelled history, and judge it."""
-    from pdd_stream.nightly import backtest, read_config
+    from pdd_stream.nightly import read_config, run_backtest
 
     config, name = arguments["config"], arguments["name"]
     job, *others = read_config(config, [name] if name else [])
     if others:
         raise InputError(f"{config} has several jobs; choose one, as in --job {job.name}.")
     log = (lambda line, failure: None) if arguments["quiet"] else _make_logger(quiet=False)
-    evaluation, nights = backtest(job, arguments["label"], log, arguments["history"])
+    evaluation, nights = run_backtest(job, arguments["label"], log, arguments["history"])
     lines = [f"Replayed {nights:,} nights of {job.name}.", *describe_evaluation(evaluation)]
     return Result(asdict(evaluation) | {"nights": nights}, lines, essential=True)
 

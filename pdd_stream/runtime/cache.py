@@ -244,7 +244,9 @@ class ArrayCache:
             return None
         record = index.metadata
         threads = threads if isinstance(threads, Threads) else Threads(threads)
-        found = threads.map(lambda name: self.open(name, verify), [name for name, _ in record["files"]])
+        found = threads.map(
+            lambda name: self.open(name, verify), [name for name, _ in record["files"]]
+        )
         files = [file for file in found if file is not None]
         if [file.checksum for file in files] != [checksum for _, checksum in record["files"]]:
             return None

@@ -212,12 +212,3 @@ def _read_state(path: str, clock: str = "st_mtime_ns") -> str:
                 os.fsencode(name) + _read_state(os.path.join(folder, name), clock).encode()
             )
     return digest.hexdigest()[:32]
-
-
-def reserve(path: PathLike, size: int) -> None:  # moved
-    """Create a file of `size` bytes with its disk space taken, where the system can do that."""
-    with open(path, "wb") as file:
-        if size and hasattr(os, "posix_fallocate"):
-            os.posix_fallocate(file.fileno(), 0, size)
-        else:
-            file.truncate(size)

@@ -322,11 +322,5 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-@contextmanager
-def meanwhile(chore: Callable[[], object]) -> Iterator[None]:  # moved
-    yield
-    chore()
-
-
 def available_cores() -> int:  # moved
     return Threads().count

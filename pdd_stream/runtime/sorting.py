@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from pdd_stream.runtime.budget import MEGABYTE
+from pdd_stream.runtime.memory import MEGABYTE
 
 # SQLite's page cache and its sorting buffer, with their overheads.
 SORTER_BYTES = 3 * MEGABYTE

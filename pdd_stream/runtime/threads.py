@@ -1,4 +1,3 @@
 # moved
 from pdd_stream.runtime.parallel import Threads as Threads  # noqa
 from pdd_stream.runtime.parallel import slices as slices  # noqa
-from pdd_stream.runtime.parallel import meanwhile as meanwhile  # noqa

@@ -1,1 +1,0 @@
-"""Files that are written whole, locked, checked, and kept between runs."""

@@ -1,2 +1,0 @@
-# moved
-from pdd_stream.runtime.parallel import Task as Task  # noqa

@@ -1,1 +1,0 @@
-"""Sharing a process with its host: cores, the allocator, BLAS and the parser."""

@@ -1,2 +1,0 @@
-# moved
-from pdd_stream.runtime.parallel import PYTHON_PARSER as PYTHON_PARSER  # noqa

@@ -1,1 +1,0 @@
-"""Running on a dask cluster."""

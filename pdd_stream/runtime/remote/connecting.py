@@ -1,2 +1,0 @@
-# moved
-from pdd_stream.runtime.cluster import connected as connected  # noqa

@@ -1,1 +1,0 @@
-"""Flat copies of tables that are dear to read twice."""
