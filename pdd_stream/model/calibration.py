@@ -39,6 +39,8 @@ SAMPLE_COPIES = 6
 NOVEL_SHARE_OF_RATE = 0.5
 # Rows that equal prototypes are copies if there are this many times more than chance would give.
 COPY_EVIDENCE = 4
+# That chance is measured among so many of the rows.
+COMPARED_ROWS = 20_000
 
 
 def check_rate(value: object) -> float:
@@ -284,15 +286,15 @@ def calibrate(
     detectors, scores = _tolerate_novel_cells(model, sample, rate, threads)
     is_new, held_out = _discount_training_rows(model, sample, rate)
 
-    calibrations: list[Calibration | None] = [None] * len(detectors)
-    for number, rows in group_rows(model._detector_of(sample.prototypes)):
-        if len(rows) >= rows_needed(rate):
-            calibrations[number] = _choose_calibration(scores[rows], is_new[rows], held_out, rate)
-    calibration = calibrations[0]
-    if model.groups is not None:
-        _check_groups(model.groups, calibrations, rate)
-        detectors, calibration = calibrate_groups(detectors, calibrations, rate)
-    assert calibration is not None
+    if model.groups is None:
+        calibration = _choose_calibration(scores, is_new, held_out, rate)
+    else:
+        own: list[Calibration | None] = [None] * len(detectors)
+        for number, rows in group_rows(model._detector_of(sample.prototypes)):
+            if len(rows) >= rows_needed(rate):
+                own[number] = _choose_calibration(scores[rows], is_new[rows], held_out, rate)
+        _check_groups(model.groups, own, rate)
+        detectors, calibration = calibrate_groups(detectors, own, rate)
     threshold = calibration.threshold()
     detectors = tuple(detector.with_novelty_above(threshold) for detector in detectors)
     return model._with_detectors(detectors)._with_calibration(calibration)
@@ -321,21 +323,22 @@ def _score_sample(
 
     def score(block: Block, chosen: np.ndarray) -> tuple[np.ndarray, ...]:
         raw, scores, prototypes = (values[chosen] for values in scorer.score(block, chosen))
-        keys = row_keys(block.start, len(chosen))[chosen]
-        for number, rows in group_rows(model._detector_of(prototypes)) if can_tolerate else ():
-            novel_rows = rows[model._detectors[number].find_novel_rows(raw[rows])]
-            novel.offer(keys[novel_rows], raw[novel_rows])
+        is_novel = np.zeros(len(raw), bool)
+        if can_tolerate:
+            for number, rows in group_rows(model._detector_of(prototypes)):
+                is_novel[rows[model._detectors[number].find_novel_rows(raw[rows])]] = True
+            novel.offer(row_keys(block.start, len(chosen))[chosen][is_novel], raw[is_novel])
         is_copy = same_rows(raw[:, : model._width], model.prototypes[prototypes])
-        return keys, scores, prototypes.astype(np.int32), is_copy
+        return scores, prototypes.astype(np.int32), is_copy, is_novel
 
-    keys, *columns = sample_scores(scan, score, size, progress) or [np.empty(0)] * 4
-    novel_keys, novel_raw = novel.result() or (np.empty(0), no_raw)
-    # If the novel rows did not all fit, the whole sample is thinned alike, and so stays uniform.
-    keys = keys[keys < novel.cutoff]
-    is_sampled = np.isin(novel_keys, keys)
-    scores, prototypes, is_copy = (column[: len(keys)] for column in columns)
-    novel_rows = np.searchsorted(keys, novel_keys[is_sampled])
-    return _ScoredRows(scores, prototypes, is_copy, novel_rows, novel_raw[is_sampled])
+    *columns, is_novel = sample_scores(scan, score, size, progress) or [np.empty(0)] * 4
+    # Both samples are in the order of the same random keys, so their novel rows pair up. If those
+    # did not all fit, the sample ends before the first that is missing, and so stays uniform.
+    novel_rows, (_, novel_raw) = np.flatnonzero(is_novel), novel.result() or (None, no_raw)
+    n_kept = min(len(novel_rows), len(novel_raw))
+    end = novel_rows[n_kept] if n_kept < len(novel_rows) else len(is_novel)
+    scores, prototypes, is_copy = (column[:end] for column in columns)
+    return _ScoredRows(scores, prototypes, is_copy, novel_rows[:n_kept], novel_raw[:n_kept])
 
 
 def _tolerate_novel_cells(
@@ -345,6 +348,8 @@ def _tolerate_novel_cells(
 
     Otherwise the threshold would rise above the distance of a novel cell, and hide other faults.
     """
+    if not len(sample.novel_rows):
+        return model._detectors, sample.scores
     detectors, scores = list(model._detectors), sample.scores.copy()
     numbers = model._detector_of(sample.prototypes)
     n_rows = np.bincount(numbers)
@@ -368,9 +373,11 @@ def _discount_training_rows(
     n_rows = len(sample.scores)
     # In coarse data new rows equal prototypes by chance, as often as they equal one another. Rows
     # with the same score and prototype are taken to be equal.
-    _, counts = np.unique(sample.scores + 1j * sample.prototypes, return_counts=True)
-    equal_pairs = np.sum(counts * (counts - 1)) / 2 + 1
-    by_chance = 2 * equal_pairs * len(model) / n_rows
+    compared = sample.scores[:COMPARED_ROWS] + 1j * sample.prototypes[:COMPARED_ROWS]
+    _, counts = np.unique(compared, return_counts=True)
+    # One more pair is counted, since a small sample may show none.
+    chance_of_equality = (np.sum(counts * (counts - 1)) + 2) / len(compared) ** 2
+    by_chance = chance_of_equality * n_rows * len(model)
     if np.count_nonzero(sample.is_copy) <= COPY_EVIDENCE * by_chance:
         return np.ones(n_rows, bool), None
     copied_share = len(np.unique(sample.prototypes[sample.is_copy])) / len(model)
