@@ -147,7 +147,7 @@ def _batch_rows(items: Any, options: ReadSpec) -> Iterator[Any]:
         # pandas' itertuples puts the frame's index first.
         index_fields = int(type(first).__name__ == "Pandas" and names[0] == "Index")
         # A model answers each row of a live stream as it comes.
-        is_live = options.like and not description
+        is_live = options.like and not (description or index_fields)
         size = 1 if is_live else max(1, BATCH_CELLS // max(1, len(first)))
         while True:
             # A generator may fill the same dict again for each row.
