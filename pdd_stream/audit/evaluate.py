@@ -88,9 +88,8 @@ def evaluate(
     evaluator = Evaluator(Gap.for_table(gap, table), reserved, images)
     scan = Scan.within(table, budget, "evaluating", reserved)
     for chunk in score_chunks(model, scan, pool, Progress(progress)):
-        evaluator.add(
-            chunk.score, chunk.label < 0, labels.find_faults(chunk), chunk.group, chunk.index
-        )
+        faults = labels.find_faults(chunk)
+        evaluator.add(chunk.score, chunk.label < 0, faults, chunk.group, chunk.index)
     result = evaluator.result()
     labels.check_length(result.rows + result.skipped)
     if not result.rows:
@@ -182,15 +181,10 @@ class _Labels:
             raise InputError("label must name a column, or be an array with a value for each row.")
         self._array = array.reshape(-1)
         sources = [shard.source for shard in self.table.shards if shard.source.images]
-        if (
-            sources
-            and self.table.known_rows
-            and array.size == sum(source.images for source in sources)
-        ):
-            rows = [
-                np.full(source.images, (source.rows or 0) // source.images) for source in sources
-            ]
-            self._array = self._array.repeat(np.concatenate(rows))
+        images = np.array([source.images for source in sources])
+        if sources and self.table.known_rows and array.size == images.sum():
+            rows = np.array([source.rows for source in sources])
+            self._array = self._array.repeat(np.repeat(rows // images, images))
         if self.table.known_rows is not None:
             self.check_length(self.table.known_rows)
 

@@ -17,8 +17,11 @@ from pdd_stream.model.model import Model
 from pdd_stream.runtime.arrays import within
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.search.index import Index
+from pdd_stream.search.transform import Transform
+from pdd_stream.tables.source import Role
 
-# An NNDD whose rows exceeded `memory` kept the table that they were in. These are its parts.
+# Classes that are gone, by module. All but the first were parts of the table that an NNDD kept if
+# its rows exceeded `memory`.
 _RETIRED = {
     "estimators.uncondensed": ["_LazyScorer"],
     "store.rows": ["TrainingRows"],
@@ -56,6 +59,7 @@ def register_old_names(moved: dict[str, dict[str, type]]) -> None:
     """Let `pickle` find the retired classes, and those `moved` out of this package's modules."""
     homes = {f"estimators.{module}": classes for module, classes in moved.items()}
     homes["estimators.norms"]["HeldPoints"] = Index
+    homes["tables.columns.fields"] = {"Role": Role}
     for module, names in _RETIRED.items():
         homes.setdefault(module, {}).update(dict.fromkeys(names, Retired))
     for module, classes in homes.items():
@@ -81,7 +85,7 @@ def upgrade_state(state: dict[str, Any]) -> dict[str, Any]:
     return state
 
 
-def _make_pdd_model(state: dict[str, Any], transform: Any) -> Model:
+def _make_pdd_model(state: dict[str, Any], transform: Transform) -> Model:
     """The pickle knows nothing of the rows that were not kept, so the model claims nothing."""
     support, k = state["support_"], state["k_"] or 1
     detector = Detector.of_balls(

@@ -12,6 +12,7 @@ from machines import MODEL, SENSORS, fleet, opened, scored
 import pdd_stream as ps
 from pdd_stream.audit import plots
 from pdd_stream.audit.time_axis import DAY, HOUR, TimeAxis, format_time
+from pdd_stream.tables import as_table
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -123,6 +124,22 @@ def test_a_fitted_model_with_gaps_categories_and_rolling(rng, tmp_path):
     page = page_of(tmp_path, frame, model)
     assert {row[-1].split()[0] for row in cells(page, "incidents")[:2]} == {"mode", "heat"}
     assert "mode=&lt;manual&gt;" in page and "No number is to blame" in page
+
+
+@pytest.mark.filterwarnings("ignore::pdd_stream.DataWarning")
+@pytest.mark.parametrize("verb", [ps.fit, ps.condense])
+@pytest.mark.parametrize("width", [1, 2, 3])
+def test_rows_that_cannot_be_measured_are_listed_but_not_drawn(rng, tmp_path, verb, width):
+    frame, _ = calm(1)
+    frame[SENSORS] = rng.normal(size=(len(frame), 3))
+    options = {"index": "time", "columns": SENSORS[:width]}
+    model = verb(ps.open_table(frame, **options), false_alarm_rate=0.05)
+    frame.loc[[50, 150], "heat"] = np.inf, 1e200
+    page = page_of(tmp_path, as_table(frame, bad_rows="keep", **options), model)
+    assert [(row[0], row[2]) for row in cells(page, "worst")[:2]] == [
+        ("row 50", "inf"),
+        ("row 150", "inf"),
+    ]
 
 
 def test_times_as_people_write_them():

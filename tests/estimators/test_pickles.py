@@ -1,6 +1,8 @@
 """Estimators that a release pickled open, and score the same to the last bit."""
 
 import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +30,12 @@ def test_an_estimator_scores_as_it_did_and_can_be_pickled_again(name):
     )
     for opened in (estimator, pickle.loads(pickle.dumps(estimator))):
         assert_array_equal(opened.decision_function(rows), EXPECTED[name], strict=True)
+
+
+def test_an_estimator_that_had_scored_before_it_was_pickled_opens_in_a_fresh_process():
+    """Scoring made its record of the columns name one more class."""
+    code = "import pickle, sys; print(pickle.load(open(sys.argv[1], 'rb')).n_features_in_)"
+    assert subprocess.check_output([sys.executable, "-c", code, STORED / "used.pickle"]) == b"3\n"
 
 
 def test_an_old_estimator_keeps_its_units_and_lists_its_columns_in_order():

@@ -1,2 +1,0 @@
-# moved
-from pdd_stream.audit.verify import Verification as Verification

@@ -1,2 +1,0 @@
-# moved
-from pdd_stream.audit.verify import verify as verify
