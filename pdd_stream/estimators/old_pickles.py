@@ -34,7 +34,7 @@ _RETIRED = {
     "tables.positions": ["Layout"],
     "tables.shards": ["Shard", "Span"],
     "tables.sources": ["Field", "Source"],
-    "tables.table": ["TableReader"],
+    "tables.table": ["Table"],
 }
 
 

@@ -463,6 +463,3 @@ def _check_still_blank(source: Source, names: set[Column], options: ReadSpec) ->
             f"{listing(numbers)} was left out for having no values in the first chunks, but has "
             f"numbers in {source.label}; name it in columns to use it, or in exclude."
         )
-
-
-Table = TableReader  # moved
