@@ -31,7 +31,7 @@ _RETIRED = {
     "tables.formats.lazy": ["SlicedArray"],
     "tables.options": ["Options"],
     "tables.parts": ["Part"],
-    "tables.positions": ["Layout"],
+    "tables.positions": ["Extents", "Layout"],
     "tables.shards": ["Shard", "Span"],
     "tables.sources": ["Field", "Source"],
     "tables.table": ["Table"],
