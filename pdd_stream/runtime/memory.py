@@ -37,8 +37,6 @@ class Budget:
         """Return the smallest `memory` whose `share(parts)` is `size`."""
         return self.set_aside + math.ceil(size * parts)
 
-    least = min_memory  # moved
-
     def require(self, job: str, size: int = 0, parts: float = 1, advice: str = "") -> None:
         """Refuse a budget whose `share(parts)` is less than `size`."""
         require_memory(self.memory, self.min_memory(size, parts), job, advice)
