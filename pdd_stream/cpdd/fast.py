@@ -62,6 +62,7 @@ def cover_fast(problem: Problem, coverage: Coverage, start: Prototypes, stage: i
             n_chosen += len(new)
             _check_size(problem, stats, n_chosen, len(new))
             n_left = stats.estimate_candidates_left(problem.max_uncovered)
+            report(stats.n_measured, stats.n_measured + int(n_left))
             is_slow = n_left > source.batch_sizes.largest and not regions_done
             if is_slow and isinstance(source, OnDiskSource) and _has_small_balls(problem, stats):
                 pieces.append(_cover_regions(problem, coverage, n_chosen, stage, seeds))
@@ -69,7 +70,6 @@ def cover_fast(problem: Problem, coverage: Coverage, start: Prototypes, stage: i
                 _check_size(problem, stats, n_chosen, len(pieces[-1]))
                 source.restart()
             run.save_if_due(name, make_checkpoint)
-            report(stats.n_measured, stats.n_measured + int(n_left))
     run.candidates += stats.n_drawn
     run.rounds += stats.rounds
     return Prototypes.concatenate(pieces)

@@ -113,7 +113,7 @@ def only_workers_decode(monkeypatch):
     def forbid():
         monkeypatch.setattr(cache, "MIN_TASK_BYTES", 200_000)
         monkeypatch.setattr(Source, "batches_in", only_of_a_copy)
-        monkeypatch.setattr(ParquetSource, "_pages", None)
+        monkeypatch.setattr(ParquetSource, "_read_batches", None)
 
     return forbid
 

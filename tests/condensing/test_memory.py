@@ -57,7 +57,7 @@ def test_a_file_and_an_array_give_one_model(tmp_path, k, theta):
     assert_array_equal(from_file.rows, from_array.rows)
 
 
-def test_theta_is_steered_on_samples(narrow):
+def test_theta_is_found_on_samples(narrow):
     rows, path = narrow
     model = condensed(path, rows[:100_000], k=2500, max_prototypes=300, calibration="random")
     assert 240 <= len(model) <= 300
