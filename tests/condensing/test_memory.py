@@ -15,7 +15,15 @@ pytestmark = pytest.mark.slow
 BUDGET = 10**7
 
 
+def write(path, rows):
+    with h5py.File(path, "w") as file:
+        file["X"] = rows
+    return path
+
+
 def condensed(path, few, **options):
+    """Warm up on a file of a `few` rows, so that the code of its reader is loaded too."""
+    few = write(path.with_name("few.h5"), few)
     job = "result = ps.condense(data, memory=memory, **options)"
     return peak.within(BUDGET, job, {"data": few}, data=path, options=options)
 
@@ -25,9 +33,7 @@ def sheet(folder, n, width):
     rng = np.random.default_rng(width)
     plane = rng.standard_normal((n, 2))
     rows = (plane[np.argsort(plane[:, 0])] @ rng.standard_normal((2, width))).astype(np.float32)
-    with h5py.File(folder / "rows.h5", "w") as file:
-        file["X"] = rows
-    return rows, folder / "rows.h5"
+    return rows, write(folder / "rows.h5", rows)
 
 
 @pytest.fixture(scope="module")
