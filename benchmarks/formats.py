@@ -172,10 +172,10 @@ def stream(name, path, budget):
         import h5py
 
         source = dask.array.from_array(h5py.File(path)["X"], chunks=(4 * CHUNK_ROWS, WIDTH))
-    table = open_table(source)
-    memory = max(budget // 3, table.least_memory)
+    table = as_table(source)
+    memory = max(budget // 3, table.min_memory)
     blocks = table.blocks(table.block_rows(budget // 32), memory)
-    return sum(float(block.values.sum()) for block in blocks), table.least_memory
+    return sum(float(block.values.sum()) for block in blocks), table.min_memory
 
 
 def measure(name, small, large, budget):

@@ -19,13 +19,13 @@ from sklearn.metrics import roc_auc_score
 from sklearn.neighbors import NearestNeighbors
 
 import pdd_stream as ps
-from pdd_stream.runtime.parallel import available_cores
+from pdd_stream.runtime.parallel import Threads
 
 NAMES = ("shuttle", "cover_lodgepole", "http", "donors", "aloi", "satellite", "fashion")
 TRAINING_ROWS, TEST_ROWS, ANOMALIES = 50_000, 4000, 1500
 SIZES = (100, 1000)
 # On one core, CPU time says the same as wall time, and other programs disturb it less.
-CLOCK = time.process_time if available_cores() == 1 else time.perf_counter
+CLOCK = time.process_time if Threads().count == 1 else time.perf_counter
 
 
 @cache
@@ -91,7 +91,7 @@ def variants(rows, seed):
             yield f"{size} prototypes, k = {k}", fit(max_prototypes=size, k=k).anomaly_score
     yield "default call, k = 4", fit(k=4).anomaly_score
     for share in (0.02, 0.05, 0.2):
-        with patch("pdd_stream.condensing.theta.probes.SHARE_ABOVE_THETA", share):
+        with patch("pdd_stream.cpdd.theta.SHARE_ABOVE_THETA", share):
             yield f"default call, theta at {1 - share:.0%}", fit().anomaly_score
 
 

@@ -417,9 +417,3 @@ def _check_groups(groups: list[str], calibrations: list[Calibration | None], rat
             f"{len(left_out):,} groups, such as {left_out[0]!r}, have fewer than "
             f"{rows_needed(rate):,} of these rows, so they keep their thresholds."
         )
-
-
-checked_rate = check_rate  # moved
-most_rows = max_rows  # moved
-FEWEST_ALARMS = MIN_ALARMS  # moved
-MOST_ROWS = MAX_ROWS  # moved

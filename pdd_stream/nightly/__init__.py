@@ -15,6 +15,4 @@ from pdd_stream.nightly.backtest import run_backtest
 from pdd_stream.nightly.config import read_config
 from pdd_stream.nightly.run import run_jobs
 
-backtest = run_backtest  # type: ignore[assignment]  # moved
-
 __all__ = ["read_config", "run_backtest", "run_jobs"]

@@ -60,9 +60,8 @@ def optional_module(name: str, extra: str, purpose: str) -> ModuleType:
         ) from error
 
 
-def whole_number(name: str, value: object, minimum: int = 1, least: int | None = None) -> int:
+def whole_number(name: str, value: object, minimum: int = 1) -> int:
     """Return `value` as an int, refusing other types and anything below `minimum`."""
-    minimum = minimum if least is None else least  # moved
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
         raise InputError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
     return int(value)

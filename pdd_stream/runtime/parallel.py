@@ -320,7 +320,3 @@ if hasattr(os, "register_at_fork"):
         after_in_parent=PYTHON_PARSER.release,
         after_in_child=PYTHON_PARSER.release,
     )
-
-
-def available_cores() -> int:  # moved
-    return Threads().count

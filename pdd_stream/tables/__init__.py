@@ -13,6 +13,3 @@ from pdd_stream.tables.spec import ReadSpec
 from pdd_stream.tables.table import TableReader
 
 __all__ = ["Block", "ReadSpec", "TableReader", "as_table", "describe", "no_rows_error"]
-
-Table = TableReader  # moved
-open_like = as_table  # moved

@@ -1,2 +1,0 @@
-# moved
-from pdd_stream._condense import condense as condense  # noqa

@@ -1,2 +1,0 @@
-# moved
-from pdd_stream.cpdd.problem import CoverOptions as CoverOptions  # noqa

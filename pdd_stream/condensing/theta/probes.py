@@ -1,2 +1,0 @@
-# moved
-from pdd_stream.cpdd.theta import theta_quantile as theta_level  # noqa

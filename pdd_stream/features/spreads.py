@@ -1,2 +1,0 @@
-# moved
-from pdd_stream.model.novelty import has_spread as is_spread  # noqa

@@ -1,1 +1,0 @@
-"""Stores beyond memory: rows regrouped into partition files, or coded in place."""

@@ -1,2 +1,0 @@
-# moved
-from pdd_stream.search.building import SEGMENT_PREFIX as PREFIX  # noqa

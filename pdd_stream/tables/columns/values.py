@@ -1,2 +1,0 @@
-# moved
-from pdd_stream.tables.values import finite_rows  # noqa
