@@ -21,7 +21,7 @@ from pathlib import Path
 import numpy as np
 
 from pdd_stream.runtime.memory import MEGABYTE, parse_memory
-from pdd_stream.tables.api import open_table
+from pdd_stream.tables import as_table
 
 WIDTH = 16
 NAMES = [f"c{number}" for number in range(WIDTH)]
