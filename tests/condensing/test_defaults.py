@@ -145,3 +145,20 @@ def test_a_filter_that_leaves_no_new_row_is_refused(rng):
     model = ps.condense(ps.open_table(readings(rng, 1000).assign(month=1), where={"month": 1}))
     with pytest.raises(ps.InputError, match=r"month.*where"):
         ps.update(model, readings(rng, 1000).assign(month=2))
+
+
+@pytest.mark.parametrize(
+    ("good", "bad"),
+    [("ok", "bad"), (True, False), (np.int8(1), 2), (pd.Timestamp("2026-01-02"), pd.Timestamp(0))],
+)
+def test_a_filter_of_any_type_survives_the_model_file(rng, tmp_path, good, bad):
+    old, new = (readings(rng, 200).assign(state=[good, bad] * 100) for _ in range(2))
+    ps.condense(ps.open_table(old, where={"state": good}), k=2, theta=2).save(tmp_path / "model.h5")
+    assert ps.update(ps.load(tmp_path / "model.h5"), new).n_training == 200
+
+
+def test_a_filter_by_column_number_needs_rows_as_wide(rng):
+    rows = np.column_stack([np.arange(200) % 2, rng.standard_normal((200, 2))])
+    model = ps.condense(ps.open_table(rows, where={0: 0}), k=2, theta=2)
+    assert ps.update(model, rows).n_training == 200
+    assert ps.update(model, rows[:, 1:]).n_training == 300
