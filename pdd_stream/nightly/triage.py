@@ -85,6 +85,9 @@ class Triage:
             elif incident.peak > SEVERE and self._is_ongoing(period):
                 ongoing.append(period)
                 changes.append(self._describe(incident, "had not ended"))
+            elif incident.peak > SEVERE and self._has_stray_time(incident):
+                # Its ends are found by time, so they do not say where its rows lie.
+                ended.append(Period(period.group, 0, len(self._is_far)))
             elif incident.peak > SEVERE:
                 ended.append(period)
         if len(changes) > MAX_CHANGES:
@@ -114,11 +117,16 @@ class Triage:
         if not has_times(self.table):
             return incident.rows >= LASTING_SHARE * rows
         first, last = _times_of(incident)
-        duration, gap = last - first, self.finder.gap
-        if not gap.timed and 0 < incident.rows * max(gap.size, 1) * self._step < duration:
-            # Under a gap in rows, one stray time can stretch a short incident over years.
-            duration = incident.rows * self._step
+        duration = incident.rows * self._step if self._has_stray_time(incident) else last - first
         return duration >= LASTING_SHARE * DAY
+
+    def _has_stray_time(self, incident: Incident) -> bool:
+        """Under a gap in rows, one wrong time can stretch a short incident over years."""
+        first, last = _times_of(incident)
+        gap = self.finder.gap
+        return (
+            not gap.timed and 0 < incident.rows * max(gap.size, 1) * self._step < last - first - DAY
+        )
 
     def _is_ongoing(self, period: Period) -> bool:
         gap, last_keys = self.finder.gap, self._last_keys.get(period.group or "")
