@@ -197,7 +197,7 @@ def _read_settings(keys: dict[str, Any], model: str) -> dict[str, Any]:
     """Return the options that shape the model. TOML has no None, so that is spelt "none"."""
     # To the library, any other value would name separate rows to calibrate on.
     one_of("calibration", keys.get("calibration", "auto"), HOLD_OUTS)
-    settings = {}
+    settings: dict[str, Any] = {}
     for kind in _OPTIONS[model]:
         given = {}
         for field in dataclasses.fields(kind):

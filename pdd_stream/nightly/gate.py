@@ -31,7 +31,9 @@ class GatePolicy:
 
     def __init__(self, night: Night) -> None:
         self.night, self.job, self.files = night, night.job, night.files
-        self.problems: list[str] = []
+
+    def check_feedback(self) -> list[str]:
+        return []
 
     def settings(self) -> dict[str, Any]:
         return as_stored(self.job.settings | {"learn_alarms": self.job.learn_alarms})

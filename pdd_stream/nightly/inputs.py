@@ -89,6 +89,8 @@ class FileTracker:
         # How to read the files, so that all give the same columns. None lets them choose.
         self.spec: ReadSpec | None = None
         self.timeline = Timeline({})
+        # Which rows of the new files were delivered before.
+        self.copies = self.find_copies([])
         self._checksums: dict[str, str] = {}
         # For each checksum, the name and the entry of the file that stands for those bytes.
         self._owners: dict[str, tuple[str, InputFile]] = {}
@@ -130,10 +132,12 @@ class FileTracker:
                 state.files[name] = entry
                 room -= entry.status == GOOD
         state.to_rescore = [name for name in state.to_rescore if name not in self.new]
-        if any(state.files[name].rows for name in self.new):
-            state.delivered = time.time()
         self._remember_absent_folders()
         self._sort()
+        new = self.entries(self.new)
+        self.copies = self.find_copies(self.delivered_before() + new if new else [])
+        if not all(self.copies.repeated(entry).all() for entry in new):
+            state.delivered = time.time()
         return model
 
     def with_status(self, names: Iterable[str], *statuses: str) -> list[str]:
@@ -205,7 +209,7 @@ class FileTracker:
         return Copies(entries, self._load_hashes)
 
     def delivered_before(self) -> list[InputFile]:
-        """Return what earlier runs took in, with files that were replaced or removed since."""
+        """Return what earlier runs took in, with the files replaced or removed since."""
         tonight = {entry.checksum for entry in self.entries(self.new)}
         # Today's entries come last, so that they stand for their checksums.
         entries = (*self.known.values(), *self.state.files.values())

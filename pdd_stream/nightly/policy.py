@@ -117,8 +117,9 @@ class Policy(Protocol):
 
     # Whether nothing is published on a night when some input is bad, held or missing.
     stops_at_bad_input: bool
-    # What is wrong with anything that the policy reads besides the inputs.
-    problems: list[str]
+
+    def check_feedback(self) -> list[str]:
+        """Return a sentence on each line of feedback that cannot be used."""
 
     def settings(self) -> dict[str, Any]:
         """Return all that shapes the model beside its files, as it is kept in the state."""

@@ -15,13 +15,14 @@ import numpy as np
 from pdd_stream._fit import fit_tables, fit_uncalibrated
 from pdd_stream.model import Model, ScoreChunk
 from pdd_stream.model.intervals import NO_TIME, GapOption, has_times, to_microseconds
+from pdd_stream.model.rules import BlendRule
 from pdd_stream.model.scoring import Scan, open_for_model
 from pdd_stream.nightly.feedback import Feedback, Periods, read_feedback
 from pdd_stream.nightly.health import check_machines
 from pdd_stream.nightly.outputs import count_files
 from pdd_stream.nightly.policy import Candidate, Night
 from pdd_stream.nightly.reading import choose_spec, open_inputs, read_blocks
-from pdd_stream.nightly.state import GOOD, as_stored, digest, pack_mask, unpack_mask
+from pdd_stream.nightly.state import GOOD, as_stored, digest, new_state, pack_mask, unpack_mask
 from pdd_stream.nightly.thresholds import MIN_DAYS, RECENT_DAYS, ScoreCounter, ScoreHistory
 from pdd_stream.nightly.timeline import DAY
 from pdd_stream.nightly.triage import SEVERE, Classification, Triage
@@ -50,11 +51,10 @@ class RefitPolicy:
     def __init__(self, night: Night) -> None:
         self.night, self.job, self.state, self.files = night, night.job, night.state, night.files
         self.options = FitOptions(**self.job.settings)
-        self.history = ScoreHistory(self.state.scores, self.options)
+        self.history = ScoreHistory(self.state, self.options)
         self.gap: GapOption = self.job.gap
 
-    @property
-    def problems(self) -> list[str]:
+    def check_feedback(self) -> list[str]:
         return self._feedback.problems
 
     def settings(self) -> dict[str, Any]:
@@ -116,9 +116,13 @@ class RefitPolicy:
         table = self._open_learned(names, spec, files.window_start())
         if state.scores_digest != self._digest_scores(table.spec):
             # The past scores and the current model are of another kind, or there are none.
-            state.scores.clear()
-            self._replay_last_days(spec)
+            self.history.clear()
+            self._replay_last_days(spec, self.history)
             state.scores_digest, current = self._digest_scores(table.spec), None
+        elif current is not None and _has_old_formula(current):
+            replayed = ScoreHistory(new_state(), self.options)
+            self._replay_last_days(spec, replayed)
+            self.history.convert_to(replayed)
         self.history.forget(self._known_groups(), files.timeline.end)
         model = to_publish = self._fit_and_calibrate(table, names, current)
         if state.away and current is not None and model.groups is not None:
@@ -244,7 +248,7 @@ class RefitPolicy:
             connected(job.scheduler) as client,
             Run(job.memory, job.threads, self.night.record.progress, job.workdir, client) as run,
         ):
-            if current is not None and has_days:
+            if has_days and current is not None and not _has_old_formula(current):
                 model = fit_uncalibrated([table], self.options, run)
                 pooled, *own = model._detectors
                 model = model._with_metadata(
@@ -274,8 +278,8 @@ class RefitPolicy:
         # A novel row is an alarm under any threshold, and says nothing of where that should lie.
         counter.add(chunk, times, counted=chunk._without_novelty() == chunk.score)
 
-    def _replay_last_days(self, spec: ReadSpec | None) -> None:
-        """Start the history of scores with how the last days would have been scored."""
+    def _replay_last_days(self, spec: ReadSpec | None, history: ScoreHistory) -> None:
+        """Add to a history how the last days would have been scored."""
         job = self.job
         # Days without times are numbered by their runs, and these come before the first.
         for number, (before, names, start, stop) in enumerate(self._list_last_days(), -RECENT_DAYS):
@@ -291,7 +295,7 @@ class RefitPolicy:
                         self._count_scores(counter, chunk, names)
             except InputError:
                 continue  # too few rows, or an old file that has other columns
-            self.history.add(counter)
+            history.add(counter)
 
     def _list_last_days(self) -> Iterator[tuple[list[str], list[str], int, int]]:
         """Yield for each of the last days the files before it, its own, and its start and stop.
@@ -323,6 +327,12 @@ class RefitPolicy:
         return digest([columns, {name: options[name] for name in _SCORE_OPTIONS}])
 
 
+def _has_old_formula(model: Model) -> bool:
+    """Say whether an earlier release made the model. Its scores are lower, by about a fifth."""
+    rule = model._detectors[0].rule
+    return isinstance(rule, BlendRule) and not rule.nearest_weight
+
+
 def _add_absent_groups(model: Model, last: Model) -> Model:
     """Add the last model's detectors for the groups whose rows are away, and so have none now."""
     absent = [
@@ -333,7 +343,7 @@ def _add_absent_groups(model: Model, last: Model) -> Model:
     if not absent:
         return model
     prototypes = np.concatenate([np.arange(*last._offsets[at : at + 2]) for at in absent])
-    joined = {
+    joined: dict[str, Any] = {
         name: joined_ids(
             [getattr(model._metadata, name), getattr(last._metadata, name)[prototypes]]
         )

@@ -11,7 +11,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from pdd_stream.model.intervals import NO_TIME
-from pdd_stream.nightly.state import InputFile, pack_mask, unpack_mask
+from pdd_stream.nightly.state import InputFile, Span, pack_mask, unpack_mask
 from pdd_stream.tables import Block
 from pdd_stream.tables.ids import coded
 
@@ -85,7 +85,7 @@ class Copies:
 
 def _find_overlapping(files: Sequence[InputFile]) -> list[int]:
     """Return the numbers of the files in which some group's times overlap those in another file."""
-    spans_of = defaultdict(list)
+    spans_of: dict[str, list[tuple[Span, int]]] = defaultdict(list)
     for number, entry in enumerate(files):
         for group, stats in entry.groups.items():
             spans_of[group] += [(span, number) for span in stats.spans]

@@ -132,7 +132,7 @@ def run_night(night: Night, accept: Sequence[str]) -> Outcome:
         status, message = _learn(night, policy, current, scored)
 
     # 5. The gravest thing that happened gives the status.
-    problems = policy.problems
+    problems = policy.check_feedback()
     if status == "unchanged" and not _was_feedback_edited(night):
         # Like a bad file, a bad line of feedback fails only the run in which it turns up.
         for problem in problems:
@@ -153,8 +153,7 @@ def _score_new_files(night: Night, policy: Policy, current: Model | None) -> Tab
     names = files.with_status(files.new, GOOD)
     if current is None or not names:
         return None
-    entries = files.entries(names)
-    copies = files.find_copies(files.delivered_before() + entries)
+    entries, copies = files.entries(names), files.copies
     is_fresh = ~np.concatenate([copies.repeated(entry) for entry in entries])
     table = files.open(names, is_fresh, label=night.backtest.label if night.backtest else None)
     policy.score(current, names, table)

@@ -137,6 +137,9 @@ class State(Struct, kw_only=True, forbid_unknown_fields=True):
     # Each group's recent scores, oldest first, and a digest of the options that they depend on.
     scores: dict[str, list[DayScores]] = field(name="nights", default={})
     scores_digest: str = field(name="nights_of", default="")
+    # If an earlier release scored by another formula: for each group, the last day that it scored,
+    # and how many bins higher those scores would be now.
+    score_shifts: dict[str, tuple[int, int]] = {}
 
     def save(self, path: Path) -> None:
         document = {"format": FORMAT, "format_version": VERSION, **msgspec.to_builtins(self)}

@@ -14,7 +14,7 @@ from pdd_stream.model import Calibration, Model, ScoreChunk
 from pdd_stream.model.calibration import calibrate_groups, max_rows, rows_needed, threshold_rank
 from pdd_stream.model.intervals import NO_TIME
 from pdd_stream.nightly.feedback import Periods
-from pdd_stream.nightly.state import DayScores, pack_array, unpack_array
+from pdd_stream.nightly.state import DayScores, State, pack_array, unpack_array
 from pdd_stream.nightly.timeline import DAY
 from pdd_stream.training.options import FitOptions
 
@@ -71,8 +71,22 @@ class ScoreCounter:
 class ScoreHistory:
     """Each group's recent days, as in the state. Days with too few rows for the rate are joined."""
 
-    def __init__(self, days: dict[str, list[DayScores]], options: FitOptions) -> None:
-        self.days, self.options, self.min_rows = days, options, rows_needed(options.rate)
+    def __init__(self, state: State, options: FitOptions) -> None:
+        self.days, self.shifts = state.scores, state.score_shifts
+        self.options, self.min_rows = options, rows_needed(options.rate)
+
+    def clear(self) -> None:
+        self.days.clear()
+        self.shifts.clear()
+
+    def convert_to(self, other: "ScoreHistory") -> None:
+        """Shift the days so far to the level of the same days as scored by another formula."""
+        self.shifts.clear()
+        for group, days in self.days.items():
+            old, new = self.recent(group, Periods(())), other.recent(group, Periods(()))
+            if old and new:
+                ratio = self._threshold(new) / self._threshold(old[-len(new) :])
+                self.shifts[group] = days[-1].last, round(np.log2(ratio) * BINS_PER_DOUBLING)
 
     def add(self, counter: ScoreCounter) -> None:
         for group, day in sorted(counter.histograms):
@@ -96,8 +110,9 @@ class ScoreHistory:
     def recent(self, group: str, faults: Periods) -> list[Histogram]:
         """Return the last days with enough rows, without marked faults if enough such are left."""
         full, clean = [], []
+        shifted_until, shift = self.shifts.get(group, (0, 0))
         for day in self.days.get(group, []):
-            histogram = _unpack(day)
+            histogram = _unpack(day, shift if day.first <= shifted_until else 0)
             if histogram.total() >= self.min_rows:
                 full.append(histogram)
                 if not faults.overlap(group or None, day.first * DAY, (day.last + 1) * DAY - 1):
@@ -121,14 +136,19 @@ class ScoreHistory:
         detectors = tuple(detector.with_novelty_above(threshold) for detector in detectors)
         return Model(detectors, calibration, model._metadata)
 
-    def _calibrate_on(self, days: list[Histogram], model: Model, unit: float) -> Calibration:
-        rate, contamination = self.options.rate, self.options.contamination
+    def _threshold(self, days: list[Histogram]) -> float:
         # For each day, the threshold that would have given the rate.
         daily = []
         for histogram in days:
-            above = threshold_rank(rate + contamination, histogram.total())
+            above = threshold_rank(
+                self.options.rate + self.options.contamination, histogram.total()
+            )
             daily.append(_scores_at(histogram, np.array([max(histogram.total() - above, 0)]))[0])
-        threshold = MARGIN * float(np.quantile(daily, QUANTILE)) / unit
+        return MARGIN * float(np.quantile(daily, QUANTILE))
+
+    def _calibrate_on(self, days: list[Histogram], model: Model, unit: float) -> Calibration:
+        rate, contamination = self.options.rate, self.options.contamination
+        threshold = self._threshold(days) / unit
         if len(days) < MIN_DAYS and model._calibration is not None:
             threshold = max(threshold, model.threshold)
         # Evenly spaced scores of all those days serve for p-values.
@@ -157,8 +177,8 @@ def _pack(histogram: Histogram, first: int, last: int) -> DayScores:
     return DayScores(first=first, last=last, first_bin=first_bin, counts=pack_array(counts))
 
 
-def _unpack(day: DayScores) -> Histogram:
+def _unpack(day: DayScores, shift: int = 0) -> Histogram:
     counts = unpack_array(day.counts, "<u8")
     filled = np.flatnonzero(counts)
-    bins = (filled + day.first_bin).tolist()
+    bins = (filled + day.first_bin + shift).tolist()
     return Counter(dict(zip(bins, counts[filled].tolist(), strict=True)))

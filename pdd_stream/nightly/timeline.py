@@ -75,8 +75,8 @@ class _FleetClock:
         self.end: int | None = None
         # No row can really be later than this, in any time zone.
         self.horizon = int(time.time() * 1e6) + JUMP
-        # For each group: its spans so far, and those of its latest delivery with that one's number.
         self.history: dict[str, list[Span]] = defaultdict(list)
+        # For each group in the last deliveries: the number of its latest, and its spans in that.
         self.latest: dict[str, tuple[int, list[_PlacedSpan]]] = {}
         self.deliveries = 0
 
@@ -106,16 +106,17 @@ class _FleetClock:
 
         self.deliveries += 1
         for group, own in by_group.items():
-            self.history[group] = join_spans([*self.history[group], *(p.span for p in own)], 0)
+            self.history[group] += [placed.span for placed in own]
             self.latest[group] = self.deliveries, own
+        oldest = self.deliveries - PATIENCE
+        self.latest = {group: own for group, own in self.latest.items() if own[0] > oldest}
 
     def _active_groups(self) -> set[str]:
-        """The groups that were in one of the last deliveries, with rows of the last day."""
+        """Return the groups that recently delivered rows of the fleet's last day."""
         return {
             group
-            for group, (number, own) in self.latest.items()
-            if self.deliveries - number < PATIENCE
-            and any(placed.shifted.last > (self.end or 0) - JUMP for placed in own)
+            for group, (_, own) in self.latest.items()
+            if any(placed.shifted.last > (self.end or 0) - JUMP for placed in own)
         }
 
     def _find_end(self, delivery: list[_PlacedSpan], active: set[str]) -> int:
@@ -173,7 +174,7 @@ class Timeline:
     def __init__(self, files: Mapping[str, InputFile]) -> None:
         self.files = dict(files)
         self._placed: dict[str, list[_PlacedSpan]] = defaultdict(list)
-        deliveries = defaultdict(list)
+        deliveries: dict[int, list[_PlacedSpan]] = defaultdict(list)
         for name, entry in files.items():
             for group, stats in entry.groups.items():
                 self._placed[name] += [_PlacedSpan(name, group, span) for span in stats.spans]

@@ -30,6 +30,7 @@ def learned_days(fleet):
     ("offset", "window"),
     [(3, "3d"), (36_500, "3d"), (-19_000, "3d"), (20, 9), (-20, 9)],
 )
+@pytest.mark.slow
 def test_a_wrong_clock_changes_neither_the_window_nor_the_health(tmp_path, offset, window):
     fleet = Fleet(tmp_path, window=window)
     for day in (1, 2):
@@ -109,6 +110,8 @@ def test_a_night_on_which_every_machine_is_silent_is_unhealthy(tmp_path, monkeyp
         record = fleet.night()
         assert (record["status"], record["exit"]) == (status, status == "unhealthy")
     assert "Every machine is silent" in record["health"][0]
+    fleet.log(0, frame=fleet.frame(2)[100:])
+    assert fleet.night()["status"] == "unhealthy"  # old rows again are no sign of life
     fleet.log(3)
     assert [fleet.night()["status"] for _ in range(2)] == ["published", "unchanged"]
 

@@ -143,6 +143,15 @@ def test_a_state_in_format_2_is_carried_on(frozen_fleet):
     assert {group: own[:-1] for group, own in fleet.state["nights"].items()} == nights
 
 
+def test_the_lower_scores_in_a_state_of_format_2_give_the_threshold_of_a_new_job(frozen_fleet):
+    rows = frozen_fleet.frame(6).query("machine != 'b'")
+    frozen_fleet.log(5), frozen_fleet.night()
+    upgraded = frozen_fleet.model.anomaly_score(rows)
+    shutil.rmtree(frozen_fleet.out)
+    frozen_fleet.night()
+    assert upgraded.mean() == pytest.approx(frozen_fleet.model.anomaly_score(rows).mean(), rel=0.08)
+
+
 @pytest.mark.parametrize("number", [1, 2])
 def test_an_old_state_is_migrated_whole(number):
     path = FROZEN.with_name(f"state-{number}") / "out/state.json"

@@ -1,4 +1,4 @@
-"""A week in the life of one job, through scripts/nightly.py."""
+"""A week in the life of one job. Two of its runs go through scripts/nightly.py."""
 
 import json
 import signal
@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from cli.running import run
 from nightly.plant import Plant
 
 SCRIPT = Path(__file__).resolve().parents[2] / "scripts" / "nightly.py"
@@ -19,9 +20,9 @@ def test_a_week_with_a_corrupt_file_a_sensor_fault_and_a_kill(tmp_path):
     command = [sys.executable, SCRIPT, plant.config]
 
     def night():
-        done = subprocess.run(command, capture_output=True, text=True, timeout=600)
-        assert "Traceback" not in done.stderr
-        return done.returncode, done.stderr, json.loads((plant.out / "last-run.json").read_text())
+        done = run("nightly", plant.config)
+        assert "Traceback" not in done.err
+        return done.status, done.err, plant.last_record
 
     def contents():
         files = [path for path in plant.out.rglob("*") if path.is_file() and path.name != "lock"]
@@ -49,9 +50,10 @@ def test_a_week_with_a_corrupt_file_a_sensor_fault_and_a_kill(tmp_path):
 
     # Thursday: a file is cut short, and stays so.
     corrupt = plant.log(4, cut=True)
-    status, log, record = night()
-    assert (status, record["status"], plant.model_bytes) == (2, "bad_file", tuesday)
-    assert f"{corrupt} is unreadable" in log
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    status = plant.last_record["status"]
+    assert (done.returncode, status, plant.model_bytes) == (2, "bad_file", tuesday)
+    assert f"{corrupt} is unreadable" in done.stderr and "Traceback" not in done.stderr
 
     # Friday: the pressure sensor fails for over an hour.
     faulty = plant.log(5, fault=slice(700, 1100), suffix="csv")
@@ -83,7 +85,7 @@ def test_a_week_with_a_corrupt_file_a_sensor_fault_and_a_kill(tmp_path):
 
     runs = [json.loads(path.read_text()) for path in sorted(plant.out.glob("runs/*"))]
     statuses = ["published", "published", "bad_file", "drift", "killed", "published"]
-    assert [run["status"] for run in runs] == statuses
+    assert [record["status"] for record in runs] == statuses
     kept = [path.stem for path in sorted(plant.out.glob("models/*"))]
     assert kept == [runs[1]["run"], runs[5]["run"]]
     assert not list(plant.out.rglob("*.partial"))
