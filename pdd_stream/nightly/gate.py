@@ -63,7 +63,7 @@ class GatePolicy:
     def train(self, names: list[str], current: Model | None) -> Candidate | None:
         published, old = self.night.state.published, self._learned_files(names)
         new = sorted(set(names) - set(old))
-        masks = self._learned_rows(old + new)
+        masks = self._learned_rows(old + new) if new else {}
         if not any(self.night.state.files[n].usable > np.sum(~masks[n]) for n in new):
             return None
         updates = published.updates if published and old else None

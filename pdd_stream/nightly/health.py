@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pdd_stream.nightly.inputs import FileTracker
+from pdd_stream.nightly.inputs import DELIVERY_DAYS, FileTracker
 from pdd_stream.nightly.state import EMPTY, GOOD, GroupStats
 from pdd_stream.nightly.timeline import DAY, PATIENCE, format_time
 from pdd_stream.runtime.errors import listing
@@ -32,16 +32,18 @@ def check_deliveries(files: FileTracker) -> list[str]:
     if files.unsettled or files.job.arrived is not None or not has_machines:
         return []
     written = np.unique([int(entry.modified * 1e6) for entry in entries])
-    pauses = np.diff(written[written >= written[-1] - 5 * PATIENCE * DAY])
+    noticed = (np.array(files.state.deliveries) * 1e6).astype(np.int64)
+    recent = written[written >= written[-1] - DELIVERY_DAYS * DAY]
+    pauses = np.append(np.diff(recent), np.diff(noticed))
     if not (pauses > DAY // 2).any():
         # The history came all at once, so expect the next file after the time that one covers.
         newest = max(entries, key=lambda entry: entry.modified)
         pauses = np.array([s.last - s.first for g in newest.groups.values() for s in g.spans])
     usual = max(DAY, int(pauses.max(initial=0)))
     # A file that was copied with an old modification time says nothing of when it arrived.
-    last, noticed = int(written[-1]), int((files.state.delivered or 0) * 1e6)
-    if noticed and not noticed - PATIENCE * usual < last <= noticed:
-        last = noticed
+    last = int(written[-1])
+    if len(noticed) and not noticed[-1] - PATIENCE * usual < last <= noticed[-1]:
+        last = int(noticed[-1])
     if usual + GRACE < time.time() * 1e6 - last <= (PATIENCE + 1) * usual:
         return [f"Every machine is silent: no rows have arrived since {format_time(last)} UTC."]
     return []

@@ -30,11 +30,13 @@ from pdd_stream.nightly.state import (
     as_stored,
     digest,
 )
-from pdd_stream.nightly.timeline import PATIENCE, Timeline
+from pdd_stream.nightly.timeline import DAY, PATIENCE, Timeline
 from pdd_stream.runtime.errors import InputError, explain_failure, warn
 from pdd_stream.runtime.files import FileStat, file_checksum
 from pdd_stream.tables import ReadSpec, TableReader
 
+# How far back the rhythm of deliveries is judged. This takes in weekends and monthly files.
+DELIVERY_DAYS = 35
 _YEAR = re.compile(r"(19|20)\d\d")
 
 
@@ -113,7 +115,6 @@ class FileTracker:
         model = self._choose_columns(current)
         if model is not current:
             warn("The job now reads other columns, so new files cannot be scored.")
-
         to_rescore = set(self.with_status(state.to_rescore if model is not None else (), HELD))
 
         state.files, room = {}, self._max_files
@@ -137,7 +138,7 @@ class FileTracker:
         new = self.entries(self.new)
         self.copies = self.find_copies(self.delivered_before() + new if new else [])
         if not all(self.copies.repeated(entry).all() for entry in new):
-            state.delivered = time.time()
+            self._note_delivery()
         return model
 
     def with_status(self, names: Iterable[str], *statuses: str) -> list[str]:
@@ -336,6 +337,12 @@ class FileTracker:
         state.files |= {
             name: entry for name, entry in self.known.items() if os.path.dirname(name) in state.away
         }
+
+    def _note_delivery(self) -> None:
+        deliveries, now = self.state.deliveries, time.time()
+        if len(deliveries) > 1 and now - deliveries[-2] < DAY / 1e6:
+            deliveries.pop()
+        self.state.deliveries = [*deliveries[-DELIVERY_DAYS:], now]
 
     def _sort(self) -> None:
         if not self._fits:

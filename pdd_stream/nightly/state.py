@@ -132,8 +132,8 @@ class State(Struct, kw_only=True, forbid_unknown_fields=True):
     to_rescore: list[str] = field(name="to_judge", default=[])
     # For each input folder that has vanished, the runs that have had to do without it.
     away: dict[str, int] = {}
-    # When new rows last arrived, in seconds since 1970.
-    delivered: float | None = None
+    # When recent runs found new rows, in seconds since 1970. About one a day is kept.
+    deliveries: list[float] = []
     # Each group's recent scores, oldest first, and a digest of the options that they depend on.
     scores: dict[str, list[DayScores]] = field(name="nights", default={})
     scores_digest: str = field(name="nights_of", default="")

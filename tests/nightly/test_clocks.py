@@ -124,6 +124,18 @@ def test_files_that_come_weekly_are_not_missed_after_a_day(tmp_path, monkeypatch
         assert fleet.night()["status"] == status
 
 
+def test_a_long_file_that_stops_growing_is_missed_after_a_day(tmp_path, monkeypatch):
+    fleet, now = Fleet(tmp_path), time.time()
+    for later, last_day, status in [
+        (0, 4, "published"),
+        (1, 5, "published"),
+        (2.1, 5, "unhealthy"),
+    ]:
+        monkeypatch.setattr(time, "time", lambda later=later: now + 86_400 * later)
+        fleet.log(1, frame=pd.concat(map(fleet.frame, range(1, last_day + 1))))
+        assert fleet.night()["status"] == status
+
+
 def test_time_format_and_timezone_serve_the_data_and_the_feedback(tmp_path):
     keys = {"time_format": "%m/%d/%Y %H:%M", "timezone": "Asia/Tokyo", "window": "3d"}
     fleet = Fleet(tmp_path, input="data/*.csv", **keys)

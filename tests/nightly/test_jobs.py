@@ -4,13 +4,13 @@ import errno
 import json
 import os
 import shutil
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import pytest
 from cli.running import run
 from filelock import FileLock
+from model.handmade import altered
 from nightly.fleet import days
 from nightly.plant import SENSORS, Plant
 
@@ -207,7 +207,7 @@ def test_a_filter_and_skipped_rows_combine_with_the_alarms(tmp_path):
 def test_a_model_that_fails_verification_is_not_published(plant, monkeypatch):
     def faulty_update(*arguments, update=ps.update, **options):
         model = update(*arguments, **options)
-        return replace(model, radii=model.radii / 2)
+        return altered(model, radii=model.radii / 2)
 
     monkeypatch.setattr(ps, "update", faulty_update, raising=False)
     before = plant.model_bytes
