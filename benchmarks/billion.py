@@ -1,9 +1,9 @@
 """`fit` and labelling on up to 10⁹ rows of cover10, beside one cold read of the same file.
 
-python benchmarks/billion.py FOLDER JOB ... [--checkout PATH]
+python benchmarks/billion.py FOLDER JOB ...
 
 "fit_1e9" needs 40 GB in FOLDER. "labels" takes the model that `scale.py FOLDER wide_balls_1e8`
-leaves there, and is run by the checkout of an earlier version too.
+leaves there.
 """
 
 import argparse
@@ -11,10 +11,9 @@ import os
 import warnings
 from pathlib import Path
 
-import workloads  # isort: skip (sets Numba's cache folder before Numba is imported)
-
 import h5py
 import numpy as np
+import workloads
 from scale import cold_read, measured
 
 import pdd_stream as ps
@@ -125,13 +124,10 @@ def _score(model, data):
 def labels(folder):
     model, data = folder / "wide_balls_1e8.h5", workloads.written("cover10", 10**8, folder)
     cold = cold_read(data)
-    print("| Job | Time (s) | Cold reads | Peak (MB) | Rejected | Ratio |\n|---|" + "--:|" * 5)
+    print("| Job | Time (s) | Cold reads | Peak (MB) | Rejected |\n|---|" + "--:|" * 4)
     for name, job in (("predict", _predict), ("score --only-rejected", _score)):
-        (alarms, seconds, peak), ratio = measured(job, model, data), ""
-        if ARGUMENTS.checkout:
-            same, before, _ = measured(job, model, data, checkout=ARGUMENTS.checkout.resolve())
-            ratio = f"{before / seconds:.2f}×" if same == alarms else f"{same:,} rejected before"
-        cells = f"{seconds:.1f} | {seconds / cold:.1f} | {peak / 1e6:.0f} | {alarms:,} | {ratio}"
+        alarms, seconds, peak = measured(job, model, data)
+        cells = f"{seconds:.1f} | {seconds / cold:.1f} | {peak / 1e6:.0f} | {alarms:,}"
         print(f"| `{name}` | {cells} |", flush=True)
 
 
@@ -140,11 +136,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("jobs", nargs="+", choices=jobs)
-    parser.add_argument("--checkout", type=Path)
-    ARGUMENTS = parser.parse_args()
+    arguments = parser.parse_args()
     warnings.simplefilter("ignore", ps.DataWarning)
-    if ARGUMENTS.jobs != ["labels"]:
+    if arguments.jobs != ["labels"]:
         print("| Run | Reads | Time (s) | Cold reads | Peak (MB) | False alarms |")
         print("|---|" + "--:|" * 5)
-    for name in ARGUMENTS.jobs:
-        jobs[name](ARGUMENTS.folder)
+    for name in arguments.jobs:
+        jobs[name](arguments.folder)

@@ -12,12 +12,11 @@ import tempfile
 import time
 from pathlib import Path
 
-import workloads  # isort: skip (sets Numba's cache folder before Numba is imported)
-
 import h5py
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import workloads
 from distributed import Client, LocalCluster
 
 import pdd_stream as ps

@@ -3,8 +3,7 @@
 python benchmarks/pages.py PAGE [WORD ...]     only the commands that hold one of the words
 
 A table lies between the lines `<!-- race.py ARGUMENTS -->` and `<!-- end -->`. Arguments may name
-environment variables: $FOLDER for generated tables, $WIDE for those of `wide_rows.py`, and $BEFORE
-for a checkout of the first release.
+environment variables: $FOLDER for generated tables, and $WIDE for those of `wide_rows.py`.
 """
 
 import os

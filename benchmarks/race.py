@@ -3,19 +3,15 @@
 python benchmarks/race.py [WORD ...]     only the races whose names hold one of the words
 """
 
-import os
 import statistics
-import subprocess
 import sys
-import tempfile
 import time
 from functools import partial
-
-import workloads  # isort: skip (sets Numba's cache folder before Numba is imported)
 
 import baseline
 import faiss
 import numpy as np
+import workloads
 from quality import k_center
 from scipy.spatial import cKDTree
 
@@ -25,6 +21,7 @@ from pdd_stream.search.building import build_index
 from pdd_stream.search.radii import RadiusFinder
 from pdd_stream.search.rows import TrainingRows
 from pdd_stream.search.transform import Transform
+from pdd_stream.tables import as_table
 
 REPEATS, SLOW_SECONDS = 3, 3
 # A run on every core feels whatever else the host does, so it varies most.
@@ -94,7 +91,7 @@ def kth_distance():
 
     def ours():
         with Run("1GB") as run:
-            store = build_index(TrainingRows(ps.open_table(rows), Transform()), run)
+            store = build_index(TrainingRows(as_table(rows), Transform()), run)
             RadiusFinder(store, 1000)(queries)
 
     race("1000th distance, 128 columns", ours, lambda: faiss.knn(queries, rows, 1000), "faiss.knn")
@@ -128,7 +125,7 @@ def memory_bank():
     rows = workloads.fashion_mnist()[0].astype(np.float32)
     race(
         "max_prototypes = 2000, Fashion-MNIST",
-        lambda: ps.condense(rows, max_prototypes=2000),
+        lambda: ps.condense(rows, max_prototypes=2000, scale=None),
         lambda: k_center(rows, 2000),
         "k-center greedy",
     )
@@ -146,21 +143,8 @@ def threads():
         race(f"{name}, two threads", two, one, "one thread", THREAD_REPEATS)
 
 
-def start_up():
-    with tempfile.TemporaryDirectory() as cache:
-        environment = os.environ | {"NUMBA_CACHE_DIR": cache}
-        for name, argument in [
-            ("first demo", "demo"),
-            ("later demo", "demo"),
-            ("--help", "--help"),
-        ]:
-            command = [sys.executable, "-m", "pdd_stream", argument]
-            job = partial(subprocess.run, command, env=environment, capture_output=True, check=True)
-            print(f"| {name} | | {seconds(job):.2f} | | |", flush=True)
-
-
 if __name__ == "__main__":
     print("| Job | Against | Ours (s) | Theirs (s) | Ratio |\n|---|---|--:|--:|--:|")
-    for group in (condensing, neighbours, kth_distance, scoring, memory_bank, threads, start_up):
+    for group in (condensing, neighbours, kth_distance, scoring, memory_bank, threads):
         if not sys.argv[1:] or any(word in group.__name__ for word in sys.argv[1:]):
             group()

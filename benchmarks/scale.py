@@ -1,9 +1,8 @@
 """Runs beyond memory: peak resident memory, bytes read and time, each in a process of its own.
 
-python benchmarks/scale.py FOLDER [JOB ...] [--checkout PATH]
+python benchmarks/scale.py FOLDER [JOB ...]
 
-FOLDER takes the generated tables, which are kept for the next run, and the scratch files. With a
-checkout of an earlier version, each `condense` of a file is run by that too.
+FOLDER takes the generated tables, which are kept for the next run, and the scratch files.
 "ram" must be named to run: it needs about 2.4 times this machine's memory in free disk.
 """
 
@@ -12,7 +11,6 @@ import multiprocessing
 import os
 import re
 import shutil
-import sys
 import tempfile
 import time
 import timeit
@@ -20,11 +18,9 @@ import warnings
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
-from unittest.mock import patch
-
-import workloads  # isort: skip (sets Numba's cache folder before Numba is imported)
 
 import numpy as np
+import workloads
 
 import pdd_stream as ps
 
@@ -43,10 +39,7 @@ def warm_up():
             ps.condense(few, k=k, theta=theta, memory=memory).predict(few)
 
 
-def _measure(job, arguments, checkout):
-    if checkout:
-        assert Path(ps.__file__).is_relative_to(checkout)
-        os.environ["NUMBA_CACHE_DIR"] = str(checkout / ".cache" / "n")
+def _measure(job, arguments):
     warm_up()
     Path("/proc/self/clear_refs").write_text("5")
     before, started = status("VmRSS"), time.perf_counter()
@@ -54,14 +47,10 @@ def _measure(job, arguments, checkout):
     return result, time.perf_counter() - started, status("VmHWM") - before
 
 
-def measured(job, *arguments, checkout=None):
+def measured(job, *arguments):
     """The job's result, its seconds, and its peak resident memory above the warmed-up process."""
-    # A spawned process takes over its parent's search path.
-    with (
-        patch.object(sys, "path", [str(checkout or workloads.ROOT), *sys.path]),
-        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
-    ):
-        return pool.submit(_measure, job, arguments, checkout).result()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_measure, job, arguments).result()
 
 
 def _condense(path, options):
@@ -69,14 +58,13 @@ def _condense(path, options):
     return ps.condense(path, **options)
 
 
-def report(label, name, path, options, checkout=None, ours=None):
+def report(label, name, path, options):
     """Condense a file and print a line about it. Return the model, the seconds and the reads."""
     os.sync()
     cold = cold_read(path)
-    model, seconds, peak = measured(_condense, path, options, checkout=checkout)
+    model, seconds, peak = measured(_condense, path, options)
     reads = model.stats["bytes_read"] / path.stat().st_size
     alarms = np.mean(model.predict(workloads.table(name, FRESH_ROWS, seed=99)) == -1)
-    label += f": {seconds / ours:.2f}× the time" if ours else ""
     print(
         f"| {label} | {len(model):,} | {model.theta:.4g} | {alarms:.3%} | {peak / 1e6:.0f} "
         f"| {reads:.1f} | {seconds:.1f} | {seconds / cold:.0f} |\n    {model.stats}",
@@ -88,10 +76,7 @@ def report(label, name, path, options, checkout=None, ours=None):
 def fit(folder, name, n, **options):
     path = workloads.written(name, n, folder)
     label = ", ".join([name, f"{n:.1e} rows", *(f"{key} = {to}" for key, to in options.items())])
-    ours = report(label, name, path, options)
-    if ARGUMENTS.checkout:
-        report("the same, before", name, path, options, ARGUMENTS.checkout.resolve(), ours[1])
-    return ours
+    return report(label, name, path, options)
 
 
 def cold_read(path):
@@ -152,9 +137,6 @@ def _copies_and_distinct():
 
 def copies(folder):
     measured(_copies_and_distinct)
-    if ARGUMENTS.checkout:
-        print("Before:", flush=True)
-        measured(_copies_and_distinct, checkout=ARGUMENTS.checkout.resolve())
 
 
 def updates(folder):
@@ -199,12 +181,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("jobs", nargs="*", help=", ".join(named))
-    parser.add_argument("--checkout", type=Path)
-    ARGUMENTS = parser.parse_args()
-    if unknown := set(ARGUMENTS.jobs) - set(named):
+    arguments = parser.parse_args()
+    if unknown := set(arguments.jobs) - set(named):
         parser.error(f"no job is named {', '.join(unknown)}; there are {', '.join(named)}")
-    os.environ["TMPDIR"] = tempfile.tempdir = str(ARGUMENTS.folder)
+    os.environ["TMPDIR"] = tempfile.tempdir = str(arguments.folder)
     print("| Run | Prototypes | θ | False alarms | Peak (MB) | Reads | Time (s) | Cold reads |")
     print("|---|--:|--:|--:|--:|--:|--:|--:|")
-    for name in ARGUMENTS.jobs or [name for name in named if name != "ram"]:
-        named[name](ARGUMENTS.folder)
+    for name in arguments.jobs or [name for name in named if name != "ram"]:
+        named[name](arguments.folder)

@@ -1,6 +1,6 @@
-"""Chooses 1% of patch384 by `coreset`, by k-center greedy and at random, and compares them.
+"""Chooses 1% of a wide table by `coreset`, by k-center greedy and at random, and compares them.
 
-python benchmarks/wide_coreset.py FOLDER
+python benchmarks/wide_coreset.py FOLDER TABLE
 
 FOLDER holds the tables that `wide_rows.py` makes. FAISS measures the distances, which are unscaled.
 """
@@ -8,8 +8,6 @@ FOLDER holds the tables that `wide_rows.py` makes. FAISS measures the distances,
 import sys
 import time
 from pathlib import Path
-
-import workloads  # noqa: F401  # isort: skip (sets Numba's cache folder before Numba is imported)
 
 import faiss
 import h5py
@@ -20,17 +18,17 @@ import pdd_stream as ps
 
 SHARE = 0.01
 METHODS = {
-    "`coreset`": lambda rows, size: ps.coreset(rows, size)[0],
+    "`coreset`": lambda rows, size: ps.coreset(rows, size, scale=None)[0],
     "k-center greedy": k_center,
     "a random sample": lambda rows, size: np.random.default_rng(0).permutation(len(rows))[:size],
 }
 
 
-def main(folder):
-    with h5py.File(folder / "patch384.h5") as file:
+def main(folder, table):
+    with h5py.File(folder / f"{table}.h5") as file:
         rows = file["X"][:]
     size, found = round(SHARE * len(rows)), []
-    ps.coreset(rows, size)  # to compile or load the kernels
+    ps.coreset(rows, size, scale=None)  # to compile or load the kernels
     for choose in METHODS.values():
         started, used = time.perf_counter(), time.process_time()
         chosen = choose(rows, size)
@@ -46,4 +44,4 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), sys.argv[2])

@@ -1,4 +1,4 @@
-"""The tables that the benchmarks run on. Importing this also sets Numba's cache folder.
+"""The tables that the benchmarks run on.
 
 Real data sets come from the folder named by PDD_STREAM_DATA. The synthetic ones give the same
 bytes on every run:
