@@ -15,7 +15,7 @@ from pdd_stream.runtime.errors import InputError
 from pdd_stream.runtime.parallel import PYTHON_PARSER
 from pdd_stream.tables.arrays import RowArray
 from pdd_stream.tables.readers.encodings import decode_periods
-from pdd_stream.tables.readers.lazy_arrays import ConvertedArray
+from pdd_stream.tables.readers.lazy_arrays import ConvertedArray, is_a, is_null
 from pdd_stream.tables.source import (
     OTHER,
     SAMPLE,
@@ -48,6 +48,53 @@ def to_arrow_table(data: Any) -> pa.Table:
         return pa.table(data)
     except pa.ArrowException as error:
         raise InputError(f"Arrow cannot hold this table ({error}); drop that column.") from error
+
+
+def slice_originals(originals: Any, rows: slice) -> pa.Table:
+    """Return some rows of the `originals` of a `FrameSource`, with their values and types."""
+    if isinstance(originals, pa.Table):
+        return originals[rows]
+    if isinstance(originals, list):
+        columns = [_to_arrow(getattr(cells, "iloc", cells)[rows]) for _, cells in originals]
+        return pa.table(columns, [name_original(label) for label, _ in originals])
+    frame = originals.iloc[rows].copy(deep=False)
+    labels = frame.columns.tolist()
+    is_named = labels != list(range(len(labels)))
+    frame.columns = list(map(column_name if is_named else name_original, labels))
+    for place, dtype in enumerate(frame.dtypes):
+        if dtype.kind in "Oc" or hasattr(dtype, "fill_value"):
+            cells = frame.iloc[:, place]
+            if hasattr(dtype, "fill_value") or _try_arrow(cells) is None:
+                frame.isetitem(place, _to_arrow(cells).to_numpy(zero_copy_only=False))
+    has_index = frame.index.name is not None or not is_a(frame.index, "pandas", "RangeIndex")
+    return pa.Table.from_pandas(frame, preserve_index=has_index, nthreads=1)
+
+
+def name_original(label: str | int) -> str:
+    """Return the name of a column among the original rows, which one without a name needs too."""
+    return label if isinstance(label, str) else f"column{label}"
+
+
+def _try_arrow(cells: Any) -> Any:
+    with suppress(pa.ArrowException, ValueError, TypeError, OverflowError):
+        return pa.array(cells, from_pandas=True)
+    return None
+
+
+def _to_arrow(cells: Any) -> Any:
+    """Return any column as Arrow holds it, or as text if it cannot, as with words among numbers."""
+    if isinstance(cells, pa.Array | pa.ChunkedArray):
+        return cells
+    if is_a(cells, "polars", "Series"):
+        return pa.chunked_array(cells)
+    if hasattr(getattr(cells, "dtype", None), "fill_value"):  # pandas' sparse columns
+        cells = np.asarray(cells)
+    column = _try_arrow(cells.tolist() if getattr(cells, "ndim", 1) > 1 else cells)
+    if column is not None:
+        return column
+    objects = np.fromiter(cells, object)
+    missing = np.fromiter(map(is_null, objects), bool)
+    return pa.array(as_text(objects).tolist(), pa.string(), missing)
 
 
 def get_plain_type(arrow_type: pa.DataType) -> pa.DataType:

@@ -1,5 +1,6 @@
 """Delimited text as a source: what its columns hold, and reading those that are used."""
 
+import copy
 import re
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
@@ -14,9 +15,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pdd_stream.runtime.errors import InputError, warn
-from pdd_stream.runtime.files import FileStat
 from pdd_stream.tables.arrays import WINDOW
 from pdd_stream.tables.readers import csv_cells
+from pdd_stream.tables.readers.arrow import name_original
 from pdd_stream.tables.readers.csv_cells import ID_TYPES, fits, matches
 from pdd_stream.tables.readers.csv_layout import TextLayout, is_comment
 from pdd_stream.tables.readers.csv_parsing import (
@@ -29,7 +30,7 @@ from pdd_stream.tables.readers.csv_parsing import (
 )
 from pdd_stream.tables.source import SAMPLE, TEXT, Batch, Field, Pick, Role, Source
 from pdd_stream.tables.spec import ReadSpec
-from pdd_stream.tables.values import UNREADABLE, is_number, is_word
+from pdd_stream.tables.values import STRAY_QUOTE, UNREADABLE, is_number, is_word
 
 # The most bytes that a character takes on its way to becoming a number.
 BYTES_PER_CHARACTER = 64
@@ -49,10 +50,12 @@ class CsvSource(Source):
     is_untyped = True
     # The bytes that are held beside a block.
     held_bytes = 8 * WINDOW
+    # The lines that came before `text`, if that is a later part of a pipe.
+    lines_before = 0
 
     def __init__(self, path: str, options: ReadSpec, text: Text, is_padded: bool = False) -> None:
         super().__init__("CSV file", [], 0)
-        self.path, self.file_stats, self.text = path, [FileStat.of(path)], text
+        self.path, self.text = path, text
         self.layout = TextLayout(text, path, options)
         self.notes, self._fillers = self.layout.notes, options.filler_words
         if UNREADABLE in "".join(self.layout.names or ()):
@@ -72,6 +75,14 @@ class CsvSource(Source):
         self._text_start = max(numeric, default=-1) + 1
         if self.rows == 0:
             self.layout.notes.append(f"{path} has no rows.")
+
+    def continued(self, text: Text, lines_before: int) -> "CsvSource":
+        """Return a source of further lines, which have the layout and the columns of this one."""
+        later = copy.copy(self)
+        later.text, later.lines_before, later.rows, later.notes = text, lines_before, None, []
+        later._places = {field: self._places[field] for field in self.fields}
+        later._converters, later._tolerant, later._id_fields, later.memo = {}, set(), {}, {}
+        return later
 
     def _add_fields(self, options: ReadSpec, is_padded: bool) -> None:
         """Give each column the type of most of its first values, however far down they lie."""
@@ -174,7 +185,7 @@ class CsvSource(Source):
         mark = re.escape(dialect.delimiter)
         before = rf"([^{mark}{dialect.quote}\n]*{mark}){{{place}}}"
         lines = rf"^({before}(0|-?[1-9]\d{{0,17}})({mark}.*)?\n+)*$"
-        pieces = skip_lines(self.text(2 * BLOCK, MAX_LINE), self.layout.skip)
+        pieces = self._read_body(2 * BLOCK, MAX_LINE)
         return all(matches(pa.array([piece]), lines)[0] for piece in pieces)
 
     def as_bytes(self, pick: Pick) -> Pick:
@@ -230,6 +241,24 @@ class CsvSource(Source):
         if last:
             self._check_summary(*last, sums, count)
 
+    def read_originals(self, memory: int) -> Iterator[pa.RecordBatch]:
+        """Yield the cells as text. Numbers lose their thousands marks and decimal commas."""
+        layout = self.layout
+        columns = [(field, place) for field in self.fields for place in self._places[field]]
+        names = [name_original(self._name(place) or place) for _, place in columns]
+        for records in self._read_rows(4 * BLOCK):
+            arrays = []
+            for (field, place), name in zip(columns, names, strict=True):
+                cells = records.columns(place, trimmed=False)
+                if field.numeric:
+                    cells = csv_cells.to_plain_numbers(cells, layout.decimal, self._fillers)
+                if pc.any(pc.match_substring(cells, UNREADABLE)).as_py():
+                    warn(f"Column {name!r} of {self.path} has letters that are lost; set encoding.")
+                    cells = pc.replace_substring(cells, UNREADABLE, "\ufffd")
+                cells = pc.replace_substring(cells, STRAY_QUOTE, layout.dialect.quote)
+                arrays.append(pc.if_else(pc.equal(cells, ""), None, cells))
+            yield pa.record_batch(arrays, names)
+
     def _convert(self, records: Records, field: Field, is_top: bool) -> np.ndarray:
         places, decimal = self._places[field], self.layout.decimal
         is_feature = field.numeric and field not in self._converters
@@ -261,14 +290,18 @@ class CsvSource(Source):
         )
         raise cell_error(misfit, csv_cells.explain_misfit(cells[misfit].as_py().strip(), decimal))
 
+    def _read_body(self, size: int, max_line: int) -> Iterator[str]:
+        """Yield the text below the titles and the header."""
+        return skip_lines(self.text(size, max_line), 0 if self.lines_before else self.layout.skip)
+
     def _read_rows(self, size: int = BLOCK, max_line: int = MAX_LINE) -> Iterator[Records]:
         """Yield the rows. Amid nothing but numbers, a line of only delimiters is a dropout."""
         layout, width = self.layout, self.layout.width
         has_dropouts = all(field.numeric for field in self.fields)
         # Empty rows count only once a filled one follows.
         pending = 0
-        pieces = self.text(size, max_line)
-        for records in layout.dialect.read(pieces, layout.skip, max_line, self.label):
+        pieces, line = self._read_body(size, max_line), (self.lines_before or layout.skip) + 1
+        for records in layout.dialect.read(pieces, line, max_line, self.label):
             ragged = np.flatnonzero((records.widths != width) & records.filled).tolist()
             ragged = [row for row in ragged if not is_comment(records.row(row)[0])]
             if ragged:

@@ -88,6 +88,18 @@ def _respell_numbers(cells: pa.Array, decimal: str | None, fillers: Sequence[str
     return cells
 
 
+def to_plain_numbers(cells: pa.Array, decimal: str | None, fillers: Sequence[str]) -> pa.Array:
+    """Return numbers as text that any program reads, and null for what is missing. Words stay."""
+    cells = pc.utf8_trim_whitespace(cells)
+    plain, mark = _respell_numbers(cells, decimal, fillers), decimal or "."
+    is_number = pc.match_substring_regex(plain, _PLAIN_NUMBER % (mark, mark))
+    is_word = pc.match_substring_regex(cells, "^(?i:true|false)$")
+    plain = pc.replace_substring(plain, mark, ".")
+    # What is written plainly keeps its very spelling, such as the E of a code like 12E3.
+    is_respelt = pc.and_(pc.and_not(is_number, is_word), pc.not_equal(plain, pc.utf8_lower(cells)))
+    return pc.if_else(is_respelt, plain, cells)
+
+
 def to_ids(cells: pa.Array, dtype: np.dtype) -> np.ndarray:
     """Return numbers of one of the `ID_TYPES`, if all would be printed as they are written."""
     values = pc.if_else(pc.equal(cells, ""), None, cells).cast(pa.from_numpy_dtype(dtype))

@@ -23,6 +23,8 @@ CODECS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"(\xb5/\xfd": "zstd", b'\x04"M\x1
 Text = Callable[[int, int], Iterator[str]]
 # A crash leaves zeros in place of text, and so many may have replaced a row.
 _LOST_TEXT = "\0" * 3
+# The name of the error handler that puts `UNREADABLE` for bytes that cannot be decoded.
+MARK_UNREADABLE = __name__
 codecs.register_error(__name__, lambda error: (UNREADABLE, error.end))  # type: ignore[attr-defined]
 
 
@@ -39,21 +41,26 @@ def read_text(path: str, member: Any, encoding: str, size: int, max_line: int) -
         codec = next((name for mark, name in CODECS.items() if file.peek().startswith(mark)), None)
         raw: Any = stack.enter_context(zipfile.ZipFile(file).open(member)) if member else file
         raw = pa.input_stream(raw, compression=codec) if codec else raw
-        lines = stack.enter_context(io.TextIOWrapper(raw, encoding, __name__))
+        lines = stack.enter_context(io.TextIOWrapper(raw, encoding, MARK_UNREADABLE))
         starting = True
         while start := lines.read(size):
             end = lines.readline(max_line)
-            text = start + end
-            if "\0" in text or "\1" in text:
-                if starting and re.search("\\A.*[\0\1]|" + UNREADABLE, text):
-                    raise encoding_error(path, encoding)
-                if _LOST_TEXT in text:
-                    raise InputError(f"{path} has a stretch of zero bytes; use a good copy.")
-                text = re.sub("[\0\1]", UNREADABLE, text)
+            text = clean_lines(start + end, path, encoding, starting)
             starting = False
             if len(end) == max_line:
                 raise InputError(f"{path} has a line above the limit of {max_line:,} characters.")
-            yield text.removeprefix("\ufeff") + ("" if text[-1] == "\n" else "\n")
+            yield text
+
+
+def clean_lines(text: str, path: str, encoding: str, starting: bool) -> str:
+    """Return whole lines without the characters that the parser needs for itself."""
+    if "\0" in text or "\1" in text:
+        if starting and re.search("\\A.*[\0\1]|" + UNREADABLE, text):
+            raise encoding_error(path, encoding)
+        if _LOST_TEXT in text:
+            raise InputError(f"{path} has a stretch of zero bytes; use a good copy.")
+        text = re.sub("[\0\1]", UNREADABLE, text)
+    return text.removeprefix("\ufeff") + ("" if text[-1] == "\n" else "\n")
 
 
 def skip_lines(pieces: Iterator[str], skip: int) -> Iterator[str]:
@@ -147,9 +154,9 @@ class Dialect(NamedTuple):
         filled = offsets[ends] > offsets[starts]
         return Records(cells, starts, ends - starts, line + first[:-1], line + last, filled), rest
 
-    def read(self, pieces: Iterator[str], skip: int, max_line: int, path: str) -> Iterator[Records]:
-        """Yield the records below the first `skip` lines. A quote that never closes is stray."""
-        line, rest, pieces = skip + 1, "", skip_lines(pieces, skip)
+    def read(self, pieces: Iterator[str], line: int, max_line: int, path: str) -> Iterator[Records]:
+        """Yield the records of a text that starts on `line`. A quote that never closes is stray."""
+        rest = ""
         while (text := next(pieces, "")) or rest:
             if rest and (not text or len(rest) > max_line):
                 # Within an open cell quotes come in pairs, so the last odd one opened it.

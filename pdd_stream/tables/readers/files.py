@@ -8,6 +8,7 @@ from functools import partial
 from typing import IO
 
 from pdd_stream.runtime.errors import InputError, listing, optional_module, refusing_damage
+from pdd_stream.runtime.files import FileStat
 from pdd_stream.tables.readers.array_files import LISTERS, open_npy
 from pdd_stream.tables.readers.parquet_folders import list_parquet_files
 from pdd_stream.tables.readers.trees import Node, SeveralTablesError, Tree
@@ -61,7 +62,9 @@ def open_files(path: str, options: ReadSpec) -> list[Source]:
         with open_tree(path, kind) as tree:
             source = tree.open(options.dataset)
     else:
+        stat = FileStat.of(path)
         source = _open_text(path, kind, options)
+        source.file_stats = [stat]
     source.path = path
     return [source]
 

@@ -4,7 +4,7 @@ Each of these is taken apart into its columns. `open_column` then looks only at 
 stored, so the same values are read alike whichever library holds them.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import date
 from decimal import Decimal
 from functools import partial
@@ -15,9 +15,15 @@ from typing import Any
 import numpy as np
 
 from pdd_stream.runtime.errors import InputError, optional_module
-from pdd_stream.tables.arrays import MemoryArray
+from pdd_stream.tables.arrays import WINDOW, MemoryArray
 from pdd_stream.tables.readers.encodings import decode_categories
-from pdd_stream.tables.readers.lazy_arrays import ConvertedArray, RangeArray, SparseColumns, is_a
+from pdd_stream.tables.readers.lazy_arrays import (
+    ConvertedArray,
+    RangeArray,
+    SparseColumns,
+    is_a,
+    is_null,
+)
 from pdd_stream.tables.source import (
     OTHER,
     SAMPLE,
@@ -45,17 +51,38 @@ Label = str | int
 
 
 class FrameSource(Source):
-    """Columns in memory, of which some may hold Python objects."""
+    """Columns in memory, of which some may hold Python objects.
+
+    `originals` is what they came from: a pandas frame, an Arrow table, or a list that has a label
+    and the cells for each column.
+    """
+
+    originals: Any = None
+
+    def __init__(self, kind: str, fields: list[Field], rows: int, originals: Any) -> None:
+        super().__init__(kind, fields, rows)
+        self.originals = originals
+
+    def read_originals(self, memory: int) -> Iterator[Any] | None:
+        if self.originals is None:
+            return None
+        from pdd_stream.tables.readers.arrow import slice_originals
+
+        row_bytes = sum(8 * field.width if field.numeric else 256 for field in self.fields)
+        step = max(1, WINDOW // max(1, row_bytes))
+        starts = range(0, self.rows or 0, step)
+        tables = (slice_originals(self.originals, slice(at, at + step)) for at in starts)
+        return (batch for table in tables for batch in table.to_batches())
 
     def as_id(self, field: Field, number: int) -> Pick:
         """Keep a column of objects exact, in a type that only all its cells can tell."""
         cells = getattr(field.array, "column", None)
         if not (isinstance(cells, np.ndarray) and field.numeric and field.width == 1):
             return super().as_id(field, number)
-        kinds = {type(cell) for cell in cells if not _is_missing(cell)}
+        kinds = {type(cell) for cell in cells if not is_null(cell)}
         exact = _make_field(cells, TEXT, _to_text)
         if all(issubclass(kind, Integral | np.bool_) for kind in kinds):
-            if all(_is_missing(cell) or -(2**63) <= cell < 2**63 for cell in cells):
+            if all(is_null(cell) or -(2**63) <= cell < 2**63 for cell in cells):
                 dtype = np.dtype(bool if kinds <= {bool, np.bool_} else np.int64)
                 exact = _make_field(cells, dtype, partial(_to_masked, dtype=dtype))
                 exact.nullable = True
@@ -65,7 +92,7 @@ class FrameSource(Source):
         return exact, 0
 
 
-def open_pandas(frame: Any) -> Source:
+def open_pandas(frame: Any) -> FrameSource:
     """Open a data frame or a series. Its index is read only when it is asked for by name."""
     frame = frame.to_frame() if frame.ndim == 1 else frame
     fields = _open_pandas_columns(frame)
@@ -74,7 +101,7 @@ def open_pandas(frame: Any) -> Source:
             name = "index" if frame.index.nlevels == 1 else f"level_{level}"
         fields.append(open_column(frame.index.get_level_values(level), column_name(name)))
         fields[-1].side = True
-    return FrameSource("data frame", fields, len(frame))
+    return FrameSource("data frame", fields, len(frame), frame)
 
 
 def _open_pandas_columns(frame: Any) -> list[Field]:
@@ -113,7 +140,7 @@ def open_arrow(frame: Any) -> Source:
     for name, numbers in arrow.apply_pandas_metadata(fields, table.schema, len(table)).items():
         fields.append(open_column(numbers, name))
         fields[-1].side = True
-    return FrameSource("Arrow table", fields, len(table))
+    return FrameSource("Arrow table", fields, len(table), table)
 
 
 def open_dict(columns: Mapping[Any, Any]) -> Source:
@@ -126,8 +153,9 @@ def open_dict(columns: Mapping[Any, Any]) -> Source:
     indexes = [column.index for column in columns.values() if is_a(column, "pandas", "Series")]
     if not all(index.equals(indexes[0]) for index in indexes):
         raise InputError("The series in the dict differ in their index; join them in a data frame.")
-    fields = [open_column(column, column_name(name)) for name, column in columns.items()]
-    return FrameSource("dict of columns", fields, max(lengths, default=0))
+    named = [(column_name(name), column) for name, column in columns.items()]
+    fields = [open_column(column, name) for name, column in named]
+    return FrameSource("dict of columns", fields, max(lengths, default=0), named)
 
 
 def open_records(
@@ -140,10 +168,10 @@ def open_records(
     labels: Sequence[Label] = range(len(rows[0]) if rows else 0) if names is None else names
     if any(len(row) != len(labels) for row in rows):
         raise InputError("The rows differ in length; give every row the same columns.")
-    columns = list(zip(*rows, strict=True)) or [()] * len(labels)
+    columns = list(zip(labels, list(zip(*rows, strict=True)) or [()] * len(labels), strict=True))
     roles = options.like.roles if options and options.like else {}
     fields, plain_names, plain_columns = [], [], []
-    for place, (label, cells) in enumerate(zip(labels, columns, strict=True)):
+    for place, (label, cells) in enumerate(columns):
         if isinstance(label, str) and roles.get(label) is Role.NUMBER and _are_plain(cells):
             plain_names.append(label)
             plain_columns.append(cells)
@@ -153,7 +181,7 @@ def open_records(
     if plain_names:
         # A model's plain numbers share one field, since a field costs more than scoring a row.
         fields[:0] = fields_of(MemoryArray(np.array(plain_columns, float).T), plain_names)
-    return FrameSource("event" if len(rows) == 1 else "list of events", fields, len(rows))
+    return FrameSource("event" if len(rows) == 1 else "list of events", fields, len(rows), columns)
 
 
 def _are_plain(cells: Sequence[Any]) -> bool:
@@ -162,8 +190,9 @@ def _are_plain(cells: Sequence[Any]) -> bool:
 
 def open_object_array(array: np.ndarray) -> Source:
     """Open a NumPy array of Python objects, each of whose columns has a type of its own."""
-    columns = array.reshape(len(array), -1).T
-    return FrameSource("array", list(map(open_column, columns, range(len(columns)))), len(array))
+    columns = list(enumerate(array.reshape(len(array), -1).T))
+    fields = [open_column(cells, place) for place, cells in columns]
+    return FrameSource("array", fields, len(array), columns)
 
 
 def open_column(column: Any, label: Label) -> Field:
@@ -242,14 +271,14 @@ def _open_list(cells: Sequence[Any], label: Label) -> Field:
         if all_floats or values.dtype.kind != "f":
             return _open_numpy(values, label)
     if any(issubclass(kind, date | np.datetime64) for kind in kinds):
-        present = [cell for cell in cells if not _is_missing(cell)]
+        present = [cell for cell in cells if not is_null(cell)]
         if present and all(isinstance(cell, date | np.datetime64) for cell in present):
             return _open_times(cells, label)
     return _open_objects(np.fromiter(cells, object, len(cells)), label)
 
 
 def _open_times(cells: Sequence[Any], label: Label) -> Field:
-    parsed = {row: parse_time(cell) for row, cell in enumerate(cells) if not _is_missing(cell)}
+    parsed = {row: parse_time(cell) for row, cell in enumerate(cells) if not is_null(cell)}
     zoned = {has_zone for _, has_zone in parsed.values()}
     if len(zoned) > 1:
         raise InputError(f"Column {label!r} has times with and without a zone; give all a zone.")
@@ -261,10 +290,10 @@ def _open_times(cells: Sequence[Any], label: Label) -> Field:
 
 def _open_objects(cells: np.ndarray, label: Label) -> Field:
     """Judge a column of objects by its first values that are not missing."""
-    sample = list(islice((cell for cell in cells if not _is_missing(cell)), SAMPLE))
+    sample = list(islice((cell for cell in cells if not is_null(cell)), SAMPLE))
     if sample and all(isinstance(cell, np.ndarray | list) for cell in sample):
         first = np.asarray(sample[0], object)
-        is_numeric = all(isinstance(value, NUMBERS) or _is_missing(value) for value in first.flat)
+        is_numeric = all(isinstance(value, NUMBERS) or is_null(value) for value in first.flat)
         if first.ndim != 1 or not len(first) or not is_numeric:
             return Field(None, 1, OTHER)
         convert = partial(_to_vectors, width=len(first), label=label)
@@ -281,14 +310,8 @@ def _open_objects(cells: np.ndarray, label: Label) -> Field:
     return field
 
 
-def _is_missing(cell: Any) -> bool:
-    if isinstance(cell, float | Decimal):
-        return cell != cell
-    return cell is None or type(cell).__name__ in ("NAType", "NaTType")
-
-
 def _to_masked(part: Any, dtype: np.dtype) -> np.ndarray:
-    missing = part.isna() if hasattr(part, "isna") else np.fromiter(map(_is_missing, part), bool)
+    missing = part.isna() if hasattr(part, "isna") else np.fromiter(map(is_null, part), bool)
     values = np.zeros(len(part), dtype)
     values[~missing] = np.asarray(part[~missing], dtype)
     return np.ma.MaskedArray(values, missing)
@@ -296,13 +319,13 @@ def _to_masked(part: Any, dtype: np.dtype) -> np.ndarray:
 
 def _to_text(part: Any) -> np.ndarray:
     cells = np.array(part, object)
-    cells[np.fromiter(map(_is_missing, cells), bool)] = None
+    cells[np.fromiter(map(is_null, cells), bool)] = None
     return as_text(cells)
 
 
 def _to_floats(part: np.ndarray, label: Label) -> np.ndarray:
     for cell in part:
-        if not (isinstance(cell, NUMBERS) or _is_missing(cell)):
+        if not (isinstance(cell, NUMBERS) or is_null(cell)):
             raise InputError(
                 f"Column {label!r} holds {cell!r} among its numbers; repair or exclude it."
             )
@@ -311,14 +334,14 @@ def _to_floats(part: np.ndarray, label: Label) -> np.ndarray:
                 f"Column {label!r} holds {cell}, which float64 cannot hold exactly; "
                 "exclude that column, or convert it yourself."
             )
-    return np.array([np.nan if _is_missing(cell) else float(cell) for cell in part])
+    return np.array([np.nan if is_null(cell) else float(cell) for cell in part])
 
 
 def _to_vectors(part: np.ndarray, width: int, label: Label) -> np.ndarray:
     """Spread a column with a vector in each cell, such as embeddings, over several columns."""
     rows = np.full((len(part), width), np.nan)
     for at, cell in enumerate(part):
-        if not _is_missing(cell):
+        if not is_null(cell):
             if np.shape(cell) != (width,):
                 raise uneven_lists(label)
             rows[at] = cell

@@ -5,6 +5,7 @@ import sys
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from decimal import Decimal
 from itertools import accumulate
 from typing import Any
 
@@ -24,6 +25,13 @@ def is_a(data: Any, module: str, *classes: str) -> bool:
     if loaded is None:
         return False
     return isinstance(data, tuple([getattr(loaded, name, ()) for name in classes]))
+
+
+def is_null(cell: Any) -> bool:
+    """Tell whether a Python object stands for a missing value."""
+    if isinstance(cell, float | Decimal):
+        return cell != cell
+    return cell is None or type(cell).__name__ in ("NAType", "NaTType")
 
 
 def as_row_array(data: Any) -> RowArray:

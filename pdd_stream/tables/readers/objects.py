@@ -207,6 +207,7 @@ def _open_anndata(data: Any, dataset: str | None) -> Source:
     source.kind, source.dataset = "AnnData object", name
     if name == "obs":
         return source
+    source.originals = None
     for field in source.fields:
         field.side = True
     group, _, key = name.rpartition("/")

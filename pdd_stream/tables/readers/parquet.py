@@ -204,11 +204,7 @@ class ParquetSource(Source):
         self, span: range, fields: Sequence[Field], rows: int, memory: int
     ) -> Iterator[Batch]:
         stored = [field for field in fields if field in self.columns]
-        # A batch is kept to about two windows, whatever the length of its texts.
-        texts = [self.columns[field].total_bytes for field in stored if field.dtype == TEXT]
-        row_bytes = 8 * sum(field.width for field in fields) + 128 * len(texts)
-        row_bytes += 2 * sum(texts) // (self.rows or 1)
-        rows = min(rows, max(1, 2 * WINDOW // (row_bytes or 1)))
+        rows = min(rows, self._count_batch_rows(fields))
         start = span.start
         with self._explain_errors():
             for record_batch in self._read_batches(span, stored, rows, memory):
@@ -220,6 +216,42 @@ class ParquetSource(Source):
                     batch[field] = _expand(self.implied[field], start, count)[:, None]
                 yield batch
                 start += count
+
+    def read_originals(self, memory: int) -> Iterator[pa.RecordBatch]:
+        stored = [field for field in self.fields if field in self.columns]
+        names = [self.columns[field].name for field in stored]
+        # This settles the unit of INT96 times.
+        stored = [self.as_id(field, 0)[0] if field.dtype.kind == "M" else field for field in stored]
+        # A frame's own row numbers are no column, nor is a key above the folder that was named.
+        keys = [field for field, _ in self.keys.values()]
+        implied = [
+            field
+            for field in self.fields[len(stored) :]
+            if (not field.side if field in keys else field.names != ["index"])
+        ]
+        rows, start = self._count_batch_rows(self.fields), 0
+        with self._explain_errors():
+            (metadata,) = [file.schema_arrow.metadata for file, _ in self._open_pieces(0, 1)]
+            for batch in self._read_batches(range(self.rows), stored, rows, memory):
+                batch = batch.select(names).replace_schema_metadata(metadata)
+                for field in implied:
+                    values = _expand(self.implied[field.exact or field], start, len(batch))
+                    if values.dtype.kind == "T":
+                        values = np.where(values == "", None, values.astype(object))
+                    column = pa.array(values, pa.string() if values.dtype.hasobject else None)
+                    if field.utc:
+                        column = column.cast(pa.timestamp(column.type.unit, "UTC"))
+                    batch = batch.append_column(*field.names or (), column)
+                yield batch
+                start += len(batch)
+
+    def _count_batch_rows(self, fields: Sequence[Field]) -> int:
+        """Return how many rows take about two windows, whatever the length of their texts."""
+        stored = (field for field in fields if field in self.columns)
+        texts = [self.columns[field].total_bytes for field in stored if field.dtype.kind in "UO"]
+        row_bytes = 8 * sum(field.width for field in fields) + 128 * len(texts)
+        row_bytes += 2 * sum(texts) // (self.rows or 1)
+        return max(1, 2 * WINDOW // (row_bytes or 1))
 
     def _read_batches(
         self, span: range, fields: Sequence[Field], rows: int, memory: int
