@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any, ClassVar, Self
 
@@ -14,9 +14,12 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from pdd_stream.estimators.old_pickles import upgrade_state
 from pdd_stream.model.scoring import Scan
+from pdd_stream.runtime.defaults import DEFAULT_MEMORY
 from pdd_stream.runtime.errors import InputError, whole_number
+from pdd_stream.runtime.files import PathLike
 from pdd_stream.runtime.memory import require_memory
 from pdd_stream.runtime.plan import Plan
+from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.runtime.run import Run
 from pdd_stream.search.rows import usable_points
 from pdd_stream.search.transform import Transform, skip_zero_rows
@@ -25,7 +28,21 @@ from pdd_stream.tables.readers.lazy_arrays import is_a
 from pdd_stream.tables.spec import ReadSpec
 
 
-class BaseDetector(OutlierMixin, BaseEstimator):
+@dataclass(kw_only=True, eq=False, repr=False)
+class _Parameters:
+    """What every detector takes. An old pickle that lacks a parameter gets the default."""
+
+    false_alarm_rate: float | None = None
+    calibration: Any = "auto"
+    scale: str | None = "default"
+    random_state: Any = 0
+    memory: str | float = DEFAULT_MEMORY
+    threads: int | None = None
+    workdir: PathLike | None = None
+    progress: ProgressOption = None
+
+
+class BaseDetector(OutlierMixin, BaseEstimator, _Parameters):
     """Accepts a row whose anomaly score is at most `threshold_`.
 
     A subclass gives `_fit(table)`, which sets that, and `_score(table)`.

@@ -1,7 +1,6 @@
 """FS-EOCC's two rounds of clusters: their centres, and the rows that belong to each."""
 
 import math
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +10,7 @@ from sklearn.cluster import KMeans
 from threadpoolctl import threadpool_limits
 
 from pdd_stream.estimators.training import Training
+from pdd_stream.model.preprocessing import group_rows
 from pdd_stream.runtime.sampling import BottomK, row_keys
 from pdd_stream.search.index import Index
 from pdd_stream.search.neighbours import knn
@@ -23,8 +23,6 @@ SAMPLE_COPIES = 4
 ITERATIONS = 30
 # The distances between centres, as lists, as a matrix and as a graph.
 CENTRE_PAIR_BYTES = 64
-# Clusters stay in memory if together they take at most one part in this many of the budget.
-HELD_SHARE = 12
 
 
 def count_clusters(rows: int, complexity: float, min_rows: int) -> int:
@@ -68,26 +66,21 @@ class Clustering:
         """Return the number of each point's nearest centre, the earliest on a tie."""
         return Index(centres).min_score(points, self.run.threads)[1]
 
-    def gather(self, centres: np.ndarray, sizes: np.ndarray, name: str) -> list[np.ndarray | Path]:
-        """Return each cluster's points in input order: arrays if they all fit, else .npy files."""
+    def gather(self, centres: np.ndarray, sizes: np.ndarray, name: str) -> list[Path]:
+        """Write each cluster's points, in input order, to a .npy file in the folder `name`."""
         width = self.plan.width
         dtype = self.rows.transform.apply(np.empty((0, width), self.rows.table.dtype)).dtype
-        space = int(sizes.sum()) * width * dtype.itemsize
-        if space <= self.plan.share(HELD_SHARE):
-            pieces: list[list[np.ndarray]] = [[] for _ in centres]
-            for cluster, points in self._share_out(centres):
-                pieces[cluster].append(points)
-            return [np.concatenate(parts) for parts in pieces]
-        self.run.workdir.require_space(space)
+        self.run.workdir.require_space(int(sizes.sum()) * width * dtype.itemsize)
         paths = [self.run.workdir.folder(name) / f"{number}.npy" for number in range(len(centres))]
         for path, size in zip(paths, sizes.tolist(), strict=True):
             with path.open("wb") as file:
                 header = {"descr": dtype.str, "fortran_order": False, "shape": (size, width)}
                 np.lib.format.write_array_header_1_0(file, header)
-        for cluster, points in self._share_out(centres):
-            with paths[cluster].open("ab") as file:
-                file.write(points.data)
-        return list(paths)
+        for points, _ in self.read_blocks("sharing out the rows"):
+            for cluster, rows in group_rows(self.assign(centres, points)):
+                with paths[cluster].open("ab") as file:
+                    file.write(points[rows].data)
+        return paths
 
     def _find_midpoints(self, centres: np.ndarray) -> np.ndarray:
         """Return the middle of each edge of the centres' minimum spanning tree."""
@@ -111,13 +104,6 @@ class Clustering:
         for points, _ in self.read_blocks("measuring clusters"):
             sizes += np.bincount(self.assign(centres, points), minlength=len(centres))
         return sizes
-
-    def _share_out(self, centres: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-        for points, _ in self.read_blocks("sharing out the rows"):
-            labels = self.assign(centres, points)
-            ends = np.cumsum(np.bincount(labels, minlength=len(centres)))
-            pieces = np.split(points[np.argsort(labels, kind="stable")], ends[:-1])
-            yield from ((number, piece) for number, piece in enumerate(pieces) if len(piece))
 
 
 def _run_k_means(sample: np.ndarray, count: int, start: np.ndarray | str, seed: int) -> np.ndarray:

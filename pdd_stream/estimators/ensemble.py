@@ -1,8 +1,9 @@
 """FS-EOCC: one small detector, a *member*, for each cluster of two overlapping clusterings."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
+from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,14 +17,11 @@ from pdd_stream.estimators.clusters import Clustering, count_clusters
 from pdd_stream.estimators.neighbours import NNDD
 from pdd_stream.estimators.prototypes import FastCPDD
 from pdd_stream.estimators.training import Training, default_rate, start_training
-from pdd_stream.model.calibration import rows_needed
-from pdd_stream.runtime.defaults import DEFAULT_MEMORY
+from pdd_stream.model.calibration import check_rate, rows_needed
 from pdd_stream.runtime.errors import DataWarning, InputError, number_in, whole_number
-from pdd_stream.runtime.files import PathLike
 from pdd_stream.runtime.memory import MEGABYTE
 from pdd_stream.runtime.parallel import PYTHON_PARSER, Threads
 from pdd_stream.runtime.plan import Plan
-from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.runtime.run import Run
 from pdd_stream.tables import TableReader, as_table
 from pdd_stream.training.calibration import PointScorer
@@ -49,6 +47,7 @@ class _Ensemble(NamedTuple):
     rounds: list[tuple[np.ndarray, np.ndarray]]
 
 
+@dataclass(eq=False, repr=False)
 class FSEOCC(BaseDetector):
     """The fast structural ensemble: accepts a row that the model of any one cluster accepts.
 
@@ -56,50 +55,57 @@ class FSEOCC(BaseDetector):
     at the midpoints of their minimum spanning tree, and so cover the seams. A row's anomaly score
     is the least, over the members, of minus `decision_function` divided by the member's unit.
 
-    Args:
-        estimator: An outlier detector with scikit-learn's conventions; by default a `FastCPDD`.
-        n_clusters: The most clusters in the first round. By default it follows from `complexity`.
-        complexity: The exponent a of a base learner that costs rows ** a: by default 1.5 for this
-            library's estimators, and 2 for others.
-        min_cluster_size: Smaller clusters join their neighbours. By default 50, or more if the
-            base learner's k, n_neighbors or false_alarm_rate needs it.
-        negatives: Whether to fit members as `fit(X, y)`, with y = -1 for the other clusters'
-            rows. By default, when the base learner requires a y.
-        theta: The highest accepted score; 0 is the plain union of the members. If not given, the
-            union as a whole is calibrated for `false_alarm_rate`.
-        scale: By default "auto", but None if theta is given, here or to the base learner.
-        Others: As in `pdd_stream.condense`, with `random_state` for `seed`.
+    Every member scores every row, so scoring is slow. The parameters that are not listed here are
+    those of `pdd_stream.condense`, with `random_state` for `seed`.
 
-    Attributes:
-        estimators_, units_: The members, first round first, and what their scores are divided by.
-        cluster_centers_, cluster_sizes_: For each member. Centres, like members, see scaled rows.
-        n_clusters_: The clusters of the first round.
-        theta_, threshold_, false_alarm_rate_: The values in use. Theta is the threshold.
+    Parameters
+    ----------
+    estimator : estimator, optional
+        An outlier detector with scikit-learn's conventions; by default a `FastCPDD`.
+    n_clusters : int, optional
+        The most clusters in the first round. By default it follows from `complexity`.
+    complexity : float, optional
+        The exponent a of a base learner that costs rows ** a: by default 1.5 for this library's
+        estimators, and 2 for others.
+    min_cluster_size : int, optional
+        Smaller clusters join their neighbours. By default 50, or more if the base learner's k,
+        n_neighbors or false_alarm_rate needs it.
+    negatives : bool, optional
+        Whether to fit members as `fit(X, y)`, with y = -1 for the other clusters' rows. By
+        default, when the base learner requires a y.
+    theta : float, optional
+        The highest accepted score; 0 is the plain union of the members. If it is not given, the
+        union as a whole is calibrated for `false_alarm_rate`.
+    scale : str or None
+        By default "auto", but None if theta is given, here or to the base learner.
+
+    Attributes
+    ----------
+    estimators_, units_
+        The members, first round first, and what their scores are divided by.
+    cluster_centers_, cluster_sizes_ : ndarray
+        For each member. Centres, like members, see scaled rows.
+    n_clusters_ : int
+        The clusters of the first round.
+    theta_, threshold_, false_alarm_rate_ : float
+        The values in use. Theta is the threshold.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from pdd_stream.estimators import FSEOCC
+    >>> normal = np.random.default_rng(0).normal(size=(1000, 2))
+    >>> FSEOCC(n_clusters=2).fit(normal).predict([[0, 0], [9, 9]]).tolist()
+    [1, -1]
     """
 
-    def __init__(
-        self,
-        estimator: Any = None,
-        *,
-        n_clusters: int | None = None,
-        complexity: float | None = None,
-        min_cluster_size: int | None = None,
-        negatives: bool | None = None,
-        theta: float | None = None,
-        false_alarm_rate: float | None = None,
-        calibration: Any = "auto",
-        scale: str | None = "default",
-        random_state: Any = 0,
-        memory: str | float = DEFAULT_MEMORY,
-        threads: int | None = None,
-        workdir: PathLike | None = None,
-        progress: ProgressOption = None,
-    ) -> None:
-        self.estimator, self.n_clusters, self.complexity = estimator, n_clusters, complexity
-        self.min_cluster_size, self.negatives = min_cluster_size, negatives
-        self.theta, self.false_alarm_rate, self.calibration = theta, false_alarm_rate, calibration
-        self.scale, self.random_state = scale, random_state
-        self.memory, self.threads, self.workdir, self.progress = memory, threads, workdir, progress
+    estimator: Any = None
+    _: KW_ONLY
+    n_clusters: int | None = None
+    complexity: float | None = None
+    min_cluster_size: int | None = None
+    negatives: bool | None = None
+    theta: float | None = None
 
     def _fit(self, table: TableReader) -> None:
         options = self._get_options()
@@ -108,7 +114,7 @@ class FSEOCC(BaseDetector):
         # Here theta is a margin and not a distance, so it may be negative.
         theta = None if self.theta is None else number_in("theta", self.theta, "(-inf, inf)")
         options["theta"] = None if theta is None else 0.0
-        if self.scale == "default" and learner.has_theta:
+        if self.scale == "default" and learner.find_values("theta"):
             options["scale"] = None  # the base learner's theta is in the user's units
 
         def refit(fold: Training) -> PointScorer:
@@ -117,15 +123,12 @@ class FSEOCC(BaseDetector):
 
         with start_training(table, options) as training:
             members, units, rounds = self._fit_ensemble(training, learner)
-            rate = None
-            if theta is None:
-                score = partial(_score_union, members, units, training.run.threads)
-                calibration = training.calibrate(score, refit)
-                theta, rate = calibration.threshold(), calibration.false_alarm_rate
+            score = partial(_score_union, members, units, training.run.threads)
+            threshold, rate = training.choose_threshold(lambda: score, refit)
         self.estimators_, self.units_, self._transform = members, units, training.rows.transform
         self.cluster_centers_, self.cluster_sizes_ = map(np.concatenate, zip(*rounds, strict=True))
         self.n_clusters_, self.false_alarm_rate_ = len(rounds[0][0]), rate
-        self.theta_ = self.threshold_ = theta
+        self.theta_ = self.threshold_ = threshold if theta is None else theta
 
     def _score(self, table: TableReader) -> np.ndarray:
         with Run(self.memory, self.threads, self.progress) as run:
@@ -195,10 +198,11 @@ class _BaseLearner:
     def is_ours(self) -> bool:
         return self.estimator is None or isinstance(self.estimator, BaseDetector)
 
-    @property
-    def has_theta(self) -> bool:
+    def find_values(self, *names: str) -> list[Any]:
+        """Return the values that parameters of these names were given, in any of its steps."""
         options = {} if self.estimator is None else self.estimator.get_params()
-        return any(options[path] is not None for path in options if path.split("__")[-1] == "theta")
+        found = (value for path, value in options.items() if path.rpartition("__")[2] in names)
+        return [value for value in found if value is not None]
 
     @property
     def complexity(self) -> float:
@@ -215,18 +219,15 @@ class _BaseLearner:
     @property
     def min_rows(self) -> int:
         """The smallest cluster that it can be fitted on, with its own neighbours and hold-outs."""
-        options = {} if self.estimator is None else self.estimator.get_params()
-        needs = [MIN_CLUSTER_ROWS]
-        for path, value in options.items():
-            name = path.rpartition("__")[2]
-            if name in ("k", "n_neighbors") and isinstance(value, int | np.integer):
-                needs.append(3 * int(value))
-            elif name == "false_alarm_rate" and isinstance(value, float) and 0 < value < 1:
-                needs.append(2 * rows_needed(value))
-        return max(needs)
+        needs = [
+            3 * int(k) for k in self.find_values("k", "n_neighbors") if isinstance(k, Integral)
+        ]
+        for rate in self.find_values("false_alarm_rate"):
+            needs.append(2 * rows_needed(check_rate(rate)))
+        return max([MIN_CLUSTER_ROWS, *needs])
 
     def fit(
-        self, cluster: np.ndarray | Path, negatives: np.ndarray | None, memory: int, threads: int
+        self, cluster: Path, negatives: np.ndarray | None, memory: int, threads: int
     ) -> tuple[Any, float]:
         """Return a member fitted on one cluster, and the unit of its `decision_function`.
 
@@ -242,7 +243,7 @@ class _BaseLearner:
             member.fit(table)
         else:
             with PYTHON_PARSER:
-                rows = np.load(cluster) if isinstance(cluster, Path) else cluster
+                rows = np.load(cluster)
             if negatives is None:
                 member.fit(rows)
             else:
@@ -289,7 +290,7 @@ def _fit_members(
     memory = _plan_member_memory(plan, max_rows)
     at_once = min(max(int(MEMBERS_SHARE * plan.memory) // memory, 1), run.threads.count)
 
-    def fit(numbered: tuple[int, np.ndarray | Path]) -> tuple[Any, float]:
+    def fit(numbered: tuple[int, Path]) -> tuple[Any, float]:
         number, cluster = numbered
         negatives = None if others is None else others[labels != number]
         return learner.fit(cluster, negatives, memory, run.threads.count // at_once)

@@ -1,8 +1,7 @@
 """NNDD, which scores a row by its nearest training rows, and CNNDD, which is NNDD over a subset."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -10,10 +9,7 @@ from pdd_stream.cpdd.theta import default_k, theta_quantile
 from pdd_stream.estimators.base import BaseDetector, score_blocks
 from pdd_stream.estimators.subset import NeighbourNorm, find_consistent_subset
 from pdd_stream.estimators.training import Training, start_training
-from pdd_stream.runtime.defaults import DEFAULT_MEMORY
 from pdd_stream.runtime.errors import InputError
-from pdd_stream.runtime.files import PathLike
-from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.runtime.run import Run
 from pdd_stream.search.building import build_index
 from pdd_stream.search.index import Index
@@ -28,32 +24,19 @@ from pdd_stream.training.calibration import PointScorer, score_rows_at
 SUBSET_K = 4
 
 
-class _NeighbourDetector(BaseDetector):
+@dataclass(kw_only=True, eq=False, repr=False)
+class _NeighbourParameters(BaseDetector):
+    k: int | None = None
+    theta: float | None = None
+    norm: float = np.inf
+    metric: str = "euclidean"
+
+
+class _NeighbourDetector(_NeighbourParameters):
     """Scores rows against reference points, which are in memory or else in the training table."""
 
     _reference: Index | TrainingRows
     _rule: NeighbourNorm
-
-    def __init__(
-        self,
-        *,
-        k: int | None = None,
-        theta: float | None = None,
-        false_alarm_rate: float | None = None,
-        calibration: Any = "auto",
-        norm: float = np.inf,
-        metric: str = "euclidean",
-        scale: str | None = "default",
-        random_state: Any = 0,
-        memory: str | float = DEFAULT_MEMORY,
-        threads: int | None = None,
-        workdir: PathLike | None = None,
-        progress: ProgressOption = None,
-    ) -> None:
-        self.k, self.theta, self.false_alarm_rate = k, theta, false_alarm_rate
-        self.calibration, self.norm = calibration, norm
-        self.metric, self.scale, self.random_state = metric, scale, random_state
-        self.memory, self.threads, self.workdir, self.progress = memory, threads, workdir, progress
 
     def _score(self, table: TableReader) -> np.ndarray:
         reference = self._reference
@@ -70,16 +53,31 @@ class _NeighbourDetector(BaseDetector):
 
 
 class NNDD(_NeighbourDetector):
-    """Scores a row by a norm of the distances to its k nearest training rows.
+    """Nearest-neighbour domain description: score a row by its k nearest training rows.
 
-    `norm` is 1 (their sum), 2, or infinity (the k-th distance). The other parameters are those of
-    `pdd_stream.condense`, with `random_state` for `seed`.
+    The parameters are those of `pdd_stream.condense`, with `random_state` for `seed`, and `norm`.
 
     Training rows that fit `memory` are copied. Of a larger table only the description is kept,
-    also in a pickle, and each scoring call indexes it anew, unless `workdir` keeps the index.
+    also in a pickle, so scoring fails once its file has changed. Each scoring call then indexes
+    the file anew, unless `workdir` keeps the index.
 
-    Attributes:
-        k_, theta_, threshold_, false_alarm_rate_: The values in use. Theta is the threshold.
+    Parameters
+    ----------
+    norm : {1, 2, inf}, default inf
+        The norm of the k distances: 1 is their sum, and infinity the largest.
+
+    Attributes
+    ----------
+    k_, theta_, threshold_, false_alarm_rate_
+        The values in use. Theta is the threshold.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from pdd_stream.estimators import NNDD
+    >>> normal = np.random.default_rng(0).normal(size=(1000, 2))
+    >>> NNDD(k=5).fit(normal).predict([[0, 0], [9, 9]]).tolist()
+    [1, -1]
     """
 
     def _fit(self, table: TableReader) -> None:
@@ -100,27 +98,35 @@ class NNDD(_NeighbourDetector):
             else:
                 # `rows` may be those of a scratch copy, which ends with this fit.
                 self._reference = replace(rows, table=table)
-            theta, rate = options.theta, None
-            if theta is None:
-                calibration = training.calibrate(
-                    _make_scorer(rule, searched, run),
-                    lambda fold: _make_scorer(rule, fold.rows, run),
-                )
-                theta, rate = calibration.threshold(), calibration.false_alarm_rate
+            theta, rate = training.choose_threshold(
+                partial(_make_scorer, rule, searched, run),
+                lambda fold: _make_scorer(rule, fold.rows, run),
+            )
         self._rule, self._transform = rule, rows.transform
         self.k_, self.false_alarm_rate_ = rule.k, rate
         self.theta_ = self.threshold_ = theta
 
 
 class CNNDD(_NeighbourDetector):
-    """NNDD over a subset that gives every training row the same verdict at theta as all rows do.
+    """Condensed NNDD: a subset that gives each training row the verdict at theta that all give.
 
     This is a reconstruction from the method's definition, not its author's algorithm. The
-    parameters are those of `NNDD`, except that k is 4 by default.
+    parameters are those of `NNDD`, except that k is 4 by default, since the subset grows with k.
 
-    Attributes:
-        prototypes_, support_: The rows of the subset, and their positions.
-        k_, theta_, threshold_, false_alarm_rate_: The values in use, given or chosen.
+    Attributes
+    ----------
+    prototypes_, support_ : ndarray
+        The rows of the subset, and their positions.
+    k_, theta_, threshold_, false_alarm_rate_
+        The values in use, given or chosen.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from pdd_stream.estimators import CNNDD
+    >>> normal = np.random.default_rng(0).normal(size=(1000, 2))
+    >>> CNNDD().fit(normal).predict([[0, 0], [9, 9]]).tolist()
+    [1, -1]
     """
 
     def _fit(self, table: TableReader) -> None:
@@ -137,11 +143,9 @@ class CNNDD(_NeighbourDetector):
             self.support_ = find_consistent_subset(training, index, rule, theta)
             self.prototypes_ = rows.table.gather(self.support_, training.plan.reader_bytes).values
             subset = Index(rows.transform.apply(self.prototypes_), options.metric)
-            threshold, rate = theta, None
-            if options.theta is None:
-                refit = partial(_fit_subset, rule, theta)
-                calibration = training.calibrate(_make_scorer(rule, subset, run), refit)
-                threshold, rate = calibration.threshold(), calibration.false_alarm_rate
+            threshold, rate = training.choose_threshold(
+                partial(_make_scorer, rule, subset, run), partial(_fit_subset, rule, theta)
+            )
         self._reference, self._rule, self._transform = subset, rule, rows.transform
         self.k_, self.false_alarm_rate_ = rule.k, rate
         self.theta_, self.threshold_ = theta, threshold

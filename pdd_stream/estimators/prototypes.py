@@ -1,6 +1,6 @@
 """The detectors that keep some training rows as prototypes, and so hold a `Model`."""
 
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -15,15 +15,12 @@ from pdd_stream.model.detector import Detector
 from pdd_stream.model.metadata import Metadata
 from pdd_stream.model.model import Model
 from pdd_stream.runtime.defaults import (
-    DEFAULT_MEMORY,
     DEFAULT_RATE,
     DEFAULT_SAMPLE_SIZE,
     DEFAULT_TOLERANCE,
 )
 from pdd_stream.runtime.errors import InputError, warn
-from pdd_stream.runtime.files import PathLike
 from pdd_stream.runtime.memory import parse_memory
-from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.search.building import build_index
 from pdd_stream.search.index import Index
 from pdd_stream.search.radii import RadiusFinder
@@ -56,40 +53,44 @@ class _ModelDetector(BaseDetector):
         )
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class BlendDetector(_ModelDetector):
-    """The detector of `pdd_stream.fit`, which takes gaps and categories. Start with this one.
+    """Novelty detection as `pdd_stream.fit` does it, with gaps and categories. Start with this one.
 
-    The parameters are those of `fit`, with `random_state` for `seed` and `anomaly_share` for
-    `contamination`, a name that scikit-learn keeps for the share of training rows to reject.
-    It is 0 by default, but 0.01 under 1,000 rows, which would otherwise all be prototypes.
+    The parameters are those of `fit`, with `random_state` for `seed`. Like `fit`, it learns a
+    fault that recurs among the training rows, unless `anomaly_share` allows for it.
 
-    Attributes:
-        model_: The `pdd_stream.Model`, which can explain, give p-values and be saved.
-        prototypes_, radii_, support_: The rows kept, their radii and their positions.
-        threshold_, false_alarm_rate_: The values in use.
+    Parameters
+    ----------
+    anomaly_share : float, optional
+        The `contamination` of `fit`, a name that scikit-learn keeps for the share of training rows
+        to reject. It is 0 by default, but 0.01 under 1,000 rows, which would all be prototypes.
+
+    Attributes
+    ----------
+    model_ : Model
+        It can explain rows and be saved without pickle.
+    prototypes_, radii_, support_ : ndarray
+        The rows kept, their radii and their positions.
+    threshold_, false_alarm_rate_ : float
+        The values in use.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from pdd_stream.estimators import BlendDetector
+    >>> normal = np.random.default_rng(0).normal(size=(1000, 2))
+    >>> BlendDetector().fit(normal).predict([[0, 0], [9, 9]]).tolist()
+    [1, -1]
     """
 
-    _with_categories = True
+    false_alarm_rate: float = DEFAULT_RATE
+    max_prototypes: float | None = None
+    anomaly_share: float | None = None
+    scale: str | None = "auto"
+    metric: str = "euclidean"
 
-    def __init__(
-        self,
-        *,
-        false_alarm_rate: float = DEFAULT_RATE,
-        max_prototypes: float | None = None,
-        anomaly_share: float | None = None,
-        scale: str | None = "auto",
-        metric: str = "euclidean",
-        calibration: Any = "auto",
-        random_state: Any = 0,
-        memory: str | float = DEFAULT_MEMORY,
-        threads: int | None = None,
-        workdir: PathLike | None = None,
-        progress: ProgressOption = None,
-    ) -> None:
-        self.false_alarm_rate, self.max_prototypes = false_alarm_rate, max_prototypes
-        self.anomaly_share, self.calibration = anomaly_share, calibration
-        self.metric, self.scale, self.random_state = metric, scale, random_state
-        self.memory, self.threads, self.workdir, self.progress = memory, threads, workdir, progress
+    _with_categories = True
 
     def _fit(self, table: TableReader) -> None:
         options = self._get_options()
@@ -100,8 +101,17 @@ class BlendDetector(_ModelDetector):
         self._keep_model(fit(table, contamination=0.0 if share is None else share, **options))
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class _Condensed(_ModelDetector):
     """`condense` by one of its methods."""
+
+    k: int | None = None
+    theta: float | None = None
+    max_prototypes: float | None = None
+    rho: float = 1.0
+    eta: float = 1.0
+    prune: bool = True
+    metric: str = "euclidean"
 
     _method: ClassVar[str]
 
@@ -113,114 +123,82 @@ class _Condensed(_ModelDetector):
 
 
 class CPDD(_Condensed):
-    """The paper's greedy cover, in which every inlier is a candidate. Its cost is quadratic.
+    """Condensed prototype-based domain description: the paper's greedy cover of all inliers.
 
-    The parameters are those of `pdd_stream.condense`, with `random_state` for `seed`.
+    The parameters are those of `pdd_stream.condense`, with `random_state` for `seed`. Its cost is
+    quadratic, so large tables need `FastCPDD`.
 
-    Attributes:
-        model_: The `pdd_stream.Model`, which can explain, give p-values and be saved.
-        prototypes_, radii_, support_: The rows kept, their radii and their positions.
-        k_, theta_, threshold_, false_alarm_rate_: The values in use, given or chosen.
+    Attributes
+    ----------
+    model_ : Model
+        It can explain rows and be saved without pickle.
+    prototypes_, radii_, support_ : ndarray
+        The rows kept, their radii and their positions.
+    k_, theta_, threshold_, false_alarm_rate_
+        The values in use, given or chosen.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from pdd_stream.estimators import CPDD
+    >>> normal = np.random.default_rng(0).normal(size=(1000, 2))
+    >>> CPDD().fit(normal).predict([[0, 0], [9, 9]]).tolist()
+    [1, -1]
     """
 
     _method = "cpdd"
 
-    def __init__(
-        self,
-        *,
-        k: int | None = None,
-        theta: float | None = None,
-        false_alarm_rate: float | None = None,
-        max_prototypes: float | None = None,
-        calibration: Any = "auto",
-        rho: float = 1.0,
-        eta: float = 1.0,
-        prune: bool = True,
-        metric: str = "euclidean",
-        scale: str | None = "default",
-        random_state: Any = 0,
-        memory: str | float = DEFAULT_MEMORY,
-        threads: int | None = None,
-        workdir: PathLike | None = None,
-        progress: ProgressOption = None,
-    ) -> None:
-        self.k, self.theta, self.false_alarm_rate = k, theta, false_alarm_rate
-        self.max_prototypes, self.calibration = max_prototypes, calibration
-        self.rho, self.eta, self.prune = rho, eta, prune
-        self.metric, self.scale, self.random_state = metric, scale, random_state
-        self.memory, self.threads, self.workdir, self.progress = memory, threads, workdir, progress
 
-
+@dataclass(kw_only=True, eq=False, repr=False)
 class FastCPDD(_Condensed):
-    """A cover chosen from samples of the rows still uncovered.
+    """Fast CPDD: a cover chosen from samples of the rows still uncovered.
 
     The parameters are those of `pdd_stream.condense`, with `random_state` for `seed`. The
     attributes are those of `CPDD`.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from pdd_stream.estimators import FastCPDD
+    >>> normal = np.random.default_rng(0).normal(size=(1000, 2))
+    >>> FastCPDD().fit(normal).predict([[0, 0], [9, 9]]).tolist()
+    [1, -1]
     """
+
+    sample_size: int = DEFAULT_SAMPLE_SIZE
+    tolerance: float | None = DEFAULT_TOLERANCE
 
     _method = "fcpdd"
 
-    def __init__(
-        self,
-        *,
-        k: int | None = None,
-        theta: float | None = None,
-        false_alarm_rate: float | None = None,
-        max_prototypes: float | None = None,
-        calibration: Any = "auto",
-        rho: float = 1.0,
-        eta: float = 1.0,
-        sample_size: int = DEFAULT_SAMPLE_SIZE,
-        tolerance: float | None = DEFAULT_TOLERANCE,
-        prune: bool = True,
-        metric: str = "euclidean",
-        scale: str | None = "default",
-        random_state: Any = 0,
-        memory: str | float = DEFAULT_MEMORY,
-        threads: int | None = None,
-        workdir: PathLike | None = None,
-        progress: ProgressOption = None,
-    ) -> None:
-        self.k, self.theta, self.false_alarm_rate = k, theta, false_alarm_rate
-        self.max_prototypes, self.calibration = max_prototypes, calibration
-        self.rho, self.eta, self.prune = rho, eta, prune
-        self.sample_size, self.tolerance = sample_size, tolerance
-        self.metric, self.scale, self.random_state = metric, scale, random_state
-        self.memory, self.threads, self.workdir, self.progress = memory, threads, workdir, progress
 
-
+@dataclass(kw_only=True, eq=False, repr=False)
 class PDD(_ModelDetector):
-    """Scores a row by the least distance + radius over all inliers, or over given prototypes.
+    """Prototype-based domain description: score a row by its least distance + radius.
 
-    The model holds every inlier, so it is about as large as the data. The parameters are those of
-    `pdd_stream.condense`, with `random_state` for `seed`.
+    The prototypes are all the inliers, so the model is about as large as the data, unless `fit` is
+    given radii. The parameters are those of `pdd_stream.condense`, with `random_state` for `seed`.
 
-    Attributes:
-        model_: The `pdd_stream.Model`, which can explain and be saved.
-        prototypes_, radii_, support_: The rows kept, their radii and their positions.
-        k_, theta_, threshold_, false_alarm_rate_: The values in use. Theta is the threshold, and
-            `k_` is None when the radii were given.
+    Attributes
+    ----------
+    model_ : Model
+        It can explain rows and be saved without pickle.
+    prototypes_, radii_, support_ : ndarray
+        The rows kept, their radii and their positions.
+    k_, theta_, threshold_, false_alarm_rate_
+        The values in use. Theta is the threshold, and `k_` is None when the radii were given.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from pdd_stream.estimators import PDD
+    >>> normal = np.random.default_rng(0).normal(size=(1000, 2))
+    >>> PDD().fit(normal).predict([[0, 0], [9, 9]]).tolist()
+    [1, -1]
     """
 
-    def __init__(
-        self,
-        *,
-        k: int | None = None,
-        theta: float | None = None,
-        false_alarm_rate: float | None = None,
-        calibration: Any = "auto",
-        metric: str = "euclidean",
-        scale: str | None = "default",
-        random_state: Any = 0,
-        memory: str | float = DEFAULT_MEMORY,
-        threads: int | None = None,
-        workdir: PathLike | None = None,
-        progress: ProgressOption = None,
-    ) -> None:
-        self.k, self.theta, self.false_alarm_rate = k, theta, false_alarm_rate
-        self.calibration = calibration
-        self.metric, self.scale, self.random_state = metric, scale, random_state
-        self.memory, self.threads, self.workdir, self.progress = memory, threads, workdir, progress
+    k: int | None = None
+    theta: float | None = None
+    metric: str = "euclidean"
 
     def fit(self, X: Any, y: Any = None, *, radii: Any = None) -> Self:
         """Learn from normal rows; or, given one radius for each, take the rows as prototypes."""

@@ -68,6 +68,15 @@ class Training:
         """Count the training rows, and check them, in one pass."""
         return sum(len(points) for points, _ in self.read_blocks("checking the rows"))
 
+    def choose_threshold(
+        self, make_scorer: Callable[[], PointScorer], refit: Callable[["Training"], PointScorer]
+    ) -> tuple[float, float | None]:
+        """Return the threshold and its false-alarm rate: the theta given, or a calibrated one."""
+        if self.options.theta is not None:
+            return self.options.theta, None
+        calibration = self.calibrate(make_scorer(), refit)
+        return calibration.threshold(), calibration.false_alarm_rate
+
     def calibrate(
         self, score: PointScorer, refit: Callable[["Training"], PointScorer]
     ) -> Calibration:

@@ -25,7 +25,7 @@ def large_file(tmp_path_factory):
 @pytest.mark.parametrize(
     "detector",
     [
-        "FSEOCC(FastCPDD(k=5, theta=2), n_clusters=2)",
+        "FSEOCC(FastCPDD(k=5, theta=2), n_clusters=2, theta=0)",
         "NNDD(k=20, norm=1, theta=9)",
         "CNNDD(theta=3)",
     ],

@@ -28,8 +28,11 @@ each_single = pytest.mark.parametrize("detector", SINGLE)
 @pytest.mark.filterwarnings("ignore::pdd_stream.DataWarning")
 @pytest.mark.slow
 def test_scikit_learns_own_checks_pass(detector):
-    check_estimator(detector(), on_skip=None)
-    check_dataframe_column_names_consistency(detector.__name__, detector())
+    # The checks fit dozens of tiny tables, and without theta each takes six covers. CPDD shares
+    # that path with FastCPDD.
+    estimator = detector(threads=1, **({"k": 3, "theta": 1.0} if detector is CPDD else {}))
+    check_estimator(estimator, on_skip=None)
+    check_dataframe_column_names_consistency(detector.__name__, estimator)
 
 
 @pytest.mark.slow

@@ -131,20 +131,12 @@ def test_learners_that_take_negatives_get_the_other_rows(rng):
 
 
 @pytest.mark.parametrize("base", [None, NNDD(k=3)], ids=["FastCPDD", "NNDD"])
-def test_members_outlive_their_scratch_files(base, rng, tmp_path, monkeypatch, tiny_partitions):
-    monkeypatch.setattr("pdd_stream.estimators.clusters.HELD_SHARE", 10**9)
+def test_members_outlive_their_scratch_files(base, rng, tmp_path, tiny_partitions):
     np.save(tmp_path / "rows.npy", rng.standard_normal((1200, 2)))
     detector = FSEOCC(base, n_clusters=2, workdir=tmp_path / "work").fit(tmp_path / "rows.npy")
     assert not list((tmp_path / "work").rglob("*.npy"))
     (tmp_path / "rows.npy").unlink()
     assert_array_equal(pickle.loads(pickle.dumps(detector)).predict([[0, 0], [9, 9]]), [1, -1])
-
-
-def test_clusters_on_disk_give_the_same_ensemble(rng, monkeypatch):
-    rows = rng.standard_normal((1200, 3)).astype(np.float32)
-    expected = FSEOCC().fit(rows).score_samples(rows)
-    monkeypatch.setattr("pdd_stream.estimators.clusters.HELD_SHARE", 10**9)
-    assert_array_equal(FSEOCC().fit(rows).score_samples(rows), expected)
 
 
 @pytest.mark.parametrize(
