@@ -380,12 +380,5 @@ def _check_remote_rows(
 
 def record_filter(table: TableReader) -> dict[str, Any]:
     """Return the entry of `stats` by which `update` filters new rows as this table was filtered."""
-
-    def to_json(value: Any) -> Any:
-        value = value.item() if isinstance(value, np.number | np.bool_) else value
-        if isinstance(value, int | float):
-            return value
-        return value.decode() if isinstance(value, bytes) else str(value)
-
-    where = [[column, list(map(to_json, values))] for column, values in table.options.where]
+    where = [condition.to_json() for condition in table.options.where]
     return {"where": where} if where else {}

@@ -40,6 +40,7 @@ from pdd_stream.tables import TableReader
 from pdd_stream.tables.cache import fingerprint, materialize
 from pdd_stream.tables.ids import joined_ids
 from pdd_stream.tables.schema import ColumnFinder
+from pdd_stream.tables.spec import Condition
 from pdd_stream.training.options import CondenseOptions, FitOptions, count_for
 from pdd_stream.training.passes import TrainingData, usable_rows
 from pdd_stream.training.sampling import sample_rows
@@ -408,15 +409,15 @@ def _read_new_rows(model: Model, data: Any, where: list[Any], run: Run) -> Table
     """Open the new rows, and filter them as the old ones were unless they have their own filter."""
     table = _open_table(model, data)
     conditions = tuple(
-        (column, tuple(values)) for column, values in where if _has_column(model, table, column)
+        Condition.from_json(stored) for stored in where if _has_column(model, table, stored[0])
     )
     if not conditions or table.options.where or table.has_mask:
         return materialize(table, run, "new rows")
     table = materialize(table.reopened(replace(table.options, where=conditions)), run, "new rows")
     if table.known_rows and not _count_training_rows(table, Split().held_out, run):
         raise InputError(
-            f"The model's rows were filtered by {listing(column for column, _ in conditions)}, and "
-            "no new row passes that filter; open the new rows with a where of their own."
+            f"The model's rows were filtered by {listing({test.column for test in conditions})}, "
+            "and no new row passes that filter; open the new rows with a where of their own."
         )
     return table
 

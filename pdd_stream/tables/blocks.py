@@ -10,7 +10,7 @@ from pdd_stream.runtime.errors import InputError
 from pdd_stream.tables.ids import joined_ids
 
 # The columns that travel beside the features and are never altered.
-ID_ROLES = ("index", "group", "label")
+ID_ROLES = ("index", "group", "label", "by", "weights")
 # All that a block may hold beside its values.
 ALL_IDS = (*ID_ROLES, "categories")
 
@@ -26,6 +26,8 @@ class Block(NamedTuple):
         group: Each row's value in the group column, likewise.
         label: Each row's value in the column of labels, when a model is evaluated.
         categories: The categories as text, of shape (rows, categories), when `fit` reads the table.
+        by: Each row's class, when a table is made smaller class by class.
+        weights: How many rows each row stands for, if a column of weights was named.
     """
 
     start: int
@@ -35,6 +37,8 @@ class Block(NamedTuple):
     group: np.ndarray | None = None
     label: np.ndarray | None = None
     categories: np.ndarray | None = None
+    by: np.ndarray | None = None
+    weights: np.ndarray | None = None
 
     def picked(self, rows: Any) -> "Block":
         """Return the rows that a mask or an array of numbers picks, under the same `start`."""

@@ -30,7 +30,7 @@ from pdd_stream.tables.blocks import Block, Extents
 from pdd_stream.tables.ids import ids_of, joined_ids, pack_ids, spelling, unpack_ids
 from pdd_stream.tables.shard import Shard
 from pdd_stream.tables.source import TEXT, Field, Source, fields_of
-from pdd_stream.tables.spec import ReadSpec
+from pdd_stream.tables.spec import Condition, ReadSpec
 from pdd_stream.tables.table import TableReader
 
 # Less than this is decoded in the time that it takes to send a task to a worker.
@@ -288,7 +288,7 @@ def _assemble(
         # What each column is was decided before, and a name must not reopen the question.
         columns=tuple(range(table.width)) if table.feature_names else None,
         categories=tuple(table.category_names),
-        where=(("\0usable", (True,)),) if filtered else (),
+        where=(Condition("\0usable", (True,)),) if filtered else (),
         missing=table.options.missing,
         bad_rows=table.options.bad_rows,
         with_categories=table.options.with_categories,

@@ -3,25 +3,23 @@
 Their values are never altered, except that times are parsed and those with a zone are given in UTC.
 """
 
-import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pdd_stream.runtime.errors import InputError, listing, warn
-from pdd_stream.tables.ids import ids_of, spelled, spelling
+from pdd_stream.runtime.errors import InputError, warn
+from pdd_stream.tables.ids import ids_of, spelled
 from pdd_stream.tables.schema import ColumnFinder
-from pdd_stream.tables.source import SAMPLE, Batch, Pick, Role, Source
+from pdd_stream.tables.source import SAMPLE, Batch, Pick, Source, as_text
 from pdd_stream.tables.spec import Column, ReadSpec
-from pdd_stream.tables.times import TimeParser, TimeSurvey, parse_time
-from pdd_stream.tables.timezones import RepeatedHours, convert_local, localize
-from pdd_stream.tables.values import coerce_number, number_of
+from pdd_stream.tables.times import TimeParser, TimeSurvey
+from pdd_stream.tables.timezones import RepeatedHours, convert_local
+from pdd_stream.tables.values import unescape_formulas
 
 # A column that holds times for this many rows is taken to go on doing so.
 SURVEY_ROWS = 10 * SAMPLE
-_PADDED_NUMBER = re.compile(r"-?(0\d.*|\d*\.\d*0)")
 
 
 class IdColumn:
@@ -35,6 +33,8 @@ class IdColumn:
     second_pass: Sequence[int] | np.ndarray = ()
     # Whether a time that cannot be read becomes NaT, and is no error.
     tolerant = False
+    # Whether its text has the apostrophes that keep our own CSV files from running as formulas.
+    is_escaped = False
     _has_warned = False
 
     def __init__(self, source: Source, pick: Pick, name: Column) -> None:
@@ -46,6 +46,8 @@ class IdColumn:
     def read(self, batch: Batch, rows: range | np.ndarray) -> np.ndarray:
         """Return the column of a batch, whose `rows` are numbered within the source."""
         cells = batch[self.field][:, self.number]
+        if self.is_escaped and self.dtype.kind == "U":
+            return as_text(np.array(list(map(unescape_formulas, cells.tolist())), object))
         if not (self.parser or self.timezone):
             return cells
         times, is_local, failed = self._parse(cells)
@@ -126,18 +128,20 @@ def open_id_column(
     use: str,
     others: Sequence[Source] = (),
 ) -> IdColumn:
-    """Return a column for its `use`: "index", "group", "label", "category" or "filter".
+    """Return a column for its `use`: one of the `ID_ROLES`, "category", "filter" or "range".
 
-    `time_format` and `timezone` apply to the index and the filters. `others` are the sources that
+    `time_format` and `timezone` apply to the index and to `where`. `others` are the sources that
     are read with this one, whose dates may tell the day from the month.
     """
     column = IdColumn(source, pick, name)
-    column.tolerant = use in ("index", "filter") and options.tolerates_bad_rows
-    if use not in ("index", "filter"):
+    if use in ("index", "filter", "range"):
+        column.tolerant = options.tolerates_bad_rows
+    else:
         options = ReadSpec(guesses=options.guesses) if options.text_options else options
     is_text = column.dtype.kind == "U"
-    is_asked = (is_text and options.timezone) or (options.time_format and column.dtype.kind != "M")
-    if (is_asked or (is_text and source.is_untyped)) and not column.field.blank:
+    is_asked = options.time_format and column.dtype.kind != "M"
+    may_be_times = is_text and (source.is_untyped or options.timezone or use == "range")
+    if (is_asked or may_be_times) and not column.field.blank:
         order = options.guesses.get("date_order")
         key = ("times", name, use, options.time_format, options.timezone, order, column.tolerant)
         if key not in source.memo:
@@ -227,7 +231,7 @@ def _survey(
 def _feed(survey: TimeSurvey, source: Source, pick: Pick, known_order: str | None) -> None:
     """Show a survey the cells of a column until its spelling is clear, or it plainly has none."""
     rows = 0
-    for cells in _read_column(source, source.as_bytes(pick)):
+    for cells in read_column(source, source.as_bytes(pick)):
         cells, rows = _as_text(cells), rows + len(cells)
         # A few cells are enough to rule out ordinary text, which is slow to survey.
         for part in [cells] if survey.cells else [cells[:32], cells[32:]]:
@@ -239,7 +243,7 @@ def _feed(survey: TimeSurvey, source: Source, pick: Pick, known_order: str | Non
             return
 
 
-def _read_column(source: Source, pick: Pick) -> Iterator[np.ndarray]:
+def read_column(source: Source, pick: Pick) -> Iterator[np.ndarray]:
     field, number = pick
     for batch in source.batches([field], SURVEY_ROWS, source.min_memory([field])):
         yield batch[field][:, number]
@@ -252,87 +256,3 @@ def _find_same_column(other: Source, source: Source, name: Column) -> list[Pick]
     finder = ColumnFinder(other)
     found = finder.numbered[name : name + 1] if isinstance(name, int) else finder.with_name(name)
     return [pick for pick in other.as_ids(found[:1]) if pick[0].dtype.kind == "U"]
-
-
-@dataclass(frozen=True, eq=False)
-class Filter:
-    """One condition of `where`: a column, and the values that it may have."""
-
-    column: IdColumn
-    wanted: np.ndarray
-
-    def keeps(self, batch: Batch, rows: range | np.ndarray) -> np.ndarray:
-        column = self.column.read(batch, rows)
-        present, values = ~np.ma.getmaskarray(column), np.asarray(column)
-        if values.dtype.kind not in "UT":
-            return np.isin(values, self.wanted) & present
-        cells, wanted = values.tolist(), set(self.wanted.tolist())
-        return np.fromiter(map(wanted.__contains__, cells), bool, len(cells)) & present
-
-
-def build_filter(column: IdColumn, stored: Pick, wanted: Any, options: ReadSpec) -> Filter:
-    """Read the wanted values as `column` is read. `stored` is that column as its source has it."""
-    wanted = [value.decode() if isinstance(value, bytes) else value for value in wanted]
-    field = stored[0]
-    is_coded = field.numeric and field.hint in (Role.CATEGORY, Role.TIME)
-    if is_coded and column.dtype.kind not in "biuf" and None not in map(number_of, wanted):
-        # An enum or an encoded time is asked for by its code.
-        column = IdColumn(column.source, stored, column.name)
-    if column.dtype.kind == "U" and field.numeric:
-        return Filter(column, np.array(_find_spellings(column, set(map(spelling, wanted))), str))
-    found = []
-    for value in wanted:
-        try:
-            found.append(_coerce(value, column, options))
-        except (ValueError, TypeError, ArithmeticError):
-            kind = "dates, written as 2024-01-31" if column.dtype.kind == "M" else "numbers"
-            raise InputError(
-                f"where asks for {value!r} in column {str(column.name)!r}, which holds {kind}; "
-                "give a value of that kind."
-            ) from None
-    return Filter(column, np.array([value for value in found if value is not None], column.dtype))
-
-
-def _coerce(value: Any, column: IdColumn, options: ReadSpec) -> Any:
-    """Return a value as the column holds it, or None if no value there can equal it."""
-    dtype = column.dtype
-    if dtype.kind == "U":
-        return str(value)
-    if dtype.kind not in "Mm":
-        return coerce_number(value, dtype)
-    time: Any
-    if dtype.kind == "m":
-        time = np.timedelta64(getattr(value, "asm8", value))
-    else:
-        parser = column.parser or TimeParser()
-        if parser.time_format and isinstance(value, int):
-            value = str(value)
-        try:
-            time, has_zone = parse_time(value, parser.order, parser.time_format)
-        except ValueError:
-            time, has_zone = parse_time(value)
-        if options.timezone and not has_zone:
-            time = localize(np.array([time]), options.timezone)[0]
-    return time.astype(dtype) if time.astype(dtype).astype(time.dtype) == time else None
-
-
-def _find_spellings(column: IdColumn, wanted: set[str]) -> list[str]:
-    """Find the cells that spell the wanted numbers, and those that stand in for any never spelt so.
-
-    7.10 and 007 are ids. They are 7.1 and 7 only in a column that never has these.
-    """
-    numbers = {number_of(text) for text in wanted if not _PADDED_NUMBER.fullmatch(text)} - {None}
-    exact, equal = set(), set()
-    for cells in _read_column(column.source, (column.field, column.number)):
-        for cell in set(cells.tolist()):
-            if spelling(cell) in wanted:
-                exact.add(cell)
-            elif numbers and number_of(cell) in numbers:
-                equal.add(cell)
-    spelt = set(map(number_of, exact))
-    stand_ins = sorted(cell for cell in equal if number_of(cell) not in spelt)
-    if stand_ins:
-        column.notes.append(
-            f"where keeps the equal numbers {listing(stand_ins)} in column {str(column.name)!r}."
-        )
-    return [*exact, *stand_ins]

@@ -15,6 +15,7 @@ from pdd_stream.runtime.files import local_path
 from pdd_stream.tables.readers.files import open_files
 from pdd_stream.tables.readers.frames import open_records
 from pdd_stream.tables.readers.objects import compute_partitions, open_object
+from pdd_stream.tables.schema import ColumnFinder
 from pdd_stream.tables.shard import open_shards
 from pdd_stream.tables.source import Source
 from pdd_stream.tables.spec import ReadSpec, parse_options
@@ -25,6 +26,8 @@ BATCH_CELLS = 1 << 14
 # Up to this many cells of an iterator are read ahead, to see what a blank column will hold.
 MAX_PEEKED_CELLS = 1 << 19
 _DEFAULTS = ReadSpec()
+# The columns that may be named for a table that is already open.
+_LATER_COLUMNS = ("label", "by", "weights")
 
 
 def as_table(
@@ -51,7 +54,8 @@ def as_table(
         fills_absent: Under the spec of a model that takes missing values, read a column that a file
             lacks as missing. The table's `absent_columns` names those.
         announce: Warn of what was left out or guessed. The table's `notes` have it either way.
-        options: Those of `open_table`, and `label` for one more column of ids.
+        options: Those of `open_table`, and three more columns that are never features: `label`,
+            `by` and `weights`. The rows of a file without the column of weights weigh 1.
     """
     given = {name: value for name, value in options.items() if value is not None}
     spec, mask = parse_options(**given) if given else (_DEFAULTS, None)
@@ -68,13 +72,16 @@ def as_table(
             )
         table = open_reader(data, spec.following(like) if like else spec, mask)
         notes = table.notes
+    if spec.weights is not None and not table.has_weights:
+        ColumnFinder(table.shards[0].source).find(spec.weights)  # raises, and lists the columns
     for note in notes if announce else ():
         warn(note)
     return table
 
 
 def _refuse_options(spec: ReadSpec, mask: np.ndarray | None) -> None:
-    is_plain = spec is _DEFAULTS or replace(spec, missing=None, label=None) == _DEFAULTS
+    allowed: dict[str, Any] = dict.fromkeys(("missing", *_LATER_COLUMNS))
+    is_plain = spec is _DEFAULTS or replace(spec, **allowed) == _DEFAULTS
     if mask is not None or spec.missing == "skip" or not is_plain:
         raise InputError("This table is already open; give the options when first opening it.")
 
@@ -89,9 +96,10 @@ def _reopen(
     options = table.options
     if bad_rows and not options.bad_rows:
         options = replace(options, bad_rows=bad_rows)
-    if spec.label is not None:
-        options = replace(options, label=spec.label)
-    if like and (spec.label is not None or like not in (options.like, table.spec)):
+    columns = spec.given(_LATER_COLUMNS)
+    if columns:
+        options = replace(options, **columns)
+    if like and (columns or like not in (options.like, table.spec)):
         options = options.following(like)
     if options is not table.options:
         table = table.reopened(options)

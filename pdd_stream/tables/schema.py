@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from itertools import count, takewhile
+from itertools import count, pairwise, takewhile
 
 import numpy as np
 
@@ -16,11 +16,17 @@ from pdd_stream.tables.blocks import ID_ROLES
 from pdd_stream.tables.source import OTHER, TEXT, Field, Pick, Role, Source, column_name
 from pdd_stream.tables.spec import Column, ReadSpec
 from pdd_stream.tables.times import looks_like_time
-from pdd_stream.tables.values import UNREADABLE, is_missing, number_of
+from pdd_stream.tables.values import UNREADABLE, is_missing, number_of, unescape_formulas
 
 MAX_COLUMNS = 1 << 22
 # What pandas calls its row numbers once they have been through a file.
 _ROW_NUMBERS = re.compile(r"Unnamed: 0(\.\d+)?|__index_level_\d+__")
+# A summary is a file of chosen rows. It has two columns of ours, which get this prefix until their
+# names differ from the user's.
+OWN_PREFIX = "pdd_"
+_OWN_NAMES = re.compile(f"({OWN_PREFIX})*position ({OWN_PREFIX})*weight")
+# This stands for a slash in a summary's column names in HDF5, where those are paths.
+HDF5_SLASH = "\N{DIVISION SLASH}"
 
 
 def find_role(source: Source, pick: Pick, options: ReadSpec) -> Role:
@@ -138,6 +144,14 @@ class ColumnFinder:
             picks += members or [self.find(column)]
         return picks
 
+    def find_own_columns(self) -> list[Pick]:
+        """Return a summary's columns of positions and weights, or none if this is no summary."""
+        for position, weight in list(pairwise(self.numbered))[::-1]:
+            is_whole = position[0].dtype.kind in "iu" or self.source.is_untyped
+            if is_whole and _OWN_NAMES.fullmatch(f"{self.label(position)} {self.label(weight)}"):
+                return [position, weight] if position[0].numeric else []
+        return []
+
     def label(self, pick: Pick) -> Column:
         """Return a column's name or, if it has none, its place."""
         field, number = pick
@@ -154,14 +168,22 @@ class Schema(ColumnFinder):
         # Stand-ins for the columns that `fills_absent` lets a source lack.
         self.absent: list[Field] = []
         asked = {role: getattr(options, role) for role in ID_ROLES}
+        # A summary's positions and weights, if it is read by those weights.
+        self.own_columns = self.find_own_columns() if options.weights is not None else []
+        if self.own_columns and self.label(self.own_columns[1]) == options.weights:
+            _restore_names(source)
+        else:
+            self.own_columns = []
+        if not (str(options.weights).lstrip("-").isdecimal() or self.with_name(options.weights)):
+            del asked["weights"]  # these rows weigh 1
         self.ids = {
             role: self._find_loadable(column)
             for role, column in asked.items()
             if column is not None
         }
-        self.filtered = [self._find_loadable(column) for column, _ in options.where]
+        self.filtered = [self._find_loadable(condition.column) for condition in options.where]
         self.declared = self.find_all(options.categories)
-        self.barred = set(self.find_all(options.exclude))
+        self.barred = {*self.find_all(options.exclude), *self.own_columns}
         self.barred |= {pick for role, pick in self.ids.items() if role != "label"}
         self.features, self.categories = self._match(like) if like else self._choose_by_role()
         if source.group is not None:
@@ -195,6 +217,7 @@ class Schema(ColumnFinder):
             return dict(self.options.fillers)
         picks, labels = self.features + self.categories, self.labels + self.category_labels
         used: dict[Pick | None, Column | None] = dict(zip(picks, labels, strict=True))
+        used |= {pick: self.label(pick) for pick in self.filtered if pick not in used}
         used[None] = None
         found: dict[Column | None, tuple[float | str, ...]] = {}
         for column, values in self.options.na_values:
@@ -377,6 +400,16 @@ class Schema(ColumnFinder):
         if is_alike and str(place).isdecimal() and int(str(place)) < len(self.numbered):
             return self.numbered[int(str(place))]
         return None
+
+
+def restore_name(name: str, source: Source) -> str:
+    """Return the name that a column had before it was written to a summary."""
+    return unescape_formulas(name) if source.is_untyped else name.replace(HDF5_SLASH, "/")
+
+
+def _restore_names(summary: Source) -> None:
+    for field in summary.fields:
+        field.names = field.names and [restore_name(name, summary) for name in field.names]
 
 
 def build_schema(source: Source, options: ReadSpec) -> Schema:

@@ -11,7 +11,8 @@ import numpy as np
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.tables.arrays import WINDOW
 from pdd_stream.tables.blocks import ALL_IDS, ID_ROLES, Block, join_blocks
-from pdd_stream.tables.id_columns import Filter, IdColumn, build_filter, open_id_column
+from pdd_stream.tables.filters import Filter, RangeFilter, build_filter
+from pdd_stream.tables.id_columns import IdColumn, open_id_column
 from pdd_stream.tables.ids import ids_of, spelled, spelling
 from pdd_stream.tables.readers.feature_maps import split_positions
 from pdd_stream.tables.schema import Schema, build_schema, check_width, find_roles
@@ -54,12 +55,14 @@ class Shard:
         self.source, self.rows, self.options = source, source.rows, options
         self.spec = options.like or ReadSpec((), na_values=())
         self.runs: list[FeatureRun] = []
-        self.filters: list[Filter] = []
+        self.filters: list[Filter | RangeFilter] = []
         # Each category's column, and the spellings that stand for a blank in it.
         self.categories: list[tuple[IdColumn, list[str]]] = []
         self.declared_categories: list[str] = []
         self.absent: list[Field] = []
         self.ids: dict[str, IdColumn] = {}
+        # The names of its positions and weights, if it is a summary that is read by those.
+        self.own_columns: list[Column] = []
         # The features' names, and their names or places, in this source.
         self.names = options.like.names if options.like and self.rows == 0 else None
         self.labels: Sequence[Column] = ()
@@ -84,6 +87,8 @@ class Shard:
         self.id_names = {role: str(column.name) for role, column in self.ids.items()}
         # The types that the ids are given in. A table sets them where its shards differ.
         self.id_types = {role: column.dtype for role, column in self.ids.items()}
+        if options.weights is not None:
+            self.id_types["weights"] = np.dtype(float)
         self._inspect_storage()
 
     def _may_lack_columns(self) -> bool:
@@ -140,24 +145,32 @@ class Shard:
 
     def _choose_columns(self, schema: Schema, others: Sequence[Source]) -> None:
         source, options = self.source, self.options
-        stored = list(dict.fromkeys([*schema.filtered, *schema.categories, *schema.ids.values()]))
-        self.absent = schema.absent
+        ids, self.absent = dict(schema.ids), schema.absent
+        weights = ids.pop("weights", None)
+        stored = list(dict.fromkeys([*schema.filtered, *schema.categories, *ids.values()]))
         stored = [pick for pick in stored if pick[0] not in self.absent]
         exact = dict(zip(stored, source.as_ids(stored), strict=True))
+        self.own_columns = list(map(schema.label, schema.own_columns))
 
         def open_column(pick: Pick, use: str) -> IdColumn:
             name = schema.label(pick)
-            return open_id_column(source, exact.get(pick, pick), name, options, use, others)
+            column = open_id_column(source, exact.get(pick, pick), name, options, use, others)
+            column.is_escaped = bool(self.own_columns) and source.is_untyped
+            return column
 
-        for pick, (_, wanted) in zip(schema.filtered, options.where, strict=True):
-            self.filters.append(build_filter(open_column(pick, "filter"), pick, wanted, options))
+        for pick, condition in zip(schema.filtered, options.where, strict=True):
+            column = open_column(pick, "filter" if condition.operator == "=" else "range")
+            fillers = schema.fillers_of(column.name)
+            self.filters.append(build_filter(column, pick, condition, options, fillers))
         self.runs = self._group_features(schema)
         for pick, label in zip(schema.categories, schema.category_labels, strict=True):
             blanks = list(map(spelling, schema.fillers_of(label)))
             self.categories.append((open_column(pick, "category"), blanks))
             if pick in schema.declared:
                 self.declared_categories.append(str(label))
-        self.ids = {role: open_column(pick, role) for role, pick in schema.ids.items()}
+        self.ids = {role: open_column(pick, role) for role, pick in ids.items()}
+        if weights:
+            self.ids["weights"] = self._open_numbers(weights, schema.label(weights))
         if "index" in self.ids and options.like and options.like.ids_dtype:
             self._read_index_as_numbers(schema.ids["index"], np.dtype(options.like.ids_dtype))
 
@@ -199,8 +212,13 @@ class Shard:
         """Read ids such as 7.10 as plain numbers, for a model from before ids were read exactly."""
         index, kinds = self.ids["index"], {model_type.kind, stored[0].dtype.kind}
         if index.dtype.kind not in "biuf" and (kinds == {"f"} or kinds <= set("biu")):
-            field, (number,) = self.source.narrowed(stored[0], [stored[1]])
-            self.ids["index"] = IdColumn(self.source, (field, number), index.name)
+            self.ids["index"] = self._open_numbers(stored, index.name)
+
+    def _open_numbers(self, pick: Pick, name: Column) -> IdColumn:
+        if not pick[0].numeric:
+            raise InputError(f"Column {name!r} of {self.source.label} must hold only numbers.")
+        field, (number,) = self.source.narrowed(pick[0], [pick[1]])
+        return IdColumn(self.source, (field, number), name)
 
     def _id_columns(self, ids: Collection[str]) -> list[IdColumn]:
         columns = [column for role, column in self.ids.items() if role in ids]
@@ -275,7 +293,10 @@ class Shard:
             if role not in wanted:
                 continue
             column = self.ids.get(role)
-            if column and not column.field.blank:
+            if role == "weights":
+                weights = column.read(batch, rows) if column else np.ones(len(rows))
+                ids[role] = np.ma.filled(weights.astype(float), np.nan)
+            elif column and not column.field.blank:
                 ids[role] = ids_of(column.read(batch, rows), id_type)
             else:
                 ids[role] = ids_of(np.ma.MaskedArray(np.zeros(len(rows), id_type), True))

@@ -1,11 +1,12 @@
 """`ReadSpec`: how a table is read, from the options of `open_table` to what a model remembers."""
 
 import io
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, NamedTuple
 from zoneinfo import ZoneInfo
 
 import numpy as np
@@ -45,6 +46,33 @@ _STORED_KEYS = {
 }
 
 
+COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+
+
+class Condition(NamedTuple):
+    """A test of `where`: the column equals one of the values, or compares so with all of them."""
+
+    column: Column
+    values: tuple[Any, ...]
+    operator: str = "="
+
+    def to_json(self) -> list[Any]:
+        """Return [column, values], followed by the operator if that is not "="."""
+        values = list(map(_to_json_value, self.values))
+        return [self.column, values] + ([] if self.operator == "=" else [self.operator])
+
+    @classmethod
+    def from_json(cls, stored: Sequence[Any]) -> "Condition":
+        return cls(*_to_tuples(list(stored)))
+
+
+def _to_json_value(value: Any) -> float | str:
+    value = value.item() if isinstance(value, np.number | np.bool_) else value
+    if isinstance(value, int | float):
+        return value
+    return value.decode() if isinstance(value, bytes) else str(value)
+
+
 @dataclass(frozen=True)
 class ReadSpec:
     """Which columns of a source are read, and how.
@@ -74,10 +102,11 @@ class ReadSpec:
     # Options for one reading, which a resolved spec does not keep.
     dataset: str | None = None
     exclude: tuple[Column, ...] = ()
-    # Pairs of a column and the values that it may have.
-    where: tuple[tuple[Column, tuple[Any, ...]], ...] = ()
+    where: tuple[Condition, ...] = ()
     missing: str | None = None
     label: Column | None = None
+    by: Column | None = None
+    weights: Column | None = None
     # What becomes of a row with infinity or a word in a feature: "keep", "skip", or a refusal.
     bad_rows: str | None = None
     skips_zeros: bool = False
@@ -145,7 +174,7 @@ class ReadSpec:
         """Return a resolved spec as plain lists, dicts, text and numbers."""
         stored = {key: _to_lists(getattr(self, name)) for key, name in _STORED_KEYS.items()}
         stored["na_values"] = stored["na_values"] or []
-        return stored | {"text_options": self._given(LAYOUT_OPTIONS)} | self._given(TIME_OPTIONS)
+        return stored | {"text_options": self.given(LAYOUT_OPTIONS)} | self.given(TIME_OPTIONS)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "text_options" in state:
@@ -154,7 +183,8 @@ class ReadSpec:
             state = vars(self.from_json(stored))
         vars(self).update(state)
 
-    def _given(self, names: Iterable[str]) -> dict[str, Any]:
+    def given(self, names: Iterable[str]) -> dict[str, Any]:
+        """Return those of these options that are set."""
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
     def following(self, like: "ReadSpec", owner: str | None = None) -> "ReadSpec":
@@ -166,7 +196,7 @@ class ReadSpec:
             known_roles=like.roles,
             guesses=like.guesses,
             with_categories=like.with_categories,
-            **like._given(INHERITED_OPTIONS) | self._given(INHERITED_OPTIONS),
+            **like.given(INHERITED_OPTIONS) | self.given(INHERITED_OPTIONS),
         )
 
     def resolved(self, **found: Any) -> "ReadSpec":
@@ -174,7 +204,7 @@ class ReadSpec:
         if self.like:
             found["map_axes"] = found.get("map_axes") or self.like.map_axes
             found |= {"blank": self.like.blank, "ids_dtype": self.like.ids_dtype}
-        given = self._given(INHERITED_OPTIONS)
+        given = self.given(INHERITED_OPTIONS)
         return ReadSpec(with_categories=self.with_categories, **given, **found)
 
     def for_fit(self, without: Sequence[Column] = ()) -> "ReadSpec":
@@ -217,7 +247,7 @@ class ReadSpec:
     @property
     def text_options(self) -> dict[str, Any]:
         """The options that were set for reading text and times."""
-        return self._given((*LAYOUT_OPTIONS, *TIME_OPTIONS))
+        return self.given((*LAYOUT_OPTIONS, *TIME_OPTIONS))
 
     @property
     def changes_values(self) -> bool:
@@ -264,13 +294,29 @@ def parse_options(*, where: Any = None, **given: Any) -> tuple[ReadSpec, np.ndar
     mask = None
     if isinstance(where, Mapping):
         checked["where"] = tuple(
-            (_check_column("where", column), _as_tuple(wanted)) for column, wanted in where.items()
+            condition
+            for column, wanted in where.items()
+            for condition in _parse_conditions(_check_column("where", column), wanted)
         )
     elif where is not None:
         mask = np.asarray(where)
         if mask.dtype != bool or mask.ndim != 1:
             raise InputError("where must be {column: value} or a mask with one bool for each row.")
     return ReadSpec(**checked), mask
+
+
+def _parse_conditions(column: Column, wanted: Any) -> list[Condition]:
+    """Read what `where` asks of a column: values, a slice, or {operator: bound}."""
+    if isinstance(wanted, slice):
+        if wanted.step is not None:
+            raise InputError(f"The slice that where has for {column!r} must not have a step.")
+        wanted = {">=": wanted.start, "<": wanted.stop}
+    conditions = []
+    for sign, value in wanted.items() if isinstance(wanted, Mapping) else [("=", wanted)]:
+        one_of("An operator in where", sign, ("=", *COMPARISONS))
+        values = () if value is None and sign != "=" else _as_tuple(value)
+        conditions.append(Condition(column, values, sign))
+    return conditions
 
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:
@@ -346,7 +392,7 @@ def _must_be(wanted: str, test: Callable[[Any], bool], convert: Any = str) -> An
 
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     **dict.fromkeys(("columns", "exclude", "categories"), _check_columns),
-    **dict.fromkeys(("index", "group", "label"), _check_column),
+    **dict.fromkeys(("index", "group", "label", "by", "weights"), _check_column),
     "dataset": _must_be("a name", lambda value: isinstance(value, str)),
     "missing": lambda option, value: one_of(option, value, ("error", "skip")),
     "decimal": _must_be("'.' or ','", lambda value: value in (".", ",")),

@@ -2,7 +2,7 @@
 
 import copy
 from bisect import bisect_left
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Self
@@ -35,6 +35,8 @@ class LaterChunks:
         # Those that were opened early, to find out what a column is that starts blank.
         self.peeked = peeked
         self._rest: Iterator[Source] | None = rest
+        # This is shown every chunk, the first too, when it is read.
+        self.observe: Callable[[Shard], None] | None = None
 
     def claim(self) -> Iterator[Source]:
         rest, self._rest = self._rest, None
@@ -73,9 +75,10 @@ class TableReader:
         mask: np.ndarray | None = None,
         later_chunks: LaterChunks | None = None,
     ) -> None:
-        self.options, self._mask, self._later_chunks = options, mask, later_chunks
+        self.options, self._mask, self.later_chunks = options, mask, later_chunks
         self.file_stats = list({stat: None for shard in shards for stat in shard.file_stats})
         self.notes = list({note: None for shard in shards for note in shard.notes})
+        self.has_weights = any("weights" in shard.ids for shard in shards)
         # An empty shard often has no columns to speak of.
         self.shards = shards = [shard for shard in shards if shard.rows != 0] or shards[:1]
         first = next((shard for shard in shards if shard.names), shards[0])
@@ -114,6 +117,8 @@ class TableReader:
                 typed = [column for column in columns if not column.field.blank] or columns
                 self.id_types[role] = shared_type(column.dtype for column in typed)
                 self.id_names.setdefault(role, str(columns[0].name))
+        if self.options.weights is not None:
+            self.id_types["weights"] = np.dtype(float)
         for shard in self.shards:
             shard.id_types = self.id_types
 
@@ -153,7 +158,7 @@ class TableReader:
     @property
     def id_bytes(self) -> int:
         """What a row's ids and categories take while blocks are read."""
-        usual = 512 * len(self.id_names) + 256 * len(self.category_names)
+        usual = 512 * len(self.id_names.keys() - {"weights"}) + 256 * len(self.category_names)
         return usual and max(usual, TEXT_COPIES * self.shards[0].text_length)
 
     @property
@@ -258,49 +263,52 @@ class TableReader:
         """Make one pass over the rows, and note where each shard ends."""
         memory = max(READER_MEMORY, 2 * self.min_memory) if memory is None else memory
         start = self.span.start if self.span else 0
-        with self._watching_files():
-            for number, shard in enumerate(self.shards):
-                if self._later_chunks:
-                    blocks = self._read_chunks(self._later_chunks.claim(), rows, memory)
-                else:
-                    span = self._shard_spans[number] if self.span else None
-                    blocks = shard.stream(rows, memory, self.dtype, span)
-                for block in blocks:
-                    self.dtype = block.values.dtype
+        with self.watching_files():
+            for number, shard in enumerate(self.iter_shards()):
+                # A later chunk may need a wider type, and no value is ever rounded.
+                if shard.rows != 0:
+                    self.dtype = np.promote_types(self.dtype, shard.dtype)
+                span = self._shard_spans[number] if self.span else None
+                for block in shard.stream(rows, max(memory, shard.min_memory), self.dtype, span):
                     yield block._replace(start=start)
                     start += len(block.values)
                     del block  # its memory is released before the next is read
-                if not self.span:
+                if not (self.span or self.one_shot):
                     self.extents.ends_at(number, start)
+        if self.one_shot:
+            self.extents.ends_at(0, start)
         self._check_mask(start, whole=True)
 
-    def _read_chunks(self, later: Iterator[Source], rows: int, memory: int) -> Iterator[Block]:
-        """Yield the blocks of an iterator, whose first chunk sets the columns."""
-        chunk = first = self.shards[0]
+    def iter_shards(self) -> Iterator[Shard]:
+        """Yield the shards, or use up an iterator's chunks, of which the first sets the columns."""
+        if self.later_chunks is None:
+            yield from self.shards
+            return
+        later, first = self.later_chunks.claim(), self.shards[0]
         options = first.options_for_others("the first chunk")
-        dtype, start, images = self.dtype, 0, 0
+        chunk, start, images = first, 0, 0
         repeated_hours = RepeatedHours(options.timezone or "UTC")
         unused_blanks = _find_unused_blanks(first)
         while True:
-            # A later chunk may need a wider type, and no value is ever rounded.
-            dtype = np.promote_types(dtype, chunk.dtype) if chunk.rows != 0 else dtype
             chunk.id_types = {
                 role: chunk.id_types.get(role, id_type) for role, id_type in self.id_types.items()
             }
             place_repeated_hours([chunk], repeated_hours)
-            for block in chunk.stream(rows, max(memory, chunk.min_memory), dtype):
-                start += len(block.values)
-                yield block
+            if self.later_chunks.observe:
+                self.later_chunks.observe(chunk)
+            yield chunk
             source = next(later, None)
             if source is None:
                 return
-            source.kind, images = f"chunk from row {start}", images + chunk.source.images
+            start, images = start + (chunk.rows or 0), images + chunk.source.images
+            source.kind = f"chunk from row {start}"
             _check_still_blank(source, unused_blanks, options)
             chunk = Shard(split_positions(source, options, images), options)
             _check_zones([first, chunk])
 
     @contextmanager
-    def _watching_files(self) -> Iterator[None]:
+    def watching_files(self) -> Iterator[None]:
+        """Refuse the files if they have changed before or during a pass."""
         self.check_unchanged()
         try:
             yield
@@ -339,7 +347,19 @@ class TableReader:
                 usable = _both(usable, ~bad)
         if options.skips_zeros:
             usable = _both(usable, np.asarray(values.any(axis=1)))
+        if block.weights is not None:
+            self._check_weights(block.weights, usable, start)
         return block._replace(usable=None if usable is None or usable.all() else usable)
+
+    def _check_weights(self, weights: np.ndarray, usable: np.ndarray | None, start: int) -> None:
+        wrong = _both(usable, ~np.isfinite(weights) | (weights < 0))
+        if wrong.any():
+            weight = weights[wrong.argmax()]
+            raise InputError(
+                f"The weight of {self.describe_row(start + int(wrong.argmax()))} is "
+                f"{'missing' if np.isnan(weight) else weight}; weights must be finite and not "
+                f"negative, so repair column {self.id_names['weights']!r}."
+            )
 
     def _report_bad_row(self, block: Block, row: int) -> None:
         options, cells = self.options, block.values[row]
@@ -361,9 +381,9 @@ class TableReader:
 
     def reopened(self, options: ReadSpec) -> Self:
         """Return the same sources and mask, seen through other options."""
-        peeked = self._later_chunks.peeked if self._later_chunks else ()
+        peeked = self.later_chunks.peeked if self.later_chunks else ()
         shards = open_shards([shard.source for shard in self.shards], options, peeked)
-        table = type(self)(shards, options, self._mask, self._later_chunks)
+        table = type(self)(shards, options, self._mask, self.later_chunks)
         table.file_stats = self.file_stats
         if table.shards[0].source is self.shards[0].source:
             table.extents, table.origins = self.extents, self.origins
@@ -451,7 +471,7 @@ def _find_unused_blanks(first: Shard) -> set[Column]:
         return set()
     fields = [field for field in first.source.fields if field.blank]
     blank: set[Column] = {name for field in fields for name in field.names or ()}
-    named = {*options.exclude, *first.id_names.values(), *(name for name, _ in options.where)}
+    named = {*options.exclude, *first.id_names.values(), *(test.column for test in options.where)}
     return (blank & set(first.spec.left_out)) - set(options.known_roles) - named
 
 

@@ -25,6 +25,13 @@ NUMBER = (
 # An IP address, which would pass for billions with points between the thousands.
 ADDRESS = r"^\d{1,3}(?:\.(?:1\d\d|2[0-5]\d)){3}$"
 _NUMBER = re.compile(f"(?!{ADDRESS}){NUMBER.removeprefix('(?i)')}", re.IGNORECASE)
+# The apostrophes that keep text in our CSV files from running as a formula in a spreadsheet.
+_ESCAPE = re.compile(r"""^'(?=[\t\r])|(?<![^;\t\r\n])'(?=[\s"]*[=+\-@\uff1d\uff0b\uff0d\uff20])""")
+
+
+def unescape_formulas(text: str) -> str:
+    """Return the text of a cell of our CSV files as it was before it was made safe to open."""
+    return _ESCAPE.sub("", text)
 
 
 def is_missing(cell: str) -> bool:
