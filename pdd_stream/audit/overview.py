@@ -1,13 +1,11 @@
 """One bounded pass over data that gathers everything the report shows about it."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from pdd_stream.model import Explanation, Model, ScoreChunk
+from pdd_stream.model import Model, ScoreChunk
 from pdd_stream.model.explanation import explain_rows
 from pdd_stream.runtime.memory import MEGABYTE
 from pdd_stream.runtime.parallel import Threads, slices
@@ -20,6 +18,8 @@ ROWS_DRAWN = 4000
 CURVE_VALUES = 400_000
 CURVE_POINTS = 60
 DRAWING_BYTES = 24 * MEGABYTE
+# A column is given as a reason if it has this much of the first reason's share.
+MIN_REASON_SHARE = 0.02
 
 
 class Histogram:
@@ -83,15 +83,6 @@ def _has_point(model: Model, scores: np.ndarray) -> np.ndarray:
     return np.isfinite(scores) if len(model) else ~np.isnan(scores)
 
 
-class ExplainedRows(NamedTuple):
-    """Rows in the order of their scores. `ids` are positions again if there is no index."""
-
-    explanation: Explanation
-    positions: np.ndarray
-    ids: np.ndarray
-    places: np.ndarray
-
-
 class WorstRows:
     """Keeps the highest-scoring of the rows that it is offered."""
 
@@ -106,69 +97,75 @@ class WorstRows:
         keys = np.where(chosen, -chunk.score, np.inf)
         self._kept.offer(keys, positions, ids, chunk._raw, chunk.prototype, texts)
 
-    def explain(self, projection: Projection) -> ExplainedRows:
-        """Return the rows kept, with their reasons and their places on the plane."""
-        model, nothing = self._model, np.empty(0, np.int64)
-        none = (np.empty(0), nothing, nothing, model._raw[:0], nothing, None)
-        keys, positions, ids, raw, prototype, texts = self._kept.result() or none
+    def describe(self, projection: Projection) -> list[dict[str, Any]]:
+        """Return the rows kept, the highest first, with their reasons and places on the plane.
+
+        A row's `id` is its position again if there is no index.
+        """
+        if not self._kept.result():
+            return []
+        model, (keys, positions, ids, raw, prototype, texts) = self._model, self._kept.result()
         explanation = explain_rows(model, raw, -keys, prototype, texts)
-        return ExplainedRows(explanation, positions, ids, projection.place(raw, -keys))
+        reasons, places = explanation.top(), projection.place(raw, -keys)
+        p_values = model._calibration.p_value(-keys) if model._calibration else None
+        return [
+            {
+                "position": positions[at],
+                "id": ids[at],
+                "place": places[at],
+                "score": -keys[at],
+                "p_value": None if p_values is None else p_values[at],
+                "rejected": explanation.label[at] < 0,
+                "prototype": None if prototype[at] < 0 else explanation.position[at],
+                "prototype_id": None if explanation.id is None else explanation.id[at],
+                "reasons": [
+                    (name, None if np.isnan(difference) else difference, share)
+                    for name, difference, share in zip(*(part[at] for part in reasons), strict=True)
+                    if share >= MIN_REASON_SHARE * reasons.share[at, 0]
+                ],
+            }
+            for at in range(len(keys))
+        ]
 
 
-@dataclass(frozen=True)
 class Overview:
-    """What one pass found.
+    """What the report shows of the rows that `add` is given, within `reserved` bytes.
 
-    Attributes:
-        places, labels: the coordinates and labels of a uniform sample of rows, to be drawn.
-        sample: the values of such a sample, on which the coverage curve is measured.
+    Without any rows, it still has the histogram and the plane that the model alone is drawn on.
     """
 
-    accepted: int
-    rejected: int
-    skipped: int
-    histogram: Histogram
-    places: np.ndarray
-    labels: np.ndarray
-    worst: ExplainedRows
-    sample: np.ndarray
+    def __init__(self, model: Model) -> None:
+        self.model, self.projection, self.histogram = model, Projection(model), Histogram(model)
+        self.scored = self.rejected = self.skipped = 0
+        self.worst = WorstRows(model)
+        self.reserved = DRAWING_BYTES + 5 * WORST_ROWS * 8 * model._width
+        self._drawn = BottomK(ROWS_DRAWN)
+        self._sampled = BottomK(min(ROWS_DRAWN, CURVE_VALUES // model._preprocessor.dimensions + 1))
 
-
-def overview_bytes(model: Model) -> int:
-    """Return what an overview and its figures hold beside the rows being read."""
-    return DRAWING_BYTES + 5 * WORST_ROWS * 8 * model._width
-
-
-def gather_overview(model: Model, chunks: Iterable[ScoreChunk], projection: Projection) -> Overview:
-    """Look at every scored row once."""
-    histogram, tally = Histogram(model), np.zeros(3, np.int64)
-    drawn, worst = BottomK(ROWS_DRAWN), WorstRows(model)
-    sampled = BottomK(min(ROWS_DRAWN, CURVE_VALUES // model._preprocessor.dimensions + 1))
-    for chunk in chunks:
+    def add(self, chunk: ScoreChunk) -> None:
+        """Take the next chunk of the pass."""
         usable = chunk.label != 0
-        tally += np.bincount(chunk.label + 1, minlength=3)
-        histogram.add(chunk.score[usable])
+        self.scored += int(np.count_nonzero(usable))
+        self.skipped += int(np.count_nonzero(~usable))
+        self.rejected += int(np.count_nonzero(chunk.label < 0))
+        self.histogram.add(chunk.score[usable])
         keys = row_keys(chunk.start, len(chunk))
-        chosen = usable & (keys < drawn.cutoff)
-        places = projection.place(chunk._raw[chosen], chunk.score[chosen])
-        drawn.offer(keys[chosen], places, chunk.label[chosen])
-        sampled.offer(np.where(_has_point(model, chunk.score), keys, np.inf), chunk.values)
-        worst.offer(chunk, usable)
+        chosen = usable & (keys < self._drawn.cutoff)
+        places = self.projection.place(chunk._raw[chosen], chunk.score[chosen])
+        self._drawn.offer(keys[chosen], places, chunk.label[chosen])
+        measured = _has_point(self.model, chunk.score)
+        self._sampled.offer(np.where(measured, keys, np.inf), chunk.values)
+        self.worst.offer(chunk, usable)
 
-    nothing = np.empty(0, np.int64)
-    _, places, labels = drawn.result() or (nothing, np.empty((0, 2)), nothing)
-    _, sample = sampled.result() or (nothing, model.prototypes[:0])
-    rejected, skipped, accepted = tally.tolist()
-    return Overview(
-        accepted=accepted,
-        rejected=rejected,
-        skipped=skipped,
-        histogram=histogram,
-        places=places,
-        labels=labels,
-        worst=worst.explain(projection),
-        sample=sample,
-    )
+    @property
+    def drawn(self) -> tuple[np.ndarray, ...]:
+        """The places on the plane, and the labels, of a uniform sample of the rows."""
+        return self._drawn.result()[1:] or (np.empty((0, 2)), np.empty(0))
+
+    @property
+    def sample(self) -> np.ndarray:
+        """The values of a uniform sample of the rows, on which the coverage curve is measured."""
+        return self._sampled.result()[1] if self.scored else self.model.prototypes[:0]
 
 
 class Coverage(NamedTuple):
@@ -179,13 +176,13 @@ class Coverage(NamedTuple):
     label: str
 
 
-def measure_coverage(model: Model, overview: Overview | None, threads: Threads) -> Coverage | None:
+def measure_coverage(overview: Overview, threads: Threads) -> Coverage | None:
     """Measure a cover's curve on the data if there is any, or else take the one it recorded."""
+    model, rows = overview.model, overview.sample
     if not len(model) or model.rule != "ball":
         return None
     counts = np.unique(np.geomspace(1, len(model), CURVE_POINTS).round().astype(int))
-    if overview and len(overview.sample):
-        rows = overview.sample
+    if len(rows):
         points, shares = model._preprocessor.to_points(rows), []
         for start, stop in pairwise([0, *counts]):
             prototypes = model._preprocessor.to_points(model._raw[start:stop])

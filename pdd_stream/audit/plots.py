@@ -14,14 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullFormatter, PercentFormatter, StrMethodFormatter
 
-from pdd_stream.audit.overview import (
-    ROWS_DRAWN,
-    Coverage,
-    Histogram,
-    Overview,
-    Projection,
-    measure_coverage,
-)
+from pdd_stream.audit.overview import ROWS_DRAWN, Coverage, Histogram, Overview, measure_coverage
 from pdd_stream.model import Model
 from pdd_stream.runtime.parallel import Threads
 
@@ -37,24 +30,20 @@ _STYLE = {
 }
 
 
-def draw_figures(
-    model: Model, projection: Projection, overview: Overview | None, threads: Threads
-) -> dict[str, Any]:
+def draw_figures(overview: Overview, threads: Threads) -> dict[str, Any]:
     """Return the report's three images, and the figures that their captions give."""
     found: dict[str, Any] = dict.fromkeys(("histogram", "coverage", "covered"))
-    histogram = overview.histogram if overview else Histogram(model)
-    if not overview and model._calibration:
-        histogram.add(model._calibration.scores)
+    model, histogram = overview.model, overview.histogram
     if histogram.counts.any():
         found["histogram"] = embed(lambda axes: draw_histogram(axes, model, histogram), (9, 3.2))
 
-    curve = measure_coverage(model, overview, threads)
+    curve = measure_coverage(overview, threads)
     if curve:
         found["covered"] = curve.shares[-1]
         found["coverage"] = embed(lambda axes: draw_coverage(axes, curve), (9, 3))
 
     def draw_view(axes: Axes) -> None:
-        found["off_plot"] = draw_projection(axes, model, projection, overview, threads)
+        found["off_plot"] = draw_projection(axes, overview, threads)
 
     found["view"] = embed(draw_view, (9, 5.5))
     return found
@@ -113,22 +102,18 @@ def draw_coverage(axes: Axes, curve: Coverage) -> None:
     axes.grid(alpha=0.25)
 
 
-def draw_projection(
-    axes: Axes, model: Model, projection: Projection, overview: Overview | None, threads: Threads
-) -> int:
+def draw_projection(axes: Axes, overview: Overview, threads: Threads) -> int:
     """Draw the prototypes over a sample of rows, and return how many rows lie off the plot."""
+    model, projection, (places, labels) = overview.model, overview.projection, overview.drawn
     shown = slice(None, None, len(model) // ROWS_DRAWN + 1)
     centres = projection.place(model._raw[shown], model.radii[shown])
-    places, labels = (
-        (overview.places, overview.labels) if overview else (np.empty((0, 2)), np.empty(0))
-    )
-    worst = overview.worst.places if overview else places
+    worst = np.reshape([row["place"] for row in overview.worst.describe(projection)], (-1, 2))
     low, high = _find_limits(np.vstack([centres, places[labels > 0]]), np.vstack([places, worst]))
     if model._width == 1 and not projection.projected:
         low[1], high[1] = 0, max(high[1], 1.5 * model.threshold)
         axes.axhline(model.threshold, color=PROTOTYPE, linewidth=1, label="threshold")
     if model._width == 2 and len(model) and not projection.projected:
-        if not overview:  # leave room for the accepted region around the prototypes
+        if not overview.scored:  # leave room for the accepted region around the prototypes
             divisor = 1 if model._transform.divisor is None else model._transform.divisor
             margin = (model.threshold - model.radii.min()) * divisor
             low, high = low - margin, high + margin

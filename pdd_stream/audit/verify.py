@@ -15,7 +15,6 @@ few enough to count. So the rows checked are always a uniform sample of the trai
 
 import math
 from collections.abc import Iterator
-from contextlib import closing
 from dataclasses import asdict, dataclass
 from functools import lru_cache
 from typing import Any
@@ -27,15 +26,14 @@ from pdd_stream.audit.brute_force import Points
 from pdd_stream.model import Model
 from pdd_stream.model.preprocessing import RawFeatureReader, group_rows
 from pdd_stream.model.scoring import Scan, describe_rows, open_for_model, same_rows
-from pdd_stream.runtime.allocator import prompt_freeing
 from pdd_stream.runtime.arrays import within
 from pdd_stream.runtime.defaults import DEFAULT_MEMORY
 from pdd_stream.runtime.errors import InputError, number_in, whole_number
-from pdd_stream.runtime.memory import MEGABYTE, parse_memory, require_memory
-from pdd_stream.runtime.parallel import Threads, slices
-from pdd_stream.runtime.progress import Progress, ProgressOption
+from pdd_stream.runtime.memory import MEGABYTE, require_memory
+from pdd_stream.runtime.parallel import slices
+from pdd_stream.runtime.progress import ProgressOption
+from pdd_stream.runtime.run import Run
 from pdd_stream.runtime.sampling import BottomK, row_keys
-from pdd_stream.runtime.workdir import Workdir
 from pdd_stream.tables import Block, TableReader
 from pdd_stream.tables.cache import copy_table
 from pdd_stream.tables.ids import coded
@@ -204,34 +202,25 @@ def verify(
         raise InputError(f"verify needs a Model, not a {type(model).__name__}; use load on a file.")
     if max_distances is not None:
         max_distances = number_in("max_distances", max_distances, "[1, inf]")
-    seed, budget, pool = whole_number("seed", seed, 0), parse_memory(memory), Threads(threads)
-    table = open_for_model(model, data)
-    with closing(Workdir(None)) as scratch, prompt_freeing(budget):
+    seed, table = whole_number("seed", seed, 0), open_for_model(model, data)
+    with Run(memory, threads, progress) as run:
         if table.one_shot:
             # Half may hold the rows. Refuse a small budget before using up the iterator.
-            require_memory(budget, 2 * _min_memory(table), "verifying an iterator")
-            table = copy_table(table, lambda: scratch.folder("spool"), budget // 2)
-        return _Verifier(model, table, seed, budget, pool, Progress(progress)).run(max_distances)
+            require_memory(run.memory, 2 * _min_memory(table), "verifying an iterator")
+            table = copy_table(table, lambda: run.workdir.folder("spool"), run.memory // 2)
+        return _Verifier(model, table, seed, run).check(max_distances)
 
 
 class _Verifier:
     """The passes of one check, and what they have found so far."""
 
-    def __init__(
-        self,
-        model: Model,
-        table: TableReader,
-        seed: int,
-        memory: int,
-        threads: Threads,
-        progress: Progress,
-    ) -> None:
-        self.model, self.seed, self.threads, self.progress = model, seed, threads, progress
+    def __init__(self, model: Model, table: TableReader, seed: int, run: Run) -> None:
+        self.model, self.seed, self.threads, self.progress = model, seed, run.threads, run.progress
         self.n_rows = self.n_training = 0
         self.rows_checked = self.rejected_rows = self.missed_inliers = 0
         self.radii_checked = self.bad_radii = 0
         self.genuine = np.zeros(len(model), bool)
-        self._plan_memory(table, memory)
+        self._plan_memory(table, run.memory)
 
     def _plan_memory(self, table: TableReader, memory: int) -> None:
         """Decide how many rows, rejected rows and prototypes are held as points at a time."""
@@ -252,7 +241,7 @@ class _Verifier:
         self.scan = Scan.within(table, memory, "verifying", reserved)
         self.max_rows = self.scan.rows
 
-    def run(self, max_distances: float | None) -> Verification:
+    def check(self, max_distances: float | None) -> Verification:
         model = self.model
         is_cover = model.rule == "ball"
         # Data that is longer than the model's own must not make the check run away.

@@ -11,7 +11,7 @@ import click
 from click import Argument, Option
 
 import pdd_stream as ps
-from pdd_stream.cli.command import Arguments, Result, check_writable, command
+from pdd_stream.cli.command import Arguments, Result, command
 from pdd_stream.cli.options import (
     INPUTS,
     MODEL,
@@ -42,10 +42,8 @@ if TYPE_CHECKING:
 DEMO_DATA = Path(ps.__file__).parent / "data"
 
 
-def _parse_tolerance(context: click.Context, option: click.Parameter, text: str | None) -> Any:
-    if text is None:
-        return None
-    return "none" if text.lower() == "none" else click.FLOAT(text, option, context)
+def _parse_tolerance(text: str) -> float | None:
+    return None if text.lower() == "none" else click.FLOAT(text)
 
 
 def _distance_options(metrics: Sequence[str], default_scale: str) -> tuple[Option, ...]:
@@ -58,6 +56,7 @@ def _distance_options(metrics: Sequence[str], default_scale: str) -> tuple[Optio
         Option(
             ["--scale"],
             type=click.Choice([*SCALES, "none"]),
+            callback=lambda context, option, scale: None if scale == "none" else scale,
             help=f"Scale the columns; none keeps their units.  [default: {default_scale}]",
         ),
         Option(["--seed"], type=int, metavar="N", help="[default: 0]"),
@@ -75,7 +74,7 @@ CALIBRATION_OPTIONS = (
     Option(
         ["--max-prototypes"],
         metavar="N",
-        callback=parse_size,
+        type=parse_size,
         help="A ceiling on the model's size: a count, or a share of the rows below 1.",
     ),
     Option(
@@ -124,20 +123,18 @@ CONDENSE_OPTIONS = (
     Option(
         ["--tolerance"],
         metavar="SHARE|none",
-        callback=_parse_tolerance,
+        type=_parse_tolerance,
         help="The share of rows that may be rejected inliers; 0 decides every row, and none is the "
         f"paper's stopping rule.  [default: {DEFAULT_TOLERANCE}]",
     ),
-    Option(
-        ["--prune/--no-prune"], default=None, help="Drop redundant prototypes.  [default: prune]"
-    ),
+    Option(["--prune/--no-prune"], help="Drop redundant prototypes.  [default: prune]"),
 )
 CORESET_OPTIONS = (
     Option(
         ["--size"],
         metavar="N",
         required=True,
-        callback=parse_size,
+        type=parse_size,
         help="How many rows to choose: a count, or a share of the rows below 1.",
     ),
     *_distance_options(METRICS, "auto"),
@@ -173,11 +170,9 @@ def condense(arguments: Arguments) -> Result:
 )
 def update(arguments: Arguments) -> Result:
     """Add new normal rows to a model."""
-    model, previous = ps.load(arguments["model"]), arguments["previous"]
-    new = arguments.open(arguments["inputs"], model._spec)
-    old = arguments.open(previous, model._spec) if previous else None
-    _check_model_output(arguments["output"], new.paths + (old.paths if old else []))
-    return _save_model(_run_verb(ps.update, arguments, model, new, old), arguments)
+    new = arguments.open(arguments["inputs"])
+    old = arguments.open(arguments["previous"]) if "previous" in arguments else None
+    return _save_model(arguments, ps.update, arguments.model, new, old)
 
 
 @command(MODEL, INPUTS, output_option("The HDF5 file to write."), *READING, *RESOURCES, *PRINTING)
@@ -186,9 +181,8 @@ def export(arguments: Arguments) -> Result:
 
     Each prototype's weight is the number of INPUT rows whose score it gives.
     """
-    model, output = ps.load(arguments["model"]), arguments["output"]
-    table = arguments.open(arguments["inputs"], model._spec)
-    _check_model_output(output, [arguments["model"], *table.paths])
+    model, table = arguments.model, arguments.open(arguments["inputs"])
+    output = arguments.check_output()
     model.export(output, table, **arguments.resources())
     record = {"output": output, "prototypes": len(model)}
     return Result(record, [f"Wrote {len(model):,} weighted prototypes to {output}."])
@@ -208,13 +202,11 @@ def coreset(arguments: Arguments) -> Result:
     from pdd_stream.results import check_format, write_coreset
     from pdd_stream.runtime.memory import parse_memory
 
-    output = arguments["output"]
-    check_format(output)
+    check_format(arguments["output"])
     table = arguments.open(arguments["inputs"])
-    check_writable(output, table.paths)
-    settings = _read_settings(arguments, CORESET_OPTIONS)
-    positions, weights = _run_verb(ps.coreset, arguments, table, **settings)
-    memory = parse_memory(arguments["memory"] or DEFAULT_MEMORY)
+    output = arguments.check_output()
+    positions, weights = arguments.run(ps.coreset, table, **arguments.keywords(*CORESET_OPTIONS))
+    memory = parse_memory(arguments.get("memory", DEFAULT_MEMORY))
     write_coreset(table, positions, weights, output, memory)
     seconds, rows = arguments.seconds, int(weights.sum())
     record = {"output": output, "seconds": seconds, "size": len(positions), "rows": rows}
@@ -247,39 +239,21 @@ def _make_model(
     options: Sequence[Option],
     arguments: Arguments,
 ) -> Result:
-    settings, inputs = _read_settings(arguments, options), table.paths
+    settings = arguments.keywords(*options)
     if settings.get("calibration", "auto") not in HOLD_OUTS:
         settings["calibration"] = arguments.open([settings["calibration"]], table.spec)
-        inputs = inputs + settings["calibration"].paths
-    _check_model_output(arguments["output"], inputs)
-    return _save_model(_run_verb(verb, arguments, table, **settings), arguments)
+    return _save_model(arguments, verb, table, **settings)
 
 
-def _read_settings(arguments: Arguments, options: Sequence[Option]) -> dict[str, Any]:
-    """Return the keywords for a verb. The command writes Python's None as "none"."""
-    settings = arguments.keywords(*options)
-    for name in ("scale", "tolerance"):
-        if settings.get(name) == "none":
-            settings[name] = None
-    return settings
-
-
-def _run_verb(verb: Callable[..., Any], arguments: Arguments, *inputs: Any, **settings: Any) -> Any:
-    from pdd_stream.runtime.cluster import connected
-
-    with connected(arguments["scheduler"]) as client:
-        return verb(*inputs, client=client, **settings, **arguments.resources())
-
-
-def _check_model_output(output: str, inputs: list[str]) -> None:
+def _save_model(
+    arguments: Arguments, verb: Callable[..., ps.Model], *inputs: Any, **settings: Any
+) -> Result:
+    """Check the output, make a model with `verb`, save it and describe it."""
     from pdd_stream.model.storage import check_model_name
 
-    check_model_name(output)
-    check_writable(output, inputs)
-
-
-def _save_model(model: ps.Model, arguments: Arguments) -> Result:
-    output = arguments["output"]
+    check_model_name(arguments["output"])
+    output = arguments.check_output(may_be_model=True)
+    model = arguments.run(verb, *inputs, **settings)
     model.save(output)
     summary, seconds = model.summary(), arguments.seconds
     lines = [f"Wrote {output} in {seconds:.1f} s.", *describe_model(summary)]

@@ -6,10 +6,13 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import click
+from click.core import ParameterSource
 
+import pdd_stream as ps
 from pdd_stream.cli.options import READING
 from pdd_stream.runtime.errors import InputError, one_line, strict_json
 
@@ -20,33 +23,64 @@ DONE, CHECK_FAILED, BAD_INPUT = 0, 1, 2
 
 
 class Arguments(dict[str, Any]):
-    """The arguments and options of one run of a command, by name. An unset option is None."""
+    """The arguments and options that the user gave, by name. The library decides the rest."""
 
-    def __init__(self, values: dict[str, Any]) -> None:
-        super().__init__(values)
+    def __init__(self, context: click.Context) -> None:
+        for name, value in context.params.items():
+            if context.get_parameter_source(name) != ParameterSource.DEFAULT:
+                self[name] = value
         self._started = time.perf_counter()
+        self._opened: list[str] = []
 
     @property
     def seconds(self) -> float:
         """The time since the command began."""
         return time.perf_counter() - self._started
 
+    @cached_property
+    def model(self) -> ps.Model:
+        """The model that the argument MODEL names."""
+        return ps.load(self["model"])
+
     def keywords(self, *options: click.Parameter) -> dict[str, Any]:
-        """Return those of `options` that the user set, so that the library decides the rest."""
-        names = [str(option.name) for option in options]
-        return {name: self[name] for name in names if self[name] is not None}
+        """Return the values of those of `options` that were given."""
+        return {option.name: self[option.name] for option in options if option.name in self}
 
     def resources(self) -> dict[str, Any]:
         """Return the keywords that say what a call may use, and whether it shows progress."""
-        names = ("memory", "threads", "workdir")
-        given = {name: self[name] for name in names if self.get(name) is not None}
-        return given | {"progress": not self["quiet"]}
+        given = {name: self[name] for name in ("memory", "threads", "workdir") if name in self}
+        return given | {"progress": "quiet" not in self}
 
     def open(self, paths: Sequence[str], like: ReadSpec | None = None, **more: Any) -> TableReader:
-        """Open files with the reading options that the user gave. `like` supplies the rest."""
+        """Open files with the reading options given. MODEL, or else `like`, supplies the rest."""
         from pdd_stream.tables import as_table
 
-        return as_table(list(paths), like=like, **more, **self.keywords(*READING))
+        like = self.model._spec if "model" in self else like
+        table = as_table(list(paths), like=like, **more, **self.keywords(*READING))
+        self._opened += table.paths
+        return table
+
+    def check_output(self, name: str = "output", may_be_model: bool = False) -> str:
+        """Return an output's path, or refuse now what would fail only after the work is done."""
+        from pdd_stream.runtime.files import check_output
+
+        model = [self["model"]] if "model" in self and not may_be_model else []
+        target = check_output(self[name], self._opened + model)
+        try:
+            tempfile.TemporaryFile(dir=target.parent).close()
+        except OSError as error:
+            raise InputError(
+                f"No file can be made in the folder {target.parent} ({error.strerror}); "
+                "choose another output."
+            ) from None
+        return self[name]
+
+    def run(self, verb: Callable[..., Any], *inputs: Any, **settings: Any) -> Any:
+        """Call a verb with the resources given, on a dask cluster if one was named."""
+        from pdd_stream.runtime.cluster import connected
+
+        with connected(self.get("scheduler")) as client:
+            return verb(*inputs, client=client, **settings, **self.resources())
 
 
 @dataclass
@@ -72,7 +106,7 @@ def command(
 
     def declare(function: Callable[[Arguments], Result]) -> click.Command:
         def run(**values: Any) -> int:
-            result = function(Arguments(values))
+            result = function(Arguments(click.get_current_context()))
             if values["as_json"]:
                 click.echo(strict_json(result.record))
             elif result.essential or not values["quiet"]:
@@ -84,17 +118,3 @@ def command(
         return click.Command(name, callback=run, params=list(parameters), help=description)
 
     return declare
-
-
-def check_writable(path: str, inputs: Iterable[str]) -> None:
-    """Refuse an output now that would otherwise fail only after the work is done."""
-    from pdd_stream.runtime.files import check_output
-
-    target = check_output(path, inputs)
-    try:
-        tempfile.TemporaryFile(dir=target.parent).close()
-    except OSError as error:
-        raise InputError(
-            f"No file can be made in the folder {target.parent} ({error.strerror}); "
-            "choose another output."
-        ) from None

@@ -1,6 +1,6 @@
 """The options that several commands take, in groups, and the parsers of their values.
 
-An option has the name of the library's keyword. Most have no default, so the library's holds.
+An option has the name of the library's keyword. None has a default, so the library's holds.
 """
 
 import csv
@@ -18,7 +18,7 @@ def _split_commas(text: str) -> list[str]:
 
 
 def _parse_names(context: click.Context, option: click.Parameter, texts: Sequence[str]) -> Any:
-    return [name for text in texts for name in _split_commas(text)] or None
+    return [name for text in texts for name in _split_commas(text)]
 
 
 def _parse_conditions(context: click.Context, option: click.Parameter, texts: Sequence[str]) -> Any:
@@ -28,7 +28,7 @@ def _parse_conditions(context: click.Context, option: click.Parameter, texts: Se
         if not equals or column.endswith(("!", "<", ">")) or values.startswith("="):
             raise click.BadParameter(f"write it as COLUMN=VALUE, such as y=0, not {text!r}.")
         conditions.setdefault(column.strip(), []).extend(_split_commas(values))
-    return conditions or None
+    return conditions
 
 
 def _parse_column(context: click.Context, option: click.Parameter, texts: Sequence[str]) -> Any:
@@ -45,14 +45,12 @@ def _parse_fillers(context: click.Context, option: click.Parameter, texts: Seque
         fillers.setdefault(column.strip() if equals else None, []).extend(
             _split_commas(values if equals else text)
         )
-    return fillers or None
+    return fillers
 
 
-def parse_size(context: click.Context, option: click.Parameter, text: str | None) -> float | None:
+def parse_size(text: str) -> float:
     """Return a count as an int, and a share as a float."""
-    if text is None:
-        return None
-    return (click.FLOAT if set(text) & set(".eE") else click.INT)(text, option, context)
+    return (click.FLOAT if set(text) & set(".eE") else click.INT)(text)
 
 
 def output_option(description: str, required: bool = True) -> Option:
@@ -126,7 +124,7 @@ READING = (
     ),
     Option(["--timezone"], metavar="ZONE", help="The zone of times that name none: Europe/Berlin."),
     Option(["--decimal"], type=click.Choice([".", ","]), help="A CSV file's decimal mark."),
-    Option(["--header/--no-header"], default=None, help="Whether a CSV file names its columns."),
+    Option(["--header/--no-header"], help="Whether a CSV file names its columns."),
     Option(["--delimiter"], metavar="CHAR", help="What separates a text file's cells."),
     Option(["--skip-rows"], type=int, metavar="N", help="Lines above a text file's table."),
     Option(["--encoding"], metavar="NAME", help="A text file's encoding.  [default: utf-8]"),

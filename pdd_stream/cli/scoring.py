@@ -8,7 +8,7 @@ import click
 from click import Argument, Option
 
 import pdd_stream as ps
-from pdd_stream.cli.command import CHECK_FAILED, DONE, Arguments, Result, check_writable, command
+from pdd_stream.cli.command import CHECK_FAILED, DONE, Arguments, Result, command
 from pdd_stream.cli.options import INPUTS, MODEL, PRINTING, READING, RESOURCES, output_option
 from pdd_stream.cli.printing import (
     align,
@@ -29,7 +29,6 @@ GAP = Option(
 MIN_RUN = Option(
     ["--min-run"],
     type=click.IntRange(1),
-    default=1,
     metavar="N",
     help="Count rejected rows as alarms only in runs of at least N.  [default: 1]",
 )
@@ -41,7 +40,6 @@ MIN_ROWS = Option(
 )
 LABEL = Option(
     ["--label"],
-    default="fault",
     metavar="COLUMN",
     help="The column that is nonzero for a fault.  [default: fault]",
 )
@@ -50,7 +48,6 @@ SCORE_FILE_OPTIONS = (
     Option(
         ["--reasons"],
         type=click.IntRange(0),
-        default=3,
         metavar="N",
         help="Columns to blame for each rejected row, in CSV and Parquet.  [default: 3]",
     ),
@@ -84,18 +81,13 @@ VERIFY_OPTIONS = (
 )
 def score(arguments: Arguments) -> Result:
     """Score every row of some files against a model."""
-    from pdd_stream.results import check_format, write_incidents_alone, write_scores
+    from pdd_stream.results import write_incidents_alone, write_scores
 
-    output, incidents = arguments["output"], arguments["incidents"]
-    if output is not None:
-        check_format(output)
-    elif incidents is None:
+    if not arguments.keys() & {"output", "incidents"}:
         raise click.UsageError("Missing option '-o' / '--output', or '--incidents'.")
-    model = ps.load(arguments["model"])
-    table = arguments.open(arguments["inputs"], model._spec)
-    for path in (output, incidents):
-        if path is not None:
-            check_writable(path, [arguments["model"], *table.paths])
+    model, table = arguments.model, arguments.open(arguments["inputs"])
+    output = arguments.check_output() if "output" in arguments else None
+    incidents = arguments.check_output("incidents") if "incidents" in arguments else None
 
     settings = arguments.keywords(*INCIDENT_OPTIONS) | arguments.resources()
     if output is None:
@@ -104,7 +96,7 @@ def score(arguments: Arguments) -> Result:
         settings |= arguments.keywords(*SCORE_FILE_OPTIONS)
         tally = write_scores(model, table, output, **settings)
 
-    seconds, min_run = arguments.seconds, arguments["min_run"]
+    seconds, min_run = arguments.seconds, arguments.get("min_run", 1)
     facts = {
         "rejected": count_of(tally.rejected, tally.accepted + tally.rejected) + " scored rows",
         "alarms": f"{tally.alarms:,}, in runs of {min_run:,} or more" if min_run > 1 else None,
@@ -114,7 +106,7 @@ def score(arguments: Arguments) -> Result:
     }
     record = {"output": output, "seconds": seconds, "threshold": model.threshold, **asdict(tally)}
     lines = [f"Wrote {output or incidents} in {seconds:.1f} s.", *align(facts)]
-    failed = arguments["fail_on_alarm"] and tally.alarms
+    failed = "fail_on_alarm" in arguments and tally.alarms
     return Result(record, lines, CHECK_FAILED if failed else DONE)
 
 
@@ -123,18 +115,17 @@ def evaluate(arguments: Arguments) -> Result:
     """Judge a model on files whose faults are labelled."""
     from pdd_stream.audit.evaluate import check_unlearned
 
-    model, label = ps.load(arguments["model"]), arguments["label"]
+    model, label = arguments.model, arguments.get("label", "fault")
     check_unlearned(model, label)
-    table = arguments.open(arguments["inputs"], model._spec, label=label)
-    evaluation = ps.evaluate(model, table, label, gap=arguments["gap"], **arguments.resources())
+    table = arguments.open(arguments["inputs"], label=label)
+    evaluation = ps.evaluate(model, table, label, gap=arguments.get("gap"), **arguments.resources())
     return Result(asdict(evaluation), describe_evaluation(evaluation))
 
 
 @command(MODEL, INPUTS, *VERIFY_OPTIONS, *SHARED_OPTIONS)
 def verify(arguments: Arguments) -> Result:
     """Check a model against the data that it was made from."""
-    model = ps.load(arguments["model"])
-    table = arguments.open(arguments["inputs"], model._spec)
+    model, table = arguments.model, arguments.open(arguments["inputs"])
     found = ps.verify(model, table, **arguments.keywords(*VERIFY_OPTIONS), **arguments.resources())
     status = DONE if found.ok else CHECK_FAILED
     return Result(found.summary(), str(found).split("\n"), status, essential=not found.ok)
@@ -151,13 +142,10 @@ def verify(arguments: Arguments) -> Result:
 )
 def report(arguments: Arguments) -> Result:
     """Write a page about a model and how it scores some rows."""
-    from pdd_stream.audit.report import write_report
-
-    model, inputs, output = ps.load(arguments["model"]), arguments["inputs"], arguments["output"]
-    table = arguments.open(inputs, model._spec) if inputs else None
-    check_writable(output, [arguments["model"], *(table.paths if table else ())])
+    table = arguments.open(arguments["inputs"]) if arguments.get("inputs") else None
+    output = arguments.check_output()
     settings = arguments.keywords(GAP, MIN_ROWS, MIN_RUN) | arguments.resources()
-    write_report(model, output, table, **settings)
+    ps.write_report(arguments.model, output, table, **settings)
     return Result({"output": output}, [f"Wrote {output}."])
 
 
@@ -189,8 +177,8 @@ def nightly(arguments: Arguments) -> Result:
     """Score new files, retrain, check and publish, as configured."""
     from pdd_stream.nightly import read_config, run_jobs
 
-    jobs = read_config(arguments["config"], arguments["names"])
-    records = run_jobs(jobs, _make_logger(arguments["quiet"]), arguments["accept"])
+    jobs = read_config(arguments["config"], arguments.get("names", ()))
+    records = run_jobs(jobs, _make_logger("quiet" in arguments), arguments.get("accept", ()))
     status = max(record.exit_status for record in records)
     return Result(
         {"exit_status": status, "jobs": [record.summary() for record in records]}, [], status
@@ -214,12 +202,13 @@ def backtest(arguments: Arguments) -> Result:
     """Replay a nightly job over its labelled history, and judge it."""
     from pdd_stream.nightly import read_config, run_backtest
 
-    config, name = arguments["config"], arguments["name"]
+    config, name = arguments["config"], arguments.get("name")
     job, *others = read_config(config, [name] if name else [])
     if others:
         raise InputError(f"{config} has several jobs; choose one, as in --job {job.name}.")
-    log = (lambda line, failure: None) if arguments["quiet"] else _make_logger(quiet=False)
-    evaluation, nights = run_backtest(job, arguments["label"], log, arguments["history"])
+    log = (lambda line, failure: None) if "quiet" in arguments else _make_logger(quiet=False)
+    label, history = arguments.get("label", "fault"), arguments.get("history")
+    evaluation, nights = run_backtest(job, label, log, history)
     lines = [f"Replayed {nights:,} nights of {job.name}.", *describe_evaluation(evaluation)]
     return Result(asdict(evaluation) | {"nights": nights}, lines, essential=True)
 

@@ -15,3 +15,7 @@ DEFAULT_RATE = 0.01
 DEFAULT_SAMPLE_SIZE = 100
 DEFAULT_TOLERANCE = 1e-4
 DEFAULT_MEMORY = "1GB"
+
+# An incident is severe if its peak is above this many thresholds. Milder ones are mostly the tail
+# of the normal rows. The report marks severe incidents, and the nightly job does not learn them.
+SEVERE = 1.5

@@ -17,7 +17,7 @@ from model.handmade import METRICS, altered, cover, model_of, write_table
 from numpy.testing import assert_array_equal
 
 import pdd_stream as ps
-from pdd_stream.audit.overview import Projection, gather_overview, measure_coverage
+from pdd_stream.audit.overview import Overview, measure_coverage
 from pdd_stream.audit.report import write_report
 from pdd_stream.runtime.parallel import Threads
 
@@ -38,6 +38,13 @@ def page(tmp_path_factory):
     table = ps.open_table(frame, index="<unit>")
     write_report(model.calibrate(rng.normal(size=(400, 2))), path, table)
     return path
+
+
+def overview_of(model, data, **options):
+    overview = Overview(model)
+    for chunk in model.iter_scores(data, **options):
+        overview.add(chunk)
+    return overview
 
 
 def figures(text):
@@ -79,19 +86,13 @@ def test_the_overview_is_exact_and_the_same_under_any_budget(rng):
     scores = oracle.scores(rows, rows[:9], np.ones(9))
     rows[::1000], scores[::1000] = np.nan, np.nan
     table = ps.open_table(rows, missing="skip")
-    small, large = (
-        gather_overview(model, model.iter_scores(table, memory=memory), Projection(model))
-        for memory in (5 * 10**6, 10**9)
-    )
-    assert (small.accepted, small.rejected, small.skipped) == (
-        sum(scores <= 4),
-        sum(scores > 4),
-        40,
-    )
-    assert small.histogram.counts[:30].sum() == small.accepted
+    small, large = (overview_of(model, table, memory=memory) for memory in (5 * 10**6, 10**9))
+    assert (small.scored, small.rejected, small.skipped) == (39_960, sum(scores > 4), 40)
+    assert small.histogram.counts[:30].sum() == sum(scores <= 4)
     assert small.histogram.counts[-1] == sum(scores > 12) > 0
-    assert_array_equal(small.worst.positions, np.argsort(-scores, kind="stable")[:20])
-    assert_array_equal(small.labels, large.labels)
+    worst = [row["position"] for row in small.worst.describe(small.projection)]
+    assert_array_equal(worst, np.argsort(-scores, kind="stable")[:20])
+    assert_array_equal(small.drawn[1], large.drawn[1])
     assert np.isfinite(small.sample).all() and small.sample.shape == (4000, 3)
 
 
@@ -123,8 +124,7 @@ def test_the_coverage_curve_counts_what_the_first_prototypes_accept(rng):
     rows = rng.normal(size=(500, 3))
     model = model_of(rows[:200], rng.random(200), 1.0)
     within = oracle.distances(rows, rows[:200]) + model.radii <= 1
-    overview = gather_overview(model, model.iter_scores(rows), Projection(model))
-    counts, shares, _ = measure_coverage(model, overview, Threads())
+    counts, shares, _ = measure_coverage(overview_of(model, rows), Threads())
     right = [within[:, :count].any(axis=1).mean() for count in counts]
     assert_array_equal(shares, right)
     assert (counts[0], counts[-1]) == (1, 200)
