@@ -5,7 +5,7 @@ most theta. A row x *covers* a row y at some *limit* if d(x, y) + radius(x) is a
 The rows that x covers are its *ball*, and those that no prototype covers yet are its *gain*. A
 *cover* is a set of prototypes whose balls hold every inlier.
 
-- `cover` is the entry point. It makes a cover at a given theta, or within a given size.
+- `cover` is the entry point. It says which of the algorithms below runs when.
 - `theta` chooses k and theta.
 - `exact` is CPDD, the paper's Figure 1.
 - `fast` is Fast CPDD, its Figure 3. It repeats the `rounds`, which choose through `greedy`.

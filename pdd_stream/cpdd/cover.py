@@ -1,16 +1,27 @@
-"""Making a cover by whichever algorithm suits: at a given theta, or within a given size."""
+"""Making a cover: at a given theta, at one that is chosen here, or from an earlier cover.
 
+Which algorithm makes it depends on the options and on the index:
+
+- `method="cpdd"` runs `exact`, wherever the rows are.
+- Otherwise a very large index on disk is covered by `sampled`, if `can_cover_by_sampling`.
+- All the rest is covered by `fast`.
+"""
+
+import math
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+
 from pdd_stream.cpdd.coverage import Coverage
 from pdd_stream.cpdd.exact import cover_exactly
 from pdd_stream.cpdd.fast import cover_fast
+from pdd_stream.cpdd.filling import fill
 from pdd_stream.cpdd.problem import CoverOptions, Problem, Prototypes, TooManyPrototypes
-from pdd_stream.cpdd.pruning import prune_cover
+from pdd_stream.cpdd.pruning import prune, prune_cover
 from pdd_stream.cpdd.sampled import can_cover_by_sampling, cover_by_sampling
-from pdd_stream.cpdd.theta import SizeTarget, ThetaSearch, Trial
+from pdd_stream.cpdd.theta import Probes, SizeTarget, ThetaSearch, Trial, choose_theta
 from pdd_stream.runtime.cache import Arrays
 from pdd_stream.search.partitioned import open_partition_state
 from pdd_stream.search.radii import RadiusFinder
@@ -22,6 +33,9 @@ PATIENT_TRIALS = 3
 # Pruning drops at least about this share of a large cover, and seldom more than a tenth. So a
 # cover that passes this multiple of the largest size is given up.
 MIN_PRUNED_SHARE, MAX_UNPRUNED_SIZE = 0.04, 1.25
+# Each old radius is measured again once in every such growth of the data. All of them are, each
+# time, while the number of prototypes times k is at most the second figure.
+REMEASURE_GROWTH, MAX_CHEAP_REMEASURING = 0.05, 2 * 10**7
 
 # A round figure for one thread of a scan, and the duration from which a scan is announced.
 PRODUCTS_PER_SECOND, LONG_SECONDS = 25e9, 30
@@ -42,29 +56,92 @@ def cover_at_theta(problem: Problem) -> Cover:
     if can_cover_by_sampling(problem.radius_finder, problem.options):
         _, chosen = cover_by_sampling(problem)
     else:
-        chosen = extend_cover(problem, Prototypes.empty(problem.index.plan))
+        chosen = _extend_cover(problem, Prototypes.empty(problem.index.plan))
     if problem.options.prune:
         chosen = prune_cover(problem, chosen)
     return Cover(problem.theta, chosen, [])
 
 
-def extend_cover(problem: Problem, chosen: Prototypes) -> Prototypes:
+def choose_theta_and_cover(
+    radius_finder: RadiusFinder,
+    probes: Probes,
+    rate: float,
+    max_prototypes: int | None,
+    options: CoverOptions,
+    extra_seeds: tuple[int, ...] = (),
+) -> Cover:
+    """Cover at the least suitable theta that fits, and fill any room that the user gave."""
+    floor, target = choose_theta(probes, rate, max_prototypes, radius_finder.index.size)
+    problem = Problem(radius_finder, floor, options, extra_seeds=extra_seeds)
+    cover = _cover_within_size(problem, target, will_fill=max_prototypes is not None)
+    if max_prototypes is None:
+        return cover
+    filled = fill(replace(problem, theta=cover.theta), cover.prototypes, max_prototypes)
+    return cover._replace(prototypes=filled)
+
+
+def update_cover(
+    problem: Problem,
+    chosen: Prototypes,
+    threshold: float,
+    max_prototypes: int | None,
+    n_old_rows: int,
+) -> tuple[Prototypes, bool]:
+    """Extend an earlier cover to an index of new rows, which holds all its old rows too or none.
+
+    Also return whether every radius is now exact.
+    """
+    # Fast CPDD looks at uncovered rows only, which is what makes an update cheap.
+    if problem.options.method == "cpdd":
+        problem = replace(problem, options=replace(problem.options, method="fcpdd", tolerance=0.0))
+    if n_old_rows:
+        n_protected = 0
+        chosen, are_exact = _tighten_radii(chosen, problem.radius_finder, n_old_rows)
+    else:  # there is no telling which old prototypes are redundant
+        n_protected, are_exact = len(chosen), False
+    chosen = _extend_cover(problem, chosen)
+    # Under a ceiling the redundant prototypes are its fill, so they go only to make room.
+    if problem.options.prune and (not max_prototypes or len(chosen) > max_prototypes):
+        # A threshold below theta rests on old scores, so the rows that it accepts must stay so.
+        limits = sorted({*problem.options.limits(problem.theta), min(threshold, problem.theta)})
+        chosen = prune(problem.index, chosen, limits, n_protected)
+    if max_prototypes and n_old_rows:
+        chosen = fill(problem, chosen, max_prototypes)
+    return chosen, are_exact
+
+
+def _tighten_radii(
+    old: Prototypes, radius_finder: RadiusFinder, n_old_rows: int
+) -> tuple[Prototypes, bool]:
+    """Measure the radii that are due again, and also return whether that was all of them.
+
+    Wider balls make others redundant, which keeps a model from swelling over many updates.
+    """
+    index, radii = radius_finder.index, old.radii.copy()
+    # Each prototype has a fixed phase, and a window of phases moves on as the data grows.
+    start, stop = (math.log(n_rows) / REMEASURE_GROWTH for n_rows in (n_old_rows, index.size))
+    is_due = (old.positions * (math.sqrt(5) - 1) / 2 - start) % 1 < stop - start
+    is_due |= len(old) * radius_finder.k <= MAX_CHEAP_REMEASURING
+    if is_due.any():
+        with index.run.progress.phase("tightening radii"):
+            points = old.points if is_due.all() else old.points[is_due]
+            radii[is_due] = np.minimum(radii[is_due], radius_finder(points, radii[is_due]))
+    return replace(old, radii=radii), bool(is_due.all())
+
+
+def _extend_cover(problem: Problem, chosen: Prototypes) -> Prototypes:
     """Return `chosen`, followed by prototypes for the inliers that they leave uncovered."""
-    index = problem.index
     algorithm = cover_exactly if problem.options.method == "cpdd" else cover_fast
     for stage, limit in enumerate(problem.options.limits(problem.theta)):
-        name = problem.checkpoint_name(f"covered-{stage}")
-        saved = index.run.checkpoints.load(name)
-        if saved:
-            chosen = Prototypes.from_checkpoint(saved)
-            continue
-        with open_partition_state(index) as state:
-            chosen = algorithm(problem, Coverage(index, state, limit), chosen, stage)
-        index.run.save(name, chosen.to_checkpoint())
+        with open_partition_state(problem.index) as state:
+            coverage = Coverage(problem.index, state, limit)
+            chosen = problem.step(
+                f"covered-{stage}", partial(algorithm, problem, coverage, chosen, stage)
+            )
     return chosen
 
 
-def cover_within_size(problem: Problem, target: SizeTarget, will_fill: bool) -> Cover:
+def _cover_within_size(problem: Problem, target: SizeTarget, will_fill: bool) -> Cover:
     """Return a cover that fits the target, at the problem's theta or as little above it as found.
 
     If the caller `will_fill` the cover up, pruning would make room only to have it refilled. The
@@ -103,7 +180,7 @@ def _try_cover(problem: Problem, target: SizeTarget, will_fill: bool, by_samplin
             theta, chosen = cover_by_sampling(limited, target._replace(max_size=room))
         else:
             room = MAX_UNPRUNED_SIZE * target.max_size + 8 if prunes else target.max_size
-            theta, chosen = problem.theta, extend_cover(replace(problem, max_size=room), nothing)
+            theta, chosen = problem.theta, _extend_cover(replace(problem, max_size=room), nothing)
     except TooManyPrototypes as error:
         return nothing.to_checkpoint(theta=error.theta, size=error.expected_size)
     if prunes and (len(chosen) > target.max_size or not will_fill):

@@ -115,9 +115,8 @@ def _cover_regions(
     provisional, chosen = copy(coverage), Prototypes.empty(index.plan)
     with run.progress.phase("covering region by region", WAVES + 1) as report:
         for wave in range(WAVES):
-            name = problem.checkpoint_name(f"stage-{stage}-wave-{wave}")
-            saved = run.step(name, partial(_cover_wave, problem, provisional, wave, seeds))
-            new = Prototypes.from_checkpoint(saved)
+            cover_wave = partial(_cover_wave, problem, provisional, wave, seeds)
+            new = problem.step(f"stage-{stage}-wave-{wave}", cover_wave)
             provisional.add(new)
             chosen = Prototypes.concatenate([chosen, new])
             growth = max(min(WAVES, len(index.parts)) / (wave + 1), 1)
@@ -125,13 +124,13 @@ def _cover_regions(
             if expected > problem.max_size * min(growth, MAX_OVERSHOOT):
                 raise TooManyPrototypes(problem.theta, expected)
             report(wave + 1)
-        del provisional
+        del provisional, cover_wave
         chosen = replace(chosen, radii=problem.radius_finder(chosen.points, chosen.radii))
     coverage.add(chosen)
     return chosen
 
 
-def _cover_wave(problem: Problem, coverage: Coverage, wave: int, seeds: list[int]) -> Arrays:
+def _cover_wave(problem: Problem, coverage: Coverage, wave: int, seeds: list[int]) -> Prototypes:
     index, pieces = problem.index, [Prototypes.empty(problem.index.plan)]
     shared = (problem.k, problem.options, index.plan)
     visits = (
@@ -141,7 +140,7 @@ def _cover_wave(problem: Problem, coverage: Coverage, wave: int, seeds: list[int
     for _, (chosen, n_drawn) in index.sweep(_cover_region, visits, positions=True):
         index.run.candidates += n_drawn
         pieces.append(chosen)
-    return Prototypes.concatenate(pieces).to_checkpoint()
+    return Prototypes.concatenate(pieces)
 
 
 def _cover_region(

@@ -25,11 +25,11 @@ STEPS = 8
 
 def fill(problem: Problem, chosen: Prototypes, max_size: int) -> Prototypes:
     """Add distinct inliers to `chosen` until there are `max_size`, or no more can be found."""
+    return problem.step("filled", lambda: _add_from_pools(problem, chosen, max_size))
+
+
+def _add_from_pools(problem: Problem, chosen: Prototypes, max_size: int) -> Prototypes:
     index, run, seed = problem.index, problem.index.run, problem.options.seed
-    name = problem.checkpoint_name("filled")
-    saved = run.checkpoints.load(name)
-    if saved:
-        return Prototypes.from_checkpoint(saved)
     with (
         run.progress.phase("filling the model", max_size) as report,
         open_partition_state(index) as state,
@@ -51,7 +51,6 @@ def fill(problem: Problem, chosen: Prototypes, max_size: int) -> Prototypes:
             report(len(chosen))
             if n_rows == len(pool.keys) or (attempt and not len(added)):
                 break
-    run.save(name, chosen.to_checkpoint())
     return chosen
 
 

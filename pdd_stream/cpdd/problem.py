@@ -1,7 +1,7 @@
 """What a cover is asked to do, and the prototypes that it returns."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
@@ -38,6 +38,12 @@ class CoverOptions:
         )
         if self.tolerance is not None:
             vars(self)["tolerance"] = number_in("tolerance", self.tolerance, "[0, 1)")
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any]) -> Self:
+        """Take the options that belong here from a model's settings."""
+        names = [field.name for field in fields(cls)]
+        return cls(**{name: settings[name] for name in names if name in settings})
 
     @property
     def is_complete(self) -> bool:
@@ -81,6 +87,11 @@ class Problem:
     @property
     def max_uncovered(self) -> float:
         return self.options.max_uncovered(self.index.size)
+
+    def step(self, name: str, compute: Callable[[], "Prototypes"]) -> "Prototypes":
+        """Return the prototypes of a resumable step from its checkpoint, or compute them."""
+        saved = self.index.run.step(self.checkpoint_name(name), lambda: compute().to_checkpoint())
+        return Prototypes.from_checkpoint(saved)
 
     def checkpoint_name(self, step: str) -> str:
         """Return a name for a step that no other problem of the same run shares."""

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pdd_stream.runtime.errors import warn
 from pdd_stream.runtime.parallel import Threads, slices
 from pdd_stream.search.index import Index
 from pdd_stream.search.partitioned import PartitionedIndex
@@ -34,6 +35,13 @@ NEIGHBOURS_SCORED = 3
 DEFAULT_RANDOM_ROWS = 4096
 # Roughly the searches that a probe leads to, and the share of the rows that a cover then draws.
 SEARCHES_PER_PROBE, CANDIDATE_SHARE = 3, 0.05
+
+# A row is remote if its radius exceeds these multiples of the radii's 90% quantile and of the
+# distance between two typical rows, which is measured on so many pairs.
+REMOTE_QUANTILES, REMOTE_DISTANCES, TYPICAL_PAIRS = 5, 2, 96
+# Clean real tables have up to half a percent of remote rows. They are counted in a sample.
+MAX_REMOTE_SHARE, MIN_REMOTE_ROWS, REMOTE_SAMPLE_ROWS = 0.007, 5, 8000
+NORM_ORDERS = {"manhattan": 1, "chebyshev": np.inf}
 
 
 def default_k(n_rows: int, max_prototypes: int | None) -> int:
@@ -247,3 +255,28 @@ def _score_by_neighbours(
     scores = measure(is_high[:, None])
     min_quantile = np.quantile(np.where(is_high, scores, 0), quantile, method="lower")
     return measure(scores[:, None] >= min_quantile)
+
+
+def check_remote_rows(
+    radius_finder: RadiusFinder, rows: TrainingRows, positions: np.ndarray, radii: np.ndarray
+) -> None:
+    """Warn if many training rows are remote. They are counted only if the probes hint at some."""
+    index, run = radius_finder.index, radius_finder.index.run
+    n_points = min(TYPICAL_PAIRS + 1, index.plan.block_rows)
+    points = rows.points_at(np.random.default_rng(0).permutation(positions)[:n_points], run)
+    differences = np.diff(points.astype(np.float64), axis=0)
+    distances = np.linalg.norm(differences, NORM_ORDERS.get(index.metric), axis=1)
+    if not len(distances) or not np.median(distances):
+        return
+    limit = max(REMOTE_QUANTILES * np.quantile(radii, 0.9), REMOTE_DISTANCES * np.median(distances))
+    if np.mean(radii > limit) < MAX_REMOTE_SHARE / 2:
+        return
+    with run.progress.phase("looking at remote rows"):
+        points = sample_index(index, min(REMOTE_SAMPLE_ROWS, index.plan.sample_rows), 0).points
+        n_remote = np.count_nonzero(radius_finder(points, limit) > limit)
+    if n_remote >= max(MIN_REMOTE_ROWS, MAX_REMOTE_SHARE * len(points)):
+        warn(
+            f"About {n_remote / len(points):.1%} of the rows have radii far above the rest, which "
+            "can raise the threshold and hide real anomalies; remove them if they are anomalies, "
+            f"or lower k from {radius_finder.k:,} if they are small normal groups."
+        )

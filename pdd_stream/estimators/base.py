@@ -191,7 +191,7 @@ def score_blocks(
     """Return `score(points)` for the usable rows, in one pass, and NaN for the others."""
     table = skip_zero_rows(table, transform)
     min_memory = Scan.min_memory(table)
-    require_memory(run.memory, max(min_memory, Plan.min_memory(table.width)), "scoring")
+    require_memory(run.memory, max(min_memory, Plan.min_index_memory(table.width)), "scoring")
     # Most of the budget is left to `score`.
     scan = Scan.within(table, min_memory + (run.memory - min_memory) // 6, "scoring")
     pieces = [np.empty(0)]

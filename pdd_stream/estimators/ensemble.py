@@ -321,7 +321,7 @@ def _score_union(
 def _plan_member_memory(plan: Plan, rows: int) -> int:
     """Return room for the largest cluster, if two such fit, whatever the number of threads."""
     wanted = 16 * MEGABYTE + 4 * rows * plan.row_bytes
-    min_memory = Plan.min_memory(plan.width, rows)
+    min_memory = Plan.min_index_memory(plan.width, rows)
     return max(min(wanted, int(MEMBERS_SHARE * plan.memory) // 2), min_memory)
 
 

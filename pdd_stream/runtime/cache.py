@@ -61,10 +61,6 @@ class ArrayFile:
         descr, shape, _, offset = json.loads(self.header)["arrays"][name]
         return descr_to_dtype(descr), tuple(shape), offset
 
-    def offset(self, name: str) -> int:
-        """Return the number of bytes that come before an array."""
-        return self.layout(name)[2]
-
     def map(self) -> Arrays:
         """Map every array read-only. The resident pages are released with the last of them."""
         with self._open("rb") as file:

@@ -28,7 +28,7 @@ class Plan(Budget):
     itemsize: int = 8  # 4 if float32 holds every training value exactly
 
     @staticmethod
-    def min_memory(width: int, rows: int = 0) -> int:
+    def min_index_memory(width: int, rows: int = 0) -> int:
         """Return the smallest budget in which a table of this shape can be indexed."""
         plan = Plan(0, width)
         for_partitions = 2 * MEGABYTE + 8 * MIN_PARTITION_ROWS * plan.block_row_bytes

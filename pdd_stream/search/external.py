@@ -55,7 +55,7 @@ class StoredPart(Part):
 
     def __init__(self, file: ArrayFile) -> None:
         self.file, self.size, self.box = file, file.metadata["size"], file.read(name="box")
-        self._searched_length = file.offset(file.metadata["first_unsearched"])
+        self._searched_length = file.layout(file.metadata["first_unsearched"])[2]
 
     def load(self, threads: Threads) -> Partition:
         arrays, metadata = self.file.map(), self.file.metadata

@@ -52,26 +52,40 @@ def knn(
     threads: int | None = None,
     progress: ProgressOption = None,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Find the exact k nearest rows of `data` for each query.
+    """Exact k-nearest-neighbour search: find the rows of `data` that are nearest to each query.
 
     `data` is read once, a piece at a time, and the queries once for each piece. Columns are not
-    scaled, so distances are in the units of the data.
+    scaled, so distances are in the units of the data, and a column in large units decides alone.
 
-    Args:
-        data: The rows to search: anything that `open_table` takes.
-        queries: Rows with the same columns, or a single row as a vector.
-        k: The number of neighbours.
-        metric, memory, threads, progress: As for `condense`.
+    Parameters
+    ----------
+    data : Table, or anything that `open_table` takes
+        The rows to search. They may be larger than memory.
+    queries : Table, or anything that `open_table` takes
+        Rows with the same columns, or a single row as a vector.
+    k : int
+        The number of neighbours.
+    metric, memory, threads, progress
+        As in `condense`.
 
-    Returns:
-        The distances and the positions in `data`, each of shape (queries, k). Distances ascend,
-        and ties go to the earlier row. A query that was skipped gets NaN and -1.
+    Returns
+    -------
+    distances : ndarray of shape (queries, k)
+        In ascending order, with ties going to the earlier row. A skipped query gets NaN.
+    positions : ndarray of shape (queries, k)
+        The neighbours' positions in `data`. A skipped query gets -1.
 
-    Example:
-        >>> import numpy as np
-        >>> distances, positions = knn(np.array([[0.0], [1.0], [5.0]]), np.array([[4.0]]), 2)
-        >>> distances.tolist(), positions.tolist()
-        ([[1.0, 3.0]], [[2, 1]])
+    Raises
+    ------
+    InputError
+        If the columns differ, or `data` has fewer than k usable rows.
+
+    Examples
+    --------
+    >>> import pdd_stream as ps
+    >>> distances, positions = ps.knn([[0.0], [1.0], [5.0]], [[4.0]], 2)
+    >>> distances.tolist(), positions.tolist()
+    ([[1.0, 3.0]], [[2, 1]])
     """
     k, transform, table = whole_number("k", k), Transform(metric), as_table(data)
     if isinstance(queries, np.ndarray) and queries.shape == (table.width,):
@@ -85,7 +99,7 @@ def knn(
         min_memory = max(
             budget.min_memory(table.min_memory, READER_PARTS),
             budget.min_memory(nearest_bytes(k) + MERGE_BYTES * k, SCRATCH_PARTS),
-            Plan.min_memory(table.width),
+            Plan.min_index_memory(table.width),
         )
         require_memory(run.memory, min_memory, "this search", table.width_advice)
         query_table = materialize(query_table, run, "queries")
@@ -211,24 +225,38 @@ def distance_outliers(
     threads: int | None = None,
     progress: ProgressOption = None,
 ) -> np.ndarray:
-    """Find the distance-based outliers of Knorr and Ng, exactly.
+    """Distance-based outliers, as Knorr and Ng define them, found exactly.
 
     A row is an outlier if at least ⌈fraction·n⌉ of the n usable rows are strictly farther from it
-    than `distance`. A row is at distance 0 from itself, so a fraction of 1 finds nothing.
+    than `distance`. A row is at distance 0 from itself, so a fraction of 1 finds nothing. One
+    distance serves everywhere, so a sparse group of normal rows beside a dense one is found too.
 
-    Args:
-        data: The rows: anything that `open_table` takes.
-        fraction: The share of the rows that must be far away, in (0, 1].
-        distance: What counts as far, in the units of the data.
-        metric, memory, threads, progress: As for `condense`.
+    Parameters
+    ----------
+    data : Table, or anything that `open_table` takes
+        The rows. They may be larger than memory.
+    fraction : float
+        The share of the rows that must be far away, above 0 and at most 1.
+    distance : float
+        What counts as far, in the units of the data.
+    metric, memory, threads, progress
+        As in `condense`.
 
-    Returns:
+    Returns
+    -------
+    ndarray
         The positions of the outliers, ascending.
 
-    Example:
-        >>> import numpy as np
-        >>> distance_outliers(np.array([[0.0], [1.0], [2.0], [9.0]]), 0.75, 3.0).tolist()
-        [3]
+    Raises
+    ------
+    InputError
+        If an option is out of range, or there is no usable row.
+
+    Examples
+    --------
+    >>> import pdd_stream as ps
+    >>> ps.distance_outliers([[0.0], [1.0], [2.0], [9.0]], 0.75, 3.0).tolist()
+    [3]
     """
     number_in("fraction", fraction, "(0, 1]")
     distance = number_in("distance", distance, "[0, inf)")

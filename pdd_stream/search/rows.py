@@ -11,7 +11,7 @@ from pdd_stream.runtime.arrays import outside
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.runtime.parallel import Threads, slices
 from pdd_stream.runtime.plan import Plan
-from pdd_stream.runtime.run import Run, blocks_of
+from pdd_stream.runtime.run import Extent, Run, blocks_of
 from pdd_stream.search.partitions import Positions
 from pdd_stream.search.transform import Transform
 from pdd_stream.search.trees import fits_float32
@@ -23,14 +23,8 @@ TRIAL_ROWS = 16
 CACHED_VALUES = 2**19
 
 
-class RowSource(Protocol):
+class RowSource(Extent, Protocol):
     """Anything that points can be read from, by ranges within its `span`."""
-
-    @property
-    def span(self) -> range: ...
-
-    @property
-    def row_bytes(self) -> int: ...
 
     def read(self, span: range) -> tuple[np.ndarray, Positions]: ...
 

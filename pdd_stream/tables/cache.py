@@ -62,7 +62,7 @@ def materialize(table: TableReader, run: Run, role: str = "input") -> TableReade
     This also refuses a budget that is too small for the table, and makes the run notice if the
     table's files change. `role` names the table in progress reports and in the workdir.
     """
-    for_rows = Plan.min_memory(table.width, table.known_rows or 0)
+    for_rows = Plan.min_index_memory(table.width, table.known_rows or 0)
     for_reader = Budget(run.memory).min_memory(table.min_memory, READER_PARTS)
     require_memory(run.memory, max(for_rows, for_reader), "this table", table.width_advice)
     run.guards.append(table.check_unchanged)
@@ -78,7 +78,7 @@ def materialize(table: TableReader, run: Run, role: str = "input") -> TableReade
     with run.progress.phase(phase):
         copy = copy_table(table, folder, memory, to_disk=run.cluster is not None)
     rows = copy.known_rows or 0
-    require_memory(run.memory, Plan.min_memory(table.width, rows), "this table")
+    require_memory(run.memory, Plan.min_index_memory(table.width, rows), "this table")
     run.bytes_read += rows * copy.width * copy.dtype.itemsize
     return copy
 

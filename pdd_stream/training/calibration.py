@@ -74,6 +74,16 @@ def score_rows_at(
     return np.concatenate([np.empty(0), *scores])
 
 
+def score_held_out_rows(
+    model: Model, rows: TrainingRows, positions: np.ndarray, run: Run
+) -> np.ndarray:
+    """Return the model's scores of the rows that set its threshold."""
+    scorer = model._detectors[0].scorer
+    return score_rows_at(
+        rows, positions, lambda points: scorer.min_score(points, run.threads)[0], run
+    )
+
+
 def score_table(
     table: TableReader, transform: Transform, score: PointScorer, rate: float, run: Run
 ) -> np.ndarray:

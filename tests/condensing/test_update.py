@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import pdd_stream as ps
-from pdd_stream import _update
+from pdd_stream.cpdd import cover
 from pdd_stream.search import building
 
 
@@ -28,7 +28,7 @@ def days(tmp_path, rng):
 @pytest.mark.parametrize("options", [{"k": 5, "rho": 0.8}, {"k": 60, "method": "cpdd"}])
 @pytest.mark.slow
 def test_promises_hold_on_all_rows(days, tmp_path, kept, options, route, anywhere, monkeypatch):
-    monkeypatch.setattr(_update, "MAX_CHEAP_REMEASURING", 0)
+    monkeypatch.setattr(cover, "MAX_CHEAP_REMEASURING", 0)
     (paths, tables), workdir = days, tmp_path if kept else None
     model = ps.condense(paths[0], theta=0.6, tolerance=0, workdir=workdir, **options)
     for day in range(1, len(paths)):
