@@ -34,6 +34,7 @@ from pdd_stream.training.calibration import (
     score_held_out,
 )
 from pdd_stream.training.checks import check_columns, count_dimensions, select_categories
+from pdd_stream.training.conditions import find_condition_columns
 from pdd_stream.training.groups import list_held_out, map_groups, split_by_group
 from pdd_stream.training.options import FitOptions
 from pdd_stream.training.passes import SEARCH_BYTES, TrainingData
@@ -51,6 +52,7 @@ def fit(
     metric: str = "euclidean",
     rolling: int | None = None,
     per_group: bool = False,
+    conditions: Any = None,
     calibration: Any = "auto",
     seed: int = 0,
     memory: str | float = DEFAULT_MEMORY,
@@ -82,6 +84,9 @@ def fit(
         rolling: Add each column's mean and deviation over this many rows of the same group.
         per_group: Give each of the table's groups a detector and a threshold of its own. Scores
             are divided by that threshold. Small and unseen groups use a pooled detector.
+        conditions: Columns that are causes, such as the weather, the load or a mode. The other
+            numeric columns are judged by what a regression on these leaves, and these are never
+            blamed. The response may be curved; beyond the range of training only a trend goes on.
         calibration: "random" holds out single rows, and "blocks" long runs of them, as rows in
             time order need. "auto" picks one by comparing neighbouring rows. A table of under
             10,000 rows is cross-fitted in five such folds instead. Anything else is opened as
@@ -105,6 +110,7 @@ def fit(
         metric=metric,
         rolling=rolling,
         per_group=per_group,
+        conditions=conditions,
         calibration=calibration,
         seed=seed,
     )
@@ -155,7 +161,10 @@ def _learn(tables: list[TableReader], options: FitOptions, run: Run) -> Model:
     counters = check_columns(data, options, sample.rows)
     dimensions = count_dimensions(data, sample)
     table = data.table
-    settings = Settings(options, table.width, counters, sample.room, data.describe_row, run.threads)
+    causes = find_condition_columns(table, options.conditions)
+    settings = Settings(
+        options, table.width, counters, causes, sample.room, data.describe_row, run.threads
+    )
 
     with run.progress.phase("choosing prototypes"):
         # Each detector's rows are split into those to learn from and those to set its threshold.
@@ -188,6 +197,7 @@ def _prepare_tables(tables: list[TableReader], options: FitOptions, run: Run) ->
         raise InputError("per_group needs a group column; open the table with group.")
     if options.metric == "angular" and not tables[0].width:
         raise InputError("The angular metric needs numeric columns; choose the euclidean one.")
+    find_condition_columns(tables[0], options.conditions)
     data = TrainingData(tuple(tables), run, options.rolling, options.per_group, SEARCH_BYTES)
     data.check_budget()
     workers, ready = None if options.rolling else run.cluster, []

@@ -334,7 +334,9 @@ class _Verifier:
         around = np.zeros((len(prototypes), 2), np.int64)
         within_theta = np.zeros((len(rejected), 1), np.int64)
         theta = np.full(within_theta.shape, model.theta)
-        reader = RawFeatureReader(model._preprocessor.rolling, self.scan.spare)
+        reader = RawFeatureReader(
+            model._preprocessor.rolling, self.scan.spare, model._preprocessor.with_group
+        )
         self.n_rows = self.n_training = 0
         for block, training, keys in self._read_blocks("counting neighbours"):
             raw = reader.read(block)

@@ -45,6 +45,8 @@ class Explanation:
             0 at distance 0. Categories come after the numbers, and have only a share.
         prototype: the number of the deciding prototype.
         position, id: where that prototype lay in the training data. `id` is None without an index.
+        outside_conditions: as in a `ScoreChunk`. Under `conditions`, `expected` holds what the
+            other columns should be under the row's own conditions, which have no share.
     """
 
     feature_names: list[str]
@@ -58,6 +60,7 @@ class Explanation:
     difference: np.ndarray
     share: np.ndarray
     expected: np.ndarray
+    outside_conditions: np.ndarray | None = None
     # The value that a reason should quote, or "". None if there is none to quote.
     _quoted: np.ndarray | None = field(default=None, repr=False)
 
@@ -150,6 +153,7 @@ def explain_rows(
         difference=difference,
         share=share,
         expected=expected,
+        outside_conditions=model._find_outside_conditions(raw, prototype),
         _quoted=_quote_values(raw[:, :width], novel, categories) if quotes else None,
     )
 

@@ -18,6 +18,7 @@ from pdd_stream.model.explanation import Explanation, concatenate_explanations, 
 from pdd_stream.model.incidents import Incident, IncidentFinder
 from pdd_stream.model.intervals import GapOption
 from pdd_stream.model.metadata import Metadata
+from pdd_stream.model.preprocessing import group_rows
 from pdd_stream.model.scoring import (
     Convert,
     Scan,
@@ -40,7 +41,7 @@ from pdd_stream.tables.spec import ReadSpec
 _SUMMARY_ATTRIBUTES = (
     *("rule", "feature_names", "category_names", "index_name", "group_name", "groups", "metric"),
     *("k", "theta", "threshold", "false_alarm_rate", "false_alarm_interval", "complete"),
-    *("exact_radii", "n_rows", "n_training"),
+    *("conditions", "exact_radii", "n_rows", "n_training"),
 )
 
 
@@ -289,6 +290,12 @@ class Model:
         return [_name_column(label) for label in self._spec.categories]
 
     @property
+    def conditions(self) -> list[str]:
+        """The names of the columns that were given as `conditions`."""
+        conditions = self._preprocessor.conditions
+        return [self._column_names[column] for column in (conditions.columns if conditions else ())]
+
+    @property
     def group_name(self) -> str | None:
         """The name of the training table's group column, or None."""
         return None if self._spec.group is None else str(self._spec.group)
@@ -435,6 +442,19 @@ class Model:
     def _detector_for(self, group: str | None) -> int:
         """Return the number of the detector that scores a group's rows."""
         return self._detector_numbers.get(group, 0)
+
+    def _find_outside_conditions(
+        self, raw: np.ndarray, prototypes: np.ndarray
+    ) -> np.ndarray | None:
+        """Return a mask of the scored rows whose conditions their detector never saw, or None."""
+        if not self.conditions:
+            return None
+        outside = np.zeros(len(raw), bool)
+        for number, rows in group_rows(self._detector_of(prototypes)):
+            if number >= 0:
+                preprocessor = self._detectors[number].preprocessor
+                outside[rows] = preprocessor.find_outside_conditions(raw[rows])
+        return outside
 
     def _join(self, name: str, arrays: list[np.ndarray], width: int | None = None) -> np.ndarray:
         """Concatenate the first `width` columns of an array of each detector, once."""

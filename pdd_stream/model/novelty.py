@@ -156,6 +156,11 @@ class Novelty:
         """Turn off the checks that are not in the mask `checks`."""
         return replace(self, watched=self.watched & checks)
 
+    def ignore(self, columns: np.ndarray) -> Self:
+        """Turn off all checks of some columns, with the categories counted after the numbers."""
+        checks = np.arange(len(self.watched))
+        return self.restrict(~np.isin(self.columns_of(NovelCells(checks, checks)), columns))
+
     def select_categories(self, kept: list[int]) -> Self:
         """Drop the checks of all categories but those numbered in `kept`."""
         numeric, categories = np.split(self.watched, [2 * self.width])

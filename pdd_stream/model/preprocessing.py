@@ -1,8 +1,9 @@
 """The fitted map from a table's columns to points, and back again for explanations.
 
 A row is first made into its *raw features*, which depend on nothing fitted: its numbers, under
-`rolling` their means and deviations and how full their window is, and a code for each category.
-A *point* is the raw features with missing values filled, numbers scaled and categories encoded.
+`rolling` their means and deviations and how full their window is, under `per_group` a code for
+its group, and a code for each category. A *point* is the raw features with the effect of any
+conditions removed, missing values filled, numbers scaled and categories encoded.
 """
 
 import math
@@ -12,6 +13,7 @@ from typing import Self
 
 import numpy as np
 
+from pdd_stream.model.conditions import Conditions
 from pdd_stream.model.intervals import OrderChecker, number_groups
 from pdd_stream.model.novelty import NovelCells, Novelty, find_codes, hash_categories
 from pdd_stream.runtime.errors import InputError
@@ -48,11 +50,13 @@ class RawFeatureReader:
     """Makes the raw features of the blocks of one pass over a table.
 
     Under `rolling` it carries each group's recent rows from one block to the next, so the blocks
-    must come in order. Those rows may take `memory` bytes.
+    must come in order. Those rows may take `memory` bytes. `with_group` adds the group's code.
     """
 
-    def __init__(self, rolling: int | None, memory: float = math.inf) -> None:
-        self.rolling, self.memory = rolling, memory
+    def __init__(
+        self, rolling: int | None, memory: float = math.inf, with_group: bool = False
+    ) -> None:
+        self.rolling, self.memory, self.with_group = rolling, memory, with_group
         self._order = OrderChecker("rolling")
         # Each group has a slot, with a ring buffer of its recent rows and a count of all its rows.
         self._slots: dict[str, int] = {}
@@ -62,6 +66,8 @@ class RawFeatureReader:
         """Return the raw features of every row. Those of unusable rows mean nothing."""
         values, width = block.values, block.values.shape[1]
         categories = [] if block.categories is None else list(block.categories.T)
+        if self.with_group:
+            categories.insert(0, np.full(len(values), "") if block.group is None else block.group)
         if not self.rolling and not categories:
             return values
         raw = np.zeros((len(values), count_raw_features(width, self.rolling, len(categories))))
@@ -157,6 +163,8 @@ class Preprocessor:
         rolling: the number of rows in a rolling window, or None.
         encoding: None if the raw features are only the numbers, and none is ever missing.
         novelty: the checks for what training never showed, or None.
+        conditions: the regression whose residuals stand in for the numbers, or None.
+        with_group: whether the raw features hold the code of the row's group.
     """
 
     width: int
@@ -164,6 +172,8 @@ class Preprocessor:
     rolling: int | None = None
     encoding: Encoding | None = None
     novelty: Novelty | None = None
+    conditions: Conditions | None = None
+    with_group: bool = False
 
     @property
     def n_scaled(self) -> int:
@@ -188,7 +198,7 @@ class Preprocessor:
         """Return the points (rows, dimensions) of some raw features."""
         if self.encoding is None:
             return self.transform.apply(raw, describe)
-        numbers, codes = raw[:, : self.n_scaled], self.split(raw)[1]
+        numbers, codes = self.remove_conditions(raw), self.split(raw)[1]
         scaled = self.transform.apply(self.encoding.fill_missing(numbers), describe)
         if not self.encoding.n_flags:
             return scaled
@@ -197,11 +207,15 @@ class Preprocessor:
         self.encoding.set_flags(numbers, codes, points[:, self.n_scaled :])
         return points
 
+    def remove_conditions(self, raw: np.ndarray) -> np.ndarray:
+        """Return the features that are scaled, as residuals if there are conditions."""
+        return self.conditions.remove(raw) if self.conditions else raw[:, : self.n_scaled]
+
     def to_values(self, points: np.ndarray, like: np.ndarray) -> np.ndarray:
         """Return the numeric columns of points in the table's units.
 
-        An angle has no length, so under that metric each takes the length of its row in the raw
-        features `like`.
+        Each takes the conditions of its row in the raw features `like`. An angle has no length, so
+        under that metric it takes that row's length too.
         """
         numbers = points[:, : self.n_scaled]
         centre, divisor = self.transform.centre, self.transform.divisor
@@ -210,15 +224,24 @@ class Preprocessor:
             rows = self.encoding.fill_missing(rows) if self.encoding else rows
             scaled = Transform("euclidean", centre, divisor).apply(rows).astype(np.float64)
             numbers = numbers * np.hypot.reduce(np.abs(scaled), axis=1, keepdims=True)
-        return (numbers if divisor is None else numbers * divisor + centre)[:, : self.width]
+        numbers = numbers if divisor is None else numbers * divisor + centre
+        numbers = self.conditions.restore(numbers, like) if self.conditions else numbers
+        return numbers[:, : self.width]
 
     def split(self, raw: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the table's own numbers, and the codes of its categories."""
-        return raw[:, : self.width], raw[:, count_raw_features(self.width, self.rolling, 0) :]
+        first_code = count_raw_features(self.width, self.rolling, 0) + self.with_group
+        return raw[:, : self.width], raw[:, first_code:]
 
     def window_fullness(self, raw: np.ndarray) -> np.ndarray:
         """Return how full each row's rolling window is, from 0 for the row alone to 1."""
         return raw[:, self.n_scaled] if self.rolling else np.ones(len(raw))
+
+    def find_outside_conditions(self, raw: np.ndarray) -> np.ndarray | None:
+        """Return a mask of the rows whose conditions training never showed, if any were named."""
+        if self.conditions is None or not len(self.conditions.columns):
+            return None
+        return self.conditions.find_outside(raw, self.width, self.split(raw)[1].shape[1])
 
     def find_novel(self, raw: np.ndarray) -> NovelCells:
         """Return the cells that are unlike anything in training."""

@@ -133,6 +133,8 @@ class ScoreChunk:
         prototype: the number of each row's deciding prototype, or -1 if it has none.
         index, group: those columns of the table, or None.
         pooled: under `per_group`, whether each row's group lacks a detector of its own; else None.
+        outside_conditions: under `conditions`, whether one of each row's is missing, new, or
+            beyond the range of training; else None. That alone is no alarm.
     """
 
     start: int
@@ -142,6 +144,7 @@ class ScoreChunk:
     index: np.ndarray | None = None
     group: np.ndarray | None = None
     pooled: np.ndarray | None = None
+    outside_conditions: np.ndarray | None = None
     _model: "Model" = field(repr=False)
     _raw_or_none: np.ndarray | None = field(default=None, repr=False)
     # The text of the rows' categories, and the table's label column.
@@ -219,7 +222,9 @@ class BlockScorer:
         enough: float = -np.inf,
     ) -> None:
         self.model, self.table, self.threads, self.enough = model, scan.table, threads, enough
-        self.reader = RawFeatureReader(model._preprocessor.rolling, scan.spare)
+        self.reader = RawFeatureReader(
+            model._preprocessor.rolling, scan.spare, model._preprocessor.with_group
+        )
         self.per_group, self._has_warned = model.groups is not None, quiet
 
     def score(
@@ -317,6 +322,7 @@ def score_chunks(
             index=index,
             group=group,
             pooled=model._detector_of(prototype) == 0 if scorer.per_group else None,
+            outside_conditions=model._find_outside_conditions(raw, prototype),
             _model=model,
             _raw_or_none=raw,
             _categories=block.categories,

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pdd_stream.model.calibration import Calibration
+from pdd_stream.model.conditions import Conditions
 from pdd_stream.model.detector import Detector
 from pdd_stream.model.metadata import Metadata
 from pdd_stream.model.novelty import Novelty
@@ -43,7 +44,13 @@ _METADATA_KEYS = _same("feature_names", "index_name", "n_rows", "n_training")
 _METADATA_KEYS |= _same("settings", "stats", "complete", "exact_radii")
 _CALIBRATION_KEYS = _same("false_alarm_rate", "kind", "lapsed", "contamination", "fixed")
 _PART_KEYS: dict[type, dict[str, str]] = {
-    Preprocessor: _same("width", "transform", "rolling", "encoding", "novelty"),
+    Preprocessor: _same(
+        "width", "transform", "rolling", "encoding", "novelty", "conditions", "with_group"
+    ),
+    Conditions: {
+        **_same("columns", "inputs", "low", "high", "knots", "code_features", "levels", "offsets"),
+        **_same("sloped", "weights", "trend", "noise", "unknown_errors", "curve_errors"),
+    },
     Transform: _same("metric", "centre", "divisor"),
     Encoding: _same("fill", "flagged", "levels"),
     Novelty: _same("watched", "constants", "known", "distance", "tolerated", "ranges"),
@@ -59,6 +66,7 @@ _RULES: dict[str, type] = {"ball": BallRule, "blend": BlendRule}
 # The keys that version 3 added to a detector, with the values that their absence means. They are
 # written only where they have another value.
 _VERSION_3_DEFAULTS = {"nearest_weight": 0.0, "tolerated": None, "ranges": None}
+_VERSION_3_DEFAULTS |= {"conditions": None, "with_group": False}
 # Earlier releases refuse a stored `ReadSpec` that has any other key as damaged.
 _VERSION_2_RECIPE_KEYS = {
     *("columns", "categories", "index", "group", "left_out", "blank", "file_width"),
@@ -275,6 +283,7 @@ def _unpack_detector(stored: dict[str, Any], values: np.ndarray, radii: np.ndarr
     features, rule, other_features = stored["features"], stored["rule"], stored["other_cells"]
     for key, kind in (("transform", Transform), ("encoding", Encoding), ("novelty", Novelty)):
         features[key] = _unpack_part(kind, features[key])
+    features["conditions"] = _unpack_part(Conditions, features.get("conditions"))
     return Detector(
         _unpack_part(Preprocessor, features),
         _unpack_part(_RULES[rule["name"]], rule, radii=radii),

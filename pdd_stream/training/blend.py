@@ -14,6 +14,7 @@ from pdd_stream.runtime.parallel import Threads, one_blas_thread, slices
 from pdd_stream.search.index import Index
 from pdd_stream.search.transform import Transform
 from pdd_stream.training import kmeans
+from pdd_stream.training.conditions import fit_conditions
 from pdd_stream.training.kmeans import measure_kth_distances
 from pdd_stream.training.options import FitOptions, count_for
 from pdd_stream.training.sampling import Rows
@@ -57,6 +58,7 @@ class Settings:
     Attributes:
         width: The number of the table's numeric columns.
         counters: A mask of those to leave out of the distance.
+        causes: The columns named in `conditions`, with the categories after the numbers.
         sample_room: How many rows the budget holds.
         describe_row: Names the row at a position, for error messages.
     """
@@ -64,6 +66,7 @@ class Settings:
     options: FitOptions
     width: int
     counters: np.ndarray
+    causes: np.ndarray
     sample_room: int
     describe_row: Callable[[int], str]
     threads: Threads
@@ -75,7 +78,8 @@ class Settings:
 
     @property
     def unfitted_preprocessor(self) -> Preprocessor:
-        return Preprocessor(self.width, Transform(self.options.metric), self.options.rolling)
+        options, transform = self.options, Transform(self.options.metric)
+        return Preprocessor(self.width, transform, options.rolling, with_group=options.per_group)
 
 
 class Group(NamedTuple):
@@ -123,7 +127,7 @@ def choose_typical_rows(settings: Settings, group: Group, fold: Split | None = N
     if 2 * is_full.sum() > len(is_full):
         training = training[is_full]
     preprocessor = _fit_preprocessor(settings, raw, rows.raw[training[:MAX_AUTO_ROWS]])
-    novelty = Novelty.fit(*preprocessor.split(raw))
+    novelty = Novelty.fit(*preprocessor.split(raw)).ignore(settings.causes)
     del raw
 
     points = to_points(settings, preprocessor, rows, training)
@@ -199,17 +203,31 @@ def _choose_size(options: FitOptions, group: Group, n_sampled: int) -> int:
 
 
 def _fit_preprocessor(settings: Settings, raw: np.ndarray, scale_rows: np.ndarray) -> Preprocessor:
-    options, unfitted = settings.options, settings.unfitted_preprocessor
+    options, unfitted, causes = settings.options, settings.unfitted_preprocessor, settings.causes
+    max_values = settings.sample_room * raw.shape[1]
+    conditions = fit_conditions(unfitted, raw, causes, False, max_values) if len(causes) else None
+    unfitted = replace(unfitted, conditions=conditions)
+    numbers = np.empty((len(scale_rows), unfitted.n_scaled))
+    for part in slices(len(numbers), VALUES_AT_ONCE // raw.shape[1]):
+        numbers[part] = unfitted.remove_conditions(scale_rows[part])
     # Rolling columns are scaled apart, so that they never make a table look like an embedding.
-    parts = np.split(scale_rows[:, : unfitted.n_scaled], 3 if options.rolling else 1, axis=1)
+    parts = np.split(numbers, 3 if options.rolling else 1, axis=1)
     scales = [fit_scale(part, options.scaling or "standard", settings.counters) for part in parts]
     centre, divisor = map(np.concatenate, zip(*scales, strict=True))
-    transform = (
-        Transform(options.metric, centre, divisor) if options.scaling else unfitted.transform
-    )
-    return replace(
-        unfitted, transform=transform, encoding=Encoding.fit(*unfitted.split(raw), centre)
-    )
+    encoding = Encoding.fit(*unfitted.split(raw), centre)
+    if conditions is not None:
+        divisor = np.maximum(divisor, conditions.min_divisors)
+        encoding = _drop_flags(encoding, causes, settings.width)
+    if not options.scaling:
+        return replace(unfitted, encoding=encoding)
+    transform = Transform(options.metric, centre, divisor)
+    return replace(unfitted, transform=transform, encoding=encoding)
+
+
+def _drop_flags(encoding: Encoding, columns: np.ndarray, width: int) -> Encoding:
+    numbered = enumerate(encoding.levels, width)
+    levels = tuple(own[:0] if column in columns else own for column, own in numbered)
+    return replace(encoding, flagged=np.setdiff1d(encoding.flagged, columns), levels=levels)
 
 
 def _select_novelty_checks(settings: Settings, group: Group, is_lenient: bool) -> np.ndarray:
@@ -221,7 +239,7 @@ def _select_novelty_checks(settings: Settings, group: Group, is_lenient: bool) -
     surprises, n_tried = [], 0
     for split in group.split.folds or [group.split]:
         is_training = split.is_training(group.rows.positions)
-        novelty = Novelty.fit(*split_raw(raw[is_training]))
+        novelty = Novelty.fit(*split_raw(raw[is_training])).ignore(settings.causes)
         surprises.append(novelty.find(*split_raw(raw[~is_training])).checks)
         n_tried += int(np.count_nonzero(~is_training))
     # Novel rows are alarms whatever the threshold, so they may use only part of the rate.

@@ -81,6 +81,7 @@ class FitOptions(Options):
     contamination: float = 0.0
     rolling: int | None = None
     per_group: bool = False
+    conditions: tuple[str | int, ...] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -89,6 +90,8 @@ class FitOptions(Options):
                 f"fit blends rows, which takes the metric euclidean or angular, not "
                 f"{self.metric!r}; condense has the others."
             )
+        if self.conditions and self.metric == "angular":
+            raise InputError("conditions need the euclidean metric, since residuals have no angle.")
         if self.rate + self.contamination >= 1:
             raise InputError("false_alarm_rate and contamination must add up to less than 1.")
 
@@ -117,6 +120,13 @@ def _check_rolling(value: object) -> int:
     return rows
 
 
+def _check_conditions(value: Any) -> tuple[str | int, ...] | None:
+    names = list(value) if np.iterable(value) and not isinstance(value, str) else [value]
+    if any(isinstance(name, bool) or not isinstance(name, str | Integral) for name in names):
+        raise InputError(f"conditions must be the names or numbers of columns, not {value!r}.")
+    return tuple(str(name) if isinstance(name, str) else int(name) for name in names) or None
+
+
 def _allow_none(check: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return lambda value: None if value is None else check(value)
 
@@ -133,5 +143,6 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
     "scale": _allow_none(partial(one_of, "scale", choices=SCALES)),
     "rolling": _allow_none(_check_rolling),
     "per_group": partial(flag, "per_group"),
+    "conditions": _allow_none(_check_conditions),
     "seed": partial(whole_number, "seed", minimum=0),
 }

@@ -44,10 +44,11 @@ class Collector(Protocol):
 
 
 class _PlacedTable(NamedTuple):
-    """A table whose first row has the position `offset`."""
+    """A table whose first row has the position `offset`, with the reader of its raw features."""
 
     table: TableReader
     offset: int
+    reader: RawFeatureReader
 
     @property
     def span(self) -> range:
@@ -78,7 +79,8 @@ class TrainingData:
 
     @property
     def n_raw_features(self) -> int:
-        return count_raw_features(self.table.width, self.rolling, len(self.table.category_names))
+        n_codes = self.per_group + len(self.table.category_names)
+        return count_raw_features(self.table.width, self.rolling, n_codes)
 
     @property
     def known_rows(self) -> int | None:
@@ -133,7 +135,7 @@ class TrainingData:
                 parts = self.run.scan(phase, _collect_stripe, placed, rows, each=forks, bulky=True)
             else:
                 memory = self._reader_bytes(placed.table, parts=2)
-                calls = ((placed.offset, rows, memory, fork) for fork in forks)
+                calls = ((placed.offset, placed.reader, rows, memory, fork) for fork in forks)
                 parts = scan_on_workers(phase, _collect_part, placed.table, self.run, calls)
             for part in parts:
                 collector.merge(part)
@@ -141,8 +143,8 @@ class TrainingData:
     def blocks(self, phase: str, dimensions: int = 0) -> Iterator[tuple[Block, np.ndarray]]:
         """Make one pass in order, yielding each block with its raw features."""
         rows = self.block_rows(dimensions or self.n_raw_features)
-        reader = RawFeatureReader(self.rolling, self.budget.share(2 * READER_PARTS))
-        for table, offset in self._place_tables():
+        reader = RawFeatureReader(self.rolling, self.budget.share(2 * READER_PARTS), self.per_group)
+        for table, offset, _ in self._place_tables():
             with self.run.progress.phase(phase, table.known_rows) as reach:
                 for block in table.blocks(rows, self._reader_bytes(table, parts=2)):
                     self.run.bytes_read += block.values.nbytes
@@ -153,9 +155,9 @@ class TrainingData:
         """Return the rows at some positions, in the order given."""
         order = np.argsort(positions)
         placed = self._place_tables()
-        cuts = np.searchsorted(positions[order], [offset for _, offset in placed[1:]])
+        cuts = np.searchsorted(positions[order], [offset for _, offset, _ in placed[1:]])
         found: list[Block] = []
-        for (table, offset), own in zip(placed, np.split(positions[order], cuts), strict=True):
+        for (table, offset, _), own in zip(placed, np.split(positions[order], cuts), strict=True):
             call = (own - offset, self._reader_bytes(table))
             if workers_can_decode(table, self.run) and len(own):
                 phase = "fetching prototypes"
@@ -165,12 +167,13 @@ class TrainingData:
         return join_blocks(found).picked(np.argsort(order))
 
     def describe_row(self, position: int) -> str:
-        table, offset = [placed for placed in self._place_tables() if placed.offset <= position][-1]
-        return table.describe_row(position - offset)
+        last = [placed for placed in self._place_tables() if placed.offset <= position][-1]
+        return last.table.describe_row(position - last.offset)
 
     def _place_tables(self) -> list[_PlacedTable]:
         offsets = np.cumsum([0, *(table.shape[0] or 0 for table in self.tables[:-1])])
-        return list(map(_PlacedTable, self.tables, offsets.tolist()))
+        reader = RawFeatureReader(None, with_group=self.per_group)
+        return list(map(_PlacedTable, self.tables, offsets.tolist(), repeat(reader)))
 
     def _reader_bytes(self, table: TableReader, parts: int = 1) -> int:
         return max(self.budget.share(parts * READER_PARTS), table.min_memory)
@@ -189,8 +192,8 @@ class TrainingData:
 def _collect_stripe(
     threads: Threads, placed: _PlacedTable, stripe: range, block_rows: int, collector: Any
 ) -> Any:
-    table, offset = placed
-    reader, ids = RawFeatureReader(None), ["group", "categories"]
+    table, offset, reader = placed
+    ids = ["group", "categories"]
     if has_times(table):
         ids.append("index")
     for span in blocks_of(stripe, block_rows):
@@ -201,9 +204,14 @@ def _collect_stripe(
 
 
 def _collect_part(
-    threads: Threads, part: Any, offset: int, block_rows: int, memory: int, collector: Any
+    threads: Threads,
+    part: Any,
+    offset: int,
+    reader: RawFeatureReader,
+    block_rows: int,
+    memory: int,
+    collector: Any,
 ) -> Any:
-    reader = RawFeatureReader(None)
     for block in part.blocks(block_rows, memory):
         threads.check()
         collector.add(block._replace(start=block.start + offset), reader.read(block), threads)

@@ -21,6 +21,7 @@ from pdd_stream.tables.blocks import join_blocks
 from pdd_stream.tables.ids import coded
 from pdd_stream.training.blend import Group, Settings, TypicalRows, choose_typical_rows, to_points
 from pdd_stream.training.checks import find_counters
+from pdd_stream.training.conditions import find_condition_columns
 from pdd_stream.training.dependence import hash_rows
 from pdd_stream.training.kmeans import CANDIDATES_PER_PICK
 from pdd_stream.training.options import FitOptions
@@ -259,7 +260,10 @@ class IteratorPass:
         few = rows.select(np.sort(np.argsort(rows.keys)[: max(count, 2)]))
         options = replace(self.options, max_prototypes=min(ROUGH_PROTOTYPES, few.size // 2))
         counters = find_counters(few, width)[1]
-        settings = Settings(options, width, counters, sample.room, data.describe_row, threads)
+        causes = find_condition_columns(data.table, options.conditions)
+        settings = Settings(
+            options, width, counters, causes, sample.room, data.describe_row, threads
+        )
         group = Group(None, few, sample.total + 1, Split())
         typical = choose_typical_rows(settings, group)
 
