@@ -24,6 +24,7 @@ from pdd_stream.runtime.errors import InputError, MissingFileError
 from pdd_stream.runtime.files import PathLike, atomic_path, local_path
 from pdd_stream.runtime.memory import MEGABYTE
 from pdd_stream.tables.ids import spelling
+from pdd_stream.tables.writers import clean_text
 
 if TYPE_CHECKING:
     from pdd_stream.model.model import Model
@@ -125,12 +126,6 @@ def to_variable_text(texts: np.ndarray) -> np.ndarray:
     """Return text of any length for HDF5."""
     cleaned = [clean_text(text) for text in texts.ravel().tolist()]
     return np.array(cleaned, h5py.string_dtype()).reshape(texts.shape)
-
-
-def clean_text(text: str) -> str:
-    """Replace what HDF5's text of variable length cannot hold: a NUL, or a lone surrogate."""
-    text = text if text.isascii() else text.encode(errors="replace").decode()
-    return text.replace("\0", "\ufffd")
 
 
 def _write_ids(file: h5py.File, model: "Model", ids: np.ndarray) -> None:

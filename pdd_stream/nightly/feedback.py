@@ -12,12 +12,12 @@ import numpy as np
 
 from pdd_stream.model.intervals import has_times
 from pdd_stream.nightly.timeline import DAY, split_by_group
-from pdd_stream.results.writers import unescape_formulas
 from pdd_stream.runtime.errors import warn
 from pdd_stream.tables import TableReader
 from pdd_stream.tables.ids import spelling
 from pdd_stream.tables.times import parse_time, readings_of
 from pdd_stream.tables.timezones import localize
+from pdd_stream.tables.values import unescape_formulas
 
 COLUMNS = ("group", "from", "to", "verdict")
 VERDICTS = ("fault", "normal")

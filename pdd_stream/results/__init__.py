@@ -7,7 +7,7 @@ from pdd_stream.results.files import (
     write_incidents_alone,
     write_scores,
 )
-from pdd_stream.results.writers import check_format
+from pdd_stream.tables.writers import check_format
 
 __all__ = [
     "Tally",

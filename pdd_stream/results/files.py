@@ -23,7 +23,6 @@ from pdd_stream.results.writers import (
     IdColumn,
     Schema,
     WriteBatch,
-    check_format,
     open_writer,
 )
 from pdd_stream.runtime.defaults import DEFAULT_MEMORY
@@ -35,6 +34,7 @@ from pdd_stream.runtime.plan import Plan
 from pdd_stream.runtime.progress import Progress, ProgressOption
 from pdd_stream.tables import TableReader
 from pdd_stream.tables.ids import shared_type, spelled, spelling
+from pdd_stream.tables.writers import check_format
 
 # What each library holds while writing, and what Arrow's code takes once it is loaded.
 WRITER_BYTES = {"hdf5": 6 * MEGABYTE, "csv": 16 * MEGABYTE, "parquet": 32 * MEGABYTE}

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pdd_stream.runtime.errors import whole_number
+from pdd_stream.runtime.errors import optional_module, whole_number
 from pdd_stream.runtime.memory import parse_memory
 from pdd_stream.tables.blocks import Block
 from pdd_stream.tables.opening import as_table
@@ -50,6 +50,40 @@ class Table:
         Rows count from 0 and leave out a header. The file is None for data in memory.
         """
         return self._pdd_reader.locate(positions)
+
+    def take(self, positions: Any) -> Any:
+        """Row selection by position: return a pandas frame of those rows, with every column.
+
+        Parameters
+        ----------
+        positions : array of int
+            The rows, in the order wanted. They may repeat, and `where` does not affect them.
+
+        Returns
+        -------
+        pandas.DataFrame
+            The rows with the input's own values and types, including the columns that are no
+            features. Its index holds the positions, unless the input was a frame with an index
+            of its own. Columns without names are called ``column0``, ``column1`` and so on.
+
+        Raises
+        ------
+        InputError
+            If a position is not in the input, or the table is an iterator that was read before.
+            pandas and pyarrow must be installed.
+
+        Examples
+        --------
+        >>> table = open_table({"id": ["007", "008", "009"], "heat": [20, 21, 25]}, index="id")
+        >>> table.take([2, 0])
+            id  heat
+        2  009    25
+        0  007    20
+        """
+        optional_module("pyarrow", "parquet", "Table.take")
+        from pdd_stream.tables.originals import take
+
+        return take(self._pdd_reader, positions)
 
     def iter_chunks(self, rows: int = 65_536) -> Iterator[np.ndarray]:
         """Yield the features of every input row in order, at most `rows` at a time.

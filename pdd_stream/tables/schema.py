@@ -172,8 +172,9 @@ class Schema(ColumnFinder):
         self.own_columns = self.find_own_columns() if options.weights is not None else []
         if self.own_columns and self.label(self.own_columns[1]) == options.weights:
             _restore_names(source)
-        else:
-            self.own_columns = []
+        elif self.own_columns:
+            name, self.own_columns = self.label(self.own_columns[1]), []
+            self.notes.append(f"The weights that {source.label} was written with are in {name!r}.")
         if not (str(options.weights).lstrip("-").isdecimal() or self.with_name(options.weights)):
             del asked["weights"]  # these rows weigh 1
         self.ids = {

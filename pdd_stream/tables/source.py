@@ -130,6 +130,10 @@ class Source:
         """Return a field of numbers that reads a word as infinity, if it can hold words at all."""
         return field
 
+    def read_originals(self, memory: int) -> Iterator[Any] | None:
+        """Return all rows with every column as Arrow batches, or None if the fields hold it all."""
+        return None
+
     def sample(self, field: Field) -> list[str]:
         """Return the first cells of a text field."""
         if any(array.problem for array in arrays_of([field])):

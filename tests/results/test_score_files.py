@@ -16,7 +16,7 @@ from model.handmade import model_of, write_table
 import pdd_stream as ps
 from pdd_stream.model import Calibration
 from pdd_stream.results import files, write_scores
-from pdd_stream.results.writers import unescape_formulas
+from pdd_stream.tables.values import unescape_formulas
 
 FORMATS = ["h5", "csv", "parquet"]
 

@@ -202,7 +202,7 @@ def test_a_table_has_only_its_documented_members():
     table = ps.open_table(ROWS)
     assert isinstance(table, ps.Table) and ps.open_table(table) is table
     public = {name for name in dir(table) if not name.startswith("_")}
-    assert public == {"shape", "feature_names", "locate", "iter_chunks", "blocks"}
+    assert public == {"shape", "feature_names", "locate", "take", "iter_chunks", "blocks"}
     assert [len(block.values) for block in table.blocks(150, "10MB")] == [150, 50]
 
 

@@ -1,0 +1,214 @@
+"""The input's own rows: `Table.take`, and the files of chosen rows, read back by pandas."""
+
+import csv
+import datetime
+from decimal import Decimal
+
+import h5py
+import numpy as np
+import pandas as pd
+import peak
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from numpy.testing import assert_array_equal
+from pandas.testing import assert_frame_equal
+from saving import frame_of, saved
+
+import pdd_stream as ps
+from pdd_stream.tables import as_table
+from pdd_stream.tables.originals import RowWriter, find_weight_name
+
+pytestmark = pytest.mark.filterwarnings("ignore:Columns .* left out")
+CHOSEN = np.array([0, 3, 4, 11])
+
+
+def mixed_frame():
+    numbers = np.arange(12)
+    return pd.DataFrame(
+        {
+            "km/h": numbers / 3,
+            "id": [f"{number:03}" for number in numbers],
+            "@note": ["=1+1", None, 'a "b",\nc', "-"] * 3,
+            "time": pd.date_range("2026-03-28", periods=12, freq="7h1ns", tz="Europe/Berlin"),
+            "day": [datetime.date(2026, 1, 1 + int(number)) for number in numbers],
+            "price": [Decimal(f"{number}.10") for number in numbers],
+            "count": pd.array([None, 3, 2**40] * 4, "Int64"),
+            "ok": pd.array([True, None, False] * 4, "boolean"),
+            "kind": pd.Categorical(list("abc") * 4),
+            "tags": [["x"] * int(number % 3) for number in numbers],
+            "emb": [[float(number), 0.5] for number in numbers],
+        }
+    )
+
+
+def write(data, path, positions=CHOSEN, **options):
+    """Write rows as a verb does, whose pass over the table uses an iterator up."""
+    table = as_table(data, with_categories=True, **options)
+    writer = RowWriter(table, path)
+    list(table.blocks(5))
+    positions = np.array(positions)
+    writer.write(((part, part + 1) for part in np.array_split(positions, 3)), 10**7)
+    return path
+
+
+@pytest.mark.parametrize("kind", ["frame", "arrow", "parquet", "files", "iterator"])
+def test_every_column_keeps_its_values_and_its_type(tmp_path, kind):
+    frame = mixed_frame()
+    frame.to_parquet(tmp_path / "all", row_group_size=5)
+    frame[:4].to_parquet(tmp_path / "part1")
+    frame[4:].to_parquet(tmp_path / "part2")
+
+    def source():
+        sources = {"frame": frame, "arrow": pa.table(frame), "parquet": tmp_path / "all"}
+        sources |= {"files": tmp_path / "part*", "iterator": iter([frame[:4], frame[4:]])}
+        return sources[kind]
+
+    stored = pd.read_parquet(tmp_path / "all")
+    assert_frame_equal(ps.open_table(source()).take([7, 0, 7, 11]), stored.iloc[[7, 0, 7, 11]])
+    found = pd.read_parquet(write(source(), tmp_path / "out.parquet"))
+    expected = stored.iloc[CHOSEN].assign(position=CHOSEN, weight=CHOSEN + 1)
+    assert_frame_equal(found, expected.reset_index(drop=True))
+
+
+def test_polars_frames_are_taken_from():
+    polars = pytest.importorskip("polars")
+    frame = polars.DataFrame({"x": [1, 2], "text": ["a", "b"], "tags": [["c"], ["d", "e"]]})
+    frame = frame.with_columns(kind=polars.col("text").cast(polars.Categorical))
+    row = ps.open_table(frame).take([1]).iloc[0]
+    assert (row.x, row.text, list(row.tags), row.kind) == (2, "b", ["d", "e"], "b")
+
+
+def test_a_frames_own_index_stays_its_index(tmp_path):
+    frame = pd.DataFrame({"x": np.arange(12.0)}, pd.Index(np.arange(12) * 7, name="serial"))
+    assert_frame_equal(ps.open_table(frame).take([5, 2]), frame.iloc[[5, 2]])
+    path = write(frame, tmp_path / "out.parquet")
+    assert pd.read_parquet(path).index.tolist() == list(CHOSEN * 7)
+    assert as_table(path, weights="weight").feature_names == ["x"]
+
+
+@pytest.mark.parametrize("name", ["contiguous.h5", "row_chunks.h5", "commas.csv", "groups.parquet"])
+def test_take_gives_the_rows_in_the_order_asked(tmp_path, rng, name):
+    rows, positions = rng.random((200, 3)), rng.integers(0, 400, 50)
+    table = ps.open_table([saved(tmp_path, name, rows), -rows], where=np.zeros(400, bool))
+    assert_array_equal(table.take(positions), np.vstack([rows, -rows])[positions])
+    assert table.take([]).shape == (0, 3)
+    for wrong in [400], [-1], [0.5]:
+        with pytest.raises(ps.InputError, match="Position"):
+            table.take(wrong)
+
+
+def test_the_cells_of_a_text_file_stay_as_they_were(tmp_path):
+    lines = ["code,part,x,n,big,time", "007,7.10,1.50,1,12345678901234567890123,2026-01-01 10:00"]
+    lines += ["123,8.5,2,,5,2026-01-02 10:00"]
+    (path := tmp_path / "in.csv").write_text("\n".join(lines))
+    options = {"index": "part", "exclude": "big"}
+    taken = ps.open_table(path, **options).take([1]).iloc[0].tolist()
+    assert taken == ["123", "8.5", 2.0, None, "5", "2026-01-02 10:00"]
+    with write(path, tmp_path / "out.csv", [0, 1], **options).open() as file:
+        assert [",".join(row[:-2]) for row in csv.reader(file)] == lines
+    stored = pq.read_table(write(path, tmp_path / "out.parquet", [0], **options)).to_pylist()
+    assert list(stored[0].values())[:4] == ["007", "7.10", 1.5, 1]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet", "h5"])
+def test_a_summary_is_merged_into_itself_without_changing(tmp_path, suffix):
+    frame, summary = mixed_frame(), tmp_path / f"summary.{suffix}"
+    frame.to_parquet(today := tmp_path / "today.parquet")
+    options = {"by": "@note", "exclude": ["id", "tags"]}
+    write(today, summary, **options)
+    first = ps.open_table(summary).take(range(4))
+    for _ in range(2):
+        table = as_table([summary, today], weights="weight", with_categories=True, **options)
+        assert table.feature_names == ["km/h", "price", "count", "ok", "emb[0]", "emb[1]"]
+        blocks = list(table.blocks(100))
+        assert [len(block.weights) for block in blocks] == [4, 12] and all(blocks[1].weights == 1)
+        assert_array_equal(blocks[0].values, blocks[1].values[CHOSEN])
+        assert blocks[0].by.tolist() == blocks[1].by[CHOSEN].tolist() == ["=1+1", "-", "=1+1", "-"]
+        write([summary, today], summary, [0, 1, 2, 3], weights="weight", **options)
+    again = ps.open_table(summary).take(range(4))
+    assert list(again) == list(first) and again.weight.tolist() == [1, 2, 3, 4]
+    assert again.iloc[:, 2].tolist() == first.iloc[:, 2].tolist()
+    assert again.id.tolist() == ["000", "003", "004", "011"]
+    times = pd.to_datetime(again.time, utc=True)
+    assert times.tolist() == frame.time[CHOSEN].tolist()
+    assert sorted(tmp_path.iterdir()) == [summary, today]
+
+
+def test_text_in_csv_cannot_run_as_a_formula(tmp_path):
+    frame = pd.DataFrame({"x": [-1.0, 2], "=name": ["=cmd()", "-3"], "kind": ["@a", "+b"]})
+    path = write(frame.astype({"kind": "category"}), tmp_path / "out.csv", [0, 1])
+    with path.open() as file:
+        rows = [row[:3] for row in csv.reader(file)]
+    assert rows == [["x", "'=name", "kind"], ["-1", "'=cmd()", "'@a"], ["2", "-3", "'+b"]]
+
+
+@pytest.mark.parametrize("own", [["weight"], ["position"], ["position", "Weight"]])
+def test_the_users_own_position_and_weight_are_kept(tmp_path, own):
+    frame = pd.DataFrame({name: np.arange(12) / 2 for name in ["x", *own]})
+    ours = ["pdd_" * (name in map(str.lower, own)) + name for name in ("position", "weight")]
+    path = write(frame, tmp_path / "out.parquet")
+    assert find_weight_name(as_table(path)) == ours[1]
+    assert as_table([path, frame], weights=ours[1]).feature_names == list(frame)
+    found = pd.read_parquet(write([path, frame], path, [1, 6], weights=ours[1]))
+    assert list(found) == [*frame, *ours]
+    assert found[own[0]].tolist() == [1.5, 1] and found[ours[0]].tolist() == [1, 6]
+
+
+def test_sources_may_differ_in_their_columns_and_types(tmp_path):
+    first = pd.DataFrame({"x": np.array([1], "i2"), "id": [2**60 + 1], "note": [None]})
+    second = pd.DataFrame({"id": [0.5], "x": [0.25], "note": ["worn"], "more": ["new"]})
+    found = pq.read_table(write(iter([first, second]), tmp_path / "a.parquet", [0, 1], index="id"))
+    assert found.drop_columns(["position", "weight"]).to_pydict() == {
+        "x": [1, 0.25],
+        "id": [str(2**60 + 1), "0.5"],
+        "note": [None, "worn"],
+        "more": [None, "new"],
+    }
+
+
+def test_an_array_and_its_labels_go_to_hdf5(tmp_path):
+    rows = np.arange(36, dtype="f4").reshape(12, 3)
+    np.savez(tmp_path / "in.npz", X=rows, y=np.arange(12, dtype="u1"))
+    with h5py.File(write(tmp_path / "in.npz", tmp_path / "out.h5")) as file:
+        assert (file["column2"].dtype, file["y"].dtype) == ("f4", "u1")
+        assert_array_equal(file["column2"], rows[CHOSEN, 2])
+        assert_array_equal([file["y"], file["position"], file["weight"][:] - 1], [CHOSEN] * 3)
+
+
+def test_a_failure_leaves_the_input_that_was_to_be_replaced(tmp_path):
+    frame_of(np.ones((5, 2))).to_parquet(path := tmp_path / "in.parquet")
+    before = path.read_bytes()
+    with pytest.raises(ps.InputError, match="Position 5"):
+        write(path, path, [1, 5])
+    assert path.read_bytes() == before and list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize(
+    ("weights", "message"),
+    [([1, -2], "row 1 is -2"), ([1, None], "row 1 is missing"), (["a", "b"], "only numbers")],
+)
+def test_bad_weights_are_refused(weights, message):
+    frame = pd.DataFrame({"x": [1.0, 2], "w": weights})
+    with pytest.raises(ps.InputError, match=message):
+        list(as_table(frame, weights="w").blocks(9))
+    with pytest.raises(ps.InputError, match="no column 'weight'"):
+        as_table([frame, frame], weights="weight")
+
+
+def test_more_rows_than_memory_holds_are_written_from_an_iterator(tmp_path):
+    job = """
+import numpy as np
+from pdd_stream.tables import as_table
+from pdd_stream.tables.originals import RowWriter
+starts = range(0, n_chunks * 20_000, 20_000)
+table = as_table(np.random.default_rng(start).random((20_000, 8)) for start in starts)
+writer = RowWriter(table, path)
+for block in table.blocks(20_000):
+    pass
+writer.write(((np.arange(20_000) + start, np.ones(20_000)) for start in starts), memory)
+result = True
+"""
+    path = tmp_path / "out.parquet"
+    assert peak.within(40 * 10**6, job, {"n_chunks": 1}, n_chunks=60, path=path)
+    assert pq.read_metadata(path).num_rows == 1_200_000
