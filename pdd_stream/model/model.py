@@ -32,7 +32,7 @@ from pdd_stream.model.serialization import pack_model, to_json, unpack_first_pic
 from pdd_stream.runtime.arrays import unshared
 from pdd_stream.runtime.defaults import DEFAULT_MEMORY, DEFAULT_RATE
 from pdd_stream.runtime.errors import InputError
-from pdd_stream.runtime.files import PathLike, check_output
+from pdd_stream.runtime.files import PathLike
 from pdd_stream.runtime.memory import parse_memory
 from pdd_stream.runtime.parallel import Threads
 from pdd_stream.runtime.progress import Progress, ProgressOption
@@ -220,16 +220,37 @@ class Model:
         threads: int | None = None,
         progress: ProgressOption = None,
     ) -> None:
-        """Write the prototypes to HDF5, each weighted by the rows of `data` that it decides."""
-        from pdd_stream.model.storage import check_model_name, write_export  # loads h5py
+        """Prototype export: write the prototypes, each weighted by the rows that it decides.
 
-        check_model_name(path)
-        table = open_for_model(self, data)
-        check_output(path, table.paths)
-        weights = np.zeros(len(self), np.int64)
-        for chunk in self.iter_scores(table, memory=memory, threads=threads, progress=progress):
-            weights += np.bincount(chunk.prototype[chunk.prototype >= 0], minlength=len(self))
-        write_export(self, weights, path, table.paths)
+        Parameters
+        ----------
+        path : str or path
+            A name that ends in .parquet or .csv gets the prototypes' original rows, with every
+            column of `data`, and with `position` and `weight`. A name such as "kept.h5" gets
+            their features in HDF5.
+        data : Table or source
+            The rows to count. For .parquet and .csv, the data that the model was made from.
+        memory, threads, progress
+            As for `anomaly_score`.
+
+        Raises
+        ------
+        InputError
+            If the name says another format, or the original rows are not in `data`.
+
+        Examples
+        --------
+        >>> import pdd_stream as ps, pathlib, tempfile
+        >>> rows = {"heat": [20.0, 20.1, 30.0]}
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     path = pathlib.Path(folder, "kept.csv")
+        ...     ps.condense(rows, k=1, theta=1.0).export(path, rows)
+        ...     print(ps.open_table(path).take([0, 1]).weight.tolist())
+        [2, 1]
+        """
+        from pdd_stream.model.exporting import export  # loads h5py
+
+        export(self, path, data, parse_memory(memory), threads, progress)
 
     def save(self, path: PathLike) -> None:
         """Write the model as HDF5, for `load`. The file appears whole or not at all."""

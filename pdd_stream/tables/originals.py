@@ -18,6 +18,7 @@ from pdd_stream.runtime.errors import InputError, listing, optional_module, warn
 from pdd_stream.runtime.files import PathLike, atomic_path, check_output
 from pdd_stream.tables.arrays import WINDOW
 from pdd_stream.tables.blocks import check_positions
+from pdd_stream.tables.opening import as_table
 from pdd_stream.tables.row_files import write_rows
 from pdd_stream.tables.schema import OWN_PREFIX, ColumnFinder, restore_name
 from pdd_stream.tables.shard import Shard
@@ -102,9 +103,9 @@ class RowWriter:
                 write_rows(self._kind, path, spool, schema, own, vectors, memory)
 
 
-def find_weight_name(summary: TableReader) -> str | None:
+def find_weight_name(summary: Any) -> str | None:
     """Return the name of the weights in a file that `RowWriter` wrote, or None for other files."""
-    finder = ColumnFinder(summary.shards[0].source)
+    finder = ColumnFinder(as_table(summary, with_categories=True, announce=False).shards[0].source)
     return next((str(finder.label(pick)) for pick in finder.find_own_columns()[1:]), None)
 
 
@@ -180,7 +181,7 @@ def _take_renamed(take: Any, rename: Any, rows: np.ndarray) -> pa.RecordBatch:
 
 
 def _plan_names(table: TableReader, shard: Shard) -> Callable[[pa.RecordBatch], pa.RecordBatch]:
-    """Return a function that names a batch's columns as the table does, and drops earlier weights."""
+    """Return a function that gives a batch the table's names, and drops earlier weights."""
     source, weights = shard.source, shard.ids.get("weights")
     replaced = set(shard.own_columns)
     if weights and str(weights.name).casefold().replace(OWN_PREFIX, "") == "weight":

@@ -39,6 +39,9 @@ def write_rows(
     names = [new_names.get(name, name) for name in schema.names]
     named = pa.schema(zip(names, schema.types, strict=True), schema.metadata)
 
+    if kind == "parquet":  # which keeps its lists, unless some input had them spread out
+        vectors = {name: length for name, length in vectors.items() if f"{name}[0]" in names}
+
     def read() -> Iterator[pa.RecordBatch]:
         """Yield an empty batch, which shows the columns, and then the rows."""
         empty = [pa.array([], column_type) for column_type in schema.types]
@@ -46,7 +49,8 @@ def write_rows(
         yield from (adapt(pa.record_batch(batch.columns, named)) for batch in spool.read(schema))
 
     def adapt(batch: pa.RecordBatch) -> pa.RecordBatch:
-        return batch if kind == "parquet" else _flatten(batch, vectors)
+        batch = _spread(batch, vectors)
+        return batch if kind == "parquet" else _flatten(batch)
 
     if kind == "hdf5":
         _write_hdf5(path, read(), _find_nullable(read()), spool.rows)
@@ -66,15 +70,25 @@ def write_rows(
             write(batch)
 
 
-def _flatten(batch: pa.RecordBatch, vectors: Mapping[str, int]) -> pa.RecordBatch:
+def _spread(batch: pa.RecordBatch, vectors: Mapping[str, int]) -> pa.RecordBatch:
+    """Replace columns of lists by their members, which the rows of other files may have already."""
+    if not vectors.keys() & batch.schema.names:
+        return batch
+    columns: dict[str, pa.Array] = {}
+    for name, column in zip(batch.schema.names, batch.columns, strict=True):
+        members = {name: column}
+        if name in vectors:
+            lists = column.storage if isinstance(column, pa.ExtensionArray) else column
+            members = {f"{name}[{n}]": pc.list_element(lists, n) for n in range(vectors[name])}
+        for member, values in members.items():
+            columns[member] = pc.coalesce(columns[member], values) if member in columns else values
+    return pa.record_batch(columns)
+
+
+def _flatten(batch: pa.RecordBatch) -> pa.RecordBatch:
     """Return a batch of only numbers, times and text."""
     columns = {}
     for name, column in zip(batch.schema.names, batch.columns, strict=True):
-        if name in vectors and not types.is_string(column.type):
-            lists = column.storage if isinstance(column, pa.ExtensionArray) else column
-            for place in range(vectors[name]):
-                columns[f"{name}[{place}]"] = pc.list_element(lists, place)
-            continue
         kind = column.type.value_type if types.is_dictionary(column.type) else column.type
         is_plain = types.is_primitive(kind) or types.is_decimal(kind)
         if types.is_float16(kind):
@@ -113,7 +127,7 @@ def _write_hdf5(
 def _encode_for_hdf5(column: pa.Array, is_nullable: bool) -> tuple[np.ndarray, dict[str, Any]]:
     kind, attributes = column.type, {}
     if types.is_decimal(kind) and kind.precision <= MAX_FLOAT_DIGITS:
-        column = column.cast(pa.string()).cast(pa.float64())  # the direct cast rounds wrongly
+        column = convert(column, pa.float64())
     elif types.is_date(kind):
         column = column.cast(pa.date32()).cast(pa.int32()).cast(pa.int64())
         attributes = {"units": "days since 1970-01-01", "calendar": "proleptic_gregorian"}

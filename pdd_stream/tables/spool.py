@@ -136,8 +136,13 @@ class RowSpool:
             return [*kinds] or [pa.null()]
         if not all(map(types.is_dictionary, kinds)):
             kinds = {kind.value_type if types.is_dictionary(kind) else kind for kind in kinds}
+        # Values may have been through a format that lacks their type.
         if any(map(types.is_temporal, kinds)):
-            kinds -= {pa.string(), pa.large_string()}  # times may have been through a text file
+            kinds -= {pa.string(), pa.large_string()}
+        if any(map(types.is_timestamp, kinds)):
+            kinds.discard(pa.date32())
+        if any(map(types.is_integer, kinds)):
+            kinds.discard(pa.bool_())
         schemas = [pa.schema([(name, kind)]) for kind in kinds]
         with suppress(pa.ArrowException):
             return pa.unify_schemas(schemas, promote_options="permissive").types
@@ -182,6 +187,8 @@ def convert(column: pa.Array, kind: pa.DataType) -> pa.Array:
         return pa.nulls(len(column), kind)
     if types.is_dictionary(column.type) and not types.is_dictionary(kind):
         column = column.dictionary_decode()
+    if types.is_decimal(column.type) and types.is_floating(kind):
+        column = column.cast(pa.string())  # the direct cast is not correctly rounded
     if kind != pa.string():
         return column.cast(kind)
     if not isinstance(column, pa.ExtensionArray):

@@ -123,7 +123,7 @@ def _escape_formulas(text: Any) -> Any:
 def open_parquet(
     path: Path, schema: Any, repetitive: Sequence[str], row_group_bytes: int
 ) -> Iterator[WriteArrow]:
-    """Write batches in row groups of about this size, with dictionaries for `repetitive` columns."""
+    """Write batches in row groups of about this size. `repetitive` columns get dictionaries."""
     import pyarrow as pa
     from pyarrow import parquet
 

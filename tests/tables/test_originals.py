@@ -137,7 +137,7 @@ def test_a_summary_is_merged_into_itself_without_changing(tmp_path, suffix):
 
 def test_text_in_csv_cannot_run_as_a_formula(tmp_path):
     frame = pd.DataFrame({"x": [-1.0, 2], "=name": ["=cmd()", "-3"], "kind": ["@a", "+b"]})
-    path = write(frame.astype({"kind": "category"}), tmp_path / "out.csv", [0, 1])
+    path = write(frame.astype({"kind": "category"}), tmp_path / "out.csv", [0, 1], index="=name")
     with path.open() as file:
         rows = [row[:3] for row in csv.reader(file)]
     assert rows == [["x", "'=name", "kind"], ["-1", "'=cmd()", "'@a"], ["2", "-3", "'+b"]]
@@ -174,6 +174,22 @@ def test_an_array_and_its_labels_go_to_hdf5(tmp_path):
         assert (file["column2"].dtype, file["y"].dtype) == ("f4", "u1")
         assert_array_equal(file["column2"], rows[CHOSEN, 2])
         assert_array_equal([file["y"], file["position"], file["weight"][:] - 1], [CHOSEN] * 3)
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_an_export_holds_the_prototypes_own_rows(tmp_path, rng, suffix):
+    frame = frame_of(rng.normal(size=(300, 2))).assign(id=[f"{n:04}" for n in range(300)])
+    model = ps.fit(ps.open_table(frame, index="id"), max_prototypes=20)
+    model.export(path := tmp_path / f"out.{suffix}", iter([frame[:99], frame[99:]]))
+    model.export(tmp_path / "out.h5", frame)
+    found, order = ps.open_table(path, index="id").take(range(len(model))), np.argsort(model.rows)
+    assert_array_equal(found.position, model.rows[order])
+    assert_array_equal(found[list(frame)], frame.iloc[found.position])
+    with h5py.File(tmp_path / "out.h5") as file:
+        assert_array_equal(found.weight, file["weights"][:][order])
+    for other in frame[::-1], frame[:3]:
+        with pytest.raises(ps.InputError, match="give the data that the model was made from"):
+            model.export(path, other)
 
 
 def test_a_failure_leaves_the_input_that_was_to_be_replaced(tmp_path):
