@@ -11,6 +11,7 @@ from pdd_stream.runtime.memory import MEGABYTE
 from pdd_stream.runtime.parallel import Threads, slices
 from pdd_stream.runtime.sampling import BottomK, row_keys
 from pdd_stream.search.index import Index
+from pdd_stream.tables.ids import spelling
 
 WORST_ROWS = 20
 ROWS_DRAWN = 4000
@@ -94,17 +95,19 @@ class WorstRows:
         positions = np.arange(chunk.start, chunk.start + len(chunk))
         ids = positions if chunk.index is None else chunk.index
         texts = np.empty((len(chunk), 0)) if chunk._categories is None else chunk._categories
+        groups = positions if chunk.group is None else chunk.group
         keys = np.where(chosen, -chunk.score, np.inf)
-        self._kept.offer(keys, positions, ids, chunk._raw, chunk.prototype, texts)
+        self._kept.offer(keys, positions, ids, groups, chunk._raw, chunk.prototype, texts)
 
     def describe(self, projection: Projection) -> list[dict[str, Any]]:
         """Return the rows kept, the highest first, with their reasons and places on the plane.
 
-        A row's `id` is its position again if there is no index.
+        A row's `id` and `group` are its position again if the table has no such column.
         """
         if not self._kept.result():
             return []
-        model, (keys, positions, ids, raw, prototype, texts) = self._model, self._kept.result()
+        model = self._model
+        keys, positions, ids, groups, raw, prototype, texts = self._kept.result()
         explanation = explain_rows(model, raw, -keys, prototype, texts)
         reasons, places = explanation.top(), projection.place(raw, -keys)
         p_values = model._calibration.p_value(-keys) if model._calibration else None
@@ -112,6 +115,7 @@ class WorstRows:
             {
                 "position": positions[at],
                 "id": ids[at],
+                "group": spelling(groups[at]),
                 "place": places[at],
                 "score": -keys[at],
                 "p_value": None if p_values is None else p_values[at],

@@ -4,6 +4,7 @@ People pass the page on, so it names input files but never the folders that they
 """
 
 import os
+from collections.abc import Iterable
 from functools import partial
 from importlib.resources import files
 from pathlib import Path
@@ -12,15 +13,16 @@ from typing import Any
 import numpy as np
 
 from pdd_stream import __version__
+from pdd_stream.audit.axis import format_duration, format_index
 from pdd_stream.audit.overview import Overview
-from pdd_stream.audit.time_axis import format_duration, format_time
-from pdd_stream.audit.timelines import BINS, SEVERITIES, IncidentSummary, find_ends, name_group
-from pdd_stream.model import Model
-from pdd_stream.model.incidents import mark_alarms
-from pdd_stream.model.intervals import GapOption, has_times
+from pdd_stream.audit.timelines import BINS, PEAK_LEVELS, IncidentSummary, find_ends, name_group
+from pdd_stream.audit.trends import Trends
+from pdd_stream.model import Incident, Model
+from pdd_stream.model.incidents import IncidentFinder, mark_alarms
+from pdd_stream.model.intervals import GapOption
 from pdd_stream.model.scoring import Scan, open_for_model, score_chunks
 from pdd_stream.model.storage import TABLE_SUFFIXES
-from pdd_stream.runtime.defaults import DEFAULT_MEMORY
+from pdd_stream.runtime.defaults import DEFAULT_MEMORY, SEVERE
 from pdd_stream.runtime.errors import InputError, optional_module, whole_number
 from pdd_stream.runtime.files import PathLike, atomic_path, check_output
 from pdd_stream.runtime.progress import ProgressOption
@@ -39,14 +41,61 @@ def write_report(
     gap: GapOption = None,
     min_rows: int = 1,
     min_run: int = 1,
+    incidents: Iterable[Incident] | None = None,
+    trends: Trends | None = None,
     memory: str | float = DEFAULT_MEMORY,
     threads: int | None = None,
     progress: ProgressOption = None,
 ) -> None:
-    """Write a page that describes the model and, if given, how it scores `data`.
+    """Write a report: one HTML page about a model and how it scores some rows.
 
-    It opens with the incidents if the data has a time index or is of images, or if any of `gap`,
-    `min_rows` and `min_run` is given. Those are as in `write_scores`. The data is then read twice.
+    The page has no scripts and fetches nothing, so it can be mailed. It shows the model's summary,
+    a histogram of scores, the prototypes over a sample of the rows, and the highest scores with
+    their reasons. It needs the `report` extra.
+
+    The page opens with incidents if the rows are images or have a clock, or if an option about
+    incidents is given. A clock is an index of times, or of numbers in order, such as cycles. The
+    data is then read twice, and the page adds a timeline for each group and the blamed columns
+    around the worst incidents.
+
+    The picture of the rows has two dimensions, so rows of a wider table that look close in it may
+    be far apart.
+
+    Parameters
+    ----------
+    model : Model
+        The model to describe.
+    path : str or path
+        The page to write. It appears whole or not at all.
+    data : table, optional
+        Rows to score: anything that `open_table` takes. Without them the model is shown alone.
+    gap, min_rows, min_run
+        Which rejected rows are alarms, and which alarms form an incident, as in `write_scores`.
+    incidents : iterable of Incident, optional
+        Incidents to list, the worst first, in place of those found in `data` alone. Give a
+        monitor's, so that an incident which began before these rows is shown whole.
+    trends : Trends, optional
+        Each machine's earlier nights. The nightly job passes its history here.
+    memory, threads, progress
+        As in `Model.anomaly_score`.
+
+    Raises
+    ------
+    InputError
+        If `path` is an input or has the name of a table format, if the data does not fit the
+        model, or if `memory` is too small.
+
+    Examples
+    --------
+    >>> import pathlib, tempfile
+    >>> import numpy as np
+    >>> import pdd_stream as ps
+    >>> rows = np.random.default_rng(0).normal(size=(2000, 3))
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     page = pathlib.Path(folder, "report.html")
+    ...     ps.write_report(ps.fit(rows), page, [[0, 0, 0], [0, 9, 0]])
+    ...     print("1 of 2 rows" in page.read_text("utf-8"))
+    True
     """
     optional_module("jinja2", "report", "The report")
     optional_module("matplotlib", "report", "The report")
@@ -60,13 +109,20 @@ def write_report(
     if suffix.lower() in {*TABLE_SUFFIXES, ".h5", ".hdf5"}:
         raise InputError(f"A report is a web page, but the name {path} says {suffix}; use .html.")
 
-    overview, incidents, labels, worst = Overview(model), None, label_files(inputs), []
+    overview, summary, labels, worst = Overview(model), None, label_files(inputs), []
     if table is not None:
-        asked = gap is not None or (min_rows, min_run) != (1, 1)
-        if asked or has_times(table) or table.spec.channel_axis is not None:
-            incidents = IncidentSummary(model, table, gap, min_rows)
+        asked = (gap, min_rows, min_run, incidents) != (None, 1, 1, None)
+        always = asked or table.spec.channel_axis is not None
+        if always or table.id_types.get("index", np.dtype(str)).kind in "Mmiuf":
+            summary = IncidentSummary(IncidentFinder(model, table, gap, min_rows), incidents)
         with run:
-            _read_data(table, overview, incidents, min_run, run)
+            scan = _score_data(table, overview, summary, min_run, run)
+            if summary and (always or summary.has_clock):
+                peaks = summary.finish(scan, run.threads, run.progress)
+                # One long incident would otherwise fill the whole list of highest scores.
+                overview.worst = peaks if summary.listed else overview.worst
+            else:
+                summary = None
         worst = overview.worst.describe(overview.projection)
         places = table.locate(np.array([row["position"] for row in worst], np.int64))
         for row, (file, number) in zip(worst, places, strict=True):
@@ -75,11 +131,12 @@ def write_report(
         overview.histogram.add(model._calibration.scores)
 
     page = _fill_template(
-        fractions=incidents is None or incidents.needs_fractions,
+        fractions=summary is None or summary.needs_fractions,
         model=model.summary(),
         table=table,
         overview=overview,
-        incidents=incidents,
+        incidents=summary,
+        trends=trends,
         min_run=min_run,
         inputs=list(labels.values()),
         worst=worst,
@@ -106,14 +163,14 @@ def label_files(paths: list[str]) -> dict[str, str]:
     return {path: f"{full[path].name} (file {number})" for number, path in enumerate(full, 1)}
 
 
-def _read_data(
+def _score_data(
     table: TableReader,
     overview: Overview,
     incidents: IncidentSummary | None,
     min_run: int,
     run: Run,
-) -> None:
-    """Score the data once for the overview, and read it again if there are incidents to draw."""
+) -> Scan:
+    """Make the first pass, and return the scan with which the incidents can make their second."""
     reserved = overview.reserved + (incidents.reserved if incidents else 0)
     scan = Scan.within(table, run.memory, "the report", reserved)
     if incidents and table.one_shot:
@@ -124,10 +181,7 @@ def _read_data(
         overview.add(chunk)
         if incidents:
             incidents.add(chunk, alarm)
-    if incidents:
-        peaks = incidents.finish(scan, run.threads, run.progress)
-        # One long incident would otherwise fill the whole list of highest scores.
-        overview.worst = peaks if incidents.listed else overview.worst
+    return scan
 
 
 def _fill_template(fractions: bool, **facts: Any) -> str:
@@ -145,13 +199,14 @@ def _fill_template(fractions: bool, **facts: Any) -> str:
         percent=_format_percent,
         factor=_format_factor,
         short=_shorten,
-        time=partial(format_time, fractions=fractions),
+        time=partial(format_index, fractions=fractions),
         duration=format_duration,
         group=name_group,
         ends=find_ends,
     )
     template = environment.get_template("report.html")
-    return template.render(version=__version__, bins=BINS, severities=SEVERITIES, **facts)
+    constants = {"version": __version__, "bins": BINS, "severe": SEVERE, "levels": PEAK_LEVELS}
+    return template.render(constants | facts)
 
 
 def _format_number(value: float, sign: str = "") -> str:

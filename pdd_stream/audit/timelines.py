@@ -1,32 +1,36 @@
 """The report's story of the incidents: a timeline for each group, and traces of the worst.
 
-Times are whole microseconds here. The pictures are SVG paths, which `incidents.html` lays out,
-because a page may have a thousand timelines and Matplotlib would take minutes over them.
+A row's *time* is the coordinate of its index value, which may also be a number such as a cycle.
+The pictures are SVG paths, which `incidents.html` lays out, because a page may have a thousand
+timelines and Matplotlib would take minutes over them.
 """
 
 import re
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
+from pdd_stream.audit.axis import SECOND, Axis, draw_line, to_coordinates, to_numpy_time
 from pdd_stream.audit.overview import WORST_ROWS, WorstRows
-from pdd_stream.audit.time_axis import SECOND, TimeAxis
 from pdd_stream.model import Incident, Model, ScoreChunk
 from pdd_stream.model.incidents import IncidentFinder
-from pdd_stream.model.intervals import NO_TIME, GapOption, GroupedRows, to_microseconds
+from pdd_stream.model.intervals import GroupedRows
 from pdd_stream.model.scoring import BlockScorer, Scan
+from pdd_stream.runtime.defaults import SEVERE
 from pdd_stream.runtime.memory import MEGABYTE
 from pdd_stream.runtime.parallel import Threads, slices
 from pdd_stream.runtime.progress import Progress
 from pdd_stream.runtime.sampling import BottomK, row_keys
-from pdd_stream.tables import Block, TableReader
+from pdd_stream.tables import Block
 from pdd_stream.tables.ids import coded
 
 # Every time axis is cut into this many bins.
 BINS = 240
-# An incident is drawn taller and darker from each of these peaks on.
-SEVERITIES = (1, 1.5, 3)
+# An incident is drawn taller and darker above each of these peaks.
+PEAK_LEVELS = (SEVERE, 2 * SEVERE)
 # A group is called silent if it has no rows for this share of the axis while others have.
 MIN_SILENCE = 0.05
 MAX_GROUPS = 1000
@@ -35,6 +39,8 @@ MAX_TRACED_COLUMNS = 3
 # A trace shows about this many rows before and after its incident, or more around a long one.
 ROWS_AROUND = 40
 SAMPLED_TIMES = 10_000
+# An index of numbers is a mere id, and no clock, unless this share of its steps go the same way.
+MIN_ORDERED_SHARE = 0.9
 
 
 class IncidentSummary:
@@ -43,8 +49,11 @@ class IncidentSummary:
     The first pass, through `add`, finds the incidents and the span of the times. The second, in
     `finish`, marks where each group has rows, and scores again the rows around the worst.
 
+    Args:
+        known: incidents to tell of, the worst first, in place of those that `finder` finds.
+
     Attributes:
-        count, severe, single: the incidents, those with a high peak, and those of one alarm.
+        count, severe, single: how many incidents there are, the severe ones, and those of one alarm.
         listed: the worst incidents, the worst first.
         axis: the span of the times, or None if there are none.
         off_axis: the rows whose times are blank or far from all others.
@@ -52,51 +61,53 @@ class IncidentSummary:
         more_groups: whether some groups were too many to get a timeline.
     """
 
-    def __init__(self, model: Model, table: TableReader, gap: GapOption, min_rows: int) -> None:
-        self.model, self.table = model, table
-        self.finder = IncidentFinder(model, table, gap, min_rows)
+    def __init__(self, finder: IncidentFinder, known: Iterable[Incident] | None = None) -> None:
+        self.finder, self.model, self._known = finder, finder.model, known
         self.reserved = self.finder.reserved + 8 * MEGABYTE
         self.count = self.severe = self.single = self.off_axis = 0
         self.listed: list[Incident] = []
-        self.axis: TimeAxis | None = None
-        self.absent = set(model.groups or ())
+        self.axis: Axis | None = None
+        self.absent = set(self.model.groups or ())
         self.more_groups = False
         self.timelines: dict[str, Timeline] = {}
         self.traces: list[Trace] = []
         self._groups: set[str] = set()
-        self._timed_rows = 0
+        self._timed_rows = self._rises = self._falls = 0
         self._times = BottomK(SAMPLED_TIMES)
 
     def add(self, chunk: ScoreChunk, alarm: np.ndarray) -> None:
         """Take a chunk of the first pass, with the mask of its alarms."""
         self.finder.add(chunk, alarm)
-        rows = GroupedRows.of(chunk.label != 0, chunk.group, chunk.index)
-        if chunk.group is None:
-            self.absent.clear()
-        self.absent.difference_update(rows.names)
-        if rows.times is None or (rows.times == NO_TIME).all():
+        places, names, codes, _ = GroupedRows.of(chunk.label != 0, chunk.group, None)
+        self.absent = set() if chunk.group is None else self.absent.difference(names)
+        times = to_coordinates(chunk.index)
+        if times is None or np.isnan(times[places]).all():
             return
-        timed = rows.times != NO_TIME
-        times = rows.times[timed]
-        low, high = int(times.min()), int(times.max())
-        if self.axis:
-            low, high = min(low, self.axis.low), max(high, self.axis.high)
-        self.axis = TimeAxis(low, high, dated=self.table.id_types["index"].kind == "M")
+        timed = ~np.isnan(times[places])
+        places, codes, times = places[timed], codes[timed], times[places[timed]]
+        ends = [times.min(), times.max(), *([self.axis.low, self.axis.high] if self.axis else [])]
+        self.axis = Axis(min(ends), max(ends), self.finder.table.id_types["index"].kind)
         self._timed_rows += len(times)
-        self._times.offer(row_keys(chunk.start, len(chunk))[rows.places[timed]], times)
-        self._groups = set(sorted({*self._groups, *rows.names})[: MAX_GROUPS + 1])
+        self._times.offer(row_keys(chunk.start, len(chunk))[places], times)
+        order = np.argsort(codes, kind="stable")
+        steps = np.diff(times[order])[np.diff(codes[order]) == 0]
+        self._rises += int(np.count_nonzero(steps > 0))
+        self._falls += int(np.count_nonzero(steps < 0))
+        self._groups = set(sorted({*self._groups, *names})[: MAX_GROUPS + 1])
 
     def finish(self, scan: Scan, threads: Threads, progress: Progress) -> WorstRows:
-        """Rank the incidents, make the second pass, and return the peak row of each one listed."""
+        """Rank the incidents, make the second pass, and return the peak rows of the worst."""
         if self.axis:
             self.axis = self.axis.drop_strays(self._times.result()[1])
-        self._rank_incidents()
+        self._count_incidents(self.finder.ranked() if self._known is None else self._known)
         self._choose_traces()
         peaks = WorstRows(self.model)
         if not self.listed and not self.axis:
             return peaks
         scorer = BlockScorer(self.model, scan, threads, quiet=True)
-        positions = np.array([incident.peak_position for incident in self.listed], np.int64)
+        # The positions in known incidents may count the rows of earlier tables too.
+        worst = self.listed if self._known is None else islice(self.finder.ranked(), WORST_ROWS)
+        positions = np.array([incident.peak_position for incident in worst], np.int64)
         for block in scan.blocks(progress, "tracing"):
             is_peak = np.isin(np.arange(len(block.values)), positions - block.start)
             windows, chosen = self._place_rows(block), is_peak.copy()
@@ -109,6 +120,7 @@ class IncidentSummary:
                 label=self.model._label(score),
                 prototype=prototype,
                 index=block.index,
+                group=block.group,
                 _model=self.model,
                 _raw_or_none=raw,
                 _categories=block.categories,
@@ -116,14 +128,25 @@ class IncidentSummary:
             peaks.offer(chunk, is_peak)
             for trace, rows, times in windows:
                 trace.add(chunk, rows, times)
-        _mark_silences(list(self.timelines.values()))
+        for timeline in self.timelines.values():
+            timeline.fill_usual_steps()
+        # Each machine may count its own cycles, so only on a clock can one be seen to fall silent.
+        if self.axis and self.axis.is_time:
+            _mark_silences(list(self.timelines.values()))
         return peaks
 
     @property
-    def step(self) -> int:
-        """About how many microseconds lie between two rows of a group."""
+    def has_clock(self) -> bool:
+        """Whether the index is of times, or of numbers that are in order within each group."""
+        if self.finder.table.id_types["index"].kind in "Mm":
+            return True
+        return max(self._rises, self._falls) > MIN_ORDERED_SHARE * (self._rises + self._falls)
+
+    @property
+    def step(self) -> float:
+        """About how far apart two rows of a group lie on the axis."""
         span = self.axis.high - self.axis.low if self.axis else 0
-        return span * len(self._groups) // max(self._timed_rows - len(self._groups), 1)
+        return span * len(self._groups) / max(self._timed_rows - len(self._groups), 1)
 
     @property
     def needs_fractions(self) -> bool:
@@ -149,11 +172,11 @@ class IncidentSummary:
         bars = (f"M{at} 12v-{unit * counts[at]:.1f}h1V12z" for at in np.flatnonzero(counts))
         return "".join(bars), highest
 
-    def _rank_incidents(self) -> None:
+    def _count_incidents(self, incidents: Iterable[Incident]) -> None:
         """Count the incidents and make the timelines, in the order of each group's worst."""
-        for incident in self.finder.ranked():
+        for incident in incidents:
             self.count += 1
-            self.severe += incident.peak >= SEVERITIES[-1]
+            self.severe += incident.peak > SEVERE
             self.single += incident.rows == 1
             if len(self.listed) < WORST_ROWS:
                 self.listed.append(incident)
@@ -178,30 +201,33 @@ class IncidentSummary:
                 continue
             if not any(trace.shows(incident, ends) for trace in self.traces):
                 first, last = ends
-                margin = max((last - first) // 2, ROWS_AROUND * self.step)
-                low = max(first - margin, min(self.axis.low, first))
-                high = min(last + margin, max(self.axis.high, last))
-                axis = TimeAxis(low, high, self.axis.dated)
+                margin = max((last - first) / 2, ROWS_AROUND * self.step)
+                # The trace ends where the axis does, unless the incident lies wholly beyond that.
+                low = max(first - margin, min(self.axis.low, last))
+                high = min(last + margin, max(self.axis.high, first))
+                axis = replace(self.axis, low=low, high=high)
                 self.traces.append(Trace(self.model, incident, axis))
 
     def _place_rows(self, block: Block) -> list[tuple["Trace", np.ndarray, np.ndarray]]:
         """Mark a block's rows on the timelines, and return the rows and times for each trace."""
         usable = np.ones(len(block.values), bool) if block.usable is None else block.usable
-        places, names, codes, times = GroupedRows.of(usable, block.group, block.index)
+        times = to_coordinates(block.index)
         if self.axis is None or times is None:
             return []
+        places, names, codes, _ = GroupedRows.of(usable, block.group, None)
+        times = times[places]
         drawn = self.axis.contains(times)
         self.off_axis += len(times) - int(np.count_nonzero(drawn))
         # Each pair of a group and a bin gets one number, so that one sort serves all the groups.
         pairs = np.unique(codes[drawn] * BINS + self.axis.find_bins(times[drawn], BINS))
         edges = np.searchsorted(pairs, BINS * np.arange(len(names) + 1))
-        last = np.full(len(names), NO_TIME)
+        last = np.full(len(names), -np.inf)
         np.maximum.at(last, codes[drawn], times[drawn])
         for code, name in enumerate(names):
             if name in self.timelines:
                 timeline = self.timelines[name]
                 timeline.present[pairs[edges[code] : edges[code + 1]] % BINS] = True
-                timeline.last = max(timeline.last, int(last[code]))
+                timeline.last = max(timeline.last, last[code])
         windows = []
         for trace in self.traces:
             name = name_group(trace.incident)
@@ -218,18 +244,18 @@ class Timeline:
     name: str
     incidents: int = 0
     peak: float = 0.0
-    last: int = NO_TIME
+    last: float = -np.inf
     silence: float = 0.0
     present: np.ndarray = field(default_factory=lambda: np.zeros(BINS, bool))
     levels: np.ndarray = field(default_factory=lambda: np.zeros(BINS, np.int8))
 
-    def add(self, incident: Incident, axis: TimeAxis) -> None:
+    def add(self, incident: Incident, axis: Axis) -> None:
         self.incidents += 1
         self.peak = max(self.peak, incident.peak)
         ends = find_ends(incident)
         if ends and ends[1] >= axis.low and ends[0] <= axis.high:
             first, last = axis.find_bins(np.array(ends), BINS)
-            level = sum(incident.peak >= severity for severity in SEVERITIES)
+            level = 1 + sum(incident.peak > peak for peak in PEAK_LEVELS)
             self.levels[first : last + 1] = np.maximum(self.levels[first : last + 1], level)
 
     def fill_usual_steps(self) -> None:
@@ -260,16 +286,16 @@ class TraceLine(NamedTuple):
 class Trace:
     """The blamed numeric columns around one incident. Each bin keeps its highest-scoring row."""
 
-    def __init__(self, model: Model, incident: Incident, axis: TimeAxis) -> None:
+    def __init__(self, model: Model, incident: Incident, axis: Axis) -> None:
         self.incident, self.axis = incident, axis
         numeric = model._column_names[: model._width]
         self.names = [name for name in incident.columns if name in numeric][:MAX_TRACED_COLUMNS]
         self._columns = [numeric.index(name) for name in self.names]
         self._max_explained = max(10_000 // len(model._column_names), 1)
-        self._scores, self._times = np.full(BINS, -np.inf), np.zeros(BINS, np.int64)
+        self._scores, self._times = np.full(BINS, -np.inf), np.zeros(BINS)
         self._values, self._expected = np.full((2, BINS, len(self.names)), np.nan)
 
-    def shows(self, incident: Incident, ends: tuple[int, int]) -> bool:
+    def shows(self, incident: Incident, ends: tuple[float, float]) -> bool:
         """Tell whether another incident's first column can be seen here, from end to end."""
         same_group = incident.group == self.incident.group
         has_column = set(incident.columns[:1]) <= set(self.names)
@@ -300,15 +326,15 @@ class Trace:
             if len(known):
                 low, high = known.min(), known.max()
                 heights = 95 - 90 * (both - low) / (high - low) if high > low else 50 + 0 * both
-                seen, expected = (_draw_line(x, y, unbroken) for y in heights)
+                seen, expected = (draw_line(x, y, unbroken) for y in heights)
                 lines.append(TraceLine(name, low, high, seen, expected))
         return lines
 
 
-def find_ends(incident: Incident) -> tuple[int, int] | None:
+def find_ends(incident: Incident) -> tuple[float, float] | None:
     """Return the incident's first and last time, if it has any."""
-    ends = to_microseconds(np.array([incident.start, incident.end]))
-    return None if ends is None or NO_TIME in ends else (int(ends[0]), int(ends[1]))
+    ends = to_coordinates(np.array([to_numpy_time(incident.start), to_numpy_time(incident.end)]))
+    return None if ends is None or np.isnan(ends).any() else (ends.min(), ends.max())
 
 
 def name_group(incident: Incident) -> str:
@@ -323,8 +349,6 @@ def _pad_numbers(name: str) -> str:
 
 def _mark_silences(timelines: list[Timeline]) -> None:
     """Set each group's share of silence. A pause of most groups, like a weekend, is nobody's."""
-    for timeline in timelines:
-        timeline.fill_usual_steps()
     working = 2 * sum(timeline.present.astype(int) for timeline in timelines) >= len(timelines)
     for timeline in timelines:
         share = float(np.mean(working & ~timeline.present))
@@ -334,11 +358,3 @@ def _mark_silences(timelines: list[Timeline]) -> None:
 def _draw_bars(mask: np.ndarray, height: int) -> str:
     edges = np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2)
     return "".join(f"M{first} 12v-{height}H{stop}V12z" for first, stop in edges.tolist())
-
-
-def _draw_line(xs: np.ndarray, ys: np.ndarray, unbroken: np.ndarray) -> str:
-    """Return a path that breaks at each blank and silence. A point on its own shows as a dot."""
-    known = np.isfinite(ys)
-    joined = np.append(False, known[:-1] & unbroken)
-    points = zip(xs[known], ys[known], joined[known], strict=True)
-    return "".join(f"L{x:.0f} {y:.1f}" if on else f"M{x:.0f} {y:.1f}h0" for x, y, on in points)

@@ -5,7 +5,6 @@ import shutil
 import subprocess
 import sys
 from html import unescape
-from unittest.mock import MagicMock
 from xml.etree import ElementTree
 
 import matplotlib.image
@@ -13,6 +12,7 @@ import numpy as np
 import oracle
 import pandas as pd
 import pytest
+from audit.pages import no_figures
 from model.handmade import METRICS, altered, cover, model_of, write_table
 from numpy.testing import assert_array_equal
 
@@ -140,8 +140,8 @@ def test_the_coverage_curve_counts_what_the_first_prototypes_accept(rng):
         (["alice/today.csv", "bob/today.csv"], ["today.csv (file 1)", "today.csv (file 2)"]),
     ],
 )
+@no_figures
 def test_the_page_names_files_but_no_folder_or_user(rng, tmp_path, monkeypatch, files, shown):
-    monkeypatch.setattr("pdd_stream.audit.plots.render", lambda draw, *_: draw(MagicMock()) or b"")
     monkeypatch.setenv("HOME", str(tmp_path / "alice"))
     paths = [tmp_path / name for name in files]
     for path in paths:

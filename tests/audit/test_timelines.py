@@ -1,40 +1,18 @@
 import re
-from html import unescape
-from unittest.mock import MagicMock
 
 import machines
 import numpy as np
 import pandas as pd
 import peak
 import pytest
+from audit.pages import ODD, cells, no_figures, page_of, text_of
 from machines import MODEL, SENSORS, fleet, opened, scored
 
 import pdd_stream as ps
-from pdd_stream.audit import plots
-from pdd_stream.audit.time_axis import DAY, HOUR, TimeAxis, format_time
+from pdd_stream.audit.axis import DAY, HOUR, Axis, format_index
 from pdd_stream.tables import as_table
 
-pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
-
-ODD = '<i id="odd">pump & {{ 7*7 }}</i>'
-
-
-@pytest.fixture(autouse=True)
-def without_figures(request, monkeypatch):
-    """They take most of the time, and only a test with a fitted model adds to their own tests."""
-    if "fitted" not in request.node.name and not request.node.get_closest_marker("slow"):
-        monkeypatch.setattr(plots, "render", lambda draw, *_: draw(MagicMock()) or b"")
-
-
-def page_of(tmp_path, table, model=MODEL, **options):
-    ps.write_report(model, tmp_path / "report.html", table, **options)
-    return (tmp_path / "report.html").read_text("utf-8")
-
-
-def cells(page, name):
-    body = page.partition(f'id="{name}"')[2].partition("<tbody>")[2].partition("</tbody>")[0]
-    rows = [re.findall(r"<td.*?>(.*?)</td>", row, re.DOTALL) for row in body.split("<tr>")[1:]]
-    return [[unescape(re.sub("<.*?>", " ", cell)).strip() for cell in row] for row in rows]
+pytestmark = [pytest.mark.filterwarnings("error::RuntimeWarning"), no_figures]
 
 
 def test_the_page_opens_with_the_incidents_and_each_has_one_highest_row(rng, tmp_path):
@@ -80,10 +58,6 @@ def calm(machines):
     return frame, frame.index // machines
 
 
-def text_of(page, name):
-    return re.sub("<.*?>", "", re.search(f'id="{name}">(.*?)</p>', page)[1])
-
-
 def test_a_large_fleet_shows_who_fell_silent_and_what_struck_many_at_once(tmp_path):
     frame, minute = calm(40)
     frame.loc[(minute == 60) & (frame.machine < 20), "heat"] = 3
@@ -94,6 +68,39 @@ def test_a_large_fleet_shows_who_fell_silent_and_what_struck_many_at_once(tmp_pa
     assert "1 severe" in page and "20 are a single alarm" in page
     assert "up to 20 in an incident at once" in page
     assert ["not over" in row[3] for row in cells(page, "incidents")] == [True] + [False] * 7
+
+
+@pytest.mark.parametrize("per_row", [1, 0.25])
+def test_an_index_of_numbers_has_the_timelines_and_traces_that_times_have(tmp_path, per_row):
+    frame, minute = calm(2)
+    frame.loc[minute.isin([100, 101, 102]) & (frame.machine == 1), "flow"] = [5, 10, 5]
+    frame = frame[(minute < 180) | (minute >= 210)]
+    cycles = frame.assign(cycle=frame.index // 2 * per_row)
+    timed, counted = (
+        page_of(tmp_path, opened(frame)),
+        page_of(tmp_path, opened(cycles, index="cycle")),
+    )
+    paths = re.findall(r"<path .*?>", counted)
+    assert len(paths) == 6 and paths == re.findall(r"<path .*?>", timed)
+    assert cells(counted, "incidents")[0][1:4] == ["1", f"{100 * per_row:g}", f"{102 * per_row:g}"]
+    assert f"cycle</bdi> 0 to {240 * per_row:g}<" in counted
+    assert f'left: 83.33%">{200 * per_row:g}<' in counted
+
+
+def test_numbers_in_no_order_are_ids_and_make_no_incidents(rng, tmp_path):
+    frame = fleet(rng).assign(customer=rng.permutation(600))
+    page = page_of(tmp_path, opened(frame, index="customer"))
+    assert "<h1>Model report" in page and "timeline" not in page.partition("</style>")[2]
+
+
+def test_the_incidents_given_are_listed_in_place_of_those_found(tmp_path):
+    frame, minute = calm(1)
+    frame["time"] = frame.time.dt.tz_localize("UTC")
+    frame.loc[(minute >= 110) & (minute < 130), "heat"] = 4.0
+    known = MODEL.incidents(opened(frame))
+    page = page_of(tmp_path, opened(frame[120:]), incidents=known)
+    assert cells(page, "incidents")[0][2:5] == ["2026-03-01 01:50", "2026-03-01 02:09", "20"]
+    assert "1 severe" in page and [row[1] for row in cells(page, "worst")] == ["2026-03-01 02:00"]
 
 
 def test_a_clock_that_was_reset_does_not_squash_the_night(tmp_path):
@@ -144,13 +151,13 @@ def test_rows_that_cannot_be_measured_are_listed_but_not_drawn(rng, tmp_path, ve
 
 def test_times_as_people_write_them():
     time = np.datetime64("2026-03-01T14:05:07.250000000")
-    assert (format_time(time), format_time(time, True)) == (
+    assert (format_index(time), format_index(time, True)) == (
         "2026-03-01 14:05:07",
         "2026-03-01 14:05:07.250",
     )
-    assert format_time(np.datetime64("2026-03-01", "ns")) == "2026-03-01 00:00"
-    assert format_time(np.timedelta64(3725, "s")) == "1 h 2 min 5 s"
-    ticks = TimeAxis(DAY - 6 * HOUR, DAY + 6 * HOUR, True).make_ticks(4)
+    assert format_index(np.datetime64("2026-03-01", "ns")) == "2026-03-01 00:00"
+    assert format_index(np.timedelta64(3725, "s")) == "1 h 2 min 5 s"
+    ticks = Axis(DAY - 6 * HOUR, DAY + 6 * HOUR, "M").make_ticks(4)
     assert ticks == [(0, "18:00"), (0.5, "1970-01-02"), (1, "06:00")]
 
 

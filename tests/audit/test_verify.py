@@ -230,6 +230,7 @@ def test_bad_options(model, rows):
         ps.verify("model.h5", rows)
 
 
+@pytest.mark.slow
 def test_verify_never_loads_the_search_code(model, rows, tmp_path):
     model.save(tmp_path / "model.h5")
     write_table(tmp_path / "rows.h5", rows)
