@@ -21,10 +21,12 @@ from pdd_stream.model.serialization import (
     unpack_model,
 )
 from pdd_stream.runtime.errors import InputError, MissingFileError
-from pdd_stream.runtime.files import PathLike, atomic_path, local_path
+from pdd_stream.runtime.files import PathLike, atomic_path
 from pdd_stream.runtime.memory import MEGABYTE
+from pdd_stream.runtime.paths import Url, as_path, exists, is_folder, open_binary
 from pdd_stream.tables.ids import spelling
 from pdd_stream.tables.writers import clean_text
+from pdd_stream.tables.readers.files import HDF5_SIGNATURE
 
 if TYPE_CHECKING:
     from pdd_stream.model.model import Model
@@ -59,7 +61,7 @@ def check_model_name(path: PathLike) -> None:
     suffix = Path(path).suffix
     if suffix.lower() in TABLE_SUFFIXES:
         raise InputError(
-            f"A model or its export is an HDF5 file, but the name {path} says {suffix}; "
+            f"A model or its export is an HDF5 file, but the name {as_path(path)} says {suffix}; "
             "end it with .h5."
         )
 
@@ -75,14 +77,15 @@ def write_model(model: "Model", path: PathLike) -> None:
 
 def read_model(path: PathLike) -> Parts:
     """Return the parts of the model in a file, or say what is wrong with the file."""
-    source = local_path(path, "model")
-    if not source.exists():
+    path = as_path(path)
+    if not exists(path):
         raise MissingFileError(f"The model file {path} does not exist; check the path.")
+    if is_folder(path) or not (isinstance(path, Url) or Path(path).is_file()):
+        raise _not_a_model(path)
     try:
-        if not source.is_file() or not h5py.is_hdf5(source):
-            raise _not_a_model(path)
-        with h5py.File(source, "r") as file:
-            version, arrays = _read_version(file, path), _read_arrays(file, source.stat().st_size)
+        with open_binary(path) as source, _open_model(source, path) as file:
+            size = source.seek(0, io.SEEK_END)
+            version, arrays = _read_version(file, path), _read_arrays(file, size)
             if _checksum(arrays) != file.attrs["sha256"].decode():
                 raise ValueError("its checksum does not match")
         return unpack_model(version, arrays)
@@ -93,6 +96,12 @@ def read_model(path: PathLike) -> Parts:
             f"The model file {path} is damaged or incomplete; restore it from a copy or "
             "make it again."
         ) from error
+
+
+def _open_model(source: io.BufferedReader, path: str) -> h5py.File:
+    if source.read(len(HDF5_SIGNATURE)) != HDF5_SIGNATURE:
+        raise _not_a_model(path)
+    return h5py.File(source, "r")
 
 
 def write_export(

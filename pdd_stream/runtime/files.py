@@ -12,48 +12,62 @@ import time
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path, PurePath
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from filelock import FileLock
 from xxhash import xxh3_128
 
 from pdd_stream.runtime.errors import InputError, MissingFileError
-
-PathLike = str | os.PathLike[str]
+from pdd_stream.runtime.paths import (
+    PathLike,
+    RemoteError,
+    Url,
+    absolute,
+    as_path,
+    check_bucket,
+    is_folder,
+    is_url,
+    list_files,
+    open_binary,
+    same_file,
+    upload,
+)
 
 # This much of a name, with what a temporary name adds, fits in any file system's 255 bytes.
 MAX_NAME_LETTERS = 50
 # An unfinished file from another machine is removed once it has not changed for this long.
 ABANDONED_SECONDS = 24 * 3600
 _PARTIAL = re.compile(r"\..+\.((?P<machine>[\da-f]{8})-(?P<pid>\d{1,9})-)?[\da-f]{8}\.partial")
-# A `Path` has shortened "s3://bucket" to "s3:/bucket". One letter before the colon is a drive.
-_URL = re.compile(r"[a-z][a-z\d+.-]+(::[a-z\d+.-]+)*:[/\\]", re.IGNORECASE)
 LOCK = "lock"
 CHECKSUM_PIECE_BYTES = 2**18
 
 
 def local_path(path: PathLike, role: str) -> Path:
     """Return `path`, refusing a URL. `role` says what the path is for, such as "workdir"."""
-    if _URL.match(os.fspath(path)):
-        raise InputError(
-            f"The {role} {os.fspath(path)} is a URL; give a path on a local or mounted disk."
-        )
+    if is_url(path):
+        shown = as_path(path) if isinstance(as_path(path), Url) else os.fspath(path)
+        raise InputError(f"The {role} {shown} is a URL; give a path on a local or mounted disk.")
     return Path(path)
 
 
-def check_output(path: PathLike, inputs: Iterable[PathLike] = ()) -> Path:
+def check_output(path: PathLike, inputs: Iterable[PathLike] = ()) -> Path | Url:
     """Refuse an output path that cannot be written or that is one of the inputs."""
-    target = local_path(path, "output")
-    if target.is_dir():
+    target = as_path(path)
+    if is_folder(target):
         raise InputError(f"The output {target} is a folder; name a file.")
-    if target.exists() and not target.is_file():
-        raise InputError(f"The output {target} is not an ordinary file; name a file.")
-    if not target.parent.is_dir():
-        raise MissingFileError(f"The folder {target.parent} does not exist; create it first.")
-    if target.exists() and any(os.path.exists(file) and target.samefile(file) for file in inputs):
+    if any(same_file(target, file) for file in inputs):
         raise InputError(f"The output {target} is also an input; choose another output path.")
-    return target
+    if isinstance(target, Url):
+        check_bucket(target)
+        return target
+    local = Path(target)
+    if local.exists() and not local.is_file():
+        raise InputError(f"The output {local} is not an ordinary file; name a file.")
+    if not local.parent.is_dir():
+        raise MissingFileError(f"The folder {local.parent} does not exist; create it first.")
+    return local
 
 
 @contextmanager
@@ -64,11 +78,17 @@ def atomic_path(
 
     A link is followed, a replaced file keeps its owner and mode, and the new contents are on the
     disk before they replace the old. Scratch files, which are not `durable`, skip all that.
+    The temporary path is local also if `path` is a URL.
     """
     target = check_output(path, inputs)
+    if isinstance(target, Url):
+        with TemporaryDirectory(prefix="pdd-stream-output-") as folder:
+            yield Path(folder, "output")
+            upload(Path(folder, "output"), target)
+        return
     if durable:
         if target.is_symlink():
-            target = check_output(os.path.realpath(target))
+            target = Path(check_output(os.path.realpath(target)))
         _remove_leftovers(target.parent)
     writer = f"{_machine_id()}-{os.getpid()}-{secrets.token_hex(4)}"
     partial = target.with_name(f".{target.name[:MAX_NAME_LETTERS]}.{writer}.partial")
@@ -150,8 +170,8 @@ def lock_folder(folder: Path) -> FileLock:
 
 def file_checksum(path: PathLike) -> str:
     """Return a checksum of a file's contents."""
-    with open(path, "rb") as file:
-        return checksum_pieces(file, xxh3_128(), os.fstat(file.fileno()).st_size)
+    with open_binary(as_path(path)) as file:
+        return checksum_pieces(file, xxh3_128(), sys.maxsize)
 
 
 def checksum_pieces(file: Any, checksum: xxh3_128, length: int) -> str:
@@ -171,16 +191,14 @@ class FileStat(NamedTuple):
 
     @classmethod
     def of(cls, path: str) -> "FileStat":
-        # Shortening "link/.." as mere text would lead somewhere else.
-        parts = PurePath(path).parts
-        past_dots = len(parts) - parts[::-1].index("..") if ".." in parts else 0
-        folder = os.path.realpath(PurePath(*parts[:past_dots])) if past_dots else ""
-        return cls(os.path.abspath(PurePath(folder, *parts[past_dots:])), _read_state(path))
+        return cls(absolute(path), _read_state(path))
 
     def check(self) -> None:
         """Raise an InputError if the file has changed since."""
         try:
             same = _read_state(self.path) == self.state
+        except RemoteError:
+            raise
         except OSError:
             same = False
         if not same:
@@ -190,6 +208,8 @@ class FileStat(NamedTuple):
         """Return a value that changes even if a file of the same size and time replaces this."""
         try:
             return self.path, self.state, _read_state(self.path, "st_ctime_ns")
+        except RemoteError:
+            raise
         except OSError:
             raise changed_error(self.path) from None
 
@@ -201,13 +221,16 @@ def changed_error(path: str) -> InputError:
 
 
 def _read_state(path: str, clock: str = "st_mtime_ns") -> str:
+    if isinstance(path, Url):
+        files = [(file, status.size, status.version) for file, status in list_files(path).items()]
+        return hashlib.sha256(ascii(files).encode()).hexdigest()[:32]
     if not os.path.isdir(path):
         status = os.stat(path)
         return f"{status.st_size}:{getattr(status, clock)}"
     digest = hashlib.sha256()
-    for folder, folders, files in os.walk(path):
+    for folder, folders, names in os.walk(path):
         folders.sort()
-        for name in sorted(files):
+        for name in sorted(names):
             digest.update(
                 os.fsencode(name) + _read_state(os.path.join(folder, name), clock).encode()
             )

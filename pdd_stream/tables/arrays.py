@@ -13,7 +13,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
-from io import FileIO
+from io import RawIOBase
 from tempfile import TemporaryFile
 from typing import IO, Any
 
@@ -21,6 +21,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from pdd_stream.runtime.files import FileStat, changed_error
+from pdd_stream.runtime.paths import Url, open_unbuffered
 
 if sys.platform != "win32":
     import fcntl
@@ -127,6 +128,14 @@ class FileArray(RowArray):
         self.by_column = order == "F" and math.prod(shape[1:]) > 1
         if self.by_column:
             self.access = "read column by column"
+        if isinstance(file.path, Url):
+            # A request for each scattered row would take far longer than a pass over them all.
+            self.access, self.seekable, self.min_memory = "read by ranges", False, 8 * WINDOW
+
+    @contextmanager
+    def reader(self, memory: int) -> Iterator[Reader]:
+        with self._open() as file:
+            yield partial(self._read_from, file)
 
     def read(self, start: int, stop: int) -> np.ndarray:
         with self._open() as file:
@@ -147,16 +156,16 @@ class FileArray(RowArray):
         return self.shape, self.dtype, self.offset, self.by_column, pieces.tobytes()
 
     @contextmanager
-    def _open(self) -> Iterator[FileIO]:
+    def _open(self) -> Iterator[RawIOBase]:
         self.file_stats[0].check()
-        with FileIO(self.file_stats[0].path) as file:
+        with open_unbuffered(self.file_stats[0].path) as file:
             if sys.platform != "win32":
                 # This is HDF5's own lock, which keeps writers out while we read.
                 with suppress(OSError):
                     fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             yield file
 
-    def _read_from(self, file: FileIO, start: int, stop: int) -> np.ndarray:
+    def _read_from(self, file: RawIOBase, start: int, stop: int) -> np.ndarray:
         shape = (stop - start, *self.shape[1:])
         if not self.by_column:
             rows = np.empty(shape, self.dtype)
@@ -167,7 +176,7 @@ class FileArray(RowArray):
             self._fill(file, (number * self.shape[0] + start) * self.dtype.itemsize, column)
         return columns.reshape(shape[::-1]).T
 
-    def _fill(self, file: FileIO, offset: int, target: np.ndarray) -> None:
+    def _fill(self, file: RawIOBase, offset: int, target: np.ndarray) -> None:
         rest = target.reshape(-1).view(np.uint8).data
         file.seek(self.offset + offset)
         while len(rest):

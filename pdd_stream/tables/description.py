@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from pdd_stream.runtime.errors import InputError, listing
-from pdd_stream.tables.opening import expand, open_reader
+from pdd_stream.runtime.paths import as_path, expand
+from pdd_stream.tables.opening import open_reader
 from pdd_stream.tables.readers.files import TREE_FORMATS, detect_format, open_tree
 from pdd_stream.tables.readers.trees import SeveralTablesError
 from pdd_stream.tables.schema import Schema
@@ -32,7 +33,7 @@ def describe(path: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
                 {"name": entry.name, "kind": entry.kind, "shape": list(map(int, entry.shape))}
                 for entry in tree.list_tables()
             ]
-    found = {"path": os.fspath(path), "format": kind, "files": len(files), "contents": contents}
+    found = {"path": str(as_path(path)), "format": kind, "files": len(files), "contents": contents}
     keys = "dataset rows columns dtype feature_names other_columns index access least_memory"
     keys += " group schema"
     try:

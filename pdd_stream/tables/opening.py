@@ -1,6 +1,5 @@
 """`as_table`: from whatever the user gives to a `TableReader`."""
 
-import glob
 import io
 import os
 from collections.abc import Iterator, Mapping
@@ -10,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from pdd_stream.runtime.errors import InputError, MissingFileError, warn
-from pdd_stream.runtime.files import local_path
+from pdd_stream.runtime.errors import InputError, warn
+from pdd_stream.runtime.paths import expand
 from pdd_stream.tables.readers.files import open_files
 from pdd_stream.tables.readers.frames import open_records
 from pdd_stream.tables.readers.objects import compute_partitions, open_object
@@ -239,17 +238,3 @@ def _is_only_iterable(source: Any) -> bool:
     array_methods = ("__getitem__", "__array__", "__fspath__", "tocsr")
     is_ordered = hasattr(source, "__iter__") and not isinstance(source, set | frozenset)
     return is_ordered and not any(hasattr(source, name) for name in array_methods)
-
-
-def expand(pattern: str | os.PathLike[str]) -> list[str]:
-    """Return the path itself if it exists, else the sorted matches of it as a glob."""
-    local_path(pattern, "input")
-    path = os.path.expanduser(os.fspath(pattern))
-    if os.path.exists(path):
-        return [path]
-    matches = sorted(glob.glob(path, recursive=True))
-    if matches:
-        return matches
-    if glob.escape(path) != path:
-        raise MissingFileError(f"No file matches {path}; check the pattern.")
-    raise MissingFileError(f"The file {path} does not exist; check the path.")

@@ -58,8 +58,6 @@ def test_a_url_is_no_local_path(tmp_path, monkeypatch, rng, url):
     rows = rng.random((300, 2))
     with pytest.raises(ps.InputError, match=r"workdir .* is a URL"):
         ps.condense(rows, k=3, theta=1, workdir=url)
-    with pytest.raises(ps.InputError, match="is a URL"):
-        ps.condense(rows, k=3, theta=1).save(url)
     assert not os.listdir()
 
 

@@ -44,6 +44,9 @@ def test_the_matrix_is_read_with_the_labels_beside_it(path):
 
 
 def test_what_does_not_fit_the_budget_is_refused_unread(path):
+    if path.suffix == ".safetensors":  # which is streamed
+        assert len(list(as_table(path).blocks(1000, X.nbytes))) == 3
+        return
     with pytest.raises(ps.InputError, match=r"budget .* too small"):
         as_table(path).blocks(10, X.nbytes)
 

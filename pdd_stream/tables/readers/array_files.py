@@ -1,23 +1,26 @@
 """Files of plain arrays: .npy, .npz, MATLAB before v7.3, and safetensors.
 
-Opening reads only the shapes. A .npy file is then streamed, and the others are loaded whole.
+Opening reads only the shapes. An array that lies flat is then streamed, and the others are loaded
+whole.
 """
 
 import io
+import json
+import math
 import os
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from pathlib import Path
 from typing import IO, Any, Literal
 
 import numpy as np
 from numpy.lib import format as npy
 
-from pdd_stream.runtime.errors import InputError, optional_module, refusing_damage
+from pdd_stream.runtime.errors import InputError, refusing_damage
 from pdd_stream.runtime.files import FileStat
 from pdd_stream.runtime.parallel import PYTHON_PARSER
+from pdd_stream.runtime.paths import open_binary
 from pdd_stream.tables.arrays import WINDOW, FileArray, Reader, RowArray
 from pdd_stream.tables.source import Source, fields_of
 
@@ -25,7 +28,7 @@ MATLAB_NUMBERS = ("double", "single", "int", "uint", "logical", "sparse")
 MATLAB_HEADER_BYTES = 128
 # A variable's name and shape lie within so many of its first bytes, also when it is compressed.
 MATLAB_VARIABLE_HEAD_BYTES = 1 << 12
-TENSOR_TYPES = {"BOOL": "?", "BF16": "f4"} | {
+TENSOR_TYPES = {"BOOL": "?", "BF16": "<u2"} | {
     f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "FIU" for size in (1, 2, 4, 8)
 }
 
@@ -33,18 +36,28 @@ TENSOR_TYPES = {"BOOL": "?", "BF16": "f4"} | {
 def open_npy(path: str) -> Source:
     """Open a .npy file, whose values lie flat behind its header."""
     stat = FileStat.of(path)
-    try:
-        with PYTHON_PARSER:
-            mapped = np.load(path, mmap_mode="r", allow_pickle=False)
-    except (ValueError, EOFError, SyntaxError) as error:
-        raise InputError(
-            f"{path} is cut short or holds pickled objects ({error}); save plain numbers again."
-        ) from error
-    if not mapped.shape:
+    with refusing_damage(path, "save plain numbers again"), open_binary(path) as file:
+        shape, is_fortran, dtype = _read_npy_header(file)
+        array = FileArray(stat, file.tell(), shape, dtype, "F" if is_fortran else "C")
+        if dtype.hasobject or file.seek(0, os.SEEK_END) < _find_end(array):
+            raise ValueError("it is cut short or holds pickled objects")
+    if not shape:
         raise InputError(f"{path} holds a single value; give an array of rows.")
-    order = "C" if mapped.flags.c_contiguous else "F"
-    array = FileArray(stat, mapped.offset, mapped.shape, mapped.dtype, order)
-    return Source("NumPy file", fields_of(array), len(mapped))
+    return Source("NumPy file", fields_of(array), shape[0])
+
+
+def _read_npy_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """Return the shape, whether it is in Fortran's order, and the type."""
+    version, _ = npy.read_magic(file)
+    header = file.read(int.from_bytes(file.read(2 if version == 1 else 4), "little"))
+    # NumPy has no public reader of version 3, which differs from version 2 only in its encoding.
+    header = header.decode().encode("ascii", "backslashreplace") if version == 3 else header
+    with PYTHON_PARSER:
+        return npy.read_array_header_2_0(io.BytesIO(len(header).to_bytes(4, "little") + header))
+
+
+def _find_end(array: FileArray) -> int:
+    return array.offset + math.prod(array.shape) * array.dtype.itemsize
 
 
 class WholeArray(RowArray):
@@ -52,7 +65,7 @@ class WholeArray(RowArray):
 
     access = "loaded whole"
 
-    def __init__(self, path: str, shape: Any, dtype: Any, load: Callable[[str], Any]) -> None:
+    def __init__(self, path: str, shape: Any, dtype: Any, load: Callable[..., Any]) -> None:
         self.file_stats, self.load = [FileStat.of(path)], load
         self.shape, self.dtype = tuple(shape), np.dtype(dtype)
         # The library holds a copy while it decodes.
@@ -61,8 +74,8 @@ class WholeArray(RowArray):
     @contextmanager
     def reader(self, memory: int) -> Iterator[Reader]:
         path = self.file_stats[0].path
-        with refusing_damage(path):
-            array = self.load(path).reshape(self.shape)
+        with refusing_damage(path), open_binary(path) as file:
+            array = self.load(file).reshape(self.shape)
         if array.dtype.kind == "c":
             raise InputError(f"{path} holds complex numbers; save their two parts as columns.")
         yield lambda start, stop: array[start:stop].astype(self.dtype)
@@ -71,7 +84,7 @@ class WholeArray(RowArray):
 def list_matlab(path: str) -> dict[str, RowArray]:
     """Return the numeric, logical and sparse variables of a MATLAB file by name."""
     remedy = "use a good copy, or save it with the -v7.3 option"
-    with refusing_damage(path, remedy), open(path, "rb") as file:
+    with refusing_damage(path, remedy), open_binary(path) as file:
         variables = list(_iter_matlab_variables(file))
     arrays: dict[str, RowArray] = {}
     for name, shape, kind in variables:
@@ -110,54 +123,63 @@ def _iter_matlab_variables(file: IO[bytes]) -> Iterator[tuple[str, tuple[int, ..
         raise EOFError("it is cut short")
 
 
-def _load_matlab(name: str, path: str) -> np.ndarray:
+def _load_matlab(name: str, file: IO[bytes]) -> np.ndarray:
     from scipy.io import loadmat
 
-    variable = loadmat(path, appendmat=False, variable_names=[name])[name]
+    variable = loadmat(file, variable_names=[name])[name]
     return variable.toarray() if hasattr(variable, "toarray") else variable
 
 
 def list_npz(path: str) -> dict[str, RowArray]:
     """Return the arrays of a .npz file by name."""
     arrays: dict[str, RowArray] = {}
-    with refusing_damage(path), zipfile.ZipFile(path) as archive:
+    with refusing_damage(path), open_binary(path) as file, zipfile.ZipFile(file) as archive:
         for member in archive.namelist():
-            with archive.open(member) as file, PYTHON_PARSER:
-                is_old = npy.read_magic(file) == (1, 0)
-                read_header = npy.read_array_header_1_0 if is_old else npy.read_array_header_2_0
-                shape, _, dtype = read_header(file)
+            with archive.open(member) as stream:
+                shape, _, dtype = _read_npy_header(stream)
             if shape:
                 name = member.removesuffix(".npy")
                 arrays[name] = WholeArray(path, shape, dtype, partial(_load_npz, member))
     return arrays
 
 
-def _load_npz(member: str, path: str) -> np.ndarray:
-    with PYTHON_PARSER, np.load(path, allow_pickle=False) as archive:
+def _load_npz(member: str, file: IO[bytes]) -> np.ndarray:
+    with PYTHON_PARSER, np.load(file, allow_pickle=False) as archive:
         return archive[member]
 
 
 def list_safetensors(path: str) -> dict[str, RowArray]:
-    """Return the tensors of a safetensors file by name."""
-    safetensors = optional_module("safetensors", "safetensors", f"Reading {path}")
+    """Return the tensors of a safetensors file by name. They lie flat behind a list in JSON."""
+    stat = FileStat.of(path)
     arrays: dict[str, RowArray] = {}
-    with refusing_damage(path), safetensors.safe_open(path, "numpy") as file:
-        for name in file.keys():  # noqa: SIM118
-            tensor = file.get_slice(name)
-            shape, dtype = tensor.get_shape(), TENSOR_TYPES.get(tensor.get_dtype())
-            if shape and dtype:
-                arrays[name] = WholeArray(path, shape, dtype, partial(_load_tensor, name))
-                arrays[name].min_memory += 2 * os.path.getsize(path)
+    with refusing_damage(path), open_binary(path) as file:
+        tensors = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        start, size = file.tell(), file.seek(0, os.SEEK_END)
+        tensors.pop("__metadata__", None)
+        for name, tensor in sorted(tensors.items()):
+            if tensor["shape"] and tensor["dtype"] in TENSOR_TYPES:
+                low, high = tensor["data_offsets"]
+                dtype = np.dtype(TENSOR_TYPES[tensor["dtype"]])
+                array = FileArray(stat, start + low, tuple(tensor["shape"]), dtype)
+                if not start <= array.offset <= _find_end(array) == start + high <= size:
+                    raise ValueError(f"{name} is cut short")
+                arrays[name] = _Bfloat16Array(array) if tensor["dtype"] == "BF16" else array
     return arrays
 
 
-def _load_tensor(name: str, path: str) -> np.ndarray:
-    from safetensors import deserialize
+class _Bfloat16Array(RowArray):
+    """Numbers that are stored as the upper half of a float32."""
 
-    tensor = dict(deserialize(Path(path).read_bytes()))[name]
-    if tensor["dtype"] == "BF16":  # the upper half of a float32
-        return np.left_shift(np.frombuffer(tensor["data"], "<u2"), 16, dtype="u4").view("f4")
-    return np.frombuffer(tensor["data"], TENSOR_TYPES[tensor["dtype"]])
+    access = "read in slices"
+    dtype = np.dtype(np.float32)
+
+    def __init__(self, halves: FileArray) -> None:
+        self.halves, self.shape, self.file_stats = halves, halves.shape, halves.file_stats
+
+    @contextmanager
+    def reader(self, memory: int) -> Iterator[Reader]:
+        with self.halves.reader(memory) as read:
+            yield lambda start, stop: np.left_shift(read(start, stop), 16, dtype="u4").view("f4")
 
 
 # For each format of named arrays, the function that lists them.

@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from pdd_stream.runtime.errors import InputError, refusing_damage
+from pdd_stream.runtime.paths import open_binary
 from pdd_stream.tables.values import STRAY_QUOTE, UNREADABLE
 
 # Characters that are parsed at a time, and the most in one record.
@@ -37,7 +38,7 @@ def encoding_error(path: str, encoding: str) -> InputError:
 
 def read_text(path: str, member: Any, encoding: str, size: int, max_line: int) -> Iterator[str]:
     """Yield the `Text` of a file, which may be compressed, or of one member of a zip archive."""
-    with refusing_damage(path), open(path, "rb") as file, ExitStack() as stack:
+    with refusing_damage(path), open_binary(path) as file, ExitStack() as stack:
         codec = next((name for mark, name in CODECS.items() if file.peek().startswith(mark)), None)
         raw: Any = stack.enter_context(zipfile.ZipFile(file).open(member)) if member else file
         raw = pa.input_stream(raw, compression=codec) if codec else raw

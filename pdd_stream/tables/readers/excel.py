@@ -2,7 +2,6 @@
 
 import csv
 import io
-import os
 import zipfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -11,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from pdd_stream.runtime.errors import InputError, listing, optional_module, refusing_damage
+from pdd_stream.runtime.paths import absolute, open_binary
 from pdd_stream.tables.readers.csv import CsvSource
 from pdd_stream.tables.spec import ReadSpec
 
@@ -23,7 +23,7 @@ def _open_workbook(path: str) -> Iterator[Any]:
     load = optional_module("openpyxl", "excel", f"Reading {path}").load_workbook
     with (
         refusing_damage(path),
-        open(path, "rb") as file,
+        open_binary(path) as file,
         closing(load(file, read_only=True, data_only=True)) as book,
     ):
         yield book
@@ -31,7 +31,7 @@ def _open_workbook(path: str) -> Iterator[Any]:
 
 def open_sheet(path: str, options: ReadSpec) -> CsvSource:
     """Open the sheet that `dataset` names, or else the first that is not empty."""
-    with zipfile.ZipFile(path) as archive:
+    with open_binary(path) as file, zipfile.ZipFile(file) as archive:
         texts = sum(part.file_size for part in archive.infolist() if "sharedStr" in part.filename)
     if texts > MAX_TEXT_BYTES:
         raise InputError(f"{path} holds over 100MB of text; save the sheet as CSV.")
@@ -40,7 +40,7 @@ def open_sheet(path: str, options: ReadSpec) -> CsvSource:
         name = options.dataset or (names or book.sheetnames)[0]
         if name not in book.sheetnames:
             raise InputError(f"{path} has no sheet {name!r}; choose one of {listing(names)}.")
-    text = partial(_read_sheet, os.path.abspath(path), name)
+    text = partial(_read_sheet, absolute(path), name)
     # A cell that is formatted but empty widens the sheet.
     source = CsvSource(path, replace(options, delimiter=","), text, is_padded=True)
     source.kind, source.dataset = "Excel sheet", name

@@ -9,6 +9,7 @@ from typing import IO
 
 from pdd_stream.runtime.errors import InputError, listing, optional_module, refusing_damage
 from pdd_stream.runtime.files import FileStat
+from pdd_stream.runtime.paths import Url, absolute, exists, is_folder, join, list_files, open_binary
 from pdd_stream.tables.readers.array_files import LISTERS, open_npy
 from pdd_stream.tables.readers.parquet_folders import list_parquet_files
 from pdd_stream.tables.readers.trees import Node, SeveralTablesError, Tree
@@ -53,7 +54,7 @@ def open_files(path: str, options: ReadSpec) -> list[Source]:
         optional_module("pyarrow", "parquet", f"Reading {path}")
         from pdd_stream.tables.readers.parquet import ParquetSource
 
-        if os.path.isdir(path):
+        if is_folder(path):
             return [ParquetSource(file, path) for file in list_parquet_files(path)]
         return [ParquetSource(path)]
     if kind == "NumPy":
@@ -84,17 +85,17 @@ def open_tree(path: str, kind: str) -> AbstractContextManager[Tree]:
 
 def detect_format(path: str) -> str:
     """Return the name of a file's or folder's format. A file that is nothing else is "CSV"."""
-    if os.path.isdir(path):
-        if any(os.path.exists(os.path.join(path, name)) for name in ZARR_MARKERS):
+    if is_folder(path):
+        if any(exists(join(path, name)) for name in ZARR_MARKERS):
             return "Zarr"
         if list_parquet_files(path):
             return "Parquet"
-        suffix = os.path.splitext(max(os.listdir(path), default=""))[1] or ".h5"
-        pattern = os.path.join(path, f"*{suffix}")
+        suffix = os.path.splitext(max(list_files(path), default=""))[1] or ".h5"
+        pattern = join(path, f"*{suffix}")
         raise InputError(f"{path} is a folder; name its files, with a pattern such as {pattern}.")
-    if not os.path.isfile(path):
+    if not (isinstance(path, Url) or os.path.isfile(path)):
         raise InputError(f"{path} is a pipe or a device; save the data to a file first.")
-    with refusing_damage(path, "check its permissions"), open(path, "rb") as file:
+    with refusing_damage(path, "check its permissions"), open_binary(path) as file:
         kind = _match_signature(file)
     if kind != "zip":
         return kind
@@ -122,8 +123,9 @@ def _match_signature(file: IO[bytes]) -> str:
 
 def _list_zip(path: str) -> list[str]:
     """Return the files in an archive, less the hidden ones."""
-    with refusing_damage(path, "save the table as CSV"), zipfile.ZipFile(path) as archive:
-        return [name for name in archive.namelist() if not re.search(r"/$|(^|/)\.[^./]", name)]
+    with refusing_damage(path, "save the table as CSV"), open_binary(path) as file:
+        names = zipfile.ZipFile(file).namelist()
+    return [name for name in names if not re.search(r"/$|(^|/)\.[^./]", name)]
 
 
 def _refuse_other_formats(path: str, starts: list[bytes]) -> None:
@@ -142,20 +144,19 @@ def _open_text(path: str, kind: str, options: ReadSpec) -> Source:
                 f"{path} holds several files; set dataset to one of {listing(names)}."
             )
     guessed = options.skip_rows is None and options.header is None
-    if kind == "CSV" and guessed:
-        with open(path, "rb") as file:
-            _refuse_other_formats(path, [file.read(1 << 16)])
-    if kind == "CSV" and path.lower().endswith(BINARY_SUFFIXES):
-        fault = "not in the format that its name suggests" if os.path.getsize(path) else "empty"
-        raise InputError(f"{path} is {fault}; use a good copy.")
+    if kind == "CSV":
+        with open_binary(path) as file:
+            start = file.read(1 << 16)
+        _refuse_other_formats(path, [start] if guessed else [])
+        if path.lower().endswith(BINARY_SUFFIXES):
+            fault = "not in the format that its name suggests" if start else "empty"
+            raise InputError(f"{path} is {fault}; use a good copy.")
     optional_module("pyarrow", "csv", f"Reading {path} as {kind}")
     from pdd_stream.tables.readers import csv, csv_parsing, excel
 
     if kind == "Excel":
         return excel.open_sheet(path, options)
-    text = partial(
-        csv_parsing.read_text, os.path.abspath(path), member, options.encoding or "UTF-8"
-    )
+    text = partial(csv_parsing.read_text, absolute(path), member, options.encoding or "UTF-8")
     if guessed:  # again, since it may have been compressed
         top = next(text(csv_parsing.BLOCK, csv_parsing.MAX_LINE), "")
         _refuse_other_formats(path, [top.encode()])

@@ -11,6 +11,7 @@ import h5py
 import numpy as np
 
 from pdd_stream.runtime.errors import InputError
+from pdd_stream.runtime.paths import Url
 from pdd_stream.tables.arrays import RowArray
 from pdd_stream.tables.readers.encodings import default_netcdf_fill
 from pdd_stream.tables.readers.hdf5_arrays import Dataset, load_filters, open_dataset, open_file
@@ -26,7 +27,9 @@ def open_hdf5(path: str) -> Iterator[Tree]:
     """Open an HDF5 file for as long as it takes to choose a table. Arrays reopen it to read."""
     with open_file(path) as file:
         try:
-            yield Tree(Hdf5Node(file), path, "HDF5")
+            root = Hdf5Node(file)
+            root.url = path if isinstance(path, Url) else None
+            yield Tree(root, path, "HDF5")
         except InputError:
             raise
         except (OSError, RuntimeError, KeyError) as error:
@@ -55,6 +58,7 @@ class Hdf5Node(Node):
     def __init__(self, item: Any, name: str = "", parent: Node | None = None) -> None:
         super().__init__(Dataset(item.id) if isinstance(item, h5py.Dataset) else item, name, parent)
         self.attrs, self.identity = item.attrs, item.id
+        self.url: Url | None = getattr(parent, "url", None)
         # The lengths of netCDF's unlimited dimensions, which all nodes of a file share.
         self.dimension_lengths: dict[h5py.Dataset, int] = getattr(parent, "dimension_lengths", {})
         if not self.is_array:
@@ -109,16 +113,21 @@ class Hdf5Node(Node):
         if isinstance(self.item, h5py.Dataset):
             references = enumerate(self.item[...].ravel())
             return {str(at): self.item.file[target] for at, target in references if target}
-        children = {str(as_text(name)): self.item.get(name) for name in self.item}
+        children = {str(as_text(name)): self._follow_link(name) for name in self.item}
         self.broken_links = [name for name, child in children.items() if child is None]
         kinds = h5py.Dataset | h5py.Group
         return {name: child for name, child in children.items() if isinstance(child, kinds)}
 
+    def _follow_link(self, name: str) -> Any:
+        # For a link out of a remote file, HDF5 would look into that same file again.
+        if self.url and isinstance(self.item.get(name, getlink=True), h5py.ExternalLink):
+            return None
+        return self.item.get(name)
+
     def open_array(self, transposed: bool | None = None) -> RowArray:
         transposed = self.transposed if transposed is None else transposed
-        if self.fill is None:
-            return open_dataset(self.item, transposed, self.keep_open)
-        return open_dataset(self.item, transposed, self.keep_open, (self.shape[0], self.fill))
+        padding = None if self.fill is None else (self.shape[0], self.fill)
+        return open_dataset(self.item, self.url, transposed, self.keep_open, padding)
 
     def open_vector(self) -> RowArray:
         return self.open_array(self.transposed and self.shape[1:] == (1,))

@@ -5,10 +5,11 @@ sources behind a data set are inspected before it is read.
 """
 
 import errno
+import io
 import math
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import cached_property
 from typing import Any
 
@@ -17,6 +18,7 @@ import numpy as np
 
 from pdd_stream.runtime.errors import InputError, MissingFileError, optional_module, refusing_damage
 from pdd_stream.runtime.files import FileStat
+from pdd_stream.runtime.paths import Url, absolute, open_unbuffered
 from pdd_stream.tables.arrays import WINDOW, ChunkedArray, Fetch, FileArray, RowArray
 
 # An uncompressed chunk of whole rows above this size is read in pieces rather than cached.
@@ -27,17 +29,38 @@ METADATA_CACHE = 1 << 17
 NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, 524)
 
 
+class _RemoteHdf5(io.BufferedReader):
+    """A remote file for h5py, which takes the `repr` of such an object for its name."""
+
+    def __repr__(self) -> str:
+        return str(self.name)
+
+
 @contextmanager
 def open_file(path: str) -> Iterator[h5py.File]:
     """Open a file for reading, with small caches."""
+    with ExitStack() as stack:
+        is_remote = isinstance(path, Url)
+        target = stack.enter_context(_RemoteHdf5(open_unbuffered(path))) if is_remote else path
+        file = stack.enter_context(_open_locked(target))
+        cache = file.id.get_mdc_config()
+        cache.set_initial_size = True
+        cache.initial_size = cache.min_size = cache.max_size = METADATA_CACHE
+        file.id.set_mdc_config(cache)
+        yield file
+
+
+def _open_locked(path: str | _RemoteHdf5) -> h5py.File:
     try:
         try:
-            file = h5py.File(path, "r", rdcc_nbytes=0)
+            return h5py.File(path, "r", rdcc_nbytes=0)
         except OSError as error:
             if error.errno not in NO_LOCKS:
                 raise
             # A writer then goes unnoticed at first, but not the change that it makes.
-            file = h5py.File(path, "r", rdcc_nbytes=0, locking=False)
+            return h5py.File(path, "r", rdcc_nbytes=0, locking=False)
+    except InputError:
+        raise
     except OSError as error:
         if isinstance(error, BlockingIOError) or "already open for write" in str(error):
             raise InputError(
@@ -45,12 +68,6 @@ def open_file(path: str) -> Iterator[h5py.File]:
                 "close that program, or work on a copy."
             ) from error
         raise InputError(f"{path} cannot be opened as HDF5 ({error}); use a good copy.") from error
-    with file:
-        cache = file.id.get_mdc_config()
-        cache.set_initial_size = True
-        cache.initial_size = cache.min_size = cache.max_size = METADATA_CACHE
-        file.id.set_mdc_config(cache)
-        yield file
 
 
 class Dataset(h5py.Dataset):
@@ -140,23 +157,27 @@ def _load_filter(code: int, label: str) -> None:
 
 
 def open_dataset(
-    dataset: h5py.Dataset, transposed: bool, keep_open: bool, padding: tuple[int, Any] | None = None
+    dataset: h5py.Dataset,
+    url: Url | None,
+    transposed: bool,
+    keep_open: bool,
+    padding: tuple[int, Any] | None,
 ) -> RowArray:
-    """Return a data set's rows.
+    """Return a data set's rows. `url` is that of its file, if that is remote.
 
     With `keep_open`, the caller's own handle does the reading. `padding` is the length and fill
     value of a netCDF variable, which may be stored shorter than its unlimited dimension.
     """
-    file = dataset.file
+    file, path = dataset.file, url or dataset.file.filename
     # Otherwise the bytes on the disk may lag behind what the handle sees.
-    on_disk = file.mode == "r" and not file.swmr_mode and _is_at_its_path(file)
+    on_disk = file.mode == "r" and not file.swmr_mode and (url or _is_at_its_path(file))
     if on_disk and _lies_flat(dataset):
         shape, order = (dataset.shape[::-1], "F") if transposed else (dataset.shape, "C")
         offset = dataset.id.get_offset()
-        return FileArray(FileStat.of(file.filename), offset, shape, dataset.dtype, order)
-    array = DatasetArray(dataset, transposed, keep_open)
+        return FileArray(FileStat.of(path), offset, shape, dataset.dtype, order)
+    array = DatasetArray(dataset, absolute(path), transposed, keep_open)
     if on_disk or not keep_open:
-        array.file_stats = [FileStat.of(file.filename), *array.storage.file_stats]
+        array.file_stats = [FileStat.of(path), *array.storage.file_stats]
     if padding:
         array.shape, array.fill = (padding[0], *array.shape[1:]), padding[1]
     return array
@@ -192,8 +213,8 @@ class DatasetArray(ChunkedArray):
     # The value of the rows beyond the end of the data set.
     fill: Any = None
 
-    def __init__(self, dataset: h5py.Dataset, transposed: bool, keep_open: bool) -> None:
-        self.path, self.name, self.transposed = _get_path(dataset), dataset.name, transposed
+    def __init__(self, dataset: h5py.Dataset, path: str, transposed: bool, keep_open: bool) -> None:
+        self.path, self.name, self.transposed = path, dataset.name, transposed
         self.dataset: Any = dataset if keep_open else None
         self.portable = not keep_open
         self.shape, self.dtype = self._orient(dataset.shape, dataset), dataset.dtype.base
@@ -272,6 +293,13 @@ class _Storage:
             return
         self._inspected.add(key)
         label = f"{dataset.name} in {dataset.file.filename}"
+        sources = dataset.virtual_sources() if dataset.is_virtual else ()
+        needs_other_files = dataset.external or any(source.file_name != "." for source in sources)
+        if needs_other_files and dataset.file.driver == "fileobj":
+            raise InputError(
+                f"{label} keeps its values in other files, which HDF5 finds only on a disk; "
+                "copy them all to one."
+            )
         if dataset.is_virtual:
             self._inspect_virtual(dataset, label)
         elif dataset.external:
@@ -337,14 +365,9 @@ class _Storage:
             )
 
 
-def _get_path(dataset: h5py.Dataset) -> str:
-    # `abspath` would drop a link that is followed by "..".
-    return os.path.join(os.getcwd(), dataset.file.filename)
-
-
 def _find_external_folder(dataset: h5py.Dataset) -> str:
     """Find the raw files of a data set: beside its file, or else where HDF5 would look."""
-    folder = os.path.dirname(_get_path(dataset))
+    folder = os.path.dirname(absolute(dataset.file.filename))
     is_beside = os.path.exists(os.path.join(folder, dataset.external[0][0]))
     prefix = os.environ.get("HDF5_EXTFILE_PREFIX") or (folder if is_beside else os.getcwd())
     return prefix.replace("${ORIGIN}", folder)
@@ -352,7 +375,7 @@ def _find_external_folder(dataset: h5py.Dataset) -> str:
 
 def _find_source(dataset: h5py.Dataset, name: str, label: str) -> str:
     """Find the file that HDF5 will read for a virtual source, since it does not tell."""
-    folder = os.path.dirname(_get_path(dataset))
+    folder = os.path.dirname(absolute(dataset.file.filename))
     prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", folder).split(os.pathsep)
     real_folder = os.path.dirname(os.path.realpath(dataset.file.filename))
     folders = [*filter(None, prefixes), folder, "", real_folder]

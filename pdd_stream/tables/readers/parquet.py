@@ -17,6 +17,7 @@ import pyarrow.parquet as pq
 
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.runtime.files import FileStat
+from pdd_stream.runtime.paths import Url, open_binary
 from pdd_stream.tables.arrays import WINDOW
 from pdd_stream.tables.readers import arrow
 from pdd_stream.tables.readers.parquet_folders import (
@@ -76,7 +77,6 @@ class ParquetSource(Source):
     def __init__(self, path: str, folder: str | None = None) -> None:
         """Keys below `folder` are ordinary columns. Other keys are read only when named."""
         super().__init__("Parquet file", [], 0)
-        refuse_deleted_rows(path)
         self.path, self.file_stats = path, [FileStat.of(path)]
         self.group_starts: list[int] = []
         self.columns: dict[Field, _Column] = {}
@@ -103,7 +103,7 @@ class ParquetSource(Source):
         self.fields += self.implied
 
     def _read_footer(self) -> tuple[pa.Schema, dict[str, _Column]]:
-        with open(self.file_stats[0].path, "rb") as raw:
+        with open_binary(self.file_stats[0].path) as raw:
             self.footer = Footer(raw)
             columns: dict[str, _Column] = {}
             for file, groups in self._open_pieces():
@@ -147,11 +147,12 @@ class ParquetSource(Source):
         return 0
 
     def learn_from(self, shards: Sequence[Source]) -> None:
-        """Give each key the type that suits its values in all files. The first file does it."""
-        keyed = (shard for shard in shards if isinstance(shard, ParquetSource) and shard.keys)
-        if not self.keys or next(keyed) is not self:
+        """Check all the files, and type each key to suit all its values. The first file does it."""
+        parquets = (shard for shard in shards if isinstance(shard, ParquetSource))
+        if next(parquets) is not self:
             return
-        files = [self, *keyed]
+        files = [self, *parquets]
+        refuse_deleted_rows([file.label for file in files])
         for name in {name for file in files for name in file.keys}:
             _type_key(name, [file for file in files if name in file.keys])
 
@@ -288,7 +289,7 @@ class ParquetSource(Source):
     ) -> Iterator[tuple[pq.ParquetFile, range]]:
         """Open the file for each piece of its footer, with its row groups from `low` to `high`."""
         path = self.file_stats[0].path
-        with open(path, "rb") as raw, pa.OSFile(os.fsencode(path)) as stream:
+        with open_binary(path) as raw, _open_stream(path) as stream:
             for number, (first, end) in enumerate(pairwise([*self.footer.first_groups, 2**62])):
                 if end <= low or high <= first:
                     continue
@@ -316,6 +317,12 @@ class ParquetSource(Source):
             raise InputError(
                 f"{self.path} cannot be read as Parquet ({reason}); use a good copy."
             ) from error
+
+
+def _open_stream(path: str) -> pa.NativeFile:
+    if isinstance(path, Url):
+        return pa.PythonFile(open_binary(path), "r")
+    return pa.OSFile(os.fsencode(path))
 
 
 def _read_in_passes(

@@ -1,19 +1,25 @@
 """Folders of Parquet files: which files count, and the columns that `key=value` folders give."""
 
-import glob
 import json
 import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
 from decimal import Decimal
-from functools import lru_cache
-from pathlib import Path
+from functools import cache
 from urllib.parse import unquote
 
 import numpy as np
 
 from pdd_stream.runtime.errors import InputError, refusing_damage
+from pdd_stream.runtime.paths import (
+    AccessError,
+    is_folder,
+    join,
+    list_files,
+    list_parents,
+    open_binary,
+)
 from pdd_stream.tables.source import Role
 from pdd_stream.tables.times import parse_time
 
@@ -29,80 +35,91 @@ _CALENDAR_KEY = re.compile(
 def list_parquet_files(folder: str) -> list[str]:
     """Return the data files in and below a folder, sorted, if they are all Parquet; else none."""
     paths = []
-    for parent, folders, names in os.walk(folder, followlinks=True):
+    for path, status in list_files(folder).items():
+        *folders, name = os.path.relpath(path, folder).split(os.sep)
         # Writers keep marks, checksums and unfinished parts under such names.
-        folders[:] = [name for name in folders if name[0] not in "._" or "=" in name]
-        for name in names:
-            if name[0] not in "._" and not name.lower().endswith(IGNORED_SUFFIXES):
-                paths.append(os.path.join(parent, name))
-                if not _is_parquet(paths[-1]):
-                    return []
-    return sorted(paths)
+        is_hidden = name[0] in "._" or any(part[0] in "._" and "=" not in part for part in folders)
+        if is_hidden or name.lower().endswith(IGNORED_SUFFIXES):
+            continue
+        # A part that is empty or damaged is named when it is opened.
+        if not (name.lower().endswith(".parquet") or (status.size and _is_parquet(path))):
+            return []
+        paths.append(path)
+    return paths
 
 
 def _is_parquet(path: str) -> bool:
-    # A part that is empty or damaged is named when it is opened.
-    if path.lower().endswith(".parquet") or not os.path.isfile(path):
-        return os.path.isfile(path)
-    with suppress(OSError), open(path, "rb") as file:
+    with refusing_damage(path, "check its permissions"), open_binary(path) as file:
         return file.read(4) == b"PAR1"
-    return False
 
 
-def refuse_deleted_rows(path: str) -> None:
+def refuse_deleted_rows(paths: Sequence[str]) -> None:
     """Refuse a file of a Delta, Hudi or Iceberg table unless all its rows are known to be current.
 
     Such tables keep the files of earlier versions, which a glob or a folder would take in.
     """
-    file = Path(path).resolve()
-    for folder in file.parents:
-        log = folder / "_delta_log"
-        if log.is_dir():
-            entries = tuple((entry, entry.stat().st_mtime_ns) for entry in sorted(log.iterdir()))
-            if file.relative_to(folder).as_posix() in _list_current_files(entries):
-                return
-            raise InputError(
-                f"{path} holds rows that are not in the current version of the Delta table "
-                f"{folder}; export the table, or give the list of its current files."
+    has_folder, list_current_files = cache(_has_folder), cache(_list_current_files)
+    for path in paths:
+        for folder, name in list_parents(path).items():
+            if has_folder(folder, "_delta_log"):
+                if name in list_current_files(join(folder, "_delta_log")):
+                    break
+                raise InputError(
+                    f"{path} holds rows that are not in the current version of the Delta table "
+                    f"{folder}; export the table, or give the list of its current files."
+                )
+            is_iceberg = name.startswith("data/") and has_folder(
+                folder, "metadata", ".metadata.json"
             )
-        is_in_data = file.is_relative_to(folder / "data")
-        is_iceberg = is_in_data and glob.glob("metadata/*.metadata.json", root_dir=folder)
-        if is_iceberg or (folder / ".hoodie").is_dir():
-            raise InputError(
-                f"{path} belongs to the Hudi or Iceberg table {folder}, whose files include rows "
-                "that were deleted; export the table, or give the batches that its library reads."
-            )
+            if is_iceberg or has_folder(folder, ".hoodie"):
+                raise InputError(
+                    f"{path} belongs to the Hudi or Iceberg table {folder}, whose files include "
+                    "rows that were deleted; export the table, or give the batches that its "
+                    "library reads."
+                )
 
 
-@lru_cache(maxsize=1)
-def _list_current_files(log: tuple[tuple[Path, int], ...]) -> set[str]:
-    """Replay a Delta log from its last checkpoint. The files' times serve to renew the cache."""
+def _has_folder(parent: str, name: str, suffix: str = "") -> bool:
+    """Tell whether there is such a folder, with a file that ends in `suffix` if that is given."""
+    folder = join(parent, name)
+    with suppress(AccessError):  # credentials may reach only the data's own folder
+        if is_folder(folder):
+            return not suffix or any(path.endswith(suffix) for path in list_files(folder))
+    return False
+
+
+def _list_current_files(log: str) -> set[str]:
+    """Replay a Delta log from its last checkpoint."""
     import pyarrow.parquet as pq
 
-    paths = [path for path, _ in log if re.fullmatch(r"\d{20}\.(json|check.*\.parquet)", path.name)]
-    checkpoint = max((path.name[:20] for path in paths if path.suffix == ".parquet"), default="")
+    paths = {os.path.relpath(path, log): path for path in list_files(log)}
+    names = [name for name in paths if re.fullmatch(r"\d{20}\.(json|check.*\.parquet)", name)]
+    checkpoint = max((name[:20] for name in names if name.endswith(".parquet")), default="")
     current: set[str] = set()
-    for path in paths:
-        version = path.name[:20]
-        with refusing_damage(str(path)):
-            if path.suffix == ".parquet" and version == checkpoint:
-                columns = ["add.path", "add.deletionVector"]
-                actions = pq.ParquetFile(path).read(columns).to_pylist()
-            elif path.suffix == ".json" and version > checkpoint:
-                actions = [json.loads(line) for line in path.read_bytes().splitlines() if line]
+    for name in names:
+        is_commit = name.endswith(".json")
+        if not (name[:20] > checkpoint if is_commit else name[:20] == checkpoint):
+            continue
+        with refusing_damage(paths[name]), open_binary(paths[name]) as file:
+            if is_commit:
+                actions = [json.loads(line) for line in file if line.strip()]
             else:
-                continue
+                columns = ["add.path", "add.deletionVector"]
+                actions = pq.ParquetFile(file).read(columns, use_threads=False).to_pylist()
             removed = [action["remove"] for action in actions if action.get("remove")]
             added = [action["add"] for action in actions if action.get("add")]
-            current -= {unquote(file["path"]) for file in removed + added}
+            current -= {unquote(entry["path"]) for entry in removed + added}
             # A deletion vector strikes out some of a file's rows.
-            current |= {unquote(file["path"]) for file in added if not file.get("deletionVector")}
+            current |= {
+                unquote(entry["path"]) for entry in added if not entry.get("deletionVector")
+            }
     return current
 
 
 def find_keys(path: str) -> dict[str, str | None]:
     """Return the keys in the names of a file's folders, with None for a missing value."""
-    pairs = (name.split("=", 1) for name in os.path.dirname(path).split(os.sep) if "=" in name)
+    folders = os.path.dirname(path).replace(os.sep, "/").split("/")
+    pairs = (name.split("=", 1) for name in folders if "=" in name)
     return {unquote(key): None if text in MISSING_KEYS else unquote(text) for key, text in pairs}
 
 
