@@ -25,8 +25,8 @@ from pdd_stream.runtime.files import PathLike, atomic_path
 from pdd_stream.runtime.memory import MEGABYTE
 from pdd_stream.runtime.paths import Url, as_path, exists, is_folder, open_binary
 from pdd_stream.tables.ids import spelling
-from pdd_stream.tables.writers import clean_text
 from pdd_stream.tables.readers.files import HDF5_SIGNATURE
+from pdd_stream.tables.writers import clean_text
 
 if TYPE_CHECKING:
     from pdd_stream.model.model import Model
@@ -61,7 +61,7 @@ def check_model_name(path: PathLike) -> None:
     suffix = Path(path).suffix
     if suffix.lower() in TABLE_SUFFIXES:
         raise InputError(
-            f"A model or its export is an HDF5 file, but the name {as_path(path)} says {suffix}; "
+            f"A model or its export is an HDF5 file, but the name {path} says {suffix}; "
             "end it with .h5."
         )
 

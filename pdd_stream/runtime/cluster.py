@@ -13,6 +13,7 @@ from typing import Any
 from pdd_stream.runtime.allocator import prompt_freeing, reusing_freed_memory
 from pdd_stream.runtime.errors import InputError, optional_module
 from pdd_stream.runtime.parallel import Task, Threads, run_task, shared_pool
+from pdd_stream.runtime.paths import as_path, exists
 from pdd_stream.runtime.progress import Progress
 
 # How long to wait for a first worker, for a lost one's replacement, and for the scheduler's answer.
@@ -63,7 +64,7 @@ class Cluster:
         """Refuse paths that some worker cannot see."""
         self._wait_for_workers(WORKER_WAIT_SECONDS)
         with self._explaining_failure():
-            answers = self.client.run(_find_missing, [str(path) for path in paths])
+            answers = self.client.run(_find_missing, list(map(as_path, paths)))
         for worker, hidden in answers.items():
             if hidden:
                 raise InputError(
@@ -161,4 +162,4 @@ _worker_gates: dict[int, threading.Semaphore] = {}
 
 
 def _find_missing(paths: list[str]) -> list[str]:
-    return [path for path in paths if not Path(path).exists()]
+    return [path for path in paths if not exists(path)]

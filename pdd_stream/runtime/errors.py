@@ -4,6 +4,7 @@ import errno
 import json
 import math
 import os
+import re
 import sys
 import warnings
 from collections.abc import Collection, Iterable, Iterator
@@ -23,10 +24,25 @@ _REMEDIES = {
     errno.EROFS: "choose a folder that can be written",
     errno.EMFILE: "raise the limit with ulimit -n",
 }
+# In a URL: a user with a password, which may hold a slash; a token in place of those; and a query.
+CREDENTIALS = re.compile(
+    r"""(?<=://) [^/\s:@]* : (?!\d+/|:) [^\s@]* @ (?:[^\s/@]*@)*
+    | (?:(?<=http://)|(?<=https://)) [^/\s]* @
+    | \? [\w.-]+ = [^\s;'"]*""",
+    re.VERBOSE,
+)
+
+
+def hide_credentials(text: str) -> str:
+    """Return a text in whose URLs there is no password, token or query."""
+    return re.sub(r"\w+://\S+", lambda url: CREDENTIALS.sub("", url[0]), text)
 
 
 class InputError(ValueError):
     """Bad input or usage. The message is one sentence with the cause and the remedy."""
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(hide_credentials(message))
 
 
 class MissingFileError(InputError, FileNotFoundError):
@@ -46,7 +62,7 @@ def warn(message: str) -> None:
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(_INTERNAL):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, DataWarning, stacklevel=level)
+    warnings.warn(hide_credentials(message), DataWarning, stacklevel=level)
 
 
 def optional_module(name: str, extra: str, purpose: str) -> ModuleType:
@@ -117,11 +133,11 @@ def explain_failure(error: BaseException) -> str:
     if isinstance(error, MemoryError):
         return "The machine ran out of memory; give a smaller memory budget."
     if not isinstance(error, OSError):
-        return f"An unexpected {type(error).__name__} was raised: {error}"
+        return hide_credentials(f"An unexpected {type(error).__name__} was raised: {error}")
     cause = os.strerror(error.errno) if error.errno else str(error).removesuffix(".")
     where = f" ({error.filename})" if error.filename else ""
     remedy = _REMEDIES.get(error.errno or 0, "put that right and run again")
-    return f"{cause}{where}; {remedy}."
+    return hide_credentials(f"{cause}{where}; {remedy}.")
 
 
 def one_line(text: str) -> str:

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from pdd_stream.runtime.errors import InputError, MissingExtraError, MissingFileError
+from pdd_stream.runtime.errors import CREDENTIALS, InputError, MissingExtraError, MissingFileError
 
 PathLike = str | os.PathLike[str]
 
@@ -30,13 +30,6 @@ MIN_RANGE, MAX_RANGE = 1 << 14, 1 << 21
 MIN_PART_BYTES, MAX_PARTS = 5 << 20, 9_000
 # A `Path` has shortened "s3://bucket" to "s3:/bucket". One letter before the colon is a drive.
 _SCHEME = re.compile(r"(?i)([a-z][a-z\d+.-]+(::[a-z\d+.-]+)*):[/\\]/?")
-# A user with a password, which may hold a slash; a token in place of those; and a query.
-_CREDENTIALS = re.compile(
-    r"""(?<=://) [^/\s:@]* : (?!\d+/|:) [^\s@]* @ (?:[^\s/@]*@)*
-    | (?:(?<=http://)|(?<=https://)) [^/\s]* @
-    | \? [\w.-]+ = [^\s;'"]*""",
-    re.VERBOSE,
-)
 # The names under which stores tell when a file was written, and which version of it they hold.
 _TIME_KEYS = ("LastModified", "last_modified", "mtime", "updated", "modify", "created")
 _VERSION_KEYS = (*_TIME_KEYS, "Last-Modified", "ETag", "etag", "generation")
@@ -57,7 +50,7 @@ class Url(str):
     full: str
 
     def __new__(cls, full: str) -> "Url":
-        url = super().__new__(cls, _CREDENTIALS.sub("", full))
+        url = super().__new__(cls, CREDENTIALS.sub("", full))
         url.full = full
         return url
 
@@ -92,7 +85,7 @@ class Url(str):
                 return missing_error(self)
             error = error.__cause__
         reason = " ".join(str(error).split()).rstrip(".") or type(error).__name__
-        hidden = "&".join(_CREDENTIALS.findall(self.full))
+        hidden = "&".join(CREDENTIALS.findall(self.full))
         for secret in re.findall("[^:@?&=/]+", f"{hidden}&{unquote(hidden)}"):
             reason = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "*", reason)
         if isinstance(error, ImportError):
@@ -141,11 +134,6 @@ def as_path(path: PathLike) -> str:
 
         return str(LocalFileSystem._strip_protocol(scheme[1].lower() + text[scheme.end(1) :]))
     return Url(f"{scheme[1].lower()}://{text[scheme.end() :]}")
-
-
-def hide_credentials(text: str) -> str:
-    """Return a text in whose URLs there is no password, token or query."""
-    return re.sub(r"\w+://\S+", lambda url: _CREDENTIALS.sub("", url[0]), text)
 
 
 def missing_error(path: str) -> MissingFileError:

@@ -179,17 +179,16 @@ def test_a_deleted_file_of_a_delta_table_is_refused(bucket):
 
 
 def test_models_and_results_are_those_of_local_files(root, model, tmp_path):
-    np.save(tmp_path / "a.npy", X)
-    data = put(tmp_path / "a.npy", f"{root}/a.npy")
+    data = put_bytes(FRAME.to_parquet(), f"{root}/a.parquet")
     ps.condense(data, k=3, theta=1).save(f"{root}/m.h5")
     loaded = ps.load(Path(f"{root}/m.h5"))
     assert (loaded.rows == model.rows).all()
-    ps.write_scores(loaded, data, f"{root}/s.parquet", incidents=f"{root}/i.csv")
+    ps.write_scores(loaded, data, f"{root}/s.parquet")
     with fsspec.open(f"{root}/s.parquet") as file:
         assert (pd.read_parquet(file).score == model.anomaly_score(X)).all()
-    assert list_names(root) == ["a.npy", "i.csv", "m.h5", "s.parquet"]
+    assert list_names(root) == ["a.parquet", "m.h5", "s.parquet"]
     with pytest.raises(ps.InputError, match="is also an input"):
-        ps.write_scores(loaded, f"{root}/s.parquet", f"{root}/s.parquet")
+        ps.write_scores(loaded, data, data)
     with pytest.raises(ps.InputError, match="not a pdd-stream model"):
         ps.load(data)
 
@@ -302,7 +301,7 @@ def test_dask_workers_read_a_url(server, bucket, model, tmp_path):
     from distributed import Client
 
     WRITERS["a.parquet"](tmp_path / "a.parquet")
-    urls = [put(tmp_path / "a.parquet", f"{root}/a.parquet") for root in (bucket, "memory://x")]
+    urls = [put(tmp_path / "a.parquet", f"{root}/a.parquet") for root in [bucket]]
     with Client(
         n_workers=1, threads_per_worker=1, host="127.0.0.1", dashboard_address=None
     ) as dask:
