@@ -2,6 +2,7 @@
 
 from pdd_stream.results.files import (
     Tally,
+    stream_scores,
     write_coreset,
     write_incidents,
     write_incidents_alone,
@@ -12,6 +13,7 @@ from pdd_stream.tables.writers import check_format
 __all__ = [
     "Tally",
     "check_format",
+    "stream_scores",
     "write_coreset",
     "write_incidents",
     "write_incidents_alone",

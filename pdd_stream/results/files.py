@@ -4,10 +4,10 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -23,6 +23,7 @@ from pdd_stream.results.writers import (
     IdColumn,
     Schema,
     WriteBatch,
+    open_csv_stream,
     open_writer,
 )
 from pdd_stream.runtime.defaults import DEFAULT_MEMORY
@@ -161,6 +162,32 @@ def write_incidents_alone(
     return tally
 
 
+def stream_scores(
+    model: Model,
+    tables: Iterable[Any],
+    out: IO[bytes],
+    *,
+    reasons: int = 3,
+    only_rejected: bool = False,
+    score: Callable[[TableReader], ScoreChunk] | None = None,
+) -> Tally:
+    """Score each of `tables` as it comes, and write its rows of one CSV file to `out` at once.
+
+    `score` takes the place of the model's own scoring, as that of a monitor may.
+    """
+    check_format("scores.csv")
+    reasons, tally = whole_number("reasons", reasons, 0), Tally()
+    for number, data in enumerate(tables):
+        table = open_for_model(model, data)
+        score_file = _ScoreFile(model, table, "csv", only_rejected, 1, reasons, locate=False)
+        with open_csv_stream(out, score_file.schema, with_header=number == 0) as write:
+            for chunk in [score(table)] if score else model.iter_scores(table):
+                score_file.append(write, replace(chunk, start=tally.rows), chunk.label < 0)
+                tally.add(chunk.label, chunk.label < 0)
+        out.flush()
+    return tally
+
+
 def _writer_bytes(kinds: list[str]) -> int:
     loads_arrow = kinds != ["hdf5"] and "pyarrow.compute" not in sys.modules
     return sum(WRITER_BYTES[kind] for kind in kinds) + (ARROW_BYTES if loads_arrow else 0)
@@ -195,6 +222,7 @@ class _ScoreFile:
             "p_value": (np.float64, model._calibration is not None),
             "prototype": (np.int32, True),
             "pooled": (bool, model.groups is not None),
+            "outside_conditions": (bool, bool(model.conditions)),
         }
         ids = _name_id_columns(table, taken=["position", *results, *reason_types])
         # HDF5 is read by row number, so it needs positions only when rows are left out.
@@ -235,8 +263,8 @@ class _ScoreFile:
         batch |= _take_ids(chunk, rows, self.schema)
         if chunk._model._calibration is not None:
             batch["p_value"] = chunk._model._calibration.p_value(score)
-        if chunk.pooled is not None:
-            batch["pooled"] = chunk.pooled[rows]
+        for name in self.schema.types.keys() & {"pooled", "outside_conditions"}:
+            batch[name] = getattr(chunk, name)[rows]
         if "file" in self.schema.types:
             starts = np.array(self._table.origins.starts[: len(self._files)])
             file = np.searchsorted(starts, position, side="right") - 1

@@ -30,6 +30,7 @@ from pdd_stream.tables.values import (
 
 # A block has room for about this many bytes of ids and filter columns in each row.
 ID_BYTES = 32
+_NO_COLUMNS = ReadSpec((), na_values=())
 _INEXACT = "float64 cannot hold exactly; make that column the index, exclude it, or convert it"
 
 
@@ -53,7 +54,7 @@ class Shard:
 
     def __init__(self, source: Source, options: ReadSpec, others: Sequence[Source] = ()) -> None:
         self.source, self.rows, self.options = source, source.rows, options
-        self.spec = options.like or ReadSpec((), na_values=())
+        self.spec = options.like or _NO_COLUMNS
         self.runs: list[FeatureRun] = []
         self.filters: list[Filter | RangeFilter] = []
         # Each category's column, and the spellings that stand for a blank in it.

@@ -86,14 +86,15 @@ class _DeferringFile(io.FileIO):
 
 
 @contextmanager
-def open_csv(file: IO[bytes], schema: Any) -> Iterator[WriteArrow]:
-    """Write a header and then batches, in which no text can run as a formula in a spreadsheet."""
+def open_csv(file: IO[bytes], schema: Any, with_header: bool = True) -> Iterator[WriteArrow]:
+    """Write batches as CSV, in which no text can run as a formula in a spreadsheet."""
     import pyarrow as pa
     from pyarrow import csv
 
     names = _escape_formulas(to_arrow_text(schema.names)).to_pylist()
     header = pa.schema(zip(names, schema.types, strict=True))
-    with csv.CSVWriter(file, header, memory_pool=pa.system_memory_pool()) as writer:
+    options, pool = csv.WriteOptions(include_header=with_header), pa.system_memory_pool()
+    with csv.CSVWriter(file, header, write_options=options, memory_pool=pool) as writer:
 
         def write(batch: Any) -> None:
             columns = [

@@ -2,6 +2,7 @@
 
 import csv
 import errno
+import io
 import itertools
 import resource
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ from model.handmade import model_of, write_table
 
 import pdd_stream as ps
 from pdd_stream.model import Calibration
-from pdd_stream.results import files, write_scores
+from pdd_stream.results import files, stream_scores, write_scores
 from pdd_stream.tables.values import unescape_formulas
 
 FORMATS = ["h5", "csv", "parquet"]
@@ -212,3 +213,26 @@ def test_the_budget_that_a_refusal_names_is_enough(tmp_path):
     assert (
         write_scores(line_model(), np.zeros((9, 1)), tmp_path / "out.csv", memory=least).rows == 9
     )
+
+
+def test_a_stream_is_answered_before_its_next_rows_are_asked_for(tmp_path):
+    model, rows, out = line_model(), np.array([[0.5], [3.0], [-4.0]]), io.BytesIO()
+
+    def arrivals():
+        for number in range(len(rows)):
+            yield rows[number : number + 1]
+            assert out.getvalue().count(b"\n") == number + 2
+
+    assert stream_scores(model, arrivals(), out).rejected == 2
+    write_scores(model, rows, tmp_path / "whole.csv")
+    assert out.getvalue() == (tmp_path / "whole.csv").read_bytes()
+
+
+@pytest.mark.parametrize("suffix", FORMATS)
+def test_rows_outside_the_trained_conditions_are_marked(tmp_path, rng, suffix):
+    ambient = rng.uniform(0, 20, 400)
+    frame = pd.DataFrame({"ambient": ambient, "heat": ambient + rng.normal(size=400)})
+    model = ps.fit(frame, conditions=["ambient"])
+    new = pd.DataFrame({"ambient": [10.0, 45.0], "heat": [10.0, 45.0]})
+    write_scores(model, new, path := tmp_path / f"out.{suffix}")
+    assert read_back(path).outside_conditions.tolist() == [False, True]
