@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from pdd_stream._condense import condense as condense
     from pdd_stream._coreset import coreset as coreset
+    from pdd_stream._deduplicate import deduplicate as deduplicate
     from pdd_stream._fit import fit as fit
     from pdd_stream._update import update as update
     from pdd_stream.audit.evaluate import Evaluation as Evaluation
@@ -50,6 +51,7 @@ _HOMES = {
     "Verification": "audit.verify",
     "condense": "_condense",
     "coreset": "_coreset",
+    "deduplicate": "_deduplicate",
     "distance_outliers": "search.neighbours",
     "evaluate": "audit.evaluate",
     "fit": "_fit",

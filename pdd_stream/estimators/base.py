@@ -119,10 +119,8 @@ class BaseDetector(OutlierMixin, BaseEstimator, _Parameters):
     def _get_options(self) -> dict[str, Any]:
         """Return the parameters under the names that the verbs give them."""
         options = self.get_params(deep=False)
-        state = options.pop("random_state")
-        if isinstance(state, Integral):
-            return options | {"seed": whole_number("random_state", state, minimum=0)}
-        return options | {"seed": int(check_random_state(state).randint(2**31))}
+        seed = draw_seed(options.pop("random_state"))
+        return options | {"seed": seed}
 
     def _open_for_training(self, X: Any) -> TableReader:
         # If this fit fails, the last one must not go on answering under the new column names.
@@ -183,6 +181,13 @@ class BaseDetector(OutlierMixin, BaseEstimator, _Parameters):
 
     def _open(self, X: Any, announce: bool = True) -> TableReader:
         return as_table(X, with_categories=self._with_categories, announce=announce)
+
+
+def draw_seed(random_state: Any) -> int:
+    """Return the `seed` of the verbs for a `random_state` of scikit-learn."""
+    if isinstance(random_state, Integral):
+        return whole_number("random_state", random_state, minimum=0)
+    return int(check_random_state(random_state).randint(2**31))
 
 
 def score_blocks(

@@ -11,5 +11,9 @@ calibration  the scores of held-out rows, and the threshold that they give
 kmeans       typical rows by k-means, and rare ones farthest first
 blend        a detector of `fit` from its rows
 rare_rows    the second pass of `fit`, for what the sample missed
-assignment   the passes of `coreset`, which give each row to its nearest chosen row
+census       the first steps of `coreset` and `deduplicate`: their input, its classes and its scale
+quotas       how many rows of a coreset each class gets
+candidates   the passes of `coreset`, which draw the rows to choose from and weigh those chosen
+survivors    near-duplicates among rows in memory, dropped in order
+assignment   each row's nearest chosen row, and the weights that those receive
 """

@@ -10,7 +10,7 @@ from pdd_stream.runtime.parallel import Threads, slices
 from pdd_stream.search.index import Index
 from pdd_stream.search.trees import frozen
 
-SEEDING_BATCHES = 12
+SEEDING_BATCHES, MEDOID_ITERATIONS = 12, 3
 # Farthest-first selection looks at this many of the worst served points for each that it picks.
 CANDIDATES_PER_PICK = 20
 PICKS_PER_CALL = 64
@@ -87,6 +87,44 @@ def find_central_points(
             centres = sums[counts > 0] / counts[counts > 0, None]
     index = Index(points, metric, threads, len(centres))
     return np.unique(index.nearest(centres, 1, threads)[1])
+
+
+def choose_medoids(
+    points: np.ndarray,
+    size: int,
+    rng: np.random.Generator,
+    threads: Threads,
+    metric: str,
+    distances: np.ndarray,
+    weights: np.ndarray,
+) -> np.ndarray:
+    """Return the numbers of `size` distinct points that serve the rest well, or of all there are.
+
+    `distances` and `weights` are as in `draw_seeds`. No point at distance 0 is chosen.
+    """
+    free = np.flatnonzero(distances)
+    if not len(free):
+        return free
+    if np.isfinite(distances[0]):
+        # The first point is the first seed, and it too must lie where those before leave a gap.
+        keys = np.log(rng.exponential(size=len(free)) / weights[free]) - 2 * np.log(distances[free])
+        free = np.roll(free, -keys.argmin())
+        points, distances, weights = points[free], distances[free], weights[free]
+    # Seeds are drawn at random, so rough distances serve.
+    seeds = draw_seeds(sketch(points, metric), size, rng, threads, metric, distances, weights)
+    new = picks = find_central_points(
+        points, seeds, MEDOID_ITERATIONS, threads, metric, distances, weights
+    )
+    # Centres can share their nearest point, and seeds of one batch can be copies of each other.
+    while len(picks) < size:
+        distances = measure_kth_distances(points, points[new], 1, threads, distances, metric)
+        rest = np.flatnonzero(distances)
+        if not len(rest):
+            break
+        arguments = (rng, threads, metric, distances[rest], weights[rest])
+        new = rest[draw_seeds(points[rest], size - len(picks), *arguments)]
+        picks = np.concatenate([picks, new])
+    return free[picks]
 
 
 def pick_rare_points(

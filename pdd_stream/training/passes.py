@@ -193,7 +193,7 @@ def _collect_stripe(
     threads: Threads, placed: _PlacedTable, stripe: range, block_rows: int, collector: Any
 ) -> Any:
     table, offset, reader = placed
-    ids = ["group", "categories"]
+    ids = ["group", "categories", "by", "weights"]
     if has_times(table):
         ids.append("index")
     for span in blocks_of(stripe, block_rows):

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from cli.running import run
 from distributed import Client, LocalCluster
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 import pdd_stream as ps
 from pdd_stream.training import assignment
@@ -115,6 +115,156 @@ def test_skipped_rows_keep_their_positions_and_weigh_nothing(rng, room):
     assert_array_equal(weights, nearest_counts(rows[usable], own, "angular"))
 
 
+def classes_of(rng, counts):
+    frame = pd.DataFrame(rng.standard_normal((sum(counts.values()), 2)), columns=["a", "b"])
+    return frame.assign(kind=rng.permutation(np.repeat(list(counts), list(counts.values()))))
+
+
+def assert_weighed_within_classes(frame, positions, weights):
+    for _, own in frame.groupby("kind"):
+        chosen = np.isin(positions, own.index)
+        rows, given = own[["a", "b"]].to_numpy(), own.get("stands for")
+        nearest = oracle.distances(rows, frame[["a", "b"]].to_numpy()[positions[chosen]])
+        assert_allclose(weights[chosen], np.bincount(nearest.argmin(axis=1), given))
+
+
+@pytest.mark.parametrize(
+    ("size", "counts"),
+    [
+        (3, [1, 1, 1]),
+        (41, [30, 10, 1]),
+        (0.25, [299, 100, 1]),
+        ({"common": 5, "other": 0.5, "rare": 9}, [5, 200, 2]),
+    ],
+)
+def test_each_class_gets_its_share_and_stands_only_for_itself(rng, room, size, counts):
+    frame = classes_of(rng, {"common": 1198, "other": 400, "rare": 2})
+    positions, weights = ps.coreset(frame, size, by="kind", scale=None)
+    assert frame.kind[positions].value_counts().sort_index().tolist() == counts
+    assert_weighed_within_classes(frame, positions, weights)
+
+
+def test_what_a_class_of_copies_cannot_take_goes_to_the_others(rng, room):
+    frame = classes_of(rng, {0: 900, 1: 300})
+    frame.loc[frame.kind == 0, ["a", "b"]] = rng.integers(2, size=(900, 2))
+    positions, weights = ps.coreset(frame, 40, by="kind", scale=None)
+    assert np.bincount(frame.kind[positions]).tolist() == [4, 36]
+    assert_weighed_within_classes(frame, positions, weights)
+
+
+def test_weights_decide_the_choice_and_are_passed_on(rng, room):
+    frame = classes_of(rng, {"x": 600, "y": 600})
+    is_heavy = (frame.kind == "x") & (frame.a > 0)
+    frame["stands for"] = np.where(is_heavy, 1000.5, rng.integers(2, size=1200))
+    positions, weights = ps.coreset(frame, 30, by="kind", weights="stands for", scale=None)
+    assert (frame.kind[positions] == "y").sum() == 1 and is_heavy[positions].sum() > 24
+    assert_weighed_within_classes(frame, positions, weights)
+
+
+@pytest.mark.parametrize("size", [21, 22, 150])
+def test_kept_rows_count_and_the_others_fill_their_gaps(rng, room, size):
+    rows = rng.standard_normal((1500, 2))
+    rows[1400:] += 30
+    keep = [*range(1000, 1020), 7, 7]
+    positions, weights = ps.coreset(rows, size, keep=keep, scale=None)
+    assert len(positions) == size and np.isin(keep, positions).all()
+    assert (positions[-1] >= 1400) == (size > 21)
+    assert_array_equal(weights, nearest_counts(rows, positions))
+
+
+def test_kept_copies_each_stand_for_themselves(room):
+    positions, weights = ps.coreset(np.array([[1], [1], [1], [1], [5], [5]]), 9, keep=[1, 3])
+    assert (positions.tolist(), weights.tolist()) == ([1, 3, 4], [3, 1, 2])
+
+
+def test_kept_rows_count_towards_their_class(rng, room):
+    frame = classes_of(rng, {"x": 900, "y": 100})
+    keep = frame.index[frame.kind == "y"][:6]
+    positions, weights = ps.coreset(frame, 10, by="kind", keep=keep, scale=None)
+    assert_array_equal(positions[frame.kind[positions] == "y"], keep)
+    assert len(positions) == 10
+    assert_weighed_within_classes(frame, positions, weights)
+
+
+def test_categories_and_missing_values_set_rows_apart(rng, room):
+    frame = pd.DataFrame({"heat": rng.normal(0, 0.01, 1500), "mode": "run"})
+    frame.loc[100:199, "mode"], frame.loc[700:749, "heat"] = "idle", np.nan
+    frame["note"] = [f"reading {number}" for number in range(1500)]
+    with pytest.warns(ps.DataWarning, match="differs in nearly every row"):
+        positions, weights = ps.coreset(frame, 3, scale=None)
+    chosen = frame.loc[positions].assign(weight=weights).sort_values("weight")
+    assert chosen.weight.tolist() == [50, 100, 1350]
+    assert chosen.heat.isna().tolist() == [True, False, False] and chosen["mode"].iloc[1] == "idle"
+
+
+def test_a_long_table_is_read_twice(rng, monkeypatch):
+    monkeypatch.setattr("pdd_stream.training.census.MIN_ROWS_TO_SKIM", 1000)
+    monkeypatch.setattr("pdd_stream.training.census.SKIMMED_RUNS", 20)
+    rows, events = rng.standard_normal((30_000, 2)), []
+    rows[12_345] = 1000
+    positions, weights = ps.coreset(rows, 0.001, scale=None, progress=events.append)
+    assert len(positions) == 30 and 12_345 in positions
+    assert_array_equal(weights, nearest_counts(rows, positions))
+    phases = {event.phase for event in events} - {"choosing rows"}
+    assert phases == {"drawing candidates", "weighing the rows"}
+
+
+def test_ten_merges_are_about_as_good_as_one_coreset(rng, tmp_path):
+    days = rng.standard_normal((10, 2000, 3))
+    days[3, :20] += 15
+    summary, sources = tmp_path / "so_far.parquet", []
+    for number, day in enumerate(days):
+        today = tmp_path / "today.parquet"
+        pd.DataFrame(day, columns=list("abc")).assign(day=f"day {number}").to_parquet(today)
+        table = ps.open_table([*sources, today], exclude="day")
+        ps.coreset(table, 200, weights="weight" if sources else None, output=summary, scale=None)
+        sources = [summary]
+    merged, rows = pd.read_parquet(summary), np.concatenate(days)
+    assert list(merged) == ["a", "b", "c", "day", "position", "weight"]
+    assert (len(merged), merged.weight.sum()) == (200, 20_000)
+    assert merged.weight[merged.a > 8].sum() == 20
+    error = np.square(oracle.kth_distances(rows, merged[list("abc")].to_numpy(), 1)).mean()
+    assert error < 1.1 * mean_square(rows, ps.coreset(rows, 200, scale=None)[0])
+
+
+def test_the_output_of_an_iterator_holds_its_rows(rng, tmp_path):
+    frame = classes_of(rng, {"x": 200, "y": 100})
+    chunks = (frame[start : start + 70] for start in range(0, 300, 70))
+    positions, weights = ps.coreset(chunks, 12, by="kind", output=tmp_path / "small.parquet")
+    expected = frame.loc[positions].assign(position=positions, weight=weights)
+    written = pd.read_parquet(tmp_path / "small.parquet")
+    assert written.to_dict("list") == expected.to_dict("list")
+
+
+@pytest.mark.parametrize(
+    ("size", "options", "message"),
+    [
+        (2, {"by": "kind"}, "each of the 3 values"),
+        (0.1, {"by": "kind"}, "give at least 3"),
+        (2, {"by": "sort"}, "'sort'"),
+        (2, {"weights": "mass"}, "'mass'"),
+        (2, {"weights": "signed"}, "negative"),
+        (2, {"weights": "partly"}, "missing"),
+        (2, {"keep": [0, 1, 2]}, "keep names 3"),
+        (3, {"keep": [0, 3], "by": "kind"}, "give at least 4"),
+        (2, {"keep": [6]}, "not in the input"),
+        (2, {"keep": [5]}, "filtered or skipped"),
+        (2, {"keep": [0.5]}, "whole numbers"),
+        ({"x": 1}, {}, "needs by"),
+        ({"x": 1, "y": 1}, {"by": "kind"}, "no entry for 'z'"),
+        ({"x": 1, "y": 1, "z": 1, "w": 1}, {"by": "kind"}, "names 'w'"),
+        ({"x": 1, "y": 1, "z": 0}, {"by": "kind"}, "size of 'z' must be"),
+        ({"x": 1, "y": 1, "z": 1}, {"by": "kind", "keep": [0, 3]}, "keep names 2"),
+    ],
+)
+def test_what_cannot_be_done_is_refused_before_rows_are_chosen(size, options, message):
+    columns = {"kind": list("xyzxyz"), "signed": [1, -1] * 3, "partly": [1, None] * 3}
+    table, events = ps.open_table(pd.DataFrame(columns), where=np.arange(6) < 5), []
+    with pytest.raises(ps.InputError, match=message):
+        ps.coreset(table, size, progress=events.append, **options)
+    assert "drawing candidates" not in {event.phase for event in events}
+
+
 def test_only_the_seed_changes_the_result(rng, room, tmp_path):
     rows = rng.standard_normal((2000, 3)).astype(np.float32)
     np.save(tmp_path / "rows.npy", rows)
@@ -155,7 +305,7 @@ def test_a_bad_size_is_refused(size):
     ("rows", "options", "message"),
     [
         (np.empty((0, 3)), {}, "no .*rows"),
-        ([[1, 2], [np.nan, 3]], {}, "missing value .* row 1"),
+        (ps.open_table([[1, 2], [np.nan, 3]], missing="error"), {}, "missing value .* row 1"),
         ([[1, 2], [0, 0]], {"metric": "cosine"}, "row 1 is all zeros"),
         (np.eye(3), {"scale": "unit"}, "scale must be"),
         (np.eye(3), {"seed": -1}, "seed must be"),
