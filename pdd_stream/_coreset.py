@@ -184,7 +184,9 @@ def _choose_in_rounds(data: TrainingData, size: Size, kept: np.ndarray, options:
                 if candidates.is_whole and n_picked < wanted:
                     quotas.ceilings[number] = n_chosen[number]  # it has no other distinct rows
                 del candidates
-        positions = np.sort(np.concatenate([positions, *(new.positions for new in chosen.values())]))
+        positions = np.sort(
+            np.concatenate([positions, *(new.positions for new in chosen.values())])
+        )
         quotas.floors = np.maximum(n_chosen, 1)
         n_left = quotas.share_out() - n_chosen
 
@@ -265,7 +267,9 @@ class _Chooser:
             self.read("drawing candidates", draws, centres=centres)
         return draws
 
-    def pick(self, candidates: Candidates, size: int, chosen: dict[int, Chosen], number: int) -> int:
+    def pick(
+        self, candidates: Candidates, size: int, chosen: dict[int, Chosen], number: int
+    ) -> int:
         """Add up to `size` candidates to the rows `chosen` of a class, and return how many."""
         positions, raw, distances, weights, _ = candidates
         if not len(positions):

@@ -156,7 +156,9 @@ def _check_options(distance: Any, similarity: Any, options: Options) -> tuple[Op
     if similarity is None:
         return options, distance
     if distance or options.metric not in ("euclidean", "angular"):
-        raise InputError("similarity is a cosine, so it takes no distance or metric; give only one.")
+        raise InputError(
+            "similarity is a cosine, so it takes no distance or metric; give only one."
+        )
     similarity = number_in("similarity", similarity, "[-1, 1]")
     return replace(options, metric="angular"), math.sqrt(2 * (1 - similarity + COSINE_ROUNDING))
 
@@ -164,7 +166,9 @@ def _check_options(distance: Any, similarity: Any, options: Options) -> tuple[Op
 def _find_survivors(table: TableReader, distance: float, options: Options, run: Run) -> Arrays:
     reader = _make_reader(TrainingData((table,), run), distance, options)
     plan, n_rows = Plan(run.memory, table.width), len(reader.span)
-    search = Search("euclidean" if options.metric == "angular" else options.metric, plan.scratch_bytes)
+    search = Search(
+        "euclidean" if options.metric == "angular" else options.metric, plan.scratch_bytes
+    )
     # A point is held twice while rows are sorted, and an index has float32 copies of its own.
     itemsize = 4 if reader.transform.keeps_values(table.dtype) else 8
     room = plan.share(HELD_PARTS) // ((2 * itemsize + 8) * table.width + ROW_BYTES)
@@ -220,7 +224,9 @@ class _Reader:
             block = block.picked(rows)
         keys, values, missing = _hash_texts(block), block.values, np.isnan(block.values)
         if missing.any():
-            factors = np.random.default_rng(0).integers(2**64, size=values.shape[1], dtype=np.uint64)
+            factors = np.random.default_rng(0).integers(
+                2**64, size=values.shape[1], dtype=np.uint64
+            )
             keys += missing @ factors
             # Rows that are compared miss the same values, so those must add no distance or angle.
             centre = self.transform.centre
@@ -229,7 +235,9 @@ class _Reader:
         points = self.transform.apply(values, name_rows(self.table.describe_row, positions))
         if self.only_equal and points.size:
             keys += hash_rows(points)
-        return KeyedRows(keys, points, positions, records["distance"][rows], records["position"][rows])
+        return KeyedRows(
+            keys, points, positions, records["distance"][rows], records["position"][rows]
+        )
 
 
 def _make_reader(data: TrainingData, distance: float, options: Options) -> _Reader:
@@ -276,7 +284,9 @@ def _decide_rows(
         Survivors(earlier, search, run.threads).claim(rows, run.threads)
     decide_in_order(rows, search, run.threads)
     survives = rows.owners < 0
-    records["position"][rows.positions - span.start] = np.where(survives, rows.positions, rows.owners)
+    records["position"][rows.positions - span.start] = np.where(
+        survives, rows.positions, rows.owners
+    )
     assignment.write(span.start, records)
     return rows.select(survives)
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from pdd_stream.model.preprocessing import Encoding, Preprocessor, group_rows
 from pdd_stream.runtime.cache import Arrays
-from pdd_stream.runtime.errors import InputError
+from pdd_stream.runtime.errors import InputError, optional_module
 from pdd_stream.runtime.files import PathLike
 from pdd_stream.runtime.memory import require_memory
 from pdd_stream.runtime.parallel import Threads
@@ -43,6 +43,7 @@ def open_input(
     if options.metric == "angular" and not table.width:
         raise InputError("The angular metric needs numeric columns; choose the euclidean one.")
     if output is not None:
+        optional_module("pyarrow", "parquet", "Writing the chosen rows")
         from pdd_stream.tables.originals import RowWriter
 
         writer = RowWriter(table, output, partial(run.workdir.folder, "output"))

@@ -129,11 +129,16 @@ def _find_long_runs(keys: np.ndarray, max_short: int) -> list[slice]:
     return list(map(slice, edges[long].tolist(), edges[long + 1].tolist()))
 
 
-def _claim_by_index(index: Index, positions: np.ndarray, later: KeyedRows, threads: Threads) -> None:
+def _claim_by_index(
+    index: Index, positions: np.ndarray, later: KeyedRows, threads: Threads
+) -> None:
     distances, numbers = index.nearest(later.points, 1, threads, later.distances)
     distances, numbers = distances[:, 0], numbers[:, 0]
     claimed = (numbers >= 0) & ((distances < later.distances) | (later.owners < 0))
-    later.distances[claimed], later.owners[claimed] = distances[claimed], positions[numbers[claimed]]
+    later.distances[claimed], later.owners[claimed] = (
+        distances[claimed],
+        positions[numbers[claimed]],
+    )
 
 
 def _claim_by_pairs(
@@ -152,7 +157,9 @@ def _claim_by_pairs(
 
     def compare(part: slice) -> None:
         queries = (frozen(later.points[part]), starts[part], stops[part])
-        _compare(METRIC_CODES[metric], *candidates, *queries, later.distances[part], later.owners[part])
+        _compare(
+            METRIC_CODES[metric], *candidates, *queries, later.distances[part], later.owners[part]
+        )
 
     threads.map(compare, slices(later.size, ROWS_PER_CALL))
 

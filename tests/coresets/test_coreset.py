@@ -209,15 +209,18 @@ def test_a_long_table_is_read_twice(rng, monkeypatch):
     assert phases == {"drawing candidates", "weighing the rows"}
 
 
+@pytest.mark.filterwarnings("ignore:Columns that are not numeric")
 def test_ten_merges_are_about_as_good_as_one_coreset(rng, tmp_path):
     days = rng.standard_normal((10, 2000, 3))
     days[3, :20] += 15
     summary, sources = tmp_path / "so_far.parquet", []
     for number, day in enumerate(days):
         today = tmp_path / "today.parquet"
-        pd.DataFrame(day, columns=list("abc")).assign(day=f"day {number}").to_parquet(today)
-        table = ps.open_table([*sources, today], exclude="day")
-        ps.coreset(table, 200, weights="weight" if sources else None, output=summary, scale=None)
+        pd.DataFrame(day, columns=list("abc")).assign(day=np.datetime64(number, "s")).to_parquet(
+            today
+        )
+        column = "weight" if sources else None
+        ps.coreset([*sources, today], 200, weights=column, output=summary, scale=None)
         sources = [summary]
     merged, rows = pd.read_parquet(summary), np.concatenate(days)
     assert list(merged) == ["a", "b", "c", "day", "position", "weight"]
@@ -257,6 +260,7 @@ def test_the_output_of_an_iterator_holds_its_rows(rng, tmp_path):
         ({"x": 1, "y": 1, "z": 1}, {"by": "kind", "keep": [0, 3]}, "keep names 2"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Columns that are not numeric")
 def test_what_cannot_be_done_is_refused_before_rows_are_chosen(size, options, message):
     columns = {"kind": list("xyzxyz"), "signed": [1, -1] * 3, "partly": [1, None] * 3}
     table, events = ps.open_table(pd.DataFrame(columns), where=np.arange(6) < 5), []

@@ -44,7 +44,9 @@ def test_it_keeps_what_a_loop_keeps_even_at_a_tie(rng, room, shape, metric):
     rows = SHAPES[shape](rng, 900, 3)
     distance = np.quantile(oracle.kth_distances(rows, rows, 3, metric), 0.6, method="lower")
     distance = distance or 1e-300
-    assert_array_equal(ps.deduplicate(rows, distance, metric=metric), by_hand(rows, distance, metric))
+    assert_array_equal(
+        ps.deduplicate(rows, distance, metric=metric), by_hand(rows, distance, metric)
+    )
 
 
 def test_a_slow_drift_is_thinned_and_not_chained_into_one_row(room):
@@ -103,7 +105,9 @@ def test_nearly_unique_text_does_not_keep_near_rows_apart(rng):
 def test_distances_are_in_the_units_of_the_rows_unless_a_scale_is_given(rng):
     rows = rng.standard_normal((500, 2)) * [1, 100]
     assert_array_equal(ps.deduplicate(rows, 0.3), by_hand(rows, 0.3))
-    assert_array_equal(ps.deduplicate(rows, 0.3, scale="standard"), by_hand(rows / rows.std(0), 0.3))
+    assert_array_equal(
+        ps.deduplicate(rows, 0.3, scale="standard"), by_hand(rows / rows.std(0), 0.3)
+    )
 
 
 def test_skipped_rows_keep_their_positions_and_drop_no_others(rng, room):

@@ -18,7 +18,9 @@ def labelled(rng):
     return frame, pd.Series(np.where(frame.a * frame.b > 0.5, "high", "low"), name="kind")
 
 
-@pytest.mark.parametrize("convert", [pd.DataFrame, np.array, csr_array, lambda X: X.values.tolist()])
+@pytest.mark.parametrize(
+    "convert", [pd.DataFrame, np.array, csr_array, lambda X: X.values.tolist()]
+)
 def test_it_gives_the_rows_of_coreset_in_their_own_type(labelled, convert):
     frame, labels = labelled
     positions, weights = ps.coreset(frame.assign(kind=labels), 0.1, by="kind", seed=3)
