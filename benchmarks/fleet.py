@@ -45,7 +45,7 @@ def job_alarms(fleet, start, window, keys):
                 record = json.loads((root / "out/last-run.json").read_text())
                 assert record["status"] in ("published", "unhealthy"), record["message"]
         lists = [pd.read_csv(path, parse_dates=["time"]) for path in root.glob("out/alarms/*")]
-    alarms = pd.concat(one for one in lists if len(one)).astype({"machine": fleet.machine.dtype})
+    alarms = pd.concat(rows for rows in lists if len(rows)).astype({"machine": fleet.machine.dtype})
     sides = ["machine", "time"]
     return pd.MultiIndex.from_frame(fleet[sides]).isin(pd.MultiIndex.from_frame(alarms[sides]))
 

@@ -12,8 +12,8 @@ import numpy as np
 import pdd_stream as ps
 from pdd_stream.model import Model
 from pdd_stream.nightly.outputs import count_files
-from pdd_stream.nightly.policy import Candidate, Night
-from pdd_stream.nightly.state import HELD, InputFile, as_stored, unpack_mask
+from pdd_stream.nightly.policy import Candidate, Policy
+from pdd_stream.nightly.state import HELD, InputFile, as_stored
 from pdd_stream.runtime.cluster import connected
 from pdd_stream.tables import TableReader
 from pdd_stream.training.options import count_for
@@ -24,25 +24,13 @@ DRIFT_FACTOR = 5
 MIN_DRIFTING_ROWS = 10
 
 
-class GatePolicy:
+class GatePolicy(Policy):
     """See `Policy` for what each method does."""
 
     stops_at_bad_input = True
 
-    def __init__(self, night: Night) -> None:
-        self.night, self.job, self.files = night, night.job, night.files
-
-    def check_feedback(self) -> list[str]:
-        return []
-
     def settings(self) -> dict[str, Any]:
         return as_stored(self.job.settings | {"learn_alarms": self.job.learn_alarms})
-
-    def check_health(self) -> list[str]:
-        return []
-
-    def report_options(self) -> dict[str, Any]:
-        return {}
 
     def score(self, model: Model, names: list[str], table: TableReader) -> None:
         scored_rows = self.night.write_alarms(model, names, table)
@@ -61,10 +49,10 @@ class GatePolicy:
                 )
 
     def train(self, names: list[str], current: Model | None) -> Candidate | None:
-        published, old = self.night.state.published, self._learned_files(names)
+        published, old = self.state.published, self._learned_files(names)
         new = sorted(set(names) - set(old))
         masks = self._learned_rows(old + new) if new else {}
-        if not any(self.night.state.files[n].usable > np.sum(~masks[n]) for n in new):
+        if not any(self.state.files[n].usable > np.sum(~masks[n]) for n in new):
             return None
         updates = published.updates if published and old else None
         if current is not None and updates is not None and updates < self.job.max_updates:
@@ -84,12 +72,8 @@ class GatePolicy:
 
         An update cannot forget, so it will not do once a file or a key has changed.
         """
-        state = self.night.state
-        published = state.published
-        if not published or (published.reading, published.settings) != (
-            state.reading,
-            self.settings(),
-        ):
+        state, published = self.state, self.state.published
+        if published is None or not self.has_same_keys():
             return []
         window = {(name, state.files[name].fingerprint()) for name in names}
         return [name for name, _ in published.files] if window >= set(published.files) else []
@@ -99,12 +83,9 @@ class GatePolicy:
         entries = self.files.entries(names)
         copies = self.files.find_copies(entries)
         return {
-            name: copies.learnable(entry) & ~self._excluded_rows(entry)
+            name: copies.learnable(entry) & ~self.excluded_rows(entry)
             for name, entry in zip(names, entries, strict=True)
         }
-
-    def _excluded_rows(self, entry: InputFile) -> np.ndarray:
-        return unpack_mask("" if self.job.learn_alarms else entry.excluded_bits, entry.rows)
 
     def _open(self, names: list[str], masks: dict[str, np.ndarray]) -> TableReader:
         mask = np.concatenate([masks[name] for name in names])
@@ -146,7 +127,7 @@ class GatePolicy:
         """
         assert model._calibration is not None
         rate = model._calibration.false_alarm_rate
-        false_alarms = sum(min(self._excluded_rows(e).sum(), rate * e.usable) for e in entries)
+        false_alarms = sum(min(self.excluded_rows(e).sum(), rate * e.usable) for e in entries)
         # After an update the scores stand for the old rows too, whose alarms they already count.
         kept = model.n_training + int(np.diff(model.held_out).sum())
         return model._with_calibration(model._calibration.add_alarms(float(false_alarms / kept)))

@@ -207,7 +207,7 @@ class FileTracker:
     # Rows that are delivered twice
 
     def find_copies(self, entries: list[InputFile]) -> Copies:
-        return Copies(entries, self._load_hashes)
+        return Copies(entries, self._find_hashes, self.job.memory // 2)
 
     def delivered_before(self) -> list[InputFile]:
         """Return what earlier runs took in, with the files replaced or removed since."""
@@ -226,15 +226,17 @@ class FileTracker:
         columns = [*self.spec.columns, *self.spec.categories] if self.spec else None
         return self.folder.row_hashes / digest([checksum, columns, self.state.reading])
 
-    def _load_hashes(self, entry: InputFile) -> np.ndarray:
-        """Return the hashes of a file's rows. If they are lost and so is the file, all are 0."""
-        path, size = self._hash_path(entry.checksum), 8 * entry.rows
-        if not (path.exists() and path.stat().st_size == size) and self.is_unchanged(entry):
+    def _find_hashes(self, entry: InputFile) -> Path | None:
+        """Return the path of a file's row hashes, or None if they are lost and so is the file."""
+        path = self._hash_path(entry.checksum)
+
+        def is_whole() -> bool:
+            return path.exists() and path.stat().st_size == 8 * entry.rows
+
+        if not is_whole() and self.is_unchanged(entry):
             with catch_warnings(action="ignore"):
                 self._read(next(iter(entry.file_stats)))
-        if path.exists() and path.stat().st_size == size:
-            return np.fromfile(path, "<u8")
-        return np.zeros(entry.rows, np.uint64)
+        return path if is_whole() else None
 
     # Telling which files are new
 

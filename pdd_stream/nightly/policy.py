@@ -1,5 +1,6 @@
 """What a policy decides, and the `Night` that it works with. All other steps are in `run`."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -11,7 +12,7 @@ from pdd_stream.model.intervals import GapOption
 from pdd_stream.nightly.config import Job
 from pdd_stream.nightly.inputs import FileTracker
 from pdd_stream.nightly.outputs import OutputFolder, RunRecord
-from pdd_stream.nightly.state import State, pack_mask
+from pdd_stream.nightly.state import InputFile, State, pack_mask, unpack_mask
 from pdd_stream.results import write_scores
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.tables import TableReader
@@ -112,26 +113,45 @@ class Candidate(NamedTuple):
     n_old_files: int = 0
 
 
-class Policy(Protocol):
-    """How a job treats its new rows, and makes its next model. It is built from a `Night`."""
+class Policy(ABC):
+    """How a job treats its new rows, and makes its next model."""
 
     # Whether nothing is published on a night when some input is bad, held or missing.
-    stops_at_bad_input: bool
+    stops_at_bad_input = False
 
-    def check_feedback(self) -> list[str]:
-        """Return a sentence on each line of feedback that cannot be used."""
+    def __init__(self, night: Night) -> None:
+        self.night, self.job, self.state, self.files = night, night.job, night.state, night.files
 
+    @abstractmethod
     def settings(self) -> dict[str, Any]:
         """Return all that shapes the model beside its files, as it is kept in the state."""
 
-    def check_health(self) -> list[str]:
-        """Return a sentence on each thing that has gone wrong with the machines."""
-
+    @abstractmethod
     def score(self, model: Model, names: list[str], table: TableReader) -> None:
         """Write the alarms of the new files, and mark what is not to be learned."""
 
+    @abstractmethod
     def train(self, names: list[str], current: Model | None) -> Candidate | None:
         """Make a model of the window's files, newest first, or None if the current one will do."""
 
+    def check_feedback(self) -> list[str]:
+        """Return a sentence on each line of feedback that cannot be used."""
+        return []
+
+    def check_health(self) -> list[str]:
+        """Return a sentence on each thing that has gone wrong with the machines."""
+        return []
+
     def report_options(self) -> dict[str, Any]:
         """Return the options for `write_report`."""
+        return {}
+
+    def has_same_keys(self) -> bool:
+        """Say whether there is a published model, and it was made with the job's present keys."""
+        last = self.state.published
+        now = (self.state.reading, self.settings())
+        return last is not None and (last.reading, last.settings) == now
+
+    def excluded_rows(self, entry: InputFile) -> np.ndarray:
+        """Return the mask of a file's alarms that are not to be learned."""
+        return unpack_mask("" if self.job.learn_alarms else entry.excluded_bits, entry.rows)

@@ -15,19 +15,19 @@ import numpy as np
 from pdd_stream._fit import fit_tables, fit_uncalibrated
 from pdd_stream.model import Model, ScoreChunk
 from pdd_stream.model.intervals import NO_TIME, GapOption, has_times, to_microseconds
-from pdd_stream.model.rules import BlendRule
 from pdd_stream.model.scoring import Scan, open_for_model
 from pdd_stream.nightly.feedback import Feedback, Periods, read_feedback
 from pdd_stream.nightly.health import check_machines
 from pdd_stream.nightly.outputs import count_files
-from pdd_stream.nightly.policy import Candidate, Night
+from pdd_stream.nightly.policy import Candidate, Night, Policy
 from pdd_stream.nightly.reading import choose_spec, open_inputs, read_blocks
-from pdd_stream.nightly.state import GOOD, as_stored, digest, new_state, pack_mask, unpack_mask
+from pdd_stream.nightly.state import GOOD, as_stored, digest, pack_mask, unpack_mask
 from pdd_stream.nightly.thresholds import MIN_DAYS, RECENT_DAYS, ScoreCounter, ScoreHistory
 from pdd_stream.nightly.timeline import DAY
-from pdd_stream.nightly.triage import SEVERE, Classification, Triage
+from pdd_stream.nightly.triage import Classification, Triage
 from pdd_stream.results import write_incidents
 from pdd_stream.runtime.cluster import connected
+from pdd_stream.runtime.defaults import SEVERE
 from pdd_stream.runtime.errors import InputError, warn
 from pdd_stream.runtime.memory import require_memory
 from pdd_stream.runtime.run import Run
@@ -36,20 +36,15 @@ from pdd_stream.tables.ids import joined_ids
 from pdd_stream.training.options import FitOptions
 
 EARLIEST, LATEST = -(2**62), 2**62
-# The scores of past days are comparable while these options stay the same. Their digest is stored.
-_SCORE_OPTIONS = (
-    *("false_alarm_rate", "max_prototypes", "calibration", "metric", "scale"),
-    *("contamination", "rolling", "per_group", "seed"),
-)
+# Raise this in a release whose `fit` scores on another scale, so that jobs replay their last days.
+SCORE_FORMULA = 2
 
 
-class RefitPolicy:
+class RefitPolicy(Policy):
     """See `Policy` for what each public method does."""
 
-    stops_at_bad_input = False
-
     def __init__(self, night: Night) -> None:
-        self.night, self.job, self.state, self.files = night, night.job, night.state, night.files
+        super().__init__(night)
         self.options = FitOptions(**self.job.settings)
         self.history = ScoreHistory(self.state, self.options)
         self.gap: GapOption = self.job.gap
@@ -96,12 +91,12 @@ class RefitPolicy:
         record.incidents, record.incident_list = write_incidents(triage.finder, path), str(path)
         record.say(f"{record.incidents:,} incident{'' if record.incidents == 1 else 's'}: {path}")
 
-        classification = triage.classify_incidents()
+        classification = triage.classify_incidents(Periods(self._feedback.faults))
         record.changes = classification.changes
         for change in record.changes:
             record.say(change)
         self._exclude_incidents(names, table, triage, classification)
-        if self.state.scores_digest == self._digest_scores(model._spec):
+        if self._is_comparable(model):
             counter.cap(SEVERE, classification.changed_groups)
             self.history.add(counter)
 
@@ -114,18 +109,13 @@ class RefitPolicy:
         record.say(f"fitting {count_files(names)}")
         spec, names = choose_spec(self.job, names, files.spec), names[::-1]
         table = self._open_learned(names, spec, files.window_start())
-        if state.scores_digest != self._digest_scores(table.spec):
-            # The past scores and the current model are of another kind, or there are none.
-            self.history.clear()
-            self._replay_last_days(spec, self.history)
-            state.scores_digest, current = self._digest_scores(table.spec), None
-        elif current is not None and _has_old_formula(current):
-            replayed = ScoreHistory(new_state(), self.options)
-            self._replay_last_days(spec, replayed)
-            self.history.convert_to(replayed)
-        self.history.forget(self._known_groups(), files.timeline.end)
         model = to_publish = self._fit_and_calibrate(table, names, current)
-        if state.away and current is not None and model.groups is not None:
+        if (
+            state.away
+            and current is not None
+            and model.groups
+            and _digest(current) == _digest(model)
+        ):
             to_publish = _add_absent_groups(model, current)
         return Candidate(model, table, names, to_publish)
 
@@ -151,7 +141,7 @@ class RefitPolicy:
             return True
         if not self._feedback.is_readable:
             return False  # the next model would learn every marked fault
-        if (published.reading, published.settings) != (self.state.reading, self.settings()):
+        if not self.has_same_keys():
             return True
         if self.state.away and not self.files.new:
             return False
@@ -212,7 +202,7 @@ class RefitPolicy:
         """Return the mask of one file's rows to learn. The file is read only if that is needed."""
         entry, timeline = self.state.files[name], self.files.timeline
         faults, normal = Periods(self._feedback.faults), Periods(self._feedback.normal)
-        learned = ~unpack_mask("" if self.job.learn_alarms else entry.excluded_bits, entry.rows)
+        learned = ~self.excluded_rows(entry)
         first, last = timeline.extents.get(name, (start, stop - 1))
         # Feedback speaks of the times as they are written, not as the timeline has them.
         spans = [span for stats in entry.groups.values() for span in stats.spans]
@@ -240,33 +230,50 @@ class RefitPolicy:
         self, table: TableReader, names: list[str], current: Model | None
     ) -> Model:
         """Fit a model. Rows are held out only while some threshold has too few past days."""
-        job, per_group = self.job, self.options.per_group
+        job, history = self.job, self.history
+        history.forget(self._known_groups(), self.files.timeline.end)
         faults = Periods(self._feedback.faults if has_times(table) else ())
-        groups = {g if per_group else "" for e in self.files.entries(names) for g in e.groups}
-        has_days = all(len(self.history.recent(group, faults)) >= MIN_DAYS for group in groups)
+        entries = self.files.entries(names)
+        groups = {group if self.options.per_group else "" for e in entries for group in e.groups}
+        has_days = all(len(history.recent(group, faults)) >= MIN_DAYS for group in groups)
         with (
             connected(job.scheduler) as client,
             Run(job.memory, job.threads, self.night.record.progress, job.workdir, client) as run,
         ):
-            if has_days and current is not None and not _has_old_formula(current):
-                model = fit_uncalibrated([table], self.options, run)
-                pooled, *own = model._detectors
-                model = model._with_metadata(
-                    settings=asdict(self.options), stats=model.stats | run.stats()
-                )
-                if not per_group:
-                    return self.history.calibrate(model, faults)
-                # If a group is too small for a detector, the pooled one has to be measured anew.
-                if len(own) == len(groups):
-                    pooled = replace(pooled, unit=current._detectors[0].unit)
-                    return self.history.calibrate(model._with_detectors((pooled, *own)), faults)
-            return self.history.calibrate(fit_tables([table], self.options, run), faults)
+            model = None
+            if has_days and current is not None and self._is_comparable(current):
+                model = self._fit_without_holding_out(table, run, current, len(groups))
+            if model is None:
+                model = fit_tables([table], self.options, run)
+        if not self._is_comparable(model):
+            # The past scores are of another kind of model, or there are none.
+            history.days.clear()
+            self._replay_last_days(model)
+            self.state.scores_digest = _digest(model)
+        return history.calibrate(model, faults)
+
+    def _fit_without_holding_out(
+        self, table: TableReader, run: Run, current: Model, n_groups: int
+    ) -> Model | None:
+        """Return a model without thresholds, or None if the past days cannot give them all."""
+        model = fit_uncalibrated([table], self.options, run)
+        settings = model.settings | {"calibration": self.options.calibration}
+        model = model._with_metadata(settings=settings, stats=model.stats | run.stats())
+        pooled, *own = model._detectors
+        # If a group is too small for a detector, the pooled one has to be measured anew.
+        if not self._is_comparable(model) or (self.options.per_group and len(own) < n_groups):
+            return None
+        return model._with_detectors((replace(pooled, unit=current._detectors[0].unit), *own))
+
+    def _is_comparable(self, model: Model) -> bool:
+        """Say whether a model scores as those did whose scores the state holds."""
+        return self.state.scores_digest == _digest(model)
 
     def _refit_with_returned_folder(self, model: Model) -> Model:
         """Fit the model again, since it was made while a folder was away and lacks its rows."""
         files = self.files
         names = [name for name in files.with_status(files.window(), GOOD) if name not in files.new]
-        if not names or self.state.scores_digest != self._digest_scores(model._spec):
+        if not names or not self._is_comparable(model):
             return model
         table = self._open_learned(names[::-1], files.spec, files.window_start())
         return self._fit_and_calibrate(table, names, model)
@@ -278,9 +285,9 @@ class RefitPolicy:
         # A novel row is an alarm under any threshold, and says nothing of where that should lie.
         counter.add(chunk, times, counted=chunk._without_novelty() == chunk.score)
 
-    def _replay_last_days(self, spec: ReadSpec | None, history: ScoreHistory) -> None:
-        """Add to a history how the last days would have been scored."""
-        job = self.job
+    def _replay_last_days(self, like: Model) -> None:
+        """Add to the history how models of one kind would have scored the last days."""
+        job, spec, options = self.job, like._spec, FitOptions.of(like.settings)
         # Days without times are numbered by their runs, and these come before the first.
         for number, (before, names, start, stop) in enumerate(self._list_last_days(), -RECENT_DAYS):
             window_start = None if job.window_time is None else start - job.window_time
@@ -289,13 +296,13 @@ class RefitPolicy:
                     window = self._open_learned(before, spec, window_start, start)
                     day = self._open_learned(names, spec, start, stop)
                     with Run(job.memory, job.threads, None, None, None) as run:
-                        model = fit_uncalibrated([window], self.options, run)
+                        model = fit_uncalibrated([window], options, run)
                     counter = ScoreCounter(model, number)
                     for chunk in model.iter_scores(day, **job.resources):
                         self._count_scores(counter, chunk, names)
             except InputError:
                 continue  # too few rows, or an old file that has other columns
-            history.add(counter)
+            self.history.add(counter)
 
     def _list_last_days(self) -> Iterator[tuple[list[str], list[str], int, int]]:
         """Yield for each of the last days the files before it, its own, and its start and stop.
@@ -320,17 +327,13 @@ class RefitPolicy:
             if before:
                 yield before[-count:], own, day, day + DAY
 
-    def _digest_scores(self, spec: ReadSpec) -> str:
-        """Return a digest of all that makes the scores of two models comparable."""
-        columns = [list(spec.columns), list(spec.categories), spec.index, spec.group]
-        options = asdict(self.options)
-        return digest([columns, {name: options[name] for name in _SCORE_OPTIONS}])
 
-
-def _has_old_formula(model: Model) -> bool:
-    """Say whether an earlier release made the model. Its scores are lower, by about a fifth."""
-    rule = model._detectors[0].rule
-    return isinstance(rule, BlendRule) and not rule.nearest_weight
+def _digest(model: Model) -> str:
+    """Return a digest of all that makes the scores of two models comparable."""
+    spec, options = model._spec, asdict(FitOptions.of(model.settings))
+    columns = [list(spec.columns), list(spec.categories), spec.index, spec.group]
+    # Options that are not set are left out, so that a new one changes no digest.
+    return digest([SCORE_FORMULA, columns, {key: value for key, value in options.items() if value}])
 
 
 def _add_absent_groups(model: Model, last: Model) -> Model:

@@ -5,7 +5,8 @@ keeps a hash of each row, so that this also works when the earlier file has been
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
@@ -14,6 +15,9 @@ from pdd_stream.model.intervals import NO_TIME
 from pdd_stream.nightly.state import InputFile, Span, pack_mask, unpack_mask
 from pdd_stream.tables import Block
 from pdd_stream.tables.ids import coded
+
+# What comparing takes for each hash, and how many hashes are read from a file at a time.
+BYTES_PER_HASH, PIECE_ROWS = 80, 2**16
 
 
 def hash_rows(block: Block) -> np.ndarray:
@@ -45,27 +49,32 @@ def _hash_texts(texts: list[str]) -> np.ndarray:
 class Copies:
     """Finds the rows of some files that have the time, group and values of an earlier file's row.
 
-    Only files whose times overlap are compared, at about 40 bytes for each of their rows.
+    Only files whose times overlap are compared. `find_hashes` gives the path of a file's hashes,
+    or None if they are lost. Beside `memory`, this holds a byte for each row of those files.
     """
 
     def __init__(
-        self, files: Sequence[InputFile], load_hashes: Callable[[InputFile], np.ndarray]
+        self,
+        files: Sequence[InputFile],
+        find_hashes: Callable[[InputFile], Path | None],
+        memory: int,
     ) -> None:
         self._overlapping = [files[number] for number in _find_overlapping(files)]
-        hashes = np.concatenate([np.empty(0, np.uint64), *map(load_hashes, self._overlapping)])
-        _, firsts, kinds = np.unique(hashes, return_index=True, return_inverse=True)
-        # For each of those rows, the first that equals it.
-        self._first = np.where(hashes == 0, np.arange(len(hashes)), firsts[kinds])
-        edges = np.cumsum([0, *(entry.rows for entry in self._overlapping)])
+        self._paths, self._memory = list(map(find_hashes, self._overlapping)), memory
+        # The rows of those files are numbered through, in order.
+        self._edges = np.cumsum([0, *(entry.rows for entry in self._overlapping)])
         self._rows = {
-            id(entry): slice(*edges[number : number + 2])
+            id(entry): slice(*self._edges[number : number + 2])
             for number, entry in enumerate(self._overlapping)
         }
+        self._is_repeat = np.zeros(self._edges[-1], bool)
+        for repeats, _ in self._find_pairs():
+            self._is_repeat[repeats] = True
 
     def repeated(self, entry: InputFile) -> np.ndarray:
         """Return the mask of the rows of one of the files that an earlier one has."""
         rows = self._rows.get(id(entry))
-        return np.zeros(entry.rows, bool) if rows is None else self._first[rows] < rows.start
+        return np.zeros(entry.rows, bool) if rows is None else self._is_repeat[rows]
 
     def learnable(self, entry: InputFile) -> np.ndarray:
         """Return the mask of a file's rows that are neither repeats nor bad."""
@@ -77,10 +86,37 @@ class Copies:
         for field in ("excluded_bits", "pending_bits") if entries else ():
             masks = [unpack_mask(getattr(entry, field), entry.rows) for entry in self._overlapping]
             mask = np.concatenate(masks)
+            for repeats, originals in self._find_pairs() if mask.any() else ():
+                mask[repeats] |= mask[originals]
             for entry in entries:
-                rows = self._rows[id(entry)]
-                inherited = self.repeated(entry) & mask[self._first[rows]]
-                setattr(entry, field, pack_mask(mask[rows] | inherited))
+                setattr(entry, field, pack_mask(mask[self._rows[id(entry)]]))
+
+    def _find_pairs(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield the numbers of repeated rows, and of the first row that equals each.
+
+        Equal hashes leave the same remainder, so the remainders can be compared one by one.
+        """
+        parts = -(-int(self._edges[-1]) * BYTES_PER_HASH // self._memory)
+        for part in range(parts):
+            hashes, rows = [np.empty(0, np.uint64)], [np.empty(0, np.int64)]
+            for start, piece in self._read_hashes():
+                chosen = np.flatnonzero((piece % np.uint64(parts) == part) & (piece != 0))
+                hashes.append(piece[chosen])
+                rows.append(start + chosen)
+            numbers = np.concatenate(rows)
+            _, firsts, kinds = np.unique(
+                np.concatenate(hashes), return_index=True, return_inverse=True
+            )
+            originals = numbers[firsts[kinds]]
+            # Equal rows within one file are not repeats.
+            is_repeat = originals < self._edges[np.searchsorted(self._edges, numbers, "right") - 1]
+            yield numbers[is_repeat], originals[is_repeat]
+
+    def _read_hashes(self) -> Iterator[tuple[int, np.ndarray]]:
+        """Yield the hashes in pieces, each with the number of its first row."""
+        for entry, path, start in zip(self._overlapping, self._paths, self._edges, strict=False):
+            for row in range(0, entry.rows, PIECE_ROWS) if path else ():
+                yield start + row, np.fromfile(str(path), "<u8", PIECE_ROWS, offset=8 * row)
 
 
 def _find_overlapping(files: Sequence[InputFile]) -> list[int]:

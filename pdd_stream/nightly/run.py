@@ -7,7 +7,7 @@ last commit, and restores `model.h5` from the model that the state names.
 
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from copy import deepcopy
 
 import numpy as np
@@ -37,7 +37,7 @@ from pdd_stream.runtime.files import changed_error
 from pdd_stream.tables import TableReader
 
 # The policy for each value of the key `model`.
-POLICIES: dict[str, Callable[[Night], Policy]] = {"condense": GatePolicy, "fit": RefitPolicy}
+POLICIES: dict[str, type[Policy]] = {"condense": GatePolicy, "fit": RefitPolicy}
 MAX_THRESHOLD_GROWTH = 3
 MAX_HEALTH_IN_MESSAGE = 10
 
@@ -68,6 +68,8 @@ def run_job(
         with folder.locked(), warnings.catch_warnings():
             # Every warning, the library's as well as ours, goes into the record.
             warnings.simplefilter("always", DataWarning)
+            # Of a bad cell the job says more itself, and only once.
+            warnings.filterwarnings("ignore", "There is .*; such rows are", DataWarning)
             warnings.showwarning = lambda message, *_: record.warn(str(message))  # type: ignore[assignment]
             try:
                 _require_extras(job)

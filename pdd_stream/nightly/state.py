@@ -1,7 +1,7 @@
 """The state file: what one run leaves for the next. Replacing it is the step that commits a run.
 
 The fields of these structs are the keys of the file. To rename a field, keep its stored key with
-`field(name=...)`. To add one, raise VERSION, teach `_migrate`, and freeze a sample in the tests.
+`field(name=...)`. To add one, raise VERSION, give it a default, and freeze a sample in the tests.
 """
 
 import base64
@@ -137,9 +137,6 @@ class State(Struct, kw_only=True, forbid_unknown_fields=True):
     # Each group's recent scores, oldest first, and a digest of the options that they depend on.
     scores: dict[str, list[DayScores]] = field(name="nights", default={})
     scores_digest: str = field(name="nights_of", default="")
-    # If an earlier release scored by another formula: for each group, the last day that it scored,
-    # and how many bins higher those scores would be now.
-    score_shifts: dict[str, tuple[int, int]] = {}
 
     def save(self, path: Path) -> None:
         document = {"format": FORMAT, "format_version": VERSION, **msgspec.to_builtins(self)}

@@ -72,21 +72,7 @@ class ScoreHistory:
     """Each group's recent days, as in the state. Days with too few rows for the rate are joined."""
 
     def __init__(self, state: State, options: FitOptions) -> None:
-        self.days, self.shifts = state.scores, state.score_shifts
-        self.options, self.min_rows = options, rows_needed(options.rate)
-
-    def clear(self) -> None:
-        self.days.clear()
-        self.shifts.clear()
-
-    def convert_to(self, other: "ScoreHistory") -> None:
-        """Shift the days so far to the level of the same days as scored by another formula."""
-        self.shifts.clear()
-        for group, days in self.days.items():
-            old, new = self.recent(group, Periods(())), other.recent(group, Periods(()))
-            if old and new:
-                ratio = self._threshold(new) / self._threshold(old[-len(new) :])
-                self.shifts[group] = days[-1].last, round(np.log2(ratio) * BINS_PER_DOUBLING)
+        self.days, self.options, self.min_rows = state.scores, options, rows_needed(options.rate)
 
     def add(self, counter: ScoreCounter) -> None:
         for group, day in sorted(counter.histograms):
@@ -110,9 +96,8 @@ class ScoreHistory:
     def recent(self, group: str, faults: Periods) -> list[Histogram]:
         """Return the last days with enough rows, without marked faults if enough such are left."""
         full, clean = [], []
-        shifted_until, shift = self.shifts.get(group, (0, 0))
         for day in self.days.get(group, []):
-            histogram = _unpack(day, shift if day.first <= shifted_until else 0)
+            histogram = _unpack(day)
             if histogram.total() >= self.min_rows:
                 full.append(histogram)
                 if not faults.overlap(group or None, day.first * DAY, (day.last + 1) * DAY - 1):
@@ -177,8 +162,8 @@ def _pack(histogram: Histogram, first: int, last: int) -> DayScores:
     return DayScores(first=first, last=last, first_bin=first_bin, counts=pack_array(counts))
 
 
-def _unpack(day: DayScores, shift: int = 0) -> Histogram:
+def _unpack(day: DayScores) -> Histogram:
     counts = unpack_array(day.counts, "<u8")
     filled = np.flatnonzero(counts)
-    bins = (filled + day.first_bin + shift).tolist()
+    bins = (filled + day.first_bin).tolist()
     return Counter(dict(zip(bins, counts[filled].tolist(), strict=True)))

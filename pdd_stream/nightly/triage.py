@@ -12,12 +12,10 @@ from pdd_stream.nightly.config import Job
 from pdd_stream.nightly.feedback import Period, Periods
 from pdd_stream.nightly.state import InputFile
 from pdd_stream.nightly.timeline import DAY, split_by_group
+from pdd_stream.runtime.defaults import SEVERE
 from pdd_stream.tables import Block, TableReader
 from pdd_stream.tables.ids import spelling
 
-# An incident is severe if its peak is above this many thresholds. Milder alarms are mostly the tail
-# of the normal rows, which the next model should see.
-SEVERE = 1.5
 # An incident is a change if it takes this share of a day or, without times, of its group's rows.
 LASTING_SHARE, MIN_LASTING_ROWS = 0.25, 5
 # Half an hour of quiet ends an incident, but within these many rows: chance alarms would join fast
@@ -72,17 +70,22 @@ class Triage:
             so_far = np.append(self._last_keys.get(group, keys[:0]), keys[rows])
             self._last_keys[group] = np.sort(so_far)[-count:].copy()
 
-    def classify_incidents(self) -> Classification:
+    def classify_incidents(self, faults: Periods) -> Classification:
+        """Sort the incidents. One that operators have marked among the `faults` is no change.
+
+        Incidents that are not severe are mostly the tail of the normal rows, and are learned.
+        """
         ended, ongoing, changes, changed_groups = [], [], [], set()
         for incident in self.finder.ranked():
             period = self._period(incident)
             # The pooled detector knows too little of a new group to rule on its rows.
             if incident.pooled or period.first == NO_TIME:
                 continue
-            if self._has_lasted(incident):
+            is_marked = _is_marked(incident, faults)
+            if self._has_lasted(incident) and not is_marked:
                 changes.append(self._describe(incident, "lasted"))
                 changed_groups.add(period.group or "")
-            elif incident.peak > SEVERE and self._is_ongoing(period):
+            elif incident.peak > SEVERE and self._is_ongoing(period) and not is_marked:
                 ongoing.append(period)
                 changes.append(self._describe(incident, "had not ended"))
             elif incident.peak > SEVERE and self._has_stray_time(incident):
@@ -141,6 +144,13 @@ class Triage:
             f"The change in {', '.join(incident.columns)}{whose} from {start} on {reason}, so it "
             f"is learned; if it is a fault, say so in {self.feedback_path}."
         )
+
+
+def _is_marked(incident: Incident, faults: Periods) -> bool:
+    ends = _times_of(incident)
+    if isinstance(incident.start, int | float) and isinstance(incident.end, int | float):
+        ends = sorted([incident.start, incident.end])  # type: ignore[list-item]
+    return faults.overlap(spelling(incident.group), *ends)
 
 
 def _times_of(incident: Incident) -> list[int]:

@@ -20,7 +20,7 @@ def expected(tmp_path_factory):
         fleet.log(day, frame=labelled(fleet, day))
         records += [fleet.night()] if day >= 3 else []
     rows = pd.concat(labelled(fleet, day) for day in (4, 5)).set_index(["machine", "time"])
-    lists = [pd.read_csv(one["alarm_list"], parse_dates=["time"]) for one in records[1:]]
+    lists = [pd.read_csv(own["alarm_list"], parse_dates=["time"]) for own in records[1:]]
     alarm = rows.index.isin(pd.concat(lists).set_index(["machine", "time"]).index)
     return {
         "false_alarm_rate": pytest.approx(alarm[rows.fault == 0].mean()),

@@ -93,6 +93,7 @@ def test_a_bad_cell_is_an_alarm_and_the_rest_of_its_file_is_scored(tmp_path, mod
     record = plant.night()
     assert {7, 30, 31, 32} <= set(pd.read_csv(record["alarm_list"]).row), record["log"]
     assert record["alarms"] < 15 and "column 'heat', row 7" in record["log"]
+    assert record["log"].count("row 7") == 1
     assert record["status"] == ("published" if model == "fit" else "bad_file")
     plant.log(3, suffix="csv")
     assert (days(plant.night()), plant.model.feature_names) == ([1, 2, 3], SENSORS)

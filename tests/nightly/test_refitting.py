@@ -69,6 +69,15 @@ def test_a_marked_fault_is_forgotten_until_its_line_is_deleted(fleet):
     np.testing.assert_array_equal(fleet.model.anomaly_score(rows), before.anomaly_score(rows))
 
 
+@pytest.mark.parametrize("rows", [FROM_NOON, slice(ROWS - 10, None)], ids=["lasting", "last"])
+def test_a_fault_that_is_marked_already_is_not_called_learned(fleet, rows):
+    fleet.say("b,2024-03-06 12:00,,fault")
+    fleet.log(6, rows)
+    record = fleet.night()
+    assert (record["changes"], "learned" in record["log"]) == ([], False)
+    assert record["incidents"] and not fleet.knows_the_fault
+
+
 @pytest.mark.parametrize(
     "text",
     [

@@ -39,6 +39,16 @@ def test_rows_that_only_share_their_times_are_all_scored(fleet):
     assert list(alarms.time) == list(frame.query("machine == 'b'").time[FAULT])
 
 
+def test_hashes_that_exceed_the_budget_are_compared_in_parts(fleet, monkeypatch):
+    monkeypatch.setattr("pdd_stream.nightly.repeats.BYTES_PER_HASH", 2**22)
+    monkeypatch.setattr("pdd_stream.nightly.repeats.PIECE_ROWS", 100)
+    fleet.log(6, FAULT), fleet.night()
+    fleet.log(7, frame=pd.concat([fleet.frame(6, FAULT)[50:], fleet.frame(7)]))
+    (fleet.root / "data/day-6.parquet").unlink()
+    assert f"{ROWS * len(MACHINES) - 50} rows were delivered before" in fleet.night()["log"]
+    assert not fleet.knows_the_fault
+
+
 def test_lost_hashes_are_worked_out_again(fleet):
     shutil.rmtree(fleet.out / "row-hashes")
     pd.concat([fleet.frame(5), fleet.frame(6)]).to_parquet(fleet.root / "data/day-6.parquet")

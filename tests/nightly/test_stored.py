@@ -81,7 +81,7 @@ def test_the_example_is_valid_and_the_job_s_own_keys_are_documented():
     assert len(read_config(ROOT / "docs" / "nightly.example.toml")) == 2
     documented = set(re.findall(r"`(\w+)`", PAGE.read_text()))
     passed_on = {
-        key for one in (ps.open_table, ps.fit, ps.condense) for key in signature(one).parameters
+        key for verb in (ps.open_table, ps.fit, ps.condense) for key in signature(verb).parameters
     }
     assert set(config.KEYS) - passed_on <= documented
     assert passed_on - set(config.KEYS) == {"source", "data", "client", "progress"}
@@ -130,7 +130,7 @@ def frozen_fleet(tmp_path):
 
 
 def test_a_state_in_format_2_is_carried_on(frozen_fleet):
-    fleet, nights = frozen_fleet, frozen_fleet.state["nights"]
+    fleet = frozen_fleet
     assert fleet.night()["status"] == "unchanged"
     fleet.log(5)
     record = fleet.night()
@@ -140,7 +140,6 @@ def test_a_state_in_format_2_is_carried_on(frozen_fleet):
         1,
     )
     assert not fleet.knows_the_fault
-    assert {group: own[:-1] for group, own in fleet.state["nights"].items()} == nights
 
 
 def test_the_lower_scores_in_a_state_of_format_2_give_the_threshold_of_a_new_job(frozen_fleet):
