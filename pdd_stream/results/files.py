@@ -31,6 +31,7 @@ from pdd_stream.runtime.errors import InputError, whole_number
 from pdd_stream.runtime.files import PathLike, atomic_path, check_output
 from pdd_stream.runtime.memory import MEGABYTE, parse_memory
 from pdd_stream.runtime.parallel import Call, Pool, Threads, slices
+from pdd_stream.runtime.paths import same_file
 from pdd_stream.runtime.plan import Plan
 from pdd_stream.runtime.progress import Progress, ProgressOption
 from pdd_stream.tables import TableReader
@@ -105,7 +106,7 @@ def write_scores(
         finder = IncidentFinder(model, table, gap, min_rows)
         kinds.append(_check_incident_format(incidents))
         reserved += finder.reserved
-        if check_output(incidents, table.paths).resolve() == Path(path).resolve():
+        if same_file(check_output(incidents, table.paths), path):
             raise InputError(f"The scores and the incidents cannot both go to {path}.")
     elif gap is not None or min_rows != 1:
         raise InputError("gap and min_rows shape incidents; name a file for the incidents too.")
@@ -153,7 +154,8 @@ def write_incidents_alone(
     finder, tally = IncidentFinder(model, open_for_model(model, data), gap, min_rows), Tally()
     reserved = finder.reserved + _writer_bytes([_check_incident_format(incidents)])
     scan = Scan.within(finder.table, parse_memory(memory), "scoring", reserved)
-    folder = check_output(incidents, finder.table.paths).absolute().parent
+    target = check_output(incidents, finder.table.paths)
+    folder = target.absolute().parent if isinstance(target, Path) else None
     chunks = score_chunks(model, scan, Threads(threads), Progress(progress), labels_only=True)
     for chunk, alarm in mark_alarms(chunks, whole_number("min_run", min_run), folder):
         tally.add(chunk.label, alarm)

@@ -13,10 +13,17 @@ from pdd_stream.tables.table import TableReader
 
 
 class Table:
-    """Rows of numbers from any source, which are read in blocks. `open_table` makes one.
+    """Out-of-core table: rows from any source, which are read in blocks. `open_table` makes one.
 
     Every function that takes data takes a table. A *position* counts the input rows from 0 across
-    all files, including the rows that are filtered out or skipped.
+    all files, including the rows that are filtered out or skipped. A table that was made of an
+    iterator can be read only once, and a file that changes while it is open is refused.
+
+    Examples
+    --------
+    >>> table = open_table({"heat": [20.5, 21.0], "load": [3, 4]})
+    >>> table.shape, table.feature_names
+    ((2, 2), ['heat', 'load'])
     """
 
     __slots__ = ("_pdd_reader",)
@@ -45,9 +52,27 @@ class Table:
         return self._pdd_reader.feature_names
 
     def locate(self, positions: Any) -> Any:
-        """Return (file, row in that file) for a position, or a list of them for several.
+        """Row provenance: return the file that a position lies in, and its row there.
 
-        Rows count from 0 and leave out a header. The file is None for data in memory.
+        Parameters
+        ----------
+        positions : int or array of int
+
+        Returns
+        -------
+        tuple or list of tuple
+            (file, row) for each position. Rows count from 0 and leave out a header. The file is
+            None for data in memory.
+
+        Raises
+        ------
+        InputError
+            If a position is not in the input.
+
+        Examples
+        --------
+        >>> open_table([[20.5], [21.0]]).locate(1)
+        (None, 1)
         """
         return self._pdd_reader.locate(positions)
 
@@ -86,20 +111,57 @@ class Table:
         return take(self._pdd_reader, positions)
 
     def iter_chunks(self, rows: int = 65_536) -> Iterator[np.ndarray]:
-        """Yield the features of every input row in order, at most `rows` at a time.
+        """Chunked reading: yield the features of every input row, in order.
 
-        Missing values are NaN, and rows that `where` or `missing` drops are there too.
+        Parameters
+        ----------
+        rows : int
+            The largest number of rows in a chunk.
+
+        Returns
+        -------
+        iterator of numpy.ndarray
+            Missing values are NaN, and the rows that `where` or `missing` drops are there too.
+
+        Raises
+        ------
+        InputError
+            If a cell is no number, or the table is an iterator that was read before.
+
+        Examples
+        --------
+        >>> [chunk.tolist() for chunk in open_table([[1], [2], [3]]).iter_chunks(2)]
+        [[[1], [2]], [[3]]]
         """
         return self._pdd_reader.iter_chunks(rows)
 
     def blocks(self, rows: int = 65_536, memory: str | int | None = None) -> Iterator[Block]:
-        """Yield every input row in order, with its index and whether it is usable.
+        """Chunked reading with ids: yield every input row in order, and whether it is usable.
 
-        Unlike `iter_chunks`, this refuses NaN and infinity unless `missing` is "skip".
+        Parameters
+        ----------
+        rows : int
+            The largest number of rows in a block.
+        memory : str or int, optional
+            What the reader may hold beside the blocks, in bytes or as a size like "64MB".
 
-        Args:
-            rows: The most rows in a block.
-            memory: What the reader may hold beside the blocks, in bytes or as a size like "64MB".
+        Returns
+        -------
+        iterator of Block
+            A block has the features in `values`, the position of its first row in `start`, and
+            the rows' ids in `index` and `group`, which are None without such a column. `usable`
+            is False for each row that is filtered out or skipped, and None if there is none.
+
+        Raises
+        ------
+        InputError
+            At NaN or infinity, unless `missing` is "skip", or if `memory` is too small.
+
+        Examples
+        --------
+        >>> table = open_table({"heat": [20.5, 90.0], "on": [1, 0]}, where={"on": 1})
+        >>> next(table.blocks()).usable.tolist()
+        [True, False]
         """
         if memory is not None and not isinstance(memory, int):
             memory = parse_memory(memory)
@@ -127,38 +189,73 @@ def open_table(
     timezone: str | None = None,
     channel_axis: int | None = None,
 ) -> Table:
-    """Open rows of numbers for reading in blocks; nothing is loaded whole.
+    """Lazy loading: open rows for reading in blocks. Nothing is loaded whole.
 
-    Args:
-        source: A path, a glob, a list of those, an array (NumPy, h5py, Zarr, dask, SciPy sparse),
-            a pandas or Arrow table, a list or iterator of chunks, or an iterator of rows (tuples
-            or dicts), such as a database cursor.
-        dataset: What to read from an HDF5 file or Zarr group that holds several tables.
-        columns: The features, by name or number. By default, every numeric column.
-        exclude: Columns to leave out, by name or number.
-        index: A column that identifies rows. It is carried to results and is never a feature.
-        group: A column that names each row's machine, site or image, carried in the same way.
-        categories: Columns that are categories although they hold numbers. Only `fit` uses them.
-        where: Keep only the rows that match {column: value or values}, or a mask of bools.
-        missing: "error" refuses NaN and infinity; "skip" leaves such rows out. By default `fit`
-            and its models take missing values, and everything else refuses them.
-        na_values: Fillers such as -9999 that stand for a missing value: a list, or {column: list}.
-        decimal: The decimal mark of a text file, "." or ",", where the file leaves it in doubt.
-        header: Whether a text file has a line of column names, where the file leaves it in doubt.
-        delimiter: The character between the cells of a text file, where the guess is wrong.
-        skip_rows: The lines above a text file's header or first row, where the guess is wrong.
-        encoding: The encoding of a text file that is not UTF-8. It is never guessed.
-        time_format: How the index spells its times, as in `datetime.strptime`, where the spelling
-            is ambiguous or unusual.
-        timezone: The zone of the times in the index that name none, such as "Europe/Berlin".
-            They are then given in UTC, like times that name their zone.
-        channel_axis: For feature maps, the axis of the channels. Each position is then a row,
-            in C order, and its image is its group.
+    Give a column by its name, or by its place in the file, counted from 0.
 
-    Example:
-        >>> table = open_table([[20.5, 3], [21.0, 4]])
-        >>> table.shape
-        (2, 2)
+    Parameters
+    ----------
+    source : path, array, data frame, list or iterator
+        A path, a URL, a glob, a list of those, an array (NumPy, h5py, Zarr, dask, SciPy sparse),
+        a pandas, Polars or Arrow table, a list or iterator of chunks, or an iterator of rows
+        (tuples or dicts), such as a database cursor.
+    dataset : str, optional
+        Which table, sheet or zip member to read from a file that holds several.
+    columns : list, optional
+        The features, in this order. By default, every numeric column.
+    exclude : list, optional
+        Columns to leave out.
+    index : str or int, optional
+        A column that identifies rows. It is carried to results and is never a feature.
+    group : str or int, optional
+        A column that names each row's machine, site or image. It is carried in the same way.
+    categories : list, optional
+        Columns that are categories although they hold numbers.
+    where : dict or array of bool, optional
+        Keep only the rows that pass a test of each named column, or those in a mask. A test is a
+        value, a list of values, a slice whose end is left out, or a dict such as
+        ``{">": 0, "<=": 9}``. The column is a feature only if `columns` lists it.
+    missing : {"error", "skip"}, optional
+        "error" refuses NaN and infinity, and "skip" leaves such rows out. By default, `fit` and
+        its models, `coreset` and `deduplicate` take missing values, and the rest refuse them.
+    na_values : list or dict, optional
+        Fillers such as -9999 that stand for a missing value: a list, or {column: list}.
+    decimal : {".", ","}, optional
+        The decimal mark of a text file, where the file leaves it in doubt.
+    header : bool, optional
+        Whether a text file has a line of column names, where the file leaves it in doubt.
+    delimiter : str, optional
+        The character between the cells of a text file, where the guess is wrong.
+    skip_rows : int, optional
+        The lines above a text file's header or first row, where the guess is wrong.
+    encoding : str, optional
+        The encoding of a text file that is not UTF-8. It is never guessed.
+    time_format : str, optional
+        How the index and the columns in `where` spell their times, as in `datetime.strptime`,
+        where the spelling is ambiguous or unusual.
+    timezone : str, optional
+        The zone of those times if they name none, such as "Europe/Berlin". They are then given
+        in UTC, like times that name their zone.
+    channel_axis : int, optional
+        For feature maps, the axis of the channels. Each position is then a row, in C order, and
+        its image is its group.
+
+    Returns
+    -------
+    Table
+
+    Raises
+    ------
+    InputError
+        If the source is missing or cannot be read, lacks a column that is named, or leaves
+        something in doubt. The message names the option that settles it.
+
+    Examples
+    --------
+    >>> rows = {"day": [1, 2, 3], "heat": [20.5, 21.0, 35.0]}
+    >>> table = open_table(rows, where={"day": slice(1, 3)})
+    >>> table.shape, table.feature_names
+    ((3, 1), ['heat'])
     """
     options = {name: value for name, value in locals().items() if name != "source"}
     reader = as_table(source, **options)

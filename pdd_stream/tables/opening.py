@@ -2,9 +2,10 @@
 
 import io
 import os
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -123,7 +124,26 @@ def open_reader(data: Any, options: ReadSpec, mask: np.ndarray | None = None) ->
             options = replace(options, guesses=sources[-1].guesses())
     for source in sources:
         source.learn_from(sources)
-    return TableReader(open_shards(sources, options), options, mask)
+    table = TableReader(open_shards(sources, options), options, mask)
+    if _is_path(data) and table.index_name is None:
+        table.notes += _check_file_order([source.label for source in sources])
+    return table
+
+
+def _check_file_order(paths: list[str]) -> list[str]:
+    """Return a note if sorting by name has put numbered files out of the order of their numbers.
+
+    The order stays that of shells and of pandas, by which stored positions and masks count.
+    """
+    if len({re.sub(r"\d+", "0", path) for path in paths}) == 1:
+        for first, second in pairwise(paths):
+            numbers = [list(map(int, re.findall(r"\d+", path))) for path in (first, second)]
+            if numbers[0] > numbers[1]:
+                return [
+                    f"Files are read in the order of their names, so {first} comes before "
+                    f"{second}; if the order of the rows matters, give the files as a list."
+                ]
+    return []
 
 
 def _list_shards(data: Any) -> list[Any]:

@@ -212,8 +212,9 @@ def _name_column(label: str | int) -> str:
 
 def _read_fields(shard: Shard, memory: int) -> Iterator[_Rows]:
     """Yield the rows of a source whose fields hold all that it has, such as an array."""
-    source, names, lost = shard.source, {}, []
-    places = count()
+    source, places = shard.source, count()
+    names: dict[Field, Sequence[str]] = {}
+    lost: list[str] = []
     for field in source.fields:
         numbers = [] if field.side else [next(places) for _ in range(field.width)]
         labels = field.names or list(map(_name_column, numbers))

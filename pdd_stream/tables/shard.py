@@ -111,7 +111,9 @@ class Shard:
             self.notes += array.notes
             self.file_stats += array.file_stats
         self.seekable = bool(self.arrays) and all(array.seekable for array in self.arrays)
-        self.portable = bool(source.entries(self.fields))
+        # Files in memory:// are those of this process alone.
+        is_shared = not any(stat.path.startswith("memory://") for stat in self.file_stats)
+        self.portable = is_shared and bool(source.entries(self.fields))
         self.min_memory = 0 if self.seekable else source.min_memory(self.fields)
 
     def _take_whole_matrix(self) -> bool:

@@ -67,7 +67,7 @@ class RowSpool:
     def __init__(self, folder: Callable[[], Path] | None = None) -> None:
         self.rows = 0
         self.cell_types = CellTypes()
-        self._file = SpooledTemporaryFile(WINDOW, dir=folder and folder())  # noqa: SIM115
+        self._file = SpooledTemporaryFile(WINDOW, dir=str(folder()) if folder else None)  # noqa: SIM115
         self._close = weakref.finalize(self, self._file.close)
         self._n_batches = 0
         # The types that each column has had, where None stands for the cells of a text file.

@@ -87,7 +87,7 @@ def test_large_integers_that_are_exact_pass():
         (np.ones((2, 2), complex), {}, "No numeric column"),
         ("nowhere.h5", {}, "does not exist"),
         ("nowhere*.h5", {}, "No file matches"),
-        ("s3://bucket/a.csv", {}, "is a URL"),
+        ("nosuch://bucket/a.csv", {}, "is a URL"),
         (ROWS, {"timezone": "Mars/Olympus"}, "must name a zone"),
         (ROWS, {"time_format": "dd/mm/yyyy"}, "format of strptime"),
         (iter(ROWS), {}, r"1-D .*reshape\(1, -1\).*reshape\(-1, 1\)"),
@@ -121,6 +121,17 @@ def test_positions_run_across_shards(shards, tmp_path):
     assert as_table(table).describe_row(9) == f"row 2 of {tmp_path / 'c.h5'}"
     with refuses("Position 200"):
         table.locate(200)
+
+
+@pytest.mark.filterwarnings("error")
+def test_files_whose_numbers_are_out_of_order_are_pointed_out(tmp_path):
+    paths = [tmp_path / f"part{number}.npy" for number in (1, 2, 10)]
+    for number, path in enumerate(paths):
+        np.save(path, [[number]])
+    with pytest.warns(ps.DataWarning, match="part10.npy comes before .*part2.npy"):
+        assert values_of(ps.open_table(tmp_path / "part*")).ravel().tolist() == [0, 2, 1]
+    assert values_of(ps.open_table(paths)).ravel().tolist() == [0, 1, 2]
+    assert ps.open_table(tmp_path / "part?.npy").shape == (2, 1)
 
 
 def test_any_range_and_any_positions_can_be_read_from_threads(shards, rng):
