@@ -1,8 +1,8 @@
 """The `pdd-stream` command: options in, one library call, text out.
 
 This file runs a command as a process, with its signals, warnings, errors and exit status. The
-commands are in `building` and `scoring`. They import the library inside their bodies, so that
-`--help` loads no NumPy, h5py or Numba.
+commands are in `reducing`, `building`, `scoring` and `jobs`. They import the library inside their
+bodies, so that `--help` loads no NumPy, h5py or Numba.
 """
 
 import os
@@ -18,9 +18,11 @@ from typing import Any
 import click
 
 from pdd_stream import __version__
-from pdd_stream.cli.building import condense, coreset, demo, export, fit, update
+from pdd_stream.cli.building import compile, condense, demo, fit, update
 from pdd_stream.cli.command import BAD_INPUT, DONE
-from pdd_stream.cli.scoring import backtest, evaluate, info, nightly, report, score, verify
+from pdd_stream.cli.jobs import backtest, nightly
+from pdd_stream.cli.reducing import coreset, deduplicate, export
+from pdd_stream.cli.scoring import evaluate, info, report, score, verify
 from pdd_stream.runtime.errors import InputError, explain_failure, one_line
 
 # What a shell reports for SIGPIPE, which Windows lacks.
@@ -29,7 +31,7 @@ READER_GONE = 141
 
 @click.group(
     commands=[
-        *(fit, condense, update, export, coreset, demo),
+        *(coreset, deduplicate, export, fit, condense, update, demo, compile),
         *(score, evaluate, verify, report, info, nightly, backtest),
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
@@ -37,7 +39,15 @@ READER_GONE = 141
 )
 @click.version_option(__version__, prog_name="pdd-stream")
 def commands() -> None:
-    """Condense a table of normal rows into prototypes, and find the novel rows in other tables."""
+    """Make a table smaller, or learn its normal rows and find the novel rows in other tables.
+
+    Tables may be larger than memory. An INPUT is a file, a folder of Parquet files or a glob in
+    quotes, and several form one table. An input, a model or an output may be a URL, such as
+    s3://bucket/rows.parquet. An output appears whole or not at all.
+
+    A model remembers how its table was read, so the commands that take a MODEL need the reading
+    options only where the new files differ.
+    """
 
 
 class Terminated(KeyboardInterrupt):

@@ -1,4 +1,4 @@
-"""The commands that learn from normal rows: fit, condense, update, export, coreset and demo."""
+"""The commands that learn from normal rows: fit, condense and update; also demo and compile."""
 
 from __future__ import annotations
 
@@ -19,21 +19,22 @@ from pdd_stream.cli.options import (
     READING,
     RESOURCES,
     SCRATCH,
+    SEED,
+    columns_option,
+    distance_options,
     output_option,
+    parse_path,
     parse_size,
 )
 from pdd_stream.cli.printing import count_of, describe_model
 from pdd_stream.runtime.defaults import (
-    DEFAULT_MEMORY,
     DEFAULT_RATE,
     DEFAULT_SAMPLE_SIZE,
     DEFAULT_TOLERANCE,
     FIT_METRICS,
     HOLD_OUTS,
     METHODS,
-    METRIC_ALIASES,
     METRICS,
-    SCALES,
 )
 
 if TYPE_CHECKING:
@@ -46,177 +47,185 @@ def _parse_tolerance(text: str) -> float | None:
     return None if text.lower() == "none" else click.FLOAT(text)
 
 
-def _distance_options(metrics: Sequence[str], default_scale: str) -> tuple[Option, ...]:
-    return (
-        Option(
-            ["--metric"],
-            type=click.Choice([*metrics, *METRIC_ALIASES]),
-            help="[default: euclidean]",
-        ),
-        Option(
-            ["--scale"],
-            type=click.Choice([*SCALES, "none"]),
-            callback=lambda context, option, scale: None if scale == "none" else scale,
-            help=f"Scale the columns; none keeps their units.  [default: {default_scale}]",
-        ),
-        Option(["--seed"], type=int, metavar="N", help="[default: 0]"),
-    )
-
-
-MODEL_OUTPUT = output_option("The model file to write.")
+MODEL_OUTPUT = output_option("The model file to write, such as model.h5.")
 SHARED_OPTIONS = (*READING, *RESOURCES, *SCRATCH, *PRINTING)
 CALIBRATION_OPTIONS = (
     Option(
         ["--false-alarm-rate"],
         type=float,
+        metavar="SHARE",
         help=f"The share of new normal rows that may be rejected.  [default: {DEFAULT_RATE}]",
     ),
     Option(
         ["--max-prototypes"],
-        metavar="N",
         type=parse_size,
-        help="A ceiling on the model's size: a count, or a share of the rows below 1.",
+        metavar="N",
+        help="The most rows that the model may keep: a count, or a share of the rows below 1.",
     ),
     Option(
         ["--calibration"],
+        type=parse_path,
         metavar="|".join([*HOLD_OUTS, "FILE"]),
-        help="How to hold rows out, or a file or quoted glob of other normal rows.  "
+        help="Which rows set the threshold: rows held out at random, rows held out in consecutive "
+        "blocks, which suits rows in time order, or other normal rows in a file or a quoted glob.  "
         "[default: auto]",
     ),
 )
 FIT_OPTIONS = (
     *CALIBRATION_OPTIONS,
-    *_distance_options(FIT_METRICS, "auto"),
     Option(
         ["--contamination"],
         type=float,
         metavar="SHARE",
         help="The share of the training rows that may be anomalies.  [default: 0]",
     ),
+    columns_option(
+        "--conditions",
+        "Columns that are causes and not symptoms, such as the weather or the load. The other "
+        "columns are judged given these, and these are never blamed.",
+    ),
     Option(
         ["--rolling"],
         type=int,
         metavar="N",
-        help="Add each column's mean and deviation over N rows.",
+        help="Also judge each column's mean and deviation over its group's last N rows.",
     ),
-    Option(["--per-group"], is_flag=True, help="A detector and a threshold for each --group."),
+    Option(
+        ["--per-group"],
+        is_flag=True,
+        help="Give each value of --group a detector and a threshold of its own.",
+    ),
+    *distance_options(FIT_METRICS, "auto"),
+    SEED,
 )
 CONDENSE_OPTIONS = (
     *CALIBRATION_OPTIONS,
-    *_distance_options(METRICS, "auto, but none with --theta"),
     Option(
         ["-k", "--k"],
         type=int,
         metavar="N",
-        help="The smallest group of rows that counts as normal.  [default: from the row count]",
+        help="A row is an inlier if this many rows, itself included, lie within theta of it.  "
+        "[default: chosen from the number of rows]",
     ),
-    Option(["--theta"], type=float, help="A fixed radius, instead of calibrating."),
-    Option(["--method"], type=click.Choice(METHODS), help="[default: fcpdd]"),
-    Option(["--rho"], type=float, help="Cover rows within rho times theta.  [default: 1]"),
-    Option(["--eta"], type=float, help="Below 1, stop before all is covered.  [default: 1]"),
+    Option(
+        ["--theta"],
+        type=float,
+        metavar="DISTANCE",
+        help="That distance, which is then also the threshold.  [default: chosen from the data]",
+    ),
+    Option(
+        ["--method"],
+        type=click.Choice(METHODS),
+        help="Fast CPDD chooses among samples of the rows. CPDD compares all pairs of rows, and "
+        "suits only small tables.  [default: fcpdd]",
+    ),
+    Option(
+        ["--rho"],
+        type=float,
+        metavar="SHARE",
+        help="Cover each inlier within this share of theta. Below 1 the model is larger, and "
+        "accepts more new normal rows.  [default: 1]",
+    ),
+    Option(
+        ["--eta"],
+        type=float,
+        metavar="SHARE",
+        help="Stop once this share is covered. Below 1 the model is smaller, and rejects some "
+        "inliers.  [default: 1]",
+    ),
     Option(
         ["--sample-size"],
         type=int,
         metavar="N",
-        help=f"Candidates a round.  [default: {DEFAULT_SAMPLE_SIZE}]",
+        help=f"How many candidates Fast CPDD draws in a round.  [default: {DEFAULT_SAMPLE_SIZE}]",
     ),
     Option(
         ["--tolerance"],
-        metavar="SHARE|none",
         type=_parse_tolerance,
-        help="The share of rows that may be rejected inliers; 0 decides every row, and none is the "
-        f"paper's stopping rule.  [default: {DEFAULT_TOLERANCE}]",
+        metavar="SHARE|none",
+        help="The share of the rows that may be inliers and yet be left uncovered. With 0 every "
+        f"row is decided, and none is the paper's stopping rule.  [default: {DEFAULT_TOLERANCE}]",
     ),
-    Option(["--prune/--no-prune"], help="Drop redundant prototypes.  [default: prune]"),
-)
-CORESET_OPTIONS = (
     Option(
-        ["--size"],
-        metavar="N",
-        required=True,
-        type=parse_size,
-        help="How many rows to choose: a count, or a share of the rows below 1.",
+        ["--prune/--no-prune"],
+        help="Whether to drop the prototypes that others make needless.  [default: prune]",
     ),
-    *_distance_options(METRICS, "auto"),
+    *distance_options(METRICS, "auto, but none with --theta"),
+    SEED,
 )
 
 
 @command(INPUTS, MODEL_OUTPUT, *FIT_OPTIONS, *SHARED_OPTIONS)
 def fit(arguments: Arguments) -> Result:
-    """Make the model that detects best from files of normal rows."""
+    """Learn normal rows, to detect the novel ones in other tables.
+
+    This makes the model that detects best. It takes numbers, categories and blanks, keeps a few of
+    the rows as prototypes, and sets its threshold so that the share of false alarms is the one
+    asked for. For the readings of machines, give --index and --group.
+    """
     table = arguments.open(arguments["inputs"], with_categories=True)
     return _make_model(ps.fit, table, FIT_OPTIONS, arguments)
 
 
 @command(INPUTS, MODEL_OUTPUT, *CONDENSE_OPTIONS, *SHARED_OPTIONS)
 def condense(arguments: Arguments) -> Result:
-    """Make a cover with guarantees from files of normal rows."""
+    """Cover normal rows with a few prototypes, with guarantees.
+
+    The model is a prototype-based domain description (PDD). Every inlier among the rows scores at
+    most theta, within the tolerance, and no outlier does. It takes only numbers. To detect best,
+    use fit; for a smaller training set, use coreset.
+    """
     table = arguments.open(arguments["inputs"])
     return _make_model(ps.condense, table, CONDENSE_OPTIONS, arguments)
 
 
 @command(
     MODEL,
-    Argument(["inputs"], metavar="NEW...", nargs=-1, required=True),
-    output_option("The model file to write; it may be MODEL itself."),
+    Argument(["inputs"], type=parse_path, metavar="NEW...", nargs=-1, required=True),
+    output_option("The model file to write. It may be MODEL itself."),
     Option(
         ["--previous"],
+        type=parse_path,
         metavar="FILE",
         multiple=True,
-        help="What MODEL was made from, in order: repeat the option, or give a glob in quotes. "
-        "A model from fit needs it; any other may then reject inliers among the old rows.",
+        help="What MODEL was made from, in order. Repeat the option or give a glob in quotes, "
+        "because a shell would pass all but the first match as NEW.",
     ),
     *SHARED_OPTIONS,
 )
 def update(arguments: Arguments) -> Result:
-    """Add new normal rows to a model."""
+    """Add the normal rows in NEW to a model.
+
+    A model from fit needs --previous, and is fitted again on all the rows. A model from condense
+    can do without, but may then reject inliers among the old rows.
+    """
     new = arguments.open(arguments["inputs"])
     old = arguments.open(arguments["previous"]) if "previous" in arguments else None
     return _save_model(arguments, ps.update, arguments.model, new, old)
 
 
-@command(MODEL, INPUTS, output_option("The HDF5 file to write."), *READING, *RESOURCES, *PRINTING)
-def export(arguments: Arguments) -> Result:
-    """Write the prototypes as a weighted data set.
+@command(*PRINTING)
+def compile(arguments: Arguments) -> Result:
+    """Compile the numerical code now, so that no later run waits for it.
 
-    Each prototype's weight is the number of INPUT rows whose score it gives.
+    The code is otherwise compiled on first use, and kept in a cache. Run this while you build a
+    container image, or as the user of a cron job, on the kind of processor that will do the work.
+    The variable NUMBA_CACHE_DIR chooses the cache's folder.
     """
-    model, table = arguments.model, arguments.open(arguments["inputs"])
-    output = arguments.check_output()
-    model.export(output, table, **arguments.resources())
-    record = {"output": output, "prototypes": len(model)}
-    return Result(record, [f"Wrote {len(model):,} weighted prototypes to {output}."])
+    from pdd_stream._compile import compile_kernels
 
-
-@command(
-    INPUTS,
-    output_option("The chosen rows and their weights; the name ends in .h5, .csv or .parquet."),
-    *CORESET_OPTIONS,
-    *SHARED_OPTIONS,
-)
-def coreset(arguments: Arguments) -> Result:
-    """Choose rows that stand for all the others.
-
-    Each one's weight is the number of rows to which it is the nearest.
-    """
-    from pdd_stream.results import check_format, write_coreset
-    from pdd_stream.runtime.memory import parse_memory
-
-    check_format(arguments["output"])
-    table = arguments.open(arguments["inputs"])
-    output = arguments.check_output()
-    positions, weights = arguments.run(ps.coreset, table, **arguments.keywords(*CORESET_OPTIONS))
-    memory = parse_memory(arguments.get("memory", DEFAULT_MEMORY))
-    write_coreset(table, positions, weights, output, memory)
-    seconds, rows = arguments.seconds, int(weights.sum())
-    record = {"output": output, "seconds": seconds, "size": len(positions), "rows": rows}
-    line = f"Wrote {count_of(len(positions), rows)} rows to {output} in {seconds:.1f} s."
-    return Result(record, [line])
+    folder, seconds = compile_kernels(**arguments.resources()), arguments.seconds
+    line = f"The compiled code is in {folder}; that took {seconds:.1f} s."
+    return Result({"cache": str(folder), "seconds": seconds}, [line])
 
 
 @command(*PRINTING)
 def demo(arguments: Arguments) -> Result:
-    """Fit and condense real sensor data, and score unseen rows."""
+    """Try fit and condense on real sensor data that comes with the package.
+
+    Both learn the normal rows of the Statlog (Shuttle) data, and then score rows that they have not
+    seen. Nothing is downloaded or written.
+    """
     found = {"condense": _run_demo(ps.condense), "fit": _run_demo(ps.fit)}
     counts = [
         ("prototypes", "training_rows"),

@@ -40,6 +40,7 @@ def describe_model(summary: dict[str, Any]) -> list[str]:
         "held out": f"{summary['n_held_out']:,} rows" if summary["n_held_out"] else None,
         "columns": f"{summary['columns']:,}" + (f": {list_names(names)}" if names else ""),
         "categories": list_names(summary["category_names"]) or None,
+        "conditions": list_names(summary["conditions"]) or None,
         "rolling": rolling and f"{rolling:,} rows",
         "index": summary["index_name"],
         "group": summary["group_name"],

@@ -1,7 +1,5 @@
-"""The commands that use a model: score, evaluate, verify, report, info, nightly and backtest."""
+"""The commands that use a model: score, evaluate, verify, report and info."""
 
-import time
-from collections.abc import Callable
 from dataclasses import asdict
 
 import click
@@ -9,7 +7,16 @@ from click import Argument, Option
 
 import pdd_stream as ps
 from pdd_stream.cli.command import CHECK_FAILED, DONE, Arguments, Result, command
-from pdd_stream.cli.options import INPUTS, MODEL, PRINTING, READING, RESOURCES, output_option
+from pdd_stream.cli.options import (
+    INPUTS,
+    MODEL,
+    PRINTING,
+    READING,
+    RESOURCES,
+    SEED,
+    output_option,
+    parse_path,
+)
 from pdd_stream.cli.printing import (
     align,
     count_of,
@@ -17,31 +24,41 @@ from pdd_stream.cli.printing import (
     describe_evaluation,
     describe_model,
 )
-from pdd_stream.runtime.errors import InputError, one_line
 
 SHARED_OPTIONS = (*READING, *RESOURCES, *PRINTING)
-CONFIG = Argument(["config"], metavar="CONFIG.toml")
 GAP = Option(
     ["--gap"],
     metavar="ROWS|TIME",
-    help="Alarms at most this far apart, such as 10 or 30min, are one incident.  [default: 5]",
+    help="A group's alarms are one incident if they lie at most this far apart, in rows such as 10 "
+    "or in time such as 30min.  [default: 5]",
 )
-MIN_RUN = Option(
-    ["--min-run"],
-    type=click.IntRange(1),
-    metavar="N",
-    help="Count rejected rows as alarms only in runs of at least N.  [default: 1]",
+INCIDENT_OPTIONS = (
+    Option(
+        ["--min-run"],
+        type=click.IntRange(1),
+        metavar="N",
+        help="A rejected row is an alarm only if it lies in a run of at least N in its group. A "
+        "run goes on across files and skipped rows.  [default: 1]",
+    ),
+    GAP,
+    Option(
+        ["--min-rows"],
+        type=click.IntRange(1),
+        metavar="N",
+        help="Leave out the incidents that have fewer alarms than this.  [default: 1]",
+    ),
 )
-MIN_ROWS = Option(
-    ["--min-rows"],
-    type=click.IntRange(1),
-    metavar="N",
-    help="Leave out incidents of fewer alarms.  [default: 1]",
+INCIDENT_FILE = Option(
+    ["--incidents"],
+    type=parse_path,
+    metavar="FILE",
+    help="Write the incidents, the worst first, to a file whose name ends in .csv or .parquet.",
 )
 LABEL = Option(
     ["--label"],
     metavar="COLUMN",
-    help="The column that is nonzero for a fault.  [default: fault]",
+    help="The column that is 0 or false for a normal row, and else marks a fault.  "
+    "[default: fault]",
 )
 SCORE_FILE_OPTIONS = (
     Option(["--only-rejected"], is_flag=True, help="Write only the rows that are alarms."),
@@ -49,38 +66,41 @@ SCORE_FILE_OPTIONS = (
         ["--reasons"],
         type=click.IntRange(0),
         metavar="N",
-        help="Columns to blame for each rejected row, in CSV and Parquet.  [default: 3]",
+        help="How many columns to blame for each rejected row, in CSV and Parquet.  [default: 3]",
     ),
-    Option(["--locate"], is_flag=True, help="Add each row's file and its row in that file."),
-)
-INCIDENT_OPTIONS = (
-    MIN_RUN,
-    Option(["--incidents"], metavar="FILE", help="Write the incidents, as .csv or .parquet."),
-    GAP,
-    MIN_ROWS,
+    Option(["--locate"], is_flag=True, help="Add each row's file, and its number in that file."),
 )
 VERIFY_OPTIONS = (
     Option(
         ["--max-distances"],
         type=float,
         metavar="N",
-        help="The work limit, beyond which a sample is checked; inf checks everything.",
+        help="The most distances to compute. If everything would take more, a sample is checked "
+        "and the result says what that proves; inf always checks everything.  "
+        "[default: chosen from the size of the table]",
     ),
-    Option(["--seed"], type=int, metavar="N", help="Draws the sample.  [default: 0]"),
+    SEED,
 )
 
 
 @command(
     MODEL,
     INPUTS,
-    output_option("The results; the name ends in .h5, .csv or .parquet.", required=False),
+    output_option(
+        "The file for each row's result. Its name ends in .csv, .parquet or .h5.", required=False
+    ),
     *SCORE_FILE_OPTIONS,
+    INCIDENT_FILE,
     *INCIDENT_OPTIONS,
     Option(["--fail-on-alarm"], is_flag=True, help="Exit with status 1 if there is an alarm."),
     *SHARED_OPTIONS,
 )
 def score(arguments: Arguments) -> Result:
-    """Score every row of some files against a model."""
+    """Score rows against a model, and list the alarms and incidents.
+
+    A higher score is more anomalous, and a row that scores above the model's threshold is rejected.
+    Give -o for a result for each row, --incidents for the alarms joined into incidents, or both.
+    """
     from pdd_stream.results import write_incidents_alone, write_scores
 
     if not arguments.keys() & {"output", "incidents"}:
@@ -89,7 +109,7 @@ def score(arguments: Arguments) -> Result:
     output = arguments.check_output() if "output" in arguments else None
     incidents = arguments.check_output("incidents") if "incidents" in arguments else None
 
-    settings = arguments.keywords(*INCIDENT_OPTIONS) | arguments.resources()
+    settings = arguments.keywords(INCIDENT_FILE, *INCIDENT_OPTIONS) | arguments.resources()
     if output is None:
         tally = write_incidents_alone(model, table, **settings)
     else:
@@ -112,7 +132,11 @@ def score(arguments: Arguments) -> Result:
 
 @command(MODEL, INPUTS, LABEL, GAP, *SHARED_OPTIONS)
 def evaluate(arguments: Arguments) -> Result:
-    """Judge a model on files whose faults are labelled."""
+    """Measure how well a model finds labelled faults.
+
+    It prints the AUROC and average precision of the scores, the shares of normal and of fault rows
+    that are rejected, the faults that raised an alarm, and the incidents that were false.
+    """
     from pdd_stream.audit.evaluate import check_unlearned
 
     model, label = arguments.model, arguments.get("label", "fault")
@@ -124,7 +148,13 @@ def evaluate(arguments: Arguments) -> Result:
 
 @command(MODEL, INPUTS, *VERIFY_OPTIONS, *SHARED_OPTIONS)
 def verify(arguments: Arguments) -> Result:
-    """Check a model against the data that it was made from."""
+    """Check a model against the rows that it was made from.
+
+    Give the same INPUT in the same order, with the same --where. The check computes its distances
+    by brute force, and shares no code with the search that made the model. Each prototype must be
+    the training row that it claims to be, with a right radius. A model from condense must also
+    cover its inliers. If the model fails, the exit status is 1.
+    """
     model, table = arguments.model, arguments.open(arguments["inputs"])
     found = ps.verify(model, table, **arguments.keywords(*VERIFY_OPTIONS), **arguments.resources())
     status = DONE if found.ok else CHECK_FAILED
@@ -133,25 +163,32 @@ def verify(arguments: Arguments) -> Result:
 
 @command(
     MODEL,
-    Argument(["inputs"], metavar="[INPUT]...", nargs=-1),
+    Argument(["inputs"], type=parse_path, metavar="[INPUT]...", nargs=-1),
     output_option("The HTML file to write."),
-    GAP,
-    MIN_ROWS,
-    MIN_RUN,
+    *INCIDENT_OPTIONS,
     *SHARED_OPTIONS,
 )
 def report(arguments: Arguments) -> Result:
-    """Write a page about a model and how it scores some rows."""
+    """Write a web page about a model and how it scores some rows.
+
+    The page is one file that fetches nothing, so it can be mailed. If the rows have an index of
+    times or cycles, it opens with the incidents and a timeline for each group. Without INPUT it
+    shows the model alone.
+    """
     table = arguments.open(arguments["inputs"]) if arguments.get("inputs") else None
     output = arguments.check_output()
-    settings = arguments.keywords(GAP, MIN_ROWS, MIN_RUN) | arguments.resources()
+    settings = arguments.keywords(*INCIDENT_OPTIONS) | arguments.resources()
     ps.write_report(arguments.model, output, table, **settings)
     return Result({"output": output}, [f"Wrote {output}."])
 
 
-@command(Argument(["path"], metavar="FILE"), *READING, *PRINTING)
+@command(Argument(["path"], type=parse_path, metavar="FILE"), *READING, *PRINTING)
 def info(arguments: Arguments) -> Result:
-    """Describe a model, or a data file and how it would be read."""
+    """Describe a model, or a table and how it would be read.
+
+    For a table it lists each column with its type and its use. Try the reading options here before
+    a long run.
+    """
     from pdd_stream.tables import describe
 
     if _is_model(arguments["path"]):
@@ -159,58 +196,6 @@ def info(arguments: Arguments) -> Result:
         return Result({"type": "model", **summary}, describe_model(summary))
     found = describe(arguments["path"], **arguments.keywords(*READING))
     return Result({"type": "data", **found}, describe_data(found))
-
-
-@command(
-    CONFIG,
-    Option(["--job", "names"], metavar="NAME", multiple=True, help="Run only this job."),
-    Option(
-        ["--accept"],
-        metavar="FILE",
-        multiple=True,
-        help="Declare every row of this input normal, so that it is learned despite its alarms.",
-    ),
-    Option(["--json", "as_json"], is_flag=True, help="Print the run records as one JSON object."),
-    Option(["-q", "--quiet"], is_flag=True, help="Log only failures."),
-)
-def nightly(arguments: Arguments) -> Result:
-    """Score new files, retrain, check and publish, as configured."""
-    from pdd_stream.nightly import read_config, run_jobs
-
-    jobs = read_config(arguments["config"], arguments.get("names", ()))
-    records = run_jobs(jobs, _make_logger("quiet" in arguments), arguments.get("accept", ()))
-    status = max(record.exit_status for record in records)
-    return Result(
-        {"exit_status": status, "jobs": [record.summary() for record in records]}, [], status
-    )
-
-
-@command(
-    CONFIG,
-    Option(["--job", "name"], metavar="NAME", help="The job to replay, if there are several."),
-    LABEL,
-    Option(
-        ["--history"],
-        type=click.IntRange(1),
-        metavar="NIGHTS",
-        help="What the first run learns from.  [default: the window, up to two thirds of all]",
-    ),
-    Option(["--json", "as_json"], is_flag=True, help="Print the figures as one JSON object."),
-    Option(["-q", "--quiet"], is_flag=True, help="Print the figures without the nights' log."),
-)
-def backtest(arguments: Arguments) -> Result:
-    """Replay a nightly job over its labelled history, and judge it."""
-    from pdd_stream.nightly import read_config, run_backtest
-
-    config, name = arguments["config"], arguments.get("name")
-    job, *others = read_config(config, [name] if name else [])
-    if others:
-        raise InputError(f"{config} has several jobs; choose one, as in --job {job.name}.")
-    log = (lambda line, failure: None) if "quiet" in arguments else _make_logger(quiet=False)
-    label, history = arguments.get("label", "fault"), arguments.get("history")
-    evaluation, nights = run_backtest(job, label, log, history)
-    lines = [f"Replayed {nights:,} nights of {job.name}.", *describe_evaluation(evaluation)]
-    return Result(asdict(evaluation) | {"nights": nights}, lines, essential=True)
 
 
 def _is_model(path: str) -> bool:
@@ -224,12 +209,3 @@ def _is_model(path: str) -> bool:
     except OSError:
         return False  # reading it as data will name the cause
     return isinstance(found, bytes) and found == MODEL_FORMAT.encode()
-
-
-def _make_logger(quiet: bool) -> Callable[[str, bool], None]:
-    def log(line: str, failure: bool) -> None:
-        if failure or not quiet:
-            now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
-            click.echo(f"{now} {one_line(line)}", err=True)
-
-    return log
