@@ -36,17 +36,34 @@ _TRUTH_WORDS = {"False": 0.0, "True": 1.0}
 
 @dataclass(frozen=True)
 class Evaluation:
-    """How a model did on labelled rows. A figure that needs rows of a missing kind is NaN.
+    """Detection metrics: how a model did on labelled rows, as `evaluate` returns them.
 
-    Attributes:
-        auroc, average_precision: of the scores, as scikit-learn defines them.
-        false_alarm_rate, detection_rate: the shares of normal and of fault rows that are alarms.
-        faults, faults_caught: the unbroken runs of a group's fault rows, and those with an alarm.
-        incidents, false_incidents: as `Model.incidents` finds them, and those with no alarm on a
-            fault row.
-        rows, fault_rows, skipped: the rows scored, the faults among them, and the rest.
-        ranking_error: the most by which `auroc` and `average_precision` are off; 0 unless there
-            were more distinct scores than fit in memory.
+    A figure is NaN if it needs rows of a kind that the data lacks.
+
+    Attributes
+    ----------
+    auroc, average_precision : float
+        How well the scores rank faults above normal rows, as scikit-learn defines these.
+    false_alarm_rate, detection_rate : float
+        The shares of the normal rows and of the fault rows that are alarms.
+    faults, faults_caught : int
+        The unbroken runs of a group's fault rows, and those with at least one alarm.
+    incidents, false_incidents : int
+        The incidents as `Model.incidents` finds them, and those with no alarm on a fault row.
+    rows, fault_rows, skipped : int
+        The rows that were scored, the faults among them, and the rows that were not scored.
+    ranking_error : float
+        The most by which `auroc` and `average_precision` are off. It is 0 unless there were more
+        distinct scores than fit in memory.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import pdd_stream as ps
+    >>> model = ps.fit(np.random.default_rng(0).normal(size=(2000, 2)))
+    >>> result = ps.evaluate(model, [[0, 0], [9, 9], [0, 1], [1, 0]], label=[0, 1, 1, 0])
+    >>> result.detection_rate, result.faults, result.faults_caught
+    (0.5, 1, 1)
     """
 
     auroc: float
@@ -73,12 +90,45 @@ def evaluate(
     threads: int | None = None,
     progress: ProgressOption = None,
 ) -> Evaluation:
-    """Score `data` in one pass, and compare the alarms with the labels.
+    """Evaluate a model on labelled rows, both as a classifier and as a source of incidents.
 
-    Args:
-        label: a column of `data`, or an array with a value for each row. Nonzero is a fault.
-        gap: joins alarms into incidents, as in `Model.incidents`. If it is a time, faults
-            follow the index and not the order of the rows, and a longer silence ends one.
+    The data is read once and may be larger than memory. Rows that the model was made from score
+    lower than new ones, so they make it look better than it is. One long false alarm counts as one
+    incident, so read `false_alarm_rate` beside `false_incidents`.
+
+    Parameters
+    ----------
+    model : Model
+        The model to judge.
+    data : table
+        The rows to score: anything that `open_table` takes.
+    label : str, int or array, default "fault"
+        A column of `data`, or an array with a value for each row. Zero or false marks a normal
+        row, and any other number a fault.
+    gap : int or str, optional
+        Joins alarms into incidents, as in `Model.incidents`. If it is a time, faults follow the
+        index and not the order of the rows, and a longer silence ends one.
+    memory, threads, progress
+        As in `Model.anomaly_score`.
+
+    Returns
+    -------
+    Evaluation
+
+    Raises
+    ------
+    InputError
+        If the model learned from the label column, if a scored row has no clear label, or if there
+        are no rows to score.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import pdd_stream as ps
+    >>> model = ps.fit(np.random.default_rng(0).normal(size=(2000, 2)))
+    >>> result = ps.evaluate(model, [[0, 0], [9, 9], [0, 1]], label=[0, 1, 0])
+    >>> result.auroc, result.false_alarm_rate
+    (1.0, 0.0)
     """
     budget, pool, labels = parse_memory(memory), Threads(threads), _Labels(model, data, label)
     table = labels.table

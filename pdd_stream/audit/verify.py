@@ -60,17 +60,36 @@ ENCODED_BYTES = MEGABYTE
 
 @dataclass(frozen=True, kw_only=True)
 class Verification:
-    """The result of `verify`. It is true exactly when `ok` is.
+    """The result of `verify`: what was checked, and what was wrong. It is true if `ok` is.
 
-    Attributes:
-        missed_inliers: inliers that score above theta, among the `rows_checked` training rows.
-        rejected_rows: all rows among those that score above theta; each had its neighbours counted.
-        bad_radii: wrong radii, among the `radii_checked` prototypes.
-        bad_prototypes: prototypes that are not the training row they claim; all are checked.
-        n_rows, n_training: the input rows and training rows found in the data.
-        expected_rows, expected_training: the same, as the model records them.
-        tolerance: the share of training rows that may be missed, or None if the model does not
-            claim to be complete.
+    Unless it is `exhaustive`, it speaks of a sample, and a rare fault may have been missed.
+    `missed_share_at_most` and `bad_radii_share_at_most` say how rare.
+
+    Attributes
+    ----------
+    rows_checked, rejected_rows, missed_inliers : int
+        The training rows that were checked, those among them that score above theta, and the
+        inliers among those.
+    radii_checked, bad_radii : int
+        The prototypes whose radius was checked, and those whose radius is wrong.
+    n_prototypes, bad_prototypes : int
+        All prototypes, and those that are not the training row that they claim to be.
+    n_rows, n_training : int
+        The input rows and the training rows that were found in the data.
+    expected_rows, expected_training : int
+        The same, as the model records them.
+    tolerance : float or None
+        The share of the training rows that may be missed, or None if the model does not claim to
+        be complete.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import pdd_stream as ps
+    >>> rows = np.random.default_rng(0).normal(size=(500, 2))
+    >>> result = ps.verify(ps.condense(rows, k=4, theta=0.5), rows[:400])
+    >>> result.ok, result.n_rows, result.expected_rows
+    (False, 400, 500)
     """
 
     missed_inliers: int
@@ -185,18 +204,48 @@ def verify(
     threads: int | None = None,
     progress: ProgressOption = None,
 ) -> Verification:
-    """Check that a model's radii are right and that its training inliers score at most theta.
+    """Verify a model against its training data by brute force, with none of the search code.
 
-    The threshold plays no part, since calibration may have put it above or below theta. A model
-    from `fit` claims only that its prototypes are training rows with radii no smaller than the
-    true ones, so that is what is checked.
+    Every prototype must be the training row that it claims to be, and no radius may be smaller than
+    the true one. After `condense` the radii must be exact, and every training inlier must score at
+    most theta, within the model's tolerance.
 
-    Args:
-        data: What the model was made from, in the same order and with the same filters.
-        max_distances: Checking everything takes quadratic time, so beyond this many distances a
-            sample is checked, and the result says how much that proves. `math.inf` always checks
-            everything.
-        seed: Chooses that sample.
+    The threshold plays no part, so a model can pass and still detect badly or raise too many
+    alarms. `evaluate` measures that.
+
+    Parameters
+    ----------
+    model : Model
+        The model to check.
+    data : table
+        What the model was made from, in the same order and with the same filters.
+    max_distances : float, optional
+        The most distances to compute. Checking everything takes quadratic time, so beyond this a
+        sample is checked, and the result says how much that proves. `math.inf` always checks
+        everything. The default is enough for tens of thousands of rows.
+    seed : int, default 0
+        Chooses that sample.
+    memory, threads, progress
+        As in `Model.anomaly_score`. They do not change the result.
+
+    Returns
+    -------
+    Verification
+        True if the model passed. Its `problems` say in words why it did not.
+
+    Raises
+    ------
+    InputError
+        If the data cannot be read as the model's was, or if `memory` is too small.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import pdd_stream as ps
+    >>> rows = np.random.default_rng(0).normal(size=(500, 2))
+    >>> result = ps.verify(ps.condense(rows, k=4, theta=0.5, tolerance=0), rows)
+    >>> result.ok, result.exhaustive, result.missed_inliers
+    (True, True, 0)
     """
     if not isinstance(model, Model):
         raise InputError(f"verify needs a Model, not a {type(model).__name__}; use load on a file.")

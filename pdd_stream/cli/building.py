@@ -111,7 +111,8 @@ CONDENSE_OPTIONS = (
         ["--theta"],
         type=float,
         metavar="DISTANCE",
-        help="That distance, which is then also the threshold.  [default: chosen from the data]",
+        help="The distance within which an inlier has k rows. If given, it is also the threshold.  "
+        "[default: chosen from the data]",
     ),
     Option(
         ["--method"],
@@ -130,8 +131,8 @@ CONDENSE_OPTIONS = (
         ["--eta"],
         type=float,
         metavar="SHARE",
-        help="Stop once this share is covered. Below 1 the model is smaller, and rejects some "
-        "inliers.  [default: 1]",
+        help="Below 1, stop before every inlier is covered. The lower it is, the smaller the model.  "
+        "[default: 1]",
     ),
     Option(
         ["--sample-size"],

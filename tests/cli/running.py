@@ -2,6 +2,7 @@
 
 import io
 import json
+import shlex
 from contextlib import redirect_stderr, redirect_stdout
 from typing import NamedTuple
 
@@ -26,3 +27,7 @@ def run(*arguments):
     with redirect_stdout(out), redirect_stderr(err):
         status = main([str(argument) for argument in arguments])
     return Finished(status, out.getvalue(), err.getvalue())
+
+
+def run_line(line):
+    return run(*shlex.split(line))

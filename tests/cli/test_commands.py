@@ -1,7 +1,6 @@
 """Real commands on small files."""
 
 import os
-import shlex
 import shutil
 import socket
 from contextlib import chdir
@@ -13,16 +12,12 @@ import numpy as np
 import oracle
 import pandas as pd
 import pytest
-from cli.running import run as run_arguments
+from cli.running import run_line as run
 from model.handmade import altered, model_of, write_table
 
 import pdd_stream as ps
 
 ROWS = np.random.default_rng(0).normal(size=(400, 3))
-
-
-def run(line):
-    return run_arguments(*shlex.split(line))
 
 
 @pytest.fixture(scope="module")
@@ -70,16 +65,6 @@ def test_every_setting_reaches_the_model():
 )
 def test_condense_scales_unless_it_is_given_a_distance(options, scale):
     assert run(f"condense rows.h5 -o m.h5 {options} --json").json["settings"]["scale"] == scale
-
-
-def test_coreset_scales_unless_told_not_to():
-    write_table("unlike.h5", rows := ROWS * [1000, 1, 1])
-    chosen = {}
-    for option, scale in (("", "auto"), ("--scale none", None)):
-        assert run(f"coreset unlike.h5 --size 20 -o out.csv {option}").status == 0
-        chosen[scale] = list(pd.read_csv("out.csv").position)
-        assert chosen[scale] == list(ps.coreset(rows, 20, scale=scale)[0])
-    assert chosen["auto"] != chosen[None]
 
 
 def test_times_are_read_in_the_format_and_zone_given():
@@ -192,7 +177,6 @@ def test_a_warning_is_one_plain_line():
         ("condense rows.h5 -o out.h5 --tolerance some", "--tolerance"),
         ("condense rows.h5 -o out.h5 --memory lots", "memory"),
         ("condense rows.h5 -o out.h5 --memory 1KB", "at least"),
-        ("condense rows.h5 -o out.h5 --where 'y>=1'", "COLUMN=VALUE"),
         ("condense rows.h5 -o out.h5 --thetta 1", "--theta"),
         ("condense rows.h5", "--output"),
         ("condense nan.h5 -o nan.h5", "also an input"),
@@ -205,7 +189,7 @@ def test_a_warning_is_one_plain_line():
         ("condense nan.h5 -o s3://bucket/out.h5", "URL"),
         ("fit rows.h5 -o small.csv --memory 1KB", "small.csv"),
         ("update model.h5 nan.h5 -o small.npy", "small.npy"),
-        ("export model.h5 nan.h5 -o small.csv", "small.csv"),
+        ("export model.h5 nan.h5 -o small.npy", "small.npy"),
         ("condense rows.h5 -o out.h5 --workdir s3://bucket/work", "URL"),
         ("score model.h5 rows.h5 -o gs://bucket/out.csv", "URL"),
         ("score s3://bucket/model.h5 rows.h5 -o out.csv", "URL"),

@@ -7,7 +7,7 @@ import pytest
 
 import pdd_stream as ps
 from pdd_stream import estimators
-from pdd_stream.cli import building, options
+from pdd_stream.cli import building, commands, options, reducing
 
 
 def defaults_of(function):
@@ -15,9 +15,18 @@ def defaults_of(function):
     return {each.name: each.default for each in parameters if each.default is not each.empty}
 
 
-@pytest.mark.parametrize("command", [building.fit, building.condense, building.coreset])
-def test_the_help_shows_the_defaults(command):
-    defaults, checked = defaults_of(getattr(ps, command.name)), 0
+@pytest.mark.parametrize("name", commands.commands)
+def test_the_help_explains_the_command_and_each_option_in_sentences(name):
+    command = commands.commands[name]
+    assert "\n\n" in command.help and command.get_short_help_str(80).endswith(".")
+    for option in command.params:
+        if option.param_type_name == "option":
+            assert re.fullmatch(r"[A-Z].*\.(  \[default: .*\])?", option.help), option.name
+
+
+@pytest.mark.parametrize("name", ["fit", "condense", "coreset", "deduplicate"])
+def test_the_help_shows_the_defaults(name):
+    command, defaults, checked = commands.commands[name], defaults_of(getattr(ps, name)), 0
     for option in command.params:
         shown = re.search(r"\[default: (.*)\]", getattr(option, "help", None) or "")
         default = defaults.get(option.name)
@@ -41,6 +50,8 @@ def test_an_estimator_has_the_defaults_of_its_function(name, verb):
     [
         (ps.fit, building.FIT_OPTIONS),
         (ps.condense, building.CONDENSE_OPTIONS),
+        (ps.coreset, (*reducing.CORESET_OPTIONS[1:], reducing.ROWS_OUTPUT)),
+        (ps.deduplicate, (*reducing.DEDUPLICATE_OPTIONS, reducing.ROWS_OUTPUT)),
         (ps.open_table, options.READING),
     ],
 )
