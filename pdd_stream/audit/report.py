@@ -25,6 +25,7 @@ from pdd_stream.model.storage import TABLE_SUFFIXES
 from pdd_stream.runtime.defaults import DEFAULT_MEMORY, SEVERE
 from pdd_stream.runtime.errors import InputError, optional_module, whole_number
 from pdd_stream.runtime.files import PathLike, atomic_path, check_output
+from pdd_stream.runtime.paths import as_path
 from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.runtime.run import Run
 from pdd_stream.tables import TableReader
@@ -104,6 +105,7 @@ def write_report(
     run, min_run = Run(memory, threads, progress), whole_number("min_run", min_run)
     table = None if data is None else open_for_model(model, data)
     inputs = [] if table is None else table.paths
+    path = as_path(path)
     check_output(path, inputs)
     suffix = Path(path).suffix
     if suffix.lower() in {*TABLE_SUFFIXES, ".h5", ".hdf5"}:

@@ -53,7 +53,7 @@ class IncidentSummary:
         known: incidents to tell of, the worst first, in place of those that `finder` finds.
 
     Attributes:
-        count, severe, single: how many incidents there are, the severe ones, and those of one alarm.
+        count, severe, single: the number of incidents, of severe ones, and of single alarms.
         listed: the worst incidents, the worst first.
         axis: the span of the times, or None if there are none.
         off_axis: the rows whose times are blank or far from all others.

@@ -131,7 +131,7 @@ CONDENSE_OPTIONS = (
         ["--eta"],
         type=float,
         metavar="SHARE",
-        help="Below 1, stop before every inlier is covered. The lower it is, the smaller the model.  "
+        help="Below 1, stop before every inlier is covered. The model is then smaller.  "
         "[default: 1]",
     ),
     Option(

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -20,6 +22,8 @@ if TYPE_CHECKING:
     from pdd_stream.tables import ReadSpec, TableReader
 
 DONE, CHECK_FAILED, BAD_INPUT = 0, 1, 2
+# The name that stands for the standard input or output.
+PIPE = "-"
 
 
 class Arguments(dict[str, Any]):
@@ -54,9 +58,14 @@ class Arguments(dict[str, Any]):
     def open(self, paths: Sequence[str], like: ReadSpec | None = None, **more: Any) -> TableReader:
         """Open files with the reading options given. MODEL, or else `like`, supplies the rest."""
         from pdd_stream.tables import as_table
+        from pdd_stream.tables.readers.pipes import read_pipe
 
         like = self.model._spec if "model" in self else like
-        table = as_table(list(paths), like=like, **more, **self.keywords(*READING))
+        reading = self.keywords(*READING)
+        if PIPE in paths and (like is None or len(paths) > 1):
+            raise click.UsageError(f"A pipe ({PIPE}) can only be read alone, and with a MODEL.")
+        data = read_pipe(sys.stdin.buffer, like, **reading) if like and PIPE in paths else [*paths]
+        table = as_table(data, like=like, **more, **reading)
         self._opened += table.paths
         return table
 
@@ -64,8 +73,12 @@ class Arguments(dict[str, Any]):
         """Return an output's path, or refuse now what would fail only after the work is done."""
         from pdd_stream.runtime.files import check_output
 
+        if self[name] == PIPE:
+            raise click.UsageError(f"Only the results of score can go to a pipe ({PIPE}).")
         model = [self["model"]] if "model" in self and not may_be_model else []
         target = check_output(self[name], self._opened + model)
+        if not isinstance(target, Path):
+            return target
         try:
             tempfile.TemporaryFile(dir=target.parent).close()
         except OSError as error:
@@ -107,11 +120,12 @@ def command(
     def declare(function: Callable[[Arguments], Result]) -> click.Command:
         def run(**values: Any) -> int:
             result = function(Arguments(click.get_current_context()))
+            echo = partial(click.echo, err=values.get("output") == PIPE)
             if values["as_json"]:
-                click.echo(strict_json(result.record))
+                echo(strict_json(result.record))
             elif result.essential or not values["quiet"]:
                 for line in result.lines:
-                    click.echo(one_line(line))
+                    echo(one_line(line))
             return result.status
 
         name, description = function.__name__, function.__doc__

@@ -67,7 +67,9 @@ def parse_size(text: str) -> float:
 
 def parse_path(text: str) -> str:
     """Return a path or a URL in the form that opens, and that prints without its password."""
-    return text
+    from pdd_stream.runtime.paths import as_path
+
+    return as_path(text)
 
 
 def output_option(description: str, required: bool = True) -> Option:

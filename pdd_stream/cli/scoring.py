@@ -202,9 +202,10 @@ def _is_model(path: str) -> bool:
     import h5py
 
     from pdd_stream.model.storage import MODEL_FORMAT
+    from pdd_stream.runtime.paths import open_binary
 
     try:
-        with h5py.File(path, "r") as file:
+        with open_binary(path) as source, h5py.File(source, "r") as file:
             found = file.attrs.get("format")
     except OSError:
         return False  # reading it as data will name the cause

@@ -7,6 +7,7 @@ from contextlib import chdir
 from pathlib import Path
 
 import dask
+import fsspec
 import h5py
 import numpy as np
 import oracle
@@ -112,6 +113,34 @@ def test_reading_options_work_in_every_command():
     assert (updated["n_rows"], updated["n_training"]) == (800, 2 * kept.sum())
 
 
+def test_every_path_may_be_a_url():
+    store = fsspec.filesystem("memory")
+    store.put("rows.h5", "/commands/rows.h5")
+    lines = [
+        "condense @r*.h5 -o @m.h5 --calibration file://$/other.h5 --false-alarm-rate 0.1",
+        "info @rows.h5",
+        "verify @m.h5 @rows.h5",
+        "score @m.h5 @rows.h5 -o @out.csv --incidents @incidents.csv",
+        "score @m.h5 @rows.h5 --incidents @alone.csv --min-run 2",
+        "report @m.h5 @rows.h5 -o @page.html",
+        "export @m.h5 @rows.h5 -o @export.parquet",
+        "coreset @rows.h5 --size 9 -o @small.parquet",
+        "deduplicate @small.parquet --weights weight -o @small.parquet",
+        "update @m.h5 other.h5 --previous @rows.h5 -o @m.h5",
+        "info @m.h5 --json",
+    ]
+    write_table("other.h5", ROWS[:200] + 0.01)
+    for line in lines:
+        done = run(line.replace("@", "memory://commands/").replace("$", os.getcwd()))
+        assert done.status == 0, (line, done.err)
+    assert (done.json["type"], done.json["n_rows"]) == ("model", 600)
+    assert len(pd.read_csv("memory://commands/out.csv")) == 400
+    assert pd.read_parquet("memory://commands/small.parquet").weight.sum() == 400
+    assert b"<dd>rows.h5</dd>" in store.cat("/commands/page.html")
+    assert sorted(os.listdir()) == ["model.h5", "other.h5", "rows.h5"]
+    store.rm("/commands", recursive=True)
+
+
 def test_the_boundary_is_accepted_and_alarms_fail_only_on_request():
     model_of([[0.0]], [0.25], 1.0).save("m.h5")
     write_table("new.h5", np.array([[0.0], [9.0], [0.75]]))
@@ -186,13 +215,13 @@ def test_a_warning_is_one_plain_line():
         ("condense nan.h5 -o pipe", "ordinary file"),
         # The bad row would be named instead, if these were refused only after the work.
         ("condense nan.h5 -o small.parquet", "small.parquet"),
-        ("condense nan.h5 -o s3://bucket/out.h5", "URL"),
+        ("condense nan.h5 -o nosuch://bucket/out.h5", "URL"),
         ("fit rows.h5 -o small.csv --memory 1KB", "small.csv"),
         ("update model.h5 nan.h5 -o small.npy", "small.npy"),
         ("export model.h5 nan.h5 -o small.npy", "small.npy"),
-        ("condense rows.h5 -o out.h5 --workdir s3://bucket/work", "URL"),
-        ("score model.h5 rows.h5 -o gs://bucket/out.csv", "URL"),
-        ("score s3://bucket/model.h5 rows.h5 -o out.csv", "URL"),
+        ("condense rows.h5 -o out.h5 --workdir nosuch://bucket/work", "URL"),
+        ("score model.h5 rows.h5 -o nosuch://bucket/out.csv", "URL"),
+        ("score nosuch://bucket/model.h5 rows.h5 -o out.csv", "URL"),
         ("score model.h5 nan.h5 -o out.h5", "row 399"),
         ("score model.h5 wide.h5 -o out.csv", "5 columns"),
         ("score model.h5 rows.h5 -o out.xlsx", ".parquet"),

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pandas as pd
 import pytest
@@ -86,6 +87,13 @@ def test_deduplicate_writes_the_first_of_each_kind(options, weights):
     assert dict(zip(found.position, found.weight, strict=True)) == weights and found.id[0] == "007"
 
 
+def test_an_hdf5_output_has_the_positions_and_weights(frame):
+    assert run("coreset rows.parquet --size 0.1 -o out.h5 --index time").status == 0
+    with h5py.File("out.h5") as file:
+        found = [file["positions"][:], file["weights"][:]]
+    np.testing.assert_array_equal(found, ps.coreset(ps.open_table(frame, index="time"), 30))
+
+
 def test_an_export_is_what_its_name_says(frame):
     run("condense rows.parquet -o model.h5 --index time")
     assert run("export model.h5 rows.parquet -o out.parquet").status == 0
@@ -114,6 +122,9 @@ def test_where_keeps_what_pandas_keeps(frame, tests, query):
     ("options", "cause"),
     [
         ("--size 1,000", "without commas"),
+        ("--size 0", "size"),
+        ("--size 9 -o out.txt", ".parquet"),
+        ("--size 9 -o -", "pipe"),
         ("--size many", "--size"),
         ("--size 1 --by income", "size"),
         ("--size 9 --by income --by a", "one column"),

@@ -1,11 +1,9 @@
 """`coreset` and its command, against distances measured by brute force."""
 
-import h5py
 import numpy as np
 import oracle
 import pandas as pd
 import pytest
-from cli.running import run
 from distributed import Client, LocalCluster
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -319,32 +317,3 @@ def test_a_bad_size_is_refused(size):
 def test_other_refusals(rows, options, message):
     with pytest.raises(ps.InputError, match=message):
         ps.coreset(rows, 1, **options)
-
-
-@pytest.mark.parametrize("ids", [[], ["--index", "weight"]])
-@pytest.mark.parametrize("suffix", ["csv", "parquet", "h5"])
-def test_the_command(rng, tmp_path, suffix, ids):
-    rows, names = rng.integers(100, size=(300, 2)), np.array([f"part {n}" for n in range(300)])
-    frame = pd.DataFrame(rows, columns=["a", "b"])
-    (frame.assign(weight=names) if ids else frame).to_csv(tmp_path / "in.csv", index=False)
-    output = tmp_path / f"out.{suffix}"
-    done = run("coreset", tmp_path / "in.csv", "--size", "0.1", "-o", output, "--json", *ids)
-    assert (done.status, done.json["size"], done.json["rows"]) == (0, 30, 300)
-    if suffix == "h5":
-        with h5py.File(output) as file:
-            found = [file["positions"][:], file["weights"][:]]
-            named = ids and file["index"].asstr()[:]
-    else:
-        written = getattr(pd, f"read_{suffix}")(output)
-        found, named = [written["position"], written["weight"]], ids and written["index_weight"]
-    assert_array_equal(found, ps.coreset(rows, 30))
-    assert_array_equal(named, ids and names[found[0]])
-
-
-@pytest.mark.parametrize(
-    ("size", "output"), [("0", "out.csv"), ("many", "out.csv"), ("2", "out.txt"), ("2", "in.csv")]
-)
-def test_the_command_refuses_and_loses_nothing(tmp_path, size, output):
-    (source := tmp_path / "in.csv").write_text("a,b\n1,2\n3,4\n")
-    assert run("coreset", source, "--size", size, "-o", tmp_path / output).status == 2
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["a,b\n1,2\n3,4\n"]
