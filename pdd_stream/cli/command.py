@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -58,16 +58,20 @@ class Arguments(dict[str, Any]):
     def open(self, paths: Sequence[str], like: ReadSpec | None = None, **more: Any) -> TableReader:
         """Open files with the reading options given. MODEL, or else `like`, supplies the rest."""
         from pdd_stream.tables import as_table
-        from pdd_stream.tables.readers.pipes import read_pipe
 
         like = self.model._spec if "model" in self else like
-        reading = self.keywords(*READING)
-        if PIPE in paths and (like is None or len(paths) > 1):
-            raise click.UsageError(f"A pipe ({PIPE}) can only be read alone, and with a MODEL.")
-        data = read_pipe(sys.stdin.buffer, like, **reading) if like and PIPE in paths else [*paths]
-        table = as_table(data, like=like, **more, **reading)
+        data = self.read_pipe() if PIPE in paths else list(paths)
+        table = as_table(data, like=like, **more, **self.keywords(*READING))
         self._opened += table.paths
         return table
+
+    def read_pipe(self) -> Iterator[Any]:
+        """Return the rows on the standard input, as a source for each batch of lines that comes."""
+        from pdd_stream.tables.readers.pipes import read_pipe
+
+        if "model" not in self or self["inputs"] != (PIPE,):
+            raise click.UsageError(f"A pipe ({PIPE}) can only be read alone, and with a MODEL.")
+        return read_pipe(sys.stdin.buffer, self.model._spec, **self.keywords(*READING))
 
     def check_output(self, name: str = "output", may_be_model: bool = False) -> str:
         """Return an output's path, or refuse now what would fail only after the work is done."""

@@ -1,12 +1,14 @@
 """The commands that use a model: score, evaluate, verify, report and info."""
 
+import sys
 from dataclasses import asdict
+from typing import TYPE_CHECKING
 
 import click
 from click import Argument, Option
 
 import pdd_stream as ps
-from pdd_stream.cli.command import CHECK_FAILED, DONE, Arguments, Result, command
+from pdd_stream.cli.command import CHECK_FAILED, DONE, PIPE, Arguments, Result, command
 from pdd_stream.cli.options import (
     INPUTS,
     MODEL,
@@ -24,6 +26,9 @@ from pdd_stream.cli.printing import (
     describe_evaluation,
     describe_model,
 )
+
+if TYPE_CHECKING:
+    from pdd_stream.results import Tally
 
 SHARED_OPTIONS = (*READING, *RESOURCES, *PRINTING)
 GAP = Option(
@@ -60,6 +65,9 @@ LABEL = Option(
     help="The column that is 0 or false for a normal row, and else marks a fault.  "
     "[default: fault]",
 )
+LOCATE = Option(
+    ["--locate"], is_flag=True, help="Add each row's file, and its number in that file."
+)
 SCORE_FILE_OPTIONS = (
     Option(["--only-rejected"], is_flag=True, help="Write only the rows that are alarms."),
     Option(
@@ -68,7 +76,7 @@ SCORE_FILE_OPTIONS = (
         metavar="N",
         help="How many columns to blame for each rejected row, in CSV and Parquet.  [default: 3]",
     ),
-    Option(["--locate"], is_flag=True, help="Add each row's file, and its number in that file."),
+    LOCATE,
 )
 VERIFY_OPTIONS = (
     Option(
@@ -87,7 +95,9 @@ VERIFY_OPTIONS = (
     MODEL,
     INPUTS,
     output_option(
-        "The file for each row's result. Its name ends in .csv, .parquet or .h5.", required=False
+        "The file for each row's result. Its name ends in .csv, .parquet or .h5, or is - for CSV on "
+        "the standard output.",
+        required=False,
     ),
     *SCORE_FILE_OPTIONS,
     INCIDENT_FILE,
@@ -100,23 +110,19 @@ def score(arguments: Arguments) -> Result:
 
     A higher score is more anomalous, and a row that scores above the model's threshold is rejected.
     Give -o for a result for each row, --incidents for the alarms joined into incidents, or both.
+
+    The INPUT - reads CSV from a pipe. With -o - each result is written as soon as its row has come,
+    and the summary goes to standard error. This prints the alarms of a log that is being written:
+
+    \b
+    tail -n +1 -f log.csv | pdd-stream score model.h5 - -o - --only-rejected
     """
-    from pdd_stream.results import write_incidents_alone, write_scores
-
-    if not arguments.keys() & {"output", "incidents"}:
+    output, incidents = arguments.get("output"), arguments.get("incidents")
+    if output is None and incidents is None:
         raise click.UsageError("Missing option '-o' / '--output', or '--incidents'.")
-    model, table = arguments.model, arguments.open(arguments["inputs"])
-    output = arguments.check_output() if "output" in arguments else None
-    incidents = arguments.check_output("incidents") if "incidents" in arguments else None
+    tally = _score_to_pipe(arguments) if output == PIPE else _score_to_files(arguments)
 
-    settings = arguments.keywords(INCIDENT_FILE, *INCIDENT_OPTIONS) | arguments.resources()
-    if output is None:
-        tally = write_incidents_alone(model, table, **settings)
-    else:
-        settings |= arguments.keywords(*SCORE_FILE_OPTIONS)
-        tally = write_scores(model, table, output, **settings)
-
-    seconds, min_run = arguments.seconds, arguments.get("min_run", 1)
+    model, seconds, min_run = arguments.model, arguments.seconds, arguments.get("min_run", 1)
     facts = {
         "rejected": count_of(tally.rejected, tally.accepted + tally.rejected) + " scored rows",
         "alarms": f"{tally.alarms:,}, in runs of {min_run:,} or more" if min_run > 1 else None,
@@ -125,7 +131,8 @@ def score(arguments: Arguments) -> Result:
         "threshold": f"{model.threshold:.6g}",
     }
     record = {"output": output, "seconds": seconds, "threshold": model.threshold, **asdict(tally)}
-    lines = [f"Wrote {output or incidents} in {seconds:.1f} s.", *align(facts)]
+    written = "the results" if output == PIPE else output or incidents
+    lines = [f"Wrote {written} in {seconds:.1f} s.", *align(facts)]
     failed = "fail_on_alarm" in arguments and tally.alarms
     return Result(record, lines, CHECK_FAILED if failed else DONE)
 
@@ -196,6 +203,38 @@ def info(arguments: Arguments) -> Result:
         return Result({"type": "model", **summary}, describe_model(summary))
     found = describe(arguments["path"], **arguments.keywords(*READING))
     return Result({"type": "data", **found}, describe_data(found))
+
+
+def _score_to_files(arguments: Arguments) -> "Tally":
+    from pdd_stream.results import write_incidents_alone, write_scores
+
+    model, table = arguments.model, arguments.open(arguments["inputs"])
+    settings = arguments.keywords(*INCIDENT_OPTIONS) | arguments.resources()
+    if "incidents" in arguments:
+        settings["incidents"] = arguments.check_output("incidents")
+    if "output" not in arguments:
+        return write_incidents_alone(model, table, **settings)
+    settings |= arguments.keywords(*SCORE_FILE_OPTIONS)
+    return write_scores(model, table, arguments.check_output(), **settings)
+
+
+def _score_to_pipe(arguments: Arguments) -> "Tally":
+    from pdd_stream.results import stream_scores
+    from pdd_stream.tables import as_table
+
+    for option in (INCIDENT_FILE, *INCIDENT_OPTIONS, LOCATE):
+        if option.name in arguments:
+            raise click.UsageError(f"{option.opts[0]} needs a file for -o, not {PIPE}.")
+    model, settings = arguments.model, arguments.keywords(*SCORE_FILE_OPTIONS)
+    if PIPE not in arguments["inputs"]:
+        table = arguments.open(arguments["inputs"])
+        return stream_scores(model, [table], sys.stdout.buffer, **settings)
+    reading = arguments.keywords(*READING) | {"like": model._spec}
+    tables = (
+        as_table(iter([source]), announce=number == 0, **reading)
+        for number, source in enumerate(arguments.read_pipe())
+    )
+    return stream_scores(model, tables, sys.stdout.buffer, **settings)
 
 
 def _is_model(path: str) -> bool:

@@ -3,7 +3,6 @@
 from pdd_stream.results.files import (
     Tally,
     stream_scores,
-    write_coreset,
     write_incidents,
     write_incidents_alone,
     write_scores,
@@ -14,7 +13,6 @@ __all__ = [
     "Tally",
     "check_format",
     "stream_scores",
-    "write_coreset",
     "write_incidents",
     "write_incidents_alone",
     "write_scores",

@@ -1,4 +1,4 @@
-"""Score, incident and coreset files: which columns they have, and the passes that fill them."""
+"""Score and incident files: which columns they have, and the passes that fill them."""
 
 import os
 import sys
@@ -30,9 +30,8 @@ from pdd_stream.runtime.defaults import DEFAULT_MEMORY
 from pdd_stream.runtime.errors import InputError, whole_number
 from pdd_stream.runtime.files import PathLike, atomic_path, check_output
 from pdd_stream.runtime.memory import MEGABYTE, parse_memory
-from pdd_stream.runtime.parallel import Call, Pool, Threads, slices
+from pdd_stream.runtime.parallel import Call, Pool, Threads
 from pdd_stream.runtime.paths import same_file
-from pdd_stream.runtime.plan import Plan
 from pdd_stream.runtime.progress import Progress, ProgressOption
 from pdd_stream.tables import TableReader
 from pdd_stream.tables.ids import shared_type, spelled, spelling
@@ -335,34 +334,6 @@ def _incident_column(
     present = np.array([value is not None for value in values])
     known = np.array([value for value in values if value is not None], dtype)
     return CodedColumn.of_present(known, present)
-
-
-def write_coreset(
-    table: TableReader, positions: np.ndarray, weights: np.ndarray, path: PathLike, memory: int
-) -> None:
-    """Write the ascending `positions` with their ids and weights, whole or not at all.
-
-    Fetching the ids, if the table has any, costs a pass over it.
-    """
-    kind, plan = check_format(path), Plan(memory // 2, table.width + table.id_bytes // 8)
-    # HDF5 has the names that an export has.
-    position, weight = ("positions", "weights") if kind == "hdf5" else ("position", "weight")
-    ids, block_rows = _name_id_columns(table, taken=[position, weight]), max(plan.block_rows, 1)
-    id_types = {name: _id_type(table, column.role) for name, column in ids.items()}
-    schema = Schema({position: np.dtype(np.int64), **id_types, weight: np.dtype(np.int64)}, ids)
-    with (
-        atomic_path(path, table.paths) as partial,
-        open_writer(kind, partial, schema, "coreset") as write,
-    ):
-        if not ids:
-            for part in slices(len(positions), block_rows):
-                write({position: positions[part], weight: weights[part]})
-            return
-        for block in table.blocks(block_rows, max(plan.reader_bytes, table.min_memory)):
-            first, stop = np.searchsorted(positions, [block.start, block.start + len(block.values)])
-            if first < stop:
-                own_ids = _take_ids(block, positions[first:stop] - block.start, schema)
-                write({position: positions[first:stop], **own_ids, weight: weights[first:stop]})
 
 
 def _name_id_columns(table: TableReader, taken: Sequence[str]) -> dict[str, IdColumn]:

@@ -23,10 +23,10 @@ class Finished(NamedTuple):
 
 
 def run(*arguments):
-    out, err = io.StringIO(), io.StringIO()
+    out, err = io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True), io.StringIO()
     with redirect_stdout(out), redirect_stderr(err):
         status = main([str(argument) for argument in arguments])
-    return Finished(status, out.getvalue(), err.getvalue())
+    return Finished(status, out.buffer.getvalue().decode(), err.getvalue())
 
 
 def run_line(line):

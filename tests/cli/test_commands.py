@@ -1,8 +1,11 @@
 """Real commands on small files."""
 
+import io
+import json
 import os
 import shutil
 import socket
+import sys
 from contextlib import chdir
 from pathlib import Path
 
@@ -151,6 +154,51 @@ def test_the_boundary_is_accepted_and_alarms_fail_only_on_request():
     assert run("score m.h5 new.h5 -o out.csv --fail-on-alarm --min-run 2").status == 0
 
 
+class Log(io.RawIOBase):
+    """A pipe that gives a line at each read, and notes how many lines had been written by then."""
+
+    def __init__(self, lines):
+        self.lines, self.written = iter(lines), []
+
+    def readable(self):
+        return True
+
+    def readinto(self, buffer):
+        self.written.append(sys.stdout.buffer.getvalue().count(b"\n"))
+        line = next(self.lines, "").encode()
+        buffer[: len(line)] = line
+        return len(line)
+
+
+def pipe_in(monkeypatch, lines):
+    log = Log(lines)
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(log)))
+    return log
+
+
+def test_each_alarm_from_a_pipe_is_written_before_the_next_row_is_read(monkeypatch):
+    lines = ["id,a,b,c\n", "1,0,0,0\n", "2,9,0,0\n", "3,0,0,0\n", "=x,0,0,-9\n"]
+    log = pipe_in(monkeypatch, lines)
+    done = run("score model.h5 - -o - --index id --only-rejected --fail-on-alarm --json")
+    assert (done.status, log.written[:6]) == (1, [0, 0, 1, 2, 2, 3]), done.err
+    found = pd.read_csv(io.StringIO(done.out))
+    assert found[["position", "id"]].to_numpy().tolist() == [[1, "2"], [3, "'=x"]]
+    assert json.loads(done.err)["rows"] == 4
+
+
+def test_a_pipe_at_either_end_gives_what_files_give(monkeypatch):
+    pd.DataFrame(2 * ROWS[:30], columns=[*"abc"]).to_csv("in.csv", index=False)
+    lines = Path("in.csv").read_text().splitlines(keepends=True)
+    run("score model.h5 in.csv -o right.csv")
+    right = Path("right.csv").read_text()
+    assert run("score model.h5 in.csv -o -").out == right
+    pipe_in(monkeypatch, lines)
+    assert run("score model.h5 - -o -").out == right
+    pipe_in(monkeypatch, lines)
+    assert run("score model.h5 - -o out.csv").status == 0
+    assert Path("out.csv").read_text() == right
+
+
 def test_verify_fails_on_a_shrunken_radius():
     assert run("verify model.h5 rows.h5 -q") == (0, "", "")
     model = ps.load("model.h5")
@@ -233,6 +281,10 @@ def test_a_warning_is_one_plain_line():
         ("export model.h5 rows.h5 -o model.h5", "also an input"),
         ("report model.h5 -o model.h5", "also an input"),
         ("update model.h5 nan.h5 --previous rows.h5 -o rows.h5", "also an input"),
+        ("score model.h5 rows.h5 - -o out.csv", "alone"),
+        ("score model.h5 rows.h5 -o - --incidents out.csv", "--incidents needs a file"),
+        ("fit - -o out.h5", "MODEL"),
+        ("report model.h5 -o -", "pipe"),
         ("info cut.h5", "cut.h5"),
         ("nightly gone.toml", "gone.toml"),
         ("condence", "condence"),

@@ -90,7 +90,7 @@ def test_deduplicate_writes_the_first_of_each_kind(options, weights):
 def test_an_hdf5_output_has_the_positions_and_weights(frame):
     assert run("coreset rows.parquet --size 0.1 -o out.h5 --index time").status == 0
     with h5py.File("out.h5") as file:
-        found = [file["positions"][:], file["weights"][:]]
+        found = [file["position"][:], file["weight"][:]]
     np.testing.assert_array_equal(found, ps.coreset(ps.open_table(frame, index="time"), 30))
 
 
