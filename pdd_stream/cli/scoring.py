@@ -95,8 +95,8 @@ VERIFY_OPTIONS = (
     MODEL,
     INPUTS,
     output_option(
-        "The file for each row's result. Its name ends in .csv, .parquet or .h5, or is - for CSV on "
-        "the standard output.",
+        "The file for each row's result. Its name ends in .csv, .parquet or .h5, or is - for CSV "
+        "on the standard output.",
         required=False,
     ),
     *SCORE_FILE_OPTIONS,

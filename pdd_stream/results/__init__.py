@@ -1,4 +1,4 @@
-"""Score, incident and coreset files. `files` says what they hold, and `writers` has the formats."""
+"""Score and incident files. `files` says what they hold, and `writers` has the formats."""
 
 from pdd_stream.results.files import (
     Tally,
