@@ -9,7 +9,6 @@ import gc
 import glob
 import io
 import os
-import posixpath
 import re
 import shutil
 import threading
@@ -17,6 +16,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import datetime
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -85,7 +85,7 @@ class Url(str):
                 return missing_error(self)
             error = error.__cause__
         reason = " ".join(str(error).split()).rstrip(".") or type(error).__name__
-        hidden = "&".join(CREDENTIALS.findall(self.full))
+        hidden = re.sub(r"[?&][\w.-]+=", "&", "/".join(CREDENTIALS.findall(self.full)))
         for secret in re.findall("[^:@?&=/]+", f"{hidden}&{unquote(hidden)}"):
             reason = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "*", reason)
         if isinstance(error, ImportError):
@@ -93,6 +93,8 @@ class Url(str):
             return MissingExtraError(
                 f"{self} is a URL that needs the package {package}; install it ({reason})."
             )
+        if isinstance(error, NotImplementedError):
+            return InputError(f"{self} lies in a store that is only for reading; choose another.")
         if reason.startswith("Protocol not known"):
             return InputError(f"{self} is a URL of a kind that fsspec does not know; check it.")
         if isinstance(error, PermissionError) or getattr(error, "status", 0) in (401, 403):
@@ -182,7 +184,7 @@ def join(folder: str, name: str) -> str:
     if not isinstance(folder, Url):
         return os.path.join(folder, name)
     with folder.connect() as (_, inner):
-        return folder.replace_path(inner, posixpath.join(inner, name))
+        return folder.replace_path(inner, f"{inner.rstrip('/')}/{name}")
 
 
 def list_parents(path: str) -> dict[str, str]:
@@ -246,7 +248,7 @@ def _stat(path: str) -> Status:
 
 
 def _parse_info(info: Mapping[str, Any]) -> Status:
-    written = next((info[key] for key in _TIME_KEYS if info.get(key)), 0.0)
+    written: Any = next((info[key] for key in _TIME_KEYS if info.get(key)), 0.0)
     with suppress(TypeError, ValueError):
         written = datetime.fromisoformat(written)
     seconds = written.timestamp() if isinstance(written, datetime) else written
@@ -270,8 +272,8 @@ class _RemoteFile(io.RawIOBase):
 
     def __init__(self, url: Url) -> None:
         self.name, self.position, self.start, self.held = url, 0, 0, b""
-        with url.connect() as (store, inner):
-            self.file = store.open(inner, "rb", cache_type="none")
+        with url.connect() as (self.store, self.inner):
+            self.file = self.store.open(self.inner, "rb", cache_type="none")
             # The store in memory hands the same open file to all its readers.
             self.lock = _shared_file_lock if isinstance(self.file, io.BytesIO) else nullcontext()
             with self.lock:
@@ -307,10 +309,24 @@ class _RemoteFile(io.RawIOBase):
         self.start, self.held = self.position, b""
         with self.name.explaining_errors(), self.lock, _without_collecting():
             self.file.seek(self.start)
-            fetched = self.file.read(count)
+            try:
+                fetched = self.file.read(count)
+            except ValueError as error:
+                if "range requests" not in str(error):
+                    raise
+                fetched = self._download(count)
             if len(fetched) != count:
                 raise OSError(f"it gave {len(fetched):,} bytes for {count:,}")
         self.held = fetched
+
+    def _download(self, count: int) -> bytes:
+        """Read on from a temporary copy, for a web server that sends only whole files."""
+        self.file.close()
+        self.file = TemporaryFile()  # noqa: SIM115
+        with self.store.open(self.inner, "rb", block_size=0) as stream:
+            shutil.copyfileobj(stream, self.file)
+        self.file.seek(self.start)
+        return bytes(self.file.read(count))
 
     def close(self) -> None:
         if self.file is not None:

@@ -102,3 +102,13 @@ def test_a_dict_takes_columns_of_any_library():
         ps.open_table({"a": [1, 2], "b": [1]})
     with pytest.raises(ps.InputError, match="differ in their index"):
         ps.open_table({"a": pd.Series([1, 2]), "b": pd.Series([1, 2], [1, 0])})
+
+
+def test_columns_that_arrow_refuses_are_taken_all_the_same():
+    frame = pd.DataFrame([[1.5, 1, "x"], [2.5, "a", "y"]], [7, "b"], ["a", "mixed", "mixed"])
+    frame["sparse"] = pd.arrays.SparseArray([0, 3])
+    taken = ps.open_table(frame, columns="a").take([1, 0])
+    assert taken.index.tolist() == ["b", "7"]
+    assert taken.to_numpy().tolist() == [[2.5, "a", "y", 3], [1.5, "1", "x", 0]]
+    swapped = {"a": np.array([1.5, 2.5], ">f8")}
+    assert ps.open_table(swapped).take([1]).a.tolist() == [2.5]

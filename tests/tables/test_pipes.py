@@ -14,6 +14,8 @@ TEXTS = [
     "a,b\n1.5,2\n3,NA\n,\n5,6",
     "Logger 7\nStation,12\n\nid,a,b\n-,mm,bar\n007,1.5,2\n12,3,4\n",
     '\ufeffnote;b;a\r\n"two\r\nlines";1.5;2\r\nété;3;4\r\n',
+    "a;b\n" + "1,5;2\n" * 12,
+    '990001,"NORTH FIELD",XX,-5.0,36.1\na,b\n1.5,2\n3,4\n5,6\n',
     "1.5\t2\n3\t4\n\n\n",
 ]
 
@@ -38,6 +40,13 @@ def test_a_pipe_has_the_rows_of_a_file(tmp_path, text, step):
     (tmp_path / "x.csv").write_bytes(data)
     pipe = Pipe(data[at : at + step] for at in range(0, len(data), step))
     np.testing.assert_array_equal(values_of(read_pipe(pipe, LIKE)), values_of(tmp_path / "x.csv"))
+
+
+def test_a_model_knows_its_own_names_though_they_are_numbers(tmp_path):
+    like = as_table(pd.DataFrame({"400": [0.5], "500": [1.5]})).spec
+    (tmp_path / "x.csv").write_text("400,500\n0.25,1.25\n")
+    for data in (tmp_path / "x.csv", read_pipe(Pipe([b"400,500\n", b"0.25,1.25\n"]), like)):
+        assert np.vstack(list(as_table(data, like=like).iter_chunks())).tolist() == [[0.25, 1.25]]
 
 
 def test_no_row_waits_for_the_next_and_errors_name_their_line():

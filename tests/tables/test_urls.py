@@ -5,6 +5,9 @@ import pickle
 import sys
 import threading
 import uuid
+import zipfile
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import fsspec
@@ -183,14 +186,23 @@ def test_models_and_results_are_those_of_local_files(root, model, tmp_path):
     ps.condense(data, k=3, theta=1).save(f"{root}/m.h5")
     loaded = ps.load(Path(f"{root}/m.h5"))
     assert (loaded.rows == model.rows).all()
-    ps.write_scores(loaded, data, f"{root}/s.parquet")
+    ps.write_scores(loaded, data, f"{root}/s.parquet", incidents=f"{root}/i.csv")
     with fsspec.open(f"{root}/s.parquet") as file:
         assert (pd.read_parquet(file).score == model.anomaly_score(X)).all()
-    assert list_names(root) == ["a.parquet", "m.h5", "s.parquet"]
+    assert list_names(root) == ["a.parquet", "i.csv", "m.h5", "s.parquet"]
     with pytest.raises(ps.InputError, match="is also an input"):
         ps.write_scores(loaded, data, data)
     with pytest.raises(ps.InputError, match="not a pdd-stream model"):
         ps.load(data)
+
+
+def test_a_running_summary_replaces_itself(root):
+    summary, today = f"{root}/so_far.parquet", put_bytes(FRAME.to_parquet(), f"{root}/a.parquet")
+    ps.coreset(today, 20, output=summary)
+    ps.coreset([summary, today], 20, weights="weight", output=summary)
+    with fsspec.open(summary) as file:
+        rows = pd.read_parquet(file)
+    assert rows.weight.sum() == 2 * len(X) and rows.a.isin(FRAME.a).all()
 
 
 def test_parquet_and_hdf5_are_read_by_ranges(server, bucket, tmp_path):
@@ -254,21 +266,37 @@ def is_download(request):
 
 def test_an_output_appears_whole_or_not_at_all(server, bucket):
     url, content = put_bytes(b"old", f"{bucket}/out.bin"), bytes(6 << 20)
-    with pytest.raises(KeyboardInterrupt), atomic_path(url) as partial:
-        partial.write_bytes(b"half")
+    with pytest.raises(KeyboardInterrupt), atomic_path(url) as path:
+        path.write_bytes(b"half")
         raise KeyboardInterrupt
     server.drops = lambda request: "partNumber=2" in request["QUERY_STRING"]
-    with pytest.raises(ps.InputError, match="cannot be reached"), atomic_path(url) as partial:
-        partial.write_bytes(content)
+    with pytest.raises(ps.InputError, match="cannot be reached"), atomic_path(url) as path:
+        path.write_bytes(content)
     store = fsspec.filesystem("s3")
     assert store.cat(url) == b"old" and list_names(bucket) == ["out.bin"]
     assert not store.list_multipart_uploads(bucket.removeprefix("s3://"))
     server.drops = lambda request: False
-    with atomic_path(url) as partial:
-        partial.write_bytes(content)
-    assert store.cat(url) == content and not partial.exists()
+    with atomic_path(url) as path:
+        path.write_bytes(content)
+    assert store.cat(url) == content and not path.exists()
     with pytest.raises(FileNotFoundError, match="bucket"), atomic_path("s3://absent/out.bin"):
         pytest.fail("the work began")
+
+
+def test_a_web_server_without_ranges_and_a_member_of_an_archive(tmp_path):
+    pytest.importorskip("aiohttp")
+    WRITERS["a.parquet"](tmp_path / "a.parquet")
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.write(tmp_path / "a.parquet", "a.parquet")
+    assert (values_of(ps.open_table(f"zip://*.parquet::{tmp_path}/a.zip"), 1000) == X).all()
+    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as web:
+        threading.Thread(target=web.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            table = ps.open_table(f"http://me:secret@127.0.0.1:{web.server_port}/a.parquet")
+            assert (values_of(table, 1000) == X).all()
+        finally:
+            web.shutdown()
 
 
 def test_a_missing_back_end_is_named(model):
@@ -301,7 +329,7 @@ def test_dask_workers_read_a_url(server, bucket, model, tmp_path):
     from distributed import Client
 
     WRITERS["a.parquet"](tmp_path / "a.parquet")
-    urls = [put(tmp_path / "a.parquet", f"{root}/a.parquet") for root in [bucket]]
+    urls = [put(tmp_path / "a.parquet", f"{root}/a.parquet") for root in (bucket, "memory://x")]
     with Client(
         n_workers=1, threads_per_worker=1, host="127.0.0.1", dashboard_address=None
     ) as dask:

@@ -58,14 +58,19 @@ def slice_originals(originals: Any, rows: slice) -> pa.Table:
         columns = [_to_arrow(getattr(cells, "iloc", cells)[rows]) for _, cells in originals]
         return pa.table(columns, [name_original(label) for label, _ in originals])
     frame = originals.iloc[rows].copy(deep=False)
-    labels = frame.columns.tolist()
-    is_named = labels != list(range(len(labels)))
-    frame.columns = list(map(column_name if is_named else name_original, labels))
+    labels, names = frame.columns.tolist(), list[str]()
+    for name in map(name_original if labels == list(range(len(labels))) else column_name, labels):
+        while name in names:
+            name += ".1"
+        names.append(name)
+    frame.columns = names
     for place, dtype in enumerate(frame.dtypes):
-        if dtype.kind in "Oc" or hasattr(dtype, "fill_value"):
+        if dtype.kind in "Oc" or hasattr(dtype, "fill_value") or str(dtype).startswith(">"):
             cells = frame.iloc[:, place]
-            if hasattr(dtype, "fill_value") or _try_arrow(cells) is None:
+            if _try_arrow(cells) is None:
                 frame.isetitem(place, _to_arrow(cells).to_numpy(zero_copy_only=False))
+    if frame.index.nlevels == 1 and _try_arrow(frame.index) is None:
+        frame.index = frame.index.astype(str)
     has_index = frame.index.name is not None or not is_a(frame.index, "pandas", "RangeIndex")
     return pa.Table.from_pandas(frame, preserve_index=has_index, nthreads=1)
 
@@ -87,9 +92,9 @@ def _to_arrow(cells: Any) -> Any:
         return cells
     if is_a(cells, "polars", "Series"):
         return pa.chunked_array(cells)
-    if hasattr(getattr(cells, "dtype", None), "fill_value"):  # pandas' sparse columns
-        cells = np.asarray(cells)
-    column = _try_arrow(cells.tolist() if getattr(cells, "ndim", 1) > 1 else cells)
+    column = _try_arrow(cells)
+    if column is None and hasattr(cells, "tolist"):  # sparse, in another byte order, or vectors
+        column = _try_arrow(cells.tolist())
     if column is not None:
         return column
     objects = np.fromiter(cells, object)

@@ -148,6 +148,8 @@ class TextLayout:
     def _is_header(self, top: Records, number: int, body: Records, options: ReadSpec) -> bool:
         """Whether the first line that is no title holds names, and not values."""
         cells = top.row(number)
+        if options.like and options.like.names and set(options.like.names) <= set(cells):
+            return True
         over, known = self._over_numbers(cells), options.guesses.get("header")
         words = set(filter(is_word, over)).difference(options.filler_words)
         if not any(map(is_number, over)) or len(words) > 1:

@@ -236,15 +236,19 @@ class ParquetSource(Source):
             for batch in self._read_batches(range(self.rows), stored, rows, memory):
                 batch = batch.select(names).replace_schema_metadata(metadata)
                 for field in implied:
-                    values = _expand(self.implied[field.exact or field], start, len(batch))
-                    if values.dtype.kind == "T":
-                        values = np.where(values == "", None, values.astype(object))
-                    column = pa.array(values, pa.string() if values.dtype.hasobject else None)
-                    if field.utc:
-                        column = column.cast(pa.timestamp(column.type.unit, "UTC"))
+                    column = self._expand_original(field, start, len(batch))
                     batch = batch.append_column(*field.names or (), column)
                 yield batch
                 start += len(batch)
+
+    def _expand_original(self, field: Field, start: int, count: int) -> pa.Array:
+        # Whole numbers such as 007 keep their spelling.
+        form = field.exact if field.exact and field.dtype.kind == "i" else field
+        values = _expand(self.implied[form], start, count)
+        if form.dtype == TEXT:
+            return pa.array(values.tolist(), pa.string(), values == "")
+        column = pa.array(values)
+        return column.cast(pa.timestamp(column.type.unit, "UTC")) if field.utc else column
 
     def _count_batch_rows(self, fields: Sequence[Field]) -> int:
         """Return how many rows take about two windows, whatever the length of their texts."""

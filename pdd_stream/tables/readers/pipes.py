@@ -10,6 +10,7 @@ from typing import Any
 
 from pdd_stream.runtime.errors import InputError, warn
 from pdd_stream.tables.readers.csv import CsvSource
+from pdd_stream.tables.readers.csv_layout import TextLayout
 from pdd_stream.tables.readers.csv_parsing import BLOCK, MARK_UNREADABLE, MAX_LINE, clean_lines
 from pdd_stream.tables.source import Source
 from pdd_stream.tables.spec import ReadSpec, parse_options
@@ -17,6 +18,8 @@ from pdd_stream.tables.spec import ReadSpec, parse_options
 NAME = "the standard input"
 # The layout is settled after this many lines, even if they do not look as the model expects.
 MAX_TOP_LINES = 100
+# So many rows outweigh the titles above them, and show a decimal comma.
+ENOUGH_ROWS = 12
 
 
 def read_pipe(stream: Any, like: ReadSpec, **options: Any) -> Iterator[Source]:
@@ -27,13 +30,13 @@ def read_pipe(stream: Any, like: ReadSpec, **options: Any) -> Iterator[Source]:
     """
     given = {name: value for name, value in options.items() if value is not None}
     spec = parse_options(**given)[0].following(like)
-    arrivals, top = _read_lines(stream, spec.encoding or "UTF-8"), ""
+    arrivals, top, first = _read_lines(stream, spec.encoding or "UTF-8"), "", None
     for lines in arrivals:
         top += lines
-        with suppress(InputError):  # titles alone may make no sense yet
-            if top.count("\n") > MAX_TOP_LINES or _has_first_row(top, spec, like):
-                break
-    first = CsvSource(NAME, spec, partial(_give_text, top))
+        first = _open_top(top, spec, like)
+        if first or top.count("\n") > MAX_TOP_LINES:
+            break
+    first = first or CsvSource(NAME, spec, partial(_give_text, top))
     for note in first.notes:
         warn(note)
     done, held = first.layout.skip, ""
@@ -55,15 +58,28 @@ def _give_text(text: str, size: int, max_line: int) -> Iterator[str]:
     yield text
 
 
-def _has_first_row(top: str, spec: ReadSpec, like: ReadSpec) -> bool:
-    """Tell whether the first lines reach past all titles, names and units."""
-    source = CsvSource(NAME, spec, partial(_give_text, top))
-    layout = source.layout
-    if source.rows == 0 or (like.width and not len(layout.numeric)):
+def _open_top(top: str, spec: ReadSpec, like: ReadSpec) -> CsvSource | None:
+    """Open the first lines, if they reach past all titles, names and units."""
+    last = top[top.rfind("\n", 0, -1) + 1 :]
+    # The layout is judged by what most lines are like, so a first row stands in for those to come.
+    copies = ENOUGH_ROWS if top.count("\n") < 2 * ENOUGH_ROWS and last.count('"') % 2 == 0 else 0
+    for text in dict.fromkeys([top + last * copies, top]):
+        with suppress(InputError):  # titles alone may make no sense yet
+            source = CsvSource(NAME, spec, partial(_give_text, text))
+            if source.rows != 0 and _suits(source.layout, like, top.count("\n")):
+                return source
+    return None
+
+
+def _suits(layout: TextLayout, like: ReadSpec, n_lines: int) -> bool:
+    if layout.skip >= n_lines or (like.width and not len(layout.numeric)):
         return False
     if layout.names and like.names:
         return not set(map(str.casefold, like.names)).isdisjoint(map(str.casefold, layout.names))
-    return len(layout.numeric) >= like.width
+    # A line of another width may describe the station, above a header.
+    wanted = like.width + len(like.categories)
+    is_usual = layout.width == wanted or layout.width == like.file_width
+    return len(layout.numeric) >= like.width and (is_usual or n_lines > ENOUGH_ROWS)
 
 
 def _read_lines(stream: Any, encoding: str) -> Iterator[str]:
