@@ -2,7 +2,6 @@
 
 from pdd_stream.results.files import (
     Tally,
-    stream_scores,
     write_incidents,
     write_incidents_alone,
     write_scores,
@@ -12,7 +11,6 @@ from pdd_stream.tables.writers import check_format
 __all__ = [
     "Tally",
     "check_format",
-    "stream_scores",
     "write_incidents",
     "write_incidents_alone",
     "write_scores",

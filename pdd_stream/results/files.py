@@ -3,10 +3,11 @@
 import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from tempfile import gettempdir
 from typing import IO, Any
 
 import numpy as np
@@ -71,7 +72,7 @@ class Tally:
 def write_scores(
     model: Model,
     data: Any,
-    path: PathLike,
+    path: PathLike | IO[bytes] | None,
     *,
     only_rejected: bool = False,
     min_run: int = 1,
@@ -85,46 +86,90 @@ def write_scores(
     threads: int | None = None,
     progress: ProgressOption = None,
 ) -> Tally:
-    """Score `data` into a file that appears whole or not at all, and count its rows.
+    """Batch scoring: score `data` into a file that appears whole or not at all.
 
-    Args:
-        path: a name that ends in .csv, .parquet or .h5, which sets the format.
-        only_rejected: whether to write only the alarms.
-        min_run: a rejected row is an alarm if it lies in a run of this many in its group.
-        reasons: how many columns to blame for each rejected row. HDF5 files have none.
-        locate: whether to add each row's file, and its number in that file.
-        incidents: a second file, CSV or Parquet, for the alarms joined into incidents.
-        gap, min_rows: shape those incidents, as in `Model.incidents`.
-        observe: a function that is shown every chunk with the mask of its alarms.
+    Parameters
+    ----------
+    model : Model
+    data : Table or source
+        The rows to score. They may be larger than memory.
+    path : str, path, binary stream or None
+        A name that ends in .csv, .parquet or .h5, which sets the format. A stream gets CSV as soon
+        as each chunk is scored. With None, only the incidents are written.
+    only_rejected : bool
+        Write only the alarms.
+    min_run : int
+        A rejected row is an alarm if it lies in a run of this many in its group.
+    reasons : int
+        How many columns to blame for each rejected row. HDF5 files have none.
+    locate : bool
+        Add each row's file, and its number in that file.
+    incidents : str or path, optional
+        A second file, CSV or Parquet, for the alarms joined into incidents.
+    gap, min_rows
+        These shape the incidents, as in `Model.incidents`.
+    observe : callable, optional
+        It is shown every chunk with the mask of its alarms.
+    memory, threads, progress
+        As for `Model.anomaly_score`.
+
+    Returns
+    -------
+    Tally
+        How many rows were accepted, rejected and skipped.
+
+    Raises
+    ------
+    InputError
+        If a name says no format or is that of an input, or `data` lacks the model's columns.
+
+    Examples
+    --------
+    >>> import io, pdd_stream as ps
+    >>> model = ps.condense([[0.0], [0.5]], k=1, theta=1.0)
+    >>> write_scores(model, [[0.2], [9.0]], io.BytesIO()).rejected
+    1
     """
-    kind, table = check_format(path), open_for_model(model, data)
+    is_file = isinstance(path, str | os.PathLike)
+    kind = check_format(path if isinstance(path, str | os.PathLike) else "scores.csv")
+    table, tally = open_for_model(model, data), Tally()
     min_run, reasons = whole_number("min_run", min_run), whole_number("reasons", reasons, 0)
-    score_file = _ScoreFile(model, table, kind, only_rejected, min_run, reasons, locate)
-    kinds, reserved, finder = [kind], score_file.reserved, None
+    score_file = _ScoreFile(model, table, kind, only_rejected, min_run, reasons, locate, is_file)
+    kinds, reserved = ([], 0) if path is None else ([kind], score_file.reserved)
+    finder, scratch = None, Path(gettempdir())
     if incidents is not None:
         finder = IncidentFinder(model, table, gap, min_rows)
         kinds.append(_check_incident_format(incidents))
         reserved += finder.reserved
-        if same_file(check_output(incidents, table.paths), path):
+        target = check_output(incidents, table.paths)
+        scratch = target.absolute().parent if isinstance(target, Path) else scratch
+        if isinstance(path, str | os.PathLike) and same_file(target, path):
             raise InputError(f"The scores and the incidents cannot both go to {path}.")
     elif gap is not None or min_rows != 1:
         raise InputError("gap and min_rows shape incidents; name a file for the incidents too.")
     scan = Scan.within(table, parse_memory(memory), "scoring", reserved + _writer_bytes(kinds))
-    labels_only = only_rejected and observe is None
+    labels_only = (only_rejected or path is None) and observe is None
     chunks = score_chunks(model, scan, Threads(threads), Progress(progress), labels_only)
-    tally = Tally()
-    # A second thread writes one chunk while the next is scored. Ctrl-C never lands on that
-    # thread, and so never inside a library's write.
-    with (
-        atomic_path(path, table.paths) as partial,
-        open_writer(kind, partial, score_file.schema, "scores", threshold=model.threshold) as write,
-        Pool(1) as writer,
-    ):
+
+    with ExitStack() as stack:
+        write: WriteBatch | None = None
         writing: Call | None = None
-        for chunk, alarm in mark_alarms(chunks, min_run, partial.parent):
+        if isinstance(path, str | os.PathLike):
+            partial = stack.enter_context(atomic_path(path, table.paths))
+            writer = open_writer(
+                kind, partial, score_file.schema, "scores", threshold=model.threshold
+            )
+            write, scratch = stack.enter_context(writer), partial.parent
+        elif path is not None:
+            write = stack.enter_context(open_csv_stream(path, score_file.schema))
+        # A second thread writes one chunk while the next is scored. Ctrl-C never lands on that
+        # thread, and so never inside a library's write.
+        second_thread = stack.enter_context(Pool(1))
+        for chunk, alarm in mark_alarms(chunks, min_run, scratch):
             if writing:
                 writing.result()
-            writing = writer.submit(score_file.append, write, chunk, alarm)
+            if write:
+                writing = second_thread.submit(score_file.append, write, chunk, alarm)
             tally.add(chunk.label, alarm)
             if finder:
                 finder.add(chunk, alarm)
@@ -137,56 +182,8 @@ def write_scores(
     return tally
 
 
-def write_incidents_alone(
-    model: Model,
-    data: Any,
-    incidents: PathLike,
-    *,
-    min_run: int = 1,
-    gap: GapOption = None,
-    min_rows: int = 1,
-    memory: str | float = DEFAULT_MEMORY,
-    threads: int | None = None,
-    progress: ProgressOption = None,
-) -> Tally:
-    """Do as `write_scores` does, but write no file of scores."""
-    finder, tally = IncidentFinder(model, open_for_model(model, data), gap, min_rows), Tally()
-    reserved = finder.reserved + _writer_bytes([_check_incident_format(incidents)])
-    scan = Scan.within(finder.table, parse_memory(memory), "scoring", reserved)
-    target = check_output(incidents, finder.table.paths)
-    folder = target.absolute().parent if isinstance(target, Path) else None
-    chunks = score_chunks(model, scan, Threads(threads), Progress(progress), labels_only=True)
-    for chunk, alarm in mark_alarms(chunks, whole_number("min_run", min_run), folder):
-        tally.add(chunk.label, alarm)
-        finder.add(chunk, alarm)
-    tally.incidents = write_incidents(finder, incidents)
-    return tally
-
-
-def stream_scores(
-    model: Model,
-    tables: Iterable[Any],
-    out: IO[bytes],
-    *,
-    reasons: int = 3,
-    only_rejected: bool = False,
-    score: Callable[[TableReader], ScoreChunk] | None = None,
-) -> Tally:
-    """Score each of `tables` as it comes, and write its rows of one CSV file to `out` at once.
-
-    `score` takes the place of the model's own scoring, as that of a monitor may.
-    """
-    check_format("scores.csv")
-    reasons, tally = whole_number("reasons", reasons, 0), Tally()
-    for number, data in enumerate(tables):
-        table = open_for_model(model, data)
-        score_file = _ScoreFile(model, table, "csv", only_rejected, 1, reasons, locate=False)
-        with open_csv_stream(out, score_file.schema, with_header=number == 0) as write:
-            for chunk in [score(table)] if score else model.iter_scores(table):
-                score_file.append(write, replace(chunk, start=tally.rows), chunk.label < 0)
-                tally.add(chunk.label, chunk.label < 0)
-        out.flush()
-    return tally
+def write_incidents_alone(model: Model, data: Any, incidents: PathLike, **options: Any) -> Tally:
+    return write_scores(model, data, None, incidents=incidents, **options)
 
 
 def _writer_bytes(kinds: list[str]) -> int:
@@ -206,6 +203,7 @@ class _ScoreFile:
         min_run: int,
         reasons: int,
         locate: bool,
+        is_file: bool,
     ) -> None:
         self._table, self._only_alarms = table, only_alarms
         self._reasons = 0 if kind == "hdf5" else min(reasons, len(model._column_names))
@@ -230,8 +228,11 @@ class _ScoreFile:
         types: dict[str, np.dtype] = {}
         if only_alarms or kind != "hdf5":
             types["position"] = np.dtype(np.int64)
-        types |= {name: _id_type(table, column.role) for name, column in ids.items()}
-        types |= {name: np.dtype(dtype) for name, (dtype, is_used) in results.items() if is_used}
+        for name, column in ids.items():
+            # In a pipe, a later line may have words for ids where the first had numbers.
+            dtype = _id_type(table, column.role)
+            types[name] = dtype if is_file or dtype.kind in "Mm" else TEXT
+        types |= {name: np.dtype(held) for name, (held, is_used) in results.items() if is_used}
         self.schema = Schema(types | reason_types, ids)
         paths = [os.fsencode(path or "") for path in table.origins.paths]
         self._files = np.array([path.decode(errors="backslashreplace") for path in paths], TEXT)

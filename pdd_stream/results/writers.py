@@ -105,12 +105,10 @@ def open_writer(
 
 
 @contextmanager
-def open_csv_stream(
-    stream: IO[bytes], schema: Schema, with_header: bool = True
-) -> Iterator[WriteBatch]:
+def open_csv_stream(stream: IO[bytes], schema: Schema) -> Iterator[WriteBatch]:
     """Like `open_writer`, for CSV in a file or pipe that is open already."""
     arrow_schema = _to_arrow_schema(schema)
-    with open_csv(stream, arrow_schema, with_header) as write:
+    with open_csv(stream, arrow_schema) as write:
         yield lambda batch: write(_to_arrow(batch, arrow_schema))
 
 

@@ -74,6 +74,13 @@ def as_table(
         notes = table.notes
     if spec.weights is not None and not table.has_weights:
         ColumnFinder(table.shards[0].source).find(spec.weights)  # raises, and lists the columns
+    if with_categories and table.options.weights is None:
+        summaries = [shard for shard in table.shards if shard.own_columns]
+        notes = notes + [
+            f"Each row of {shard.source.label} counts once, whatever its {shard.own_columns[1]!r}; "
+            "to merge summaries, name that column as weights."
+            for shard in summaries[:1]
+        ]
     for note in notes if announce else ():
         warn(note)
     return table

@@ -168,13 +168,7 @@ class Schema(ColumnFinder):
         # Stand-ins for the columns that `fills_absent` lets a source lack.
         self.absent: list[Field] = []
         asked = {role: getattr(options, role) for role in ID_ROLES}
-        # A summary's positions and weights, if it is read by those weights.
-        self.own_columns = self.find_own_columns() if options.weights is not None else []
-        if self.own_columns and self.label(self.own_columns[1]) == options.weights:
-            _restore_names(source)
-        elif self.own_columns:
-            name, self.own_columns = self.label(self.own_columns[1]), []
-            self.notes.append(f"The weights that {source.label} was written with are in {name!r}.")
+        self.own_columns = self._set_own_columns_aside()
         if not (str(options.weights).lstrip("-").isdecimal() or self.with_name(options.weights)):
             del asked["weights"]  # these rows weigh 1
         self.ids = {
@@ -192,6 +186,17 @@ class Schema(ColumnFinder):
         # Where a later chunk or shard is read, these are the names that count.
         self.labels = list(like.columns if like else map(self.label, self.features))
         self.category_labels = list(like.categories if like else map(self.label, self.categories))
+
+    def _set_own_columns_aside(self) -> list[Pick]:
+        """Return a summary's positions and weights, if the options read it as a summary."""
+        weights = self.options.weights
+        own = self.find_own_columns() if weights is not None or self.options.has_plain_files else []
+        if own and weights not in (None, self.label(own[1])):
+            self.notes.append(f"The weights of {self.source.label} are in {self.label(own[1])!r}.")
+            return []
+        for field in self.source.fields if own else ():
+            field.names = field.names and [restore_name(name, self.source) for name in field.names]
+        return own
 
     def resolve(self, guesses: Mapping[str, object]) -> ReadSpec:
         """Return the resolved spec, by which other data can be read alike."""
@@ -347,7 +352,7 @@ class Schema(ColumnFinder):
         known = {*picks, *(pick for name in like.left_out for pick in self.with_name(name))}
         new = {pick: self.role(pick) for pick in candidates if pick not in known}
         new_numbers = [self.label(pick) for pick, role in new.items() if role is Role.NUMBER]
-        if lacking or (new_numbers and self.options.owner):
+        if lacking or (new_numbers and self.options.owner and not self.own_columns):
             raise self._mismatch_error(lacking, new_numbers)
         if len(seen) < len(wanted) or any(name in seen for name in new_numbers):
             numbers = [pick for pick in candidates if self.role(pick) is Role.NUMBER]
@@ -408,9 +413,8 @@ def restore_name(name: str, source: Source) -> str:
     return unescape_formulas(name) if source.is_untyped else name.replace(HDF5_SLASH, "/")
 
 
-def _restore_names(summary: Source) -> None:
-    for field in summary.fields:
-        field.names = field.names and [restore_name(name, summary) for name in field.names]
+def is_summary(source: Source) -> bool:
+    return source.has_names and bool(ColumnFinder(source).find_own_columns())
 
 
 def build_schema(source: Source, options: ReadSpec) -> Schema:

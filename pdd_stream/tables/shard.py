@@ -15,7 +15,7 @@ from pdd_stream.tables.filters import Filter, RangeFilter, build_filter
 from pdd_stream.tables.id_columns import IdColumn, open_id_column
 from pdd_stream.tables.ids import ids_of, spelled, spelling
 from pdd_stream.tables.readers.feature_maps import split_positions
-from pdd_stream.tables.schema import Schema, build_schema, check_width, find_roles
+from pdd_stream.tables.schema import Schema, build_schema, check_width, find_roles, is_summary
 from pdd_stream.tables.source import TEXT, Batch, Field, Pick, Source, arrays_of, decoded
 from pdd_stream.tables.spec import Column, ReadSpec
 from pdd_stream.tables.timezones import RepeatedHours
@@ -386,7 +386,11 @@ def open_shards(
     if len(views) == 1 and not ahead:
         return [Shard(views[0], options)]
     filled = [source for source in views if source.rows != 0] or views
-    lead = next((source for source in filled if source.has_names), filled[0])
+    # A summary may have lost types to its format, so a plain file says what the columns are.
+    plain = [source for source in filled if not is_summary(source)]
+    if 0 < len(plain) < len(filled):
+        options = replace(options, has_plain_files=True)
+    lead = next((source for source in (*plain, *filled) if source.has_names), filled[0])
     if not options.like and any(field.blank for field in lead.fields):
         options = replace(options, known_roles=find_roles([*filled, *ahead], options))
     first = Shard(lead, options, filled)

@@ -113,6 +113,9 @@ class ReadSpec:
     # Whether a column that is wanted but not there has missing values, rather than being refused.
     fills_absent: bool = False
 
+    # Whether summaries are read beside plain files, which lack their positions and weights.
+    has_plain_files: bool = False
+
     # What was found on opening. Places are trusted only in a file of `file_width` columns.
     left_out: tuple[Column, ...] = ()
     file_width: int | None = None

@@ -132,10 +132,16 @@ class RowSpool:
     def _list_types(self, name: str) -> list[pa.DataType]:
         """Return the types that a column may be given instead of text, best first."""
         kinds = {kind or self.cell_types.get(name) for kind in self._types[name]} - {pa.null()}
+        # Short codes may not be enough for the categories of all batches together.
+        kinds = {
+            pa.dictionary(pa.int32(), kind.value_type, kind.ordered)
+            if types.is_dictionary(kind)
+            else kind
+            for kind in kinds
+        }
         if len(kinds) <= 1:
             return [*kinds] or [pa.null()]
-        if not all(map(types.is_dictionary, kinds)):
-            kinds = {kind.value_type if types.is_dictionary(kind) else kind for kind in kinds}
+        kinds = {kind.value_type if types.is_dictionary(kind) else kind for kind in kinds}
         # Values may have been through a format that lacks their type.
         if any(map(types.is_temporal, kinds)):
             kinds -= {pa.string(), pa.large_string()}
@@ -155,7 +161,7 @@ class RowSpool:
         columns = {
             name: column
             for name, (kind, column) in self._pandas_columns.items()
-            if found.get(name) == kind
+            if found.get(name) == kind or (name in found and types.is_dictionary(found[name]))
         }
         index = [name for name in self._pandas_index or () if name in columns]
         noted = {"index_columns": index, "column_indexes": [], "columns": list(columns.values())}

@@ -86,15 +86,14 @@ class _DeferringFile(io.FileIO):
 
 
 @contextmanager
-def open_csv(file: IO[bytes], schema: Any, with_header: bool = True) -> Iterator[WriteArrow]:
+def open_csv(file: IO[bytes], schema: Any) -> Iterator[WriteArrow]:
     """Write batches as CSV, in which no text can run as a formula in a spreadsheet."""
     import pyarrow as pa
     from pyarrow import csv
 
     names = _escape_formulas(to_arrow_text(schema.names)).to_pylist()
     header = pa.schema(zip(names, schema.types, strict=True))
-    options, pool = csv.WriteOptions(include_header=with_header), pa.system_memory_pool()
-    with csv.CSVWriter(file, header, write_options=options, memory_pool=pool) as writer:
+    with csv.CSVWriter(file, header, memory_pool=pa.system_memory_pool()) as writer:
 
         def write(batch: Any) -> None:
             columns = [
@@ -102,6 +101,7 @@ def open_csv(file: IO[bytes], schema: Any, with_header: bool = True) -> Iterator
                 for column in batch.columns
             ]
             writer.write(pa.RecordBatch.from_arrays(columns, schema=header))
+            file.flush()  # whoever reads a pipe is waiting for these rows
 
         yield write
 

@@ -5,6 +5,7 @@ import errno
 import io
 import itertools
 import resource
+import threading
 from contextlib import contextmanager
 
 import h5py
@@ -16,7 +17,7 @@ from model.handmade import model_of, write_table
 
 import pdd_stream as ps
 from pdd_stream.model import Calibration
-from pdd_stream.results import files, stream_scores, write_scores
+from pdd_stream.results import files, write_scores
 from pdd_stream.tables.values import unescape_formulas
 
 FORMATS = ["h5", "csv", "parquet"]
@@ -215,17 +216,22 @@ def test_the_budget_that_a_refusal_names_is_enough(tmp_path):
     )
 
 
-def test_a_stream_is_answered_before_its_next_rows_are_asked_for(tmp_path):
-    model, rows, out = line_model(), np.array([[0.5], [3.0], [-4.0]]), io.BytesIO()
+def test_a_stream_is_answered_while_its_next_row_is_awaited():
+    answered = threading.Semaphore(0)
+
+    class Pipe(io.BytesIO):
+        def flush(self):
+            answered.release()
 
     def arrivals():
-        for number in range(len(rows)):
-            yield rows[number : number + 1]
-            assert out.getvalue().count(b"\n") == number + 2
+        for serial, value in [(7, 0.5), ("A7", 3.0)]:
+            yield {"serial": serial, "x": value}
+            assert answered.acquire(timeout=60)
 
-    assert stream_scores(model, arrivals(), out).rejected == 2
-    write_scores(model, rows, tmp_path / "whole.csv")
-    assert out.getvalue() == (tmp_path / "whole.csv").read_bytes()
+    model = ps.condense(ps.open_table({"serial": [1], "x": [0.0]}, index="serial"), k=1, theta=1.0)
+    write_scores(model, arrivals(), out := Pipe())
+    found = pd.read_csv(io.BytesIO(out.getvalue()))
+    assert (list(found.serial), list(found.score)) == (["7", "A7"], [0.5, 3])
 
 
 @pytest.mark.parametrize("suffix", FORMATS)

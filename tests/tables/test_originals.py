@@ -135,6 +135,22 @@ def test_a_summary_is_merged_into_itself_without_changing(tmp_path, suffix):
     assert sorted(tmp_path.iterdir()) == [summary, today]
 
 
+def test_a_summary_and_a_plain_file_open_together_before_the_weights_are_named(tmp_path):
+    frame = frame_of(np.arange(24.0).reshape(12, 2)).assign(serial=np.arange(12))
+    table = ps.open_table([write(frame, tmp_path / "so_far.csv"), frame], index="serial")
+    assert table.feature_names == ["c00", "c01"]
+    assert ps.coreset(table, 3, weights="weight")[1].sum() == sum(CHOSEN + 1) + 12
+    with pytest.warns(ps.DataWarning, match="counts once, whatever its 'weight'"):
+        assert ps.coreset(table, 3)[1].sum() == 16
+
+
+def test_the_categories_of_all_chunks_are_kept(tmp_path):
+    names = np.arange(300).astype(str)
+    frames = [pd.DataFrame({"x": 1.0, "kind": pd.Categorical(part)}) for part in np.split(names, 3)]
+    assert list(pd.read_parquet(write(frames, tmp_path / "a.parquet", range(300))).kind) == [*names]
+    assert list(ps.open_table(frames).take(range(300)).kind) == [*names]
+
+
 def test_text_in_csv_cannot_run_as_a_formula(tmp_path):
     frame = pd.DataFrame({"x": [-1.0, 2], "=name": ["=cmd()", "-3"], "kind": ["@a", "+b"]})
     path = write(frame.astype({"kind": "category"}), tmp_path / "out.csv", [0, 1], index="=name")
