@@ -120,7 +120,7 @@ def score(arguments: Arguments) -> Result:
     output, incidents = arguments.get("output"), arguments.get("incidents")
     if output is None and incidents is None:
         raise click.UsageError("Missing option '-o' / '--output', or '--incidents'.")
-    tally = _score_to_pipe(arguments) if output == PIPE else _score_to_files(arguments)
+    tally = _write_results(arguments)
 
     model, seconds, min_run = arguments.model, arguments.seconds, arguments.get("min_run", 1)
     facts = {
@@ -205,36 +205,18 @@ def info(arguments: Arguments) -> Result:
     return Result({"type": "data", **found}, describe_data(found))
 
 
-def _score_to_files(arguments: Arguments) -> "Tally":
-    from pdd_stream.results import write_incidents_alone, write_scores
+def _write_results(arguments: Arguments) -> "Tally":
+    from pdd_stream.results import write_scores
 
     model, table = arguments.model, arguments.open(arguments["inputs"])
-    settings = arguments.keywords(*INCIDENT_OPTIONS) | arguments.resources()
+    settings = arguments.keywords(*INCIDENT_OPTIONS, *SCORE_FILE_OPTIONS) | arguments.resources()
     if "incidents" in arguments:
         settings["incidents"] = arguments.check_output("incidents")
-    if "output" not in arguments:
-        return write_incidents_alone(model, table, **settings)
-    settings |= arguments.keywords(*SCORE_FILE_OPTIONS)
-    return write_scores(model, table, arguments.check_output(), **settings)
-
-
-def _score_to_pipe(arguments: Arguments) -> "Tally":
-    from pdd_stream.results import stream_scores
-    from pdd_stream.tables import as_table
-
-    for option in (INCIDENT_FILE, *INCIDENT_OPTIONS, LOCATE):
-        if option.name in arguments:
-            raise click.UsageError(f"{option.opts[0]} needs a file for -o, not {PIPE}.")
-    model, settings = arguments.model, arguments.keywords(*SCORE_FILE_OPTIONS)
-    if PIPE not in arguments["inputs"]:
-        table = arguments.open(arguments["inputs"])
-        return stream_scores(model, [table], sys.stdout.buffer, **settings)
-    reading = arguments.keywords(*READING) | {"like": model._spec}
-    tables = (
-        as_table(iter([source]), announce=number == 0, **reading)
-        for number, source in enumerate(arguments.read_pipe())
-    )
-    return stream_scores(model, tables, sys.stdout.buffer, **settings)
+    if arguments.get("output") == PIPE:
+        settings["progress"] = None  # a bar would be drawn among the rows
+        return write_scores(model, table, sys.stdout.buffer, **settings)
+    output = arguments.check_output() if "output" in arguments else None
+    return write_scores(model, table, output, **settings)
 
 
 def _is_model(path: str) -> bool:

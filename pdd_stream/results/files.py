@@ -168,7 +168,9 @@ def write_scores(
         for chunk, alarm in mark_alarms(chunks, min_run, scratch):
             if writing:
                 writing.result()
-            if write:
+            if write and not is_file:
+                score_file.append(write, chunk, alarm)  # a pipe's next rows may be long in coming
+            elif write:
                 writing = second_thread.submit(score_file.append, write, chunk, alarm)
             tally.add(chunk.label, alarm)
             if finder:
@@ -180,10 +182,6 @@ def write_scores(
         if finder and incidents is not None:
             tally.incidents = write_incidents(finder, incidents)
     return tally
-
-
-def write_incidents_alone(model: Model, data: Any, incidents: PathLike, **options: Any) -> Tally:
-    return write_scores(model, data, None, incidents=incidents, **options)
 
 
 def _writer_bytes(kinds: list[str]) -> int:
@@ -231,7 +229,8 @@ class _ScoreFile:
         for name, column in ids.items():
             # In a pipe, a later line may have words for ids where the first had numbers.
             dtype = _id_type(table, column.role)
-            types[name] = dtype if is_file or dtype.kind in "Mm" else TEXT
+            may_change = table.one_shot and not is_file and dtype.kind not in "Mm"
+            types[name] = TEXT if may_change else dtype
         types |= {name: np.dtype(held) for name, (held, is_used) in results.items() if is_used}
         self.schema = Schema(types | reason_types, ids)
         paths = [os.fsencode(path or "") for path in table.origins.paths]

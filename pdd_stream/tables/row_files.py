@@ -50,7 +50,7 @@ def write_rows(
 
     def adapt(batch: pa.RecordBatch) -> pa.RecordBatch:
         batch = _spread(batch, vectors)
-        return batch if kind == "parquet" else _flatten(batch)
+        return batch if kind == "parquet" else _flatten(batch, kind)
 
     if kind == "hdf5":
         _write_hdf5(path, read(), _find_nullable(read()), spool.rows)
@@ -85,17 +85,15 @@ def _spread(batch: pa.RecordBatch, vectors: Mapping[str, int]) -> pa.RecordBatch
     return pa.record_batch(columns)
 
 
-def _flatten(batch: pa.RecordBatch) -> pa.RecordBatch:
+def _flatten(batch: pa.RecordBatch, file_kind: str) -> pa.RecordBatch:
     """Return a batch of only numbers, times and text."""
     columns = {}
     for name, column in zip(batch.schema.names, batch.columns, strict=True):
         kind = column.type.value_type if types.is_dictionary(column.type) else column.type
         is_plain = types.is_primitive(kind) or types.is_decimal(kind)
-        if types.is_float16(kind):
-            kind = pa.float32()
-        columns[name] = convert(
-            column, kind if is_plain and not types.is_time(kind) else pa.string()
-        )
+        if types.is_time(kind) or (types.is_duration(kind) and file_kind == "csv") or not is_plain:
+            kind = pa.string()
+        columns[name] = convert(column, pa.float32() if types.is_float16(kind) else kind)
     return pa.record_batch(columns)
 
 

@@ -19,12 +19,12 @@ from pdd_stream.tables.values import unescape_formulas
 
 # The metadata of a column that holds a text file's cells, whose type is yet to be found.
 _CELLS = {b"pdd-stream": b"cells"}
-# The types that cells may have, best first, each with what all the cells must match.
-_CELL_PATTERNS = {
-    pa.int64(): r"^(0|-?[1-9]\d*)$",
-    # Codes such as 007 are no numbers, nor are whole numbers that float64 may round.
-    pa.float64(): r"(?i)^[-+]?(0|[1-9]\d{0,14}|\d*\.\d*|[\d.]+e[-+]?\d+|inf|infinity|nan)$",
-    pa.bool_(): r"(?i)^(true|false)$",
+# The types that cells may have, best first, each with the cells that Arrow would take but alter.
+# Codes such as 007 are no numbers, nor are whole numbers that float64 may round.
+_MISFITS = {
+    pa.int64(): r"^(\+|-0|0.)",
+    pa.float64(): r"^[-+]?(0\d+|\d{16,})$",
+    pa.bool_(): r"^\d",
 }
 
 
@@ -41,7 +41,7 @@ class CellTypes:
         columns = batch.columns
         for place, (name, cells) in enumerate(zip(batch.schema.names, columns, strict=True)):
             if cells.null_count < len(cells):
-                possible = [] if name in text_ids else self._possible.get(name, _CELL_PATTERNS)
+                possible = [] if name in text_ids else self._possible.get(name, _MISFITS)
                 self._possible[name] = [kind for kind in possible if _fits(cells, kind)]
             if is_escaped and pc.any(pc.match_substring(cells, "'")).as_py():
                 texts = [text and unescape_formulas(text) for text in cells.to_pylist()]
@@ -53,11 +53,9 @@ class CellTypes:
 
 
 def _fits(cells: pa.Array, kind: pa.DataType) -> bool:
-    if not pc.all(pc.match_substring_regex(cells, _CELL_PATTERNS[kind])).as_py():
-        return False
     with suppress(pa.ArrowInvalid):
         cells.cast(kind)
-        return True
+        return not pc.any(pc.match_substring_regex(cells, _MISFITS[kind])).as_py()
     return False
 
 
@@ -145,6 +143,8 @@ class RowSpool:
         # Values may have been through a format that lacks their type.
         if any(map(types.is_temporal, kinds)):
             kinds -= {pa.string(), pa.large_string()}
+        if any(map(types.is_duration, kinds)):
+            kinds.discard(pa.int64())
         if any(map(types.is_timestamp, kinds)):
             kinds.discard(pa.date32())
         if any(map(types.is_integer, kinds)):
@@ -197,7 +197,8 @@ def convert(column: pa.Array, kind: pa.DataType) -> pa.Array:
         column = column.cast(pa.string())  # the direct cast is not correctly rounded
     if kind != pa.string():
         return column.cast(kind)
-    if not isinstance(column, pa.ExtensionArray):
+    # Arrow would spell a duration as a number without its unit.
+    if not (isinstance(column, pa.ExtensionArray) or types.is_duration(column.type)):
         with suppress(pa.ArrowException):
             return column.cast(kind)
     return pa.array(list(map(_spell, column.to_pylist())), kind)

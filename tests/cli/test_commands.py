@@ -282,7 +282,6 @@ def test_a_warning_is_one_plain_line():
         ("report model.h5 -o model.h5", "also an input"),
         ("update model.h5 nan.h5 --previous rows.h5 -o rows.h5", "also an input"),
         ("score model.h5 rows.h5 - -o out.csv", "alone"),
-        ("score model.h5 rows.h5 -o - --incidents out.csv", "--incidents needs a file"),
         ("fit - -o out.h5", "MODEL"),
         ("report model.h5 -o -", "pipe"),
         ("info cut.h5", "cut.h5"),

@@ -5,7 +5,6 @@ import errno
 import io
 import itertools
 import resource
-import threading
 from contextlib import contextmanager
 
 import h5py
@@ -217,19 +216,15 @@ def test_the_budget_that_a_refusal_names_is_enough(tmp_path):
 
 
 def test_a_stream_is_answered_while_its_next_row_is_awaited():
-    answered = threading.Semaphore(0)
-
-    class Pipe(io.BytesIO):
-        def flush(self):
-            answered.release()
+    out = io.BytesIO()
 
     def arrivals():
         for serial, value in [(7, 0.5), ("A7", 3.0)]:
             yield {"serial": serial, "x": value}
-            assert answered.acquire(timeout=60)
+            assert f'"{serial}"'.encode() in out.getvalue()
 
     model = ps.condense(ps.open_table({"serial": [1], "x": [0.0]}, index="serial"), k=1, theta=1.0)
-    write_scores(model, arrivals(), out := Pipe())
+    write_scores(model, arrivals(), out)
     found = pd.read_csv(io.BytesIO(out.getvalue()))
     assert (list(found.serial), list(found.score)) == (["7", "A7"], [0.5, 3])
 
