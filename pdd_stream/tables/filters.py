@@ -74,7 +74,7 @@ def build_filter(
         # An enum or an encoded time is asked for by its code.
         column = IdColumn(source, stored, column.name)
     if condition.operator != "=":
-        if column.dtype.kind == "U" and field.numeric and not field.hint:
+        if column.dtype.kind == "U" and field.numeric and not is_coded:
             # As ids, numbers such as 7.10 are text, which has no order.
             narrow, (number,) = source.narrowed(field, [stored[1]])
             column = IdColumn(source, (narrow, number), column.name)

@@ -42,6 +42,10 @@ class _Rows(NamedTuple):
     max_taken: int
 
 
+# A file's number of rows if that is known, and its rows.
+_File = tuple[int | None, Iterator[_Rows]]
+
+
 def take(table: TableReader, positions: Any) -> Any:
     """Return the rows at `positions` as a pandas frame."""
     optional_module("pandas", "pandas", "Table.take")
@@ -89,11 +93,11 @@ class RowWriter:
         with self._chunks, RowSpool(self._folder) as spool:
             if table.one_shot:
                 spool.cell_types = self._chunks.cell_types
-                rows: Iterable[_Rows] = map(_wrap_batch, self._chunks)
+                files: Iterable[_File] = [(None, map(_wrap_batch, self._chunks))]
             else:
-                rows = _read_table(table, memory // 2, spool.cell_types)
+                files = _read_table(table, memory // 2, spool.cell_types)
             with table.watching_files():
-                _select(rows, chosen, spool)
+                _select(files, chosen, spool)
             schema = spool.find_schema(keeps_spelling=self._kind == "csv")
             names = [name for name in schema.names if name not in (_POSITION, _WEIGHT)]
             own = {_POSITION: _free_name("position", names), _WEIGHT: _free_name("weight", names)}
@@ -122,32 +126,41 @@ def _find_vectors(table: TableReader) -> dict[str, int]:
     return {name: int(place[:-1]) + 1 for name, _, place in members if place[:-1].isdecimal()}
 
 
-def _select(parts: Iterable[_Rows], chosen: Chosen, spool: RowSpool) -> None:
-    """Copy the chosen rows into the spool, and show it the columns of all the others."""
+def _select(files: Iterable[_File], chosen: Chosen, spool: RowSpool) -> None:
+    """Copy the chosen rows into the spool, and show it the columns of every file."""
     chunks = (chunk for chunk in chosen if len(chunk[0]))
     none = np.empty(0, np.int64)
     (positions, weights), start = next(chunks, (none, none)), 0
-    for part in parts:
-        stop = start + part.length
-        while True:
-            n_taken = min(int(np.searchsorted(positions, stop)), part.max_taken)
-            batch = part.take(positions[:n_taken] - start)
-            batch = batch.append_column(_POSITION, pa.array(positions[:n_taken], pa.int64()))
-            spool.append(batch.append_column(_WEIGHT, pa.array(weights[:n_taken])))
-            positions, weights = positions[n_taken:], weights[n_taken:]
-            if not len(positions):
-                positions, weights = next(chunks, (positions, weights))
-            if not len(positions) or positions[0] >= stop:
+
+    def wants_rows_before(stop: int) -> bool:
+        return len(positions) > 0 and positions[0] < stop
+
+    for n_rows, parts in files:
+        end = None if n_rows is None else start + n_rows
+        for part in parts:
+            stop = start + part.length
+            while True:
+                n_taken = min(int(np.searchsorted(positions, stop)), part.max_taken)
+                batch = part.take(positions[:n_taken] - start)
+                batch = batch.append_column(_POSITION, pa.array(positions[:n_taken], pa.int64()))
+                spool.append(batch.append_column(_WEIGHT, pa.array(weights[:n_taken])))
+                positions, weights = positions[n_taken:], weights[n_taken:]
+                if not len(positions):
+                    positions, weights = next(chunks, (positions, weights))
+                if not wants_rows_before(stop):
+                    break
+            start = stop
+            if end is not None and not wants_rows_before(end):
+                start = end
                 break
-        start = stop
     check_positions(positions, start)
     if not start:
         spool.append(pa.record_batch({_POSITION: none, _WEIGHT: none}))
 
 
-def _read_table(table: TableReader, memory: int, cell_types: CellTypes) -> Iterator[_Rows]:
+def _read_table(table: TableReader, memory: int, cell_types: CellTypes) -> Iterator[_File]:
     for shard in table.iter_shards():
-        yield from _read_shard(table, shard, memory, cell_types)
+        yield shard.rows, _read_shard(table, shard, memory, cell_types)
 
 
 def _read_shard(

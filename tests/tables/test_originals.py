@@ -98,6 +98,13 @@ def test_take_gives_the_rows_in_the_order_asked(tmp_path, rng, name):
             table.take(wrong)
 
 
+def test_take_passes_over_the_rest_of_a_file_without_losing_count(tmp_path):
+    rows = np.arange(600_000.0).reshape(-1, 2)
+    frame_of(rows).to_parquet(path := tmp_path / "a.parquet")
+    positions = [3, 600_001, 899_999]
+    assert_array_equal(ps.open_table([path] * 3).take(positions), rows[[3, 1, 299_999]])
+
+
 def test_the_cells_of_a_text_file_stay_as_they_were(tmp_path):
     lines = ["code,part,x,n,big,time", "007,7.10,1.50,1,12345678901234567890123,2026-01-01 10:00"]
     lines += ["123,8.5,2,,5,2026-01-02 10:00"]
