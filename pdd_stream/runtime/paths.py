@@ -261,8 +261,9 @@ def open_binary(path: str) -> io.BufferedReader:
     return io.BufferedReader(open_unbuffered(path))
 
 
-def open_unbuffered(path: str) -> io.RawIOBase:
-    return _RemoteFile(path) if isinstance(path, Url) else io.FileIO(path)
+def open_unbuffered(path: str, max_range: int = MAX_RANGE) -> io.RawIOBase:
+    """Like `open_binary`. A remote file holds up to `max_range` bytes, or twice that briefly."""
+    return _RemoteFile(path, max_range) if isinstance(path, Url) else io.FileIO(path)
 
 
 class _RemoteFile(io.RawIOBase):
@@ -270,8 +271,9 @@ class _RemoteFile(io.RawIOBase):
 
     file: Any = None
 
-    def __init__(self, url: Url) -> None:
-        self.name, self.position, self.start, self.held = url, 0, 0, b""
+    def __init__(self, url: Url, max_range: int) -> None:
+        self.name, self.max_range = url, max_range
+        self.position, self.start, self.held = 0, 0, b""
         with url.connect() as (self.store, self.inner):
             self.file = self.store.open(self.inner, "rb", cache_type="none")
             # The store in memory hands the same open file to all its readers.
@@ -299,7 +301,7 @@ class _RemoteFile(io.RawIOBase):
         if not 0 <= self.position - self.start < len(self.held):
             goes_on = 0 <= self.position - self.start < 2 * len(self.held)
             wanted = max(len(target), MIN_RANGE, 2 * len(self.held) * goes_on)
-            self._fetch(min(wanted, MAX_RANGE, self.size - self.position))
+            self._fetch(min(wanted, self.max_range, self.size - self.position))
         piece = memoryview(self.held)[self.position - self.start :][: len(target)]
         target[: len(piece)] = piece
         self.position += len(piece)

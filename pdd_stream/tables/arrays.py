@@ -21,7 +21,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from pdd_stream.runtime.files import FileStat, changed_error
-from pdd_stream.runtime.paths import Url, open_unbuffered
+from pdd_stream.runtime.paths import MAX_RANGE, Url, open_unbuffered
 
 if sys.platform != "win32":
     import fcntl
@@ -68,6 +68,11 @@ class RowArray:
     @property
     def row_bytes(self) -> int:
         return max(1, math.prod(self.shape[1:]) * self.dtype.itemsize)
+
+    @property
+    def max_range(self) -> int:
+        """The bytes to fetch at a time if it is remote. A table may have hundreds of arrays."""
+        return min(MAX_RANGE, self.row_bytes << 15)
 
     @property
     def chunk_rows(self) -> int:
@@ -130,7 +135,8 @@ class FileArray(RowArray):
             self.access = "read column by column"
         if isinstance(file.path, Url):
             # A request for each scattered row would take far longer than a pass over them all.
-            self.access, self.seekable, self.min_memory = "read by ranges", False, 8 * WINDOW
+            self.access, self.seekable = "read by ranges", False
+            self.min_memory = 2 * self.max_range
 
     @contextmanager
     def reader(self, memory: int) -> Iterator[Reader]:
@@ -158,7 +164,7 @@ class FileArray(RowArray):
     @contextmanager
     def _open(self) -> Iterator[RawIOBase]:
         self.file_stats[0].check()
-        with open_unbuffered(self.file_stats[0].path) as file:
+        with open_unbuffered(self.file_stats[0].path, self.max_range) as file:
             if sys.platform != "win32":
                 # This is HDF5's own lock, which keeps writers out while we read.
                 with suppress(OSError):

@@ -175,6 +175,7 @@ class _Bfloat16Array(RowArray):
 
     def __init__(self, halves: FileArray) -> None:
         self.halves, self.shape, self.file_stats = halves, halves.shape, halves.file_stats
+        self.min_memory = halves.min_memory
 
     @contextmanager
     def reader(self, memory: int) -> Iterator[Reader]:

@@ -18,7 +18,7 @@ import numpy as np
 
 from pdd_stream.runtime.errors import InputError, MissingFileError, optional_module, refusing_damage
 from pdd_stream.runtime.files import FileStat
-from pdd_stream.runtime.paths import Url, absolute, open_unbuffered
+from pdd_stream.runtime.paths import MAX_RANGE, Url, absolute, open_unbuffered
 from pdd_stream.tables.arrays import WINDOW, ChunkedArray, Fetch, FileArray, RowArray
 
 # An uncompressed chunk of whole rows above this size is read in pieces rather than cached.
@@ -37,11 +37,12 @@ class _RemoteHdf5(io.BufferedReader):
 
 
 @contextmanager
-def open_file(path: str) -> Iterator[h5py.File]:
+def open_file(path: str, max_range: int = MAX_RANGE) -> Iterator[h5py.File]:
     """Open a file for reading, with small caches."""
     with ExitStack() as stack:
-        is_remote = isinstance(path, Url)
-        target = stack.enter_context(_RemoteHdf5(open_unbuffered(path))) if is_remote else path
+        target: str | _RemoteHdf5 = path
+        if isinstance(path, Url):
+            target = stack.enter_context(_RemoteHdf5(open_unbuffered(path, max_range)))
         file = stack.enter_context(_open_locked(target))
         cache = file.id.get_mdc_config()
         cache.set_initial_size = True
@@ -227,6 +228,9 @@ class DatasetArray(ChunkedArray):
         self.notes = self.storage.notes
         if self.storage.chunks:
             self._plan_chunks(self._orient(self.storage.chunks, dataset), dataset.is_virtual)
+        if isinstance(path, Url):
+            self.overhead += 2 * self.max_range
+            self.min_memory += 2 * self.max_range
 
     def _orient(self, shape: tuple[int, ...], dataset: h5py.Dataset) -> tuple[int, ...]:
         """Put the rows first, and the axes within a single cell last."""
@@ -246,7 +250,9 @@ class DatasetArray(ChunkedArray):
     def open(self) -> Iterator[Fetch]:
         for code in self.storage.filters:  # this may be another process than the first
             _load_filter(code, f"{self.name} in {self.path}")
-        with open_file(self.path) if self.dataset is None else nullcontext() as file:
+        with (
+            open_file(self.path, self.max_range) if self.dataset is None else nullcontext() as file
+        ):
             dataset = self.dataset if file is None else self._reopen(file)
 
             def fetch(start: int, stop: int, *columns: slice) -> np.ndarray:

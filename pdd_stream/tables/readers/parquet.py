@@ -301,7 +301,7 @@ class ParquetSource(Source):
                 file = pq.ParquetFile(
                     stream,
                     metadata=pq.read_metadata(pa.BufferReader(piece)) if piece else None,
-                    buffer_size=1 << 16,
+                    buffer_size=WINDOW if isinstance(path, Url) else 1 << 16,
                     pre_buffer=False,
                     page_checksum_verification=True,
                     coerce_int96_timestamp_unit=int96_unit,
