@@ -191,3 +191,13 @@ def test_empty_files_among_shards(opened, tmp_path):
     table = ps.open_table(tmp_path / "*.csv", index="time")
     assert values_of(table).tolist() == VALUES
     assert table.locate(0) == (str(tmp_path / "c.csv"), 0)
+
+
+def test_taken_cells_keep_what_can_be_kept(tmp_path):
+    (path := tmp_path / "a.csv").write_bytes(b'a,b,note\n1.5,nan,caf\xe9\n2.5,4,"open\n')
+    with pytest.warns(ps.DataWarning, match="'note' .* set encoding"):
+        taken = ps.open_table(path, columns="a").take([0, 1])
+    assert taken.note.tolist() == ["caf\ufffd", '"open'] and taken.b.isna().tolist() == [
+        True,
+        False,
+    ]

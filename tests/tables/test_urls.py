@@ -17,6 +17,7 @@ import pandas as pd
 import pytest
 import scipy.io
 import zarr
+from cli.running import run
 from safetensors.numpy import save_file
 from saving import values_of
 
@@ -203,6 +204,23 @@ def test_a_running_summary_replaces_itself(root):
     with fsspec.open(summary) as file:
         rows = pd.read_parquet(file)
     assert rows.weight.sum() == 2 * len(X) and rows.a.isin(FRAME.a).all()
+
+
+def test_the_command_takes_urls_and_shows_no_credentials(bucket, tmp_path):
+    put_bytes(FRAME.to_csv(index=False).encode(), f"{bucket}/a.csv")
+    signed = fsspec.filesystem("s3").url(f"{bucket}/a.csv")
+    model, report = f"{bucket}/m.h5", f"{bucket}/r.html"
+    for command in [
+        ("condense", signed, "-o", model, "--k", 3, "--theta", 1),
+        ("info", signed),
+        ("info", model),
+        ("score", model, f"{bucket}/a*.csv", "-o", f"{bucket}/s.csv"),
+        ("report", model, signed, "-o", report),
+    ]:
+        done = run(*command)
+        assert done.status == 0 and "Signature" not in done.out + done.err, done
+    assert list_names(bucket) == ["a.csv", "m.h5", "r.html", "s.csv"]
+    assert b"Signature" not in fsspec.filesystem("s3").cat(report)
 
 
 def test_parquet_and_hdf5_are_read_by_ranges(server, bucket, tmp_path):

@@ -247,17 +247,23 @@ class CsvSource(Source):
         columns = [(field, place) for field in self.fields for place in self._places[field]]
         names = [name_original(self._name(place) or place) for _, place in columns]
         for records in self._read_rows(4 * BLOCK):
-            arrays = []
+            arrays, content = [], records.cells.buffers()[2].to_pybytes()
+            is_damaged = UNREADABLE.encode() in content or STRAY_QUOTE.encode() in content
             for (field, place), name in zip(columns, names, strict=True):
                 cells = records.columns(place, trimmed=False)
+                if is_damaged:
+                    cells = self._restore_damaged(cells, name)
                 if field.numeric:
-                    cells = csv_cells.to_plain_numbers(cells, layout.decimal, self._fillers)
-                if pc.any(pc.match_substring(cells, UNREADABLE)).as_py():
-                    warn(f"Column {name!r} of {self.path} has letters that are lost; set encoding.")
-                    cells = pc.replace_substring(cells, UNREADABLE, "\ufffd")
-                cells = pc.replace_substring(cells, STRAY_QUOTE, layout.dialect.quote)
-                arrays.append(pc.if_else(pc.equal(cells, ""), None, cells))
+                    arrays.append(csv_cells.to_plain_numbers(cells, layout.decimal, self._fillers))
+                else:
+                    arrays.append(pc.if_else(pc.equal(cells, ""), None, cells))
             yield pa.record_batch(arrays, names)
+
+    def _restore_damaged(self, cells: pa.Array, name: str) -> pa.Array:
+        if matches(cells, UNREADABLE).any():
+            warn(f"Column {name!r} of {self.path} has letters that are lost; set encoding.")
+        cells = pc.replace_substring(cells, UNREADABLE, "\ufffd")
+        return pc.replace_substring(cells, STRAY_QUOTE, self.layout.dialect.quote)
 
     def _convert(self, records: Records, field: Field, is_top: bool) -> np.ndarray:
         places, decimal = self._places[field], self.layout.decimal

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
@@ -90,6 +91,10 @@ def _respell_numbers(cells: pa.Array, decimal: str | None, fillers: Sequence[str
 
 def to_plain_numbers(cells: pa.Array, decimal: str | None, fillers: Sequence[str]) -> pa.Array:
     """Return numbers as text that any program reads, and null for what is missing. Words stay."""
+    with suppress(ValueError):  # most cells are plain already, or empty
+        present = pc.if_else(pc.equal(cells, ""), None, cells)
+        if decimal != "," and not pc.any(pc.is_nan(present.cast(pa.float64()))).as_py():
+            return present
     cells = pc.utf8_trim_whitespace(cells)
     plain, mark = _respell_numbers(cells, decimal, fillers), decimal or "."
     is_number = pc.match_substring_regex(plain, _PLAIN_NUMBER % (mark, mark))
