@@ -4,12 +4,12 @@ import tomllib
 from pathlib import Path
 
 # On Python 3.11 anndata needs pandas 2, so it is tested here, and pandas 3 in the main environment.
-INSTEAD_OF_NEWEST_PANDAS = ["anndata", "pandas<3"]
+INSTEAD_OF_NEWEST_PANDAS = ["anndata"]
 
 project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
 extras = project["optional-dependencies"]
 for_users = list(project["dependencies"])
-for name in extras.keys() - {"test", "lint", "bench"}:
+for name in extras.keys() - {"test", "test-s3", "lint", "bench", "docs", "s3", "gcs"}:
     for_users += extras[name]
 
 pinned = {requirement.replace(">=", "==") for requirement in for_users if ">=" in requirement}
