@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -56,3 +57,22 @@ def tiny_partitions(monkeypatch):
 def anywhere(request):
     if request.param == "beyond memory":
         request.getfixturevalue("tiny_partitions")
+
+
+@pytest.fixture(autouse=True)
+def no_other_hosts(monkeypatch):
+    """Keep the clients of object stores from looking for credentials or servers anywhere else."""
+    settings = {
+        "ACCESS_KEY_ID": "dummy",
+        "SECRET_ACCESS_KEY": "dummy",
+        "ENDPOINT_URL": "http://127.0.0.1:1",
+        "DEFAULT_REGION": "us-east-1",
+        "EC2_METADATA_DISABLED": "true",
+        "MAX_ATTEMPTS": "1",
+        "CONFIG_FILE": os.devnull,
+        "SHARED_CREDENTIALS_FILE": os.devnull,
+    }
+    for name, value in settings.items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setitem(sys.modules, "gcsfs", None)
