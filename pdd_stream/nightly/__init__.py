@@ -2,12 +2,14 @@
 
 Start reading at `run`, which takes one job through one night. The other modules serve it:
 
-- `config` reads the jobs, `state` is what a run leaves for the next, and `outputs` is the job's
-  folder and the record of a run.
+- `config` reads the jobs and `orders` the operator's flags. `state` is what a run leaves for the
+  next, and `outputs` is the job's folder and the record of a run.
 - `inputs` tells which files are new, `reading` opens them, and `repeats` finds the rows that came
-  before. `timeline` puts them on one clock, and `health` notices silent machines and blank sensors.
-- `policy` says what a policy must do. There is one for each value of the key `model`: `gate` for
-  "condense", and `refit` for "fit", which is helped by `triage`, `thresholds` and `feedback`.
+  before. `timeline` puts them on one clock, and `health` says what is wrong with them.
+- `policy` says what a policy must do. `gate` is that of `model = "condense"`, and `refit` that of
+  "fit", which is helped by `triage`, `thresholds` and `feedback`.
+- `creep` finds slow wear, `history` keeps each machine's figures, and `notify` tells someone.
+- `summary` is the shorter night of `model = "coreset"`, which scores nothing.
 - `backtest` replays a job over its history.
 """
 

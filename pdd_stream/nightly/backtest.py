@@ -59,6 +59,8 @@ def run_backtest(
     job: Job, label: str, log: Log, history: int | None = None
 ) -> tuple[Evaluation, int]:
     """Return the figures and the number of nights scored. The first run gets `history` nights."""
+    if job.model == "coreset":
+        raise InputError('A job with model = "coreset" raises no alarms, so it has no backtest.')
     observer = _NightlyEvaluator(label, max(job.memory // 8, MIN_EVALUATOR_BYTES))
     require_memory(job.memory, 2 * observer.memory, "a backtest")
     with tempfile.TemporaryDirectory(prefix="pdd-backtest-") as folder:
@@ -73,6 +75,8 @@ def run_backtest(
             memory=job.memory - observer.memory,
             settle_seconds=0,
             report=False,
+            notify=None,
+            fail_on_incident=False,
             keep=1,
         )
         job, nights = _split_into_nights(job, label, scratch)

@@ -18,12 +18,15 @@ from pdd_stream.runtime.defaults import DEFAULT_MEMORY, HOLD_OUTS
 from pdd_stream.runtime.errors import InputError, MissingFileError, flag, one_of
 from pdd_stream.runtime.files import PathLike, local_path
 from pdd_stream.runtime.memory import parse_memory
+from pdd_stream.runtime.paths import as_path
 from pdd_stream.tables.api import open_table
 from pdd_stream.tables.spec import parse_options
-from pdd_stream.training.options import CondenseOptions, FitOptions
+from pdd_stream.training.options import CondenseOptions, FitOptions, Options
+from pdd_stream.training.quotas import check_sizes
 
 Text = Annotated[str, Meta(min_length=1)]
 Texts = Annotated[list[Text], Meta(min_length=1)]
+Command = Annotated[list[Annotated[str, Meta(pattern=r"^[^\x00]*$")]], Meta(min_length=1)]
 Count = Annotated[int, Meta(ge=1)]
 Share = Annotated[float, Meta(gt=0, le=1)]
 A_COUNT, A_FLAG, A_PATH = "a whole number of at least 1", "true or false", "a path in quotes"
@@ -38,12 +41,14 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     name: str
     base: Path  # the folder of the configuration, where relative paths start
     reading: dict[str, Any]  # the keys for `open_table`
-    settings: dict[str, Any]  # the keys for `fit` or `condense`
+    settings: dict[str, Any]  # the keys for `fit`, `condense` or `coreset`
     memory: int
     # In a backtest, the files that have arrived so far, oldest first, in place of `input`.
     arrived: tuple[str, ...] | None = None
 
-    model: Annotated[Literal["condense", "fit"], '"condense" or "fit"'] = "condense"
+    model: Annotated[Literal["condense", "fit", "coreset"], '"condense", "fit" or "coreset"'] = (
+        "condense"
+    )
     input: Annotated[Text | Texts, "text in quotes, or a list of such texts"]
     output: Annotated[Path, A_PATH]
     workdir: Annotated[Path, A_PATH]
@@ -60,10 +65,13 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     feedback: Annotated[Path | None, A_PATH] = None
     gap: Annotated[int | str | None, 'a count of rows, or a time such as "30min"'] = None
     min_rows: Annotated[Count, A_COUNT] = 1
+    notify: Annotated[Command | None, 'a command and its arguments, as in ["mail", "me"]'] = None
+    notify_timeout: Annotated[float, Meta(gt=0, lt=1e6), "a number of seconds above 0"] = 30
+    fail_on_incident: Annotated[bool, A_FLAG] = False
 
     @property
     def patterns(self) -> list[str]:
-        return [self.input] if isinstance(self.input, str) else self.input
+        return list(map(as_path, [self.input] if isinstance(self.input, str) else self.input))
 
     @property
     def window_files(self) -> int | None:
@@ -97,11 +105,15 @@ _OPTIONS: dict[str, tuple[Any, ...]] = {
     "condense": (CondenseOptions, CoverOptions),
     "fit": (FitOptions,),
 }
-_ONLY_FOR = {"condense": ["drift_limit", "max_updates"], "fit": ["feedback", "gap", "min_rows"]}
+_SCORING_KEYS = ["window", "min_run", "learn_alarms"]
+_ONLY_FOR = {
+    "condense": [*_SCORING_KEYS, "drift_limit", "max_updates"],
+    "fit": [*_SCORING_KEYS, "feedback", "gap", "min_rows"],
+}
 _MODEL_KEYS = {
     model: [field.name for kind in kinds for field in dataclasses.fields(kind)] + _ONLY_FOR[model]
     for model, kinds in _OPTIONS.items()
-}
+} | {"coreset": ["size", "by", "metric", "scale", "seed"]}
 _ANY_MODEL_KEYS = {key for keys in _MODEL_KEYS.values() for key in keys}
 KEYS = sorted({"memory", *_OWN_KEYS, *_READING_KEYS, *_ANY_MODEL_KEYS})
 
@@ -169,9 +181,8 @@ def _convert(key: str, value: Any, base: Path) -> Any:
     def make_path(kind: type, text: Any) -> Path:
         return (base / os.path.expanduser(msgspec.convert(text, Text))).resolve()
 
-    if key in ("input", "output", "workdir", "feedback"):
-        for path in value if isinstance(value, list) else [value]:
-            local_path(str(path), key)
+    if key in ("output", "workdir", "feedback"):
+        local_path(str(value), key)
     try:
         return msgspec.convert(value, _OWN_KEYS[key], dec_hook=make_path)
     except msgspec.ValidationError:
@@ -186,15 +197,22 @@ def _check_key_names(keys: dict[str, Any], model: str) -> None:
             remedy = f"did you mean {close[0]!r}?" if close else f"use only {', '.join(KEYS)}."
             raise InputError(f"the key {key!r} is unknown; {remedy}")
         if key in _ANY_MODEL_KEYS and key not in _MODEL_KEYS[model]:
-            wants = 'is not for model = "fit"' if model == "fit" else 'needs model = "fit"'
+            other = next(name for name, own in _MODEL_KEYS.items() if key in own)
+            wants = (
+                f'needs model = "{other}"'
+                if model == "condense"
+                else f'is not for model = "{model}"'
+            )
             raise InputError(f"the key {key!r} {wants}; remove it, or change the model.")
-    for key in ("input", "output"):
+    for key in ["input", "output"] + ["size"] * (model == "coreset"):
         if key not in keys:
             raise InputError(f"the key {key!r} is missing; add it.")
 
 
 def _read_settings(keys: dict[str, Any], model: str) -> dict[str, Any]:
     """Return the options that shape the model. TOML has no None, so that is spelt "none"."""
+    if model == "coreset":
+        return _read_coreset_settings(keys)
     # To the library, any other value would name separate rows to calibrate on.
     one_of("calibration", keys.get("calibration", "auto"), HOLD_OUTS)
     settings: dict[str, Any] = {}
@@ -207,6 +225,18 @@ def _read_settings(keys: dict[str, Any], model: str) -> dict[str, Any]:
                 given[field.name] = flag(field.name, value) if is_flag else value
         kind(**given)  # refuses bad values
         settings |= given
+    return settings
+
+
+def _read_coreset_settings(keys: dict[str, Any]) -> dict[str, Any]:
+    settings = {key: keys[key] for key in _MODEL_KEYS["coreset"] if key in keys}
+    if settings.get("scale") == "none":
+        settings["scale"] = None
+    Options.of(settings)  # refuses bad values
+    parse_options(by=settings.get("by"))
+    size = check_sizes(settings["size"], "by" in settings, 0)
+    if isinstance(size, dict) and min(size.values(), default=0) < 1:
+        raise InputError("a size for each value must give counts, as in { ok = 500, bad = 50 }.")
     return settings
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import pdd_stream as ps
 from pdd_stream.model import Model
 from pdd_stream.nightly.outputs import count_files
-from pdd_stream.nightly.policy import Candidate, Policy
+from pdd_stream.nightly.policy import Candidate, Observer, Policy
 from pdd_stream.nightly.state import HELD, InputFile, as_stored
 from pdd_stream.runtime.cluster import connected
 from pdd_stream.tables import TableReader
@@ -32,8 +32,8 @@ class GatePolicy(Policy):
     def settings(self) -> dict[str, Any]:
         return as_stored(self.job.settings | {"learn_alarms": self.job.learn_alarms})
 
-    def score(self, model: Model, names: list[str], table: TableReader) -> None:
-        scored_rows = self.night.write_alarms(model, names, table)
+    def score(self, model: Model, names: list[str], table: TableReader, observer: Observer) -> None:
+        scored_rows = self.night.write_alarms(model, names, table, [observer])
         limit = self.job.drift_limit
         if limit is None and model._calibration is not None:
             rate = model._calibration.false_alarm_rate

@@ -1,4 +1,4 @@
-"""Faults of the data itself: deliveries that stopped, a silent machine, a blank sensor."""
+"""What is wrong with the data: a bad file, no deliveries, a silent machine, a blank sensor."""
 
 import time
 from collections import defaultdict
@@ -6,15 +6,19 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pdd_stream.model import Model
 from pdd_stream.nightly.inputs import DELIVERY_DAYS, FileTracker
-from pdd_stream.nightly.state import EMPTY, GOOD, GroupStats
+from pdd_stream.nightly.outputs import count_files
+from pdd_stream.nightly.policy import Night
+from pdd_stream.nightly.state import EMPTY, GOOD, HELD, UNREADABLE, GroupStats
 from pdd_stream.nightly.timeline import DAY, PATIENCE, format_time
-from pdd_stream.runtime.errors import listing
+from pdd_stream.runtime.errors import listing, warn
 
 # A group is silent if it stops this long before the others, and this many of its own steps.
 MIN_SILENCE, MIN_SILENT_STEPS = DAY // 4, 10
 # A delivery may be this much later than any of the last ones was.
 GRACE = DAY // 24
+MAX_THRESHOLD_GROWTH = 3
 
 
 class _Appearance(NamedTuple):
@@ -101,3 +105,88 @@ def _find_blank(history: dict[str, list[_Appearance]]) -> list[str]:
         f"Column {column!r} has gone blank" + (f" for {listing(groups)}." if any(groups) else ".")
         for column, groups in groups_of.items()
     ]
+
+
+def list_absent_folders(night: Night) -> list[str]:
+    return [
+        f"The folder {night.folder.path_of(name)} has vanished; restore it, or change input."
+        for name in night.state.away
+    ]
+
+
+def list_problem_files(night: Night, is_strict: bool) -> tuple[list[str], list[str]]:
+    """Return the new files that are bad and those that are held, and mention all lesser trouble.
+
+    A file fails only the run in which it turns up. Later runs warn, and go on without it. If the
+    job `is_strict`, a bad cell is enough to make a file bad.
+    """
+    files, record = night.files, night.record
+    for name in files.unsettled:
+        record.say(f"{night.folder.path_of(name)} is too fresh, and waits for a later run.")
+    for status in (HELD, UNREADABLE):
+        for name in files.with_status(files.window(), status):
+            record.left_out.append(describe_file(night, name))
+            if name not in files.new:
+                warn(explain_file(night, name, "is still"))
+    new = [name for name in files.new if name not in files.rescored]
+    bad = files.with_status(new, UNREADABLE)
+    for name in files.with_status(new, GOOD):
+        if night.state.files[name].problem:
+            if is_strict or name in files.incomplete:
+                bad.append(name)
+            else:
+                warn(explain_file(night, name))
+    return bad, files.with_status(new, HELD)
+
+
+def explain_file(night: Night, name: str, verb: str = "is") -> str:
+    entry = night.state.files[name]
+    status = "flawed" if entry.status == GOOD else entry.status
+    return f"{night.folder.path_of(name)} {verb} {status}: {entry.problem}"
+
+
+def describe_file(night: Night, name: str) -> dict[str, object]:
+    entry, keys = (
+        night.state.files[name],
+        ("status", "rows", "usable", "rejected", "alarms", "problem"),
+    )
+    return {"path": night.folder.path_of(name)} | {key: getattr(entry, key) for key in keys}
+
+
+def warn_of_forgotten_files(night: Night, names: list[str]) -> None:
+    """Name the files that the last model learned, that are gone, and that nothing has replaced."""
+    published, files = night.state.published, night.state.files
+    if published is None or (night.job.window is not None and len(names) >= len(published.files)):
+        return
+    kept = {entry.fingerprint() for entry in files.values()}
+    gone = [name for name, mark in published.files if name not in files and mark not in kept]
+    if gone:
+        warn(
+            f"The new model has forgotten {count_files(gone)} that the last one learned and that "
+            f"the job no longer finds: {listing(map(night.folder.path_of, gone))}. To keep what "
+            "they taught, restore them or add their new place to input."
+        )
+
+
+def warn_of_higher_thresholds(current: Model, model: Model) -> None:
+    if model.rule != current.rule:
+        return
+    before = _measure_thresholds(current)
+    for group, new in _measure_thresholds(model).items():
+        if group in before and new > MAX_THRESHOLD_GROWTH * before[group]:
+            whose = "" if group is None else f" of {group!r}"
+            warn(
+                f"The threshold{whose} more than tripled, from {before[group]:.3g} to {new:.3g} in "
+                "the data's units, so faults may now pass; check the new files for one that was "
+                "learned."
+            )
+
+
+def _measure_thresholds(model: Model) -> dict[str | None, float]:
+    """Return each group's threshold in the units of the data, as scaling hides a wider spread."""
+    thresholds = {}
+    for detector in model._detectors[1:] if model.groups else model._detectors:
+        divisor = detector.preprocessor.transform.divisor
+        scale = 1.0 if divisor is None else float(np.sqrt(np.mean(np.square(divisor))))
+        thresholds[detector.group] = model.threshold * detector.unit * scale
+    return thresholds

@@ -5,7 +5,6 @@ import os
 import re
 import time
 from collections.abc import Iterable
-from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
 from warnings import catch_warnings
@@ -31,8 +30,16 @@ from pdd_stream.nightly.state import (
     digest,
 )
 from pdd_stream.nightly.timeline import DAY, PATIENCE, Timeline
-from pdd_stream.runtime.errors import InputError, explain_failure, warn
+from pdd_stream.runtime.errors import InputError, MissingFileError, explain_failure, warn
 from pdd_stream.runtime.files import FileStat, file_checksum
+from pdd_stream.runtime.paths import (
+    PathLike,
+    RemoteError,
+    as_path,
+    find_matches,
+    is_url,
+    list_files,
+)
 from pdd_stream.tables import ReadSpec, TableReader
 
 # How far back the rhythm of deliveries is judged. This takes in weekends and monthly files.
@@ -45,7 +52,11 @@ def find_inputs(job: Job) -> list[str]:
     if job.arrived is not None:
         return list(reversed(job.arrived))
     folder, found = OutputFolder(job.output), set()
-    for pattern in map(os.path.expanduser, job.patterns):
+    for pattern in job.patterns:
+        if is_url(pattern):
+            found |= set(find_matches(pattern))
+            continue
+        pattern = os.path.expanduser(pattern)
         is_literal = os.path.lexists(job.base / pattern)
         matches = [pattern] if is_literal else glob.glob(pattern, root_dir=job.base, recursive=True)
         found |= {os.path.normpath(job.base / match) for match in matches}
@@ -59,13 +70,9 @@ def find_inputs(job: Job) -> list[str]:
     return sorted(paths, key=lambda path: (modification_time(path), path), reverse=True)
 
 
-def modification_time(path: str | Path) -> float:
-    """Return when a file, or anything inside a folder, was last written."""
-    times = [0.0]
-    for inner in (Path(path), *Path(path).rglob("*")):
-        with suppress(OSError):  # a dangling link, which reading will report
-            times.append(inner.stat().st_mtime)
-    return max(times)
+def modification_time(path: PathLike) -> float:
+    """Return when a file, or any file inside a folder, was last written, or 0 if there is none."""
+    return max((status.modified for status in list_files(as_path(path)).values()), default=0.0)
 
 
 class FileTracker:
@@ -78,8 +85,10 @@ class FileTracker:
         self.job, self.state, self.folder = job, state, OutputFolder(job.output)
         # The entries as the last run left them.
         self.known = state.files
+        # A name lacks the credentials of its URL.
+        self._paths = {self.folder.name_of(path): path for path in find_inputs(job)}
         # The files that exist, newest first.
-        self.present = [self.folder.name_of(path) for path in find_inputs(job)]
+        self.present = list(self._paths)
         # The files that are to be scored, oldest first. Some are held files that get another try.
         self.new: list[str] = []
         self.rescored: set[str] = set()
@@ -100,7 +109,7 @@ class FileTracker:
             self._claim_bytes(name, entry)
         # A job that fits orders its files by their contents, so it has to read them all. One that
         # condenses goes by modification times, and need not look beyond its window.
-        self._fits = job.model == "fit"
+        self._fits = job.model != "condense"
         self._max_files = len(self.present) if self._fits else job.window_files or len(self.present)
 
     def scan(self, current: Model | None) -> Model | None:
@@ -141,9 +150,21 @@ class FileTracker:
             self._note_delivery()
         return model
 
+    def no_inputs_error(self) -> MissingFileError:
+        return MissingFileError(
+            f"No file matches {', '.join(self.job.patterns)} from {self.job.base}; check the "
+            "pattern, and that the disk is mounted."
+        )
+
     def with_status(self, names: Iterable[str], *statuses: str) -> list[str]:
         files = self.state.files
         return [name for name in names if name in files and files[name].status in statuses]
+
+    def path(self, name: str) -> str:
+        return self._paths.get(name) or self.folder.path_of(name)
+
+    def paths(self, names: Iterable[str]) -> list[str]:
+        return list(map(self.path, names))
 
     def entries(self, names: Iterable[str]) -> list[InputFile]:
         return [self.state.files[name] for name in names]
@@ -186,16 +207,18 @@ class FileTracker:
         self, names: list[str], mask: np.ndarray | None = None, **options: str | None
     ) -> TableReader:
         """Open files as one table with the job's columns. See `open_inputs` for the rest."""
-        return open_inputs(self.job, names, self.spec, mask, **options)
+        return open_inputs(self.job, self.paths(names), self.spec, mask, **options)
 
     def _choose_columns(self, model: Model | None) -> Model | None:
         """Keep the model's columns while the keys stand. Return the model if it can score."""
         published = self.state.published
+        if self.spec is not None:
+            return model  # a summary has set them
         if model is not None and published and published.reading == self.state.reading:
             self.spec = model._spec
             if self.spec.with_categories == self._fits:
                 return model
-        self.spec = spec = choose_spec(self.job, self.present[: self._max_files])
+        self.spec = spec = choose_spec(self.job, self.paths(self.present[: self._max_files]))
         if model is None or spec is None:
             return model
         own = model._spec
@@ -206,8 +229,8 @@ class FileTracker:
 
     # Rows that are delivered twice
 
-    def find_copies(self, entries: list[InputFile]) -> Copies:
-        return Copies(entries, self._find_hashes, self.job.memory // 2)
+    def find_copies(self, entries: list[InputFile], only_overlapping: bool = True) -> Copies:
+        return Copies(entries, self.find_hashes, self.job.memory // 2, only_overlapping)
 
     def delivered_before(self) -> list[InputFile]:
         """Return what earlier runs took in, with the files replaced or removed since."""
@@ -218,15 +241,19 @@ class FileTracker:
         return [entry for checksum, entry in by_checksum.items() if checksum not in tonight]
 
     def delete_old_hashes(self) -> None:
-        needed = {self._hash_path(entry.checksum) for entry in self.state.files.values()}
+        entries = (*self.state.files.values(), *self.state.merged_files)
+        needed = {self._hash_path(entry.checksum) for entry in entries}
         for path in set(self.folder.row_hashes.iterdir()) - needed:
             path.unlink()
 
     def _hash_path(self, checksum: str) -> Path:
+        if self.job.model == "coreset":
+            # They cannot be made again, so they must outlast a change of keys.
+            return self.folder.row_hashes / digest([checksum])
         columns = [*self.spec.columns, *self.spec.categories] if self.spec else None
         return self.folder.row_hashes / digest([checksum, columns, self.state.reading])
 
-    def _find_hashes(self, entry: InputFile) -> Path | None:
+    def find_hashes(self, entry: InputFile) -> Path | None:
         """Return the path of a file's row hashes, or None if they are lost and so is the file."""
         path = self._hash_path(entry.checksum)
 
@@ -243,7 +270,7 @@ class FileTracker:
     def _is_too_fresh(self, name: str) -> bool:
         if name in self.known and self.is_unchanged(self.known[name]):
             return False
-        age = time.time() - modification_time(self.folder.path_of(name))
+        age = time.time() - modification_time(self.path(name))
         return 0 <= age < self.job.settle_seconds
 
     def _recognise(self, name: str) -> InputFile | None:
@@ -298,7 +325,7 @@ class FileTracker:
 
     def _read(self, name: str) -> InputFile:
         """Read one file through on its own, so that a fault in it cannot spoil the others."""
-        path, checksum = self.folder.path_of(name), self._checksum(name)
+        path, checksum = self.path(name), self._checksum(name)
         stats = {name: self._stat(name)}
         try:
             table = self.open([name])
@@ -308,6 +335,8 @@ class FileTracker:
                 if not Path(other).is_relative_to(path):
                     stats[self.folder.name_of(other)] = stat
             entry = survey_file(self.job, table, self._hash_path(checksum))
+        except RemoteError:
+            raise
         except Exception as error:  # a damaged file can make its format's library raise anything
             return InputFile(status=UNREADABLE, file_stats=stats, problem=explain_failure(error))
         if table.absent_columns:
@@ -353,14 +382,18 @@ class FileTracker:
         files = self.state.files
         read = self.with_status(self.present, GOOD, HELD, EMPTY)
         self.timeline = Timeline({name: files[name] for name in read})
-        modified = {name: modification_time(self.folder.path_of(name)) for name in self.present}
-        modified |= {name: files[name].modified for name in read}
+        modified = {name: files[name].modified for name in read}
+        modified |= {n: modification_time(self.path(n)) for n in self.present if n not in modified}
         self.present, new = self.timeline.sort_newest_first(modified), set(self.new)
         self.new = [name for name in reversed(self.present) if name in new]
 
     def _stat(self, name: str) -> str:
+        if is_url(name) and name not in self._paths:
+            return ""
         try:
-            return FileStat.of(self.folder.path_of(name)).state
+            return FileStat.of(self.path(name)).state
+        except RemoteError:
+            raise  # a store that cannot be reached says nothing of its files
         except OSError:
             return ""
 
@@ -368,25 +401,30 @@ class FileTracker:
         if name not in self._checksums:
             entry = self.known.get(name)
             stored = entry.checksum if entry is not None and self.is_unchanged(entry) else ""
-            self._checksums[name] = stored or _checksum_input(Path(self.folder.path_of(name)), name)
+            self._checksums[name] = stored or _checksum_input(self.path(name), name)
         return self._checksums[name]
 
 
-def _checksum_input(path: Path, name: str) -> str:
+def _checksum_input(path: str, name: str) -> str:
     """Return the checksum of a file, or of a folder's files, or "" if they cannot be read."""
     try:
-        files = sorted(inner for inner in path.rglob("*") if inner.is_file()) or [path]
+        files = sorted(list_files(path), key=Path) or [path]
         # Folders such as machine=7 are part of what a file says.
         partitions = [part for part in Path(name).parts[:-1] if "=" in part]
-        places = [os.fspath(inner.relative_to(path)) for inner in files]
+        places = [os.fspath(Path(inner).relative_to(path)) for inner in files]
         return digest([partitions, places, list(map(file_checksum, files))])
+    except RemoteError:
+        raise
     except OSError:
         return ""
 
 
 def _could_match(job: Job, path: str) -> bool:
     """Say whether the job still asks for a file that is not there. In doubt, it does."""
-    patterns = (os.path.normpath(job.base / os.path.expanduser(text)) for text in job.patterns)
+    patterns = (
+        text if is_url(text) else os.path.normpath(job.base / os.path.expanduser(text))
+        for text in job.patterns
+    )
     # Brackets may be a set of letters or part of a name, and ** may stand for no folder at all.
     return any(fnmatch(path, re.sub(r"\[.*?]|\*\*[/\\]", "*", pattern)) for pattern in patterns)
 

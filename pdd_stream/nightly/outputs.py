@@ -15,6 +15,7 @@ from typing import Any
 from pdd_stream.model import Model, load
 from pdd_stream.runtime.errors import InputError, strict_json, warn
 from pdd_stream.runtime.files import LOCK, atomic_path, file_checksum, lock_folder
+from pdd_stream.runtime.paths import is_url
 from pdd_stream.runtime.progress import Event
 
 RECORD_FORMAT, RECORD_VERSION = "pdd-stream nightly record", 1
@@ -31,6 +32,9 @@ SUFFIXES = {
     "alarms": ".csv",
     "incidents": ".csv",
     "runs": ".json",
+    "unsent": ".json",
+    "references": ".h5",
+    "coresets": ".parquet",
 }
 _RUN_NAME = re.compile(r"\d{6,}_\d{4}-\d\d-\d\d")
 
@@ -50,10 +54,11 @@ def _format_now() -> str:
 class RunRecord:
     """The account of one run, which is logged as it grows and then kept as JSON.
 
-    The fields after `log` are the keys of that JSON, which docs/tasks/nightly.md explains.
+    The fields from `job` on are the keys of that JSON, which docs/tasks/nightly.md explains.
     """
 
     log: Log = field(repr=False)
+    fails_on_incident: bool = False
     job: str
     run: str | None = None  # stays None if there was nothing to do
     status: str = "running"
@@ -65,6 +70,9 @@ class RunRecord:
     left_out: list[dict[str, Any]] = field(default_factory=list)
     health: list[str] = field(default_factory=list)
     changes: list[str] = field(default_factory=list)
+    creep: list[dict[str, Any]] = field(default_factory=list)
+    machines: list[dict[str, Any]] = field(default_factory=list)
+    pinned: str | None = None
     alarms: int | None = None
     alarm_list: str | None = None
     incidents: int | None = None
@@ -74,13 +82,26 @@ class RunRecord:
     model: dict[str, Any] | None = None
     verification: dict[str, Any] | None = None
     report: str | None = None
+    notify_error: str | None = None
 
     def __post_init__(self) -> None:
         self._last_line = time.monotonic()
 
     @property
+    def has_incidents(self) -> bool:
+        """A job that condenses does not join its alarms into incidents, so there any counts."""
+        return bool(self.alarms if self.incidents is None else self.incidents)
+
+    @property
+    def has_news(self) -> bool:
+        has_creep = bool(self.creep and self.machines)
+        return self.has_incidents or has_creep or EXIT_STATUS[self.status] > 0
+
+    @property
     def exit_status(self) -> int:
-        return EXIT_STATUS[self.status]
+        if self.notify_error:
+            return EXIT_STATUS["error"]
+        return max(EXIT_STATUS[self.status], int(self.fails_on_incident and self.has_incidents))
 
     def say(self, line: str) -> None:
         self.log(f"{self.job}: {line}", False)
@@ -104,7 +125,7 @@ class RunRecord:
         self.log(f"{self.job}: {status}: {message}", bool(self.exit_status))
 
     def summary(self) -> dict[str, Any]:
-        values = {key.name: getattr(self, key.name) for key in fields(self)[1:]}
+        values = {key.name: getattr(self, key.name) for key in fields(self)[2:]}
         return {"format": RECORD_FORMAT, "format_version": RECORD_VERSION, **values}
 
 
@@ -115,7 +136,8 @@ class OutputFolder:
         self.root = root
         self.model, self.report = root / "model.h5", root / "report.html"
         self.state, self.last_run = root / "state.json", root / "last-run.json"
-        self.row_hashes = root / "row-hashes"
+        self.history, self.metrics = root / "history.csv", root / "metrics.prom"
+        self.coreset, self.row_hashes = root / "coreset.parquet", root / "row-hashes"
         self._subfolders = [self.row_hashes, *(root / kind for kind in SUFFIXES)]
 
     def run_file(self, kind: str, run: str) -> Path:
@@ -124,14 +146,21 @@ class OutputFolder:
 
     def name_of(self, path: str) -> str:
         """Return the name by which the state knows an input."""
-        return os.path.relpath(path, self.root)
+        return str(path) if is_url(path) else os.path.relpath(path, self.root)
 
     def path_of(self, name: str) -> str:
-        return os.path.normpath(self.root / name)
+        return name if is_url(name) else os.path.normpath(self.root / name)
 
     def owns(self, path: str) -> bool:
         """Say whether a wide input pattern has matched something that the job wrote."""
-        own = (self.model, self.report, self.state, self.last_run, self.root / LOCK)
+        own: tuple[Path, ...] = (
+            self.model,
+            self.report,
+            self.state,
+            self.last_run,
+            self.root / LOCK,
+        )
+        own += (self.history, self.metrics, self.coreset)
         return Path(path) in own or any(map(Path(path).is_relative_to, self._subfolders))
 
     @contextmanager
@@ -148,8 +177,8 @@ class OutputFolder:
 
     def name_run(self, record: RunRecord, earlier_runs: int) -> int:
         """Name a run so that it sorts last, even if the state was deleted; return its number."""
-        paths = self._list_runs("runs") + self._list_runs("models")
-        number = max([earlier_runs, *map(_run_number, paths)]) + 1
+        paths = self.list_runs("runs") + self.list_runs("models")
+        number = max([earlier_runs, *(run_number(path.name) for path in paths)]) + 1
         record.run = f"{number:06}_{record.started[:10]}"
         return number
 
@@ -158,12 +187,12 @@ class OutputFolder:
         for folder in (self.root, *self._subfolders):
             for leftover in folder.glob(".*.partial"):
                 leftover.unlink()
-        for path in self._list_runs("runs")[-1:]:
+        for path in self.list_runs("runs")[-1:]:
             with suppress(ValueError, TypeError, KeyError):  # a damaged record stops nothing
                 record = json.loads(path.read_bytes())
                 if (record["status"], record["run"]) == ("running", path.stem):
                     ending = {"status": "killed", "message": "It did not finish."}
-                    self.write_record(record | ending)
+                    self.write_record(record | ending, self.run_file("unsent", path.stem).exists())
                     warn(f"Run {path.stem} was killed before it finished.")
 
     def restore_model(self, run: str) -> Model:
@@ -178,27 +207,42 @@ class OutputFolder:
                 f"The current model {path} is {'damaged' if path.exists() else 'gone'}; "
                 f"restore it, for instance from {self.model}."
             ) from error
-        if self.model.resolve().parent == path.parent.resolve():
-            self.model.unlink()  # publishing through this link would overwrite a kept model
-        if not self.model.exists() or file_checksum(self.model) != file_checksum(path):
-            replace_with_copy(self.model, path)
-            warn(f"{self.model} was not the job's current model, and is now a copy of {path}.")
+        self.publish(path, self.model)
         return model
 
-    def write_record(self, record: dict[str, Any]) -> None:
-        # `recover` goes by the second file, so it also notices a kill between the two.
-        for path in (self.last_run, self.run_file("runs", record["run"])):
+    def publish(self, kept: Path, target: Path, quietly: bool = False) -> None:
+        """Make sure that `model.h5` or `coreset.parquet` is a copy of a run's file."""
+        if target.resolve().parent == kept.parent.resolve():
+            target.unlink()  # publishing through this link would overwrite a kept file
+        if not target.exists() or file_checksum(target) != file_checksum(kept):
+            replace_with_copy(target, kept)
+            if not quietly:
+                hint = " To go back to an earlier one, use --rollback." * (target == self.model)
+                warn(f"{target} was not the job's current one, and is now a copy of {kept}.{hint}")
+
+    def write_record(self, record: dict[str, Any], is_to_send: bool) -> None:
+        """Write the record of a run, and keep a copy for `notify` as long as it `is_to_send`."""
+        unsent, text = self.run_file("unsent", record["run"]), format_record(record)
+        # `recover` goes by the last of these files, so it also notices a kill between them.
+        for path in [unsent] * is_to_send + [self.last_run, self.run_file("runs", record["run"])]:
             with atomic_path(path) as partial:
-                partial.write_text(strict_json(record, indent=1) + "\n")
+                partial.write_text(text)
+        if not is_to_send:
+            unsent.unlink(missing_ok=True)
 
     def keep_last(self, kind: str, count: int) -> None:
-        for path in self._list_runs(kind)[:-count]:
+        for path in self.list_runs(kind)[:-count]:
             path.unlink()
 
-    def _list_runs(self, kind: str) -> list[Path]:
+    def list_runs(self, kind: str) -> list[Path]:
         """Return the files of earlier runs, oldest first, but none that others have put here."""
         paths = (self.root / kind).glob(f"*{SUFFIXES[kind]}")
-        return sorted((path for path in paths if _RUN_NAME.fullmatch(path.stem)), key=_run_number)
+        own = (path for path in paths if _RUN_NAME.fullmatch(path.stem))
+        return sorted(own, key=lambda path: run_number(path.name))
+
+
+def format_record(record: dict[str, Any]) -> str:
+    return strict_json(record, indent=1) + "\n"
 
 
 def replace_with_copy(target: Path, source: Path) -> None:
@@ -206,5 +250,7 @@ def replace_with_copy(target: Path, source: Path) -> None:
         shutil.copyfile(source, partial)
 
 
-def _run_number(path: Path) -> int:
-    return int(path.name.partition("_")[0])
+def run_number(run: str) -> int:
+    """Return the count with which a run's name starts, or 0 for any other text."""
+    count = run.partition("_")[0]
+    return int(count) if count.isdecimal() else 0

@@ -1,6 +1,7 @@
 """What a policy decides, and the `Night` that it works with. All other steps are in `run`."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -17,6 +18,8 @@ from pdd_stream.results import write_scores
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.tables import TableReader
 
+# A status of the record, and the message that goes with it.
+Outcome = tuple[str, str]
 # Is called with each chunk of scores, and the mask of its alarms.
 Observer = Callable[[ScoreChunk, np.ndarray], None]
 
@@ -44,8 +47,12 @@ class Night:
         """Return the run's name. It gets one, and a record, once it has something to do."""
         if self.record.run is None:
             self.state.runs = self.folder.name_run(self.record, self.state.runs)
-            self.folder.write_record(self.record.summary())
+            self.write_record()
         return str(self.record.run)
+
+    def write_record(self) -> None:
+        record = self.record
+        self.folder.write_record(record.summary(), bool(self.job.notify) and record.has_news)
 
     def commit(self) -> None:
         self.state.save(self.folder.state)
@@ -55,7 +62,7 @@ class Night:
         model: Model,
         names: list[str],
         table: TableReader,
-        observer: Observer | None = None,
+        observers: list[Observer],
         gap: GapOption = None,
         reserved_bytes: int = 0,
     ) -> np.ndarray:
@@ -66,7 +73,8 @@ class Night:
         edges = self.files.edges(names)
         alarms = np.zeros(edges[-1], bool)
         scored, rejected = np.zeros((2, len(names)), np.int64)
-        observers = [observer, self.backtest.observe(model, table, gap) if self.backtest else None]
+        if self.backtest:
+            observers = [*observers, self.backtest.observe(model, table, gap)]
 
         def observe(chunk: ScoreChunk, alarm: np.ndarray) -> None:
             if chunk.start + len(chunk) > len(alarms):
@@ -74,7 +82,7 @@ class Night:
             alarms[chunk.start : chunk.start + len(chunk)] = alarm
             for counts, mask in ((scored, chunk.label != 0), (rejected, chunk.label < 0)):
                 counts += np.diff(np.searchsorted(np.flatnonzero(mask), edges - chunk.start))
-            for other in filter(None, observers):
+            for other in observers:
                 other(chunk, alarm)
 
         path = self.folder.run_file("alarms", self.begin())
@@ -127,8 +135,13 @@ class Policy(ABC):
         """Return all that shapes the model beside its files, as it is kept in the state."""
 
     @abstractmethod
-    def score(self, model: Model, names: list[str], table: TableReader) -> None:
-        """Write the alarms of the new files, and mark what is not to be learned."""
+    def score(
+        self, model: Model, names: list[str], table: TableReader, observer: Observer
+    ) -> Counter[str] | None:
+        """Write the alarms of the new files, and mark what is not to be learned.
+
+        Return each group's number of incidents, if the policy lists any.
+        """
 
     @abstractmethod
     def train(self, names: list[str], current: Model | None) -> Candidate | None:

@@ -13,7 +13,6 @@ import numpy as np
 from pdd_stream.model.intervals import NO_TIME, has_times, to_microseconds
 from pdd_stream.model.scoring import Scan
 from pdd_stream.nightly.config import Job
-from pdd_stream.nightly.outputs import OutputFolder
 from pdd_stream.nightly.repeats import hash_rows
 from pdd_stream.nightly.state import EMPTY, GOOD, GroupStats, InputFile, Span, pack_mask
 from pdd_stream.nightly.timeline import JUMP, join_spans, split_by_group
@@ -36,26 +35,31 @@ MIN_BLANK_ROWS, MIN_BLANK_SHARE = 10, 0.1
 
 def open_inputs(
     job: Job,
-    names: list[str],
+    paths: list[str],
     spec: ReadSpec | None,
     mask: np.ndarray | None = None,
     label: str | None = None,
     bad_rows: str | None = "keep",
+    weights: str | None = None,
 ) -> TableReader:
     """Open the rows in `mask` of some files, with the columns of `spec` or else all that they have.
 
     A row with a bad cell is kept, to be scored as an alarm, unless `bad_rows` is "skip".
     """
-    options, _ = parse_options(label=label, **job.reading)
+    options, _ = parse_options(
+        label=label,
+        by=job.settings.get("by"),
+        weights=weights or (spec and spec.weights),
+        **job.reading,
+    )
     options = replace(
-        options, with_categories=job.model == "fit", bad_rows=bad_rows, fills_absent=True
+        options, with_categories=job.model != "condense", bad_rows=bad_rows, fills_absent=True
     )
     if spec is not None and spec.names is not None:
         # The spec names its columns, so a file need not have those that are excluded.
         excluded = [column for column in options.exclude if isinstance(column, str)]
         spec = replace(spec, left_out=tuple(dict.fromkeys([*spec.left_out, *excluded])))
         options = replace(options, exclude=())
-    paths = list(map(OutputFolder(job.output).path_of, names))
     mask = None if mask is None or mask.all() else mask
     return open_reader(paths, options if spec is None else options.following(spec), mask)
 
@@ -64,20 +68,20 @@ def read_blocks(job: Job, table: TableReader) -> Iterator[Block]:
     return Scan.within(table, job.memory, "reading").blocks(Progress(), "")
 
 
-def choose_spec(job: Job, names: list[str], fallback: ReadSpec | None = None) -> ReadSpec | None:
+def choose_spec(job: Job, paths: list[str], fallback: ReadSpec | None = None) -> ReadSpec | None:
     """Choose the columns from some files, newest first. If they disagree, prefer the `fallback`."""
 
-    def try_open(*names: str) -> TableReader | None:
+    def try_open(*some: str) -> TableReader | None:
         # A damaged file can make its format's library raise anything. Reading it will say why.
         with suppress(Exception), catch_warnings(action="ignore"):
-            table = open_inputs(job, list(names), None)
+            table = open_inputs(job, list(some), None)
             return table if table.known_rows != 0 else None
         return None
 
-    table = try_open(*sorted(names))
+    table = try_open(*sorted(paths))
     if table is None and fallback is None:
-        newest = next(filter(None, map(try_open, names)), None)
-        oldest = next(filter(None, map(try_open, reversed(names))), None)
+        newest = next(filter(None, map(try_open, paths)), None)
+        oldest = next(filter(None, map(try_open, reversed(paths))), None)
         # A column that only the later files have cannot be learned yet.
         has_gained = newest and oldest and {*oldest.spec.columns} < {*newest.spec.columns}
         table = oldest if has_gained else newest
@@ -91,7 +95,7 @@ def choose_spec(job: Job, names: list[str], fallback: ReadSpec | None = None) ->
 def survey_file(job: Job, table: TableReader, hash_path: Path) -> InputFile:
     """Read a file through, and return its counts and flaws. Raise if it cannot be scored.
 
-    If its rows have times, their hashes are written to `hash_path`.
+    If its rows have times or go into a summary, their hashes are written to `hash_path`.
     """
     if job.window_time is not None and table.known_rows != 0 and not has_times(table):
         raise InputError(
@@ -103,15 +107,16 @@ def survey_file(job: Job, table: TableReader, hash_path: Path) -> InputFile:
     needs_direction = options.metric == "angular" and not options.scaling
     if needs_direction:
         table = skip_zero_rows(table, Transform("angular"))
-    survey, hash_file = _Survey(table, needs_direction), None
+    fate = "are left out" if job.model == "coreset" else "are alarms and are not learned"
+    survey, hash_file = _Survey(table, needs_direction, fate), None
     with ExitStack() as stack:
-        if has_times(table) and table.id_types["index"].kind == "M":
+        if job.model == "coreset" or (has_times(table) and table.id_types["index"].kind == "M"):
             hash_file = stack.enter_context(stack.enter_context(atomic_path(hash_path)).open("wb"))
         for block in read_blocks(job, table):
             survey.add(block)
             if hash_file is not None:
                 hash_file.write(hash_rows(block).astype("<u8").tobytes())
-    if survey.rows and not survey.usable and job.model != "fit":
+    if survey.rows and not survey.usable and job.model == "condense":
         # A day that `where` leaves empty is fine, but not one that is lost to missing values.
         with_gaps = table.reopened(replace(table.options, missing=None))
         if any(block.usable is None or block.usable.any() for block in read_blocks(job, with_gaps)):
@@ -120,10 +125,10 @@ def survey_file(job: Job, table: TableReader, hash_path: Path) -> InputFile:
 
 
 class _Survey:
-    """Counts the rows of one file, block by block."""
+    """Counts the rows of one file, block by block. `fate` says what becomes of bad rows."""
 
-    def __init__(self, table: TableReader, needs_direction: bool) -> None:
-        self.table, self.needs_direction = table, needs_direction
+    def __init__(self, table: TableReader, needs_direction: bool, fate: str) -> None:
+        self.table, self.needs_direction, self.fate = table, needs_direction, fate
         self.rows = self.usable = 0
         # A mask for each block of the rows that have no distance, and what is wrong with the first.
         self._bad_rows, self._first_flaw = [np.empty(0, bool)], ""
@@ -170,8 +175,8 @@ class _Survey:
             if bad_rows.sum() == self.usable:
                 raise InputError(f"{self._first_flaw}, and no row is whole; repair the file.")
             entry.problem = (
-                f"{self._first_flaw}. Such rows, {bad_rows.sum():,} in all, are alarms and are not "
-                'learned; repair them, or set missing = "skip" to pass over them.'
+                f"{self._first_flaw}. Such rows, {bad_rows.sum():,} in all, {self.fate}; "
+                'repair them, or set missing = "skip" to pass over them.'
             )
         return entry
 

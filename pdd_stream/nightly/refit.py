@@ -4,6 +4,7 @@ It learns everything but the severe incidents that ended and the faults that ope
 so it follows a lasting change by itself. The thresholds come from the scores of the last days.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from functools import cached_property
@@ -19,7 +20,7 @@ from pdd_stream.model.scoring import Scan, open_for_model
 from pdd_stream.nightly.feedback import Feedback, Periods, read_feedback
 from pdd_stream.nightly.health import check_machines
 from pdd_stream.nightly.outputs import count_files
-from pdd_stream.nightly.policy import Candidate, Night, Policy
+from pdd_stream.nightly.policy import Candidate, Night, Observer, Policy
 from pdd_stream.nightly.reading import choose_spec, open_inputs, read_blocks
 from pdd_stream.nightly.state import GOOD, as_stored, digest, pack_mask, unpack_mask
 from pdd_stream.nightly.thresholds import MIN_DAYS, RECENT_DAYS, ScoreCounter, ScoreHistory
@@ -69,9 +70,11 @@ class RefitPolicy(Policy):
     def report_options(self) -> dict[str, Any]:
         return {"gap": self.gap, "min_run": self.job.min_run, "min_rows": self.job.min_rows}
 
-    def score(self, model: Model, names: list[str], table: TableReader) -> None:
+    def score(
+        self, model: Model, names: list[str], table: TableReader, observer: Observer
+    ) -> Counter[str]:
         night, record = self.night, self.night.record
-        if self.files.has_folder_returned and model.groups is None:
+        if self.files.has_folder_returned and model.groups is None and not self.state.pinned:
             model = self._refit_with_returned_folder(model)
         table = open_for_model(model, table)
         triage = Triage(model, table, self.files.entries(names), self.job)
@@ -86,19 +89,21 @@ class RefitPolicy(Policy):
 
         reserved = triage.finder.reserved
         require_memory(self.job.memory, reserved + Scan.min_memory(table), "finding incidents")
-        night.write_alarms(model, names, table, observe, triage.gap, reserved)
+        night.write_alarms(model, names, table, [observe, observer], triage.gap, reserved)
         path = night.folder.run_file("incidents", night.begin())
         record.incidents, record.incident_list = write_incidents(triage.finder, path), str(path)
         record.say(f"{record.incidents:,} incident{'' if record.incidents == 1 else 's'}: {path}")
 
         classification = triage.classify_incidents(Periods(self._feedback.faults))
-        record.changes = classification.changes
+        record.changes = [] if self.state.pinned else classification.changes
         for change in record.changes:
             record.say(change)
         self._exclude_incidents(names, table, triage, classification)
-        if self._is_comparable(model):
+        # An old model's scores of today's rows say little of how the next will score tomorrow's.
+        if self._is_comparable(model) and not self.state.pinned:
             counter.cap(SEVERE, classification.changed_groups)
             self.history.add(counter)
+        return classification.counts
 
     def train(self, names: list[str], current: Model | None) -> Candidate | None:
         if not self._needs_training(names):
@@ -107,7 +112,7 @@ class RefitPolicy(Policy):
         self.night.begin()
         record.training = "fit"
         record.say(f"fitting {count_files(names)}")
-        spec, names = choose_spec(self.job, names, files.spec), names[::-1]
+        spec, names = choose_spec(self.job, files.paths(names), files.spec), names[::-1]
         table = self._open_learned(names, spec, files.window_start())
         model = to_publish = self._fit_and_calibrate(table, names, current)
         if (
@@ -196,7 +201,7 @@ class RefitPolicy(Policy):
                 "Every row in the window is marked as a fault or lies in a severe incident; "
                 "widen the window, or correct the feedback."
             )
-        return open_inputs(self.job, names, spec, mask, bad_rows="skip")
+        return open_inputs(self.job, self.files.paths(names), spec, mask, bad_rows="skip")
 
     def _select_rows(self, name: str, spec: ReadSpec | None, start: int, stop: int) -> np.ndarray:
         """Return the mask of one file's rows to learn. The file is read only if that is needed."""
@@ -210,7 +215,7 @@ class RefitPolicy(Policy):
         is_marked = faults.overlap(None, *written) or normal.overlap(None, *written)
         if start <= first and last < stop and not is_marked:
             return learned
-        for block in read_blocks(self.job, open_inputs(self.job, [name], spec)):
+        for block in read_blocks(self.job, open_inputs(self.job, self.files.paths([name]), spec)):
             own, times = learned[block.start :][: len(block.values)], to_microseconds(block.index)
             if len(own) < len(block.values):
                 raise InputError("An input grew during the run; raise settle_seconds.")

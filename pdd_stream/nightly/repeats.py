@@ -21,15 +21,17 @@ BYTES_PER_HASH, PIECE_ROWS = 80, 2**16
 
 
 def hash_rows(block: Block) -> np.ndarray:
-    """Hash each row's time, group and values.
+    """Hash each row's index, group and values.
 
     A row that is not usable, or whose time is blank, gets 0, which matches nothing.
     """
-    assert block.index is not None
+    index = block.index
+    times = index.astype("M8[us]") if index is not None and index.dtype.kind == "M" else None
     texts = [] if block.categories is None else list(block.categories.T)
-    texts += [] if block.group is None else [block.group]
+    other_ids = (block.group, block.by, index if times is None else None)
+    texts += [ids for ids in other_ids if ids is not None]
     words = np.empty((len(block.values), 1 + len(texts) + block.values.shape[1]), np.uint64)
-    words[:, 0] = block.index.astype("M8[us]").view(np.uint64)
+    words[:, 0] = 1 if times is None else times.view(np.uint64)
     for column, ids in enumerate(texts, 1):
         names, codes = coded(ids)
         words[:, column] = _hash_texts(names)[codes]
@@ -37,7 +39,8 @@ def hash_rows(block: Block) -> np.ndarray:
     # Round numbers differ only in their high bits, which a product would mostly shift out.
     words ^= words >> np.uint64(32)
     hashes = words @ (_hash_texts(list(map(str, range(words.shape[1])))) | np.uint64(1))
-    hashes[np.isnat(block.index)] = 0
+    if times is not None:
+        hashes[np.isnat(times)] = 0
     return hashes if block.usable is None else hashes * block.usable
 
 
@@ -49,8 +52,8 @@ def _hash_texts(texts: list[str]) -> np.ndarray:
 class Copies:
     """Finds the rows of some files that have the time, group and values of an earlier file's row.
 
-    Only files whose times overlap are compared. `find_hashes` gives the path of a file's hashes,
-    or None if they are lost. Beside `memory`, this holds a byte for each row of those files.
+    As a rule, only files whose times overlap are compared. `find_hashes` gives the path of a file's
+    hashes, or None if they are lost. Beside `memory`, this holds a byte for each of their rows.
     """
 
     def __init__(
@@ -58,8 +61,10 @@ class Copies:
         files: Sequence[InputFile],
         find_hashes: Callable[[InputFile], Path | None],
         memory: int,
+        only_overlapping: bool = True,
     ) -> None:
-        self._overlapping = [files[number] for number in _find_overlapping(files)]
+        numbers = _find_overlapping(files) if only_overlapping else range(len(files))
+        self._overlapping = [files[number] for number in numbers]
         self._paths, self._memory = list(map(find_hashes, self._overlapping)), memory
         # The rows of those files are numbered through, in order.
         self._edges = np.cumsum([0, *(entry.rows for entry in self._overlapping)])

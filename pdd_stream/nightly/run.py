@@ -5,130 +5,217 @@ twice: once the alarms are written, and once the new model is saved. The next ru
 last commit, and restores `model.h5` from the model that the state names.
 """
 
-import os
 import warnings
+from collections import Counter
 from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from copy import deepcopy
 
 import numpy as np
 from filelock import Timeout
+from msgspec.structs import replace
 
 from pdd_stream.audit.report import write_report
+from pdd_stream.audit.trends import Trends
 from pdd_stream.audit.verify import verify
-from pdd_stream.model import Model
+from pdd_stream.model import Model, load
 from pdd_stream.nightly.config import Job
+from pdd_stream.nightly.creep import CreepTracker, describe_creep
 from pdd_stream.nightly.gate import GatePolicy
-from pdd_stream.nightly.health import check_deliveries
-from pdd_stream.nightly.inputs import FileTracker, find_inputs, modification_time
-from pdd_stream.nightly.outputs import Log, OutputFolder, RunRecord, count_files, replace_with_copy
-from pdd_stream.nightly.policy import BacktestObserver, Candidate, Night, Policy
+from pdd_stream.nightly.health import (
+    check_deliveries,
+    describe_file,
+    explain_file,
+    list_absent_folders,
+    list_problem_files,
+    warn_of_forgotten_files,
+    warn_of_higher_thresholds,
+)
+from pdd_stream.nightly.history import (
+    GroupTally,
+    append_history,
+    read_history,
+    truncate_history,
+    write_metrics,
+)
+from pdd_stream.nightly.inputs import FileTracker, modification_time
+from pdd_stream.nightly.notify import send_news
+from pdd_stream.nightly.orders import Orders, divide_orders
+from pdd_stream.nightly.outputs import (
+    Log,
+    OutputFolder,
+    RunRecord,
+    count_files,
+    replace_with_copy,
+    run_number,
+)
+from pdd_stream.nightly.policy import BacktestObserver, Candidate, Night, Outcome, Policy
 from pdd_stream.nightly.refit import RefitPolicy
-from pdd_stream.nightly.state import GOOD, HELD, UNREADABLE, Published, as_stored, load_state
+from pdd_stream.nightly.state import GOOD, Published, as_stored, load_state
+from pdd_stream.nightly.summary import summarise_night
 from pdd_stream.runtime.errors import (
     DataWarning,
     InputError,
-    MissingFileError,
     explain_failure,
-    listing,
     optional_module,
     warn,
 )
 from pdd_stream.runtime.files import changed_error
 from pdd_stream.tables import TableReader
 
-# The policy for each value of the key `model`.
+# The policy for each value of the key `model` that makes a model.
 POLICIES: dict[str, type[Policy]] = {"condense": GatePolicy, "fit": RefitPolicy}
-MAX_THRESHOLD_GROWTH = 3
 MAX_HEALTH_IN_MESSAGE = 10
 
-# A status of the record, and the message that goes with it.
-Outcome = tuple[str, str]
 
+def run_jobs(
+    jobs: Sequence[Job],
+    log: Log,
+    accept: Sequence[str] = (),
+    *,
+    rollback: str | None = None,
+    resume: bool = False,
+    accept_creep: Sequence[str] = (),
+) -> list[RunRecord]:
+    """Run every job, whether or not the others fail, and return their records.
 
-def run_jobs(jobs: Sequence[Job], log: Log, accept: Sequence[str] = ()) -> list[RunRecord]:
-    """Run every job, whether or not the others fail. `accept` are inputs declared normal."""
-    wanted = {os.path.realpath(path): path for path in accept}
-    accepted = [
-        [path for path in find_inputs(job) if os.path.realpath(path) in wanted] if wanted else []
-        for job in jobs
-    ]
-    claimed = {os.path.realpath(path) for paths in accepted for path in paths}
-    for real_path, path in wanted.items():
-        if real_path not in claimed:
-            raise InputError(f"{path} is not an input of any job; accept only files that are.")
-    return [run_job(job, log, paths) for job, paths in zip(jobs, accepted, strict=True)]
+    Parameters
+    ----------
+    jobs : sequence of Job
+        As from `read_config`.
+    log : callable
+        Takes each line of the log, and whether it reports a failure.
+    accept : sequence of str
+        Inputs in which every row is declared normal.
+    rollback : str, optional
+        The name or the number of a run whose model is published again, and pinned.
+    resume : bool
+        Let a job whose model is pinned learn again.
+    accept_creep : sequence of str
+        Groups whose present state becomes their reference. "all" stands for every group.
+
+    Raises
+    ------
+    InputError
+        Before any job runs, if a file, a run or a group belongs to none of them.
+    """
+    orders = divide_orders(jobs, Orders(accept, rollback, resume, accept_creep))
+    return [run_job(job, log, own) for job, own in zip(jobs, orders, strict=True)]
 
 
 def run_job(
-    job: Job, log: Log, accept: Sequence[str] = (), backtest: BacktestObserver | None = None
+    job: Job, log: Log, orders: Orders | None = None, backtest: BacktestObserver | None = None
 ) -> RunRecord:
-    """Run one job under its lock, and keep a record unless there was nothing to do."""
-    record, folder, runs = RunRecord(job=job.name, log=log), OutputFolder(job.output), 0
-    try:
-        with folder.locked(), warnings.catch_warnings():
-            # Every warning, the library's as well as ours, goes into the record.
-            warnings.simplefilter("always", DataWarning)
-            # Of a bad cell the job says more itself, and only once.
-            warnings.filterwarnings("ignore", "There is .*; such rows are", DataWarning)
-            warnings.showwarning = lambda message, *_: record.warn(str(message))  # type: ignore[assignment]
-            try:
-                _require_extras(job)
-                state = load_state(folder.state)
-                runs = state.runs
-                night = Night(job, folder, state, record, FileTracker(job, state), backtest)
-                record.finish(*run_night(night, accept))
-            except Exception as error:
+    """Run one job under its lock, and tell of its news."""
+    record = RunRecord(job=job.name, log=log, fails_on_incident=job.fail_on_incident)
+    folder, holds_lock = OutputFolder(job.output), False
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(folder.locked())
+            holds_lock = True
+            _run_and_record(job, folder, record, orders or Orders(), backtest)
+        except Timeout:
+            record.finish("busy", f"Another run is at work in {job.output}; let it finish.")
+        except (OSError, InputError) as error:
+            if record.status != "error":  # a full disk also refuses the record that tells of it
                 record.finish("error", explain_failure(error))
-            except KeyboardInterrupt:
-                record.finish("interrupted", "A signal stopped the run; the next one goes on.")
-                raise
-            finally:
-                if record.status != "unchanged":
-                    if record.run is None:
-                        folder.name_run(record, runs)
-                    folder.write_record(record.summary())
-    except Timeout:
-        record.finish("busy", f"Another run is at work in {job.output}; let it finish.")
-    except (OSError, InputError) as error:
-        if record.status != "error":  # a full disk also refuses the record that tells of it
-            record.finish("error", explain_failure(error))
+        if job.notify:
+            send_news(job, folder, record, holds_lock)
+        if record.notify_error and holds_lock:
+            with suppress(OSError):  # the log and the exit status have said it
+                if record.run is not None:
+                    is_unsent = folder.run_file("unsent", record.run).exists()
+                    folder.write_record(record.summary(), is_unsent)
+                write_metrics(folder.metrics, record)
     return record
 
 
-def run_night(night: Night, accept: Sequence[str]) -> Outcome:
+def _run_and_record(
+    job: Job,
+    folder: OutputFolder,
+    record: RunRecord,
+    orders: Orders,
+    backtest: BacktestObserver | None,
+) -> None:
+    """Run a night, and keep its record unless there was nothing to do."""
+    with warnings.catch_warnings():
+        # Every warning, the library's as well as ours, goes into the record.
+        warnings.simplefilter("always", DataWarning)
+        # Of a bad cell the job says more itself, and only once.
+        warnings.filterwarnings("ignore", "There is .*; such rows are", DataWarning)
+        warnings.showwarning = lambda message, *_: record.warn(str(message))  # type: ignore[assignment]
+        runs = 0
+        try:
+            _require_extras(job)
+            state = load_state(folder.state)
+            runs = state.runs
+            _recover(folder, runs)
+            night = Night(job, folder, state, record, FileTracker(job, state), backtest)
+            is_summary = job.model == "coreset"
+            status, message = summarise_night(night) if is_summary else run_night(night, orders)
+            record.finish(status, " ".join([*_list_news(record), message]))
+        except Exception as error:
+            record.finish("error", explain_failure(error))
+        except KeyboardInterrupt:
+            record.finish("interrupted", "A signal stopped the run; the next one goes on.")
+            raise
+        finally:
+            if record.status != "unchanged" or record.run is not None:
+                if record.run is None:
+                    folder.name_run(record, runs)
+                folder.write_record(record.summary(), bool(job.notify) and record.has_news)
+                write_metrics(folder.metrics, record)
+
+
+def run_night(night: Night, orders: Orders) -> Outcome:
     """Take in the new files, score them, and publish the next model if there should be one."""
     files, record, state = night.files, night.record, night.state
-    policy = POLICIES[night.job.model](night)
+    policy, creep = POLICIES[night.job.model](night), CreepTracker(night)
 
-    # 1. Go on from the last commit.
-    night.folder.recover()
+    # 1. Go on from the last commit, with what the operator has ordered.
+    if orders.rollback is not None:
+        _roll_back(night, orders.rollback)
     current = night.folder.restore_model(state.published.run) if state.published else None
+    if orders.accept_creep:
+        night.begin()
+        creep.accept(orders.accept_creep)
+        night.commit()
+    record.creep = creep.list_creep()
+    record.pinned = state.published.run if state.published and state.pinned else None
     if not files.present:
         return _report_no_inputs(night, policy, current)
 
     # 2. Read the files that are new, and look for machines and folders that have gone missing.
     committed = deepcopy(state)
     current = files.scan(current)
-    record.health = check_deliveries(files) + policy.check_health() + _list_absent_folders(night)
+    record.health = check_deliveries(files) + policy.check_health() + list_absent_folders(night)
 
     # 3. Score them with the current model. The alarms are committed whatever training may bring.
     scored = None
-    if files.new or accept:
-        scored = _score_new_files(night, policy, current)
-        for path in accept:
+    if files.new or orders.accept:
+        scored = _score_new_files(night, policy, creep, current)
+        for path in orders.accept:
             files.accept(path)
-        record.new_files = [_describe_file(night, name) for name in files.new]
-        night.folder.write_record(record.summary())
+        record.new_files = [describe_file(night, name) for name in files.new]
+        night.write_record()
+    if orders.resume:
+        state.pinned, record.pinned = False, None
     if state != committed:
         night.commit()
         files.delete_old_hashes()
-    bad, held = _list_problem_files(night, policy)
+        creep.delete_old_models()
+    bad, held = list_problem_files(night, policy.stops_at_bad_input)
     if held and current is not None:
         _write_report(night, policy, current, files.open(held))
 
     # 4. Learn from the window, verify the new model, and publish it.
     must_stop = policy.stops_at_bad_input or not files.with_status(files.present, GOOD)
-    if (must_stop and (bad or held)) or (policy.stops_at_bad_input and state.away):
+    if state.pinned:
+        status = "published" if orders.rollback else "scored" if files.new else "unchanged"
+        message = "Nothing is learned until you run with --resume."
+        if current is not None and scored is not None and not held:
+            _write_report(night, policy, current, scored)
+    elif (must_stop and (bad or held)) or (policy.stops_at_bad_input and state.away):
         status, message = "scored", "Nothing was published."
     else:
         status, message = _learn(night, policy, current, scored)
@@ -144,11 +231,37 @@ def run_night(night: Night, accept: Sequence[str]) -> Outcome:
         status = "bad_file"
     elif status != "failed_verification" and (held or record.health):
         status = "drift" if held else "unhealthy"
-    causes = [_explain_file(night, name) for name in bad + held]
+    causes = [explain_file(night, name) for name in bad + held]
     return status, " ".join([*causes, *problems, *_shorten(record.health), message])
 
 
-def _score_new_files(night: Night, policy: Policy, current: Model | None) -> TableReader | None:
+def _recover(folder: OutputFolder, last_commit: int) -> None:
+    """Clean up after runs that did not finish. What they scored but never committed comes again."""
+    folder.recover()
+    lists = folder.list_runs("alarms") + folder.list_runs("incidents") if last_commit else []
+    uncommitted = [path for path in lists if run_number(path.name) > last_commit]
+    if uncommitted:
+        truncate_history(folder.history, last_commit)
+    for path in uncommitted:
+        path.replace(path.with_suffix(".unfinished"))
+
+
+def _roll_back(night: Night, run: str) -> None:
+    state, path = night.state, night.folder.run_file("models", run)
+    if state.published is None:
+        raise InputError("The job has published no model yet, so there is none to roll back.")
+    load(path)  # a damaged model must not become the current one
+    night.begin()
+    # Without settings, it counts as made with other keys, and the next model is made afresh.
+    state.published = replace(state.published, run=run, settings={}, updates=None)
+    state.pinned = True
+    night.commit()
+    replace_with_copy(night.folder.model, path)
+
+
+def _score_new_files(
+    night: Night, policy: Policy, creep: CreepTracker, current: Model | None
+) -> TableReader | None:
     """Score the rows that no earlier file had, and return their table if there is one."""
     files, record = night.files, night.record
     night.begin()
@@ -158,11 +271,31 @@ def _score_new_files(night: Night, policy: Policy, current: Model | None) -> Tab
     entries, copies = files.entries(names), files.copies
     is_fresh = ~np.concatenate([copies.repeated(entry) for entry in entries])
     table = files.open(names, is_fresh, label=night.backtest.label if night.backtest else None)
-    policy.score(current, names, table)
+    tally = GroupTally(current, {group for e in entries for group in e.groups}, len(is_fresh))
+    incidents = policy.score(current, names, table, tally.add)
     copies.share_exclusions(entries)
     if not is_fresh.all():
         record.say(f"{np.count_nonzero(~is_fresh):,} rows were delivered before, and count once.")
     record.say(f"{record.alarms:,} alarms in {count_files(names)}: {record.alarm_list}")
+
+    medians = tally.medians()
+    reference_medians = {} if night.backtest else creep.follow(current, names, tally)
+    record.creep = creep.list_creep()
+    counts: Counter[str] = Counter()
+    for group, count in (incidents or {}).items():
+        counts[tally.name_of(group)] += count
+    record.machines = [
+        {
+            "group": group,
+            "rows": tally.count_rows(group),
+            "alarms": tally.alarms[group],
+            "incidents": None if incidents is None else counts[group],
+            "median_score": medians[group],
+            "median_reference_score": reference_medians.get(group),
+        }
+        for group in tally.groups
+    ]
+    append_history(night.folder.history, record)
     return table
 
 
@@ -195,9 +328,9 @@ def _learn(
         _forbid_next_update(night)
         return "failed_verification", " ".join(["The new model was not published.", *problems])
     model = candidate.to_publish
-    _warn_of_forgotten_files(night, candidate.names)
+    warn_of_forgotten_files(night, candidate.names)
     if current is not None:
-        _warn_of_higher_thresholds(current, model)
+        warn_of_higher_thresholds(current, model)
     if record.incidents is not None and current is not None and scored is not None:
         # Only the model that found the incidents can show them: the next has learned those rows.
         _write_report(night, policy, current, scored)
@@ -254,9 +387,10 @@ def _write_report(night: Night, policy: Policy, model: Model, table: TableReader
     path, record = night.folder.run_file("reports", night.begin()), night.record
     try:
         options = night.job.resources | policy.report_options()
+        options["trends"] = Trends(read_history(night.folder.history), record.creep)
         write_report(model, path, table, progress=record.progress, **options)
         replace_with_copy(night.folder.report, path)
-    except (InputError, OSError) as error:
+    except (ValueError, KeyError, OSError) as error:  # the history may have been edited
         warn(f"There is no report. {explain_failure(error)}")
     else:
         record.report = str(path)
@@ -265,65 +399,17 @@ def _write_report(night: Night, policy: Policy, model: Model, table: TableReader
 
 def _require_extras(job: Job) -> None:
     optional_module("pyarrow", "csv", "The alarm list")
-    if job.report:
+    if job.report and job.model != "coreset":
         for package in ("jinja2", "matplotlib"):
             optional_module(package, "report", "The report, unless a job sets report = false,")
 
 
 def _report_no_inputs(night: Night, policy: Policy, current: Model | None) -> Outcome:
-    message = (
-        f"No file matches {', '.join(night.job.patterns)} from {night.job.base}; check the "
-        "pattern, and that the disk is mounted."
-    )
+    error = night.files.no_inputs_error()
     if policy.stops_at_bad_input or current is None:
-        raise MissingFileError(message)
-    night.record.health = [message]
-    return "unhealthy", message
-
-
-def _list_absent_folders(night: Night) -> list[str]:
-    return [
-        f"The folder {night.folder.path_of(name)} has vanished; restore it, or change input."
-        for name in night.state.away
-    ]
-
-
-def _list_problem_files(night: Night, policy: Policy) -> tuple[list[str], list[str]]:
-    """Return the new files that are bad and those that are held, and mention all lesser trouble.
-
-    A file fails only the run in which it turns up. Later runs warn, and go on without it.
-    """
-    files, record = night.files, night.record
-    for name in files.unsettled:
-        record.say(f"{night.folder.path_of(name)} is too fresh, and waits for a later run.")
-    for status in (HELD, UNREADABLE):
-        for name in files.with_status(files.window(), status):
-            record.left_out.append(_describe_file(night, name))
-            if name not in files.new:
-                warn(_explain_file(night, name, "is still"))
-    new = [name for name in files.new if name not in files.rescored]
-    bad = files.with_status(new, UNREADABLE)
-    for name in files.with_status(new, GOOD):
-        if night.state.files[name].problem:
-            if policy.stops_at_bad_input or name in files.incomplete:
-                bad.append(name)
-            else:
-                warn(_explain_file(night, name))
-    return bad, files.with_status(new, HELD)
-
-
-def _explain_file(night: Night, name: str, verb: str = "is") -> str:
-    entry = night.state.files[name]
-    status = "flawed" if entry.status == GOOD else entry.status
-    return f"{night.folder.path_of(name)} {verb} {status}: {entry.problem}"
-
-
-def _describe_file(night: Night, name: str) -> dict[str, object]:
-    entry, keys = (
-        night.state.files[name],
-        ("status", "rows", "usable", "rejected", "alarms", "problem"),
-    )
-    return {"path": night.folder.path_of(name)} | {key: getattr(entry, key) for key in keys}
+        raise error
+    night.record.health = [str(error)]
+    return "unhealthy", str(error)
 
 
 def _was_feedback_edited(night: Night) -> bool:
@@ -331,43 +417,13 @@ def _was_feedback_edited(night: Night) -> bool:
     return modification_time(night.job.feedback_path) > modification_time(night.folder.last_run)
 
 
-def _warn_of_forgotten_files(night: Night, names: list[str]) -> None:
-    """Name the files that the last model learned, that are gone, and that nothing has replaced."""
-    published, files = night.state.published, night.state.files
-    if published is None or (night.job.window is not None and len(names) >= len(published.files)):
-        return
-    kept = {entry.fingerprint() for entry in files.values()}
-    gone = [name for name, mark in published.files if name not in files and mark not in kept]
-    if gone:
-        warn(
-            f"The new model has forgotten {count_files(gone)} that the last one learned and that "
-            f"the job no longer finds: {listing(map(night.folder.path_of, gone))}. To keep what "
-            "they taught, restore them or add their new place to input."
-        )
-
-
-def _warn_of_higher_thresholds(current: Model, model: Model) -> None:
-    if model.rule != current.rule:
-        return
-    before = _measure_thresholds(current)
-    for group, new in _measure_thresholds(model).items():
-        if group in before and new > MAX_THRESHOLD_GROWTH * before[group]:
-            whose = "" if group is None else f" of {group!r}"
-            warn(
-                f"The threshold{whose} more than tripled, from {before[group]:.3g} to {new:.3g} in "
-                "the data's units, so faults may now pass; check the new files for one that was "
-                "learned."
-            )
-
-
-def _measure_thresholds(model: Model) -> dict[str | None, float]:
-    """Return each group's threshold in the units of the data, as scaling hides a wider spread."""
-    thresholds = {}
-    for detector in model._detectors[1:] if model.groups else model._detectors:
-        divisor = detector.preprocessor.transform.divisor
-        scale = 1.0 if divisor is None else float(np.sqrt(np.mean(np.square(divisor))))
-        thresholds[detector.group] = model.threshold * detector.unit * scale
-    return thresholds
+def _list_news(record: RunRecord) -> list[str]:
+    """Return the sentences with which the message of a run opens, whatever its status."""
+    sentences = _shorten(list(describe_creep(record.creep)))
+    if record.fails_on_incident and record.has_incidents:
+        kind = "alarms" if record.incidents is None else "incidents"
+        sentences.insert(0, f"There are {kind} in {record.incident_list or record.alarm_list}.")
+    return sentences + [f"The model of run {record.pinned} is pinned."] * bool(record.pinned)
 
 
 def _shorten(lines: list[str]) -> list[str]:

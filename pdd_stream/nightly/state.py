@@ -119,6 +119,27 @@ class DayScores(Struct, kw_only=True, forbid_unknown_fields=True):
     counts: str
 
 
+class Reference(Struct, kw_only=True, forbid_unknown_fields=True):
+    """What one group is compared with to find creep, and what was last found."""
+
+    # The run that made its reference model.
+    run: str
+    # Its first and its last days, each with sums of its columns as from `pack_array`.
+    days: list[tuple[int, str]] = []
+    # The columns that creep, and since when some have.
+    columns: list[str] = []
+    since: str = ""
+
+
+class Summary(Struct, kw_only=True, forbid_unknown_fields=True):
+    """The coreset that a run made: its rows, how many they stand for, and the files of those."""
+
+    run: str
+    rows: Count
+    total: Count
+    files: list[InputFile]
+
+
 class State(Struct, kw_only=True, forbid_unknown_fields=True):
     """All that a job remembers."""
 
@@ -137,6 +158,14 @@ class State(Struct, kw_only=True, forbid_unknown_fields=True):
     # Each group's recent scores, oldest first, and a digest of the options that they depend on.
     scores: dict[str, list[DayScores]] = field(name="nights", default={})
     scores_digest: str = field(name="nights_of", default="")
+    references: dict[str, Reference] = {}
+    # Whether the published model was rolled back to, and stays until the operator resumes.
+    pinned: bool = False
+    summary: Summary | None = None
+
+    @property
+    def merged_files(self) -> list[InputFile]:
+        return self.summary.files if self.summary else []
 
     def save(self, path: Path) -> None:
         document = {"format": FORMAT, "format_version": VERSION, **msgspec.to_builtins(self)}
@@ -153,6 +182,9 @@ class State(Struct, kw_only=True, forbid_unknown_fields=True):
         for days in self.scores.values():
             if not all(unpack_array(day.counts, "<u8").any() for day in days):
                 raise ValueError("a day has no scores")
+        for reference in self.references.values():
+            if len({unpack_array(sums, "<f8").size for _, sums in reference.days}) > 1:
+                raise ValueError("the days of a reference have different columns")
 
 
 def new_state() -> State:

@@ -47,7 +47,7 @@ class ScoreCounter:
             counted &= detectors > 0
         rows = np.flatnonzero(counted if times is None else counted & (times != NO_TIME))
         days = np.full(len(rows), self.default_day) if times is None else times[rows] // DAY
-        bins = _to_bins(chunk.score[rows] * self._units[detectors[rows]])
+        bins = to_bins(chunk.score[rows] * self._units[detectors[rows]])
         keys = np.column_stack([detectors[rows], days, bins])
         keys, counts = np.unique(keys, axis=0, return_counts=True)
         for (detector, day, number), count in zip(keys.tolist(), counts.tolist(), strict=True):
@@ -63,7 +63,7 @@ class ScoreCounter:
             if group in spared_groups or (spared_groups and not group):
                 continue
             threshold = self.model.threshold * self._units[self.model._detector_for(group)]
-            top = _to_bins(np.array([max_thresholds * threshold])).item()
+            top = to_bins(np.array([max_thresholds * threshold])).item()
             for number in [number for number in histogram if number > top]:
                 histogram[top] += histogram.pop(number)
 
@@ -128,7 +128,7 @@ class ScoreHistory:
             above = threshold_rank(
                 self.options.rate + self.options.contamination, histogram.total()
             )
-            daily.append(_scores_at(histogram, np.array([max(histogram.total() - above, 0)]))[0])
+            daily.append(scores_at(histogram, np.array([max(histogram.total() - above, 0)]))[0])
         return MARGIN * float(np.quantile(daily, QUANTILE))
 
     def _calibrate_on(self, days: list[Histogram], model: Model, unit: float) -> Calibration:
@@ -140,16 +140,16 @@ class ScoreHistory:
         together = sum(days, Histogram())
         rows = together.total()
         count = min(rows, max(max_rows(rate) // len(model._detectors), self.min_rows))
-        scores = _scores_at(together, ((np.arange(count) + 0.5) * (rows / count)).astype(np.int64))
+        scores = scores_at(together, ((np.arange(count) + 0.5) * (rows / count)).astype(np.int64))
         return Calibration(scores / unit, rate, "nights", False, contamination, threshold)
 
 
-def _to_bins(scores: np.ndarray) -> np.ndarray:
+def to_bins(scores: np.ndarray) -> np.ndarray:
     doublings = np.log2(np.clip(scores, MIN_SCORE, 1 / MIN_SCORE))
     return np.ceil(doublings * BINS_PER_DOUBLING).astype(np.int64)
 
 
-def _scores_at(histogram: Histogram, ranks: np.ndarray) -> np.ndarray:
+def scores_at(histogram: Histogram, ranks: np.ndarray) -> np.ndarray:
     """Return the scores with so many below them, each rounded up to the edge of its bin."""
     bins, counts = np.array(sorted(histogram.items())).T
     return 2.0 ** (bins[np.searchsorted(np.cumsum(counts), ranks, "right")] / BINS_PER_DOUBLING)

@@ -33,6 +33,8 @@ class Classification(NamedTuple):
     changes: list[str]
     # The groups with a change that lasted.
     changed_groups: set[str]
+    # Each group's number of incidents.
+    counts: Counter[str]
 
 
 class Triage:
@@ -76,7 +78,9 @@ class Triage:
         Incidents that are not severe are mostly the tail of the normal rows, and are learned.
         """
         ended, ongoing, changes, changed_groups = [], [], [], set()
+        counts: Counter[str] = Counter()
         for incident in self.finder.ranked():
+            counts[spelling(incident.group)] += 1
             period = self._period(incident)
             # The pooled detector knows too little of a new group to rule on its rows.
             if incident.pooled or period.first == NO_TIME:
@@ -95,7 +99,7 @@ class Triage:
                 ended.append(period)
         if len(changes) > MAX_CHANGES:
             changes[MAX_CHANGES:] = [f"So are {len(changes) - MAX_CHANGES:,} milder changes."]
-        return Classification(Periods(ended), Periods(ongoing), changes, changed_groups)
+        return Classification(Periods(ended), Periods(ongoing), changes, changed_groups, counts)
 
     def find_alarms_in(self, periods: Periods, block: Block) -> np.ndarray:
         """Return the mask of a block's far alarms that lie in some of the incidents."""

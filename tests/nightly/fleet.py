@@ -12,8 +12,7 @@ KEYS = {"model": "fit", "group": "machine", "per_group": True, "window": 5, "max
 
 class Fleet(Plant):
     def configure(self, extra="", **keys):
-        keys = {key: value for key, value in (KEYS | keys).items() if value is not None}
-        super().configure(extra, **keys)
+        super().configure(extra, **KEYS | keys)
 
     def frame(self, day, fault=None):
         """A row from each machine every ten minutes. In the rows `fault` of b, pressure is high."""

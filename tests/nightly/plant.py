@@ -24,7 +24,8 @@ class Plant:
 
     def configure(self, extra="", **keys):
         defaults = {"input": "data/*.parquet", "output": "out", "index": "time", "report": False}
-        lines = [f"{key} = {json.dumps(value)}" for key, value in (defaults | keys).items()]
+        keys = {key: value for key, value in (defaults | keys).items() if value is not None}
+        lines = [f"{key} = {json.dumps(value)}" for key, value in keys.items()]
         self.config.write_text("\n".join(["[jobs.pump]", *lines, extra]))
 
     def frame(self, day, fault=None):

@@ -36,7 +36,7 @@ FIT = JOB + 'model = "fit"\n'
         ("[jobs.a]\ninput = *.h5", "line 2"),
         ('[jobs.a]\ninput = "x"', "'output' is missing"),
         ('[jobs.a]\ninput = []\noutput = "y"', "input must be text"),
-        ('[jobs.a]\ninput = "x"\noutput = "s3://bucket/out"', "is a URL"),
+        ('[jobs.a]\ninput = "x"\noutput = "nosuch://bucket/out"', "is a URL"),
         (JOB + 'workdir = "file:///scratch"', "is a URL"),
         ('[jobs.a]\ninput = "x"\noutput = 3', "output must be a path"),
         (JOB + 'timezone = "Mars"', "timezone must name a zone"),

@@ -1,0 +1,165 @@
+"""The night of a job with `model = "coreset"`, which merges the new rows into a running summary.
+
+The summary stands for files that may since have been deleted. So the state keeps the entry of each
+file that was merged, and the output folder its row hashes, to recognise whatever comes again. One
+commit both names the new summary and adds its files, so a kill never counts a row twice.
+"""
+
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+from xxhash import xxh3_128
+
+from pdd_stream._coreset import coreset
+from pdd_stream.nightly.health import (
+    check_deliveries,
+    describe_file,
+    explain_file,
+    list_problem_files,
+)
+from pdd_stream.nightly.inputs import FileTracker
+from pdd_stream.nightly.outputs import count_files
+from pdd_stream.nightly.policy import Night, Outcome
+from pdd_stream.nightly.reading import open_inputs, read_blocks
+from pdd_stream.nightly.state import GOOD, InputFile, Summary, unpack_mask
+from pdd_stream.runtime.cluster import connected
+from pdd_stream.runtime.errors import InputError
+from pdd_stream.runtime.files import changed_error, checksum_pieces
+from pdd_stream.training.options import count_for
+
+
+def summarise_night(night: Night) -> Outcome:
+    """Take in the new files, and publish a coreset of all the rows so far."""
+    files, record, state = night.files, night.record, night.state
+    last = _restore_summary(night)
+    if last is None and not files.present:
+        raise files.no_inputs_error()
+    before = (dict(state.files), state.reading)
+    files.scan(None)
+    record.health = check_deliveries(files)
+    record.new_files = [describe_file(night, name) for name in files.new]
+    bad, _ = list_problem_files(night, is_strict=False)
+
+    merged = {entry.fingerprint() for entry in state.merged_files}
+    names = [
+        name
+        for name in files.with_status(reversed(files.present), GOOD)
+        if state.files[name].fingerprint() not in merged and name not in files.unsettled
+    ]
+    status, message = (
+        _merge(night, names, last) if names else ("unchanged", "There is nothing new.")
+    )
+    if (state.files, state.reading) != before or names:
+        night.commit()
+        files.delete_old_hashes()
+    if status == "published":
+        _restore_summary(night, quietly=True)
+        night.folder.keep_last("coresets", night.job.keep)
+    if bad or record.health:
+        status = "bad_file" if bad else "unhealthy"
+    return status, " ".join([*(explain_file(night, name) for name in bad), *record.health, message])
+
+
+def _restore_summary(night: Night, quietly: bool = False) -> Path | None:
+    """Publish the summary that the state names, have files read as it is, and return its path."""
+    from pdd_stream.tables.originals import find_weight_name
+
+    folder, summary = night.folder, night.state.summary
+    if summary is None:
+        if folder.coreset.exists():
+            raise InputError(
+                f"The state does not know {folder.coreset}, whose rows may exist nowhere else; "
+                f"restore {folder.state}, or move the summary away to start again."
+            )
+        return None
+    path = folder.run_file("coresets", summary.run)
+    try:
+        table = open_inputs(night.job, [str(path)], None, weights=find_weight_name(path))
+    except InputError as error:
+        raise InputError(
+            f"The current summary cannot be read with the job's keys: {error} If it is damaged, "
+            f"restore it from {folder.coreset}."
+        ) from error
+    folder.publish(path, folder.coreset, quietly)
+    night.files.spec = table.spec
+    return path
+
+
+def _merge(night: Night, names: list[str], last: Path | None) -> Outcome:
+    """Write the next summary, and note it in the state, which is not yet committed."""
+    job, files, state, record = night.job, night.files, night.state, night.record
+    run, entries = night.begin(), files.entries(names)
+    mask = np.concatenate(_find_fresh_rows(files, state.merged_files, entries))
+    summary = state.summary or Summary(run=run, rows=0, total=0, files=[])
+    paths = ([] if last is None else [str(last)]) + files.paths(names)
+    all_rows = np.concatenate([np.ones(summary.rows, bool), mask])
+    table = open_inputs(job, paths, files.spec, all_rows, bad_rows="skip")
+    n_fresh = sum(
+        len(block.values) if block.usable is None else int(block.usable.sum())
+        for block in read_blocks(job, files.open(names, mask, bad_rows="skip"))
+    )
+    if not n_fresh:
+        summary.files += entries
+        return "scored", "The rows of the new files were all delivered before."
+
+    record.training, record.training_files = "coreset", files.paths(names)
+    record.say(f"merging {n_fresh:,} new rows of {count_files(names)}")
+    settings = {key: value for key, value in job.settings.items() if key != "by"}
+    if not isinstance(settings["size"], dict):
+        # A share is of all the rows so far, and not of the few that now stand for them.
+        settings["size"] = count_for(settings["size"], summary.total + n_fresh)
+    with connected(job.scheduler) as client:
+        positions, weights = coreset(
+            table,
+            output=night.folder.run_file("coresets", run),
+            client=client,
+            progress=record.progress,
+            **settings,
+            **job.resources,
+        )
+    for name, entry in zip(names, entries, strict=True):
+        if not files.is_unchanged(entry):
+            raise changed_error(files.path(name))
+    total = round(weights.sum())
+    state.summary = Summary(
+        run=run, rows=len(positions), total=total, files=summary.files + entries
+    )
+    return (
+        "published",
+        f"{night.folder.coreset} has {len(positions):,} rows that stand for {total:,}.",
+    )
+
+
+def _find_fresh_rows(
+    files: FileTracker, merged: list[InputFile], entries: list[InputFile]
+) -> list[np.ndarray]:
+    """Return for each new file the mask of its rows that no earlier one has."""
+    if "index" in files.job.reading:
+        # Ids other than times do not say which files could overlap.
+        has_times = any(stats.spans for entry in entries for stats in entry.groups.values())
+        copies = files.find_copies(merged + entries, only_overlapping=has_times)
+        return [copies.learnable(entry) for entry in entries]
+
+    # Rows without ids may be equal by chance. They count as the same only if one file is the start
+    # of another, as when it has grown or was saved again.
+    starting_with, masks = defaultdict(list), []
+    for number, entry in enumerate(merged + entries):
+        path, n_repeated = files.find_hashes(entry), 0
+        if path is not None:
+            similar = starting_with[np.fromfile(path, "<u8", 1).item()]
+            if number >= len(merged):
+                n_repeated = max((_count_shared_rows(path, old) for old in similar), default=0)
+            similar.append(path)
+        if number >= len(merged):
+            masks.append(~unpack_mask(entry.bad_bits, entry.rows))
+            masks[-1][:n_repeated] = False
+    return masks
+
+
+def _count_shared_rows(first: Path, second: Path) -> int:
+    """Return the length of the shorter of two files of hashes if the other starts with it, or 0."""
+    size = min(first.stat().st_size, second.stat().st_size)
+    with first.open("rb") as file, second.open("rb") as other:
+        is_same = len({checksum_pieces(own, xxh3_128(), size) for own in (file, other)}) == 1
+    return size // 8 if is_same else 0
