@@ -1,6 +1,7 @@
 """Each machine's figures over the runs, in `history.csv`, and the last run's in `metrics.prom`."""
 
 import csv
+import io
 import shutil
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
@@ -91,11 +92,15 @@ def append_history(path: Path, record: RunRecord) -> None:
     types = [pa.string()] * 3 + [pa.int64()] * 3 + [pa.float64()] * 2
     schema = pa.schema(zip(COLUMNS, types, strict=True))
     lines = [{"run": record.run, "time": record.started} | line for line in record.machines]
+    text = io.BytesIO()
+    with open_csv(text, schema) as write:
+        write(pa.RecordBatch.from_pylist(lines, schema))
+    header, _, body = text.getvalue().partition(b"\n")
     with atomic_path(path) as partial:
         if path.exists():
             shutil.copyfile(path, partial)
-        with partial.open("ab") as file, open_csv(file, schema, not file.tell()) as write:
-            write(pa.RecordBatch.from_pylist(lines, schema))
+        with partial.open("ab") as file:
+            file.write(body if file.tell() else header + b"\n" + body)
 
 
 def truncate_history(path: Path, last_run: int) -> None:

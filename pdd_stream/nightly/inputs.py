@@ -99,6 +99,8 @@ class FileTracker:
         self.has_folder_returned = False
         # How to read the files, so that all give the same columns. None lets them choose.
         self.spec: ReadSpec | None = None
+        # The name of a summary's column of weights.
+        self.weights: str | None = None
         self.timeline = Timeline({})
         # Which rows of the new files were delivered before.
         self.copies = self.find_copies([])
@@ -207,7 +209,9 @@ class FileTracker:
         self, names: list[str], mask: np.ndarray | None = None, **options: str | None
     ) -> TableReader:
         """Open files as one table with the job's columns. See `open_inputs` for the rest."""
-        return open_inputs(self.job, self.paths(names), self.spec, mask, **options)
+        return open_inputs(
+            self.job, self.paths(names), self.spec, mask, weights=self.weights, **options
+        )
 
     def _choose_columns(self, model: Model | None) -> Model | None:
         """Keep the model's columns while the keys stand. Return the model if it can score."""

@@ -49,7 +49,7 @@ def open_inputs(
     options, _ = parse_options(
         label=label,
         by=job.settings.get("by"),
-        weights=weights or (spec and spec.weights),
+        weights=weights,
         **job.reading,
     )
     options = replace(

@@ -75,7 +75,8 @@ def _restore_summary(night: Night, quietly: bool = False) -> Path | None:
         return None
     path = folder.run_file("coresets", summary.run)
     try:
-        table = open_inputs(night.job, [str(path)], None, weights=find_weight_name(path))
+        night.files.weights = find_weight_name(path)
+        table = open_inputs(night.job, [str(path)], None, weights=night.files.weights)
     except InputError as error:
         raise InputError(
             f"The current summary cannot be read with the job's keys: {error} If it is damaged, "
@@ -94,7 +95,7 @@ def _merge(night: Night, names: list[str], last: Path | None) -> Outcome:
     summary = state.summary or Summary(run=run, rows=0, total=0, files=[])
     paths = ([] if last is None else [str(last)]) + files.paths(names)
     all_rows = np.concatenate([np.ones(summary.rows, bool), mask])
-    table = open_inputs(job, paths, files.spec, all_rows, bad_rows="skip")
+    table = open_inputs(job, paths, files.spec, all_rows, bad_rows="skip", weights=files.weights)
     n_fresh = sum(
         len(block.values) if block.usable is None else int(block.usable.sum())
         for block in read_blocks(job, files.open(names, mask, bad_rows="skip"))
@@ -122,6 +123,11 @@ def _merge(night: Night, names: list[str], last: Path | None) -> Outcome:
         if not files.is_unchanged(entry):
             raise changed_error(files.path(name))
     total = round(weights.sum())
+    if files.weights and total != summary.total + n_fresh:
+        raise InputError(
+            f"The new rows weigh {total - summary.total:,}, but there are {n_fresh:,}. If a new "
+            f"file has a column {files.weights!r}, as the summary does, rename that column."
+        )
     state.summary = Summary(
         run=run, rows=len(positions), total=total, files=summary.files + entries
     )

@@ -95,7 +95,8 @@ def test_a_bad_file_or_a_new_column_does_not_hold_up_the_others(tmp_path):
     job.log(2, cut=True), job.log(3, frame=job.frame(3).assign(speed=1.5))
     assert job.night()["status"] == "bad_file"
     job.check([1, 3])
-    job.log(2), job.log(4)
+    for day in (2, 4):
+        job.log(day, frame=job.frame(day).assign(speed=1.5))
     record = job.night()
     assert record["status"] == "published", record["log"]
     job.check([1, 2, 3, 4])
