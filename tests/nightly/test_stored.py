@@ -8,6 +8,7 @@ from inspect import signature
 from pathlib import Path
 
 import msgspec
+import pandas as pd
 import pytest
 from cli.running import run
 from nightly.fleet import Fleet, days
@@ -52,6 +53,11 @@ FIT = JOB + 'model = "fit"\n'
         (JOB + 'prune = "false"', "true or false"),
         (JOB + "rho = 2", "rho must be"),
         (JOB + 'calibration = "held.csv"', "calibration must be"),
+        (JOB + 'notify = "mail me"', "notify must be a command and its arguments"),
+        (JOB + "size = 5", 'needs model = "coreset"'),
+        (JOB + 'model = "coreset"', "'size' is missing"),
+        (JOB + 'model = "coreset"\nsize = 0', "size must be"),
+        (JOB + 'model = "coreset"\nsize = 9\nwindow = 3', 'is not for model = "coreset"'),
         (JOB + "rolling = 5", 'needs model = "fit"'),
         (JOB + 'window = "14d"\nindex = "time"', 'needs model = "fit"'),
         (FIT + "drift_limit = 0.1", 'is not for model = "fit"'),
@@ -78,7 +84,7 @@ def test_a_configuration_saved_on_windows_reads_the_same(tmp_path):
 
 
 def test_the_example_is_valid_and_the_job_s_own_keys_are_documented():
-    assert len(read_config(ROOT / "docs" / "nightly.example.toml")) == 2
+    assert len(read_config(ROOT / "docs" / "nightly.example.toml")) == 3
     documented = set(re.findall(r"`(\w+)`", PAGE.read_text()))
     passed_on = {
         key for verb in (ps.open_table, ps.fit, ps.condense) for key in signature(verb).parameters
@@ -89,7 +95,8 @@ def test_the_example_is_valid_and_the_job_s_own_keys_are_documented():
 
 @pytest.mark.slow
 def test_the_manual_s_fleet_runs_as_written(tmp_path, monkeypatch):
-    blocks = dict(re.findall(r"```(\w+)\n(.*?)```", PAGE.read_text(), re.DOTALL))
+    found = re.findall(r"```(\w+)\n(.*?)```", PAGE.read_text(), re.DOTALL)
+    blocks = dict(found[::-1])
     monkeypatch.chdir(tmp_path)
     exec(blocks["python"], {})
     Path("jobs.toml").write_text(blocks["toml"])
@@ -100,6 +107,17 @@ def test_the_manual_s_fleet_runs_as_written(tmp_path, monkeypatch):
     Path("out/feedback.csv").write_text(blocks["csv"])
     assert run(*blocks["crontab"].split()[6:7], "jobs.toml", "--quiet") == (0, "", "")
     assert ps.load("out/model.h5").prototypes[:, 1].max() < 15
+    Path("jobs.toml").write_text(dict(found)["toml"])
+    assert run("nightly", "jobs.toml").status == 0
+    assert pd.read_parquet("summary/coreset.parquet").weight.sum() == 6 * 288
+
+
+def test_the_keys_on_the_page_about_wear_are_valid(tmp_path):
+    blocks = re.findall(r"```toml\n(.*?)```", PAGE.with_name("wear.md").read_text(), re.DOTALL)
+    for keys in blocks:
+        (tmp_path / "jobs.toml").write_text(FIT + keys)
+        assert read_config(tmp_path / "jobs.toml")
+    assert blocks
 
 
 @pytest.fixture
