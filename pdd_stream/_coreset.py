@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from pdd_stream import __version__
-from pdd_stream.model.preprocessing import Preprocessor, RawFeatureReader
+from pdd_stream.model.history import RawFeatureReader
+from pdd_stream.model.preprocessing import Preprocessor
 from pdd_stream.runtime.cache import Arrays
 from pdd_stream.runtime.defaults import DEFAULT_MEMORY
 from pdd_stream.runtime.files import PathLike

@@ -1,6 +1,7 @@
 """`fit`: learn normal rows as typical and rare prototypes, and score a row by their best blend."""
 
 from dataclasses import asdict, replace
+from functools import partial
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -34,12 +35,14 @@ from pdd_stream.training.calibration import (
     score_held_out,
 )
 from pdd_stream.training.checks import check_columns, count_dimensions, select_categories
+from pdd_stream.training.clock import choose_history
 from pdd_stream.training.conditions import find_condition_columns
 from pdd_stream.training.groups import list_held_out, map_groups, split_by_group
 from pdd_stream.training.options import FitOptions
 from pdd_stream.training.passes import SEARCH_BYTES, TrainingData
-from pdd_stream.training.rare_rows import IteratorPass, Missed, find_rare_rows
+from pdd_stream.training.rare_rows import Missed, OnlyPass, find_rare_rows
 from pdd_stream.training.sampling import Sample, sample_rows
+from pdd_stream.training.temporal import Learned, learn_temporal_detector
 
 
 def fit(
@@ -51,6 +54,7 @@ def fit(
     scale: str | None = "auto",
     metric: str = "euclidean",
     rolling: int | None = None,
+    temporal: bool | str = "auto",
     per_group: bool = False,
     conditions: Any = None,
     calibration: Any = "auto",
@@ -109,6 +113,7 @@ def fit(
         scale=scale,
         metric=metric,
         rolling=rolling,
+        temporal=temporal,
         per_group=per_group,
         conditions=conditions,
         calibration=calibration,
@@ -132,7 +137,8 @@ def fit_tables(
         separate = open_for_model(model, separate)
         model = calibrate(model, separate, options.rate, run.memory, run.threads, run.progress)
     check_threshold(model, run.progress)
-    return model._with_metadata(settings=asdict(options), stats=model.stats | run.stats())
+    settings = asdict(replace(options, temporal=model.temporal))
+    return model._with_metadata(settings=settings, stats=model.stats | run.stats())
 
 
 def fit_uncalibrated(tables: list[TableReader], options: FitOptions, run: Run) -> Model:
@@ -151,9 +157,10 @@ class _Fitted(NamedTuple):
 def _learn(tables: list[TableReader], options: FitOptions, run: Run) -> Model:
     """The steps of `fit`. With separate calibration rows, the model has no threshold yet."""
     data = _prepare_tables(tables, options, run)
+    options = replace(options, temporal=data.history.smoothing is not None)
 
     # First read: a sample, which for most tables is all of their rows.
-    only_pass = IteratorPass(data, options) if data.table.one_shot else None
+    only_pass = OnlyPass(data, options) if data.is_read_once else None
     sample = only_pass.sample_rows() if only_pass else sample_rows(data, options)
     if sample.total < 2:
         raise InputError("No threshold can be set with n_samples=1; give more normal rows.")
@@ -163,22 +170,32 @@ def _learn(tables: list[TableReader], options: FitOptions, run: Run) -> Model:
     table = data.table
     causes = find_condition_columns(table, options.conditions)
     settings = Settings(
-        options, table.width, counters, causes, sample.room, data.describe_row, run.threads
+        options,
+        table.width,
+        counters,
+        causes,
+        sample.room,
+        data.describe_row,
+        run.threads,
+        data.history,
     )
 
     with run.progress.phase("choosing prototypes"):
         # Each detector's rows are split into those to learn from and those to set its threshold.
         groups = split_by_group(data, options, sample, dimensions)
-        typical = map_groups(choose_typical_rows, settings, groups)
-
-        # Second read, only if there are rows outside the sample: those far from the typical ones.
-        if only_pass:
+        if only_pass and options.temporal:
             missed = only_pass.find_rare_rows(table, groups)
+            learned = map_groups(learn_temporal_detector, settings, groups)
         else:
-            missed = find_rare_rows(data, settings, groups, typical, dimensions)
-        fitted = map_groups(
-            _finish_detector, settings, groups, typical, missed, [data] * len(groups)
-        )
+            typical = map_groups(choose_typical_rows, settings, groups)
+            # Second read, only if there are rows outside the sample: those far from typical ones.
+            if only_pass:
+                missed = only_pass.find_rare_rows(table, groups)
+            else:
+                missed = find_rare_rows(data, settings, groups, typical, dimensions)
+            step = partial(_learn_blend_detector, data=data)
+            learned = map_groups(step, settings, groups, typical, missed)
+        fitted = map_groups(_finish_detector, settings, groups, learned, missed)
 
     ids = None
     if table.index_name or table.category_names:
@@ -198,32 +215,45 @@ def _prepare_tables(tables: list[TableReader], options: FitOptions, run: Run) ->
     if options.metric == "angular" and not tables[0].width:
         raise InputError("The angular metric needs numeric columns; choose the euclidean one.")
     find_condition_columns(tables[0], options.conditions)
-    data = TrainingData(tuple(tables), run, options.rolling, options.per_group, SEARCH_BYTES)
+    ready = tuple(skip_zero_rows(table, options.unfitted_transform) for table in tables)
+    run.guards += [table.check_unchanged for table in ready]
+    data = TrainingData(ready, run, per_group=options.per_group, reserved_bytes=SEARCH_BYTES)
     data.check_budget()
-    workers, ready = None if options.rolling else run.cluster, []
-    for table, role in zip(tables, ("input", "new rows"), strict=False):
-        table = skip_zero_rows(table, options.unfitted_transform)
-        run.guards.append(table.check_unchanged)
-        if workers and table.portable:
-            workers.check_visible(table.paths)
-        # Rows are copied only if workers cannot read them, or if they are an update's iterator.
-        needs_copy = len(tables) > 1 if table.one_shot else workers and not table.portable
-        ready.append(materialize(table, run, role) if needs_copy else table)
+    data = choose_history(data, options)
+    data.check_budget()
+    # A history is carried from row to row, so workers cannot share those passes.
+    if run.cluster and not data.history.is_kept:
+        ready = tuple(map(partial(_show_to_workers, run=run), ready, ("input", "new rows")))
     if run.workdir.kept and not ready[0].one_shot:
         run.resume(__version__, [fingerprint(table) for table in ready], options)
-    return replace(data, tables=tuple(ready))
+    return replace(data, tables=ready)
 
 
-def _finish_detector(
+def _show_to_workers(table: TableReader, role: str, run: Run) -> TableReader:
+    """Return a table that the workers can read, or an iterator, which they are not given."""
+    assert run.cluster is not None
+    if table.portable:
+        run.cluster.check_visible(table.paths)
+    return table if table.portable or table.one_shot else materialize(table, run, role)
+
+
+def _learn_blend_detector(
     settings: Settings, group: Group, typical: TypicalRows, missed: Missed, data: TrainingData
-) -> _Fitted:
-    """Add the rare prototypes, set the threshold, and learn which values the other rows showed."""
-    options, calibration = settings.options, None
+) -> Learned:
+    """Add the rare prototypes, and score the rows that are to set the threshold."""
     detector, positions = complete_detector(settings, group.rows, typical, missed.candidates)
-    if options.calibration != "separate":
-        scores = score_held_out(settings, group, detector, data)
+    if settings.options.calibration == "separate":
+        return Learned(detector, positions)
+    return Learned(detector, positions, score_held_out(settings, group, detector, data))
+
+
+def _finish_detector(settings: Settings, group: Group, learned: Learned, missed: Missed) -> _Fitted:
+    """Set the threshold, and learn which values the other rows showed."""
+    options, calibration = settings.options, None
+    detector, positions, scores, peaks = learned
+    if scores is not None and options.calibration != "separate":
         asked = (options.rate, group.split.kind, options.contamination)
-        calibration = Calibration.nearest_to_rate(scores, *asked)
+        calibration = replace(Calibration.nearest_to_rate(scores, *asked), peaks=peaks)
         detector = detector.with_novelty_above(calibration.threshold())
 
     # This comes after calibration, which must see the surprises, and only lowers the false alarms.
@@ -278,5 +308,5 @@ def _describe_origin(
         },
         complete=False,
         exact_radii=uses_every_row
-        and not (options.contamination or options.rolling or options.per_group),
+        and not (options.contamination or options.rolling or options.per_group or options.temporal),
     )

@@ -108,12 +108,12 @@ class IncidentSummary:
         # The positions in known incidents may count the rows of earlier tables too.
         worst = self.listed if self._known is None else islice(self.finder.ranked(), WORST_ROWS)
         positions = np.array([incident.peak_position for incident in worst], np.int64)
-        for block in scan.blocks(progress, "tracing"):
+        for block, raw in scorer.read(progress, "tracing"):
             is_peak = np.isin(np.arange(len(block.values)), positions - block.start)
             windows, chosen = self._place_rows(block), is_peak.copy()
             for _, rows, _ in windows:
                 chosen[rows] = True
-            raw, score, prototype = scorer.score(block, chosen)
+            raw, score, prototype = scorer.score(block, chosen, raw)
             chunk = ScoreChunk(
                 start=block.start,
                 score=score,

@@ -24,8 +24,8 @@ from scipy.special import bdtrc, betaincinv
 
 from pdd_stream.audit.brute_force import Points
 from pdd_stream.model import Model
-from pdd_stream.model.preprocessing import RawFeatureReader, group_rows
-from pdd_stream.model.scoring import Scan, describe_rows, open_for_model, same_rows
+from pdd_stream.model.preprocessing import group_rows
+from pdd_stream.model.scoring import Scan, describe_rows, new_reader, open_for_model, same_rows
 from pdd_stream.runtime.arrays import within
 from pdd_stream.runtime.defaults import DEFAULT_MEMORY
 from pdd_stream.runtime.errors import InputError, number_in, whole_number
@@ -383,9 +383,7 @@ class _Verifier:
         around = np.zeros((len(prototypes), 2), np.int64)
         within_theta = np.zeros((len(rejected), 1), np.int64)
         theta = np.full(within_theta.shape, model.theta)
-        reader = RawFeatureReader(
-            model._preprocessor.rolling, self.scan.spare, model._preprocessor.with_group
-        )
+        reader = new_reader(model, self.scan.spare)
         self.n_rows = self.n_training = 0
         for block, training, keys in self._read_blocks("counting neighbours"):
             raw = reader.read(block)

@@ -5,13 +5,14 @@ by at most `rate` of new normal rows, on average. Every verb sets its threshold 
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
 from pdd_stream.model.detector import Detector
+from pdd_stream.model.intervals import DEFAULT_GAP_ROWS
 from pdd_stream.model.preprocessing import group_rows
 from pdd_stream.model.scoring import BlockScorer, Scan, same_rows
 from pdd_stream.runtime.errors import InputError, number_in, warn
@@ -39,6 +40,8 @@ SAMPLE_COPIES = 6
 NOVEL_SHARE_OF_RATE = 0.5
 # Rows that equal prototypes are copies if there are this many times more than chance would give.
 COPY_EVIDENCE = 4
+# Peaks are those of the incidents that this share of the rows would make.
+PEAK_SHARE = 0.01
 # That chance is measured among so many of the rows.
 COMPARED_ROWS = 20_000
 
@@ -105,6 +108,25 @@ def order_quantile(rank: int, trials: int, level: float) -> float:
     return float(betaincinv(rank, trials + 1 - rank, level))
 
 
+class Peaks(NamedTuple):
+    """The highest scores of the strongest incidents among `n_rows` normal rows, highest first."""
+
+    scores: np.ndarray
+    n_rows: int
+
+    @classmethod
+    def of(cls, scores: np.ndarray) -> Self:
+        """Find them among the scores of consecutive rows."""
+        alarms = np.flatnonzero(scores >= np.quantile(scores, 1 - PEAK_SHARE))
+        starts = np.flatnonzero(np.diff(alarms, prepend=-np.inf) > DEFAULT_GAP_ROWS)
+        return cls(np.sort(np.maximum.reduceat(scores[alarms], starts))[::-1], len(scores))
+
+    def score_once_in(self, n_rows: float) -> float:
+        """Return the peak that normal rows exceed about once in so many, or else their highest."""
+        ranks = np.arange(1, len(self.scores) + 1)
+        return float(np.interp(self.n_rows / n_rows, ranks, self.scores, right=-np.inf))
+
+
 @dataclass(frozen=True, eq=False)
 class Calibration:
     """The scores of normal rows that a model was not made from, and the rate that was asked for.
@@ -117,6 +139,7 @@ class Calibration:
         lapsed: whether the prototypes have changed since, so that the rate is no longer promised.
         contamination: the share of the rows that may be anomalies. It is added to the rate.
         fixed: a threshold that was set in another way. The scores then serve only for p-values.
+        peaks: those of the same rows, if they came in time order, where high scores come in runs.
     """
 
     scores: np.ndarray
@@ -125,6 +148,7 @@ class Calibration:
     lapsed: bool = False
     contamination: float = 0.0
     fixed: float | None = None
+    peaks: Peaks | None = None
 
     def __post_init__(self) -> None:
         rate = check_rate(self.false_alarm_rate)
@@ -166,6 +190,26 @@ class Calibration:
         lower_bound = max(order_quantile(low, count, tail) - self.contamination, 0.0)
         return lower_bound, order_quantile(high, count, 1 - tail)
 
+    def explain_interval(self) -> str | None:
+        """Say why the interval lies off the rate that was asked for, or return None."""
+        (low, high), rate = self.interval(), self.false_alarm_rate
+        share = np.mean(self.scores > self.threshold())
+        if self.contamination:
+            return (
+                f"Up to {self.contamination:.3g} of the calibration rows were declared to be "
+                "anomalies, and those that are not raise the rate."
+            )
+        if low <= rate <= high:
+            return None
+        return (
+            "The threshold was not taken from the calibration rows alone, but kept near an earlier "
+            f"one or set for each group; {share:.1%} of those rows exceed it, faults included."
+        )
+
+    def find_peaks(self) -> Peaks:
+        """Return the peaks of normal incidents. Independent rows each make one of their own."""
+        return self.peaks or Peaks(self.scores[::-1], len(self.scores))
+
     def pool(self, rows: int, other: "Calibration", other_rows: int) -> Self:
         """Join two calibrations that stand for `rows` and for `other_rows` rows.
 
@@ -206,22 +250,30 @@ def calibrate_groups(
 
     A detector whose calibration is None stays as it is. The scores are pooled for p-values.
     """
-    divided, parts = list(detectors), []
+    divided, parts, peaks = list(detectors), [], []
     for number, calibration in enumerate(calibrations):
         if calibration is not None:
             old = detectors[number]
             unit = max(old.unit * calibration.threshold(), MIN_UNIT)
             divided[number] = replace(old, unit=unit)
             parts.append(calibration.scores * (old.unit / unit))
+            if calibration.peaks is not None:
+                scores, n_rows = calibration.peaks
+                peaks.append(Peaks(scores * (old.unit / unit), n_rows))
     if calibrations[0] is not None and len(parts) > 1:
         # The pooled detector serves few rows if there are others, and would distort their p-values.
-        del parts[0]
+        del parts[0], peaks[: calibrations[0].peaks is not None]
     descending = np.sort(np.concatenate(parts))[::-1]
     step = len(descending) // max_rows(rate) + 1
     last = next(calibration for calibration in reversed(calibrations) if calibration is not None)
     pooled = Calibration.nearest_to_rate(
         descending[step // 2 :: step], rate, last.kind, last.contamination
     )
+    if peaks:
+        all_scores, counts = zip(*peaks, strict=True)
+        pooled = replace(
+            pooled, peaks=Peaks(np.sort(np.concatenate(all_scores))[::-1], sum(counts))
+        )
     return tuple(divided), replace(pooled, fixed=1.0)
 
 
@@ -232,22 +284,22 @@ def plan_sampling(table: TableReader, size: int, memory: int, reserved: int = 0)
 
 
 def sample_scores(
-    scan: Scan,
-    score: Callable[[Block, np.ndarray], tuple[np.ndarray, ...]],
+    blocks: Iterable[tuple[Block, Any]],
+    score: Callable[[Block, np.ndarray, Any], tuple[np.ndarray, ...]],
     size: int,
-    progress: Progress,
 ) -> tuple[np.ndarray, ...]:
-    """Score the usable rows, or a uniform sample of `size` if there are more.
+    """Score the usable rows of a pass, or a uniform sample of `size` if there are more.
 
-    `score` is given a block and a mask, and returns arrays with a value for each row in the mask.
+    `score` is given a block, a mask, and what came with the block. It returns arrays with a value
+    for each row in the mask.
     """
     sample = BottomK(size)
-    for block in scan.blocks(progress, "calibrating"):
+    for block, raw in blocks:
         keys = row_keys(block.start, len(block.values))
         chosen = keys < sample.cutoff
         if block.usable is not None:
             chosen &= block.usable
-        sample.offer(keys[chosen], *score(block, chosen))
+        sample.offer(keys[chosen], *score(block, chosen, raw))
     return sample.result()[1:]
 
 
@@ -321,8 +373,8 @@ def _score_sample(
     scan = plan_sampling(table, size, memory, novel_bytes)
     scorer = BlockScorer(model, scan, threads)
 
-    def score(block: Block, chosen: np.ndarray) -> tuple[np.ndarray, ...]:
-        raw, scores, prototypes = (values[chosen] for values in scorer.score(block, chosen))
+    def score(block: Block, chosen: np.ndarray, raw: np.ndarray) -> tuple[np.ndarray, ...]:
+        raw, scores, prototypes = (values[chosen] for values in scorer.score(block, chosen, raw))
         is_novel = np.zeros(len(raw), bool)
         if can_tolerate:
             for number, rows in group_rows(model._detector_of(prototypes)):
@@ -331,7 +383,9 @@ def _score_sample(
         is_copy = same_rows(raw[:, : model._width], model.prototypes[prototypes])
         return scores, prototypes.astype(np.int32), is_copy, is_novel
 
-    *columns, is_novel = sample_scores(scan, score, size, progress) or [np.empty(0)] * 4
+    *columns, is_novel = (
+        sample_scores(scorer.read(progress, "calibrating"), score, size) or [np.empty(0)] * 4
+    )
     # Both samples are in the order of the same random keys, so their novel rows pair up. If those
     # did not all fit, the sample ends before the first that is missing, and so stays uniform.
     novel_rows, (_, novel_raw) = np.flatnonzero(is_novel), novel.result() or (None, no_raw)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from pdd_stream.model.preprocessing import group_rows
+from pdd_stream.model.temporal import SYMPTOMS, UNUSUAL
 from pdd_stream.runtime.errors import whole_number
 
 if TYPE_CHECKING:
@@ -60,6 +61,8 @@ class Explanation:
     difference: np.ndarray
     share: np.ndarray
     expected: np.ndarray
+    _symptoms: np.ndarray = field(repr=False)
+    _is_temporal: bool = field(default=False, repr=False)
     outside_conditions: np.ndarray | None = None
     # The value that a reason should quote, or "". None if there is none to quote.
     _quoted: np.ndarray | None = field(default=None, repr=False)
@@ -67,9 +70,18 @@ class Explanation:
     def __len__(self) -> int:
         return len(self.score)
 
+    @property
+    def symptoms(self) -> np.ndarray:
+        """What is wrong with each row's columns, in words; "" where a column has no share."""
+        return np.where(self.share > 0, np.array(SYMPTOMS)[self._symptoms], "")
+
+    def top_symptoms(self, count: int = 3) -> np.ndarray:
+        """Return the `symptoms` of the columns that `top` names."""
+        return np.take_along_axis(self.symptoms, self._rank_columns(count), axis=1)
+
     def top(self, count: int = 3) -> Reasons:
         """Return each row's `count` largest shares; ties go to the earlier column."""
-        columns = np.argsort(-self.share, axis=1, kind="stable")[:, : whole_number("count", count)]
+        columns = self._rank_columns(count)
         share = np.take_along_axis(self.share, columns, axis=1)
         difference = np.take_along_axis(self.difference, columns, axis=1)
         real, names = share > 0, np.array(self.feature_names)[columns]
@@ -86,27 +98,36 @@ class Explanation:
     def __str__(self) -> str:
         shown = min(len(self), MAX_PRINTED_ROWS)
         first_rows: dict[str, Any] = {name: array[:shown] for name, array in self._arrays().items()}
-        reasons = replace(self, **first_rows).top()
-        lines = [self._describe_row(row, reasons) for row in range(shown)]
+        first = replace(self, **first_rows)
+        reasons, symptoms = first.top(), first.top_symptoms()
+        lines = [self._describe_row(row, reasons, symptoms[row]) for row in range(shown)]
         if len(self) > shown:
             lines.append(f"and {len(self) - shown:,} more rows")
         return "\n".join(lines)
 
+    def _rank_columns(self, count: int) -> np.ndarray:
+        return np.argsort(-self.share, axis=1, kind="stable")[:, : whole_number("count", count)]
+
     def _arrays(self) -> dict[str, np.ndarray]:
         return {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
 
-    def _describe_row(self, row: int, reasons: Reasons) -> str:
+    def _describe_row(self, row: int, reasons: Reasons, symptoms: np.ndarray) -> str:
         if self.prototype[row] < 0:
             if reasons.name[row, 0]:
                 return f"rejected: {reasons.name[row, 0]} cannot be scored"
             return "rejected: the model has no prototypes" if self.label[row] else "skipped"
         verdict = "accepted" if self.label[row] > 0 else "rejected"
         source = f"row {self.position[row]}" + ("" if self.id is None else f" ({self.id[row]})")
-        parts = [
-            f"{name}{'' if np.isnan(difference) else f' {difference:+.4g}'} ({share:.0%})"
-            for name, difference, share in zip(*(array[row] for array in reasons), strict=True)
-            if share > 0
-        ]
+        parts = []
+        for name, difference, share, symptom in zip(
+            *(own[row] for own in reasons), symptoms, strict=True
+        ):
+            word = f" {symptom}" if self._is_temporal and symptom != SYMPTOMS[UNUSUAL] else ""
+            has_size = not np.isnan(difference) and symptom not in ("stuck", "noisy")
+            if share > 0:
+                parts.append(
+                    f"{name}{word}{f' {difference:+.4g}' if has_size else ''} ({share:.0%})"
+                )
         detail = ", ".join(parts) or "no difference"
         return f"{verdict}, score {self.score[row]:.4g}, against training {source}: {detail}"
 
@@ -122,12 +143,14 @@ def explain_rows(
     names, width, is_scored = model._column_names, model._width, prototype >= 0
     expected, difference, share = (np.full((len(score), len(names)), np.nan) for _ in range(3))
     distance, novel = np.full(len(score), np.nan), np.zeros(share.shape, bool)
+    symptoms = np.full(share.shape, UNUSUAL, np.int8)
     for number, rows in group_rows(model._detector_of(prototype)):
         if number >= 0:
             own_numbers = prototype[rows] - model._offsets[number]
             found = model._detectors[number].compare(raw[rows], own_numbers)
             expected[rows, :width], difference[rows, :width] = found.expected, found.difference
             distance[rows], share[rows], novel[rows] = found.distance, found.share, found.novel
+            symptoms[rows, :width] = np.where(np.isnan(found.difference), UNUSUAL, found.symptoms)
 
     # A row that could not be scored is blamed on its unusable numbers, in equal shares.
     bad = np.flatnonzero(~is_scored & np.isinf(score)) if len(model) else np.empty(0, np.int64)
@@ -153,6 +176,8 @@ def explain_rows(
         difference=difference,
         share=share,
         expected=expected,
+        _symptoms=symptoms,
+        _is_temporal=model.temporal,
         outside_conditions=model._find_outside_conditions(raw, prototype),
         _quoted=_quote_values(raw[:, :width], novel, categories) if quotes else None,
     )

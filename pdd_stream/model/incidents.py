@@ -1,34 +1,35 @@
-"""From rejected rows to alarms, and from alarms to incidents with the columns to blame.
+"""Incidents: a group's alarms that lie close together, with the columns to blame."""
 
-An *alarm* is a rejected row that lies in a run of at least `min_run` of its group's rejected rows.
-An *incident* joins the alarms of a group that lie close together.
-"""
-
-import pickle
-import tempfile
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
-from datetime import UTC
-from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, NamedTuple
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, replace
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from pdd_stream.model.alarms import mark_alarms as mark_alarms
+from pdd_stream.model.history import IS_REPEAT, NUMBER, row_feature
 from pdd_stream.model.intervals import (
     NO_TIME,
     Gap,
     GapOption,
     GroupedRows,
-    IntervalCutter,
+    Interval,
     IntervalJoiner,
     OrderChecker,
+    parse_once_in,
+    require_times,
     to_microseconds,
 )
 from pdd_stream.model.scoring import ScoreChunk
-from pdd_stream.runtime.errors import whole_number
+from pdd_stream.model.temporal import NOISY, STUCK, SYMPTOMS, TOO_HIGH, TOO_LOW, UNUSUAL
+from pdd_stream.runtime.errors import InputError, warn, whole_number
 from pdd_stream.runtime.memory import MEGABYTE
 from pdd_stream.runtime.sorting import SORTER_BYTES, DiskSorter
 from pdd_stream.tables import TableReader
+from pdd_stream.tables.ids import spelling
 
 if TYPE_CHECKING:
     from pdd_stream.model.model import Model
@@ -39,22 +40,54 @@ MIN_BLAME_SHARE = 0.1
 # Blame is counted in whole units, so that its sums are exact in any order. An alarm at the
 # threshold hands out BLAME_UNITS, and a higher one up to MAX_BLAME_WEIGHT times as many.
 BLAME_UNITS, MAX_BLAME_WEIGHT = 2**16, 1000
+# A fault spreads from its cause, so in a temporal model the blame of an incident's first few
+# alarms counts this many times as much as that of all of them.
+ONSET_ALARMS, ONSET_WEIGHT = 5, 2
 EXPLAINING_BYTES = 2 * MEGABYTE
+# The time spans of so many groups are kept apart. Any further groups share one.
+MAX_TIMED_GROUPS = 5000
+_OPPOSITES = ((TOO_HIGH, TOO_LOW), (NOISY, STUCK))
 
 
 @dataclass(frozen=True, slots=True)
 class Incident:
-    """Alarms of one group, each at most the gap from the next.
+    """An anomalous episode: alarms of one group, each at most the gap from the next.
 
-    Attributes:
-        group: the value in the group column, or None.
-        start, end: the index values of the first and last alarm, or their positions. A time is a
-            `numpy.datetime64`, or a `datetime` in UTC if the column had a zone.
-        rows: how many alarms there are.
-        peak: the highest score, divided by the threshold; infinite if that is 0.
-        columns: up to five names, the most to blame first.
-        pooled: whether a `per_group` model had no detector of this group's own.
-        start_position, end_position, peak_position: where those three rows lie in the input.
+    An incident of a temporal model can end some rows after its fault, since running means take a
+    while to recover. Printing one gives a sentence.
+
+    Attributes
+    ----------
+    group
+        The value in the group column, or None.
+    start, end
+        The index values of the first and last alarm, or their positions. A time is a
+        `numpy.datetime64`, or a `datetime` in UTC if the column had a zone.
+    rows : int
+        How many alarms there are.
+    peak : float
+        The highest score, divided by the threshold; infinite if that is 0.
+    columns : list of str
+        Up to five names, the most to blame first. A temporal model goes mainly by the first alarms.
+    pooled : bool
+        Whether a `per_group` model had no detector of this group's own.
+    start_position, end_position, peak_position : int
+        Where those three rows lie in the input.
+    ongoing : bool
+        Whether the group's next row could still join it.
+    values, expected : dict
+        For the numeric ones among `columns`, the reading at the peak, and a normal one.
+    symptoms : dict
+        For each of `columns`: "too high", "too low", "stuck", "noisy", or else "unusual". Only a
+        temporal model finds a column stuck or noisy.
+
+    Examples
+    --------
+    >>> import numpy as np, pdd_stream as ps
+    >>> model = ps.fit({"heat": np.random.default_rng(0).normal(20, 1, 500)})
+    >>> [incident] = model.incidents({"heat": [20.0, 31.0, 35.0]})
+    >>> incident.reason, incident.values, incident.ongoing
+    ('heat too high', {'heat': 35.0}, True)
     """
 
     group: Any
@@ -67,19 +100,61 @@ class Incident:
     start_position: int
     end_position: int
     peak_position: int
+    ongoing: bool = False
+    values: dict[str, float] = field(default_factory=dict)
+    expected: dict[str, float] = field(default_factory=dict)
+    symptoms: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def reason(self) -> str:
+        """What is wrong, in words such as "heat too high, flow stuck"."""
+        return ", ".join(f"{name} {symptom}" for name, symptom in self.symptoms.items())
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the attributes in the types of JSON: ISO 8601 times, and None for NaN or inf."""
+        return _to_plain(asdict(self))
+
+    def to_json(self) -> str:
+        """Return `to_dict` as JSON text."""
+        return json.dumps(self.to_dict())
+
+    def __str__(self) -> str:
+        whose = "" if self.group is None else f"{spelling(self.group)}: "
+        end = f"{_to_plain(self.end)}{', ongoing' if self.ongoing else ''}"
+        return f"{whose}{self.reason or 'alarms'} from {_to_plain(self.start)} to {end}"
+
+
+def _to_plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _to_plain(item) for name, item in value.items()}
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, np.datetime64) and not np.isnat(value):
+        seconds = value.astype("M8[s]")
+        return str(seconds if seconds == value else value)
+    if isinstance(value, datetime):
+        return value.isoformat()
+    is_plain = value is None or isinstance(value, str | int | list)
+    return value if is_plain else spelling(value) if value == value else None
 
 
 class _Summary(NamedTuple):
-    """What is kept of some alarms of an incident. Its tuples are ordered so that they compare."""
+    """What is kept of some alarms of an incident. Its tuples are ordered so that they compare.
+
+    Arrays are kept as the bytes of float64, which pickle much faster.
+    """
 
     # The time, the position and the index value of the first alarm, and of the last.
     start: tuple[int, int, Any]
     end: tuple[int, int, Any]
-    # Minus the highest score, then that row's position, group and whether it was pooled.
-    worst: tuple[float, int, Any, bool]
+    # Minus the highest peak and its score, then that row's position and group, whether it was
+    # pooled, and its values followed by those expected.
+    worst: tuple[float, float, int, Any, bool, bytes]
     rows: int
-    # A float64 for each column. Bytes pickle much faster than a small array.
+    # (3, columns): all the blame, that for too high less too low, and that for noisy less stuck.
     blame: bytes
+    # In a temporal model, the time, position and blame of each of the first alarms.
+    onset: tuple[tuple[int, int, bytes], ...]
 
     def combine(self, other: "_Summary") -> "_Summary":
         return _Summary(
@@ -88,71 +163,176 @@ class _Summary(NamedTuple):
             min(self.worst, other.worst),
             self.rows + other.rows,
             (np.frombuffer(self.blame) + np.frombuffer(other.blame)).tobytes(),
+            tuple(sorted(self.onset + other.onset)[:ONSET_ALARMS]),
         )
 
 
 class IncidentFinder:
     """Finds the incidents among the chunks of one pass over `table`.
 
+    With `max_ended`, it is a monitor's. It then holds the ongoing incidents and that many others in
+    memory, and is given one table after another by `follow`.
+
     Attributes:
         reserved: the most bytes that it holds.
+        n_rows: how many rows it has been given, skipped ones too.
         in_whole_seconds: whether no alarm so far had a time with a fraction of a second.
     """
 
     def __init__(
-        self, model: "Model", table: TableReader, gap: GapOption = None, min_rows: int = 1
+        self,
+        model: "Model",
+        table: TableReader | None,
+        gap: GapOption = None,
+        min_rows: int = 1,
+        once_in: GapOption = None,
+        max_ended: int | None = None,
     ) -> None:
-        self.model, self.table = model, table
-        self.gap, self.min_rows = Gap.for_table(gap, table), whole_number("min_rows", min_rows)
-        self.in_whole_seconds = True
+        self.model, self.min_rows = model, whole_number("min_rows", min_rows)
+        self.gap = Gap.parse(gap, for_images=model._spec.channel_axis is not None)
+        self.once_in, self.max_ended = parse_once_in(once_in), max_ended
+        if self.once_in is not None and model._calibration is None:
+            raise InputError("once_in needs the scores of normal rows; calibrate the model first.")
+        self.n_rows, self.in_whole_seconds, self.in_utc = 0, True, False
         self._names, self._order = model._column_names, OrderChecker("a gap in rows")
-        self._joiner = IntervalJoiner(self.gap, _Summary.combine)
-        row_bytes = 1000 + 128 * len(self._names)
+        self._joiner = IntervalJoiner(self.gap, _Summary.combine, in_memory=max_ended is not None)
+        # Where times matter, each group's number of rows, and its first and last time.
+        self._spans: dict[str | None, tuple[int, int, int]] = {}
+        self.needs_times = self.gap.timed or bool(self.once_in and self.once_in.timed)
+        self._max_pieces, self._has_warned = 2 * (max_ended or 0), False
+        row_bytes = 1500 + 256 * len(self._names)
         self._max_rows = max(EXPLAINING_BYTES // row_bytes, 1)
         self.reserved = 2 * SORTER_BYTES + max(EXPLAINING_BYTES, row_bytes)
+        if table is not None:
+            self.follow(table)
+
+    def follow(self, table: TableReader) -> None:
+        """Take the chunks of this table from now on, and number its rows after the others."""
+        for name, length in (("gap", self.gap), ("once_in", self.once_in)):
+            if length and length.timed:
+                require_times(name, table)
+        self.table, self._offset = table, self.n_rows
+        self.in_utc = table.times_in_utc if table.index_name else self.in_utc
 
     def add(self, chunk: ScoreChunk, alarm: np.ndarray | None = None) -> None:
         """Take the next chunk. Its alarms are the rejected rows, unless a mask is given."""
-        alarm = chunk.label < 0 if alarm is None else alarm
+        alarm, counted = chunk.label < 0 if alarm is None else alarm, chunk.label != 0
         if chunk.index is not None and chunk.index.dtype.kind == "M":
             times = chunk.index[alarm]
             self.in_whole_seconds &= np.array_equal(times, times.astype("M8[s]"), equal_nan=True)
-        if self.gap.timed:
-            counted = alarm  # the rows between alarms do not matter
-        else:
-            counted = chunk.label != 0
+        numbers, is_sorted = None, self.model.temporal and self.model._preprocessor.clock
+        if is_sorted:
+            counted &= row_feature(chunk._raw, self.model._width, IS_REPEAT) == 0
+            numbers = row_feature(chunk._raw, self.model._width, NUMBER)
+        if not self.gap.timed and (chunk.start or not is_sorted):
             self._order.check(chunk.index, chunk.group)
 
         def summarise(rows: np.ndarray, firsts: np.ndarray) -> list[_Summary]:
-            return self._summarise(chunk, rows, firsts)
+            return self._summarise(chunk, rows, firsts, numbers)
 
-        grouped = GroupedRows.of(counted, chunk.group, chunk.index)
+        grouped = GroupedRows.of(counted, chunk.group, chunk.index, numbers)
+        if self.needs_times and grouped.times is not None:
+            for name, *span in grouped.list_spans():
+                self._extend_span(name, *span)
         self._joiner.add(grouped, alarm, summarise, self._max_rows)
+        self.n_rows = self._offset + chunk.start + len(chunk)
+        if self.max_ended is not None and len(self._joiner) > self._max_pieces:
+            self.keep_ended(self.max_ended)
+
+    def add_accepted_row(self, name: str, time: int) -> None:
+        """Do what `add` does for one row that is no alarm, given its group and its microseconds."""
+        self.n_rows += 1
+        self._joiner.cutter.pass_row(name)
+        if self.needs_times:
+            self._extend_span(name, 1, time, time)
+
+    def keep_ended(self, count: int) -> None:
+        """Forget all the incidents of a monitor that have ended, but the `count` worst."""
+        found = [(own, self._is_ongoing(own)) for own in self._joiner.intervals()]
+        ended = [own for own, is_ongoing in found if not is_ongoing]
+        ended = [own for own in ended if own.summary.rows >= self.min_rows]
+        ended.sort(key=lambda own: own.summary.worst[:3])
+        self._joiner.reset([own for own, is_ongoing in found if is_ongoing] + ended[:count])
+        self._max_pieces = max(2 * len(self._joiner), 100)
 
     def ranked(self) -> Iterator[Incident]:
         """Yield the incidents so far, the highest peak first, with times as the table has them."""
-        ranking = DiskSorter(keys=2)
+        ranking = DiskSorter(keys=3)
         ranking.extend(
-            (*summary.worst[:2], self._incident_fields(summary))
-            for summary in self._joiner
-            if summary.rows >= self.min_rows
+            (*own.summary.worst[:3], self._incident_fields(own.summary, self._is_ongoing(own)))
+            for own in self._joiner.intervals()
+            if own.summary.rows >= self.min_rows and self._is_rare(own.name, -own.summary.worst[0])
         )
-        return (Incident(*fields) for _, _, fields in ranking)
+        return (Incident(*fields) for *_, fields in ranking)
 
     def worst_first(self) -> Iterator[Incident]:
         """Yield the incidents as users get them, with times that had a zone marked as UTC."""
         for incident in self.ranked():
-            if self.table.times_in_utc:
+            if self.in_utc:
                 start, end = _mark_as_utc(incident.start), _mark_as_utc(incident.end)
                 incident = replace(incident, start=start, end=end)
             yield incident
 
-    def _summarise(self, chunk: ScoreChunk, rows: np.ndarray, firsts: np.ndarray) -> list[_Summary]:
-        sizes = np.diff(firsts, append=len(rows))
-        piece, positions = np.repeat(np.arange(len(firsts)), sizes), chunk.start + rows
+    def get_state(self) -> tuple[Any, ...]:
+        """Return all that a monitor's finder has gathered, as tuples of plain values."""
+        flags = self.n_rows, self.in_whole_seconds, self.in_utc
+        return self.gap.timed, flags, tuple(self._spans.items()), self._joiner.get_state()
+
+    def set_state(self, state: tuple[Any, ...]) -> None:
+        """Go on from `get_state`. Incidents that were joined in another unit are let go."""
+        was_timed, (self.n_rows, self.in_whole_seconds, self.in_utc), spans, joined = state
+        self._spans = dict(spans)
+        if was_timed == self.gap.timed:
+            self._joiner.set_state(joined, _Summary._make)
+
+    def _extend_span(self, name: str, n_rows: int, first: int, last: int) -> None:
+        key = name if name in self._spans or len(self._spans) < MAX_TIMED_GROUPS else None
+        old = self._spans.get(key, (0, first, last))
+        self._spans[key] = old[0] + n_rows, min(old[1], first), max(old[2], last)
+
+    def _span_of(self, name: str) -> tuple[int, int, int]:
+        return self._spans.get(name) or self._spans.get(None, (0, 0, 0))
+
+    def _is_ongoing(self, interval: Interval) -> bool:
+        if not self.gap.timed:
+            return self._joiner.cutter.may_go_on(interval.name, interval.last)
+        quiet = self._span_of(interval.name)[2] - interval.last
+        return interval.last != NO_TIME and quiet < max(self.gap.size, 1)
+
+    def _is_rare(self, name: str, peak: float) -> bool:
+        """Tell whether a group's normal rows give such a peak less often than `once_in`."""
+        if self.once_in is None or self.model._calibration is None:
+            return True
+        n_rows, normal = float(self.once_in.size), self.model._calibration.find_peaks()
+        if self.once_in.timed:
+            # A group that shares its span with others is taken to be like the first.
+            count, first, last = self._spans.get(name) or next(
+                iter(self._spans.values()), (0, 0, 0)
+            )
+            n_rows *= (count - 1) / (last - first) if last > first else 1
+        if n_rows > normal.n_rows and not self._has_warned:
+            self._has_warned = True
+            warn(
+                f"The threshold was set on {normal.n_rows:,} normal rows, too few to know what "
+                "comes as seldom as once_in; incidents are listed if they are stronger than any "
+                "of those. Fit or calibrate on more rows."
+            )
+        threshold = self.model.threshold
+        return peak > normal.score_once_in(max(n_rows, 1)) / threshold if threshold else True
+
+    def _summarise(
+        self, chunk: ScoreChunk, rows: np.ndarray, firsts: np.ndarray, numbers: np.ndarray | None
+    ) -> list[_Summary]:
+        """Summarise the pieces that begin at `firsts` among some alarms of a chunk."""
+        sizes, width = np.diff(firsts, append=len(rows)), self.model._width
+        piece, positions = (
+            np.repeat(np.arange(len(firsts)), sizes),
+            self._offset + chunk.start + rows,
+        )
         ids = positions if chunk.index is None else chunk.index[rows]
         times = to_microseconds(ids)
-        times = np.zeros(len(rows), np.int64) if times is None else times
+        if times is None:
+            times = np.zeros(len(rows), np.int64) if numbers is None else numbers[rows].astype(int)
 
         def describe_ends(keys: np.ndarray, ranks: np.ndarray) -> Iterator[tuple[int, int, Any]]:
             at = np.lexsort((positions, keys, piece))[ranks]
@@ -162,29 +342,70 @@ class IncidentFinder:
         starts = describe_ends(np.where(times == NO_TIME, ~NO_TIME, times), firsts)
         ends = describe_ends(times, firsts + sizes - 1)
 
-        score = chunk.score[rows]
-        top = rows[np.lexsort((positions, -score, piece))[firsts]]
-        groups = [None] * len(top) if chunk.group is None else _to_python(chunk.group[top])
-        pooled = [False] * len(top) if chunk.pooled is None else chunk.pooled[top].tolist()
-        negated, top_positions = (-chunk.score[top]).tolist(), (chunk.start + top).tolist()
-        worst = zip(negated, top_positions, groups, pooled, strict=True)
+        score, explanation = chunk.score[rows], chunk.explain(rows)
+        relative = relative_scores(score, self.model.threshold)
+        top = np.lexsort((positions, -score, piece))[firsts]
+        groups = [None] * len(top) if chunk.group is None else _to_python(chunk.group[rows[top]])
+        pooled = [False] * len(top) if chunk.pooled is None else chunk.pooled[rows[top]].tolist()
+        readings = np.hstack([chunk.values[rows[top]], explanation.expected[top, :width]])
+        keys = (own[top].tolist() for own in (-relative, -score, positions))
+        worst = zip(*keys, groups, pooled, map(np.ndarray.tobytes, readings), strict=True)
 
-        weight = np.minimum(relative_scores(score, self.model.threshold), MAX_BLAME_WEIGHT)
-        blame = np.rint(np.nan_to_num(chunk.explain(rows).share) * (BLAME_UNITS * weight[:, None]))
+        weight = BLAME_UNITS * np.minimum(relative, MAX_BLAME_WEIGHT)
+        blame, symptoms = (
+            np.rint(np.nan_to_num(explanation.share) * weight[:, None]),
+            explanation._symptoms,
+        )
+        signs = [(symptoms == up) * 1.0 - (symptoms == down) for up, down in _OPPOSITES]
+        blame = np.hstack([blame, *(blame * sign for sign in signs)])
         totals = (total.tobytes() for total in np.add.reduceat(blame, firsts))
-        return list(map(_Summary, starts, ends, worst, sizes.tolist(), totals))
 
-    def _incident_fields(self, summary: _Summary) -> tuple[Any, ...]:
+        onsets: list[Any] = [()] * len(firsts)
+        if self.model.temporal:
+            ordered = np.split(np.lexsort((positions, times, piece)), firsts[1:])
+            onsets = [
+                tuple(
+                    (int(times[at]), int(positions[at]), blame[at].tobytes())
+                    for at in own[:ONSET_ALARMS]
+                )
+                for own in ordered
+            ]
+        return list(map(_Summary, starts, ends, worst, sizes.tolist(), totals, onsets))
+
+    def _incident_fields(self, summary: _Summary, is_ongoing: bool) -> tuple[Any, ...]:
         """Return the fields of an `Incident`, which pickle faster than the incident would."""
-        negated_score, peak_position, group, pooled = summary.worst
+        negated_peak, _, peak_position, group, pooled, readings = summary.worst
         (_, start_position, start), (_, end_position, end) = summary.start, summary.end
-        blame, threshold = np.frombuffer(summary.blame), self.model.threshold
-        ranking = (-blame).argsort(kind="stable")[:MAX_BLAMED_COLUMNS].tolist()
-        min_blame = max(MIN_BLAME_SHARE * blame[ranking[0]], 1)
-        columns = [self._names[column] for column in ranking if blame[column] >= min_blame]
-        peak = float(-negated_score / threshold if threshold else np.inf)
+        blamed = _blame_columns(summary)
+        symptoms = {self._names[column]: SYMPTOMS[symptom] for column, symptom in blamed}
+        values, expected = (
+            {self._names[column]: own[column] for column, _ in blamed if column < len(own)}
+            for own in np.frombuffer(readings).reshape(2, -1).tolist()
+        )
+        head = group, start, end, summary.rows, -negated_peak, list(symptoms), pooled
         positions = start_position, end_position, peak_position
-        return group, start, end, summary.rows, peak, columns, pooled, *positions
+        return *head, *positions, is_ongoing, values, expected, symptoms
+
+
+def _blame_columns(summary: _Summary) -> list[tuple[int, int]]:
+    """Return the columns that are most to blame, in that order, each with its symptom."""
+    whole = np.frombuffer(summary.blame).reshape(3, -1)
+    blame = whole
+    if summary.onset:
+        onset = np.sum([np.frombuffer(own) for _, _, own in summary.onset], axis=0).reshape(3, -1)
+        blame = whole + ONSET_WEIGHT * onset * (whole[0].sum() / max(onset[0].sum(), 1))
+    ranking = (-blame[0]).argsort(kind="stable")[:MAX_BLAMED_COLUMNS].tolist()
+    min_blame = max(MIN_BLAME_SHARE * blame[0, ranking[0]], 1)
+
+    def name_symptom(column: int) -> int:
+        # Activity takes some rows to show, so the whole incident decides that.
+        total, _, activity = whole[:, column]
+        if abs(activity) > total / 2:
+            return NOISY if activity > 0 else STUCK
+        direction = blame[1, column]
+        return TOO_HIGH if direction > 0 else TOO_LOW if direction < 0 else UNUSUAL
+
+    return [(column, name_symptom(column)) for column in ranking if blame[0, column] >= min_blame]
 
 
 def relative_scores(score: np.ndarray, threshold: float) -> np.ndarray:
@@ -199,134 +420,7 @@ def _to_python(ids: np.ndarray) -> list[Any]:
     return [value if value == value else None for value in ids.tolist()]
 
 
-def _mark_as_utc(time: np.datetime64) -> Any:
-    return time if np.isnat(time) else time.astype("M8[us]").item().replace(tzinfo=UTC)
-
-
-def mark_alarms(
-    chunks: Iterable[ScoreChunk], min_run: int, scratch: Path
-) -> Iterator[tuple[ScoreChunk, np.ndarray]]:
-    """Yield every row in order, in chunks that each come with a mask of their alarms.
-
-    Skipped rows and those of other groups neither lengthen a run nor end it. So any number of rows
-    may follow a short run before it is known to be an alarm. Those rows wait in temporary files in
-    the folder `scratch`.
-    """
-    if min_run == 1:
-        for chunk in chunks:
-            # A slice keeps its rows, whereas the chunk lets them go at the next step.
-            yield chunk._slice(0, len(chunk)), chunk.label < 0
-        return
-    with (
-        tempfile.SpooledTemporaryFile(MEGABYTE, dir=str(scratch)) as front,
-        tempfile.SpooledTemporaryFile(MEGABYTE, dir=str(scratch)) as back,
-        tempfile.TemporaryFile(dir=scratch) as late_alarms,
-    ):
-        runs, waiting = _RunCounter(min_run), _ChunkQueue(front, back, late_alarms)
-        order = OrderChecker("min_run")
-        for chunk in chunks:
-            order.check(chunk.index, chunk.group)
-            alarm, earlier_alarms = runs.add(chunk)
-            waiting.mark(earlier_alarms)
-            undecided = runs.first_undecided()
-            yield from waiting.pop_before(undecided)
-            decided = 0 if waiting else int(min(undecided - chunk.start, len(chunk)))
-            if decided < len(chunk):
-                waiting.push(chunk._slice(decided, len(chunk)), alarm[decided:])
-            if decided:
-                yield chunk._slice(0, decided), alarm[:decided]
-        yield from waiting.pop_before(np.inf)
-
-
-class _RunCounter:
-    """Measures runs of rejected rows, which are the intervals under a gap of one row."""
-
-    def __init__(self, min_run: int) -> None:
-        self._min_run, self._cutter = min_run, IntervalCutter(Gap(1))
-        # For each group whose last row was rejected: that row's tick, the length of its run, and
-        # the positions of the run's rows while it is too short.
-        self._open: dict[str, tuple[int, int, list[int]]] = {}
-
-    def add(self, chunk: ScoreChunk) -> tuple[np.ndarray, list[int]]:
-        """Return a mask of the chunk's certain alarms, and the positions of new earlier ones."""
-        alarm, earlier_alarms = np.zeros(len(chunk), bool), list[int]()
-        rows = GroupedRows.of(chunk.label != 0, chunk.group, None)
-        if not len(rows.places):
-            return alarm, earlier_alarms
-        before = {name: self._open.pop(name) for name in rows.names if name in self._open}
-        pieces = self._cutter.cut(rows, chunk.label < 0)
-        if not len(pieces.places):
-            return alarm, earlier_alarms
-        firsts, lasts = pieces.bounds()
-        sizes, codes = lasts - firsts + 1, pieces.codes[firsts]
-        lengths = sizes.copy()
-
-        # Only a group's first piece can continue a run, and only its last can be continued.
-        first_pieces = np.flatnonzero(np.diff(codes, prepend=-1))
-        last_pieces = np.append(first_pieces[1:], len(codes)) - 1
-        for first, last in zip(first_pieces.tolist(), last_pieces.tolist(), strict=True):
-            name, undecided = rows.names[codes[first]], []
-            if name in before and pieces.ticks[firsts[first]] == before[name][0] + 1:
-                _, length, positions = before[name]
-                lengths[first] += length
-                if lengths[first] >= self._min_run:
-                    earlier_alarms += positions
-                elif first == last:
-                    undecided = positions
-            if self._cutter.is_open(name):
-                if lengths[last] < self._min_run:
-                    places = pieces.places[firsts[last] : lasts[last] + 1]
-                    undecided += (chunk.start + places).tolist()
-                self._open[name] = int(pieces.ticks[lasts[last]]), int(lengths[last]), undecided
-        alarm[pieces.places] = np.repeat(lengths >= self._min_run, sizes)
-        return alarm, earlier_alarms
-
-    def first_undecided(self) -> float:
-        """Return the position of the first row that may yet become an alarm, or infinity."""
-        return min((rows[0] for _, _, rows in self._open.values() if rows), default=np.inf)
-
-
-class _ChunkQueue:
-    """Chunks that wait on disk, with the masks of their alarms.
-
-    They are read from one file while the other is written, so that neither grows for ever.
-    `late_alarms` is a sparse file with a nonzero byte at the position of each alarm found later.
-    """
-
-    def __init__(self, front: IO[bytes], back: IO[bytes], late_alarms: IO[bytes]) -> None:
-        self._front, self._back, self._late_alarms = front, back, late_alarms
-        self._n_front = self._n_back = 0
-
-    def __len__(self) -> int:
-        return self._n_front + self._n_back
-
-    def push(self, chunk: ScoreChunk, alarm: np.ndarray) -> None:
-        self._model = chunk._model
-        pickle.dump((chunk.start, len(chunk)), self._back)
-        pickle.dump((chunk._arrays(), alarm), self._back, pickle.HIGHEST_PROTOCOL)
-        self._n_back += 1
-
-    def mark(self, positions: list[int]) -> None:
-        """Make alarms of some waiting rows."""
-        for position in positions:
-            self._late_alarms.seek(position)
-            self._late_alarms.write(b"\1")
-
-    def pop_before(self, position: float) -> Iterator[tuple[ScoreChunk, np.ndarray]]:
-        """Yield the chunks that lie wholly before a position."""
-        while self:
-            if not self._n_front:
-                self._front, self._back = self._back, self._front
-                self._n_front, self._n_back = self._n_back, 0
-                self._front.seek(0)
-                self._back.truncate(self._back.seek(0))
-            offset = self._front.tell()
-            start, length = pickle.load(self._front)
-            if start + length > position:
-                self._front.seek(offset)
-                return
-            arrays, alarm = pickle.load(self._front)
-            self._n_front -= 1
-            self._late_alarms.seek(start)
-            alarm[np.flatnonzero(np.frombuffer(self._late_alarms.read(length), np.uint8))] = True
-            yield ScoreChunk(start=start, _model=self._model, **arrays), alarm
+def _mark_as_utc(time: Any) -> Any:
+    if not isinstance(time, np.datetime64) or np.isnat(time):
+        return time
+    return time.astype("M8[us]").item().replace(tzinfo=UTC)

@@ -86,27 +86,44 @@ class Gap(NamedTuple):
     timed: bool = False
 
     @classmethod
-    def parse(cls, gap: GapOption) -> "Gap":
-        if gap is None:
-            return cls(DEFAULT_GAP_ROWS)
+    def parse(cls, gap: GapOption, name: str = "gap", for_images: bool = False) -> "Gap":
+        """Read the option `name`. An image is one interval under any gap."""
         if isinstance(gap, str) and gap.strip().isdecimal():
             gap = int(gap)
         if isinstance(gap, str | timedelta | np.timedelta64):
-            return cls(int(parse_duration("gap", gap).astype(np.int64)), timed=True)
-        return cls(min(whole_number("gap", gap, 0), MAX_GAP))
+            parsed = cls(int(parse_duration(name, gap).astype(np.int64)), timed=True)
+        else:
+            parsed = cls(
+                DEFAULT_GAP_ROWS if gap is None else min(whole_number(name, gap, 0), MAX_GAP)
+            )
+        return cls(MAX_GAP) if for_images and not parsed.timed else parsed
 
     @classmethod
     def for_table(cls, gap: GapOption, table: TableReader) -> "Gap":
-        """Parse a gap and check it against the index. An image is one interval under any gap."""
-        parsed = cls.parse(gap)
-        if parsed.timed and not has_times(table) and table.known_rows != 0:
-            name = table.index_name
-            cause = "there is no index" if name is None else f"the index {name!r} is not a time"
-            raise InputError(
-                f"The gap {gap} is a time, but {cause}; give the gap in rows, or name a column "
-                "of times as the index. Epoch numbers, and text outside CSV, are not times."
-            )
-        return parsed if table.spec.channel_axis is None else cls(MAX_GAP)
+        """Parse a gap and check it against the index."""
+        parsed = cls.parse(gap, for_images=table.spec.channel_axis is not None)
+        if parsed.timed:
+            require_times("gap", table)
+        return parsed
+
+
+def parse_once_in(value: GapOption) -> Gap | None:
+    """Return the option `once_in` as a number of rows or a time, or None if it was not given."""
+    length = None if value is None else Gap.parse(value, "once_in")
+    if length is not None and not length.size:
+        raise InputError(f"once_in must be more than 0, not {value!r}.")
+    return length
+
+
+def require_times(option: str, table: TableReader) -> None:
+    """Refuse an option that is a time, unless the table's index holds times."""
+    if not has_times(table) and table.known_rows != 0:
+        name = table.index_name
+        cause = "there is no index" if name is None else f"the index {name!r} is not a time"
+        raise InputError(
+            f"The {option} is a time, but {cause}; give the {option} in rows, or name a column of "
+            "times as the index. Epoch numbers are not times."
+        )
 
 
 class OrderChecker:
@@ -144,16 +161,28 @@ class GroupedRows(NamedTuple):
 
     @classmethod
     def of(
-        cls, counted: np.ndarray, group: np.ndarray | None, index: np.ndarray | None
+        cls,
+        counted: np.ndarray,
+        group: np.ndarray | None,
+        index: np.ndarray | None,
+        order: np.ndarray | None = None,
     ) -> "GroupedRows":
-        """Take the rows in the mask `counted`, given the chunk's group and index columns."""
+        """Take the rows in the mask `counted`, as they come or sorted by the keys in `order`."""
         places, times = np.flatnonzero(counted), to_microseconds(index)
+        places = places if order is None else places[np.argsort(order[places], kind="stable")]
         names, codes = number_groups(None if group is None else group[places], len(places))
         return cls(places, names, codes, None if times is None else times[places])
 
-    def key(self, code: int) -> bytes:
-        """Return a group's name as a `DiskSorter` takes it."""
-        return self.names[code].encode(errors="surrogatepass")
+    def list_spans(self) -> list[tuple[str, int, int, int]]:
+        """Return each group's name, its number of rows with a time, and its first and last time."""
+        assert self.times is not None
+        codes, times = (array[self.times != NO_TIME] for array in (self.codes, self.times))
+        firsts, lasts = np.full((2, len(self.names)), [[~NO_TIME], [NO_TIME]])
+        np.minimum.at(firsts, codes, times)
+        np.maximum.at(lasts, codes, times)
+        counts = np.bincount(codes, minlength=len(self.names)).tolist()
+        spans = zip(self.names, counts, firsts.tolist(), lasts.tolist(), strict=True)
+        return [span for span in spans if span[1]]
 
 
 class Pieces(NamedTuple):
@@ -210,6 +239,18 @@ class IntervalCutter:
         """Tell whether, under a gap in rows, a group's next row could join its last interval."""
         return name in self._open
 
+    def may_go_on(self, name: str, last: int) -> bool:
+        """Tell whether, under a gap in rows, the interval with this last tick is the open one."""
+        return name in self._open and self._open[name][1] == last
+
+    def pass_row(self, name: str) -> None:
+        """Count one unflagged row of a group, as `cut` would."""
+        self._rows_seen += 1
+        if name in self._open:
+            last_row, last_flagged = self._open.pop(name)
+            if last_row + 1 - last_flagged < self.gap.size:
+                self._open[name] = last_row + 1, last_flagged
+
     def _number_rows(self, rows: GroupedRows, flagged: np.ndarray) -> np.ndarray:
         names, codes = rows.names, rows.codes
         if self.gap.size >= MAX_GAP:
@@ -232,6 +273,15 @@ class IntervalCutter:
         return numbers
 
 
+class Interval(NamedTuple):
+    """Flagged rows of the group `name` from one tick to another, and their summary."""
+
+    name: str
+    first: int
+    last: int
+    summary: Any
+
+
 class IntervalJoiner:
     """Collects the pieces of every chunk on disk, and joins them when it is iterated.
 
@@ -242,14 +292,24 @@ class IntervalJoiner:
         unbroken: whether any unflagged row ends an interval. A gap in rows then has no effect. If a
             group's rows are shuffled between chunks, two intervals with few rows between them may
             count as one.
+        in_memory: keep the pieces in a list, whose owner must `reset` it now and then.
     """
 
     def __init__(
-        self, gap: Gap, combine: Callable[[Any, Any], Any], unbroken: bool = False
+        self,
+        gap: Gap,
+        combine: Callable[[Any, Any], Any],
+        unbroken: bool = False,
+        in_memory: bool = False,
     ) -> None:
         self.gap = Gap(1) if unbroken and not gap.timed else gap
         self._combine, self._keep_unflagged = combine, unbroken and gap.timed
-        self._cutter, self._pieces, self._n_pieces = IntervalCutter(self.gap), DiskSorter(keys=3), 0
+        self.cutter, self._n_pieces = IntervalCutter(self.gap), 0
+        self._pieces: DiskSorter | list[Any] = [] if in_memory else DiskSorter(keys=3)
+
+    def __len__(self) -> int:
+        """Return the number of pieces that are held."""
+        return self._n_pieces
 
     def add(
         self, rows: GroupedRows, flagged: np.ndarray, summarise: Summarise, max_rows: int = 4096
@@ -257,11 +317,11 @@ class IntervalJoiner:
         """Take the next chunk and its mask. `summarise` is given at most `max_rows` at a time."""
         if not len(rows.places):
             return
-        pieces = self._cutter.cut(rows, flagged, self._keep_unflagged)
+        pieces = self.cutter.cut(rows, flagged, self._keep_unflagged)
         for part in slices(len(pieces.places), max_rows):
             places, codes, ticks = pieces.places[part], pieces.codes[part], pieces.ticks[part]
             firsts, lasts = pieces.bounds(part)
-            names = [rows.key(code) for code in codes[firsts]]
+            names = [rows.names[code].encode(errors="surrogatepass") for code in codes[firsts]]
             # Pieces that start at the same time keep the order in which they came.
             arrivals = range(self._n_pieces, self._n_pieces + len(firsts))
             self._n_pieces += len(firsts)
@@ -271,14 +331,39 @@ class IntervalJoiner:
 
     def __iter__(self) -> Iterator[Any]:
         """Yield the summary of each interval so far."""
-        group, end, joined = None, NO_TIME, None
-        for name, first, _, (last, is_flagged, summary) in self._pieces:
-            is_near = name == group and end != NO_TIME and first - end <= self.gap.size
-            if is_near and is_flagged:
-                end, joined = max(end, last), self._combine(joined, summary)
+        return (interval.summary for interval in self.intervals())
+
+    def intervals(self) -> Iterator[Interval]:
+        """Yield the intervals so far, by group and then in order."""
+        pieces = sorted(self._pieces) if isinstance(self._pieces, list) else self._pieces
+        held: Interval | None = None
+        for key, first, _, (last, is_flagged, summary) in pieces:
+            name = key.decode(errors="surrogatepass")
+            is_near = held and held.last != NO_TIME and first - held.last <= self.gap.size
+            if held and is_near and is_flagged and name == held.name:
+                joined = self._combine(held.summary, summary)
+                held = Interval(name, held.first, max(held.last, last), joined)
                 continue
-            if group is not None:
-                yield joined
-            group, end, joined = name if is_flagged else None, last, summary
-        if group is not None:
-            yield joined
+            if held:
+                yield held
+            held = Interval(name, first, last, summary) if is_flagged else None
+        if held:
+            yield held
+
+    def reset(self, intervals: list[Interval]) -> None:
+        """Hold only these intervals from now on, in memory."""
+        self._n_pieces = len(intervals)
+        self._pieces = [
+            (name.encode(errors="surrogatepass"), first, arrival, (last, True, summary))
+            for arrival, (name, first, last, summary) in enumerate(intervals)
+        ]
+
+    def get_state(self) -> tuple[Any, ...]:
+        """Return the intervals, and how far each group's rows have been numbered."""
+        return tuple(self.intervals()), self.cutter._rows_seen, tuple(self.cutter._open.items())
+
+    def set_state(self, state: tuple[Any, ...], make_summary: Callable[[Any], Any]) -> None:
+        """Go on from `get_state`, whose summaries may have become plain tuples."""
+        intervals, self.cutter._rows_seen, open_groups = state
+        self.cutter._open = dict(open_groups)
+        self.reset([Interval(*own[:3], make_summary(own[3])) for own in intervals])

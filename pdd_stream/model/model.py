@@ -6,6 +6,7 @@ rest of this library. Released pickles name this module, so it must stay where i
 
 import json
 import sys
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -18,6 +19,7 @@ from pdd_stream.model.explanation import Explanation, concatenate_explanations, 
 from pdd_stream.model.incidents import Incident, IncidentFinder
 from pdd_stream.model.intervals import GapOption
 from pdd_stream.model.metadata import Metadata
+from pdd_stream.model.monitor import Monitor
 from pdd_stream.model.preprocessing import group_rows
 from pdd_stream.model.scoring import (
     Convert,
@@ -31,7 +33,7 @@ from pdd_stream.model.scoring import (
 from pdd_stream.model.serialization import pack_model, to_json, unpack_first_pickle, unpack_model
 from pdd_stream.runtime.arrays import unshared
 from pdd_stream.runtime.defaults import DEFAULT_MEMORY, DEFAULT_RATE
-from pdd_stream.runtime.errors import InputError
+from pdd_stream.runtime.errors import InputError, warn
 from pdd_stream.runtime.files import PathLike
 from pdd_stream.runtime.memory import parse_memory
 from pdd_stream.runtime.parallel import Threads
@@ -41,7 +43,7 @@ from pdd_stream.tables.spec import ReadSpec
 _SUMMARY_ATTRIBUTES = (
     *("rule", "feature_names", "category_names", "index_name", "group_name", "groups", "metric"),
     *("k", "theta", "threshold", "false_alarm_rate", "false_alarm_interval", "complete"),
-    *("conditions", "exact_radii", "n_rows", "n_training"),
+    *("conditions", "temporal", "exact_radii", "n_rows", "n_training"),
 )
 
 
@@ -98,6 +100,7 @@ class Model:
         # An empty model scores inf, and must go on rejecting everything.
         self._threshold = calibration.threshold() if calibration and len(self) else self.theta
         self._joined_arrays: dict[str, np.ndarray] = {}
+        self._lone_calls: Counter[str] = Counter()
 
     def anomaly_score(
         self,
@@ -154,14 +157,17 @@ class Model:
     ) -> Iterator[ScoreChunk]:
         """Yield a `ScoreChunk` for each block of rows as it is read. `data` may be endless."""
         scan = Scan.within(open_for_model(self, data), parse_memory(memory), "scoring")
-        return score_chunks(self, scan, Threads(threads), Progress(progress))
+        return score_chunks(self, scan, Threads(threads), Progress(progress), is_live=True)
 
     def explain(self, points: Any, *, threads: int | None = None) -> Explanation:
         """Return what was expected of each row, and how it differs from that in each column.
 
         Printing the result gives a line for each row, with the columns that count most.
         """
-        parts = [chunk.explain() for chunk in self.iter_scores(points, threads=threads)]
+        scan = Scan.within(open_for_model(self, points), parse_memory(DEFAULT_MEMORY), "scoring")
+        parts = [
+            chunk.explain() for chunk in score_chunks(self, scan, Threads(threads), Progress())
+        ]
         if not parts:
             return explain_rows(
                 self, self._detectors[0].raw[:0], np.empty(0), np.empty(0, np.int64)
@@ -173,6 +179,7 @@ class Model:
         data: Any,
         gap: GapOption = None,
         min_rows: int = 1,
+        once_in: GapOption = None,
         *,
         memory: str | float = DEFAULT_MEMORY,
         threads: int | None = None,
@@ -186,12 +193,24 @@ class Model:
                 `channel_axis`, all alarms of an image join.
             min_rows: incidents with fewer alarms are left out.
         """
-        finder = IncidentFinder(self, open_for_model(self, data), gap, min_rows)
+        finder = IncidentFinder(self, open_for_model(self, data), gap, min_rows, once_in)
         scan = Scan.within(finder.table, parse_memory(memory), "finding incidents", finder.reserved)
         chunks = score_chunks(self, scan, Threads(threads), Progress(progress), labels_only=True)
         for chunk in chunks:
             finder.add(chunk)
         return list(finder.worst_first())
+
+    def monitor(
+        self, gap: GapOption = None, min_rows: int = 1, once_in: GapOption = None
+    ) -> Monitor:
+        """Online detection: return a `Monitor`, which scores rows as they come.
+
+        Parameters
+        ----------
+        gap, min_rows, once_in
+            Shape its incidents, as in `incidents`.
+        """
+        return Monitor(self, gap, min_rows, once_in)
 
     def calibrate(
         self,
@@ -269,6 +288,7 @@ class Model:
             "false_alarm_rate": self._calibration.false_alarm_rate,
             "lapsed": self._calibration.lapsed,
             "contamination": self._calibration.contamination,
+            "note": None if self._calibration.lapsed else self._calibration.explain_interval(),
         }
         return json.loads(to_json(facts | {"settings": self.settings, "stats": self.stats}))
 
@@ -309,6 +329,11 @@ class Model:
     def category_names(self) -> list[str]:
         """The names of the columns that hold categories."""
         return [_name_column(label) for label in self._spec.categories]
+
+    @property
+    def temporal(self) -> bool:
+        """Whether it judges each row together with its group's recent rows."""
+        return self._preprocessor.smoothing is not None
 
     @property
     def conditions(self) -> list[str]:
@@ -406,6 +431,7 @@ class Model:
 
     def __repr__(self) -> str:
         rule = f"k={self.k}, theta={self.theta:.6g}" if self.rule == "ball" else self.rule
+        rule += ", temporal" if self.temporal else ""
         groups = "" if self.groups is None else f", {len(self.groups):,} groups"
         text = (
             f"<Model: {len(self):,} prototypes of {self.n_training:,} rows, "
@@ -498,7 +524,15 @@ class Model:
         dask_array = getattr(sys.modules.get("dask.array"), "Array", ())
         if type(data) is not np.ndarray and isinstance(data, dask_array):
             return score_dask_array(self, data, convert, memory, threads)
-        return score_all(self, data, convert, memory, threads, progress)
+        results = score_all(self, data, convert, memory, threads, progress)
+        if len(results) == 1 and self._preprocessor.history.is_kept:
+            self._lone_calls[convert.__name__] += 1
+            if self._lone_calls[convert.__name__] == 2:
+                warn(
+                    "This model judges a row with the rows before it, but each call starts without "
+                    "a past; to score rows as they come, use model.monitor()."
+                )
+        return results
 
 
 def _name_column(label: str | int) -> str:

@@ -1,12 +1,10 @@
 """The fitted map from a table's columns to points, and back again for explanations.
 
-A row is first made into its *raw features*, which depend on nothing fitted: its numbers, under
-`rolling` their means and deviations and how full their window is, under `per_group` a code for
-its group, and a code for each category. A *point* is the raw features with the effect of any
+A row is first made into its *raw features*, which `history` describes.
+A *point* is the raw features with the effect of any
 conditions removed, missing values filled, numbers scaled and categories encoded.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
@@ -14,13 +12,9 @@ from typing import Self
 import numpy as np
 
 from pdd_stream.model.conditions import Conditions
-from pdd_stream.model.intervals import OrderChecker, number_groups
-from pdd_stream.model.novelty import NovelCells, Novelty, find_codes, hash_categories
-from pdd_stream.runtime.errors import InputError
-from pdd_stream.runtime.memory import format_size
+from pdd_stream.model.history import MAX_SCALED_VALUE, History, Smoothing
+from pdd_stream.model.novelty import NovelCells, Novelty, find_codes
 from pdd_stream.search.transform import Transform
-from pdd_stream.tables import Block
-from pdd_stream.tables.ids import coded
 
 # Names a row for an error message, given its number among the rows at hand.
 Describe = Callable[[int], str]
@@ -30,13 +24,6 @@ MAX_LEVELS = 128
 # `condense` divides a constant column by this share of its value, so that any change is an alarm.
 # It is well above the rounding of float32.
 CONSTANT_SHARE = 1e-4
-# Rows are refused a little beyond this many divisors, where squared distances overflow.
-MAX_SCALED_VALUE = 1e140
-
-
-def count_raw_features(width: int, rolling: int | None, categories: int) -> int:
-    """Return how many raw features a row has, given its numeric and its category columns."""
-    return (3 * width + 1 if rolling else width) + categories
 
 
 def group_rows(numbers: np.ndarray) -> list[tuple[int, np.ndarray]]:
@@ -44,67 +31,6 @@ def group_rows(numbers: np.ndarray) -> list[tuple[int, np.ndarray]]:
     order = np.argsort(numbers, kind="stable")
     distinct, starts = np.unique(numbers[order], return_index=True)
     return list(zip(distinct.tolist(), np.split(order, starts[1:]), strict=False))
-
-
-class RawFeatureReader:
-    """Makes the raw features of the blocks of one pass over a table.
-
-    Under `rolling` it carries each group's recent rows from one block to the next, so the blocks
-    must come in order. Those rows may take `memory` bytes. `with_group` adds the group's code.
-    """
-
-    def __init__(
-        self, rolling: int | None, memory: float = math.inf, with_group: bool = False
-    ) -> None:
-        self.rolling, self.memory, self.with_group = rolling, memory, with_group
-        self._order = OrderChecker("rolling")
-        # Each group has a slot, with a ring buffer of its recent rows and a count of all its rows.
-        self._slots: dict[str, int] = {}
-        self._rings, self._counts = np.empty((0, 0, 0)), np.empty(0, np.int64)
-
-    def read(self, block: Block) -> np.ndarray:
-        """Return the raw features of every row. Those of unusable rows mean nothing."""
-        values, width = block.values, block.values.shape[1]
-        categories = [] if block.categories is None else list(block.categories.T)
-        if self.with_group:
-            categories.insert(0, np.full(len(values), "") if block.group is None else block.group)
-        if not self.rolling and not categories:
-            return values
-        raw = np.zeros((len(values), count_raw_features(width, self.rolling, len(categories))))
-        raw[:, :width] = values
-        for column, texts in enumerate(categories, -len(categories)):
-            names, numbers = coded(texts)
-            raw[:, column] = hash_categories(names)[numbers]
-        if self.rolling:
-            from pdd_stream.kernels.windows import roll
-
-            self._order.check(block.index, block.group)
-            slots = self._assign_slots(block, self.rolling)
-            roll(self._rings, self._counts, slots, np.empty(width), raw)
-        return raw
-
-    def _assign_slots(self, block: Block, window: int) -> np.ndarray:
-        """Return the slot of each row's group, or -1 for an unusable row."""
-        names, numbers = number_groups(block.group, len(block.values))
-        slots = [self._slots.setdefault(name, len(self._slots)) for name in names]
-        if len(self._slots) > len(self._counts):
-            self._grow(window, block.values.shape[1])
-        row_slots = np.array(slots, np.int64)[numbers]
-        return row_slots if block.usable is None else np.where(block.usable, row_slots, -1)
-
-    def _grow(self, window: int, width: int) -> None:
-        groups, old_size = len(self._slots), len(self._counts)
-        # Twice the room is taken, and the old rings are held while they are copied.
-        needed = 3 * groups * (8 * window * width + 100)
-        if needed > self.memory:
-            raise InputError(
-                f"The last {window:,} rows of {groups:,} groups take {format_size(needed)}, "
-                "more than the memory budget leaves; raise memory or lower rolling."
-            )
-        rings = np.empty((2 * groups, window, width))
-        if old_size:
-            rings[:old_size] = self._rings
-        self._rings, self._counts = rings, np.pad(self._counts, (0, 2 * groups - old_size))
 
 
 @dataclass(frozen=True, eq=False)
@@ -165,6 +91,7 @@ class Preprocessor:
         novelty: the checks for what training never showed, or None.
         conditions: the regression whose residuals stand in for the numbers, or None.
         with_group: whether the raw features hold the code of the row's group.
+        clock, smoothing: with `rolling`, what makes up the `History`.
     """
 
     width: int
@@ -174,6 +101,12 @@ class Preprocessor:
     novelty: Novelty | None = None
     conditions: Conditions | None = None
     with_group: bool = False
+    clock: tuple[float, float, float] | None = None
+    smoothing: Smoothing | None = None
+
+    @property
+    def history(self) -> History:
+        return History(self.rolling, self.clock, self.smoothing)
 
     @property
     def n_scaled(self) -> int:
@@ -230,7 +163,7 @@ class Preprocessor:
 
     def split(self, raw: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the table's own numbers, and the codes of its categories."""
-        first_code = count_raw_features(self.width, self.rolling, 0) + self.with_group
+        first_code = self.history.count_numbers(self.width) + self.with_group
         return raw[:, : self.width], raw[:, first_code:]
 
     def window_fullness(self, raw: np.ndarray) -> np.ndarray:

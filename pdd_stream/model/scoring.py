@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import numpy as np
 
 from pdd_stream.model.explanation import Explanation, explain_rows
-from pdd_stream.model.preprocessing import Describe, RawFeatureReader, group_rows
+from pdd_stream.model.history import RawFeatureReader
+from pdd_stream.model.preprocessing import Describe, group_rows
 from pdd_stream.runtime.defaults import DEFAULT_MEMORY
 from pdd_stream.runtime.errors import InputError, warn
 from pdd_stream.runtime.memory import MEGABYTE, Budget, parse_memory
@@ -20,6 +21,7 @@ from pdd_stream.tables.ids import coded
 
 if TYPE_CHECKING:
     from pdd_stream.model.model import Model
+    from pdd_stream.model.monitor import Monitor
 
 # Turns scores into what the user asked for: the scores themselves, labels or p-values.
 Convert = Callable[[np.ndarray], np.ndarray]
@@ -48,7 +50,7 @@ class Scan(NamedTuple):
     Attributes:
         rows: the rows in a block.
         reader_memory: the bytes that the table's reader may take.
-        spare: the bytes that the recent rows of rolling windows may take.
+        spare: the bytes that the groups' histories, and rows that wait to be sorted, may take.
     """
 
     table: TableReader
@@ -89,7 +91,8 @@ def _budget_for_blocks(table: TableReader, memory: int) -> Budget:
 def _row_bytes(table: TableReader) -> int:
     # The caller still holds one block while the next is read. Beside those come a copy of the
     # usable rows, the float64 arrays of the transform, and results and ids for each row.
-    float_bytes = 48 if table.spec.with_categories else 32
+    # A model from `fit` may have five raw features for each value, in both of those blocks.
+    float_bytes = 96 if table.spec.with_categories else 32
     return table.width * (3 * table.dtype.itemsize + float_bytes) + 128 + table.id_bytes
 
 
@@ -211,6 +214,7 @@ class BlockScorer:
     Args:
         quiet: whether to keep silent about rows that have no detector of their own.
         enough: a score at which the search for a row may stop; see `Scorer`.
+        reader: one that holds the histories of earlier rows.
     """
 
     def __init__(
@@ -220,38 +224,73 @@ class BlockScorer:
         threads: Threads,
         quiet: bool = False,
         enough: float = -np.inf,
+        reader: RawFeatureReader | None = None,
     ) -> None:
-        self.model, self.table, self.threads, self.enough = model, scan.table, threads, enough
-        self.reader = RawFeatureReader(
-            model._preprocessor.rolling, scan.spare, model._preprocessor.with_group
-        )
-        self.per_group, self._has_warned = model.groups is not None, quiet
+        self.model, self.scan, self.table = model, scan, scan.table
+        self.threads, self.enough, self.reader = threads, enough, reader or new_reader(model)
+        self.reader.memory = scan.spare
+        self.per_group, self.has_warned = model._metadata.per_group, quiet
+
+    def read(
+        self, progress: Progress, phase: str, is_live: bool = False
+    ) -> Iterator[tuple[Block, np.ndarray]]:
+        """Make one pass, yielding each block with its raw features.
+
+        Rows are put in time order, unless they are live and come from an iterator.
+        """
+        may_wait = not (is_live and self.table.one_shot)
+        return self.reader.read_all(self.scan.blocks(progress, phase), may_wait)
 
     def score(
-        self, block: Block, chosen: np.ndarray | None
+        self, block: Block, chosen: np.ndarray | None, raw: np.ndarray | None = None
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the raw features, the scores and the deciding prototypes of a block's rows.
 
         Rows outside the mask `chosen` get NaN and -1; None chooses all. If the table keeps its bad
         rows instead of refusing them, those get infinity and -1.
         """
+        raw = self.reader.read(block) if raw is None else raw
         if self.table.options.bad_rows != "keep":
-            return self._score_block(block, chosen)
+            return raw, *self._score_rows(block, chosen, raw)
         is_bad = np.asarray(self.model._preprocessor.find_unscorable(block.values).any(axis=1))
-        if not is_bad.any():
-            return self._score_block(block, chosen)
-        # A bad row must not enter a rolling window either.
-        usable = ~is_bad if block.usable is None else block.usable & ~is_bad
         chosen = np.ones(len(is_bad), bool) if chosen is None else chosen
-        raw, score, prototype = self._score_block(block._replace(usable=usable), chosen & ~is_bad)
+        score, prototype = self._score_rows(block, chosen & ~is_bad, raw)
         score[chosen & is_bad] = np.inf
         return raw, score, prototype
 
-    def _score_block(
-        self, block: Block, chosen: np.ndarray | None
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        model, raw = self.model, self.reader.read(block)
-        if block.group is None and model.group_name and (self.per_group or self.reader.rolling):
+    def make_chunk(self, block: Block, raw: np.ndarray) -> ScoreChunk:
+        """Score the usable rows of a block."""
+        model, (_, score, prototype) = self.model, self.score(block, block.usable, raw)
+        # These columns can be views of a mapped file too, and must outlast it.
+        index, group, truth = (
+            None if column is None else column.copy()
+            for column in (block.index, block.group, block.label)
+        )
+        return ScoreChunk(
+            start=block.start,
+            score=score,
+            label=model._label(score),
+            prototype=prototype,
+            index=index,
+            group=group,
+            pooled=model._detector_of(prototype) == 0 if self.per_group else None,
+            outside_conditions=model._find_outside_conditions(raw, prototype),
+            _model=model,
+            _raw_or_none=raw,
+            _categories=block.categories,
+            _truth=truth,
+        )
+
+    def _score_rows(
+        self, block: Block, chosen: np.ndarray | None, raw: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        model, history = self.model, self.reader.history
+        if history.smoothing and history.clock and block.index is None and len(raw) > 1:
+            self._warn_once(
+                f"The data has no index {model.index_name!r}, so its rows are taken to follow each "
+                "other at the usual rate; if they do not, fit with temporal=False."
+            )
+        if block.group is None and model.group_name and (self.per_group or history.is_kept):
             pooled = ", and scored by the pooled detector" if self.per_group else ""
             self._warn_once(
                 f"The data has no group column {model.group_name!r}, so its rows are taken for "
@@ -259,7 +298,7 @@ class BlockScorer:
             )
         if chosen is None and not self.per_group:
             describe = describe_rows(self.table, block)
-            return raw, *model._detectors[0].score(raw, self.threads, describe, self.enough)
+            return model._detectors[0].score(raw, self.threads, describe, self.enough)
 
         score, prototype = np.full(len(raw), np.nan), np.full(len(raw), -1)
         tasks = self._assign_detectors(block, chosen)
@@ -274,7 +313,7 @@ class BlockScorer:
             prototype[rows] = own_numbers + model._offsets[number]
 
         outer.map(score_rows, tasks)
-        return raw, score, prototype
+        return score, prototype
 
     def _assign_detectors(
         self, block: Block, chosen: np.ndarray | None
@@ -293,41 +332,34 @@ class BlockScorer:
         return [(number, rows[own]) for number, own in group_rows(detectors[codes])]
 
     def _warn_once(self, message: str) -> None:
-        if not self._has_warned:
-            self._has_warned = True
+        if not self.has_warned:
+            self.has_warned = True
             warn(message)
 
 
+def new_reader(model: "Model", memory: float = math.inf) -> RawFeatureReader:
+    """Return a reader of the model's raw features that has seen no row."""
+    return RawFeatureReader(model._preprocessor.history, memory, model._preprocessor.with_group)
+
+
 def score_chunks(
-    model: "Model", scan: Scan, threads: Threads, progress: Progress, labels_only: bool = False
+    model: "Model",
+    scan: Scan,
+    threads: Threads,
+    progress: Progress,
+    labels_only: bool = False,
+    monitor: "Monitor | None" = None,
+    is_live: bool = False,
 ) -> Iterator[ScoreChunk]:
-    """Score every block of one pass.
+    """Score every block of one pass, going on from the histories in any `monitor`.
 
     With `labels_only`, the search stops as soon as a row is accepted. Such a row has the right
-    label, but perhaps not its lowest score.
+    label, but perhaps not its lowest score. For `is_live`, see `BlockScorer.read`.
     """
-    scorer = BlockScorer(model, scan, threads, enough=model.threshold if labels_only else -np.inf)
-    for block in scan.blocks(progress, "scoring"):
-        raw, score, prototype = scorer.score(block, block.usable)
-        # These columns can be views of a mapped file too, and must outlast it.
-        index, group, truth = (
-            None if column is None else column.copy()
-            for column in (block.index, block.group, block.label)
-        )
-        chunk = ScoreChunk(
-            start=block.start,
-            score=score,
-            label=model._label(score),
-            prototype=prototype,
-            index=index,
-            group=group,
-            pooled=model._detector_of(prototype) == 0 if scorer.per_group else None,
-            outside_conditions=model._find_outside_conditions(raw, prototype),
-            _model=model,
-            _raw_or_none=raw,
-            _categories=block.categories,
-            _truth=truth,
-        )
+    enough = model.threshold if labels_only else -np.inf
+    scorer = BlockScorer(model, scan, threads, False, enough, monitor._reader if monitor else None)
+    for block, raw in scorer.read(progress, "scoring", is_live):
+        chunk = scorer.make_chunk(block, raw)
         yield chunk
         chunk._raw_or_none = chunk._categories = None
 
@@ -387,10 +419,10 @@ def score_dask_array(
     """Return a lazy dask array of `convert(scores)`, with the same row chunks as `array`."""
     import dask
 
-    if model._preprocessor.rolling:
+    if model._preprocessor.history.is_kept:
         raise InputError(
-            "With rolling, a score depends on the rows before it, so the blocks of a dask array "
-            "cannot be scored apart; give open_table(array) to score them in order."
+            "With rolling or temporal, a score depends on the rows before it, so the blocks of a "
+            "dask array cannot be scored apart; give open_table(array) to score them in order."
         )
     if array.ndim == 1:
         is_one_row = model._width > 1 and array.shape == (model._width,)

@@ -12,13 +12,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pdd_stream.model.calibration import Calibration
+from pdd_stream.model.calibration import Calibration, Peaks
 from pdd_stream.model.conditions import Conditions
 from pdd_stream.model.detector import Detector
+from pdd_stream.model.history import Smoothing
 from pdd_stream.model.metadata import Metadata
 from pdd_stream.model.novelty import Novelty
 from pdd_stream.model.preprocessing import Encoding, Preprocessor
 from pdd_stream.model.rules import BallRule, BlendRule
+from pdd_stream.model.temporal import TemporalRule
 from pdd_stream.search.transform import Transform
 from pdd_stream.tables.ids import pack_ids, unpack_ids
 from pdd_stream.tables.spec import ReadSpec
@@ -45,8 +47,21 @@ _METADATA_KEYS |= _same("settings", "stats", "complete", "exact_radii")
 _CALIBRATION_KEYS = _same("false_alarm_rate", "kind", "lapsed", "contamination", "fixed")
 _PART_KEYS: dict[type, dict[str, str]] = {
     Preprocessor: _same(
-        "width", "transform", "rolling", "encoding", "novelty", "conditions", "with_group"
+        "width",
+        "transform",
+        "rolling",
+        "encoding",
+        "novelty",
+        "conditions",
+        "with_group",
+        "clock",
+        "smoothing",
     ),
+    Smoothing: _same("level_rows", "move_rows", "counters"),
+    TemporalRule: {
+        **_same("forecast", "usual_moves", "rests", "max_runs", "units"),
+        **_same("alone_factor", "alone_weight", "neighbours"),
+    },
     Conditions: {
         **_same("columns", "inputs", "low", "high", "knots", "code_features", "levels", "offsets"),
         **_same("sloped", "weights", "trend", "noise", "unknown_errors", "curve_errors"),
@@ -67,6 +82,7 @@ _RULES: dict[str, type] = {"ball": BallRule, "blend": BlendRule}
 # written only where they have another value.
 _VERSION_3_DEFAULTS = {"nearest_weight": 0.0, "tolerated": None, "ranges": None}
 _VERSION_3_DEFAULTS |= {"conditions": None, "with_group": False}
+_VERSION_3_DEFAULTS |= {"clock": None, "smoothing": None}
 # Earlier releases refuse a stored `ReadSpec` that has any other key as damaged.
 _VERSION_2_RECIPE_KEYS = {
     *("columns", "categories", "index", "group", "left_out", "blank", "file_width"),
@@ -129,6 +145,8 @@ def pack_model(model: "Model") -> tuple[int, Arrays]:
     if calibration is not None:
         arrays["calibration_scores"] = calibration.scores
         version, header["calibration"] = _pack_calibration(calibration, model.theta, version)
+        if calibration.peaks is not None:
+            arrays["calibration_peaks"], header["peak_rows"] = calibration.peaks
     arrays["metadata"] = to_fixed_text([to_json(header)])
     return version, {name: array for name, array in arrays.items() if array is not None}
 
@@ -160,6 +178,8 @@ def unpack_model(version: int, arrays: Arrays) -> Parts:
     calibration = None
     if header["calibration"]:
         options = {_CALIBRATION_KEYS[key]: value for key, value in header["calibration"].items()}
+        if "peak_rows" in header:
+            options["peaks"] = Peaks(arrays["calibration_peaks"], header["peak_rows"])
         calibration = Calibration(arrays["calibration_scores"], **options)
         if version < 3:
             calibration = _raise_to_theta(calibration, header["theta"])
@@ -231,7 +251,7 @@ class _DetectorPacker:
             "other_cells": self._pack_value(other_features) if other_features.size else None,
             "features": self._pack_value(detector.preprocessor),
             "rule": {"name": detector.rule.name, **self._pack_value(detector.rule)},
-        }
+        } | ({"temporal": self._pack_value(detector.temporal)} if detector.temporal else {})
 
     def pools(self) -> Arrays:
         return {
@@ -281,13 +301,14 @@ def _unpack_part(kind: type, stored: dict[str, Any] | None, **others: Any) -> An
 
 def _unpack_detector(stored: dict[str, Any], values: np.ndarray, radii: np.ndarray) -> Detector:
     features, rule, other_features = stored["features"], stored["rule"], stored["other_cells"]
-    for key, kind in (("transform", Transform), ("encoding", Encoding), ("novelty", Novelty)):
-        features[key] = _unpack_part(kind, features[key])
-    features["conditions"] = _unpack_part(Conditions, features.get("conditions"))
+    kinds = {"transform": Transform, "encoding": Encoding, "novelty": Novelty}
+    for key, kind in (kinds | {"conditions": Conditions, "smoothing": Smoothing}).items():
+        features[key] = _unpack_part(kind, features.get(key))
     return Detector(
         _unpack_part(Preprocessor, features),
         _unpack_part(_RULES[rule["name"]], rule, radii=radii),
         values if other_features is None else np.hstack([values, other_features]),
         stored["group"],
         stored["unit"],
+        _unpack_part(TemporalRule, stored.get("temporal")),
     )

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pdd_stream.model.detector import Detector
+from pdd_stream.model.history import History
 from pdd_stream.model.novelty import Novelty, select_rare_checks
 from pdd_stream.model.preprocessing import Encoding, Preprocessor
 from pdd_stream.model.rules import BlendRule
@@ -70,6 +71,7 @@ class Settings:
     sample_room: int
     describe_row: Callable[[int], str]
     threads: Threads
+    history: History
 
     @property
     def n_reference(self) -> int:
@@ -79,7 +81,8 @@ class Settings:
     @property
     def unfitted_preprocessor(self) -> Preprocessor:
         options, transform = self.options, Transform(self.options.metric)
-        return Preprocessor(self.width, transform, options.rolling, with_group=options.per_group)
+        history = self.history._asdict()
+        return Preprocessor(self.width, transform, with_group=options.per_group, **history)
 
 
 class Group(NamedTuple):
@@ -211,7 +214,7 @@ def _fit_preprocessor(settings: Settings, raw: np.ndarray, scale_rows: np.ndarra
     for part in slices(len(numbers), VALUES_AT_ONCE // raw.shape[1]):
         numbers[part] = unfitted.remove_conditions(scale_rows[part])
     # Rolling columns are scaled apart, so that they never make a table look like an embedding.
-    parts = np.split(numbers, 3 if options.rolling else 1, axis=1)
+    parts = np.split(numbers, 3 if unfitted.rolling else 1, axis=1)
     scales = [fit_scale(part, options.scaling or "standard", settings.counters) for part in parts]
     centre, divisor = map(np.concatenate, zip(*scales, strict=True))
     encoding = Encoding.fit(*unfitted.split(raw), centre)

@@ -89,13 +89,14 @@ def score_table(
 ) -> np.ndarray:
     """Return the scores of a table's points, or of as many as a threshold for `rate` needs."""
 
-    def score_block(block: Block, chosen: np.ndarray) -> tuple[np.ndarray, ...]:
+    def score_block(block: Block, chosen: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, ...]:
         describe = describe_rows(table, block, np.flatnonzero(chosen))
-        points = transform.apply(block.values[chosen], describe)
+        points = transform.apply(values[chosen], describe)
         return (score(points) if len(points) else np.empty(0),)
 
     scan = plan_sampling(table, max_rows(rate), run.memory // 2)
-    return sample_scores(scan, score_block, max_rows(rate), run.progress)[0]
+    blocks = ((block, block.values) for block in scan.blocks(run.progress, "calibrating"))
+    return sample_scores(blocks, score_block, max_rows(rate))[0]
 
 
 def score_held_out(
@@ -168,7 +169,12 @@ def report_calibrations(
             "Neighbouring rows are much closer than random pairs, so the rows seem ordered; "
             "long blocks were held out, since single rows would understate the false alarms."
         )
-    if "folds" in kinds:
+    if getattr(options, "temporal", False):
+        progress.say(
+            "The rows follow each other, so each is judged with its recent past, and the threshold "
+            "comes from five stretches of time; the false-alarm rate is measured, not proven."
+        )
+    elif "folds" in kinds:
         progress.say(
             "There are too few rows to hold any out, so the threshold comes from five folds; the "
             "false-alarm rate is then measured, not proven."

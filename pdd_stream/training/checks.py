@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from pdd_stream.model.novelty import has_spread
-from pdd_stream.model.preprocessing import MAX_LEVELS, hash_categories
+from pdd_stream.model.novelty import has_spread, hash_categories
+from pdd_stream.model.preprocessing import MAX_LEVELS
 from pdd_stream.runtime.errors import InputError, listing, warn
 from pdd_stream.training.dependence import find_directions, is_in_time_order, order_by_group
 from pdd_stream.training.options import FitOptions, Options
@@ -85,6 +85,10 @@ def check_columns(data: TrainingData, options: Options, rows: Rows) -> np.ndarra
 
     directions, counters = find_counters(rows, data.table.width)
     counters &= options.scaling == "auto"
+    if data.history.smoothing:
+        # Its own counters are judged by their increments, so only their levels are left out.
+        counters |= data.history.smoothing.counters != 0
+        directions[data.history.smoothing.counters != 0] = 0
     for column in np.flatnonzero(directions)[:MAX_NAMED].tolist():
         trend = "rises" if directions[column] > 0 else "falls"
         consequence = (

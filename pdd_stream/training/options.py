@@ -81,6 +81,7 @@ class FitOptions(Options):
     contamination: float = 0.0
     rolling: int | None = None
     per_group: bool = False
+    temporal: bool | str = False
     conditions: tuple[str | int, ...] | None = None
 
     def __post_init__(self) -> None:
@@ -90,6 +91,8 @@ class FitOptions(Options):
                 f"fit blends rows, which takes the metric euclidean or angular, not "
                 f"{self.metric!r}; condense has the others."
             )
+        if self.temporal is True and not (self.metric == "euclidean" and self.scale):
+            raise InputError("temporal=True needs the euclidean metric and a scale.")
         if self.conditions and self.metric == "angular":
             raise InputError("conditions need the euclidean metric, since residuals have no angle.")
         if self.rate + self.contamination >= 1:
@@ -120,6 +123,12 @@ def _check_rolling(value: object) -> int:
     return rows
 
 
+def _check_temporal(value: object) -> bool | str:
+    if not (isinstance(value, bool | np.bool_) or (isinstance(value, str) and value == "auto")):
+        raise InputError(f"temporal must be 'auto', True or False, not {value!r}.")
+    return value if isinstance(value, str) else bool(value)
+
+
 def _check_conditions(value: Any) -> tuple[str | int, ...] | None:
     names = list(value) if np.iterable(value) and not isinstance(value, str) else [value]
     if any(isinstance(name, bool) or not isinstance(name, str | Integral) for name in names):
@@ -143,6 +152,7 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
     "scale": _allow_none(partial(one_of, "scale", choices=SCALES)),
     "rolling": _allow_none(_check_rolling),
     "per_group": partial(flag, "per_group"),
+    "temporal": _check_temporal,
     "conditions": _allow_none(_check_conditions),
     "seed": partial(whole_number, "seed", minimum=0),
 }

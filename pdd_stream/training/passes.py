@@ -11,8 +11,9 @@ from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
+from pdd_stream.model.history import History, RawFeatureReader
 from pdd_stream.model.intervals import has_times
-from pdd_stream.model.preprocessing import RawFeatureReader, count_raw_features
+from pdd_stream.model.preprocessing import MAX_LEVELS
 from pdd_stream.runtime.memory import MEGABYTE, Budget
 from pdd_stream.runtime.parallel import Threads
 from pdd_stream.runtime.plan import Plan
@@ -28,6 +29,9 @@ SEARCH_BYTES = 8 * MEGABYTE
 SAMPLE_PARTS, READER_PARTS, BLOCK_PARTS = 5 / 3, 5, 16
 # Larger blocks leave the processor's caches.
 BLOCK_BYTES = 12 * MEGABYTE
+# The groups' histories, and rows that wait to be sorted, together get one of so many parts.
+HISTORY_PARTS = 4
+NO_HISTORY = History()
 
 
 class Collector(Protocol):
@@ -63,14 +67,16 @@ class _PlacedTable(NamedTuple):
 class TrainingData:
     """One table, or the previous and the new table of an update, numbered one after the other.
 
-    `reserved_bytes` of the budget are kept from the sample and the passes.
+    `reserved_bytes` of the budget are kept from the sample and the passes. `begun` has the
+    blocks of a pass that has started already, if that is to be the only one.
     """
 
     tables: tuple[TableReader, ...]
     run: Run
-    rolling: int | None = None
+    history: History = NO_HISTORY
     per_group: bool = False
     reserved_bytes: int = 0
+    begun: Iterator[Block] | None = None
 
     @property
     def table(self) -> TableReader:
@@ -80,7 +86,23 @@ class TrainingData:
     @property
     def n_raw_features(self) -> int:
         n_codes = self.per_group + len(self.table.category_names)
-        return count_raw_features(self.table.width, self.rolling, n_codes)
+        return self.history.count_numbers(self.table.width) + n_codes
+
+    @property
+    def max_dimensions(self) -> int:
+        """The most coordinates that a point can have, before the rows have shown their flags."""
+        return self.n_raw_features + self.table.width + MAX_LEVELS * len(self.table.category_names)
+
+    @property
+    def max_sorted_rows(self) -> int:
+        """How many rows a pass can put in time order."""
+        row_bytes = self.history.bytes_to_sort(self.table.width, len(self.table.category_names))
+        return self.budget.share(2 * HISTORY_PARTS) // row_bytes
+
+    @property
+    def is_read_once(self) -> bool:
+        """Whether `fit` gathers all that it needs in one pass."""
+        return self.table.one_shot or self.history.smoothing is not None
 
     @property
     def known_rows(self) -> int | None:
@@ -90,7 +112,7 @@ class TrainingData:
     @property
     def is_read_in_tasks(self) -> bool:
         """Whether a pass can read several parts of the rows at once."""
-        return not self.rolling and all(
+        return not self.history.is_kept and all(
             (table.seekable and table.known_rows) or workers_can_decode(table, self.run)
             for table in self.tables
         )
@@ -142,14 +164,19 @@ class TrainingData:
 
     def blocks(self, phase: str, dimensions: int = 0) -> Iterator[tuple[Block, np.ndarray]]:
         """Make one pass in order, yielding each block with its raw features."""
+        reader = RawFeatureReader(self.history, self.budget.share(HISTORY_PARTS), self.per_group)
+        with self.run.progress.phase(phase, self.known_rows) as reach:
+            for block, raw in reader.read_all(self.begun or self.read_blocks(dimensions)):
+                yield block, raw
+                reach(block.start + len(block.values))
+
+    def read_blocks(self, dimensions: int = 0) -> Iterator[Block]:
+        """Make one pass in order, in blocks that leave room for points of `dimensions`."""
         rows = self.block_rows(dimensions or self.n_raw_features)
-        reader = RawFeatureReader(self.rolling, self.budget.share(2 * READER_PARTS), self.per_group)
         for table, offset, _ in self._place_tables():
-            with self.run.progress.phase(phase, table.known_rows) as reach:
-                for block in table.blocks(rows, self._reader_bytes(table, parts=2)):
-                    self.run.bytes_read += block.values.nbytes
-                    yield block._replace(start=block.start + offset), reader.read(block)
-                    reach(block.start + len(block.values))
+            for block in table.blocks(rows, self._reader_bytes(table, parts=2)):
+                self.run.bytes_read += block.values.nbytes
+                yield block._replace(start=block.start + offset)
 
     def gather(self, positions: np.ndarray) -> Block:
         """Return the rows at some positions, in the order given."""
@@ -185,7 +212,7 @@ class TrainingData:
         while_sampling = (9 if self.per_group else 4) * (raw_bytes + 32)
         while_learning = raw_bytes + 24 * dimensions + 200
         # Ids and categories that cannot be read again are held too.
-        id_bytes = self.table.id_bytes // 2 if self.table.one_shot else 0
+        id_bytes = self.table.id_bytes // 2 if self.is_read_once else 0
         return max(while_sampling, while_learning) + id_bytes
 
 

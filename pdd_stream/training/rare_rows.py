@@ -1,6 +1,7 @@
 """Finding what the sample of `fit` missed: rows far from the typical ones, and further values.
 
 A table that can be read again gets a second pass. An iterator is searched while it is sampled.
+So is the table of a temporal model, which keeps no rare rows, but must know all the values.
 """
 
 from dataclasses import dataclass, field, replace
@@ -9,8 +10,9 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from pdd_stream.model.intervals import number_groups
 from pdd_stream.model.novelty import Novelty
-from pdd_stream.model.preprocessing import MAX_LEVELS, Preprocessor, group_rows
+from pdd_stream.model.preprocessing import Preprocessor, group_rows
 from pdd_stream.runtime.arrays import outside
 from pdd_stream.runtime.cache import Arrays
 from pdd_stream.runtime.parallel import Threads, slices
@@ -163,8 +165,8 @@ def _select_candidates(group: Group, raw: np.ndarray, positions: np.ndarray) -> 
 
 
 @dataclass
-class IteratorPass:
-    """The only pass over rows that cannot be read twice: it samples them, and looks for rare ones.
+class OnlyPass:
+    """The only pass over an iterator, or for a temporal model: it samples, and seeks rare rows.
 
     What is rare is judged by a rough detector. That is made afresh each time that the rows have
     doubled, at fixed positions, so nothing depends on how they were cut into chunks. The ids and
@@ -179,18 +181,18 @@ class IteratorPass:
     # Blocks whose values are their rows' positions.
     _ids: list[Block] = field(default_factory=list)
     _n_ids: int = 0
+    # For a temporal model, what no row of each detector has shown.
+    _novelties: dict[str | None, Novelty] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        data, table = self.data, self.data.table
-        self._sample = Sample.empty(data, self.options)
+        self._sample = Sample.empty(self.data, self.options)
         self._room = min(self._sample.room, self._sample.group_room)
-        self._max_dimensions = data.n_raw_features + table.width
-        self._max_dimensions += MAX_LEVELS * len(table.category_names)
+        self._max_dimensions = self.data.max_dimensions
 
     def sample_rows(self) -> Sample:
         sample, due = self._sample, self._room
         # Under per_group, a rough detector for each group would cost more than the fit.
-        seeks_rare_rows = not sample.per_group
+        seeks_rare_rows = not (sample.per_group or sample.in_stretches)
         for block, raw in self.data.blocks("reading the rows", self._max_dimensions):
             while seeks_rare_rows and block.start + len(raw) > due:
                 cut = due - block.start
@@ -209,6 +211,12 @@ class IteratorPass:
 
     def find_rare_rows(self, table: TableReader, groups: list[Group]) -> list[Missed]:
         """Return what the pass found, with the categories that `table` has kept."""
+        if self._novelties:
+            kept = self._find_kept_categories(table)
+            found = [
+                None if group.is_whole else self._novelties.get(group.name) for group in groups
+            ]
+            return [Missed(None, novelty and novelty.select_categories(kept)) for novelty in found]
         if self._farthest is None or groups[0].is_whole:
             return [Missed()] * len(groups)
         (raw, positions), kept = self._list_finds(), self._find_kept_categories(table)
@@ -232,12 +240,24 @@ class IteratorPass:
             return
         threads, rows = self.data.run.threads, usable_rows(block)
         taken = self._sample.add(block, raw, threads)
+        if self._sample.in_stretches and len(rows):
+            self._learn_values(block, raw, rows)
         if self._farthest is not None:
             usable = raw if block.usable is None else raw[rows]
             taken = np.union1d(taken, self._farthest.add(usable, block.start + rows, threads))
         if len(taken) and (block.index is not None or block.categories is not None):
             bare = Block(0, block.values[:, :0], None, block.index, categories=block.categories)
             self._keep_ids(bare.picked(taken - block.start)._replace(values=taken[:, None]))
+
+    def _learn_values(self, block: Block, raw: np.ndarray, rows: np.ndarray) -> None:
+        table, per_group = self.data.table, self._sample.per_group and block.group is not None
+        names, numbers = number_groups(block.group[rows] if per_group else None, len(rows))
+        first_code = raw.shape[1] - len(table.category_names)
+        for number, own in group_rows(numbers):
+            cells = raw[rows[own], : table.width], raw[rows[own], first_code:]
+            name = names[number] if per_group else None
+            known = self._novelties.get(name)
+            self._novelties[name] = known.learn(*cells) if known else Novelty.fit(*cells)
 
     def _keep_ids(self, ids: Block) -> None:
         self._ids.append(ids)
@@ -262,7 +282,7 @@ class IteratorPass:
         counters = find_counters(few, width)[1]
         causes = find_condition_columns(data.table, options.conditions)
         settings = Settings(
-            options, width, counters, causes, sample.room, data.describe_row, threads
+            options, width, counters, causes, sample.room, data.describe_row, threads, data.history
         )
         group = Group(None, few, sample.total + 1, Split())
         typical = choose_typical_rows(settings, group)

@@ -11,7 +11,10 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from pdd_stream.model.calibration import MIN_ALARMS
-from pdd_stream.model.preprocessing import group_rows, hash_categories
+from pdd_stream.model.history import NUMBER, row_feature
+from pdd_stream.model.intervals import number_groups
+from pdd_stream.model.novelty import hash_categories
+from pdd_stream.model.preprocessing import group_rows
 from pdd_stream.runtime.cache import Arrays
 from pdd_stream.runtime.parallel import Threads
 from pdd_stream.runtime.sampling import row_keys
@@ -23,6 +26,8 @@ from pdd_stream.training.passes import TrainingData, usable_rows
 
 # A larger sample would only tighten radii, and the rest of the rows get a pass of their own.
 MAX_SAMPLE_ROWS = 2**19
+# A temporal model samples stretches of consecutive rows, and scores them all for its threshold.
+MAX_TEMPORAL_ROWS, STRETCH_ROWS = 2**17, 32
 # A sample is trimmed when it outgrows its room by this factor.
 OVERFLOW = 1.25
 # The first guess at the share of rows to keep is this much too high, in case some are filtered.
@@ -69,7 +74,8 @@ class Sample:
 
     `counts` has the usable rows of each group, and `n_rows` counts skipped rows too. If
     `repeating` is set, rows are keyed by their values, so that copies are sampled together. Only
-    the rows with these hashes, which repeat by nature, are still keyed by position.
+    the rows with these hashes, which repeat by nature, are still keyed by position. If
+    `in_stretches`, a group's consecutive rows share their key.
     """
 
     room: int
@@ -77,6 +83,7 @@ class Sample:
     per_group: bool
     seed: int
     repeating: np.ndarray | None = None
+    in_stretches: bool = False
     cutoffs: dict[str, float] = field(default_factory=dict)
     counts: Counter[str] = field(default_factory=Counter)
     n_rows: int = 0
@@ -84,12 +91,16 @@ class Sample:
 
     @classmethod
     def empty(cls, data: TrainingData, options: Options, max_rows: int | None = None) -> Self:
+        is_temporal = data.history.smoothing is not None
         if max_rows is None:
             # A third of the sample may set the threshold, for which a low rate takes many rows.
             wanted = 3 * round(MIN_ALARMS / options.rate)
-            max_rows = min(max(wanted, MAX_SAMPLE_ROWS), 2 * MAX_SAMPLE_ROWS)
+            max_rows = min(
+                max(wanted, MAX_TEMPORAL_ROWS if is_temporal else MAX_SAMPLE_ROWS),
+                2 * MAX_SAMPLE_ROWS,
+            )
         room = max(data.sample_room(data.n_raw_features), 1)
-        return cls(room, max_rows, data.per_group, options.seed)
+        return cls(room, max_rows, data.per_group, options.seed, in_stretches=is_temporal)
 
     @property
     def rows(self) -> Rows:
@@ -166,6 +177,10 @@ class Sample:
         self._parts = [Rows(*(saved[name] for name in Rows._fields))] if "keys" in saved else []
 
     def _make_keys(self, block: Block, raw: np.ndarray) -> np.ndarray:
+        if self.in_stretches:
+            names, numbers = number_groups(block.group, len(raw))
+            stretches = row_feature(raw, block.values.shape[1], NUMBER) // STRETCH_ROWS
+            return hash_to_keys(hash_categories(names)[numbers], stretches, self.seed)
         keys = row_keys(block.start, len(raw), self.seed)
         if self.repeating is None:
             return keys
@@ -178,6 +193,11 @@ class Sample:
             self._parts = [self.rows]
         if self.size > OVERFLOW * min(self.room, self.group_room * len(self.counts)):
             self.trim()
+
+
+def hash_to_keys(groups: np.ndarray, numbers: np.ndarray, seed: int) -> np.ndarray:
+    """Return a uniform number in [0, 1) for each pair of a group's code and a number."""
+    return (hash_rows(np.column_stack([groups, numbers]), seed) >> np.uint64(11)) / 2**53
 
 
 def sample_rows(

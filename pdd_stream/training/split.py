@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pdd_stream.model.calibration import MIN_ALARMS, max_rows, rows_needed, threshold_rank
+from pdd_stream.model.history import IS_REPEAT, NUMBER, row_feature
 from pdd_stream.runtime.arrays import within
 from pdd_stream.runtime.memory import require_memory
 from pdd_stream.training.dependence import find_originals, looks_ordered
@@ -87,6 +88,8 @@ def split_rows(
     A table is cut into folds instead if it has fewer than `min_rows`, or cannot spare a fifth of
     its rows for the rate. With separate calibration rows, only those `for_theta` are held out.
     """
+    if data.history.smoothing:
+        return _fold_by_time(sampled, data.table.width)
     is_whole = sampled.size == total
     original_of = find_originals(sampled.raw, data.table.width, sampled.size / total)
     originals = None if original_of is None else np.unique(original_of)
@@ -99,8 +102,7 @@ def split_rows(
     def hold_out(is_held: np.ndarray, for_theta: np.ndarray, for_threshold: np.ndarray) -> Split:
         if original_of is not None and originals is not None:
             is_held = is_held[np.searchsorted(originals, original_of)]
-        starts, stops = np.flatnonzero(np.diff(is_held, prepend=0, append=0)).reshape(-1, 2).T
-        ranges = np.column_stack([sampled.positions[starts], sampled.positions[stops - 1] + 1])
+        ranges = _to_ranges(sampled.positions, is_held)
         n_held = int(is_held.sum()) if is_whole else None
         if not is_whole and total == data.known_rows:
             n_held = int(np.diff(ranges).sum())
@@ -154,11 +156,33 @@ def merge_ranges(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
     return edges[times == 1].reshape(-1, 2)
 
 
+def _to_ranges(positions: np.ndarray, is_held: np.ndarray) -> np.ndarray:
+    starts, stops = np.flatnonzero(np.diff(is_held, prepend=0, append=0)).reshape(-1, 2).T
+    return np.column_stack([positions[starts], positions[stops - 1] + 1])
+
+
+def _fold_by_time(sampled: Rows, width: int) -> Split:
+    """Cut each group's time into folds, for a temporal model. A repeated row counts once."""
+    originals = np.flatnonzero(row_feature(sampled.raw, width, IS_REPEAT) == 0)
+    order = np.lexsort((row_feature(sampled.raw, width, NUMBER), sampled.groups))
+    order = order[np.isin(order, originals)]
+    edges = np.flatnonzero(np.diff(sampled.groups[order], prepend=-1, append=-1))
+    numbers = np.full(sampled.size, -1)
+    numbers[order] = _assign_folds(edges, "blocks", False, np.random.default_rng(0))
+    masks = [numbers == number for number in np.unique(numbers[order])]
+    positions = sampled.positions
+    folds = (
+        Split("blocks", _to_ranges(positions, own), for_threshold=positions[own]) for own in masks
+    )
+    has_repeats = len(originals) < sampled.size
+    return Split("blocks", folds=tuple(folds), originals=originals if has_repeats else None)
+
+
 def _choose_order(data: TrainingData, options: Options, rows: Rows, trains_unsampled: bool) -> str:
     if options.calibration in ("random", "blocks"):
         return options.calibration
     # Rolling features are smooth by their making, and an image's patches resemble each other.
-    if data.rolling or data.table.spec.channel_axis is not None:
+    if data.history.rolling or data.table.spec.channel_axis is not None:
         return "blocks"
 
     def is_ordered(rows: Rows) -> bool:

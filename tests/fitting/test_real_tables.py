@@ -11,7 +11,7 @@ from fitting import plain
 from numpy.testing import assert_allclose, assert_array_equal
 
 import pdd_stream as ps
-from pdd_stream.model.preprocessing import RawFeatureReader
+from pdd_stream.model.history import History, RawFeatureReader
 from pdd_stream.tables import as_table
 from pdd_stream.training import sampling
 
@@ -188,7 +188,7 @@ def test_rolling_columns_follow_each_group_whatever_the_blocks():
     right = pd.concat([windows.mean(), windows.std(ddof=0)], axis=1).droplevel(0).sort_index()
     found = []
     for size in (1, 13, 300):
-        reader = RawFeatureReader(4)
+        reader = RawFeatureReader(History(4))
         found.append(np.vstack([reader.read(block) for block in table.blocks(size)])[keep])
         assert_array_equal(found[-1], found[0])
     assert_allclose(found[0][:, 2:6], right, atol=1e-6)

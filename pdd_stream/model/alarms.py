@@ -1,0 +1,142 @@
+"""Alarms: the rejected rows that lie in a run of at least `min_run` in their group."""
+
+import pickle
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from pdd_stream.model.intervals import Gap, GroupedRows, IntervalCutter, OrderChecker
+from pdd_stream.model.scoring import ScoreChunk
+from pdd_stream.runtime.memory import MEGABYTE
+
+
+def mark_alarms(
+    chunks: Iterable[ScoreChunk], min_run: int, scratch: Path
+) -> Iterator[tuple[ScoreChunk, np.ndarray]]:
+    """Yield every row in order, in chunks that each come with a mask of their alarms.
+
+    Skipped rows and those of other groups neither lengthen a run nor end it. So any number of rows
+    may follow a short run before it is known to be an alarm. Those rows wait in temporary files in
+    the folder `scratch`.
+    """
+    if min_run == 1:
+        for chunk in chunks:
+            # A slice keeps its rows, whereas the chunk lets them go at the next step.
+            yield chunk._slice(0, len(chunk)), chunk.label < 0
+        return
+    with (
+        tempfile.SpooledTemporaryFile(MEGABYTE, dir=str(scratch)) as front,
+        tempfile.SpooledTemporaryFile(MEGABYTE, dir=str(scratch)) as back,
+        tempfile.TemporaryFile(dir=scratch) as late_alarms,
+    ):
+        runs, waiting = _RunCounter(min_run), _ChunkQueue(front, back, late_alarms)
+        order = OrderChecker("min_run")
+        for chunk in chunks:
+            order.check(chunk.index, chunk.group)
+            alarm, earlier_alarms = runs.add(chunk)
+            waiting.mark(earlier_alarms)
+            undecided = runs.first_undecided()
+            yield from waiting.pop_before(undecided)
+            decided = 0 if waiting else int(min(undecided - chunk.start, len(chunk)))
+            if decided < len(chunk):
+                waiting.push(chunk._slice(decided, len(chunk)), alarm[decided:])
+            if decided:
+                yield chunk._slice(0, decided), alarm[:decided]
+        yield from waiting.pop_before(np.inf)
+
+
+class _RunCounter:
+    """Measures runs of rejected rows, which are the intervals under a gap of one row."""
+
+    def __init__(self, min_run: int) -> None:
+        self._min_run, self._cutter = min_run, IntervalCutter(Gap(1))
+        # For each group whose last row was rejected: that row's tick, the length of its run, and
+        # the positions of the run's rows while it is too short.
+        self._open: dict[str, tuple[int, int, list[int]]] = {}
+
+    def add(self, chunk: ScoreChunk) -> tuple[np.ndarray, list[int]]:
+        """Return a mask of the chunk's certain alarms, and the positions of new earlier ones."""
+        alarm, earlier_alarms = np.zeros(len(chunk), bool), list[int]()
+        rows = GroupedRows.of(chunk.label != 0, chunk.group, None)
+        if not len(rows.places):
+            return alarm, earlier_alarms
+        before = {name: self._open.pop(name) for name in rows.names if name in self._open}
+        pieces = self._cutter.cut(rows, chunk.label < 0)
+        if not len(pieces.places):
+            return alarm, earlier_alarms
+        firsts, lasts = pieces.bounds()
+        sizes, codes = lasts - firsts + 1, pieces.codes[firsts]
+        lengths = sizes.copy()
+
+        # Only a group's first piece can continue a run, and only its last can be continued.
+        first_pieces = np.flatnonzero(np.diff(codes, prepend=-1))
+        last_pieces = np.append(first_pieces[1:], len(codes)) - 1
+        for first, last in zip(first_pieces.tolist(), last_pieces.tolist(), strict=True):
+            name, undecided = rows.names[codes[first]], []
+            if name in before and pieces.ticks[firsts[first]] == before[name][0] + 1:
+                _, length, positions = before[name]
+                lengths[first] += length
+                if lengths[first] >= self._min_run:
+                    earlier_alarms += positions
+                elif first == last:
+                    undecided = positions
+            if self._cutter.is_open(name):
+                if lengths[last] < self._min_run:
+                    places = pieces.places[firsts[last] : lasts[last] + 1]
+                    undecided += (chunk.start + places).tolist()
+                self._open[name] = int(pieces.ticks[lasts[last]]), int(lengths[last]), undecided
+        alarm[pieces.places] = np.repeat(lengths >= self._min_run, sizes)
+        return alarm, earlier_alarms
+
+    def first_undecided(self) -> float:
+        """Return the position of the first row that may yet become an alarm, or infinity."""
+        return min((rows[0] for _, _, rows in self._open.values() if rows), default=np.inf)
+
+
+class _ChunkQueue:
+    """Chunks that wait on disk, with the masks of their alarms.
+
+    They are read from one file while the other is written, so that neither grows for ever.
+    `late_alarms` is a sparse file with a nonzero byte at the position of each alarm found later.
+    """
+
+    def __init__(self, front: IO[bytes], back: IO[bytes], late_alarms: IO[bytes]) -> None:
+        self._front, self._back, self._late_alarms = front, back, late_alarms
+        self._n_front = self._n_back = 0
+
+    def __len__(self) -> int:
+        return self._n_front + self._n_back
+
+    def push(self, chunk: ScoreChunk, alarm: np.ndarray) -> None:
+        self._model = chunk._model
+        pickle.dump((chunk.start, len(chunk)), self._back)
+        pickle.dump((chunk._arrays(), alarm), self._back, pickle.HIGHEST_PROTOCOL)
+        self._n_back += 1
+
+    def mark(self, positions: list[int]) -> None:
+        """Make alarms of some waiting rows."""
+        for position in positions:
+            self._late_alarms.seek(position)
+            self._late_alarms.write(b"\1")
+
+    def pop_before(self, position: float) -> Iterator[tuple[ScoreChunk, np.ndarray]]:
+        """Yield the chunks that lie wholly before a position."""
+        while self:
+            if not self._n_front:
+                self._front, self._back = self._back, self._front
+                self._n_front, self._n_back = self._n_back, 0
+                self._front.seek(0)
+                self._back.truncate(self._back.seek(0))
+            offset = self._front.tell()
+            start, length = pickle.load(self._front)
+            if start + length > position:
+                self._front.seek(offset)
+                return
+            arrays, alarm = pickle.load(self._front)
+            self._n_front -= 1
+            self._late_alarms.seek(start)
+            alarm[np.flatnonzero(np.frombuffer(self._late_alarms.read(length), np.uint8))] = True
+            yield ScoreChunk(start=start, _model=self._model, **arrays), alarm

@@ -1,0 +1,277 @@
+"""Raw features: a row's numbers, what is kept of its group's recent rows, and its categories.
+
+A group's *history* is its unbroken rows so far, in time order. It starts afresh after an outage or
+at another sampling rate. After a row's numbers, its raw features hold
+
+- under `rolling`: each column's mean, each one's deviation, and how full the window is;
+- in a temporal model: each column's LEVEL, BEFORE, MOVE and RUN, and the row's AGE, NUMBER and
+  IS_REPEAT;
+
+and then a code for the group of a `per_group` model, and one for each category.
+"""
+
+import base64
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pdd_stream.model.intervals import NO_TIME, OrderChecker, number_groups, to_microseconds
+from pdd_stream.model.novelty import hash_categories
+from pdd_stream.runtime.errors import InputError
+from pdd_stream.runtime.memory import format_size
+from pdd_stream.tables import Block
+
+# The running mean of a column, that of its previous value, that of the size of its change, and how
+# many equal values it has had in a row. A counter's means are those of its increments.
+LEVEL, BEFORE, MOVE, RUN = 1, 2, 3, 4
+# How many rows of its history lie before a row, its number among its group's rows in time order,
+# and whether it repeats the row before it. The usual steps since that row are no raw feature.
+AGE, NUMBER, IS_REPEAT, TIME_PASSED = range(4)
+# The place of the activity among the three views of a column; see `TemporalRule`.
+ACTIVITY = 2
+# Rows are refused a little beyond this many divisors, where squared distances overflow.
+MAX_SCALED_VALUE = 1e140
+# Rows count as unsorted if this share of them are late, and step back in time.
+UNSORTED_SHARE, MIN_UNSORTED_ROWS = 0.25, 8
+# What a waiting block takes however few its rows.
+MIN_BLOCK_BYTES = 1500
+
+
+@dataclass(frozen=True, eq=False)
+class Smoothing:
+    """How a temporal model keeps running means.
+
+    Attributes:
+        level_rows, move_rows: a new row makes up one part in so many of a level, and of a move.
+        counters: 1 for each column that counts up, -1 if it counts down, and else 0.
+    """
+
+    level_rows: float
+    move_rows: float
+    counters: np.ndarray
+
+
+class History(NamedTuple):
+    """What is kept of each group's past: nothing, a window of rows, or running means.
+
+    Attributes:
+        clock: the shortest, usual and longest step from one row to the next, in microseconds or in
+            the numbers of the index. If it is None, rows follow each other as they come.
+    """
+
+    rolling: int | None = None
+    clock: tuple[float, float, float] | None = None
+    smoothing: Smoothing | None = None
+
+    @property
+    def is_kept(self) -> bool:
+        return bool(self.rolling or self.smoothing)
+
+    def count_numbers(self, width: int) -> int:
+        """Return how many raw features come before the codes of the categories."""
+        if self.smoothing:
+            return (RUN + 1) * width + TIME_PASSED
+        return 3 * width + 1 if self.rolling else width
+
+    def bytes_to_sort(self, width: int, n_categories: int) -> int:
+        """Return what a row takes while it waits for the others: itself, its ids and features."""
+        return 8 * (self.count_numbers(width) + 2 * width) + 100 * n_categories + 200
+
+
+def row_feature(raw: np.ndarray, width: int, feature: int) -> np.ndarray:
+    """Return the AGE, NUMBER or IS_REPEAT of each row of a temporal model."""
+    return raw[:, (RUN + 1) * width + feature]
+
+
+def column_feature(raw: np.ndarray, width: int, feature: int) -> np.ndarray:
+    """Return the LEVEL, BEFORE, MOVE or RUN of each column in each row of a temporal model."""
+    return raw[:, feature * width : (feature + 1) * width]
+
+
+def read_clock(index: np.ndarray | None) -> np.ndarray | None:
+    """Return an index of times or numbers as float64, with NaN for a blank; else None."""
+    times = to_microseconds(index)
+    if times is not None:
+        return np.where(times == NO_TIME, np.nan, times)
+    if index is not None and index.dtype.kind == "O":
+        # Whole numbers with blanks among them are kept as objects.
+        is_number = all(value is None or isinstance(value, int | float) for value in index)
+        return index.astype(np.float64) if is_number else None
+    return index.astype(np.float64) if index is not None and index.dtype.kind in "iuf" else None
+
+
+def is_unsorted(times: np.ndarray, groups: np.ndarray) -> bool:
+    """Tell whether rows are shuffled or newest first, rather than stepping back now and then."""
+    order = np.argsort(groups, kind="stable")
+    steps = np.diff(times[order])[np.diff(groups[order]) == 0]
+    n_backwards = np.count_nonzero(steps < 0)
+    return bool(n_backwards >= max(UNSORTED_SHARE * np.count_nonzero(steps), MIN_UNSORTED_ROWS))
+
+
+class RawFeatureReader:
+    """Makes the raw features of one block after another, and carries each group's history along.
+
+    The histories may take half of `memory`, and rows that wait to be sorted the other half.
+    `with_group` adds the group's code.
+    """
+
+    def __init__(
+        self, history: History | None = None, memory: float = math.inf, with_group: bool = False
+    ) -> None:
+        self.history, self.memory, self.with_group = history or History(), memory, with_group
+        self._order = OrderChecker("rolling" if self.history.rolling else "a temporal model")
+        self._limits = np.array(self.history.clock or [np.nan] * 3, np.float64)
+        # Each group has a number n, and with it the slots 2n and 2n + 1 of both arrays.
+        self._groups: dict[str, int] = {}
+        self._clocks, self._states = np.empty((0, 0)), np.empty((0, 0, 0))
+
+    def read_all(
+        self, blocks: Iterable[Block], may_wait: bool = True
+    ) -> Iterator[tuple[Block, np.ndarray]]:
+        """Yield each block with its raw features, as if the rows had come in time order.
+
+        For that, blocks wait until the last has come. Once they outgrow the memory, or unless they
+        `may_wait`, rows are sorted only within their block.
+        """
+        blocks, waiting, size = iter(blocks), list[Block](), 0
+        for block in blocks if may_wait and self.history.clock else ():
+            n_rows, width = block.values.shape
+            n_categories = 0 if block.categories is None else block.categories.shape[1]
+            size += max(n_rows * self.history.bytes_to_sort(width, n_categories), MIN_BLOCK_BYTES)
+            if size > self.memory / 2 or read_clock(block.index) is None:
+                while waiting:
+                    yield waiting[0], self.read(waiting.pop(0))
+                yield block, self.read(block)
+                break
+            # The copy outlasts a buffer that is filled again, and a mapped file.
+            waiting.append(block.picked(np.arange(n_rows)))
+        if waiting:
+            yield from zip(waiting, self._read_together(waiting), strict=True)
+        for block in blocks:
+            yield block, self.read(block)
+
+    def read(self, block: Block) -> np.ndarray:
+        """Return the raw features of every row. Those of unusable rows mean nothing."""
+        if not self.history.is_kept and not self.with_group and block.categories is None:
+            return block.values
+        raw = self._new_raw(block, len(block.values))
+        self._copy_cells(block, raw)
+        if self.history.is_kept:
+            self._advance(raw, block.values.shape[1], *self._place_rows(block))
+        return raw
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the histories in the types of JSON."""
+        arrays = (array[: 2 * len(self._groups)] for array in (self._clocks, self._states))
+        data = [base64.b64encode(array.astype("<f8").tobytes()).decode() for array in arrays]
+        return {"kind": self._kind, "groups": list(self._groups), "data": data}
+
+    def restore(self, saved: dict[str, Any], width: int) -> None:
+        """Go on from the result of `to_dict`, unless that kept something else of the past."""
+        if saved["kind"] != self._kind or not saved["groups"]:
+            return
+        self._groups = {name: number for number, name in enumerate(saved["groups"])}
+        self._clocks = self._clocks[:0]
+        self._grow(width)
+        for array, text in zip((self._clocks, self._states), saved["data"], strict=True):
+            used = array[: 2 * len(self._groups)]
+            used[...] = np.frombuffer(base64.b64decode(text), "<f8").reshape(used.shape)
+
+    @property
+    def _kind(self) -> list[Any]:
+        rolling, clock, smoothing = self.history
+        return [rolling, clock is not None, smoothing and smoothing.counters.tolist()]
+
+    def _read_together(self, blocks: list[Block]) -> list[np.ndarray]:
+        ends = np.cumsum([len(block.values) for block in blocks])
+        raw = self._new_raw(blocks[0], ends[-1])
+        parts = np.split(raw, ends[:-1])
+        for block, part in zip(blocks, parts, strict=True):
+            self._copy_cells(block, part)
+        slots, times = zip(*map(self._place_rows, blocks), strict=True)
+        self._advance(raw, blocks[0].values.shape[1], np.concatenate(slots), np.concatenate(times))
+        return parts
+
+    def _new_raw(self, block: Block, n_rows: int) -> np.ndarray:
+        n_codes = self.with_group + (0 if block.categories is None else block.categories.shape[1])
+        return np.zeros((n_rows, self.history.count_numbers(block.values.shape[1]) + n_codes))
+
+    def _copy_cells(self, block: Block, raw: np.ndarray) -> None:
+        raw[:, : block.values.shape[1]] = block.values
+        texts = [block.group] * self.with_group
+        texts += [] if block.categories is None else list(block.categories.T)
+        for column, own in enumerate(texts, -len(texts)):
+            names, numbers = number_groups(own, len(raw))
+            raw[:, column] = hash_categories(names)[numbers]
+
+    def _place_rows(self, block: Block) -> tuple[np.ndarray, Any]:
+        """Return the slot of each row's group, or -1 if it is unusable; and the times, or None."""
+        names, numbers = number_groups(block.group, len(block.values))
+        own_slots = [2 * self._groups.setdefault(name, len(self._groups)) for name in names]
+        if 2 * len(self._groups) > len(self._clocks):
+            self._grow(block.values.shape[1])
+        slots = np.array(own_slots, np.int64)[numbers]
+        if block.usable is not None:
+            slots[~block.usable] = -1
+        if self.history.clock:
+            return slots, read_clock(block.index)
+        self._order.check(block.index, block.group)
+        return slots, None
+
+    def _advance(
+        self, raw: np.ndarray, width: int, slots: np.ndarray, times: np.ndarray | None
+    ) -> None:
+        """Take some rows into their histories, and write what is kept of those into `raw`."""
+        from pdd_stream.model import history_loops
+
+        if not len(raw):
+            return
+        limits = self._limits
+        if times is None:
+            limits, times = np.full(3, np.nan), np.zeros(len(raw))
+        order, steps = times.argsort(kind="stable"), np.empty((len(raw), TIME_PASSED + 1))
+        history_loops.follow_clock(limits, self._clocks, raw, times, order, slots, steps)
+        if len(raw) >= MIN_UNSORTED_ROWS:
+            _refuse_unsorted(slots, times)
+        smoothing = self.history.smoothing
+        if smoothing is None:
+            history_loops.roll(self._states, order, slots, steps, raw)
+        else:
+            memories = float(smoothing.level_rows), float(smoothing.move_rows)
+            counters = smoothing.counters.copy()  # a read-only one would be compiled for anew
+            history_loops.smooth(self._states, *memories, counters, order, slots, steps, raw)
+
+    def _grow(self, width: int) -> None:
+        from pdd_stream.model.history_loops import JUMPS, LATEST_TIME, LATEST_VALUES
+
+        rolling, n_groups, n_old = self.history.rolling, len(self._groups), len(self._clocks)
+        shape = (rolling, width) if rolling else (width, JUMPS + 1)
+        # A quarter more room is taken, and the old arrays are held while they are copied.
+        n_slots = 2 * (n_groups + n_groups // 4)
+        needed = (n_slots + n_old) * (8 * (math.prod(shape) + LATEST_VALUES + width) + 50)
+        if needed > self.memory / 2:
+            advice = "lower rolling" if rolling else "fit with temporal=False"
+            raise InputError(
+                f"The recent rows of {n_groups:,} groups take {format_size(needed)}, more than "
+                f"the memory budget leaves; raise memory or {advice}."
+            )
+        clocks, states = np.zeros((n_slots, LATEST_VALUES + width)), np.zeros((n_slots, *shape))
+        clocks[:, LATEST_TIME] = -np.inf
+        if n_old:
+            clocks[:n_old], states[:n_old] = self._clocks, self._states
+        self._clocks, self._states = clocks, states
+
+
+def _refuse_unsorted(slots: np.ndarray, times: np.ndarray) -> None:
+    """Refuse rows that belong among earlier ones, unless they are in order among themselves."""
+    is_placed = (slots >= 0) & ~np.isnan(times)
+    slots, times = slots[is_placed], times[is_placed]
+    n_late = np.count_nonzero(slots % 2)
+    if n_late > UNSORTED_SHARE * len(slots) and is_unsorted(times, slots // 2):
+        raise InputError(
+            "The rows are not in time order, and do not all fit in memory at once; sort them by "
+            "time, oldest first, or raise memory."
+        )

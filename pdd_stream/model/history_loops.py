@@ -1,0 +1,252 @@
+"""The compiled loops that carry each group's past from row to row.
+
+Each takes one row after another, so no digit depends on how the rows were cut into blocks. They
+visit the rows in `order`, and leave those with slot -1 alone.
+"""
+
+import math
+
+import numpy as np
+
+from pdd_stream.kernels.jit import inline, kernel
+from pdd_stream.model.history import (
+    ACTIVITY,
+    AGE,
+    BEFORE,
+    IS_REPEAT,
+    LEVEL,
+    MAX_SCALED_VALUE,
+    MOVE,
+    NUMBER,
+    RUN,
+    TIME_PASSED,
+)
+
+# What is kept of a history's clock, before the values of its latest row.
+LATEST_TIME, LENGTH, ODD_STEPS, GROUP_ROWS, LATEST_VALUES = range(5)
+# What is kept of each column beside LEVEL, BEFORE, MOVE and RUN.
+LAST_VALUE, LAST_SIGNAL, SIGNALS, ABSENCES, JUMPS = 0, 5, 6, 7, 8
+
+# A history outlasts a few lost rows: so many odd steps in a row, each up to so many usual ones.
+MAX_ODD_STEPS, MAX_LOST_STEPS = 2, 3
+# A value from before this many blank cells is too old to measure a move from.
+MAX_ABSENCES = 16
+# A spike is two jumps. Unless more follow, each counts as this many of the recent moves at most,
+# since one wild reading would otherwise make a sensor look noisy for hundreds of rows.
+SPIKE_JUMPS, MAX_JUMP = 2, 8
+# A mean that decays to 0 is rounded to it from here, because subnormal numbers are slow.
+TINY = 1e-290
+# A tenth of the usual movement counts as still, which keeps the logarithm finite.
+STILL = 0.1
+MAX_VIEW = 1e100
+
+
+@kernel
+def follow_clock(
+    limits: np.ndarray,
+    clocks: np.ndarray,
+    values: np.ndarray,
+    times: np.ndarray,
+    order: np.ndarray,
+    slots: np.ndarray,
+    steps: np.ndarray,
+) -> None:
+    """Fill `steps` (rows, 4) with each row's place in its history, and move `slots` to that.
+
+    A group has two slots. The even one holds its history, and the odd one that of its late rows,
+    so that rows which come again, or a clock that is put back, disturb nothing. `limits` are the
+    shortest, usual and longest step. If they are NaN, every row follows the one before it.
+    """
+    shortest, usual, longest = limits[0], limits[1], limits[2]
+    width, has_clock = len(clocks[0]) - LATEST_VALUES, usual == usual
+    for row in order:
+        for column in range(width):
+            if abs(values[row, column]) > MAX_SCALED_VALUE:
+                slots[row] = -1
+        if slots[row] < 0:
+            continue
+        main = clocks[slots[row]]
+        clock, passed = main, times[row] - main[LATEST_TIME]
+        is_repeat = has_clock and passed == 0 and _has_values(main, values[row])
+        is_late = passed < 0 or (passed == 0 and shortest > 0) or times[row] != times[row]
+        if has_clock and is_late and not is_repeat:
+            slots[row] += 1
+            clock = clocks[slots[row]]
+            passed = times[row] - clock[LATEST_TIME]
+            is_repeat = passed == 0 and _has_values(clock, values[row])
+        if not is_repeat:
+            is_regular = shortest <= passed <= longest or not has_clock
+            clock[ODD_STEPS] = 0 if is_regular else clock[ODD_STEPS] + 1
+            is_brief = clock[ODD_STEPS] <= MAX_ODD_STEPS and 0 < passed <= MAX_LOST_STEPS * longest
+            clock[LENGTH] = clock[LENGTH] + 1 if is_regular or is_brief else 1
+            clock[LATEST_TIME] = times[row]
+            main[GROUP_ROWS] += 1
+            for column in range(width):
+                clock[LATEST_VALUES + column] = values[row, column]
+        steps[row, AGE], steps[row, NUMBER] = clock[LENGTH] - 1, main[GROUP_ROWS]
+        steps[row, IS_REPEAT] = is_repeat
+        steps[row, TIME_PASSED] = passed / usual if shortest > 0 else 1.0
+
+
+@inline
+def _has_values(clock: np.ndarray, values: np.ndarray) -> bool:
+    for column in range(len(clock) - LATEST_VALUES):
+        old, new = clock[LATEST_VALUES + column], values[column]
+        if old != new and (old == old or new == new):
+            return False
+    return clock[LENGTH] > 0
+
+
+@kernel
+def roll(
+    rings: np.ndarray, order: np.ndarray, slots: np.ndarray, steps: np.ndarray, raw: np.ndarray
+) -> None:
+    """Write each column's mean and deviation over a window into `raw`, and how full that is.
+
+    `rings` is (slots, window, width). Every window is summed afresh from its oldest row, so a huge
+    value long past leaves no trace.
+    """
+    _, window, width = rings.shape
+    for row in order:
+        if slots[row] < 0:
+            continue
+        ring, age = rings[slots[row]], int(steps[row, AGE])
+        raw[row, 3 * width] = min(age / (window - 1), 1.0)
+        oldest = max(age + 1 - window, 0)
+        for column in range(width):
+            ring[age % window, column] = raw[row, column]
+            mean = squares = present = 0.0
+            place = oldest % window
+            for _ in range(oldest, age + 1):
+                value = ring[place, column]
+                place = place + 1 if place + 1 < window else 0
+                if value == value:
+                    present += 1.0
+                    step = value - mean
+                    mean += step / present
+                    squares += step * (value - mean)
+            raw[row, width + column] = mean if present else np.nan
+            raw[row, 2 * width + column] = np.sqrt(squares / present)
+
+
+@kernel
+def smooth(
+    states: np.ndarray,
+    level_rows: float,
+    move_rows: float,
+    counters: np.ndarray,
+    order: np.ndarray,
+    slots: np.ndarray,
+    steps: np.ndarray,
+    raw: np.ndarray,
+) -> None:
+    """Write the running means of each column into `raw`. `states` is (slots, width, 9)."""
+    width = len(counters)
+    for row in order:
+        if slots[row] < 0:
+            continue
+        age, is_repeat = steps[row, AGE], steps[row, IS_REPEAT]
+        for column in range(width):
+            state = states[slots[row], column]
+            if not is_repeat:
+                if age == 0:
+                    state[LAST_VALUE] = state[LEVEL] = state[BEFORE] = state[MOVE] = np.nan
+                    state[RUN] = state[SIGNALS] = state[ABSENCES] = state[JUMPS] = 0
+                value, passed = raw[row, column], steps[row, TIME_PASSED]
+                _take_value(state, value, counters[column], passed, level_rows, move_rows)
+            for feature in range(LEVEL, RUN + 1):
+                raw[row, feature * width + column] = state[feature]
+        for feature in range(TIME_PASSED):
+            raw[row, (RUN + 1) * width + feature] = steps[row, feature]
+
+
+@inline
+def _take_value(
+    state: np.ndarray,
+    value: float,
+    direction: int,
+    passed: float,
+    level_rows: float,
+    move_rows: float,
+) -> None:
+    """Advance one column by one row. A blank cell and a counter's reset change no mean."""
+    if value != value:
+        state[ABSENCES] += 1
+        return
+    last_value, absences = state[LAST_VALUE], state[ABSENCES]
+    state[RUN] = state[RUN] + 1 if value == last_value else 1
+    state[LAST_VALUE], state[ABSENCES] = value, 0
+    signal = (value - last_value) / (passed + absences) if direction else value
+    if not signal * direction >= 0:
+        return
+    previous, count = state[LAST_SIGNAL], state[SIGNALS] + 1
+    state[LAST_SIGNAL], state[SIGNALS] = signal, count
+    if count == 1:
+        state[LEVEL] = state[BEFORE] = signal
+        return
+    is_fresh = absences <= MAX_ABSENCES
+    state[LEVEL] = _mix(state[LEVEL], signal, min(count, level_rows))
+    state[BEFORE] = _mix(state[BEFORE], previous if is_fresh else signal, min(count, level_rows))
+    if is_fresh:
+        move, limit = abs(signal - previous), MAX_JUMP * state[MOVE]
+        state[JUMPS] = state[JUMPS] + 1 if move > limit else 0
+        if state[MOVE] != state[MOVE]:
+            state[MOVE] = move
+        move = limit if 0 < state[JUMPS] <= SPIKE_JUMPS else move
+        state[MOVE] = _mix(state[MOVE], move, min(count - 1, move_rows))
+
+
+@inline
+def _mix(mean: float, value: float, rows: float) -> float:
+    mean += (value - mean) / rows
+    return 0.0 if abs(mean) < TINY else mean
+
+
+@kernel
+def make_views(
+    raw: np.ndarray,
+    scaled: np.ndarray,
+    counters: np.ndarray,
+    forecast: np.ndarray,
+    usual_moves: np.ndarray,
+    rests: np.ndarray,
+    max_runs: np.ndarray,
+    units: np.ndarray,
+    views: np.ndarray,
+) -> None:
+    """Write each column's level, surprise and activity into `views`, and then the flags.
+
+    `scaled` has the points of the rows' levels, and below them those of the levels a row earlier.
+    A matrix product is not used, since its last digits depend on the number of rows.
+    """
+    n_rows, width = len(raw), len(counters)
+    for row in range(n_rows):
+        level, before, own = scaled[row], scaled[n_rows + row], views[row]
+        for column in range(width):
+            own[column] = own[width + column] = level[column]
+        for cause in range(width):
+            for column in range(width):
+                own[width + column] -= before[cause] * forecast[cause, column]
+        for column in range(width):
+            if counters[column]:
+                own[column] = raw[row, LEVEL * width + column]
+            move = raw[row, MOVE * width + column] / usual_moves[column]
+            own[ACTIVITY * width + column] = math.log((move if move == move else 1.0) + STILL)
+        for place in range(3 * width):
+            own[place] = own[place] / units[place] if own[place] == own[place] else 0.0
+            own[place] = min(max(own[place], -MAX_VIEW), MAX_VIEW)
+        for column in range(width):
+            overrun = raw[row, RUN * width + column] / max_runs[column]
+            if overrun > 1 and not _is_among(raw[row, column], rests[column]):
+                # Distances grow with the root of the dimensions, and this must stand out of them.
+                own[ACTIVITY * width + column] -= math.sqrt(3 * width) * math.log(overrun)
+        for flag in range(width, len(level)):
+            own[2 * width + flag] = level[flag]
+
+
+@inline
+def _is_among(value: float, values: np.ndarray) -> bool:
+    found = value != value
+    for other in values:
+        found |= value == other
+    return found

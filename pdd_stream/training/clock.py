@@ -1,0 +1,213 @@
+"""Looking at a table's first rows to choose what `fit` keeps of each row's past.
+
+That must be settled before the pass which samples the rows, because it shapes their raw features.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+
+from pdd_stream.model.history import History, Smoothing, is_unsorted, read_clock
+from pdd_stream.model.intervals import has_times
+from pdd_stream.model.novelty import has_spread
+from pdd_stream.model.preprocessing import group_rows
+from pdd_stream.model.scoring import same_rows
+from pdd_stream.runtime.errors import InputError, warn
+from pdd_stream.tables import Block
+from pdd_stream.training.options import FitOptions
+from pdd_stream.training.passes import TrainingData, usable_rows
+from pdd_stream.training.sampling import Rows, join_rows
+
+# A short memory lifts a step out of the noise and keeps a spike. A spread needs more rows.
+LEVEL_ROWS, MOVE_ROWS = 3.0, 32.0
+# The first rows that are looked at, unless they are unsorted or too few of each group.
+FIRST_VALUES, MIN_FIRST_ROWS, ROWS_PER_GROUP = 2**18, 1000, 100
+# "auto" needs so many rows that follow another, in groups of this mean length. The previous
+# value must explain this share of a column's variance, on average.
+MIN_PAIRS, MIN_HISTORY_ROWS, MIN_EXPLAINED = 60, 20, 0.1
+MAX_TESTED_ROWS, MAX_TESTED_COLUMNS = 20_000, 64
+# A step is regular if it lies within this factor of these quantiles of some group's steps.
+STEP_TOLERANCE, STEP_QUANTILES, MIN_STEPS = 1.5, (0.05, 0.9), 10
+# A counter takes at least so many steps forwards, and this share as many backwards. Each of those
+# is a reset, which undoes at least this many usual steps.
+MIN_COUNTS, RESET_SHARE, RESET_STEPS = 30, 0.05, 10
+# Numbers are a clock if they count seconds, or thousandths of those, from 1970 to a recent year,
+# or if their column is named like one.
+EPOCH_SECONDS = (6e8, 4e9)
+CLOCK_NAME = re.compile(
+    r"time|epoch|cycle|clock|(^|[\W_])(t|ts|step|tick|sec|second|minute|hour|day)s?($|[\W_])"
+)
+
+
+class _Steps(NamedTuple):
+    """Pairs of a group's consecutive rows: the numbers of both rows, and the time between them."""
+
+    earlier: np.ndarray
+    later: np.ndarray
+    passed: np.ndarray
+
+    def select(self, which: np.ndarray | slice) -> "_Steps":
+        return _Steps(*(array[which] for array in self))
+
+
+def choose_history(data: TrainingData, options: FitOptions) -> TrainingData:
+    """Return the data with the history that the options and the first rows call for."""
+    table, is_forced = data.table, options.temporal is True
+    may_be_temporal = is_forced or (options.temporal and _suits_auto(data, options))
+    has_index = "index" in table.id_types and table.id_types["index"].kind in "MmiufO"
+    if is_forced and not table.width:
+        raise InputError("temporal=True needs numeric columns; set temporal to False.")
+    if not is_forced and not (has_index and (may_be_temporal or options.rolling)):
+        return replace(data, history=History(options.rolling))
+
+    widest = History(smoothing=Smoothing(LEVEL_ROWS, MOVE_ROWS, np.zeros(table.width, np.int64)))
+    rows, is_all, replay = _read_first_rows(
+        replace(data, history=widest), is_forced or options.rolling
+    )
+    is_clock = _is_clock(data, rows.times)
+    # Other numbers, such as ids, may count the rows too, but only if they are in order already.
+    has_clock = is_clock or not (np.isnan(rows.times).all() or is_unsorted(rows.times, rows.groups))
+    steps = _pair_rows(rows if has_clock else rows._replace(times=rows.positions))
+    clock = _fit_clock(steps, rows.groups) if has_clock else None
+    if clock:
+        steps = steps.select((clock[0] <= steps.passed) & (steps.passed <= clock[2]))
+
+    counters = _find_counters(rows.raw, steps) * (options.scaling == "auto")
+    is_temporal = is_forced
+    if may_be_temporal and is_clock and clock and not is_forced:
+        is_temporal = _is_predictable(rows, steps, counters)
+        if is_temporal and not is_all and is_unsorted(rows.times, rows.groups):
+            is_temporal = False
+            warn(
+                "The rows are not in time order and do not all fit in memory, so each is judged "
+                "by itself; sort them by time, oldest first, or set temporal to False."
+            )
+    history = History(options.rolling, clock if options.rolling else None)
+    if is_temporal:
+        # A running mean with this memory is as steady as the mean of a window.
+        level_rows = (options.rolling + 1) / 2 if options.rolling else LEVEL_ROWS
+        history = History(None, clock, Smoothing(level_rows, max(level_rows, MOVE_ROWS), counters))
+    return replace(data, history=history, begun=replay if is_temporal or table.one_shot else None)
+
+
+def _suits_auto(data: TrainingData, options: FitOptions) -> bool:
+    """Tell whether nothing in the options says that each row stands by itself."""
+    is_plain = options.metric == "euclidean" and options.scaling and options.calibration != "random"
+    return bool(is_plain and data.table.width and data.table.spec.channel_axis is None)
+
+
+def _read_first_rows(data: TrainingData, is_needed: object) -> tuple[Rows, bool, Iterator[Block]]:
+    """Return the first usable rows, with their clock, and whether they are all that there are.
+
+    Also return all the blocks from the start, since an iterator cannot give them again.
+    """
+    table, blocks, held = data.table, data.read_blocks(data.max_dimensions), list[Block]()
+    parts: list[Rows] = []
+
+    def read_up_to(n_rows: int) -> tuple[Rows, bool]:
+        while not held or held[-1].start + len(held[-1].values) <= n_rows:
+            block = next(blocks, None)
+            if block is None:
+                break
+            held.append(block.picked(np.arange(len(block.values))))
+            usable, times = usable_rows(block), read_clock(block.index)
+            rows = Rows.from_block(block, block.values, usable, np.zeros(len(usable)))
+            parts.append(rows if times is None else rows._replace(times=times[usable]))
+        parts[:] = [join_rows(parts or [Rows(np.empty((0, table.width)), *np.empty((4, 0)))])]
+        is_all = not held or held[-1].start + len(held[-1].values) <= n_rows
+        return parts[0].select(slice(np.searchsorted(parts[0].positions, n_rows))), is_all
+
+    max_rows = data.max_sorted_rows
+    rows, is_all = read_up_to(
+        min(max(FIRST_VALUES // max(table.width, 1), MIN_FIRST_ROWS), max_rows)
+    )
+    is_thin = rows.size < max(ROWS_PER_GROUP * len(np.unique(rows.groups)), MIN_FIRST_ROWS)
+    is_wanted = is_needed or _is_clock(data, rows.times) or not rows.size
+    if is_wanted and not is_all and (is_thin or is_unsorted(rows.times, rows.groups)):
+        rows, is_all = read_up_to(max_rows)
+    return rows, is_all, chain((held.pop(0) for _ in range(len(held))), blocks)
+
+
+def _is_clock(data: TrainingData, times: np.ndarray) -> bool:
+    times = times[~np.isnan(times)]
+    if not len(times):
+        return False
+    if has_times(data.table) or CLOCK_NAME.search((data.table.index_name or "").lower()):
+        return True
+    seconds = np.median(times) / 1000.0 ** np.arange(4)
+    return bool(np.any((EPOCH_SECONDS[0] < seconds) & (seconds < EPOCH_SECONDS[1])))
+
+
+def _pair_rows(rows: Rows) -> _Steps:
+    order = np.lexsort((rows.times, rows.groups))
+    steps = _Steps(order[:-1], order[1:], np.diff(rows.times[order]))
+    steps = steps.select((np.diff(rows.groups[order]) == 0) & (steps.passed >= 0))
+    ties = np.flatnonzero(steps.passed == 0)
+    repeats = ties[same_rows(rows.raw[steps.earlier[ties]], rows.raw[steps.later[ties]])]
+    return steps.select(np.delete(np.arange(len(steps.passed)), repeats))
+
+
+def _fit_clock(steps: _Steps, groups: np.ndarray) -> tuple[float, float, float] | None:
+    """Return the shortest, usual and longest regular step, or None if time stands still."""
+    if not steps.passed.any():
+        return None
+    own_steps = [steps.passed[own] for _, own in group_rows(groups[steps.later])]
+    enough = [own for own in own_steps if np.count_nonzero(own) >= MIN_STEPS] or [steps.passed]
+    shortest = min(np.quantile(own, STEP_QUANTILES[0], method="lower") for own in enough)
+    longest = max(np.quantile(own[own > 0], STEP_QUANTILES[1], method="lower") for own in enough)
+    usual = np.median(steps.passed[steps.passed > 0])
+    return float(shortest / STEP_TOLERANCE), float(usual), float(longest * STEP_TOLERANCE)
+
+
+def _find_counters(values: np.ndarray, steps: _Steps) -> np.ndarray:
+    """Return 1 for each column that counts up but for resets, -1 if it counts down, and else 0."""
+    counters = np.zeros(values.shape[1], np.int64)
+    for column in range(len(counters)):
+        changes = _measure_changes(values[:, column], steps)
+        direction = 1 if np.count_nonzero(changes > 0) > np.count_nonzero(changes < 0) else -1
+        counts, resets = (np.abs(changes[changes * sign > 0]) for sign in (direction, -direction))
+        if len(counts) >= MIN_COUNTS and len(resets) <= RESET_SHARE * len(counts):
+            counters[column] = direction * np.all(resets >= RESET_STEPS * np.median(counts))
+    return counters
+
+
+def _measure_changes(column: np.ndarray, steps: _Steps) -> np.ndarray:
+    changes = np.subtract(column[steps.later], column[steps.earlier], dtype=np.float64)
+    return changes[np.isfinite(changes)]
+
+
+def _is_predictable(rows: Rows, steps: _Steps, counters: np.ndarray) -> bool:
+    """Tell whether a row says much about its group's next one, or holds a meter's reading."""
+    n_pairs = len(steps.later)
+    if n_pairs < MIN_PAIRS or n_pairs < MIN_HISTORY_ROWS * len(np.unique(rows.groups)):
+        return False
+    for column in np.flatnonzero(counters):
+        # One that always counts alike, such as a row number, only repeats the clock.
+        low, high = np.quantile(_measure_changes(rows.raw[:, column], steps), [0.1, 0.9])
+        if high - low > 1e-3 * max(abs(low), abs(high)):
+            return True
+    steps = steps.select(slice(None, None, n_pairs // MAX_TESTED_ROWS + 1))
+    groups = np.unique(rows.groups[steps.later], return_inverse=True)[1]
+    columns = np.flatnonzero(counters == 0)
+    explained = []
+    for column in columns[:: len(columns) // MAX_TESTED_COLUMNS + 1]:
+        pairs = rows.raw[[steps.earlier, steps.later], column].astype(np.float64)
+        is_whole = np.isfinite(pairs).all(axis=0)
+        pairs = pairs[:, is_whole]
+        if pairs.shape[1] >= MIN_PAIRS and has_spread(pairs.min(), pairs.max()):
+            explained.append(max(_correlate_ranks(pairs, groups[is_whole]), 0) ** 2)
+    return bool(explained) and np.mean(explained) >= MIN_EXPLAINED
+
+
+def _correlate_ranks(pairs: np.ndarray, groups: np.ndarray) -> float:
+    """Return the rank correlation of `pairs` (2, n) within groups, whose levels may differ."""
+    ascending = np.sort(pairs[1])
+    ranks = np.searchsorted(ascending, pairs) + np.searchsorted(ascending, pairs, "right")
+    sizes = np.bincount(groups)[groups]
+    earlier, later = (own - np.bincount(groups, own)[groups] / sizes for own in ranks)
+    spread = np.sqrt(np.sum(earlier**2) * np.sum(later**2))
+    return float(np.sum(earlier * later) / spread) if spread else 0.0
