@@ -18,7 +18,8 @@ from pdd_stream.audit.overview import Overview
 from pdd_stream.audit.timelines import BINS, PEAK_LEVELS, IncidentSummary, find_ends, name_group
 from pdd_stream.audit.trends import Trends
 from pdd_stream.model import Incident, Model
-from pdd_stream.model.incidents import IncidentFinder, mark_alarms
+from pdd_stream.model.alarms import mark_alarms
+from pdd_stream.model.incidents import IncidentFinder
 from pdd_stream.model.intervals import GapOption
 from pdd_stream.model.scoring import Scan, open_for_model, score_chunks
 from pdd_stream.model.storage import TABLE_SUFFIXES

@@ -38,6 +38,9 @@ SPIKE_JUMPS, MAX_JUMP = 2, 8
 TINY = 1e-290
 # A tenth of the usual movement counts as still, which keeps the logarithm finite.
 STILL = 0.1
+# Usual values lie within this many scales of the centre. A return from beyond them is no surprise,
+# or the end of a fault would look like another one, in the opposite direction.
+USUAL_REACH = 2
 MAX_VIEW = 1e100
 
 
@@ -228,6 +231,8 @@ def make_views(
             for column in range(width):
                 own[width + column] -= before[cause] * forecast[cause, column]
         for column in range(width):
+            if abs(before[column]) > USUAL_REACH and before[column] * own[width + column] < 0:
+                own[width + column] = 0.0
             if counters[column]:
                 own[column] = raw[row, LEVEL * width + column]
             move = raw[row, MOVE * width + column] / usual_moves[column]

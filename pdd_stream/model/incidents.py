@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from pdd_stream.model.alarms import mark_alarms as mark_alarms
 from pdd_stream.model.history import IS_REPEAT, NUMBER, row_feature
 from pdd_stream.model.intervals import (
     NO_TIME,
@@ -189,7 +188,8 @@ class IncidentFinder:
         max_ended: int | None = None,
     ) -> None:
         self.model, self.min_rows = model, whole_number("min_rows", min_rows)
-        self.gap = Gap.parse(gap, for_images=model._spec.channel_axis is not None)
+        spec = model._spec if table is None else table.spec
+        self.gap = Gap.parse(gap, for_images=spec.channel_axis is not None)
         self.once_in, self.max_ended = parse_once_in(once_in), max_ended
         if self.once_in is not None and model._calibration is None:
             raise InputError("once_in needs the scores of normal rows; calibrate the model first.")

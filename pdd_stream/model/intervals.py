@@ -96,7 +96,7 @@ class Gap(NamedTuple):
             parsed = cls(
                 DEFAULT_GAP_ROWS if gap is None else min(whole_number(name, gap, 0), MAX_GAP)
             )
-        return cls(MAX_GAP) if for_images and not parsed.timed else parsed
+        return cls(MAX_GAP) if for_images else parsed
 
     @classmethod
     def for_table(cls, gap: GapOption, table: TableReader) -> "Gap":

@@ -14,7 +14,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from pdd_stream.model import Incident, Model, ScoreChunk
-from pdd_stream.model.incidents import IncidentFinder, mark_alarms
+from pdd_stream.model.alarms import mark_alarms
+from pdd_stream.model.incidents import IncidentFinder
 from pdd_stream.model.intervals import GapOption
 from pdd_stream.model.scoring import Scan, open_for_model, score_chunks
 from pdd_stream.results.writers import (

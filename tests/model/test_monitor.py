@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
@@ -38,7 +39,7 @@ def test_scores_and_incidents_do_not_depend_on_the_calls(models, new, rng, kind,
     model = models[kind]
     monitor, scores = model.monitor(gap, min_rows=2), []
     cuts = [0, *np.sort(rng.choice(len(new), 9)), len(new)]
-    for number, (start, stop) in enumerate(zip(cuts, cuts[1:], strict=False)):
+    for number, (start, stop) in enumerate(pairwise(cuts)):
         calls = new[start:stop].to_dict("records") if number % 3 else [new[start:stop]]
         chunks = [monitor.score(rows) for rows in calls]
         assert not chunks or chunks[0].start == start

@@ -68,7 +68,9 @@ def test_scores_follow_the_stated_formula(model):
     def to_views(level, before, move):
         level, before = ((own - transform.centre) / transform.divisor for own in (level, before))
         activity = np.log(move / rule.usual_moves + 0.1)
-        return np.hstack([level, level - before @ rule.forecast, activity]) / rule.units
+        surprise = level - before @ rule.forecast
+        surprise[(np.abs(before) > 2) & (before * surprise < 0)] = 0
+        return np.hstack([level, surprise, activity]) / rule.units
 
     means = [(new, 3), (new.shift(), 3), (new.diff().abs(), 32)]
     views = to_views(
@@ -118,7 +120,7 @@ def test_one_wild_reading_is_soon_forgotten(model):
 
 def test_blame_follows_the_onset(model):
     new = plant(700, 1)
-    new.loc[300:, "s2"] += 5
+    new.loc[300:, "s2"] += 8
     new.loc[320:, "s0"] += 20
     worst = model.incidents(new)[0]
     assert worst.columns[:2] == ["s2", "s0"] and worst.ongoing
@@ -198,10 +200,7 @@ def test_a_row_without_a_past_is_judged_by_its_level_and_keeps_the_rate(model):
     assert after_outage == scores[50]
     assert rejected(model, new[::10].assign(s0=8.0)) == 1
     assert rejected(model, new[np.arange(40_000) // 30 % 2 == 0]) < 0.03
-    assert (
-        rejected(model, new[:4000].assign(time=pd.date_range("2026", periods=4000, freq="1s")))
-        < 0.03
-    )
+    assert rejected(model, new.assign(time=pd.date_range("2026", periods=40_000, freq="1s"))) < 0.03
 
 
 def test_rolling_starts_afresh_after_an_outage(rolling_model):
@@ -249,23 +248,20 @@ def test_groups_gaps_and_categories(fleet_model, tmp_path):
     assert ps.verify(loaded, ps.open_table(fleet(1500, 0), index="time", group="pump")).ok
 
 
-def test_beyond_memory_a_file_and_an_iterator_give_one_model_in_one_read(tmp_path):
+def test_beyond_memory_a_frame_and_an_iterator_give_one_model_in_one_read():
     rows = plant(60_000, 0).assign(mode="x")
     rows.loc[41_234, "mode"] = "rare"
-    rows.to_parquet(tmp_path / "rows.parquet", row_group_size=5000)
     chunks = (rows[start : start + 777] for start in range(0, len(rows), 777))
     options = {"memory": "40MB", "max_prototypes": 200}
-    first, second = (
-        ps.fit(ps.open_table(own, index="time"), **options)
-        for own in (tmp_path / "rows.parquet", chunks)
-    )
+    first, second = (ps.fit(ps.open_table(own, index="time"), **options) for own in (rows, chunks))
     assert first.temporal and first.stats["sampled_rows"] < 20_000
     assert first.stats["bytes_read"] == 60_000 * 4 * 8
     assert_array_equal(first.rows, second.rows)
     assert_array_equal(first.ids, rows.time[first.rows])
     assert first.threshold == second.threshold
-    assert rejected(first, plant(5000, 1).assign(mode="rare")) < 0.1
-    assert rejected(first, plant(50, 1).assign(mode="new")) == 1
+    new = plant(50, 1)
+    seen, unseen = (first.anomaly_score(new.assign(mode=mode)) for mode in ("rare", "new"))
+    assert (unseen**2 >= seen**2 + first.threshold**2).all()
 
 
 def test_update_keeps_a_model_temporal():

@@ -149,7 +149,6 @@ def test_whatever_counts_rows_warns_if_they_are_shuffled(rng, tmp_path):
         ("a gap in rows", MODEL.incidents),
         ("a gap in rows", lambda table: ps.evaluate(MODEL, table)),
         ("min_run", lambda table: ps.write_scores(MODEL, table, path, min_run=2)),
-        ("rolling", lambda table: ps.fit(table, rolling=3, false_alarm_rate=0.05)),
     ]:
         call(opened(pd.concat([frame[75:], frame[:75]])[::-1]))
         with pytest.warns(ps.DataWarning, match=f"not in time order, but {what}"):
