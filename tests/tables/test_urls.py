@@ -63,27 +63,8 @@ def server():
     server.http.shutdown()
 
 
-@pytest.fixture(autouse=True)
-def dummy_account(monkeypatch, tmp_path):
-    """Keep every library from looking for credentials or servers anywhere else."""
-    settings = {
-        "ACCESS_KEY_ID": "dummy",
-        "SECRET_ACCESS_KEY": "dummy",
-        "ENDPOINT_URL": "http://127.0.0.1:1",
-        "DEFAULT_REGION": "us-east-1",
-        "EC2_METADATA_DISABLED": "true",
-        "MAX_ATTEMPTS": "1",
-        "CONFIG_FILE": str(tmp_path / "none"),
-        "SHARED_CREDENTIALS_FILE": str(tmp_path / "none"),
-    }
-    for name, value in settings.items():
-        monkeypatch.setenv(f"AWS_{name}", value)
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setitem(sys.modules, "gcsfs", None)
-
-
 @pytest.fixture
-def bucket(server, dummy_account, monkeypatch):
+def bucket(server, no_other_hosts, monkeypatch):
     s3fs = pytest.importorskip("s3fs")
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://{server.address}")
     monkeypatch.setattr(s3fs.S3FileSystem, "retries", 2)
