@@ -204,6 +204,24 @@ def test_the_command_takes_urls_and_shows_no_credentials(bucket, tmp_path):
     assert b"Signature" not in fsspec.filesystem("s3").cat(report)
 
 
+def test_a_nightly_summary_counts_a_row_once_though_the_store_was_away(server, bucket, tmp_path):
+    job = f'[jobs.a]\ninput = "{bucket}/*.parquet"\noutput = "out"\nmodel = "coreset"\nsize = 20'
+    (tmp_path / "jobs.toml").write_text(job)
+
+    def run_night():
+        status = run("nightly", tmp_path / "jobs.toml").status
+        return status, pd.read_parquet(tmp_path / "out/coreset.parquet").weight.sum()
+
+    put_bytes(FRAME[:1000].to_parquet(), f"{bucket}/monday.parquet")
+    assert run_night() == (0, 1000)
+    put_bytes(FRAME[1000:].to_parquet(), f"{bucket}/tuesday.parquet")
+    server.drops = is_download
+    status, weight = run_night()
+    assert status != 0 and weight == 1000
+    server.drops = lambda request: False
+    assert run_night() == run_night() == (0, 3000)
+
+
 def test_parquet_and_hdf5_are_read_by_ranges(server, bucket, tmp_path):
     wide = pd.DataFrame(np.random.default_rng(0).random((30_000, 20))).add_prefix("c")
     wide.to_parquet(tmp_path / "a.parquet", use_dictionary=False)
