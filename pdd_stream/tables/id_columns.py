@@ -234,7 +234,8 @@ def _feed(survey: TimeSurvey, source: Source, pick: Pick, known_order: str | Non
     for cells in read_column(source, source.as_bytes(pick)):
         cells, rows = _as_text(cells), rows + len(cells)
         # A few cells are enough to rule out ordinary text, which is slow to survey.
-        for part in [cells] if survey.cells else [cells[:32], cells[32:]]:
+        is_promising = survey.cells or survey.fits_any(cells[:1])
+        for part in [cells] if is_promising else [cells[:32], cells[32:]]:
             survey.add(part)
             if survey.failures > max(16, survey.cells // 2) and not survey.unknown_zones:
                 return

@@ -295,6 +295,10 @@ class TimeSurvey:
             if trial.failures - fewest <= self.cells // 2
         }
 
+    def fits_any(self, cells: np.ndarray) -> bool:
+        """Whether some cell has the shape of a time in the format, or with its year first."""
+        return any(self.parser.match(shape) for shape, _, _ in _group_by_shape(cells))
+
     def _note_shape(self, shape: str) -> None:
         matches = (replace(self.parser, order=order).match(shape) for order in self._trials)
         match = next(filter(None, matches), None)
