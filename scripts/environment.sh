@@ -21,8 +21,20 @@ environment() {
     fi
     if [ "$(cat "$venv/installed-$extras" 2>/dev/null)" != "$wanted" ]; then
         echo "Installing pdd-stream${extras:+[$extras]} into $venv" >&2
-        "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile \
-            --upgrade --upgrade-strategy eager --editable "$root${extras:+[$extras]}" >&2
+        install --upgrade --upgrade-strategy eager --editable "$root${extras:+[$extras]}"
+        case $extras in test*) install_s3_client_and_server ;; esac
         echo "$wanted" >"$venv/installed-$extras"
     fi
+}
+
+install() {
+    "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile "$@" >&2
+}
+
+# Both need one botocore, each within narrow bounds. Asked for together, pip tries hundreds of
+# releases, so the client chooses it and the server follows.
+install_s3_client_and_server() {
+    install s3fs
+    botocore=$("$venv/bin/python" -c 'import botocore; print(botocore.__version__)')
+    install "moto[s3]>=5" flask flask-cors "botocore==$botocore" "boto3==$botocore"
 }

@@ -9,7 +9,7 @@ INSTEAD_OF_NEWEST_PANDAS = ["anndata"]
 project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
 extras = project["optional-dependencies"]
 for_users = list(project["dependencies"])
-for name in extras.keys() - {"test", "test-s3", "lint", "bench", "docs", "s3", "gcs"}:
+for name in extras.keys() - {"test", "lint", "bench", "docs", "s3", "gcs"}:
     for_users += extras[name]
 
 pinned = {requirement.replace(">=", "==") for requirement in for_users if ">=" in requirement}
