@@ -71,17 +71,25 @@ class BlendRule(Rule):
     c = ridge |y − x|² + its penalty. The weights w add up to 1 and minimise |e|² + Σ w² c, where
     e = y − Σ w x is the residual. With d the distance to the nearest prototype,
 
-        score² = |e|² − |e · residual_axes|² + cost_weight Σ w² c + (nearest_weight d)².
+        b = |e|² − |e · residual_axes|² + cost_weight Σ w² c + (nearest_weight d)²
+        score² = b + r h / (r + h) + gap_weight Σ g².
 
-    So a row between prototypes is nearly as normal as they are, however few were kept.
+    So a row between prototypes is nearly as normal as they are, however few were kept. In the
+    second term r is the nearest prototype's remoteness, and h = max(ceiling − b, 0). It ranks a
+    row that resembles only remote training rows high, since those may have been faults, but never
+    lifts it beyond the ceiling, since they may be a rare normal state. In the third term g is how
+    deep a coordinate lies in a gap, so that one bad column among many is seen.
 
     Attributes:
-        penalties: (prototypes,), which discount a prototype that has few rows around it.
+        penalties: (prototypes,), which discount remote prototypes in older models. `fit` sets 0.
         residual_axes: (dimensions, axes), orthogonal and shorter than 1. They forgive part of a
             residual along the directions in which normal rows miss their blends most.
         ridge: limits how far a blend may reach beyond its prototypes.
         nearest_weight: catches a row midway between two distant states, which a blend of both
-            would reproduce exactly. At 0.3 it cost no detection on 55 real tables.
+            would reproduce exactly.
+        remoteness: (prototypes,), how far each lies from the bulk of the rows, or None.
+        gaps: (3, gaps), the coordinate and the two ends of each stretch in which training had no
+            value, or None. Those beyond the lowest and the highest value have an infinite end.
     """
 
     name = "blend"
@@ -90,8 +98,12 @@ class BlendRule(Rule):
     residual_axes: np.ndarray
     neighbours: int = 10
     ridge: float = 0.2
-    cost_weight: float = 0.2
-    nearest_weight: float = 0.3
+    cost_weight: float = 0.1
+    nearest_weight: float = 0.2
+    remoteness: np.ndarray | None = None
+    ceiling: float = 0.0
+    gaps: np.ndarray | None = None
+    gap_weight: float = 0.0
 
     def build_scorer(self, prototypes: np.ndarray, metric: str) -> "BlendScorer":
         return BlendScorer(self, prototypes)
@@ -116,36 +128,65 @@ class BlendScorer:
         constants = float(rule.ridge), float(rule.cost_weight)
         self._prototypes = Blendable(self.points, penalties, axes, *constants)
         self._neighbours = min(rule.neighbours, len(self.points))
-        self._nearest_weight = rule.nearest_weight
+        self._rule, self._middle = rule, self.points.mean(axis=0)
 
     def min_score(
         self, points: np.ndarray, threads: Threads, enough: float = -np.inf
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return each point's score and its nearest prototype. It never stops early."""
         distances, nearest = self.index.nearest(points, self._neighbours, threads)
-        scores = self.solve(points, nearest)[0]
-        if self._nearest_weight:
-            # Unlike hypot, a square root rounds alike on every processor.
-            scores = np.sqrt(scores**2 + (self._nearest_weight * distances[:, 0]) ** 2)
-        return scores, nearest[:, 0]
+        blended = self.solve(points, nearest)[0]
+        # Unlike hypot, a square root rounds alike on every processor.
+        squares = blended**2 + (self._rule.nearest_weight * distances[:, 0]) ** 2
+        squares += self._measure_lifts(squares, nearest)
+        rows, _, terms = self._find_cells_in_gaps(points)
+        np.add.at(squares, rows, terms)
+        return np.sqrt(squares), nearest[:, 0]
 
     def explain(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the point expected for each point, and each coordinate's squared distance.
+        """Return the point expected for each point, and each coordinate's part of its score².
 
         The expected point is the blend. But a point between two distant states is its own blend,
-        so where the nearest prototype adds more to the score than the residual, that is expected.
+        so where the nearest prototype adds more to the score, and in a gap, that is expected.
         """
         nearest = self.index.nearest(points, self._neighbours, Threads(1))[1]
-        blends, prototypes = points - self.solve(points, nearest)[1], self.points[nearest[:, 0]]
-        from_blend = np.square(points - blends)
-        from_prototype = np.square(self._nearest_weight * (points - prototypes))
-        is_between = from_prototype.sum(axis=1) > from_blend.sum(axis=1)
-        return np.where(is_between[:, None], prototypes, blends), from_blend + from_prototype
+        blended, residuals = self.solve(points, nearest)
+        prototypes = self.points[nearest[:, 0]]
+        from_prototype = np.square(self._rule.nearest_weight * (points - prototypes))
+        parts = _share_out(blended**2, residuals) + from_prototype
+        if self._rule.remoteness is not None:
+            lifts = self._measure_lifts(blended**2 + from_prototype.sum(axis=1), nearest)
+            parts += _share_out(lifts, points - self._middle)
+        rows, coordinates, terms = self._find_cells_in_gaps(points)
+        parts[rows, coordinates] += terms
+
+        is_between = from_prototype.sum(axis=1) > np.square(residuals).sum(axis=1)
+        expected = np.where(is_between[:, None], prototypes, points - residuals)
+        expected[rows, coordinates] = prototypes[rows, coordinates]
+        return expected, parts
+
+    def _measure_lifts(self, squares: np.ndarray, nearest: np.ndarray) -> np.ndarray:
+        """Return what the remoteness of the nearest prototypes adds to these squared scores."""
+        if self._rule.remoteness is None:
+            return np.zeros(len(squares))
+        remoteness = self._rule.remoteness[nearest[:, 0]]
+        room = np.maximum(self._rule.ceiling - squares, 0)
+        return room * (remoteness / np.maximum(remoteness + room, np.finfo(float).tiny))
+
+    def _find_cells_in_gaps(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the row and the coordinate of each cell in a gap, and its term of the score²."""
+        columns, low, high = np.empty((3, 0)) if self._rule.gaps is None else self._rule.gaps
+        columns = columns.astype(np.int64)
+        values = points[:, columns]
+        rows, gaps = np.nonzero((low < values) & (values < high))
+        values = values[rows, gaps]
+        depths = np.minimum(values - low[gaps], high[gaps] - values)
+        return rows, columns[gaps], self._rule.gap_weight * depths**2
 
     def solve(self, points: np.ndarray, nearest: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Blend the prototypes numbered `nearest` (points, count) for each point.
 
-        Return the scores without their term for the nearest prototype, and the residuals.
+        Return the root of b without its term for the nearest prototype, and the residuals.
         """
         from pdd_stream.kernels.blend import blend, new_solver
         from pdd_stream.search.trees import frozen
@@ -155,3 +196,10 @@ class BlendScorer:
         solver = new_solver(nearest.shape[1], self._prototypes.axes.shape[1])
         blend(solver, self._prototypes, queries, np.ascontiguousarray(nearest), scores, residuals)
         return scores, residuals
+
+
+def _share_out(amounts: np.ndarray, differences: np.ndarray) -> np.ndarray:
+    """Divide each row's amount among its coordinates, as the squares of their differences."""
+    squares = np.square(differences)
+    totals = squares.sum(axis=1, keepdims=True)
+    return amounts[:, None] * (squares / np.where(totals > 0, totals, 1))

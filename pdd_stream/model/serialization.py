@@ -75,6 +75,7 @@ _PART_KEYS: dict[type, dict[str, str]] = {
         "doubts": "penalties",
         "slack": "residual_axes",
         **_same("neighbours", "ridge", "cost_weight", "nearest_weight"),
+        **_same("remoteness", "ceiling", "gaps", "gap_weight"),
     },
 }
 _RULES: dict[str, type] = {"ball": BallRule, "blend": BlendRule}
@@ -83,6 +84,7 @@ _RULES: dict[str, type] = {"ball": BallRule, "blend": BlendRule}
 _VERSION_3_DEFAULTS = {"nearest_weight": 0.0, "tolerated": None, "ranges": None}
 _VERSION_3_DEFAULTS |= {"conditions": None, "with_group": False}
 _VERSION_3_DEFAULTS |= {"clock": None, "smoothing": None}
+_VERSION_3_DEFAULTS |= {"remoteness": None, "ceiling": 0.0, "gaps": None, "gap_weight": 0.0}
 # Earlier releases refuse a stored `ReadSpec` that has any other key as damaged.
 _VERSION_2_RECIPE_KEYS = {
     *("columns", "categories", "index", "group", "left_out", "blank", "file_width"),

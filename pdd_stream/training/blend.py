@@ -10,14 +10,14 @@ from pdd_stream.model.detector import Detector
 from pdd_stream.model.history import History
 from pdd_stream.model.novelty import Novelty, select_rare_checks
 from pdd_stream.model.preprocessing import Encoding, Preprocessor
-from pdd_stream.model.rules import BlendRule
-from pdd_stream.runtime.parallel import Threads, one_blas_thread, slices
+from pdd_stream.runtime.parallel import Threads, slices
 from pdd_stream.search.index import Index
 from pdd_stream.search.transform import Transform
 from pdd_stream.training import kmeans
 from pdd_stream.training.conditions import fit_conditions
 from pdd_stream.training.kmeans import measure_kth_distances
 from pdd_stream.training.options import FitOptions, count_for
+from pdd_stream.training.rule import fit_rule
 from pdd_stream.training.sampling import Rows
 from pdd_stream.training.scaling import MAX_AUTO_ROWS, fit_scale
 from pdd_stream.training.split import Split
@@ -36,19 +36,8 @@ SUPPORTED_QUANTILE = 0.99
 NOVEL_SPREADS = 10
 # So many surprises among held-out rows never make a kind of novelty common.
 FEW_SURPRISES = 2
-
-# A prototype is penalised by this share of its squared radius at K.
-K, RADIUS_WEIGHT = 5, 0.03
-# A tight clump of anomalies has small radii, but is remote: it must reach farther for this share
-# of the rows than most rows must. The cap spares the rare normal states that are remote too.
-REMOTE_SHARE, USUAL_QUANTILE, REMOTE_CAP = 0.02, 0.95, 4
-# Unless anomalies were declared, remoteness counts for this much, and adds to a squared score at
-# most this share of a usual row's.
-REMOTE_WEIGHT, PASSING_SHARE = 0.1, 0.5
-# The floor, in mean variances, keeps an axis that never missed from counting without limit.
-RESIDUAL_AXES, VARIANCE_FLOOR = 32, 0.5
-# A residual this many times the usual is a wild cell's, and must not get its column forgiven.
-WILD_RESIDUAL = 5
+# A prototype's radius reaches this many rows.
+K = 5
 VALUES_AT_ONCE = 2**16
 
 
@@ -165,11 +154,12 @@ def complete_detector(
     index = Index(points, "euclidean", threads, n_queries)
     rare = kmeans.pick_rare_points(points, typical.prototypes, typical.n_rare, index, threads)
     chosen, k = np.concatenate([typical.prototypes, np.sort(rare)]), min(K, len(points))
-    prototypes, reference = points[chosen], points[: min(settings.n_reference, n_own)].copy()
+    prototypes, reference = points[chosen], points[: min(settings.n_reference, n_own)]
     radii = index.kth_distance(prototypes, k, threads)
-    del points, index
+    del index
 
-    rule = _fit_rule(prototypes, radii, k, reference, settings.options.contamination > 0, threads)
+    numbers = points[:, : preprocessor.n_scaled]
+    rule = fit_rule(prototypes, radii, k, numbers, reference, settings.options, threads)
     own = rows.select(typical.training[chosen[chosen < n_own]])
     added = others.select(chosen[chosen >= n_own] - n_own)
     detector = Detector(preprocessor, rule, np.concatenate([own.raw, added.raw]))
@@ -284,66 +274,3 @@ def _drop_unsupported(
     queries = np.concatenate([points[chosen], points[:n_reference]])
     radii, usual = np.split(measure_kth_distances(queries, points, K, threads), [len(chosen)])
     return chosen[radii <= max(np.quantile(usual, SUPPORTED_QUANTILE), radii.min())]
-
-
-def _fit_rule(
-    prototypes: np.ndarray,
-    radii: np.ndarray,
-    k: int,
-    reference: np.ndarray,
-    is_contaminated: bool,
-    threads: Threads,
-) -> BlendRule:
-    """Fit the penalties and the residual axes. `reference` is a sample of the training points."""
-    penalties, no_axes = RADIUS_WEIGHT * radii**2, np.zeros((prototypes.shape[1], 0))
-    rule = BlendRule(radii=radii, k=k, penalties=penalties, residual_axes=no_axes)
-    if len(prototypes) < 2:
-        return rule
-    scorer = rule.build_scorer(prototypes, "euclidean")
-    n_nearest = min(rule.neighbours + 1, len(prototypes))
-    distances, nearest = scorer.index.nearest(reference, n_nearest, threads)
-    # A row that is a prototype may not explain itself.
-    others = np.where(distances[:, :1] == 0, nearest[:, 1:], nearest[:, :-1])
-    scores, residuals = scorer.solve(reference, others)
-    usual_score = np.quantile(scores, USUAL_QUANTILE)
-    is_tame = scores <= (WILD_RESIDUAL * usual_score or np.inf)
-    # LAPACK's last digits depend on its threads, and a model must not.
-    with one_blas_thread():
-        axes = _fit_residual_axes(residuals[is_tame])
-        usual = np.quantile(scores**2 - np.square(residuals @ axes).sum(axis=1), USUAL_QUANTILE)
-    remoteness = _measure_remoteness(prototypes, reference, threads)
-    if not is_contaminated:
-        # Rows that the user calls normal may rank high for being rare, but must still pass.
-        cap = PASSING_SHARE * max(usual, 0) / rule.cost_weight
-        remoteness = np.minimum(REMOTE_WEIGHT * remoteness, cap)
-    return replace(rule, penalties=penalties + remoteness, residual_axes=axes)
-
-
-def _measure_remoteness(
-    prototypes: np.ndarray, reference: np.ndarray, threads: Threads
-) -> np.ndarray:
-    k = max(round(REMOTE_SHARE * len(reference)), K)
-    usual = np.quantile(measure_kth_distances(reference, reference, k, threads), USUAL_QUANTILE)
-    radii = measure_kth_distances(
-        prototypes, reference, k, threads, usual * (1 + REMOTE_CAP) ** 0.5
-    )
-    return np.maximum(radii**2 - usual**2, 0)
-
-
-def _fit_residual_axes(residuals: np.ndarray) -> np.ndarray:
-    """Return the residuals' main axes, each as long as brings its variance down to the rest's."""
-    n_rows, width = residuals.shape
-    peak = np.abs(residuals).max()
-    if not peak:
-        return np.zeros((width, 0))
-    residuals = residuals / peak
-    gram = residuals.T @ residuals if width <= n_rows else residuals @ residuals.T
-    variances, axes = np.linalg.eigh(gram)
-    variances, axes = np.maximum(variances[::-1], 0), axes[:, ::-1][:, :RESIDUAL_AXES]
-    if width > n_rows:
-        is_real = variances[: axes.shape[1]] > 1e-9 * variances[0]
-        axes = residuals.T @ axes[:, is_real]
-        axes /= np.linalg.norm(axes, axis=0)
-    variances = variances * (width / variances.sum()) + VARIANCE_FLOOR
-    rest = variances[RESIDUAL_AXES] if len(variances) > RESIDUAL_AXES else VARIANCE_FLOOR
-    return axes * np.sqrt(1 - rest / variances[: axes.shape[1]])

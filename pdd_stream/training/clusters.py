@@ -1,0 +1,97 @@
+"""Naming the remote clusters among the training rows of `fit`.
+
+Nothing in the rows tells a rare normal state from a recurring fault. `fit` learns both, which keeps
+its false-alarm rate true, and reports them so that the user can decide.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from pdd_stream.runtime.errors import listing, warn
+from pdd_stream.training.blend import Group, Settings, TypicalRows, to_points
+from pdd_stream.training.kmeans import find_distinct
+
+# A smaller cluster is a few stray rows, and a larger one is plainly a state of the process.
+MIN_SHARE, MAX_SHARE, MIN_ROWS = 0.004, 0.08, 10
+MAX_ROWS, MAX_VALUES = 10_000, 2**20
+# A column with fewer values holds flags or codes, whose rare values are remote by nature.
+MIN_DISTINCT = 20
+N_SEEDS, SEED_ROWS = 12, 5
+# The empty stretch before a cluster is this many times as long as the other rows reach towards it.
+MIN_SEPARATION = 0.5
+# A column is named if the cluster differs in it by this share of the largest difference.
+NAMED_SHARE, MAX_NAMED, N_EXAMPLES = 1 / 3, 5, 5
+
+
+def find_remote_clusters(
+    settings: Settings, group: Group, typical: TypicalRows, names: list[str]
+) -> list[dict[str, Any]]:
+    """Describe each small cluster of a group's rows that empty space parts from all the others."""
+    preprocessor = typical.preprocessor
+    count = min(MAX_ROWS, MAX_VALUES // preprocessor.dimensions, settings.sample_room // 2)
+    sampled = typical.training[:count]
+    if settings.options.contamination or MAX_SHARE * len(sampled) < MIN_ROWS:
+        return []
+    points = to_points(settings, preprocessor, group.rows, sampled)[:, : settings.width]
+    values = group.rows.raw[sampled, : settings.width]
+    columns = np.flatnonzero([len(find_distinct(own[:, None])) >= MIN_DISTINCT for own in values.T])
+    if not len(columns):
+        return []
+    points = points[:, columns]
+    points -= np.median(points, axis=0)
+
+    clusters, is_free = [], np.ones(len(points), bool)
+    farthest_first = np.argsort(-_measure_squares(points), kind="stable")
+    for share in np.geomspace(MIN_SHARE / 2, MAX_SHARE, N_SEEDS):
+        seed = farthest_first[int(share * len(points))]
+        members = _find_members(points, np.flatnonzero(is_free), seed) if is_free[seed] else None
+        if members is None:
+            continue
+        is_free[members] = False
+        differences = np.abs(np.median(points[members], axis=0))
+        worst = np.argsort(-differences, kind="stable")[:MAX_NAMED]
+        worst = worst[differences[worst] >= NAMED_SHARE * differences.max()]
+        examples = group.rows.positions[sampled[members[:N_EXAMPLES]]]
+        clusters.append(
+            {
+                "rows": round(group.total * len(members) / len(points)),
+                "share": len(members) / len(points),
+                "columns": [names[column] for column in columns[worst]],
+                "examples": sorted(examples.tolist()),
+                "group": group.name,
+            }
+        )
+    return clusters
+
+
+def warn_of_clusters(clusters: list[dict[str, Any]]) -> None:
+    """Name the largest cluster, and say what to do if it is a fault."""
+    if not clusters:
+        return
+    largest = max(clusters, key=lambda cluster: cluster["rows"])
+    whose = "" if largest["group"] is None else f" of group {largest['group']!r}"
+    examples = ", ".join(map(str, largest["examples"]))
+    others = f" The model's summary lists {len(clusters) - 1:,} more." if clusters[1:] else ""
+    warn(
+        f"About {largest['rows']:,} rows{whose} ({largest['share']:.1%}), such as rows {examples}, "
+        f"form a remote cluster, far from the others in {listing(largest['columns'])}. They were "
+        "learned as a rare normal state. If they are faults, leave them out with where, or give "
+        f"contamination={largest['share']:.2g}.{others}"
+    )
+
+
+def _find_members(points: np.ndarray, free: np.ndarray, seed: int) -> np.ndarray | None:
+    """Return those of the `free` rows that lie beyond an empty stretch, in a seed's direction."""
+    nearest = np.argsort(_measure_squares(points - points[seed])[free], kind="stable")[:SEED_ROWS]
+    heights = np.einsum("ij,j->i", points, points[free[nearest]].mean(axis=0))[free]
+    # Among many columns, the rows that gave the direction would stand out in it by chance.
+    descending = np.sort(np.delete(heights, nearest))[::-1]
+    min_count = max(round(MIN_SHARE * len(points)), MIN_ROWS) - SEED_ROWS
+    edges = descending[min_count - 1 : int(MAX_SHARE * len(points))]
+    cuts = np.flatnonzero((edges[:-1] > (1 + MIN_SEPARATION) * edges[1:]) & (edges[1:] > 0))
+    return free[heights > edges[cuts[0] + 1] * (1 + MIN_SEPARATION)] if len(cuts) else None
+
+
+def _measure_squares(points: np.ndarray) -> np.ndarray:
+    return np.einsum("ij,ij->i", points, points)
