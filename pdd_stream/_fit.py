@@ -36,6 +36,7 @@ from pdd_stream.training.calibration import (
 )
 from pdd_stream.training.checks import check_columns, count_dimensions, select_categories
 from pdd_stream.training.clock import choose_history
+from pdd_stream.training.clusters import report_remote_clusters
 from pdd_stream.training.conditions import find_condition_columns
 from pdd_stream.training.groups import list_held_out, map_groups, split_by_group
 from pdd_stream.training.options import FitOptions
@@ -73,7 +74,8 @@ def fit(
     is novel by itself.
 
     It takes every training row for normal, so a fault that recurs among them is learned unless
-    `contamination` allows for it. The rate holds only while new rows are like the old.
+    `contamination` allows for it. A small cluster of remote rows is named in a warning and in the
+    model's summary. The rate holds only while new rows are like the old.
 
     Args:
         data: A Table, or anything that `open_table` takes. It may be larger than memory.
@@ -87,7 +89,8 @@ def fit(
         metric: "euclidean", or "angular", also spelt "cosine".
         rolling: Add each column's mean and deviation over this many rows of the same group.
         per_group: Give each of the table's groups a detector and a threshold of its own. Scores
-            are divided by that threshold. Small and unseen groups use a pooled detector.
+            are divided by that threshold. Small groups share a pooled detector, each about its own
+            centre, and unseen groups use it too.
         conditions: Columns that are causes, such as the weather, the load or a mode. The other
             numeric columns are judged by what a regression on these leaves, and these are never
             blamed. The response may be curved; beyond the range of training only a trend goes on.
@@ -203,9 +206,11 @@ def _learn(tables: list[TableReader], options: FitOptions, run: Run) -> Model:
         ids = only_pass.gather_ids(table, positions) if only_pass else data.gather(positions)
     run.check_inputs()
     detectors, calibration = _join_thresholds(fitted, groups, options, run)
-    return Model(
+    model = Model(
         detectors, calibration, _describe_origin(fitted, ids, groups, sample, table, options)
     )
+    clusters = report_remote_clusters(settings, groups, typical, model._column_names)
+    return model._with_metadata(stats=model.stats | {"remote_clusters": clusters})
 
 
 def _prepare_tables(tables: list[TableReader], options: FitOptions, run: Run) -> TrainingData:

@@ -281,6 +281,7 @@ class Model:
         """Return all attributes but the arrays, as a dict that `json.dumps` accepts."""
         facts: dict[str, Any] = {"prototypes": len(self), "columns": self._width}
         facts |= {name: getattr(self, name) for name in _SUMMARY_ATTRIBUTES}
+        facts["remote_clusters"] = self.stats.get("remote_clusters", [])
         facts["n_held_out"] = np.diff(self.held_out).sum()
         facts["calibration"] = self._calibration and {
             "kind": self._calibration.kind,

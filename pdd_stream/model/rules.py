@@ -78,7 +78,8 @@ class BlendRule(Rule):
     second term r is the nearest prototype's remoteness, and h = max(ceiling − b, 0). It ranks a
     row that resembles only remote training rows high, since those may have been faults, but never
     lifts it beyond the ceiling, since they may be a rare normal state. In the third term g is how
-    deep a coordinate lies in a gap, so that one bad column among many is seen.
+    deep a coordinate lies in a gap, so that one bad column among many is seen. It is doubled
+    between two states, where the blend is of no help.
 
     Attributes:
         penalties: (prototypes,), which discount remote prototypes in older models. `fit` sets 0.
@@ -181,6 +182,7 @@ class BlendScorer:
         rows, gaps = np.nonzero((low < values) & (values < high))
         values = values[rows, gaps]
         depths = np.minimum(values - low[gaps], high[gaps] - values)
+        depths *= 1 + np.isfinite(high - low)[gaps]
         return rows, columns[gaps], self._rule.gap_weight * depths**2
 
     def solve(self, points: np.ndarray, nearest: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pdd_stream.model.conditions import Conditions
 from pdd_stream.model.detector import Detector
 from pdd_stream.model.history import History
 from pdd_stream.model.novelty import Novelty, select_rare_checks
@@ -77,13 +78,15 @@ class Settings:
 class Group(NamedTuple):
     """What one detector is made from: a sample of `total` rows without copies, and its split.
 
-    `name` is None for the only detector of a model, or its pooled one.
+    `name` is None for the only detector of a model, or its pooled one. If that `is_centred`, it
+    takes each row relative to the centre of its own group.
     """
 
     name: str | None
     rows: Rows
     total: int
     split: Split
+    is_centred: bool = False
 
     @property
     def is_whole(self) -> bool:
@@ -118,7 +121,7 @@ def choose_typical_rows(settings: Settings, group: Group, fold: Split | None = N
     is_full = settings.unfitted_preprocessor.window_fullness(rows.raw)[training] == 1
     if 2 * is_full.sum() > len(is_full):
         training = training[is_full]
-    preprocessor = _fit_preprocessor(settings, raw, rows.raw[training[:MAX_AUTO_ROWS]])
+    preprocessor = _fit_preprocessor(settings, group, raw, rows.raw[training[:MAX_AUTO_ROWS]])
     novelty = Novelty.fit(*preprocessor.split(raw)).ignore(settings.causes)
     del raw
 
@@ -195,10 +198,12 @@ def _choose_size(options: FitOptions, group: Group, n_sampled: int) -> int:
     return size if group.is_whole else min(size, n_sampled // 2)
 
 
-def _fit_preprocessor(settings: Settings, raw: np.ndarray, scale_rows: np.ndarray) -> Preprocessor:
+def _fit_preprocessor(
+    settings: Settings, group: Group, raw: np.ndarray, scale_rows: np.ndarray
+) -> Preprocessor:
     options, unfitted, causes = settings.options, settings.unfitted_preprocessor, settings.causes
     max_values = settings.sample_room * raw.shape[1]
-    conditions = fit_conditions(unfitted, raw, causes, False, max_values) if len(causes) else None
+    conditions = fit_conditions(unfitted, raw, causes, group.is_centred, max_values)
     unfitted = replace(unfitted, conditions=conditions)
     numbers = np.empty((len(scale_rows), unfitted.n_scaled))
     for part in slices(len(numbers), VALUES_AT_ONCE // raw.shape[1]):
@@ -210,17 +215,22 @@ def _fit_preprocessor(settings: Settings, raw: np.ndarray, scale_rows: np.ndarra
     encoding = Encoding.fit(*unfitted.split(raw), centre)
     if conditions is not None:
         divisor = np.maximum(divisor, conditions.min_divisors)
-        encoding = _drop_flags(encoding, causes, settings.width)
+        encoding = _drop_flags(encoding, conditions, settings.width)
     if not options.scaling:
         return replace(unfitted, encoding=encoding)
     transform = Transform(options.metric, centre, divisor)
     return replace(unfitted, transform=transform, encoding=encoding)
 
 
-def _drop_flags(encoding: Encoding, columns: np.ndarray, width: int) -> Encoding:
-    numbered = enumerate(encoding.levels, width)
-    levels = tuple(own[:0] if column in columns else own for column, own in numbered)
-    return replace(encoding, flagged=np.setdiff1d(encoding.flagged, columns), levels=levels)
+def _drop_flags(encoding: Encoding, conditions: Conditions, width: int) -> Encoding:
+    """Leave out the flags of the named conditions, and of categories that have offsets instead."""
+    levels = list(encoding.levels)
+    for feature, offsets in zip(conditions.code_features, conditions.offsets, strict=True):
+        is_named = width + len(levels) + feature in conditions.columns
+        if feature >= -len(levels) and (is_named or offsets.any()):
+            levels[feature] = np.empty(0)
+    flagged = np.setdiff1d(encoding.flagged, conditions.columns)
+    return replace(encoding, flagged=flagged, levels=tuple(levels))
 
 
 def _select_novelty_checks(settings: Settings, group: Group, is_lenient: bool) -> np.ndarray:

@@ -18,20 +18,36 @@ MAX_ROWS, MAX_VALUES = 10_000, 2**20
 # A column with fewer values holds flags or codes, whose rare values are remote by nature.
 MIN_DISTINCT = 20
 N_SEEDS, SEED_ROWS = 12, 5
-# The empty stretch before a cluster is this many times as long as the other rows reach towards it.
-MIN_SEPARATION = 0.5
+# A cluster begins this many times as far out as the other rows reach towards it. Scattered rows
+# need more, since a heavy tail has wide steps too.
+COMPACT_SEPARATION, SCATTERED_SEPARATION = 1.5, 4
 # A column is named if the cluster differs in it by this share of the largest difference.
 NAMED_SHARE, MAX_NAMED, N_EXAMPLES = 1 / 3, 5, 5
 
 
-def find_remote_clusters(
+def report_remote_clusters(
+    settings: Settings, groups: list[Group], typical_rows: list[TypicalRows], names: list[str]
+) -> list[dict[str, Any]]:
+    """Warn of the remote clusters of all detectors, and describe them for the model's summary."""
+    clusters = []
+    for group, typical in zip(groups, typical_rows, strict=True):
+        # Among the pooled rows, a whole group may be remote.
+        if group.name is not None or len(groups) == 1:
+            clusters += _find_clusters(settings, group, typical, names)
+    if clusters:
+        _warn_of_clusters(clusters)
+    return clusters
+
+
+def _find_clusters(
     settings: Settings, group: Group, typical: TypicalRows, names: list[str]
 ) -> list[dict[str, Any]]:
     """Describe each small cluster of a group's rows that empty space parts from all the others."""
     preprocessor = typical.preprocessor
     count = min(MAX_ROWS, MAX_VALUES // preprocessor.dimensions, settings.sample_room // 2)
     sampled = typical.training[:count]
-    if settings.options.contamination or MAX_SHARE * len(sampled) < MIN_ROWS:
+    options = settings.options
+    if options.contamination or options.scaling != "auto" or MAX_SHARE * len(sampled) < MIN_ROWS:
         return []
     points = to_points(settings, preprocessor, group.rows, sampled)[:, : settings.width]
     values = group.rows.raw[sampled, : settings.width]
@@ -65,10 +81,8 @@ def find_remote_clusters(
     return clusters
 
 
-def warn_of_clusters(clusters: list[dict[str, Any]]) -> None:
+def _warn_of_clusters(clusters: list[dict[str, Any]]) -> None:
     """Name the largest cluster, and say what to do if it is a fault."""
-    if not clusters:
-        return
     largest = max(clusters, key=lambda cluster: cluster["rows"])
     whose = "" if largest["group"] is None else f" of group {largest['group']!r}"
     examples = ", ".join(map(str, largest["examples"]))
@@ -84,13 +98,19 @@ def warn_of_clusters(clusters: list[dict[str, Any]]) -> None:
 def _find_members(points: np.ndarray, free: np.ndarray, seed: int) -> np.ndarray | None:
     """Return those of the `free` rows that lie beyond an empty stretch, in a seed's direction."""
     nearest = np.argsort(_measure_squares(points - points[seed])[free], kind="stable")[:SEED_ROWS]
-    heights = np.einsum("ij,j->i", points, points[free[nearest]].mean(axis=0))[free]
+    direction = points[free[nearest]].mean(axis=0)
+    # The cube quiets the columns in which these few rows differ only by chance.
+    direction = (direction / (np.abs(direction).max() or 1)) ** 3
+    heights = np.einsum("ij,j->i", points, direction)[free]
     # Among many columns, the rows that gave the direction would stand out in it by chance.
     descending = np.sort(np.delete(heights, nearest))[::-1]
     min_count = max(round(MIN_SHARE * len(points)), MIN_ROWS) - SEED_ROWS
-    edges = descending[min_count - 1 : int(MAX_SHARE * len(points))]
-    cuts = np.flatnonzero((edges[:-1] > (1 + MIN_SEPARATION) * edges[1:]) & (edges[1:] > 0))
-    return free[heights > edges[cuts[0] + 1] * (1 + MIN_SEPARATION)] if len(cuts) else None
+    counts = np.arange(min_count, min(int(MAX_SHARE * len(points)), len(descending)))
+    lowest, reach = descending[counts - 1], descending[counts]
+    is_compact = descending[counts // 4] - lowest < lowest - reach
+    separation = np.where(is_compact, COMPACT_SEPARATION, SCATTERED_SEPARATION)
+    cuts = np.flatnonzero((lowest > separation * reach) & (reach > 0))
+    return free[heights > (lowest + reach)[cuts[0]] / 2] if len(cuts) else None
 
 
 def _measure_squares(points: np.ndarray) -> np.ndarray:

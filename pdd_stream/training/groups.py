@@ -44,7 +44,7 @@ def split_by_group(
     if small:
         warn(
             f"{len(small):,} of {len(members):,} groups, such as {small[0]!r}, have fewer than "
-            f"{MIN_GROUP_ROWS} rows, so they use the pooled detector."
+            f"{MIN_GROUP_ROWS} rows, so they use the pooled detector, each about its own centre."
         )
     groups = [make_group(name, sample.rows.select(members[name]), counts[name]) for name in large]
 
@@ -56,7 +56,7 @@ def split_by_group(
         priorities[members[name]] /= POOLED_ROWS  # they have no other detector, so they come first
     count = min(POOLED_ROWS, int(np.isfinite(priorities).sum()))
     pooled = sample.rows.select(np.sort(np.argsort(priorities)[:count]))
-    return [make_group(None, pooled, count), *groups]
+    return [make_group(None, pooled, count)._replace(is_centred=bool(small)), *groups]
 
 
 def map_groups(

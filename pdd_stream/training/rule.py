@@ -104,7 +104,9 @@ def _find_gaps(points: np.ndarray) -> tuple[np.ndarray, float]:
         is_kept = (above[1] < above[2]) & (is_highest | is_long | np.roll(is_long, -1))
         found += [below[:, is_lowest], above[:, is_kept]]
         for outermost in (-ordered, ordered[:, ::-1]):
-            first, second, later = outermost[:, np.minimum([0, 1, 1 + MARGIN_ROWS], len(points) - 1)].T
+            first, second, later = outermost[
+                :, np.minimum([0, 1, 1 + MARGIN_ROWS], len(points) - 1)
+            ].T
             depths += np.square(np.clip(first - (2 * second - later), 0, 1)).sum()
     return np.hstack(found), float(depths) / len(points)
 

@@ -11,18 +11,27 @@ def blend(points, prototypes, rule):
         nearest = np.argsort(distances, kind="stable")[: rule.neighbours]
         offsets = prototypes[nearest] - point
         costs = rule.ridge * distances[nearest] ** 2 + rule.penalties[nearest]
-        from_nearest = (0.3 * distances[nearest[0]]) ** 2
-        if not costs.all():
-            scores.append(0.0), expected.append(point)
-            continue
-        weights = np.linalg.solve(offsets @ offsets.T + np.diag(costs), np.ones(len(nearest)))
+        from_nearest = (rule.nearest_weight * distances[nearest[0]]) ** 2
+        if costs.all():
+            weights = np.linalg.solve(offsets @ offsets.T + np.diag(costs), np.ones(len(nearest)))
+        else:
+            weights = 1.0 * (costs == 0)
         weights /= weights.sum()
         residual = weights @ offsets
         misfit = residual @ residual - np.sum((residual @ rule.residual_axes) ** 2)
         cost = rule.cost_weight * weights**2 @ costs
-        scores.append(np.sqrt(max(misfit, 0) + cost + from_nearest))
+        square = max(misfit, 0) + cost + from_nearest
+        if rule.remoteness is not None and square < rule.ceiling and rule.remoteness[nearest[0]]:
+            square += 1 / (1 / rule.remoteness[nearest[0]] + 1 / (rule.ceiling - square))
         is_between = from_nearest > residual @ residual
-        expected.append(prototypes[nearest[0]] if is_between else point + residual)
+        expected.append(prototypes[nearest[0]].copy() if is_between else point + residual)
+        for column, low, high in [] if rule.gaps is None else rule.gaps.T.tolist():
+            column = int(column)
+            if low < point[column] < high:
+                depth = min(point[column] - low, high - point[column])
+                square += rule.gap_weight * (depth if high - low == np.inf else 2 * depth) ** 2
+                expected[-1][column] = prototypes[nearest[0], column]
+        scores.append(np.sqrt(square))
     return np.array(scores), np.array(expected)
 
 

@@ -43,7 +43,9 @@ def test_scores_and_expected_rows_match_the_definition(rng, width, size, scale):
     )
     assert 0 < len(model) <= size
     assert_allclose(model.anomaly_score(queries), scores, rtol=1e-9)
-    assert_allclose(plain.scaled(model, model.explain(queries).expected), expected, atol=1e-8)
+    found = model.explain(queries)
+    assert_allclose(plain.scaled(model, found.expected), expected, atol=1e-8)
+    assert_allclose(found.distance, scores, rtol=1e-9)
 
 
 @pytest.mark.parametrize(
@@ -72,7 +74,10 @@ def test_odd_tables_give_finite_scores(rows, scale):
     assert ps.verify(model, rows)
 
 
-@pytest.mark.parametrize(("open_at", "noise", "others"), [(100, 0.3, 2), (1, 0, 3), (-4000, 20, 1)])
+@pytest.mark.parametrize(
+    ("open_at", "noise", "others"),
+    [(100, 0.3, 2), (1, 0, 3), (-4000, 20, 1), (100, 0, 10), (100, 0, 79)],
+)
 def test_a_row_midway_between_two_states_is_rejected_and_explained(rng, open_at, noise, others):
     rows = pd.DataFrame(rng.normal(size=(2500, others))).add_prefix("sensor ")
     rows["valve"] = open_at * (rng.random(2500) < 0.5) + rng.normal(0, noise, 2500)

@@ -92,6 +92,7 @@ def test_a_category_has_its_own_level_and_slope():
     assert not unseen.share[:, -1].any()
 
 
+@pytest.mark.filterwarnings("ignore:.*remote cluster")
 @pytest.mark.parametrize("gap", [np.nan, -9999])
 def test_gaps_and_fillers_do_not_bend_the_regression(gap):
     old, new = pumps(3000), pumps(2000, 1)

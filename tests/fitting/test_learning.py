@@ -64,7 +64,8 @@ def test_interleaved_machines_are_seen_to_be_ordered(rng, verb, machines):
 def test_declared_anomalies_are_not_learned(rng):
     rows, faults = rng.normal(size=(3000, 4)), rng.normal(6, 0.3, (300, 4))
     dirty = rng.permutation(np.vstack([rows, faults[:150]]))
-    assert rejected(ps.fit(dirty), faults[150:]) < 0.5
+    with pytest.warns(ps.DataWarning, match="remote cluster"):
+        assert rejected(ps.fit(dirty), faults[150:]) < 0.5
     model = ps.fit(dirty, contamination=0.05)
     assert rejected(model, faults[150:]) == 1
     low, high = model.false_alarm_interval
