@@ -209,7 +209,7 @@ def _learn(tables: list[TableReader], options: FitOptions, run: Run) -> Model:
     model = Model(
         detectors, calibration, _describe_origin(fitted, ids, groups, sample, table, options)
     )
-    clusters = report_remote_clusters(settings, groups, typical, model._column_names)
+    clusters = report_remote_clusters(settings, groups, detectors, model._column_names)
     return model._with_metadata(stats=model.stats | {"remote_clusters": clusters})
 
 

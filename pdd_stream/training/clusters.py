@@ -4,12 +4,16 @@ Nothing in the rows tells a rare normal state from a recurring fault. `fit` lear
 its false-alarm rate true, and reports them so that the user can decide.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from pdd_stream.model.detector import Detector
+from pdd_stream.model.preprocessing import Preprocessor
 from pdd_stream.runtime.errors import listing, warn
-from pdd_stream.training.blend import Group, Settings, TypicalRows, to_points
+from pdd_stream.runtime.sampling import row_keys
+from pdd_stream.training.blend import Group, Settings, to_points
 from pdd_stream.training.kmeans import find_distinct
 
 # A smaller cluster is a few stray rows, and a larger one is plainly a state of the process.
@@ -26,26 +30,25 @@ NAMED_SHARE, MAX_NAMED, N_EXAMPLES = 1 / 3, 5, 5
 
 
 def report_remote_clusters(
-    settings: Settings, groups: list[Group], typical_rows: list[TypicalRows], names: list[str]
+    settings: Settings, groups: list[Group], detectors: Sequence[Detector], names: list[str]
 ) -> list[dict[str, Any]]:
     """Warn of the remote clusters of all detectors, and describe them for the model's summary."""
     clusters = []
-    for group, typical in zip(groups, typical_rows, strict=True):
+    for group, detector in zip(groups, detectors, strict=True):
         # Among the pooled rows, a whole group may be remote.
         if group.name is not None or len(groups) == 1:
-            clusters += _find_clusters(settings, group, typical, names)
+            clusters += _find_clusters(settings, group, detector.preprocessor, names)
     if clusters:
         _warn_of_clusters(clusters)
     return clusters
 
 
 def _find_clusters(
-    settings: Settings, group: Group, typical: TypicalRows, names: list[str]
+    settings: Settings, group: Group, preprocessor: Preprocessor, names: list[str]
 ) -> list[dict[str, Any]]:
     """Describe each small cluster of a group's rows that empty space parts from all the others."""
-    preprocessor = typical.preprocessor
     count = min(MAX_ROWS, MAX_VALUES // preprocessor.dimensions, settings.sample_room // 2)
-    sampled = typical.training[:count]
+    sampled = np.argsort(row_keys(0, group.rows.size))[:count]
     options = settings.options
     if options.contamination or options.scaling != "auto" or MAX_SHARE * len(sampled) < MIN_ROWS:
         return []

@@ -109,7 +109,7 @@ def _make_detector(
     few = rows.select(np.sort(some))
     # Only the preprocessor and the inliers are wanted of this.
     single = replace(settings, options=replace(options, max_prototypes=1))
-    typical = choose_typical_rows(single, Group(group.name, few, few.size, group.split), fold)
+    typical = choose_typical_rows(single, group._replace(rows=few, total=few.size), fold)
     preprocessor, training = typical.preprocessor, few.raw[typical.training]
 
     # Evenly spaced rows are kept, since k-means would spend prototypes on the faults in a history.

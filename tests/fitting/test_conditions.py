@@ -140,6 +140,26 @@ def test_each_group_has_its_own_response():
     assert rejected(model, wave) < 0.035 and rejected(model, hot(wave, 7)) > 0.93
 
 
+@pytest.mark.parametrize("response", ["line", "fan law"])
+def test_a_temporal_model_sees_through_a_heat_wave(response):
+    def rows(count, seed, mean):
+        rng, steps = np.random.default_rng(seed), np.arange(count)
+        ambient = mean + 8 * np.sin(steps / 46) + rng.normal(0, 0.3, count)
+        load = 60 + 30 * np.sin(steps / 17) + rng.normal(0, 2, count)
+        bearing = RESPONSES[response](ambient, load) + rng.normal(size=count)
+        oil = 0.8 * ambient + rng.normal(0, 0.5, count)
+        time = pd.date_range(f"2026-0{seed + 1}-01", periods=count, freq="5min")
+        columns = {"ambient": ambient, "load": load, "bearing": bearing, "oil": oil}
+        return pd.DataFrame(columns | {"time": time})
+
+    model = ps.fit(ps.open_table(rows(4000, 0, 15), index="time"), conditions=CAUSES)
+    wave = rows(2000, 1, 23)
+    assert model.temporal and rejected(model, wave) < 0.03
+    found = model.explain(hot(wave))
+    assert np.mean(found.label == -1) > 0.95 and not found.share[:, :2].any()
+    assert np.median(np.abs(found.expected[:, 2] - wave.bearing)) < 4
+
+
 @pytest.mark.parametrize("how", ["table", "iterator", "rolling"])
 def test_beyond_the_sample(monkeypatch, how):
     monkeypatch.setattr(sampling, "MAX_SAMPLE_ROWS", 3000)

@@ -34,7 +34,7 @@ def test_a_remote_cluster_is_named_ranked_high_and_accepted(rng, count, share, w
     normal, faults = draw(2000, 0)[0], draw(300, 1)[0]
     assert np.median(model.anomaly_score(faults)) > np.quantile(model.anomaly_score(normal), 0.7)
     assert rejected(model, draw(4000, share)[0]) < 0.02
-    assert rejected(ps.fit(rows, contamination=cluster["share"]), faults) > 0.9
+    assert rejected(ps.fit(ps.open_table(rows, where=~is_faulty)), faults) > 0.9
 
 
 @pytest.mark.parametrize("kind", ["wide", "heavy tails", "rare flag", "two states"])
@@ -75,7 +75,8 @@ def test_a_fault_that_is_normal_for_other_hosts(rng, tmp_path):
     assert model.conditions == [] and model.explain(new[:5]).outside_conditions is None
 
 
-def test_small_groups_are_scored_about_their_own_centres(rng, tmp_path):
+@pytest.mark.parametrize("temporal", [False, True])
+def test_small_groups_are_scored_about_their_own_centres(rng, tmp_path, temporal):
     levels = rng.normal(0, 10, (61, 3))
 
     def draw(engines):
@@ -86,7 +87,7 @@ def test_small_groups_are_scored_about_their_own_centres(rng, tmp_path):
 
     table = ps.open_table(draw(np.repeat(range(60), 40)), group="engine")
     with pytest.warns(ps.DataWarning, match="own centre"):
-        ps.fit(table, per_group=True).save(tmp_path / "model.h5")
+        ps.fit(table, per_group=True, temporal=temporal).save(tmp_path / "model.h5")
     model, new = ps.load(tmp_path / "model.h5"), draw(np.tile(range(60), 30))
     assert ps.verify(model, table)
     with pytest.warns(ps.DataWarning, match="pooled"):
