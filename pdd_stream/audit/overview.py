@@ -109,7 +109,8 @@ class WorstRows:
         model = self._model
         keys, positions, ids, groups, raw, prototype, texts = self._kept.result()
         explanation = explain_rows(model, raw, -keys, prototype, texts)
-        reasons, places = explanation.top(), projection.place(raw, -keys)
+        reasons, symptoms = explanation.top(), explanation.top_symptoms()
+        places = projection.place(raw, -keys)
         p_values = model._calibration.p_value(-keys) if model._calibration else None
         return [
             {
@@ -123,8 +124,10 @@ class WorstRows:
                 "prototype": None if prototype[at] < 0 else explanation.position[at],
                 "prototype_id": None if explanation.id is None else explanation.id[at],
                 "reasons": [
-                    (name, None if np.isnan(difference) else difference, share)
-                    for name, difference, share in zip(*(part[at] for part in reasons), strict=True)
+                    (name, symptom, None if np.isnan(difference) else difference, share)
+                    for name, difference, share, symptom in zip(
+                        *(part[at] for part in (*reasons, symptoms)), strict=True
+                    )
                     if share >= MIN_REASON_SHARE * reasons.share[at, 0]
                 ],
             }
@@ -140,7 +143,7 @@ class Overview:
 
     def __init__(self, model: Model) -> None:
         self.model, self.projection, self.histogram = model, Projection(model), Histogram(model)
-        self.scored = self.rejected = self.skipped = 0
+        self.scored = self.rejected = self.skipped = self.outside_conditions = 0
         self.worst = WorstRows(model)
         self.reserved = DRAWING_BYTES + 5 * WORST_ROWS * 8 * model._width
         self._drawn = BottomK(ROWS_DRAWN)
@@ -152,6 +155,8 @@ class Overview:
         self.scored += int(np.count_nonzero(usable))
         self.skipped += int(np.count_nonzero(~usable))
         self.rejected += int(np.count_nonzero(chunk.label < 0))
+        if chunk.outside_conditions is not None:
+            self.outside_conditions += int(np.count_nonzero(chunk.outside_conditions & usable))
         self.histogram.add(chunk.score[usable])
         keys = row_keys(chunk.start, len(chunk))
         chosen = usable & (keys < self._drawn.cutoff)

@@ -112,7 +112,8 @@ def draw_projection(axes: Axes, overview: Overview, threads: Threads) -> int:
     if model._width == 1 and not projection.projected:
         low[1], high[1] = 0, max(high[1], 1.5 * model.threshold)
         axes.axhline(model.threshold, color=PROTOTYPE, linewidth=1, label="threshold")
-    if model._width == 2 and len(model) and not projection.projected:
+    # What a temporal model accepts depends on the rows before, so it has no region to shade.
+    if model._width == 2 and len(model) and not projection.projected and not model.temporal:
         if not overview.scored:  # leave room for the accepted region around the prototypes
             divisor = 1 if model._transform.divisor is None else model._transform.divisor
             margin = (model.threshold - model.radii.min()) * divisor

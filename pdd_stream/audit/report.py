@@ -43,6 +43,7 @@ def write_report(
     gap: GapOption = None,
     min_rows: int = 1,
     min_run: int = 1,
+    once_in: GapOption = None,
     incidents: Iterable[Incident] | None = None,
     trends: Trends | None = None,
     memory: str | float = DEFAULT_MEMORY,
@@ -71,8 +72,8 @@ def write_report(
         The page to write. It appears whole or not at all.
     data : table, optional
         Rows to score: anything that `open_table` takes. Without them the model is shown alone.
-    gap, min_rows, min_run
-        Which rejected rows are alarms, and which alarms form an incident, as in `write_scores`.
+    gap, min_rows, min_run, once_in
+        Which rejected rows are alarms, and which incidents they form, as in `write_scores`.
     incidents : iterable of Incident, optional
         Incidents to list, the worst first, in place of those found in `data` alone. Give a
         monitor's, so that an incident which began before these rows is shown whole.
@@ -114,10 +115,11 @@ def write_report(
 
     overview, summary, labels, worst = Overview(model), None, label_files(inputs), []
     if table is not None:
-        asked = (gap, min_rows, min_run, incidents) != (None, 1, 1, None)
+        asked = (gap, min_rows, min_run, once_in, incidents) != (None, 1, 1, None, None)
         always = asked or table.spec.channel_axis is not None
         if always or table.id_types.get("index", np.dtype(str)).kind in "Mmiuf":
-            summary = IncidentSummary(IncidentFinder(model, table, gap, min_rows), incidents)
+            finder = IncidentFinder(model, table, gap, min_rows, once_in)
+            summary = IncidentSummary(finder, incidents)
         with run:
             scan = _score_data(table, overview, summary, min_run, run)
             if summary and (always or summary.has_clock):
@@ -141,6 +143,7 @@ def write_report(
         incidents=summary,
         trends=trends,
         min_run=min_run,
+        once_in=once_in,
         inputs=list(labels.values()),
         worst=worst,
         **draw_figures(overview, run.threads),
@@ -213,6 +216,8 @@ def _fill_template(fractions: bool, **facts: Any) -> str:
 
 
 def _format_number(value: float, sign: str = "") -> str:
+    if value != value:
+        return "blank"
     return format(value, sign + (",.0f" if 1000 <= abs(value) < 1e9 else ".4g"))
 
 

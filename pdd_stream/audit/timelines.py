@@ -159,11 +159,6 @@ class IncidentSummary:
         found = [timeline for timeline in self.timelines.values() if timeline.silence]
         return sorted(found, key=lambda timeline: -timeline.silence)
 
-    def is_ongoing(self, incident: Incident) -> bool:
-        """Tell whether an incident of several alarms lasts to its group's last row."""
-        timeline, ends = self.timelines.get(name_group(incident)), find_ends(incident)
-        return bool(timeline and ends and incident.rows > 1 and ends[1] == timeline.last)
-
     def draw_fleet(self) -> tuple[str, int]:
         """Return bars of how many groups have an incident in each bin, and the highest count."""
         counts = np.sum([timeline.levels > 0 for timeline in self.timelines.values()], axis=0)
@@ -221,13 +216,9 @@ class IncidentSummary:
         # Each pair of a group and a bin gets one number, so that one sort serves all the groups.
         pairs = np.unique(codes[drawn] * BINS + self.axis.find_bins(times[drawn], BINS))
         edges = np.searchsorted(pairs, BINS * np.arange(len(names) + 1))
-        last = np.full(len(names), -np.inf)
-        np.maximum.at(last, codes[drawn], times[drawn])
         for code, name in enumerate(names):
             if name in self.timelines:
-                timeline = self.timelines[name]
-                timeline.present[pairs[edges[code] : edges[code + 1]] % BINS] = True
-                timeline.last = max(timeline.last, last[code])
+                self.timelines[name].present[pairs[edges[code] : edges[code + 1]] % BINS] = True
         windows = []
         for trace in self.traces:
             name = name_group(trace.incident)
@@ -244,7 +235,6 @@ class Timeline:
     name: str
     incidents: int = 0
     peak: float = 0.0
-    last: float = -np.inf
     silence: float = 0.0
     present: np.ndarray = field(default_factory=lambda: np.zeros(BINS, bool))
     levels: np.ndarray = field(default_factory=lambda: np.zeros(BINS, np.int8))

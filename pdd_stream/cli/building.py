@@ -85,6 +85,16 @@ FIT_OPTIONS = (
         "columns are judged given these, and these are never blamed.",
     ),
     Option(
+        ["--temporal"],
+        type=click.Choice(["auto", "true", "false"], case_sensitive=False),
+        is_flag=False,
+        flag_value="true",
+        callback=lambda context, option, word: word if word == "auto" else word == "true",
+        help="Whether a row is judged together with its group's recent past, which finds stuck and "
+        "noisy sensors. With auto it is, if --index is a clock and a row says much about the next. "
+        "With true the rows count as consecutive even without a clock.  [default: auto]",
+    ),
+    Option(
         ["--rolling"],
         type=int,
         metavar="N",
@@ -207,7 +217,7 @@ def update(arguments: Arguments) -> Result:
 
 @command(*PRINTING)
 def compile(arguments: Arguments) -> Result:
-    """Compile the numerical code now, so that no later run waits for it.
+    """Compile the numerical code now, so that no later run waits.
 
     The code is otherwise compiled on first use, and kept in a cache. Run this while you build a
     container image, or as the user of a cron job, on the kind of processor that will do the work.
@@ -222,10 +232,10 @@ def compile(arguments: Arguments) -> Result:
 
 @command(*PRINTING)
 def demo(arguments: Arguments) -> Result:
-    """Try fit and condense on real sensor data that comes with the package.
+    """Try fit and condense on real sensor data.
 
-    Both learn the normal rows of the Statlog (Shuttle) data, and then score rows that they have not
-    seen. Nothing is downloaded or written.
+    Both learn the normal rows of the Statlog (Shuttle) data, which comes with the package, and then
+    score rows that they have not seen. Nothing is downloaded.
     """
     found = {"condense": _run_demo(ps.condense), "fit": _run_demo(ps.fit)}
     counts = [

@@ -52,7 +52,7 @@ RUN_OPTIONS = (
     Option(["-q", "--quiet"], is_flag=True, help="Log only failures."),
 )
 def nightly(arguments: Arguments) -> Result:
-    """Score new files, then train, check and publish the next model.
+    """Score new files, then learn and publish the next model.
 
     CONFIG.toml describes one or more jobs. Run the command from cron or a timer: each run takes up
     the files that have come since the last, and a run that is killed loses nothing. The log goes to

@@ -41,6 +41,7 @@ def describe_model(summary: dict[str, Any]) -> list[str]:
         "columns": f"{summary['columns']:,}" + (f": {list_names(names)}" if names else ""),
         "categories": list_names(summary["category_names"]) or None,
         "conditions": list_names(summary["conditions"]) or None,
+        "temporal": "yes: a row is judged with its recent past" if summary["temporal"] else None,
         "rolling": rolling and f"{rolling:,} rows",
         "index": summary["index_name"],
         "group": summary["group_name"],
@@ -54,11 +55,22 @@ def describe_model(summary: dict[str, Any]) -> list[str]:
         "theta": f"{summary['theta']:.6g}" if ball else None,
         "threshold": f"{summary['threshold']:.6g}",
         "false alarms": _describe_false_alarms(summary),
+        "note": (summary["calibration"] or {}).get("note"),
         "complete": None
         if summary["complete"] or not ball
         else "no: it may reject training inliers",
     }
-    return align(facts)
+    return align(facts) + [_describe_cluster(cluster) for cluster in summary["remote_clusters"]]
+
+
+def _describe_cluster(cluster: dict[str, Any]) -> str:
+    whose = "" if cluster["group"] is None else f" of {cluster['group']}"
+    return (
+        f"About {cluster['rows']:,} training rows{whose} ({percent(cluster['share'])}) form a "
+        f"remote cluster, far from the others in {list_names(cluster['columns'])}; see rows "
+        f"{list_names([str(row) for row in cluster['examples']])}. They were learned as normal. If "
+        "they are faults, leave them out with --where, or give --contamination."
+    )
 
 
 def _describe_false_alarms(summary: dict[str, Any]) -> str:

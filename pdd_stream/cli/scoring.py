@@ -52,6 +52,12 @@ INCIDENT_OPTIONS = (
         metavar="N",
         help="Leave out the incidents that have fewer alarms than this.  [default: 1]",
     ),
+    Option(
+        ["--once-in"],
+        metavar="ROWS|TIME",
+        help="List only incidents so strong that a group's normal rows give one about once in this "
+        "time, such as 7d, or in this many rows.  [default: list all]",
+    ),
 )
 INCIDENT_FILE = Option(
     ["--incidents"],
@@ -106,7 +112,7 @@ VERIFY_OPTIONS = (
     *SHARED_OPTIONS,
 )
 def score(arguments: Arguments) -> Result:
-    """Score rows against a model, and list the alarms and incidents.
+    """Score rows against a model, and list alarms and incidents.
 
     A higher score is more anomalous, and a row that scores above the model's threshold is rejected.
     Give -o for a result for each row, --incidents for the alarms joined into incidents, or both.

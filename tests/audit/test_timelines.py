@@ -23,7 +23,7 @@ def test_the_page_opens_with_the_incidents_and_each_has_one_highest_row(rng, tmp
     )
     assert re.search("<h1>(.*?)</h1>", page)[1].startswith(f"{len(right)} incidents")
     assert [
-        [cell.removesuffix("  not over") for cell in row[1:6]] for row in cells(page, "incidents")
+        [cell.removesuffix("  ongoing") for cell in row[1:6]] for row in cells(page, "incidents")
     ] == [
         [group, f"{start:%Y-%m-%d %H:%M}", f"{end:%Y-%m-%d %H:%M}", str(rows), f"{top:.2f}×"]
         for group, start, end, rows, top in right[:8]
@@ -67,7 +67,7 @@ def test_a_large_fleet_shows_who_fell_silent_and_what_struck_many_at_once(tmp_pa
     assert text_of(page, "silent") == "Silent for part of the time: 33 (25%)."
     assert "1 severe" in page and "20 are a single alarm" in page
     assert "up to 20 in an incident at once" in page
-    assert ["not over" in row[3] for row in cells(page, "incidents")] == [True] + [False] * 7
+    assert ["ongoing" in row[3] for row in cells(page, "incidents")] == [True] + [False] * 7
 
 
 @pytest.mark.parametrize("per_row", [1, 0.25])
