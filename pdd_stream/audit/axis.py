@@ -1,6 +1,6 @@
 """The axis of an index of times or numbers: where a value lies on it, and how it is written.
 
-Every value has a *coordinate*, a float: its microseconds if it is a time, and NaN if it is blank.
+A value's *coordinate* is the float that `read_clock` gives: its microseconds, if it is a time.
 """
 
 import math
@@ -20,16 +20,6 @@ _TIME_STEPS = [
     *(factor * DAY for factor in (1, 2, 7, 14, 28, 56, 91, 182)),
     *(factor * 10**power * 365 * DAY for power in range(6) for factor in (1, 2, 5)),
 ]
-
-
-def to_coordinates(index: np.ndarray | None) -> np.ndarray | None:
-    """Return the coordinates of index values, or None if they are neither times nor numbers."""
-    if index is None or index.dtype.kind not in "Mmiuf":
-        return None
-    if index.dtype.kind in "Mm":
-        index = index.astype(f"{index.dtype.kind}8[us]").view(np.int64)
-    is_blank = index == np.iinfo(np.int64).min if index.dtype.kind == "i" else ~np.isfinite(index)
-    return np.where(is_blank, np.nan, index.astype(np.float64))
 
 
 def to_numpy_time(value: Any) -> Any:

@@ -13,9 +13,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pdd_stream.audit.axis import SECOND, Axis, draw_line, to_coordinates, to_numpy_time
+from pdd_stream.audit.axis import SECOND, Axis, draw_line, to_numpy_time
 from pdd_stream.audit.overview import WORST_ROWS, WorstRows
 from pdd_stream.model import Incident, Model, ScoreChunk
+from pdd_stream.model.history import read_clock
 from pdd_stream.model.incidents import IncidentFinder
 from pdd_stream.model.intervals import GroupedRows
 from pdd_stream.model.scoring import BlockScorer, Scan
@@ -80,7 +81,7 @@ class IncidentSummary:
         self.finder.add(chunk, alarm)
         places, names, codes, _ = GroupedRows.of(chunk.label != 0, chunk.group, None)
         self.absent = set() if chunk.group is None else self.absent.difference(names)
-        times = to_coordinates(chunk.index)
+        times = read_clock(chunk.index)
         if times is None or np.isnan(times[places]).all():
             return
         timed = ~np.isnan(times[places])
@@ -113,18 +114,7 @@ class IncidentSummary:
             windows, chosen = self._place_rows(block), is_peak.copy()
             for _, rows, _ in windows:
                 chosen[rows] = True
-            raw, score, prototype = scorer.score(block, chosen, raw)
-            chunk = ScoreChunk(
-                start=block.start,
-                score=score,
-                label=self.model._label(score),
-                prototype=prototype,
-                index=block.index,
-                group=block.group,
-                _model=self.model,
-                _raw_or_none=raw,
-                _categories=block.categories,
-            )
+            chunk = scorer.make_chunk(block._replace(usable=chosen), raw)
             peaks.offer(chunk, is_peak)
             for trace, rows, times in windows:
                 trace.add(chunk, rows, times)
@@ -206,7 +196,7 @@ class IncidentSummary:
     def _place_rows(self, block: Block) -> list[tuple["Trace", np.ndarray, np.ndarray]]:
         """Mark a block's rows on the timelines, and return the rows and times for each trace."""
         usable = np.ones(len(block.values), bool) if block.usable is None else block.usable
-        times = to_coordinates(block.index)
+        times = read_clock(block.index)
         if self.axis is None or times is None:
             return []
         places, names, codes, _ = GroupedRows.of(usable, block.group, None)
@@ -323,7 +313,7 @@ class Trace:
 
 def find_ends(incident: Incident) -> tuple[float, float] | None:
     """Return the incident's first and last time, if it has any."""
-    ends = to_coordinates(np.array([to_numpy_time(incident.start), to_numpy_time(incident.end)]))
+    ends = read_clock(np.array([to_numpy_time(incident.start), to_numpy_time(incident.end)]))
     return None if ends is None or np.isnan(ends).any() else (ends.min(), ends.max())
 
 

@@ -210,6 +210,9 @@ def verify(
     the true one. After `condense` the radii must be exact, and every training inlier must score at
     most theta, within the model's tolerance.
 
+    The prototypes of a temporal model hold running means of the rows before them, and these are
+    computed again from the data. With `conditions`, distances are those between the residuals.
+
     The threshold plays no part, so a model can pass and still detect badly or raise too many
     alarms. `evaluate` measures that.
 
@@ -356,10 +359,10 @@ class _Verifier:
             return Points(model._preprocessor.to_points(model._raw[start:stop]), model.metric)
 
         sample = BottomK(count, last_key)
-        for block, training, keys in self._read_blocks("finding rejected rows"):
+        for block, raw, training, keys in self._read_blocks("finding rejected rows"):
             rows = np.flatnonzero(training & (keys >= first_key) & (keys < sample.cutoff))
             describe = describe_rows(self.scan.table, block, rows)
-            keys, points = keys[rows], model._preprocessor.to_points(block.values[rows], describe)
+            keys, points = keys[rows], model._preprocessor.to_points(raw[rows], describe)
             for part in slices(len(model), self.max_prototypes):
                 if len(points):
                     piece = make_piece(part.start, part.stop)
@@ -383,10 +386,8 @@ class _Verifier:
         around = np.zeros((len(prototypes), 2), np.int64)
         within_theta = np.zeros((len(rejected), 1), np.int64)
         theta = np.full(within_theta.shape, model.theta)
-        reader = new_reader(model, self.scan.spare)
         self.n_rows = self.n_training = 0
-        for block, training, keys in self._read_blocks("counting neighbours"):
-            raw = reader.read(block)
+        for block, raw, training, keys in self._read_blocks("counting neighbours"):
             self.n_rows += len(raw)
             self.n_training += int(np.count_nonzero(training))
             self.rows_checked += int(np.sum(training & (keys >= first_key) & (keys < cutoff)))
@@ -434,14 +435,17 @@ class _Verifier:
             for part in slices(len(own), self.max_rows):
                 yield number, own[part]
 
-    def _read_blocks(self, phase: str) -> Iterator[tuple[Block, np.ndarray, np.ndarray]]:
-        """Yield each block with a mask of its training rows and the keys of all its rows."""
-        for block in self.scan.blocks(self.progress, phase):
+    def _read_blocks(
+        self, phase: str
+    ) -> Iterator[tuple[Block, np.ndarray, np.ndarray, np.ndarray]]:
+        """Yield each block with its raw features, a mask of its training rows, and their keys."""
+        reader = new_reader(self.model, self.scan.spare)
+        for block, raw in reader.read_all(self.scan.blocks(self.progress, phase)):
             count = len(block.values)
             training = ~within(self.model.held_out, block.start + np.arange(count))
             if block.usable is not None:
                 training &= block.usable
-            yield block, training, row_keys(block.start, count, self.seed)
+            yield block, raw, training, row_keys(block.start, count, self.seed)
 
 
 def _held_row_bytes(table: TableReader) -> int:

@@ -23,7 +23,7 @@ from pdd_stream.cli.command import BAD_INPUT, DONE
 from pdd_stream.cli.jobs import backtest, nightly
 from pdd_stream.cli.reducing import coreset, deduplicate, export
 from pdd_stream.cli.scoring import evaluate, info, report, score, verify
-from pdd_stream.runtime.errors import InputError, explain_failure, one_line
+from pdd_stream.runtime.errors import InputError, explain_failure, hide_credentials, one_line
 
 # What a shell reports for SIGPIPE, which Windows lacks.
 READER_GONE = 141
@@ -68,7 +68,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         error.show()
     except click.UsageError as error:
         name = error.ctx.command_path if error.ctx else "pdd-stream"
-        cause = error.format_message()
+        cause = hide_credentials(error.format_message())
         sentence = f"{cause} See" if cause[-1] in "?)" else f"{cause.removesuffix('.')}; see"
         _show_error(f"{sentence} '{name} --help'.")
     except KeyboardInterrupt as interrupt:
@@ -82,7 +82,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _show_error(explain_failure(error))
     except Exception:
         # Python's own status for a crash is 1, which scripts would take for an alarm.
-        traceback.print_exc()
+        click.echo(hide_credentials(traceback.format_exc()), err=True, nl=False)
     return BAD_INPUT
 
 

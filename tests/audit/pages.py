@@ -1,15 +1,26 @@
-"""Writing a report, and reading its parts back."""
+"""Rows with a past, writing a report, and reading its parts back."""
 
 import re
 from html import unescape
 
+import pandas as pd
 import pytest
 from machines import MODEL
+from scipy.signal import lfilter
 
 import pdd_stream as ps
 
 ODD = '<i id="odd">pump & {{ 7*7 }}</i>'
 no_figures = pytest.mark.usefixtures("without_figures")
+
+
+def drifting(rng, minutes=900, start="2026-03-01"):
+    """Two pumps, whose load and flow wander slowly and whose heat follows the load."""
+    times = pd.date_range(start, periods=minutes, freq="min")
+    rows = pd.MultiIndex.from_product([times, ["east", "west"]], names=["time", "pump"])
+    load, flow = lfilter([0.44], [1, -0.9], rng.normal(size=(2, minutes, 2)), axis=1).reshape(2, -1)
+    heat = 60 + 5 * load + rng.normal(0, 0.2, len(load))
+    return rows.to_frame(index=False).assign(load=load, heat=heat, flow=flow)
 
 
 def page_of(tmp_path, table, model=MODEL, **options):

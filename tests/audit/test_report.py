@@ -12,7 +12,8 @@ import numpy as np
 import oracle
 import pandas as pd
 import pytest
-from audit.pages import no_figures
+from audit.pages import ODD, no_figures, page_of, text_of
+from cli.running import run
 from model.handmade import METRICS, altered, cover, model_of, write_table
 from numpy.testing import assert_array_equal
 
@@ -156,6 +157,31 @@ def test_the_page_names_files_but_no_folder_or_user(rng, tmp_path, monkeypatch, 
     text = (tmp_path / "report.html").read_text("utf-8")
     assert f"<dd>{', '.join(shown)}</dd>" in text and f"row 7 of {shown[-1]}" in text
     assert not re.search(f"alice|bob|scratch|{re.escape(tmp_path.name)}", text)
+
+
+@no_figures
+def test_the_page_and_info_name_a_remote_cluster(tmp_path):
+    cluster = {
+        "rows": 1200,
+        "share": 0.02,
+        "columns": [ODD, "b"],
+        "examples": [7, 90],
+        "group": None,
+    }
+    model = model_of([[0.0, 0.0]], [0.0], 1.0, stats={"remote_clusters": [cluster]})
+    model.save(tmp_path / "model.h5")
+    page = page_of(tmp_path, None, model)
+    for text in (text_of(page, "remote"), run("info", tmp_path / "model.h5").out):
+        assert "About 1,200 training rows (2%)" in text and f"in {ODD}, b; see rows 7, 90" in text
+    assert "<i " not in page
+
+
+@no_figures
+def test_the_page_and_info_say_why_an_interval_lies_off_the_rate(rng, tmp_path):
+    model = ps.fit(rng.normal(size=(600, 2)), contamination=0.05)
+    model.save(tmp_path / "model.h5")
+    reason = text_of(page_of(tmp_path, None, model), "interval")
+    assert "declared to be anomalies" in reason and reason in run("info", tmp_path / "model.h5").out
 
 
 def test_refusals_write_nothing(tmp_path, monkeypatch):

@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import peak
 import pytest
-from audit.pages import ODD, cells, no_figures, page_of, text_of
+from audit.pages import ODD, cells, drifting, no_figures, page_of, text_of
 from machines import MODEL, SENSORS, fleet, opened, scored
 
 import pdd_stream as ps
@@ -121,6 +121,23 @@ def test_a_quiet_night_and_one_without_times_or_rows(tmp_path):
     )
     assert "no usable rows" in page_of(tmp_path, opened(frame[:0]))
     assert "<h1>No incidents" in page_of(tmp_path, np.eye(3)[:1] * 9, min_run=2)
+
+
+def test_incidents_say_in_words_what_is_wrong_and_what_was_expected(rng, tmp_path):
+    model = ps.fit(ps.open_table(drifting(rng), index="time", group="pump"), conditions="load")
+    night = drifting(rng, 300, "2026-03-02")
+    minute, east = night.index // 2, night.pump == "east"
+    night.loc[east & (minute >= 100) & (minute < 130), "heat"] += 20
+    night.loc[~east & (minute >= 240), "flow"] = 0.25
+    night.loc[[20, 40], ["load", "heat"]] = 4.5, 82.5
+    page = page_of(tmp_path, night, model, min_rows=5, once_in="6h")
+    listed = {row[1]: row for row in reversed(cells(page, "incidents"))}
+    hot = re.match(r"heat +too high : ([\d.]+), expected ([\d.]+)", listed["east"][-1])
+    assert float(hot[1]) - float(hot[2]) == pytest.approx(20, abs=2)
+    assert re.match(r"flow +stuck : 0.25,", listed["west"][-1])
+    assert ["ongoing" in listed[pump][3] for pump in ("east", "west")] == [False, True]
+    assert "once in 6h" in page and "judged given <b><bdi>load" in page
+    assert text_of(page, "outside").startswith("In 2 of the rows")
 
 
 def test_a_fitted_model_with_gaps_categories_and_rolling(rng, tmp_path):

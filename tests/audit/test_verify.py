@@ -10,6 +10,7 @@ import numpy as np
 import oracle
 import peak
 import pytest
+from audit.pages import drifting
 from model.handmade import METRICS, altered, cover, model_of, write_table
 from numpy.testing import assert_array_equal
 from shapes import SHAPES
@@ -169,6 +170,38 @@ def test_models_of_small_tables_and_of_copied_rows_pass(rows, verb, size, copies
     table = np.tile(rows[:size], (copies, 1))
     result = ps.verify(verb(table), table)
     assert result.ok and result.exhaustive
+
+
+@pytest.mark.parametrize("order", ["oldest first", "shuffled"])
+@pytest.mark.parametrize("options", [{}, {"conditions": "load", "per_group": True}])
+def test_a_temporal_model_is_checked_with_the_past_of_its_prototypes(rng, order, options):
+    frame = drifting(rng)
+    frame = (
+        frame.sample(frac=1, random_state=0, ignore_index=True) if order == "shuffled" else frame
+    )
+
+    def opened(frame):
+        chunks = [frame[at : at + 500] for at in range(0, len(frame), 500)]
+        return ps.open_table(chunks, index="time", group="pump")
+
+    model = ps.fit(opened(frame), max_prototypes=40, **options)
+    result = ps.verify(model, opened(frame))
+    assert model.temporal and result.ok and result.exhaustive
+
+    # Every prototype still has its own values, but the rows before them are others.
+    others = ~np.isin(frame.index, model.rows)
+    changed = frame.assign(heat=frame.heat + 0.01 * others)
+    assert ps.verify(model, opened(changed)).bad_prototypes == len(model)
+
+
+def test_radii_under_conditions_are_those_of_the_residuals(rng):
+    frame = drifting(rng)[["load", "heat", "flow"]]
+    model = ps.fit(frame, conditions="load", max_prototypes=40)
+    assert ps.verify(model, frame).ok
+    # Under other loads the same readings are far from what is expected, and so from each other.
+    loads = np.where(np.isin(frame.index, model.rows), frame.load, rng.permutation(frame.load))
+    result = ps.verify(model, frame.assign(load=loads))
+    assert result.bad_prototypes == 0 and result.bad_radii > len(model) / 2
 
 
 def test_samples_bound_the_misses_and_never_fail_a_model_within_tolerance(model, rows):

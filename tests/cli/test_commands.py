@@ -16,6 +16,7 @@ import numpy as np
 import oracle
 import pandas as pd
 import pytest
+from audit.pages import drifting
 from cli.running import run_line as run
 from model.handmade import altered, model_of, write_table
 
@@ -186,6 +187,24 @@ def test_each_alarm_from_a_pipe_is_written_before_the_next_row_is_read(monkeypat
     assert json.loads(done.err)["rows"] == 4
 
 
+def test_a_pipe_carries_each_groups_past_and_waits_for_no_row(rng, monkeypatch):
+    drifting(rng).to_csv("normal.csv", index=False)
+    line = "fit normal.csv -o m.h5 --index time --group pump --conditions load --json"
+    assert not run(f"{line} --temporal false").json["temporal"]
+    assert run(line).json["temporal"] and ps.load("m.h5").conditions == ["load"]
+    assert "recent past" in run("info m.h5").out
+
+    night = drifting(rng, 40, "2026-03-02")
+    night.loc[40:, "flow"] = 0.25
+    night.to_csv("night.csv", index=False)
+    log = pipe_in(monkeypatch, Path("night.csv").read_text().splitlines(keepends=True))
+    done = run("score m.h5 - -o - --incidents incidents.csv --once-in 6h")
+    assert log.written[2:82] == list(range(2, 82)), done.err
+    found = pd.read_csv(io.StringIO(done.out), float_precision="round_trip")
+    np.testing.assert_array_equal(found.score, ps.load("m.h5").anomaly_score("night.csv"))
+    assert Path("incidents.csv").read_text().count("stuck") == 2
+
+
 def test_a_pipe_at_either_end_gives_what_files_give(monkeypatch):
     pd.DataFrame(2 * ROWS[:30], columns=[*"abc"]).to_csv("in.csv", index=False)
     lines = Path("in.csv").read_text().splitlines(keepends=True)
@@ -226,6 +245,11 @@ def test_info_tells_a_model_from_data_and_lists_tables():
     assert done.status == 0
     assert "(400, 3)" in done.out
     assert "other\\x1b[2J" in done.out
+
+
+def test_a_usage_error_does_not_repeat_a_password():
+    done = run("info model.h5 nosuch://ann:sesame@store/rows.csv")
+    assert done.status == 2 and "store/rows.csv" in done.err and "sesame" not in done.err
 
 
 def test_json_has_no_infinity():
