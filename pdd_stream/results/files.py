@@ -82,6 +82,7 @@ def write_scores(
     incidents: PathLike | None = None,
     gap: GapOption = None,
     min_rows: int = 1,
+    once_in: GapOption = None,
     observe: Callable[[ScoreChunk, np.ndarray], None] | None = None,
     memory: str | float = DEFAULT_MEMORY,
     threads: int | None = None,
@@ -107,7 +108,7 @@ def write_scores(
         Add each row's file, and its number in that file.
     incidents : str or path, optional
         A second file, CSV or Parquet, for the alarms joined into incidents.
-    gap, min_rows
+    gap, min_rows, once_in
         These shape the incidents, as in `Model.incidents`.
     observe : callable, optional
         It is shown every chunk with the mask of its alarms.
@@ -139,18 +140,21 @@ def write_scores(
     kinds, reserved = ([], 0) if path is None else ([kind], score_file.reserved)
     finder, scratch = None, Path(gettempdir())
     if incidents is not None:
-        finder = IncidentFinder(model, table, gap, min_rows)
+        finder = IncidentFinder(model, table, gap, min_rows, once_in)
         kinds.append(_check_incident_format(incidents))
         reserved += finder.reserved
         target = check_output(incidents, table.paths)
         scratch = target.absolute().parent if isinstance(target, Path) else scratch
         if isinstance(path, str | os.PathLike) and same_file(target, path):
             raise InputError(f"The scores and the incidents cannot both go to {path}.")
-    elif gap is not None or min_rows != 1:
-        raise InputError("gap and min_rows shape incidents; name a file for the incidents too.")
+    elif gap is not None or min_rows != 1 or once_in is not None:
+        raise InputError("gap, min_rows and once_in shape incidents; name a file for those too.")
     scan = Scan.within(table, parse_memory(memory), "scoring", reserved + _writer_bytes(kinds))
     labels_only = (only_rejected or path is None) and observe is None
-    chunks = score_chunks(model, scan, Threads(threads), Progress(progress), labels_only)
+    is_live = path is not None and not is_file
+    chunks = score_chunks(
+        model, scan, Threads(threads), Progress(progress), labels_only, is_live=is_live
+    )
 
     with ExitStack() as stack:
         write: WriteBatch | None = None

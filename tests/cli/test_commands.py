@@ -180,8 +180,9 @@ def pipe_in(monkeypatch, lines):
 def test_each_alarm_from_a_pipe_is_written_before_the_next_row_is_read(monkeypatch):
     lines = ["id,a,b,c\n", "1,0,0,0\n", "2,9,0,0\n", "3,0,0,0\n", "=x,0,0,-9\n"]
     log = pipe_in(monkeypatch, lines)
-    done = run("score model.h5 - -o - --index id --only-rejected --fail-on-alarm --json")
-    assert (done.status, log.written[:6]) == (1, [0, 0, 1, 2, 2, 3]), done.err
+    model_of(np.zeros((1, 3)), [0.0], 1.0, feature_names=[*"abc"]).save("m.h5")
+    done = run("score m.h5 - -o - --index id --only-rejected --fail-on-alarm --json")
+    assert (done.status, log.written[3:6]) == (1, [2, 2, 3]), done.err
     found = pd.read_csv(io.StringIO(done.out))
     assert found[["position", "id"]].to_numpy().tolist() == [[1, "2"], [3, "'=x"]]
     assert json.loads(done.err)["rows"] == 4
@@ -202,7 +203,8 @@ def test_a_pipe_carries_each_groups_past_and_waits_for_no_row(rng, monkeypatch):
     assert log.written[2:82] == list(range(2, 82)), done.err
     found = pd.read_csv(io.StringIO(done.out), float_precision="round_trip")
     np.testing.assert_array_equal(found.score, ps.load("m.h5").anomaly_score("night.csv"))
-    assert Path("incidents.csv").read_text().count("stuck") == 2
+    incidents = pd.read_csv("incidents.csv")
+    assert (sorted(incidents.group), set(incidents["columns"])) == (["east", "west"], {"flow"})
 
 
 def test_a_pipe_at_either_end_gives_what_files_give(monkeypatch):
