@@ -17,6 +17,7 @@ from pdd_stream.model import Incident, Model, ScoreChunk
 from pdd_stream.model.alarms import mark_alarms
 from pdd_stream.model.incidents import IncidentFinder
 from pdd_stream.model.intervals import GapOption
+from pdd_stream.model.monitor import Monitor
 from pdd_stream.model.scoring import Scan, open_for_model, score_chunks
 from pdd_stream.results.writers import (
     TEXT,
@@ -29,7 +30,7 @@ from pdd_stream.results.writers import (
     open_writer,
 )
 from pdd_stream.runtime.defaults import DEFAULT_MEMORY
-from pdd_stream.runtime.errors import InputError, whole_number
+from pdd_stream.runtime.errors import InputError, strict_json, whole_number
 from pdd_stream.runtime.files import PathLike, atomic_path, check_output
 from pdd_stream.runtime.memory import MEGABYTE, parse_memory
 from pdd_stream.runtime.parallel import Call, Pool, Threads
@@ -45,6 +46,12 @@ ARROW_BYTES = 46 * MEGABYTE
 BATCH_BYTES = 8 * MEGABYTE
 INCIDENT_BATCH_ROWS = 1024
 _REASON_TYPES = {"reason": TEXT, "difference": np.dtype(float), "share": np.dtype(float)}
+# How the attributes of an incident that are no single values become text.
+_SPELLERS: dict[str, Callable[[Any], str]] = {
+    "columns": ", ".join,
+    "values": strict_json,
+    "expected": strict_json,
+}
 
 
 @dataclass
@@ -83,6 +90,7 @@ def write_scores(
     gap: GapOption = None,
     min_rows: int = 1,
     once_in: GapOption = None,
+    monitor: Monitor | None = None,
     observe: Callable[[ScoreChunk, np.ndarray], None] | None = None,
     memory: str | float = DEFAULT_MEMORY,
     threads: int | None = None,
@@ -110,6 +118,9 @@ def write_scores(
         A second file, CSV or Parquet, for the alarms joined into incidents.
     gap, min_rows, once_in
         These shape the incidents, as in `Model.incidents`.
+    monitor : Monitor, optional
+        A temporal model then goes on from the recent past that this monitor remembers, and the
+        monitor remembers these rows in turn. Its list of incidents does not change.
     observe : callable, optional
         It is shown every chunk with the mask of its alarms.
     memory, threads, progress
@@ -148,12 +159,14 @@ def write_scores(
         if isinstance(path, str | os.PathLike) and same_file(target, path):
             raise InputError(f"The scores and the incidents cannot both go to {path}.")
     elif gap is not None or min_rows != 1 or once_in is not None:
-        raise InputError("gap, min_rows and once_in shape incidents; name a file for those too.")
+        raise InputError(
+            "once_in, gap and min_rows shape incidents; name a file for the incidents too."
+        )
     scan = Scan.within(table, parse_memory(memory), "scoring", reserved + _writer_bytes(kinds))
     labels_only = (only_rejected or path is None) and observe is None
     is_live = path is not None and not is_file
     chunks = score_chunks(
-        model, scan, Threads(threads), Progress(progress), labels_only, is_live=is_live
+        model, scan, Threads(threads), Progress(progress), labels_only, monitor, is_live
     )
 
     with ExitStack() as stack:
@@ -173,7 +186,7 @@ def write_scores(
         for chunk, alarm in mark_alarms(chunks, min_run, scratch):
             if writing:
                 writing.result()
-            if write and not is_file:
+            if write and is_live:
                 score_file.append(write, chunk, alarm)  # a pipe's next rows may be long in coming
             elif write:
                 writing = second_thread.submit(score_file.append, write, chunk, alarm)
@@ -210,10 +223,12 @@ class _ScoreFile:
     ) -> None:
         self._table, self._only_alarms = table, only_alarms
         self._reasons = 0 if kind == "hdf5" else min(reasons, len(model._column_names))
+        # A difference does not show that a column is stuck or noisy.
+        self._reason_types = _REASON_TYPES | ({"symptom": TEXT} if model.temporal else {})
         reason_types = {
             f"{name}_{number + 1}": dtype
             for number in range(self._reasons)
-            for name, dtype in _REASON_TYPES.items()
+            for name, dtype in self._reason_types.items()
         }
         results: dict[str, tuple[DTypeLike, bool]] = {
             "file": (TEXT, locate),
@@ -277,10 +292,13 @@ class _ScoreFile:
             batch |= {"file": CodedColumn(self._files, file), "row": position - starts[file]}
         if self._reasons:
             rejected = label < 0
-            top = chunk.explain(position[rejected] - chunk.start).top(self._reasons)
-            codes = CodedColumn.of_present(top.name, rejected).codes
+            explanation = chunk.explain(position[rejected] - chunk.start)
+            top = [*explanation.top(self._reasons)]
+            if "symptom" in self._reason_types:
+                top.append(np.where(top[0] == "", "", explanation.top_symptoms(self._reasons)))
+            codes = CodedColumn.of_present(top[0], rejected).codes
             for number in range(self._reasons):
-                for name, values in zip(_REASON_TYPES, top, strict=True):
+                for name, values in zip(self._reason_types, top, strict=True):
                     batch[f"{name}_{number + 1}"] = CodedColumn(values[:, number], codes)
         return {name: batch[name] for name in self.schema.types}
 
@@ -322,6 +340,7 @@ def _incident_schema(finder: IncidentFinder, kind: str) -> Schema:
     types |= {"peak": np.dtype(float), "columns": TEXT}
     if finder.model.groups is not None:
         types["pooled"] = np.dtype(bool)
+    types |= {"ongoing": np.dtype(bool), "reason": TEXT, "values": TEXT, "expected": TEXT}
     roles = {"group": "group", "start": "index", "end": "index"}
     ids = {name: IdColumn(role, name, role in table.in_utc) for name, role in roles.items()}
     return Schema(types, ids)
@@ -332,7 +351,7 @@ def _incident_column(
 ) -> np.ndarray | CodedColumn:
     values, dtype = [getattr(incident, name) for incident in incidents], schema.types[name]
     if dtype == TEXT:
-        spell = ", ".join if name == "columns" else spelling
+        spell = _SPELLERS.get(name, spelling)
         return np.array(
             [value if isinstance(value, str) else spell(value) for value in values], "T"
         )

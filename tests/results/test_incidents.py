@@ -1,3 +1,4 @@
+import json
 from datetime import timedelta
 
 import machines
@@ -12,6 +13,8 @@ from model.handmade import model_of
 import pdd_stream as ps
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+
+HEADER = ["start", "end", "rows", "peak", "columns", "ongoing", "reason", "values", "expected"]
 
 
 def facts(incidents):
@@ -125,7 +128,7 @@ def test_the_command_joins_alarms_across_files(rng, tmp_path, name):
         right = [(group.replace("=", "'="), *rest) for group, *rest in right]
     else:
         written = pd.read_parquet(output)
-    assert list(written) == ["group", "start", "end", "rows", "peak", "columns"]
+    assert list(written) == ["group", *HEADER]
     assert facts(written.itertuples()) == right
     assert done.json["incidents"] == len(right) > 2
     alone = tmp_path / f"alone-{name}"
@@ -167,7 +170,7 @@ def test_no_incidents_leave_a_header_and_failures_leave_nothing(tmp_path):
             ps.write_scores(MODEL, data, scores, **options)
     assert not list(tmp_path.iterdir())
     assert ps.write_scores(MODEL, rows, scores, incidents=incidents).incidents == 0
-    assert incidents.read_text() == '"start","end","rows","peak","columns"\n'
+    assert incidents.read_text() == ",".join(f'"{name}"' for name in HEADER) + "\n"
 
 
 @pytest.mark.slow
@@ -179,3 +182,25 @@ def test_many_incidents_stay_within_memory(tmp_path):
     assert peak.within(55 * 10**6, job, {"rows": rows[:9], "memory": "1GB"}, rows=rows, **names)
     peaks = pd.read_csv(tmp_path / "i.csv").peak
     assert len(peaks) == 180_000 and peaks.is_monotonic_decreasing
+
+
+@pytest.mark.filterwarnings("ignore:.*too few to know")
+def test_the_files_of_a_temporal_model_say_what_is_wrong(tmp_path, rng):
+    frame = pd.DataFrame(rng.normal(size=(2600, 2)), columns=["heat", "flow"])
+    frame.loc[2500:, "flow"] = 0.25
+    model, new = ps.fit(frame[:2000], temporal=True), frame[2000:]
+    scores, path = tmp_path / "scores.parquet", tmp_path / "incidents.csv"
+    ps.write_scores(model, new, scores, incidents=path, once_in=100_000)
+    found = pd.read_csv(path)
+    assert len(found) == len(model.incidents(new, once_in=100_000)) < len(model.incidents(new))
+    assert found.ongoing[0] and found.reason[0].startswith("flow stuck")
+    assert json.loads(found["values"][0])["flow"] == 0.25 and "flow" in json.loads(
+        found.expected[0]
+    )
+    whole = pd.read_parquet(scores)
+    assert whole[["reason_1", "symptom_1"]].iloc[-1].tolist() == ["flow", "stuck"]
+
+    monitor = model.monitor()
+    for part in new[:550], new[550:]:
+        ps.write_scores(model, part, scores, monitor=monitor)
+    assert pd.read_parquet(scores).score.tolist() == whole.score[550:].tolist()
