@@ -47,6 +47,9 @@ REMOTE_SHARE, PICKS_PER_CENTRE, MAX_CENTRES = 0.125, 16, 1000
 # Each round is a pass. A round's rows are better chosen from more candidates each, but to keep to
 # about this many rounds, they make do with fewer.
 ROUNDS, ENOUGH_PER_PICK, MIN_PER_PICK = 16, 3, 2
+# A classifier learns little from the fringes of a class. So within one, a row is favoured for its
+# distance only beyond this many times the usual. That is worth a point of accuracy on real tables.
+NEAR_IN_CLASS = 15.0
 # Tasks hold candidates of their own, so there is room for fewer than for the rows of a sample.
 CANDIDATES_SHARE = 2 / 3
 # A class's draws and index take about as much memory as this many rows.
@@ -279,7 +282,8 @@ class _Chooser:
         if number in chosen:
             kept = chosen[number]
             distances = kept.index.kth_distance(points, 1, threads)
-        arguments = (self.rng, threads, self.metric, distances, weights)
+        near = NEAR_IN_CLASS if len(self.classes.names) > 1 else 0.0
+        arguments = (self.rng, threads, self.metric, distances, weights, near)
         picks = kmeans.choose_medoids(points, size, *arguments)
         positions, points = positions[picks], points[picks]
         if kept is not None:

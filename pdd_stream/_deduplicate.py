@@ -217,7 +217,7 @@ class _Reader:
         return self.table.width * self.table.dtype.itemsize
 
     def read(self, span: range, records: np.ndarray) -> KeyedRows:
-        """Return the usable rows of a span. Their `records` give the owners and take the weights."""
+        """Return the usable rows of a span. `records` give the owners and take the weights."""
         block = self.table.read(span.start, span.stop, ids=("by", "weights", "categories"))
         records["weight"], rows = weights_of(block), usable_rows(block)
         if block.usable is not None:

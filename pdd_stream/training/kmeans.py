@@ -10,7 +10,7 @@ from pdd_stream.runtime.parallel import Threads, slices
 from pdd_stream.search.index import Index
 from pdd_stream.search.trees import frozen
 
-SEEDING_BATCHES, MEDOID_ITERATIONS = 12, 3
+SEEDING_BATCHES, SEEDS_PER_REMOTE, MEDOID_ITERATIONS = 12, 20, 10
 # Farthest-first selection looks at this many of the worst served points for each that it picks.
 CANDIDATES_PER_PICK = 20
 PICKS_PER_CALL = 64
@@ -38,21 +38,28 @@ def draw_seeds(
     metric: str = "euclidean",
     distances: np.ndarray | float = np.inf,
     weights: np.ndarray | None = None,
+    near: float = 0.0,
 ) -> np.ndarray:
     """Return the numbers of up to `size` distinct points, drawn by k-means++ from the first.
 
     They are drawn in growing batches, within which they do not see each other. `distances` are
-    those to any points that were chosen before, and a point stands for `weights` rows.
+    those to any points that were chosen before, and a point stands for `weights` rows. Up to
+    `near` times the median, a distance does not add to a point's odds, so seeds follow the density.
+    The last few then go by distance alone, lest a small group apart be missed.
     """
     seeds = new = np.zeros(1, np.int64)
-    for count in np.unique(np.geomspace(2, max(size, 2), SEEDING_BATCHES).round().astype(int)):
+    n_dense = max(size - size // SEEDS_PER_REMOTE if near else size, 2)
+    counts = np.geomspace(2, n_dense, SEEDING_BATCHES).round().astype(int)
+    for count in np.unique([*counts, max(size, 2)]):
         distances = measure_kth_distances(points, points[new], 1, threads, distances, metric)
         free = np.flatnonzero(distances)
         wanted = min(min(count, size) - len(seeds), len(free))
         if not wanted:
             break
         # The lowest of exponential keys, each divided by its weight, are a weighted sample.
-        keys = np.log(rng.exponential(size=len(free))) - 2 * np.log(distances[free])
+        floor = near * np.median(distances[free]) if near and count <= n_dense else 0
+        odds = 2 * np.log(np.maximum(distances[free], floor))
+        keys = np.log(rng.exponential(size=len(free))) - odds
         if weights is not None:
             keys -= np.log(weights[free])
         new = free[keys <= np.partition(keys, wanted - 1)[wanted - 1]][:wanted]
@@ -97,10 +104,11 @@ def choose_medoids(
     metric: str,
     distances: np.ndarray,
     weights: np.ndarray,
+    near: float,
 ) -> np.ndarray:
     """Return the numbers of `size` distinct points that serve the rest well, or of all there are.
 
-    `distances` and `weights` are as in `draw_seeds`. No point at distance 0 is chosen.
+    The last three arguments are as in `draw_seeds`. No point at distance 0 is chosen.
     """
     free = np.flatnonzero(distances)
     if not len(free):
@@ -111,7 +119,7 @@ def choose_medoids(
         free = np.roll(free, -keys.argmin())
         points, distances, weights = points[free], distances[free], weights[free]
     # Seeds are drawn at random, so rough distances serve.
-    seeds = draw_seeds(sketch(points, metric), size, rng, threads, metric, distances, weights)
+    seeds = draw_seeds(sketch(points, metric), size, rng, threads, metric, distances, weights, near)
     new = picks = find_central_points(
         points, seeds, MEDOID_ITERATIONS, threads, metric, distances, weights
     )

@@ -27,7 +27,7 @@ ROWS_PER_CALL = 4096
 
 
 class KeyedRows(NamedTuple):
-    """Rows, with the distance to each one's owner. Without one, it is the limit and the owner -1."""
+    """Rows with their owners and the distances to those, or else with -1 and the limit."""
 
     keys: np.ndarray
     points: np.ndarray

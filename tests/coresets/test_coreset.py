@@ -142,6 +142,14 @@ def test_each_class_gets_its_share_and_stands_only_for_itself(rng, room, size, c
     assert_weighed_within_classes(frame, positions, weights)
 
 
+def test_a_small_group_apart_is_found_within_a_class(rng, room):
+    frame = classes_of(rng, {"x": 3000, "y": 1000})
+    apart = frame.index[frame.kind == "x"][:4]
+    frame.loc[apart, "a"] += 40
+    positions, weights = ps.coreset(frame, 60, by="kind", scale=None)
+    assert weights[np.isin(positions, apart)].sum() == 4
+
+
 def test_what_a_class_of_copies_cannot_take_goes_to_the_others(rng, room):
     frame = classes_of(rng, {0: 900, 1: 300})
     frame.loc[frame.kind == 0, ["a", "b"]] = rng.integers(2, size=(900, 2))
