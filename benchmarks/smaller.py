@@ -169,8 +169,9 @@ def reads(options):
         _, seconds, read, added = watched(
             lambda: ps.coreset(path, size, output=output, memory=memory, threads=options.threads)
         )
+        print(f"{options.rows:,} rows of {options.workload} to {size:,}:", end=" ")
         print(
-            f"{options.rows:,} of {options.workload} to {size:,}: {read / path.stat().st_size:.2f} reads, "
+            f"{read / path.stat().st_size:.2f} reads, "
             f"{added / 1e6:.0f} of {memory / 1e6:.0f} MB, {seconds:.1f} s, "
             f"which is {seconds / cold:.0f} cold reads' time"
         )
@@ -196,8 +197,9 @@ def race_faiss(rows, distance, options):
         kept[row] = not kept[near[ends[row] : ends[row + 1]]].any()
     differing = np.setxor1d(np.flatnonzero(kept), positions[positions < len(queries)])
     print(
-        f"{len(rows):,} x {rows.shape[1]} to {len(positions):,}: {ours:.1f} s, FAISS {theirs:.1f} s, "
-        f"{theirs / ours:.1f}x as fast; {len(differing)} of the first {len(queries):,} differ"
+        f"{len(rows):,} x {rows.shape[1]} to {len(positions):,}: {ours:.1f} s, "
+        f"FAISS {theirs:.1f} s, {theirs / ours:.1f}x as fast; "
+        f"{len(differing)} of the first {len(queries):,} differ"
     )
 
 

@@ -64,7 +64,7 @@ def test_the_readme(follow, rng):
     assert alarm.startswith("1,")
 
 
-@pytest.mark.parametrize("page", ["alarms", "dirty-data", "fit", "estimators", "ensemble"])
+@pytest.mark.parametrize("page", ["alarms", "dirty-data", "fit", "estimators", "ensemble", "smaller"])
 def test_a_page_gives_what_it_says(follow, page):
     follow(page)
 

@@ -65,6 +65,9 @@ class BlendDetector(_ModelDetector):
     anomaly_share : float, optional
         The `contamination` of `fit`, a name that scikit-learn keeps for the share of training rows
         to reject. It is 0 by default, but 0.01 under 1,000 rows, which would all be prototypes.
+    temporal : bool or "auto", default False
+        As in `fit`, but off unless asked for. With it a row's score depends on the rows before it
+        in the same call, whereas scikit-learn expects the same score in any batch and any order.
 
     Attributes
     ----------
@@ -89,8 +92,14 @@ class BlendDetector(_ModelDetector):
     anomaly_share: float | None = None
     scale: str | None = "auto"
     metric: str = "euclidean"
+    temporal: bool | str = False
+    conditions: Any = None
 
     _with_categories = True
+
+    def _is_plain(self, X: Any) -> bool:
+        # scikit-learn's checks would drop a frame's index, which may be the clock.
+        return not (self.temporal and hasattr(X, "columns")) and super()._is_plain(X)
 
     def _fit(self, table: TableReader) -> None:
         options = self._get_options()

@@ -254,6 +254,25 @@ def test_the_blend_takes_other_input_that_scikit_learn_would_refuse(rng, form):
     assert_array_equal(-fitted.score_samples(data), ps.fit(data).anomaly_score(data))
 
 
+def test_the_blend_takes_conditions(rng):
+    frame = pd.DataFrame(rng.standard_normal((1200, 2)), columns=["ambient", "heat"])
+    frame["heat"] += 5 * frame.ambient
+    for data, conditions in ((frame, ["ambient"]), (frame.to_numpy(), [0])):
+        scores = -BlendDetector(conditions=conditions).fit(data).score_samples(data)
+        assert_array_equal(scores, ps.fit(data, conditions=conditions).anomaly_score(data))
+
+
+def test_the_blend_scores_each_row_alone_unless_it_is_told_to_use_the_past(rng):
+    waves = np.sin(np.arange(1500)[:, None] / [20, 31]) + rng.normal(0, 0.01, (1500, 2))
+    frame = pd.DataFrame(waves, pd.date_range("2026-01-01", periods=1500, freq="min", name="time"))
+    frame = frame.add_prefix("x").drop(frame.index[700:900])
+    table = ps.open_table(frame, index="time")
+    assert not BlendDetector().fit(table).model_.temporal
+    for data in (table, frame, waves):
+        expected = ps.fit(data, temporal=True).anomaly_score(data)
+        assert_array_equal(-BlendDetector(temporal=True).fit(data).score_samples(data), expected)
+
+
 def test_the_blend_finds_the_outliers_of_a_small_table(rng):
     rows = rng.standard_normal((400, 3))
     rows[:3] += [[7, 0, 0], [0, -7, 0], [5, 5, 5]]
