@@ -49,7 +49,9 @@ REMOTE_SHARE, PICKS_PER_CENTRE, MAX_CENTRES = 0.125, 16, 1000
 ROUNDS, ENOUGH_PER_PICK, MIN_PER_PICK = 16, 3, 2
 # A classifier learns little from the fringes of a class. So within one, a row is favoured for its
 # distance only beyond this many times the usual. That is worth a point of accuracy on real tables.
-NEAR_IN_CLASS = 15.0
+FOR_CLASSES = kmeans.MedoidMethod(iterations=10, near=15)
+# Weighted rows are mostly summaries, and the faults of each merge add up, so they get more care.
+MERGE_SEEDS_PER_PICK = 2
 # Tasks hold candidates of their own, so there is room for fewer than for the rows of a sample.
 CANDIDATES_SHARE = 2 / 3
 # A class's draws and index take about as much memory as this many rows.
@@ -227,6 +229,13 @@ class _Chooser:
         """The number of candidates that the budget holds."""
         return int(CANDIDATES_SHARE * self.data.sample_room(self.preprocessor.dimensions))
 
+    @property
+    def method(self) -> kmeans.MedoidMethod:
+        method = FOR_CLASSES if len(self.classes.names) > 1 else kmeans.MedoidMethod()
+        if "weights" in self.data.table.id_names:
+            return method._replace(seeds_per_pick=MERGE_SEEDS_PER_PICK)
+        return method
+
     def to_points(self, raw: np.ndarray, positions: np.ndarray) -> np.ndarray:
         return self.preprocessor.to_points(raw, name_rows(self.data.describe_row, positions))
 
@@ -282,8 +291,7 @@ class _Chooser:
         if number in chosen:
             kept = chosen[number]
             distances = kept.index.kth_distance(points, 1, threads)
-        near = NEAR_IN_CLASS if len(self.classes.names) > 1 else 0.0
-        arguments = (self.rng, threads, self.metric, distances, weights, near)
+        arguments = (self.rng, threads, self.metric, distances, weights, self.method)
         picks = kmeans.choose_medoids(points, size, *arguments)
         positions, points = positions[picks], points[picks]
         if kept is not None:

@@ -3,6 +3,8 @@
 The points are in a random order, so the first of them are a uniform sample.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from pdd_stream.kernels.selection.kmeans import add_to_cells, pick_farthest
@@ -10,7 +12,7 @@ from pdd_stream.runtime.parallel import Threads, slices
 from pdd_stream.search.index import Index
 from pdd_stream.search.trees import frozen
 
-SEEDING_BATCHES, SEEDS_PER_REMOTE, MEDOID_ITERATIONS = 12, 20, 10
+SEEDING_BATCHES, SEEDS_PER_REMOTE = 12, 20
 # Farthest-first selection looks at this many of the worst served points for each that it picks.
 CANDIDATES_PER_PICK = 20
 PICKS_PER_CALL = 64
@@ -96,6 +98,14 @@ def find_central_points(
     return np.unique(index.nearest(centres, 1, threads)[1])
 
 
+class MedoidMethod(NamedTuple):
+    """Lloyd's iterations, `near` as in `draw_seeds`, and the seeds drawn for each that is used."""
+
+    iterations: int = 3
+    near: float = 0.0
+    seeds_per_pick: int = 1
+
+
 def choose_medoids(
     points: np.ndarray,
     size: int,
@@ -104,11 +114,11 @@ def choose_medoids(
     metric: str,
     distances: np.ndarray,
     weights: np.ndarray,
-    near: float,
+    method: MedoidMethod,
 ) -> np.ndarray:
     """Return the numbers of `size` distinct points that serve the rest well, or of all there are.
 
-    The last three arguments are as in `draw_seeds`. No point at distance 0 is chosen.
+    `distances` and `weights` are as in `draw_seeds`. No point at distance 0 is chosen.
     """
     free = np.flatnonzero(distances)
     if not len(free):
@@ -119,9 +129,14 @@ def choose_medoids(
         free = np.roll(free, -keys.argmin())
         points, distances, weights = points[free], distances[free], weights[free]
     # Seeds are drawn at random, so rough distances serve.
-    seeds = draw_seeds(sketch(points, metric), size, rng, threads, metric, distances, weights, near)
+    sketches, n_seeds = sketch(points, metric), size * method.seeds_per_pick
+    seeds = draw_seeds(sketches, n_seeds, rng, threads, metric, distances, weights, method.near)
+    del sketches
+    while len(seeds) > size:
+        count = min(len(seeds) - size, (len(seeds) - size) // 3 + size // 50 + 1)
+        seeds = _drop_least_useful(points, seeds, count, threads, metric, distances, weights)
     new = picks = find_central_points(
-        points, seeds, MEDOID_ITERATIONS, threads, metric, distances, weights
+        points, seeds, method.iterations, threads, metric, distances, weights
     )
     # Centres can share their nearest point, and seeds of one batch can be copies of each other.
     while len(picks) < size:
@@ -133,6 +148,25 @@ def choose_medoids(
         new = rest[draw_seeds(points[rest], size - len(picks), *arguments)]
         picks = np.concatenate([picks, new])
     return free[picks]
+
+
+def _drop_least_useful(
+    points: np.ndarray,
+    seeds: np.ndarray,
+    count: int,
+    threads: Threads,
+    metric: str,
+    distances: np.ndarray,
+    weights: np.ndarray,
+) -> np.ndarray:
+    """Return the seeds without up to `count` whose loss adds least to the squared distances."""
+    found, nearest = Index(points[seeds], metric, threads, len(points)).nearest(points, 2, threads)
+    first, second = np.square(np.minimum(found, distances[:, None])).T
+    losses = np.bincount(nearest[:, 0], weights * (second - first), len(seeds))
+    ranks = np.argsort(np.argsort(losses, kind="stable"))
+    # Each of two near seeds seems of little use, but only one of them may go.
+    is_dropped = (ranks < count) & (ranks <= ranks[nearest[seeds, 1]])
+    return seeds[~is_dropped]
 
 
 def pick_rare_points(
