@@ -260,6 +260,8 @@ def guess_dialect(top: str, options: ReadSpec) -> Dialect:
         marks = [mark for mark in marks if mark != "," or not all(map(is_number, others[-20:]))]
 
     def rate(dialect: Dialect) -> tuple[float, ...]:
+        if not dialect.delimiter:
+            return (0,)
         records, body = _split_top(dialect, top)
         width = body.widths.max(initial=0)
         if width < 2:
@@ -276,7 +278,13 @@ def guess_dialect(top: str, options: ReadSpec) -> Dialect:
         for mark in marks
         for aligned in ((True, False) if mark == " " else (False,))
     ]
-    return max(dialects, key=rate)
+    ratings = {dialect: rate(dialect) for dialect in dialects if dialect.delimiter != " "}
+    # Spaces beat a delimiter that finds numbers only if they leave no words, so that is not tried
+    # where every line has one.
+    has_numbers = any(any(rating[1:2]) for rating in ratings.values())
+    if not (has_numbers and all(any(map(is_word, line.split())) for line in others)):
+        ratings |= {dialect: rate(dialect) for dialect in dialects if dialect.delimiter == " "}
+    return max(ratings, key=ratings.__getitem__)
 
 
 def _guess_decimal(cells: pa.Array, delimiter: str, guesses: Mapping[str, Any]) -> str | None:
