@@ -21,7 +21,7 @@ class Trend(NamedTuple):
     """One machine's nights. The paths lie in a box of 1000 by 100.
 
     Attributes:
-        first, last: its earliest and latest median score, in thresholds.
+        first, last: its median score on its first night and on its last few, in thresholds.
         alarm_share: the share of its rows that were alarms, over all the nights.
         threshold: the height of the threshold in the box.
         reference, present, incidents: the paths of its median score under the reference model and
@@ -86,7 +86,7 @@ class Trends:
         }
         names = [name for name in scores if len(scores[name])]
         names.sort(
-            key=lambda name: (name not in creeping, -np.median(scores[name][-RECENT_NIGHTS:]))
+            key=lambda name: (name not in creeping, -_measure_recent(scores[name]))
         )
         return [
             _draw_trend(name, name in creeping, figures[self._numbers[name]])
@@ -100,6 +100,10 @@ def _choose_scores(reference: np.ndarray, present: np.ndarray) -> np.ndarray:
     return scores[~np.isnan(scores)]
 
 
+def _measure_recent(scores: np.ndarray) -> float:
+    return float(np.median(scores[-RECENT_NIGHTS:]))
+
+
 def _draw_trend(name: str, creeps: bool, figures: np.ndarray) -> Trend:
     reference, present, rows, alarms, incidents = figures.astype(np.float64)
     scores, both = _choose_scores(reference, present), figures[:2]
@@ -110,7 +114,7 @@ def _draw_trend(name: str, creeps: bool, figures: np.ndarray) -> Trend:
         name=name,
         creeps=creeps,
         first=scores[0],
-        last=scores[-1],
+        last=_measure_recent(scores),
         alarm_share=np.nansum(alarms) / max(np.nansum(rows), 1),
         threshold=95 - 90 / top,
         reference=draw_line(x, 95 - 90 * reference / top, unbroken),

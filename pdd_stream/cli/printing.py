@@ -60,7 +60,7 @@ def describe_model(summary: dict[str, Any]) -> list[str]:
         if summary["complete"] or not ball
         else "no: it may reject training inliers",
     }
-    return [*align(facts), *map(_describe_cluster, summary["stats"].get("remote_clusters", []))]
+    return [*align(facts), *map(_describe_cluster, summary["remote_clusters"])]
 
 
 def _describe_cluster(cluster: dict[str, Any]) -> str:

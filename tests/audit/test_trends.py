@@ -44,7 +44,7 @@ def test_machines_are_ranked_by_their_trend_and_creep_is_named(rng, tmp_path, wi
     page = page_of(tmp_path, data, trends=Trends(history(scores), CREEP))
     names, lanes = zip(*lanes_of(page), strict=True)
     assert names[0].startswith("&lt;i") and names[1:] == ("warm", "one bad night", "new")
-    assert "0.40× to 4.00×" in lanes[1] and "2.0% alarms" in lanes[1]
+    assert "0.40× to 3.00×" in lanes[1] and "2.0% alarms" in lanes[1]
     assert ["creeps" in lane for lane in lanes] == [True, False, False, False]
     reference = re.search(r'class="seen" d="(.*?)"', lanes[1])[1]
     assert reference == "M100 86.0h0L300 72.5L500 50.0L700 27.5L900 5.0"
