@@ -52,15 +52,15 @@ class Trends:
     ) -> None:
         self.creep = list(creep)
         self._numbers: dict[str, int] = {}
-        # For each run: its label, the numbers of its machines, and their figures.
-        self._runs: deque[tuple[str, np.ndarray, np.ndarray]] = deque(maxlen=MAX_NIGHTS)
+        # For each run: its date, its name, the numbers of its machines, and their figures.
+        self._runs: deque[tuple[str, str, np.ndarray, np.ndarray]] = deque(maxlen=MAX_NIGHTS)
         for run, lines in groupby(nights, lambda line: line["run"]):
             machines, figures = [], []
             for line in lines:
                 machines.append(self._numbers.setdefault(line["group"], len(self._numbers)))
                 figures.append([np.nan if line[key] == "" else line[key] for key in _FIGURES])
-            label = str(line.get("time") or "")[:10] or str(run)
-            self._runs.append((label, np.array(machines), np.array(figures, np.float32)))
+            date, name = str(line["time"])[:10], f"run {str(run).partition('_')[0].lstrip('0')}"
+            self._runs.append((date, name, np.array(machines), np.array(figures, np.float32)))
 
     @property
     def n_nights(self) -> int:
@@ -73,21 +73,22 @@ class Trends:
     def make_ticks(self) -> list[tuple[float, str]]:
         """Return some of the nights, the last among them, as a share of the axis and a label."""
         nights = range(self.n_nights - 1, -1, -self.n_nights // MAX_TICKS)
-        return [((night + 0.5) / self.n_nights, self._runs[night][0]) for night in nights][::-1]
+        dates, names = ([self._runs[night][part] for night in nights] for part in (0, 1))
+        labels = dates if len(set(dates)) == len(dates) else names
+        shares = [(night + 0.5) / self.n_nights for night in nights]
+        return list(zip(shares, labels, strict=True))
 
     def rank(self) -> list[Trend]:
         """Return the trends: first the machines that creep, and then the farthest from normal."""
         figures = np.full((self.n_machines, len(_FIGURES), self.n_nights), np.nan, np.float32)
-        for night, (_, machines, values) in enumerate(self._runs):
+        for night, (_, _, machines, values) in enumerate(self._runs):
             figures[machines, :, night] = values
         creeping = {entry["group"] or "" for entry in self.creep}
         scores = {
             name: _choose_scores(*own[:2]) for name, own in zip(self._numbers, figures, strict=True)
         }
         names = [name for name in scores if len(scores[name])]
-        names.sort(
-            key=lambda name: (name not in creeping, -_measure_recent(scores[name]))
-        )
+        names.sort(key=lambda name: (name not in creeping, -_measure_recent(scores[name])))
         return [
             _draw_trend(name, name in creeping, figures[self._numbers[name]])
             for name in names[:MAX_TRENDS]
@@ -116,8 +117,8 @@ def _draw_trend(name: str, creeps: bool, figures: np.ndarray) -> Trend:
         first=scores[0],
         last=_measure_recent(scores),
         alarm_share=np.nansum(alarms) / max(np.nansum(rows), 1),
-        threshold=95 - 90 / top,
-        reference=draw_line(x, 95 - 90 * reference / top, unbroken),
-        present=draw_line(x, 95 - 90 * present / top, unbroken),
+        threshold=85 - 80 / top,
+        reference=draw_line(x, 85 - 80 * reference / top, unbroken),
+        present=draw_line(x, 85 - 80 * present / top, unbroken),
         incidents="".join(f"M{at - 3:.0f} 100v-12h6V100z" for at in x[incidents > 0]),
     )

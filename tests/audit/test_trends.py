@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.filterwarnings("error::RuntimeWarning"), no_figures]
 CREEP = [{"group": ODD, "columns": ["<heat>", "flow"], "since": "2026-03-04"}]
 
 
-def history(scores):
+def history(scores, step="D"):
     """The lines of a history file, given each machine's scores under its reference."""
     text = io.StringIO()
     names = "run time group rows alarms incidents median_score median_reference_score"
@@ -23,8 +23,8 @@ def history(scores):
     lines.writerow(names.split())
     for night, figures in enumerate(zip(*scores.values(), strict=True)):
         for name, score in zip(scores, figures, strict=True):
-            day = np.datetime64("2026-03-01T02:00") + np.timedelta64(night, "D")
-            lines.writerow([f"run-{night}", day, name, 100, 2, int(night == 1), 0.4, score])
+            day = np.datetime64("2026-03-01T02:00") + np.timedelta64(night, step)
+            lines.writerow([f"{night + 1:06}_x", day, name, 100, 2, int(night == 1), 0.4, score])
     return csv.DictReader(io.StringIO(text.getvalue()))
 
 
@@ -47,8 +47,8 @@ def test_machines_are_ranked_by_their_trend_and_creep_is_named(rng, tmp_path, wi
     assert "0.40× to 3.00×" in lanes[1] and "2.0% alarms" in lanes[1]
     assert ["creeps" in lane for lane in lanes] == [True, False, False, False]
     reference = re.search(r'class="seen" d="(.*?)"', lanes[1])[1]
-    assert reference == "M100 86.0h0L300 72.5L500 50.0L700 27.5L900 5.0"
-    assert 'class="limit" d="M0 72.5H1000"' in lanes[1]
+    assert reference == "M100 77.0h0L300 65.0L500 45.0L700 25.0L900 5.0"
+    assert 'class="limit" d="M0 65.0H1000"' in lanes[1]
     assert "1 machine creeps" in re.search("<h1>(.*?)</h1>", page)[1]
     assert text_of(page, "creep").strip() == (
         f"{ODD} has crept away from its reference in <heat>, flow, since 2026-03-04."
@@ -58,7 +58,8 @@ def test_machines_are_ranked_by_their_trend_and_creep_is_named(rng, tmp_path, wi
 
 def test_a_long_history_of_many_machines_makes_a_bounded_page(tmp_path):
     scores = {f"pump {number}": [number / 100] * 130 for number in range(210)}
-    page = page_of(tmp_path, None, trends=Trends(history(scores)))
+    page = page_of(tmp_path, None, trends=Trends(history(scores, step="m")))
+    assert ">run 130<" in page, "the runs of one day are told apart by their numbers"
     assert [name for name, _ in lanes_of(page)] == list(scores)[:9:-1]
     assert "Trend over 120 nights" in page and "of 210 in all" in page and 'id="creep"' not in page
 
