@@ -19,6 +19,7 @@ from typing import NamedTuple
 import workloads  # isort: skip (sets Numba's cache folder before Numba is imported)
 
 import numpy as np
+import pandas as pd
 import plain_detector
 from quality import timed
 from sklearn.ensemble import IsolationForest
@@ -50,6 +51,7 @@ CASES = {
     "embeddings": [Case("Embeddings", folder="embeddings")],
     "dirt": [
         Case("1% anomalies in training, not declared", dirt=0.01),
+        Case("5% anomalies in training, not declared", dirt=0.05),
         Case("1% anomalies in training, declared", dirt=0.01, declared=True),
         Case("5% anomalies in training, declared", dirt=0.05, declared=True),
     ],
@@ -198,6 +200,70 @@ def false_alarms(each):
     print_row("highest", np.max(rates, axis=0), digits=2)
 
 
+def caught(model, rows):
+    return 100 * np.mean(model.predict(rows) == -1)
+
+
+def made_up():
+    """Faults that real tables have no labels for."""
+    rng = np.random.default_rng(0)
+    print_header("Made-up tables, 1% asked (%)", "False alarms", "Caught")
+    model, new = ps.fit(rng.normal(size=(5000, 80))), rng.normal(size=(5000, 80))
+    faulty = new + 7 * np.eye(80)[rng.integers(80, size=5000)]
+    print_row("7 deviations in one of 80 columns", [caught(model, new), caught(model, faulty)])
+    for n_hosts in (200, 2000):
+        hosts = rng.integers(n_hosts, size=45_000)
+        values = rng.normal(0, 5, (n_hosts, 4))[hosts] + rng.normal(size=(len(hosts), 4))
+        rows = pd.DataFrame(values).add_prefix("x").assign(host=[f"h{host}" for host in hosts])
+        model, new = ps.fit(rows[:40_000]), rows[40_000:]
+        faulty = new.assign(host=rng.permutation(new.host))
+        title = f"a row of another of {n_hosts:,} hosts"
+        print_row(title, [caught(model, new), caught(model, faulty)])
+
+
+def connections(seed):
+    """Like NSL-KDD: 3 categories beside 38 heavy-tailed numbers that depend on the service.
+
+    Return training rows, normal rows, rows with 3 high numbers, and rows with a wrong service.
+    """
+    rng = np.random.default_rng(seed)
+    services, flags = (np.arange(1.0, count + 1) ** -power for count, power in [(66, 1.6), (11, 3)])
+    kind_of, protocol_of = rng.integers(6, size=66), rng.integers(3, size=66)
+    means, loadings = rng.normal(size=(6, 38)), rng.normal(0, 0.5, (4, 38))
+    activity = rng.uniform(0.02, 1, (6, 38)) ** 2
+
+    def draw(count, fault=None):
+        service = rng.choice(66, count, p=services / services.sum())
+        logs = means[kind_of[service]] + rng.normal(size=(count, 4)) @ loadings
+        sizes = np.exp(logs + rng.normal(0, 0.3, logs.shape))
+        values = sizes * (rng.random((count, 1)) < activity[kind_of[service]])
+        if fault == "numbers":
+            values += 4.5 * sizes * (rng.random(sizes.shape).argsort() < 3)
+        if fault == "service":
+            service = rng.integers(66, size=count)
+        flag = rng.choice(11, count, p=flags / flags.sum())
+        texts = pd.DataFrame({"service": service, "protocol": protocol_of[service], "flag": flag})
+        return pd.DataFrame(values).add_prefix("x").join("v" + texts.astype(str))
+
+    return draw(10_000), draw(2000), draw(400, "numbers"), draw(400, "service")
+
+
+def categories():
+    print_header("Made-up connections (AUROC, %)", "High numbers", "Wrong service")
+    ways = {
+        "all columns": lambda rows: rows,
+        "without the categories": lambda rows: rows.filter(like="x"),
+        "all columns, log(1 + x)": lambda rows: rows.assign(**np.log1p(rows.filter(like="x"))),
+    }
+    for name, prepare in ways.items():
+        figures = []
+        for seed in range(2):
+            train, *tests = map(prepare, connections(seed))
+            good, *faults = map(ps.fit(train).anomaly_score, tests)
+            figures.append([measure(good, bad, 1)[0] for bad in faults])
+        print_row(name, np.mean(figures, axis=0))
+
+
 def race(name, ours, theirs):
     """Take turns, so that a busy machine slows both alike."""
     pairs = np.array([(timed(ours)[1], timed(theirs)[1]) for _ in range(REPEATS)])
@@ -222,7 +288,7 @@ def speed():
 
 
 if __name__ == "__main__":
-    sections = [*CASES, "alarms", "speed"]
+    sections = [*CASES, "alarms", "made-up", "categories", "speed"]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(sections))
     parser.add_argument("-m", "--methods", nargs="+", choices=METHODS, default=list(METHODS))
@@ -235,6 +301,10 @@ if __name__ == "__main__":
     for section in arguments.sections or sections:
         if section == "alarms":
             false_alarms(arguments.each)
+        elif section == "made-up":
+            made_up()
+        elif section == "categories":
+            categories()
         elif section == "speed":
             speed()
         else:
