@@ -82,7 +82,7 @@ class BlendRule(Rule):
     between two states, where the blend is of no help.
 
     Attributes:
-        penalties: (prototypes,), which discount remote prototypes in older models. `fit` sets 0.
+        penalties: (prototypes,), which discount a prototype that has few rows around it.
         residual_axes: (dimensions, axes), orthogonal and shorter than 1. They forgive part of a
             residual along the directions in which normal rows miss their blends most.
         ridge: limits how far a blend may reach beyond its prototypes.
@@ -97,7 +97,7 @@ class BlendRule(Rule):
 
     penalties: np.ndarray
     residual_axes: np.ndarray
-    neighbours: int = 10
+    neighbours: int = 8  # as many as the kernel adds in one step
     ridge: float = 0.2
     cost_weight: float = 0.1
     nearest_weight: float = 0.2
@@ -178,8 +178,8 @@ class BlendScorer:
         """Return the row and the coordinate of each cell in a gap, and its term of the score²."""
         columns, low, high = np.empty((3, 0)) if self._rule.gaps is None else self._rule.gaps
         columns = columns.astype(np.int64)
-        values = points[:, columns]
-        rows, gaps = np.nonzero((low < values) & (values < high))
+        values = points.take(columns, axis=1)
+        rows, gaps = np.divmod(np.flatnonzero((low < values) & (values < high)), len(columns))
         values = values[rows, gaps]
         depths = np.minimum(values - low[gaps], high[gaps] - values)
         depths *= 1 + np.isfinite(high - low)[gaps]

@@ -1,4 +1,4 @@
-"""Fitting the blend rule: its residual axes, remoteness and gaps.
+"""Fitting the blend rule: its penalties, residual axes, remoteness and gaps.
 
 `BlendRule` gives the formula, and docs/quality.md says what each term is worth.
 """
@@ -12,6 +12,8 @@ from pdd_stream.runtime.parallel import Threads, one_blas_thread, slices
 from pdd_stream.training.kmeans import measure_kth_distances
 from pdd_stream.training.options import FitOptions
 
+# A prototype is penalised by this share of its squared radius, so a lone row vouches for little.
+RADIUS_WEIGHT = 0.03
 # The floor, in mean variances, keeps an axis that never missed from counting without limit.
 RESIDUAL_AXES, VARIANCE_FLOOR = 32, 0.5
 # A residual this many times the usual is a wild cell's, and must not get its column forgiven.
@@ -51,7 +53,7 @@ def fit_rule(
 
     `points` holds the numeric coordinates of all training points, and `reference` a random few.
     """
-    penalties, no_axes = np.zeros(len(radii)), np.zeros((prototypes.shape[1], 0))
+    penalties, no_axes = RADIUS_WEIGHT * radii**2, np.zeros((prototypes.shape[1], 0))
     rule = BlendRule(radii=radii, k=k, penalties=penalties, residual_axes=no_axes)
     if len(prototypes) < 2:
         return rule
