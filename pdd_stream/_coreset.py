@@ -153,7 +153,9 @@ def coreset(
         found = run.step("coreset", lambda: _choose_in_rounds(rows, sizes, kept, options))
         if writer is not None:
             with run.progress.phase("writing the rows"):
-                writer.write([(found["positions"], found["weights"])], run.memory)
+                writer.write(
+                    [(found["positions"], found["weights"])], run.memory - table.resident_bytes
+                )
     return found["positions"], found["weights"]
 
 
@@ -290,13 +292,13 @@ class _Chooser:
         points, threads, kept = self.to_points(raw, positions), self.data.run.threads, None
         if number in chosen:
             kept = chosen[number]
-            distances = kept.index.kth_distance(points, 1, threads)
+            distances = kept.held.kth_distance(points, 1, threads)
         arguments = (self.rng, threads, self.metric, distances, weights, self.method)
         picks = kmeans.choose_medoids(points, size, *arguments)
         positions, points = positions[picks], points[picks]
         if kept is not None:
             positions = np.concatenate([positions, kept.positions])
-            points = np.concatenate([points, kept.index.points])
+            points = np.concatenate([points, kept.held.points])
         order = np.argsort(positions)
         chosen[number] = Chosen(positions[order], Index(points[order], self.metric))
         return len(picks)

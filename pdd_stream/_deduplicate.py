@@ -47,7 +47,7 @@ from pdd_stream.training.survivors import (
 )
 
 # The rows that are held, and a block that is being read, each get one of so many parts.
-HELD_PARTS, BLOCK_PARTS = 1.5, 16
+HELD_PARTS, BLOCK_PARTS = 1.8, 16
 # For each row held, beside its point: its key, position and record, twice, and a search's results.
 ROW_BYTES = 200
 # Rounding must not part two rows of one direction, whose cosine is 1.
@@ -146,7 +146,9 @@ def deduplicate(
         found = run.step("deduplicate", lambda: _find_survivors(table, distance, options, run))
         if writer is not None:
             with run.progress.phase("writing the rows"):
-                writer.write([(found["positions"], found["weights"])], run.memory)
+                writer.write(
+                    [(found["positions"], found["weights"])], run.memory - table.resident_bytes
+                )
     return found["positions"], found["weights"]
 
 

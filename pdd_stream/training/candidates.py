@@ -24,6 +24,8 @@ from pdd_stream.training.passes import usable_rows
 
 # A row of weight 0 is drawn and chosen as if it had this weight, and so after all others.
 TINY_WEIGHT = 1e-100
+# A sample this small is joined after every offer, or its pieces would outweigh its rows.
+SMALL_SAMPLE_ROWS = 500
 
 
 class Candidates(NamedTuple):
@@ -56,9 +58,9 @@ class Draw:
         # Keys are logarithms, since a squared distance could vanish.
         keys = np.log1p(-uniform) - np.log(weights)
         if self.typical:
-            self.typical.offer(keys, *fields)
+            _offer(self.typical, keys, *fields)
         if self.remote:
-            self.remote.offer(keys - _log_squares(distances), *fields)
+            _offer(self.remote, keys - _log_squares(distances), *fields)
 
     def fork(self) -> Self:
         samples = (self.typical, self.remote)
@@ -67,7 +69,7 @@ class Draw:
     def merge(self, later: Self) -> None:
         for own, other in ((self.typical, later.typical), (self.remote, later.remote)):
             if own and other and (drawn := other.result()):
-                own.offer(*drawn)
+                _offer(own, *drawn)
 
     def finish(self) -> Candidates:
         parts, cutoffs = [], []
@@ -91,6 +93,11 @@ class Draw:
         return Candidates(positions, raw, distances, weights, cutoffs[0] == np.inf)
 
 
+def _offer(sample: BottomK, *arrays: np.ndarray) -> None:
+    if len(sample.offer(*arrays)) and sample.size <= SMALL_SAMPLE_ROWS:
+        sample.result()
+
+
 def _log_squares(distances: np.ndarray) -> np.ndarray:
     with np.errstate(divide="ignore"):
         return 2 * np.log(distances)
@@ -100,7 +107,7 @@ class Chosen(NamedTuple):
     """The rows of one class that a round has chosen, by ascending position."""
 
     positions: np.ndarray
-    index: Index
+    held: Index
 
 
 @dataclass
@@ -173,7 +180,7 @@ class CoresetPass:
             records["distance"][rows] = self.centres.kth_distance(sketches, 1, threads)
             return
         old_distances, old_owners = records["distance"][rows], records["position"][rows]
-        distances, nearest = chosen.index.nearest(points, 1, threads, old_distances)
+        distances, nearest = chosen.held.nearest(points, 1, threads, old_distances)
         distances, owners = distances[:, 0], chosen.positions[nearest[:, 0]]
         # A chosen row stands for itself, even if `keep` names a copy of it too.
         copies = np.flatnonzero(distances == 0)

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 SAMPLE_ROWS = 20_000
 # A long table with nothing to count is sampled from so many short runs of rows, to save a pass.
-MIN_ROWS_TO_SKIM, SKIMMED_RUNS, RUN_ROWS = 2**20, 2500, 8
+MIN_ROWS_TO_SKIM, SKIMMED_RUNS, RUN_ROWS = 2**22, 2500, 8
 
 
 def open_input(
@@ -90,7 +90,11 @@ def take_census(
     def count() -> Arrays:
         census = _Census(sample.fork(), np.empty(0, np.int64) if required is None else required)
         has_only_numbers = not (table.category_names or {"by", "weights"} & set(table.id_names))
-        if has_only_numbers and table.keeps_every_row and table.shape[0] >= MIN_ROWS_TO_SKIM:
+        if (
+            has_only_numbers
+            and table.keeps_every_row
+            and (table.known_rows or 0) >= MIN_ROWS_TO_SKIM
+        ):
             census.skim(table, data.run.threads)
         else:
             data.reduce(census, "sampling the rows")
@@ -123,8 +127,9 @@ def fit_preprocessor(data: TrainingData, options: Options, sample: Sample) -> Pr
     transform = Transform(options.metric, *((centre, divisor) if options.scaling else ()))
     is_plain = scale_rows is values and not codes.size and not np.isnan(values).any()
     if is_plain and options.scaling in ("standard", "minmax"):
+        # These come from a pass over all the rows, unless it meets a column with no values.
         exact = fit_transform(data, options, sample, Split(), None)
-        transform = exact if np.isfinite(exact.centre).all() else transform
+        transform = exact if np.isfinite(np.asarray(exact.centre)).all() else transform
     return Preprocessor(table.width, transform, encoding=Encoding.fit(values, codes, centre))
 
 

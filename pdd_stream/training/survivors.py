@@ -57,7 +57,7 @@ class Search(NamedTuple):
     metric: str
     scratch_bytes: int
 
-    def index(self, points: np.ndarray, threads: Threads, queries: float = np.inf) -> Index:
+    def build_index(self, points: np.ndarray, threads: Threads, queries: float = np.inf) -> Index:
         return Index(points, self.metric, threads, queries, self.scratch_bytes)
 
 
@@ -67,7 +67,7 @@ class Survivors:
     def __init__(self, rows: KeyedRows, search: Search, threads: Threads) -> None:
         self.rows, self.search = rows, search
         self._indexes = {
-            part.start: search.index(rows.points[part], threads)
+            part.start: search.build_index(rows.points[part], threads)
             for part in _find_long_runs(rows.keys, FEW_SURVIVORS)
         }
 
@@ -113,7 +113,7 @@ def _decide_by_halves(rows: KeyedRows, search: Search, threads: Threads) -> None
     _decide_by_halves(earlier, search, threads)
     kept = earlier.select(earlier.owners < 0)
     if kept.size > FEW_SURVIVORS:
-        index = search.index(kept.points, threads, later.size)
+        index = search.build_index(kept.points, threads, later.size)
         _claim_by_index(index, kept.positions, later, threads)
         del index
     else:

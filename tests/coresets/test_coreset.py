@@ -203,6 +203,19 @@ def test_categories_and_missing_values_set_rows_apart(rng, room):
     assert chosen.heat.isna().tolist() == [True, False, False] and chosen["mode"].iloc[1] == "idle"
 
 
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_a_file_with_every_kind_of_column_gives_what_its_frame_gives(rng, tmp_path, suffix):
+    frame = classes_of(rng, {"x": 200, "y": 100}).round(3)
+    frame = frame.assign(note=[f"no. {n}" for n in range(300)], mode=["on", "off"] * 150, mass=0.5)
+    frame.loc[::9, "a"] = np.nan
+    getattr(frame, f"to_{suffix}")(path := tmp_path / f"rows.{suffix}", index=False)
+    options = {"by": "kind", "weights": "mass", "keep": [5, 250]}
+    with pytest.warns(ps.DataWarning, match="'note'"):
+        found = [ps.coreset(data, 20, output=path, **options) for data in (path, frame)]
+    assert_array_equal(*found)
+    assert found[0][1].sum() == 150
+
+
 def test_a_long_table_is_read_twice(rng, monkeypatch):
     monkeypatch.setattr("pdd_stream.training.census.MIN_ROWS_TO_SKIM", 1000)
     monkeypatch.setattr("pdd_stream.training.census.SKIMMED_RUNS", 20)
