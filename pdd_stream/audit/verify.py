@@ -24,6 +24,8 @@ from scipy.special import bdtrc, betaincinv
 
 from pdd_stream.audit.brute_force import Points
 from pdd_stream.model import Model
+from pdd_stream.model.history import read_clock
+from pdd_stream.model.intervals import number_groups
 from pdd_stream.model.preprocessing import group_rows
 from pdd_stream.model.scoring import Scan, describe_rows, new_reader, open_for_model, same_rows
 from pdd_stream.runtime.arrays import within
@@ -210,8 +212,9 @@ def verify(
     the true one. After `condense` the radii must be exact, and every training inlier must score at
     most theta, within the model's tolerance.
 
-    The prototypes of a temporal model hold running means of the rows before them, and these are
-    computed again from the data. With `conditions`, distances are those between the residuals.
+    The prototypes of a temporal model hold running means of the rows before them. These are
+    computed again and compared too, if each group's rows all have times and come oldest first.
+    With `conditions`, distances are those between the residuals.
 
     The threshold plays no part, so a model can pass and still detect badly or raise too many
     alarms. `evaluate` measures that.
@@ -271,7 +274,9 @@ class _Verifier:
         self.n_rows = self.n_training = 0
         self.rows_checked = self.rejected_rows = self.missed_inliers = 0
         self.radii_checked = self.bad_radii = 0
-        self.genuine = np.zeros(len(model), bool)
+        # Whether each prototype has its row's own cells, and whether it has that row's past too.
+        self.same_cells, self.same_past = np.zeros((2, len(model)), bool)
+        self.is_in_order, self._latest_times = True, dict[str, float]()
         self._plan_memory(table, run.memory)
 
     def _plan_memory(self, table: TableReader, memory: int) -> None:
@@ -309,13 +314,15 @@ class _Verifier:
             costs = rows / np.where(model._detector_of(shuffled) > 0, len(model._detectors) - 1, 1)
             count = max(int(np.searchsorted(np.cumsum(costs), max_distances, side="right")), 1)
             self._count_neighbours(shuffled[:count], np.empty((0, 0)), 0.0, 1.0)
+        # How far late rows are put back in order depends on the memory that the fit had.
+        genuine = self.same_cells & (self.same_past | (not self.is_in_order))
         return Verification(
             missed_inliers=self.missed_inliers,
             rejected_rows=self.rejected_rows,
             rows_checked=self.rows_checked,
             bad_radii=self.bad_radii,
             radii_checked=self.radii_checked,
-            bad_prototypes=int(np.count_nonzero(~self.genuine)),
+            bad_prototypes=int(np.count_nonzero(~genuine)),
             n_prototypes=len(model),
             n_rows=self.n_rows,
             n_training=self.n_training,
@@ -392,6 +399,8 @@ class _Verifier:
             self.n_training += int(np.count_nonzero(training))
             self.rows_checked += int(np.sum(training & (keys >= first_key) & (keys < cutoff)))
             self._match_prototypes(block.start, raw, training)
+            if model._preprocessor.history.clock and self.is_in_order:
+                self._check_order(block)
             for number, rows in self._assign_rows(block, training):
                 if number not in by_detector and not len(rejected):
                     continue
@@ -417,8 +426,23 @@ class _Verifier:
         """Mark the prototypes that equal the training row at the position that they claim."""
         offsets = self.model.rows - start
         here = np.flatnonzero((offsets >= 0) & (offsets < len(raw)))
-        same = same_rows(raw[offsets[here]], self.model._raw[here])
-        self.genuine[here] = same & training[offsets[here]]
+        found, stored = raw[offsets[here]], self.model._raw[here]
+        split = self.model._preprocessor.split
+        same = same_rows(np.hstack(split(found)), np.hstack(split(stored)))
+        self.same_cells[here] = same & training[offsets[here]]
+        self.same_past[here] = same_rows(found, stored)
+
+    def _check_order(self, block: Block) -> None:
+        """Note if a row of the next block has no time, or an earlier one than its group's last."""
+        times = read_clock(block.index)
+        if times is None:
+            return
+        rows = np.arange(len(times)) if block.usable is None else np.flatnonzero(block.usable)
+        names, codes = number_groups(block.group, len(times))
+        for code, own in group_rows(codes[rows]):
+            own_times = np.append(self._latest_times.get(names[code], -np.inf), times[rows[own]])
+            self.is_in_order &= bool((np.diff(own_times) >= 0).all())
+            self._latest_times[names[code]] = own_times[-1]
 
     def _assign_rows(self, block: Block, training: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
         """Yield each detector's number with its training rows, at most `max_rows` at a time.

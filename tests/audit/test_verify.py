@@ -172,26 +172,35 @@ def test_models_of_small_tables_and_of_copied_rows_pass(rows, verb, size, copies
     assert result.ok and result.exhaustive
 
 
-@pytest.mark.parametrize("order", ["oldest first", "shuffled"])
+def in_chunks(frame):
+    chunks = [frame[at : at + 500] for at in range(0, len(frame), 500)]
+    return ps.open_table(chunks, index="time", group="pump")
+
+
 @pytest.mark.parametrize("options", [{}, {"conditions": "load", "per_group": True}])
-def test_a_temporal_model_is_checked_with_the_past_of_its_prototypes(rng, order, options):
+def test_a_temporal_model_is_checked_with_the_past_of_its_prototypes(rng, options):
     frame = drifting(rng)
-    frame = (
-        frame.sample(frac=1, random_state=0, ignore_index=True) if order == "shuffled" else frame
-    )
-
-    def opened(frame):
-        chunks = [frame[at : at + 500] for at in range(0, len(frame), 500)]
-        return ps.open_table(chunks, index="time", group="pump")
-
-    model = ps.fit(opened(frame), max_prototypes=40, **options)
-    result = ps.verify(model, opened(frame))
+    model = ps.fit(in_chunks(frame), max_prototypes=40, **options)
+    result = ps.verify(model, in_chunks(frame))
     assert model.temporal and result.ok and result.exhaustive
 
     # Every prototype still has its own values, but the rows before them are others.
-    others = ~np.isin(frame.index, model.rows)
-    changed = frame.assign(heat=frame.heat + 0.01 * others)
-    assert ps.verify(model, opened(changed)).bad_prototypes == len(model)
+    changed = frame.assign(heat=frame.heat + 0.01 * ~np.isin(frame.index, model.rows))
+    assert ps.verify(model, in_chunks(changed)).bad_prototypes == len(model)
+
+
+@pytest.mark.parametrize("flaw", ["late rows", "blank times"])
+def test_rows_out_of_order_fail_no_model_whether_or_not_they_can_be_sorted_in_memory(rng, flaw):
+    frame = drifting(rng, 6000)
+    if flaw == "late rows":
+        frame = frame.iloc[np.r_[6000:12_000, :6500]].reset_index(drop=True)
+    else:
+        frame.loc[::97, "time"] = None
+    model = ps.fit(in_chunks(frame), max_prototypes=40)
+    assert model.temporal
+    assert ps.verify(model, in_chunks(frame)) and ps.verify(model, in_chunks(frame), memory="16MB")
+    frame.loc[model.rows[0], "heat"] += 1
+    assert ps.verify(model, in_chunks(frame)).bad_prototypes == 1
 
 
 def test_radii_under_conditions_are_those_of_the_residuals(rng):

@@ -352,6 +352,12 @@ def test_a_scheduler_that_does_not_answer_is_bad_input():
     assert f"No dask scheduler answers at '{address}'" in done.err
 
 
+def test_compile_names_the_folder_of_the_cache(monkeypatch):
+    # Compiling everything would take minutes.
+    monkeypatch.setattr("pdd_stream._compile.compile_kernels", lambda progress: Path("kernels"))
+    assert run("compile --json").json["cache"] == "kernels" and "kernels" in run("compile").out
+
+
 def test_the_demo_detects_anomalies_at_about_the_rate_it_asks_for():
     found = run("demo --json").json
     assert (found["normal_rows"], found["anomalous_rows"]) == (11_478, 3_022)
