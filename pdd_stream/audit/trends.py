@@ -73,8 +73,9 @@ class Trends:
     def make_ticks(self) -> list[tuple[float, str]]:
         """Return some of the nights, the last among them, as a share of the axis and a label."""
         nights = range(self.n_nights - 1, -1, -self.n_nights // MAX_TICKS)
-        dates, names = ([self._runs[night][part] for night in nights] for part in (0, 1))
-        labels = dates if len(set(dates)) == len(dates) else names
+        labels = [self._runs[night][0] for night in nights]
+        if len(set(labels)) < len(labels):
+            labels = [self._runs[night][1] for night in nights]
         shares = [(night + 0.5) / self.n_nights for night in nights]
         return list(zip(shares, labels, strict=True))
 

@@ -40,6 +40,8 @@ def test_the_help_shows_the_defaults(name):
 @pytest.mark.parametrize(("name", "verb"), [("FastCPDD", ps.condense), ("BlendDetector", ps.fit)])
 def test_an_estimator_has_the_defaults_of_its_function(name, verb):
     own, defaults = defaults_of(getattr(estimators, name)), defaults_of(verb)
+    # scikit-learn expects an estimator to score each row alone, whatever their order.
+    defaults |= {"temporal": False}
     shared = own.keys() & defaults.keys()
     assert len(shared) > 5
     assert {key: own[key] for key in shared} == {key: defaults[key] for key in shared}
