@@ -73,41 +73,85 @@ def fit(
     are part of what is normal. A category, a missing value or a change that training never showed
     is novel by itself.
 
+    If the index is a clock and each row says much about the next, the model is temporal: it judges
+    a row together with its group's recent rows, and so also finds stuck and noisy sensors.
+
     It takes every training row for normal, so a fault that recurs among them is learned unless
     `contamination` allows for it. A small cluster of remote rows is named in a warning and in the
     model's summary. The rate holds only while new rows are like the old.
 
-    Args:
-        data: A Table, or anything that `open_table` takes. It may be larger than memory.
-        false_alarm_rate: The share of new normal rows that may be rejected.
-        max_prototypes: The most rows to keep, as a count or a share below 1. By default 2% of
-            them, within 1,000 to 16,384.
-        contamination: The share of the training rows that may be anomalies. Remote rows are then
-            not learned, and the false alarms lie between the rate and the rate plus this.
-        scale: "auto" divides a column by the spread of its usual values, and leaves angles alone.
-            Or "standard", "robust", "minmax" or None.
-        metric: "euclidean", or "angular", also spelt "cosine".
-        rolling: Add each column's mean and deviation over this many rows of the same group.
-        per_group: Give each of the table's groups a detector and a threshold of its own. Scores
-            are divided by that threshold. Small groups share a pooled detector, each about its own
-            centre, and unseen groups use it too.
-        conditions: Columns that are causes, such as the weather, the load or a mode. The other
-            numeric columns are judged by what a regression on these leaves, and these are never
-            blamed. The response may be curved; beyond the range of training only a trend goes on.
-        calibration: "random" holds out single rows, and "blocks" long runs of them, as rows in
-            time order need. "auto" picks one by comparing neighbouring rows. A table of under
-            10,000 rows is cross-fitted in five such folds instead. Anything else is opened as
-            separate normal data, on which the threshold is then set.
-        seed: The same rows, options, seed and `memory` always give the same model.
-        memory: The most that the call adds to the process, beside the model, such as "512MB".
-        threads: All available cores by default.
-        workdir: A folder for checkpoints. The same call resumes from it.
-        client: A dask.distributed Client whose workers see the input and the workdir.
-        progress: True to report on stderr, or a function that receives each event.
+    Parameters
+    ----------
+    data : Table or source
+        The normal rows, as anything that `open_table` takes. They may be larger than memory.
+    false_alarm_rate : float, default 0.01
+        The share of new normal rows that may be rejected.
+    max_prototypes : int or float, optional
+        The most rows to keep, as a count or a share below 1. By default 2% of them, within 1,000
+        to 16,384, and 1,000 in a temporal model.
+    contamination : float, default 0
+        The share of the training rows that may be anomalies. Remote rows are then not learned, and
+        the false alarms lie between the rate and the rate plus this.
+    scale : {"auto", "standard", "robust", "minmax", None}, default "auto"
+        "auto" divides a column by the spread of its usual values, and leaves angles alone.
+    metric : {"euclidean", "angular", "cosine"}, default "euclidean"
+        The last two are the same, and compare directions.
+    rolling : int, optional
+        Add each column's mean and deviation over this many rows of the same group. In a temporal
+        model, make the running means as steady as the mean of this many rows.
+    temporal : "auto" or bool, default "auto"
+        True says that each group's rows are consecutive, with or without a clock. False judges
+        every row alone. "auto" looks at the first rows, and needs an index of times, of epoch
+        numbers, or of numbers with a name such as "time" or "cycle". It is off under the angular
+        metric, `scale=None` and `calibration="random"`.
+    per_group : bool, default False
+        Give each of the table's groups a detector and a threshold of its own. Scores are divided
+        by that threshold. Small groups share a pooled detector, each about its own centre, and
+        unseen groups use it too.
+    conditions : column or list of columns, optional
+        Columns that are causes, such as the weather, the load or a mode. The other numeric columns
+        are judged by what a regression on these leaves, and these are never blamed. The response
+        may be curved; beyond the range of training only a trend goes on.
+    calibration : {"auto", "random", "blocks"} or source, default "auto"
+        "random" holds out single rows, and "blocks" long runs of them, as rows in time order need.
+        "auto" picks one by comparing neighbouring rows. A temporal model, and a table of under
+        10,000 rows, is cross-fitted in five folds instead. Anything else is opened as separate
+        normal data, on which the threshold is then set.
+    seed : int, default 0
+        The same rows, options, seed and `memory` always give the same model.
+    memory : str or int, default "1GB"
+        The most that the call adds to the process, beside the model.
+    threads : int, optional
+        All available cores by default.
+    workdir : str or path, optional
+        A folder for checkpoints. The same call resumes from it.
+    client : dask.distributed.Client, optional
+        Its workers must see the input and the workdir. Rows that have a past are read in order, in
+        this process.
+    progress : bool or callable, optional
+        True to report on stderr, or a function that receives each event.
 
-    Warns:
-        DataWarning: A column was left out, is blank, or only rises or falls; or there are too few
-            rows for the rate.
+    Returns
+    -------
+    Model
+
+    Raises
+    ------
+    InputError
+        If an option or the data cannot be used, or `memory` is too small.
+
+    Warns
+    -----
+    DataWarning
+        If a column was left out, is blank, or only rises or falls; or there are too few rows for
+        the rate.
+
+    Examples
+    --------
+    >>> import numpy as np, pdd_stream as ps
+    >>> model = ps.fit({"heat": np.random.default_rng(0).normal(20, 1, 500)})
+    >>> model.predict({"heat": [20.5, 31.0]})
+    array([ 1, -1], dtype=int8)
     """
     options = FitOptions(
         false_alarm_rate=false_alarm_rate,

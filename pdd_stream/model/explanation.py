@@ -37,17 +37,26 @@ class Explanation:
     A skipped row, and any row under an empty model, has prototype and position -1, and NaN for the
     other numbers that describe the prototype.
 
-    Attributes:
-        expected: (rows, columns), that normal row in original units. Under the ball rule it is the
-            deciding prototype, and the score is `distance + radius`. Under the blend rule it is a
-            blend of the nearest prototypes, or the nearest alone for a row that lies between them.
-        difference: the row minus `expected`.
-        share: each column's part of the distance, after scaling. A row of shares sums to 1, or to
-            0 at distance 0. Categories come after the numbers, and have only a share.
-        prototype: the number of the deciding prototype.
-        position, id: where that prototype lay in the training data. `id` is None without an index.
-        outside_conditions: as in a `ScoreChunk`. Under `conditions`, `expected` holds what the
-            other columns should be under the row's own conditions, which have no share.
+    Attributes
+    ----------
+    expected
+        (rows, columns), that normal row in original units. Under the ball rule it is the deciding
+        prototype, and the score is `distance + radius`. Under the blend rule it is a blend of the
+        nearest prototypes, or the nearest alone for a row that lies between them.
+    difference
+        The row minus `expected`.
+    share
+        Each column's part of the distance, after scaling. A row of shares sums to 1, or to 0 at
+        distance 0. Categories come after the numbers, and have only a share.
+    symptoms
+        (rows, columns), "too high", "too low", "stuck", "noisy" or "unusual".
+    prototype
+        The number of the deciding prototype.
+    position, id
+        Where that prototype lay in the training data. `id` is None without an index.
+    outside_conditions
+        As in a `ScoreChunk`. Under `conditions`, `expected` holds what the other columns should be
+        under the row's own conditions, which have no share.
     """
 
     feature_names: list[str]

@@ -47,11 +47,14 @@ class Smoothing:
     Attributes:
         level_rows, move_rows: a new row makes up one part in so many of a level, and of a move.
         counters: 1 for each column that counts up, -1 if it counts down, and else 0.
+        max_moves: the most that one move of each column counts for, so that a wild reading does
+            not make it look noisy for hundreds of rows.
     """
 
     level_rows: float
     move_rows: float
     counters: np.ndarray
+    max_moves: np.ndarray
 
 
 class History(NamedTuple):
@@ -241,14 +244,15 @@ class RawFeatureReader:
             history_loops.roll(self._states, order, slots, steps, raw)
         else:
             memories = float(smoothing.level_rows), float(smoothing.move_rows)
-            counters = smoothing.counters.copy()  # a read-only one would be compiled for anew
-            history_loops.smooth(self._states, *memories, counters, order, slots, steps, raw)
+            # Read-only arrays would have the loop compiled again.
+            columns = smoothing.counters.copy(), smoothing.max_moves.copy()
+            history_loops.smooth(self._states, *memories, *columns, order, slots, steps, raw)
 
     def _grow(self, width: int) -> None:
-        from pdd_stream.model.history_loops import JUMPS, LATEST_TIME, LATEST_VALUES
+        from pdd_stream.model.history_loops import ABSENCES, LATEST_TIME, LATEST_VALUES
 
         rolling, n_groups, n_old = self.history.rolling, len(self._groups), len(self._clocks)
-        shape = (rolling, width) if rolling else (width, JUMPS + 1)
+        shape = (rolling, width) if rolling else (width, ABSENCES + 1)
         # A quarter more room is taken, and the old arrays are held while they are copied.
         n_slots = 2 * (n_groups + n_groups // 4)
         needed = (n_slots + n_old) * (8 * (math.prod(shape) + LATEST_VALUES + width) + 50)

@@ -25,15 +25,12 @@ from pdd_stream.model.history import (
 # What is kept of a history's clock, before the values of its latest row.
 LATEST_TIME, LENGTH, ODD_STEPS, GROUP_ROWS, LATEST_VALUES = range(5)
 # What is kept of each column beside LEVEL, BEFORE, MOVE and RUN.
-LAST_VALUE, LAST_SIGNAL, SIGNALS, ABSENCES, JUMPS = 0, 5, 6, 7, 8
+LAST_VALUE, LAST_SIGNAL, SIGNALS, ABSENCES = 0, 5, 6, 7
 
 # A history outlasts a few lost rows: so many odd steps in a row, each up to so many usual ones.
 MAX_ODD_STEPS, MAX_LOST_STEPS = 2, 3
 # A value from before this many blank cells is too old to measure a move from.
 MAX_ABSENCES = 16
-# A spike is two jumps. Unless more follow, each counts as this many of the recent moves at most,
-# since one wild reading would otherwise make a sensor look noisy for hundreds of rows.
-SPIKE_JUMPS, MAX_JUMP = 2, 8
 # A mean that decays to 0 is rounded to it from here, because subnormal numbers are slow.
 TINY = 1e-290
 # A tenth of the usual movement counts as still, which keeps the logarithm finite.
@@ -138,12 +135,13 @@ def smooth(
     level_rows: float,
     move_rows: float,
     counters: np.ndarray,
+    max_moves: np.ndarray,
     order: np.ndarray,
     slots: np.ndarray,
     steps: np.ndarray,
     raw: np.ndarray,
 ) -> None:
-    """Write the running means of each column into `raw`. `states` is (slots, width, 9)."""
+    """Write the running means of each column into `raw`. `states` is (slots, width, 8)."""
     width = len(counters)
     for row in order:
         if slots[row] < 0:
@@ -154,9 +152,11 @@ def smooth(
             if not is_repeat:
                 if age == 0:
                     state[LAST_VALUE] = state[LEVEL] = state[BEFORE] = state[MOVE] = np.nan
-                    state[RUN] = state[SIGNALS] = state[ABSENCES] = state[JUMPS] = 0
+                    state[RUN] = state[SIGNALS] = state[ABSENCES] = 0
                 value, passed = raw[row, column], steps[row, TIME_PASSED]
-                _take_value(state, value, counters[column], passed, level_rows, move_rows)
+                _take_value(
+                    state, value, counters[column], max_moves[column], passed, level_rows, move_rows
+                )
             for feature in range(LEVEL, RUN + 1):
                 raw[row, feature * width + column] = state[feature]
         for feature in range(TIME_PASSED):
@@ -168,6 +168,7 @@ def _take_value(
     state: np.ndarray,
     value: float,
     direction: int,
+    max_move: float,
     passed: float,
     level_rows: float,
     move_rows: float,
@@ -191,12 +192,8 @@ def _take_value(
     state[LEVEL] = _mix(state[LEVEL], signal, min(count, level_rows))
     state[BEFORE] = _mix(state[BEFORE], previous if is_fresh else signal, min(count, level_rows))
     if is_fresh:
-        move, limit = abs(signal - previous), MAX_JUMP * state[MOVE]
-        state[JUMPS] = state[JUMPS] + 1 if move > limit else 0
-        if state[MOVE] != state[MOVE]:
-            state[MOVE] = move
-        move = limit if 0 < state[JUMPS] <= SPIKE_JUMPS else move
-        state[MOVE] = _mix(state[MOVE], move, min(count - 1, move_rows))
+        move, old = min(abs(signal - previous), max_move), state[MOVE]
+        state[MOVE] = _mix(old, move, min(count - 1, move_rows)) if old == old else move
 
 
 @inline

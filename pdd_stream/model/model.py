@@ -56,27 +56,28 @@ class Model:
 
     It knows only what its training rows showed. A normal state that they lacked is rejected, and a
     fault that was among them may be accepted. The false-alarm rate holds for rows like those that
-    set the threshold, so when the data drifts, call `calibrate` or `update`. Without `rolling`,
-    each row is judged alone, and a sensor that sticks at a normal value is not noticed.
+    set the threshold, so when the data drifts, call `calibrate` or `update`. Unless the model is
+    `temporal`, a sensor that sticks at a normal value is not noticed.
 
     Every method that takes `data` accepts a Table or anything that `open_table` does, and reads it
     as the training data was read. A dict, a named tuple or a vector counts as one row. `memory` is
     the most that a call adds to the process, beside the model and the result. `threads` defaults to
     all available cores. `progress` is True to report on stderr, or a function for each event.
 
-    Examples:
-        Pressure follows heat. The second row is rejected although each of its values is ordinary.
+    Examples
+    --------
+    Pressure follows heat. The second row is rejected although each of its values is ordinary.
 
-        >>> import numpy as np
-        >>> import pdd_stream as ps
-        >>> rng = np.random.default_rng(0)
-        >>> heat = rng.uniform(20, 80, 2000)
-        >>> pressure = 3 * heat + rng.normal(0, 1, 2000)
-        >>> model = ps.fit(np.column_stack([heat, pressure]))
-        >>> model.predict([[50, 150], [50, 200]])
-        array([ 1, -1], dtype=int8)
-        >>> model.false_alarm_rate
-        0.01
+    >>> import numpy as np
+    >>> import pdd_stream as ps
+    >>> rng = np.random.default_rng(0)
+    >>> heat = rng.uniform(20, 80, 2000)
+    >>> pressure = 3 * heat + rng.normal(0, 1, 2000)
+    >>> model = ps.fit(np.column_stack([heat, pressure]))
+    >>> model.predict([[50, 150], [50, 200]])
+    array([ 1, -1], dtype=int8)
+    >>> model.false_alarm_rate
+    0.01
     """
 
     def __init__(
@@ -110,9 +111,31 @@ class Model:
         threads: int | None = None,
         progress: ProgressOption = None,
     ) -> Any:
-        """Return a float64 score for each row, or NaN if it is skipped. Higher is more anomalous.
+        """Anomaly scores: how far each row lies from normal ones. Higher is more anomalous.
 
-        A dask array gives a lazy dask array, here and in `predict` and `p_value`.
+        A temporal model knows only the past that comes in the same call; a `monitor` knows more.
+
+        Parameters
+        ----------
+        data : Table or source
+            The rows. A dask array gives a lazy dask array, here and in `predict` and `p_value`.
+        memory : str or int, default "1GB"
+            The most that the call adds to the process, beside the model and the result.
+        threads : int, optional
+            All available cores by default.
+        progress : bool or callable, optional
+            True to report on stderr, or a function that receives each event.
+
+        Returns
+        -------
+        ndarray of float64
+            A score for each row, or NaN if it is skipped.
+
+        Raises
+        ------
+        InputError
+            If a column is lacking or a cell is no finite number. Also if the model needs the rows
+            in time order, and they are unsorted and do not fit in `memory`.
         """
         return self._score(data, np.asarray, memory, threads, progress)
 
@@ -185,13 +208,40 @@ class Model:
         threads: int | None = None,
         progress: ProgressOption = None,
     ) -> list[Incident]:
-        """Join each group's rejected rows into incidents, and list them, the highest peak first.
+        """Event detection: join each group's rejected rows into incidents.
 
-        Args:
-            gap: alarms at most this far apart join. It is a number of that group's scored rows
-                (5 by default; 1 joins only neighbours), or a time such as "30min". Under
-                `channel_axis`, all alarms of an image join.
-            min_rows: incidents with fewer alarms are left out.
+        Parameters
+        ----------
+        data, memory, threads, progress
+            As for `anomaly_score`.
+        gap : int, str or timedelta, default 5
+            Alarms at most this far apart join. It is a number of that group's scored rows, where 1
+            joins only neighbours, or a time such as "30min". Under `channel_axis`, all alarms of an
+            image join.
+        min_rows : int, default 1
+            Incidents with fewer alarms are left out.
+        once_in : int, str or timedelta, optional
+            List only the incidents whose peak is so high that a group's normal rows give one about
+            once in this many rows, or in a time such as "7d". Drift makes them commoner.
+
+        Returns
+        -------
+        list of Incident
+            The highest peak first.
+
+        Warns
+        -----
+        DataWarning
+            If the threshold was set on fewer rows than `once_in` spans. Incidents are then listed
+            if they are stronger than any among those rows.
+
+        Examples
+        --------
+        >>> import numpy as np, pdd_stream as ps
+        >>> normal, new = np.random.default_rng(0).normal(20, 1, (2, 3000))
+        >>> new[700:710] += 9
+        >>> print(ps.fit({"heat": normal}).incidents({"heat": new}, once_in=2000)[0])
+        heat too high from 700 to 709
         """
         finder = IncidentFinder(self, open_for_model(self, data), gap, min_rows, once_in)
         scan = Scan.within(finder.table, parse_memory(memory), "finding incidents", finder.reserved)
@@ -221,11 +271,31 @@ class Model:
         threads: int | None = None,
         progress: ProgressOption = None,
     ) -> "Model":
-        """Return a copy whose threshold rejects `false_alarm_rate` of normal rows like `data`.
+        """Split conformal calibration: set the threshold on normal rows that the model never saw.
 
-        It takes at least 1 / rate - 1 rows that the model has not seen, and 20 / rate are better.
         Missing values, categories and changed constants that are common in these rows are accepted
-        from then on, even if training never showed them.
+        from then on, even if training never showed them. A fault among them raises the threshold.
+
+        Parameters
+        ----------
+        data : Table or source
+            At least 1 / rate - 1 normal rows; 20 / rate are better.
+        false_alarm_rate : float, default 0.01
+            The share of rows like these that may be rejected.
+        memory, threads, progress
+            As for `anomaly_score`.
+
+        Returns
+        -------
+        Model
+            A copy with the new threshold.
+
+        Examples
+        --------
+        >>> import numpy as np, pdd_stream as ps
+        >>> old, new = np.random.default_rng(0).normal(size=(2, 500, 3))
+        >>> ps.fit(old).calibrate(new, 0.05).false_alarm_rate
+        0.05
         """
         resources = parse_memory(memory), Threads(threads), Progress(progress)
         return calibrate(self, open_for_model(self, data), false_alarm_rate, *resources)

@@ -130,14 +130,21 @@ class ScoreChunk:
     The results last for ever. But `values` and `explain` need the rows themselves, which are let go
     when the next chunk is asked for, because they may be mapped from a file and would lock it.
 
-    Attributes:
-        start: the position of the first row in the input.
-        score, label: as from `Model.anomaly_score` and `Model.predict`.
-        prototype: the number of each row's deciding prototype, or -1 if it has none.
-        index, group: those columns of the table, or None.
-        pooled: under `per_group`, whether each row's group lacks a detector of its own; else None.
-        outside_conditions: under `conditions`, whether one of each row's is missing, new, or
-            beyond the range of training; else None. That alone is no alarm.
+    Attributes
+    ----------
+    start
+        The position of the first row in the input.
+    score, label
+        As from `Model.anomaly_score` and `Model.predict`.
+    prototype
+        The number of each row's deciding prototype, or -1 if it has none.
+    index, group
+        Those columns of the table, or None.
+    pooled
+        Under `per_group`, whether each row's group lacks a detector of its own; else None.
+    outside_conditions
+        Under `conditions`, whether one of each row's is missing, new, or beyond the range of
+        training; else None. That alone is no alarm.
     """
 
     start: int

@@ -57,7 +57,7 @@ _PART_KEYS: dict[type, dict[str, str]] = {
         "clock",
         "smoothing",
     ),
-    Smoothing: _same("level_rows", "move_rows", "counters"),
+    Smoothing: _same("level_rows", "move_rows", "counters", "max_moves"),
     TemporalRule: {
         **_same("forecast", "usual_moves", "rests", "max_runs", "units"),
         **_same("alone_factor", "alone_weight", "neighbours"),

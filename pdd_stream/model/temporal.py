@@ -17,8 +17,9 @@ SYMPTOMS = ("unusual", "too high", "too low", "noisy", "stuck")
 UNUSUAL, TOO_HIGH, TOO_LOW, NOISY, STUCK = range(5)
 # Noise is surprising too, so activity that is this many units too high is named before a surprise.
 NOISY_UNITS = 4
-# A column is on a ramp, and not noisy, if its level changes by this share of its moves.
-RAMP_SHARE = 0.7
+# A step or a spike raises activity too. But then the level is off by more than so many moves, and
+# later the column is calm: it strays from its level by less than this share of a move.
+NOISE_REACH, CALM_SHARE = 2, 0.2
 _ONE_THREAD = Threads(1)
 
 
@@ -48,7 +49,7 @@ class TemporalRule:
     max_runs: np.ndarray
     units: np.ndarray
     alone_factor: float = 1.0
-    alone_weight: float = 0.7
+    alone_weight: float = 0.4
     neighbours: int = 10
 
     def to_views(self, preprocessor: Preprocessor, raw: np.ndarray) -> np.ndarray:
@@ -135,11 +136,14 @@ class TemporalScorer:
         expected = np.where(preprocessor.smoothing.counters, raw[:, :width] - shift, expected)
 
         now, before, move = (column_feature(raw, width, own) for own in (LEVEL, BEFORE, MOVE))
+        is_counter, values = preprocessor.smoothing.counters != 0, raw[:, :width]
+        offset = np.abs(np.where(is_counter, shift, now - expected))
+        stray = np.abs(now - before) + np.where(is_counter, np.inf, np.abs(values - now))
         is_largest = activity**2 > np.maximum(level**2, surprise**2)
-        is_noisy = (activity > NOISY_UNITS) | (is_largest & (activity > 0))
-        is_noisy &= np.abs(now - before) < RAMP_SHARE * move
         is_stuck = (activity < -NOISY_UNITS) | (is_largest & (activity < 0))
-        symptoms = np.select([is_stuck, is_noisy], [STUCK, NOISY], name_directions(shift))
+        is_active = ((activity > NOISY_UNITS) | is_largest) & (offset < NOISE_REACH * move)
+        cases = [is_stuck, is_active & (stray > CALM_SHARE * move), is_active | is_largest]
+        symptoms = np.select(cases, [STUCK, NOISY, UNUSUAL], name_directions(shift))
         return Deviations(expected, preprocessor.sum_by_column(squares), symptoms)
 
     def _to_views(self, raw: np.ndarray) -> np.ndarray:

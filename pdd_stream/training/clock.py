@@ -23,7 +23,9 @@ from pdd_stream.training.passes import TrainingData, usable_rows
 from pdd_stream.training.sampling import Rows, join_rows
 
 # A short memory lifts a step out of the noise and keeps a spike. A spread needs more rows.
-LEVEL_ROWS, MOVE_ROWS = 3.0, 32.0
+LEVEL_ROWS, MOVE_ROWS = 4.0, 32.0
+# One move counts for at most this many times the range of its column.
+MAX_MOVE_RANGES = 5
 # The first rows that are looked at, unless they are unsorted or too few of each group.
 FIRST_VALUES, MIN_FIRST_ROWS, ROWS_PER_GROUP = 2**18, 1000, 100
 # "auto" needs so many rows that follow another, in groups of this mean length. The previous
@@ -64,7 +66,7 @@ def choose_history(data: TrainingData, options: FitOptions) -> TrainingData:
     if not is_forced and not (has_index and (may_be_temporal or options.rolling)):
         return replace(data, history=History(options.rolling))
 
-    widest = History(smoothing=Smoothing(LEVEL_ROWS, MOVE_ROWS, np.zeros(table.width, np.int64)))
+    widest = History(smoothing=Smoothing(LEVEL_ROWS, MOVE_ROWS, *np.zeros((2, table.width))))
     rows, is_all, replay = _read_first_rows(
         replace(data, history=widest), is_forced or options.rolling
     )
@@ -90,7 +92,12 @@ def choose_history(data: TrainingData, options: FitOptions) -> TrainingData:
     if is_temporal:
         # A running mean with this memory is as steady as the mean of a window.
         level_rows = (options.rolling + 1) / 2 if options.rolling else LEVEL_ROWS
-        history = History(None, clock, Smoothing(level_rows, max(level_rows, MOVE_ROWS), counters))
+        low, high = (
+            own.reduce(rows.raw.astype(np.float64), initial=np.nan) for own in (np.fmin, np.fmax)
+        )
+        max_moves = np.where(has_spread(low, high), MAX_MOVE_RANGES * (high - low), np.inf)
+        smoothing = Smoothing(level_rows, max(level_rows, MOVE_ROWS), counters, max_moves)
+        history = History(None, clock, smoothing)
     return replace(data, history=history, begun=replay if is_temporal or table.one_shot else None)
 
 

@@ -23,7 +23,7 @@ from pdd_stream.runtime.parallel import one_blas_thread, slices
 from pdd_stream.training.blend import Group, Settings, choose_typical_rows, complete_detector
 from pdd_stream.training.options import count_for
 from pdd_stream.training.sampling import Rows, hash_to_keys
-from pdd_stream.training.scaling import ALIKE_WIDTH, fit_scale
+from pdd_stream.training.scaling import RANGE_SHARE
 from pdd_stream.training.split import Split
 
 # More prototypes detected no better on real machines, and make each row slower to score.
@@ -199,10 +199,7 @@ def _fit_rule(preprocessor: Preprocessor, raw: np.ndarray, forecast: np.ndarray)
         units=np.ones(3 * width),
     )
     views = rule.to_views(preprocessor, raw)[:, : 3 * width]
-    # A few columns at a time, because many would be taken for an embedding, and share one unit.
-    parts = slices(3 * width, ALIKE_WIDTH // 2)
-    units = np.concatenate([fit_scale(views[:, part], "auto")[1] for part in parts])
-    level, surprise, activity = units = units.reshape(3, width)
+    level, surprise, activity = units = _measure_spreads(views).reshape(3, width)
     level[:] = np.maximum(level, np.where(is_counter, MIN_INCREMENT_SHARE * increments, MIN_UNIT))
     surprise[:] = np.maximum(surprise, MIN_UNIT)
     activity[:] = np.maximum(activity, MIN_ACTIVITY_UNIT)
@@ -212,3 +209,13 @@ def _fit_rule(preprocessor: Preprocessor, raw: np.ndarray, forecast: np.ndarray)
     if preprocessor.conditions is not None:
         units[:, preprocessor.conditions.inputs] = np.inf
     return replace(rule, units=units.ravel())
+
+
+def _measure_spreads(views: np.ndarray) -> np.ndarray:
+    """Return each view's deviation or a share of its range, without its wildest values.
+
+    Unlike the scale "auto", this counts far states, because machines have bursts by nature.
+    """
+    low, high = np.quantile(views, TAME_QUANTILES, axis=0)
+    tame = np.where(low < high, np.clip(views, low, high), views)
+    return np.maximum(tame.std(axis=0), RANGE_SHARE * np.ptp(tame, axis=0))

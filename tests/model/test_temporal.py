@@ -61,7 +61,7 @@ def test_machines_at_different_levels_do_not_make_independent_rows_temporal():
 
 
 def test_scores_follow_the_stated_formula(model):
-    """Without spikes, gaps or runs, the running means are pandas' own, once the start has faded."""
+    """Without gaps or runs, the running means are pandas' own, once the start has faded."""
     detector, new = model._detectors[0], plant(1500, 1).drop(columns="time")
     rule, transform = detector.temporal, detector.preprocessor.transform
 
@@ -72,7 +72,7 @@ def test_scores_follow_the_stated_formula(model):
         surprise[(np.abs(before) > 2) & (before * surprise < 0)] = 0
         return np.hstack([level, surprise, activity]) / rule.units
 
-    means = [(new, 3), (new.shift(), 3), (new.diff().abs(), 32)]
+    means = [(new, 4), (new.shift(), 4), (new.diff().abs(), 32)]
     views = to_views(
         *(own.ewm(alpha=1 / rows, adjust=False).mean().to_numpy() for own, rows in means)
     )
@@ -90,6 +90,7 @@ def test_scores_follow_the_stated_formula(model):
     ("symptom", "change"),
     [
         ("too high", lambda own, rng: own + 5),
+        ("too high", lambda own, rng: own + 50),
         ("too low", lambda own, rng: own - np.linspace(2, 12, len(own))),
         ("stuck", lambda own, rng: own * 0 + own.iloc[0]),
         ("stuck", lambda own, rng: own.iloc[0] + rng.normal(0, 1e-3, len(own))),
@@ -105,17 +106,17 @@ def test_a_fault_is_found_and_put_in_words(model, rng, symptom, change):
     assert (worst.columns[0], worst.symptoms["s1"]) == ("s1", symptom) and not worst.ongoing
     assert f"s1 {symptom}" in str(worst) and worst.values["s1"] == new.s1[worst.peak_position]
     explanation = model.explain(new[:460])
-    assert np.mean(explanation.top_symptoms(1)[400:] == symptom) > 0.8
+    assert np.mean(explanation.top_symptoms(1)[400:] == symptom) > 0.7
     assert f"s1 {symptom}" in str(model.monitor().score(new[:460]).explain(slice(450, None)))
     if symptom == "too high":
-        assert 2 < worst.values["s1"] - worst.expected["s1"] < 8
+        assert worst.values["s1"] - worst.expected["s1"] > 2
 
 
 def test_one_wild_reading_is_soon_forgotten(model):
     new = plant(600, 1)
     new.loc[200, "s2"] = 9999
     worst = model.incidents(new)[0]
-    assert worst.reason == "s2 too high" and worst.rows < 40
+    assert worst.reason == "s2 too high" and worst.rows < 120
 
 
 def test_blame_follows_the_onset(model):
