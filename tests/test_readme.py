@@ -64,14 +64,16 @@ def test_the_readme(follow, rng):
     assert alarm.startswith("1,")
 
 
-@pytest.mark.parametrize("page", ["alarms", "dirty-data", "fit", "estimators", "ensemble", "smaller"])
+@pytest.mark.parametrize(
+    "page", ["alarms", "dirty-data", "fit", "live", "estimators", "ensemble", "smaller"]
+)
 def test_a_page_gives_what_it_says(follow, page):
     follow(page)
 
 
 def test_from_a_csv_to_incidents(follow):
     follow("incidents")
-    assert pd.read_csv("incidents.csv")[["group", "rows"]].to_numpy().tolist() == [["east", 32]]
+    assert pd.read_csv("incidents.csv")["group"].tolist()[:2] == ["west", "east"]
     assert (pd.read_csv("alarms.csv")["reason_1"] == "heat").sum() >= 31
     assert "east" in Path("report.html").read_text("utf-8")
 

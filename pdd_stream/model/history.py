@@ -18,22 +18,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pdd_stream.model.history_layout import RUN, TIME_PASSED
 from pdd_stream.model.intervals import NO_TIME, OrderChecker, number_groups, to_microseconds
 from pdd_stream.model.novelty import hash_categories
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.runtime.memory import format_size
 from pdd_stream.tables import Block
 
-# The running mean of a column, that of its previous value, that of the size of its change, and how
-# many equal values it has had in a row. A counter's means are those of its increments.
-LEVEL, BEFORE, MOVE, RUN = 1, 2, 3, 4
-# How many rows of its history lie before a row, its number among its group's rows in time order,
-# and whether it repeats the row before it. The usual steps since that row are no raw feature.
-AGE, NUMBER, IS_REPEAT, TIME_PASSED = range(4)
-# The place of the activity among the three views of a column; see `TemporalRule`.
-ACTIVITY = 2
-# Rows are refused a little beyond this many divisors, where squared distances overflow.
-MAX_SCALED_VALUE = 1e140
 # Rows count as unsorted if this share of them are late, and step back in time.
 UNSORTED_SHARE, MIN_UNSORTED_ROWS = 0.25, 8
 # What a waiting block takes however few its rows.
@@ -82,16 +73,6 @@ class History(NamedTuple):
     def bytes_to_sort(self, width: int, n_categories: int) -> int:
         """Return what a row takes while it waits for the others: itself, its ids and features."""
         return 8 * (self.count_numbers(width) + 2 * width) + 100 * n_categories + 200
-
-
-def row_feature(raw: np.ndarray, width: int, feature: int) -> np.ndarray:
-    """Return the AGE, NUMBER or IS_REPEAT of each row of a temporal model."""
-    return raw[:, (RUN + 1) * width + feature]
-
-
-def column_feature(raw: np.ndarray, width: int, feature: int) -> np.ndarray:
-    """Return the LEVEL, BEFORE, MOVE or RUN of each column in each row of a temporal model."""
-    return raw[:, feature * width : (feature + 1) * width]
 
 
 def read_clock(index: np.ndarray | None) -> np.ndarray | None:

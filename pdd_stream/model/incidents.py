@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from pdd_stream.model.history import IS_REPEAT, NUMBER, row_feature
+from pdd_stream.model.history_layout import IS_REPEAT, NUMBER, row_feature
 from pdd_stream.model.intervals import (
     NO_TIME,
     Gap,

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from pdd_stream.model.history import IS_REPEAT, MAX_SCALED_VALUE, row_feature
+from pdd_stream.model.history_layout import IS_REPEAT, MAX_SCALED_VALUE, row_feature
 from pdd_stream.model.incidents import Incident, IncidentFinder
 from pdd_stream.model.intervals import NO_TIME, GapOption, number_groups, to_microseconds
 from pdd_stream.model.scoring import BlockScorer, Scan, ScoreChunk, new_reader, open_for_model

@@ -12,7 +12,8 @@ from typing import Self
 import numpy as np
 
 from pdd_stream.model.conditions import Conditions
-from pdd_stream.model.history import MAX_SCALED_VALUE, History, Smoothing
+from pdd_stream.model.history import History, Smoothing
+from pdd_stream.model.history_layout import MAX_SCALED_VALUE
 from pdd_stream.model.novelty import NovelCells, Novelty, find_codes
 from pdd_stream.search.transform import Transform
 

@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from pdd_stream.model.calibration import MIN_ALARMS
-from pdd_stream.model.history import NUMBER, row_feature
+from pdd_stream.model.history_layout import NUMBER, row_feature
 from pdd_stream.model.intervals import number_groups
 from pdd_stream.model.novelty import hash_categories
 from pdd_stream.model.preprocessing import group_rows

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pdd_stream.model.calibration import MIN_ALARMS, max_rows, rows_needed, threshold_rank
-from pdd_stream.model.history import IS_REPEAT, NUMBER, row_feature
+from pdd_stream.model.history_layout import IS_REPEAT, NUMBER, row_feature
 from pdd_stream.runtime.arrays import within
 from pdd_stream.runtime.memory import require_memory
 from pdd_stream.training.dependence import find_originals, looks_ordered
@@ -29,7 +29,7 @@ THETA_SHARE, THRESHOLD_SHARE = 0.05, 0.15
 # A stratum gets one block for each so many of its rows, since short blocks say too little.
 BLOCKS, ROWS_PER_BLOCK = 10, 1000
 # A held-out row's rank, position, range and score, and their copies while they are sorted.
-HELD_OUT_ROW_BYTES = 250
+HELD_OUT_ROW_BYTES = 240
 
 
 def _no_positions() -> np.ndarray:

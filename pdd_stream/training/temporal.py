@@ -7,7 +7,7 @@ import numpy as np
 
 from pdd_stream.model.calibration import MIN_ALARMS, Peaks
 from pdd_stream.model.detector import Detector
-from pdd_stream.model.history import (
+from pdd_stream.model.history_layout import (
     AGE,
     LEVEL,
     MOVE,

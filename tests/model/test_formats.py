@@ -286,3 +286,13 @@ def test_the_frozen_models_of_version_3_load_and_score():
     assert_array_equal(blend.anomaly_score(rows), expected.score)
     assert_array_equal(blend.predict(rows), expected.label)
     assert_same(ps.load(FROZEN / "model_v3_ball.h5"), pump(theta=9.0))
+
+
+def test_the_frozen_temporal_model_loads_and_scores():
+    """It has two pumps, a condition, a counter, gaps and a category. One sensor gets stuck."""
+    model, rows = ps.load(FROZEN / "model_v3_temporal.h5"), FROZEN / "model_v3_temporal_rows.csv"
+    assert (model.temporal, model.conditions, model.groups) == (True, ["s0"], ["a", "b"])
+    # Logarithms may differ in their last digit from one system to another.
+    expected = np.load(FROZEN / "model_v3_temporal_scores.npy")
+    np.testing.assert_allclose(model.anomaly_score(rows), expected, rtol=1e-12)
+    assert model.incidents(rows, once_in=200)[0].symptoms["s2"] == "stuck"

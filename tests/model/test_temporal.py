@@ -5,6 +5,7 @@ import warnings
 
 import numpy as np
 import pandas as pd
+import peak
 import pytest
 from model.plants import fit, fleet, plant
 from numpy.testing import assert_allclose, assert_array_equal
@@ -303,3 +304,12 @@ def test_a_model_says_why_its_interval_lies_off_its_rate(model):
     with warnings.catch_warnings(action="ignore"):
         dirty = fit(plant(500, 0), contamination=0.05)
     assert "anomalies" in dirty.summary()["calibration"]["note"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "call", ["ps.fit(ps.open_table(data, index='time'),", "model.incidents(data,"]
+)
+def test_the_memory_budget_holds(model, call):
+    rows = plant(400_000, 1)
+    peak.within(40 * 10**6, f"{call} memory=memory)", {"data": rows[:3000]}, data=rows, model=model)
