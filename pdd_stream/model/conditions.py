@@ -117,7 +117,7 @@ class Conditions:
     def _add_terms(self, inputs: np.ndarray, codes: np.ndarray, weights: np.ndarray) -> np.ndarray:
         # Unlike a matrix product, this sum rounds alike whatever other rows come with a row.
         total = np.zeros((len(inputs), weights.shape[1]))
-        used = weights.any(axis=1)
+        used = np.count_nonzero(weights, axis=1)
         n_needed = np.flatnonzero(used).max(initial=-1) + 1
         terms = make_terms(inputs, codes, self.sloped, self.knots)
         for number, (_, term) in zip(range(n_needed), terms, strict=False):

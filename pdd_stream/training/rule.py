@@ -1,6 +1,6 @@
 """Fitting the blend rule: its penalties, residual axes, remoteness and gaps.
 
-`BlendRule` gives the formula, and docs/quality.md says what each term is worth.
+`BlendRule` gives the formula, and `benchmarks/detection.py` measures what a change is worth.
 """
 
 from dataclasses import replace
