@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from pdd_stream.model.incidents import Incident as Incident
     from pdd_stream.model.model import Model as Model
     from pdd_stream.model.model import load as load
+    from pdd_stream.model.monitor import Monitor as Monitor
     from pdd_stream.model.scoring import ScoreChunk as ScoreChunk
     from pdd_stream.results import Tally as Tally
     from pdd_stream.results import write_scores as write_scores
@@ -44,6 +45,7 @@ _HOMES = {
     "Incident": "model.incidents",
     "InputError": "runtime.errors",
     "Model": "model.model",
+    "Monitor": "model.monitor",
     "Reasons": "model.explanation",
     "ScoreChunk": "model.scoring",
     "Table": "tables.api",
