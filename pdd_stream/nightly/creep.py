@@ -4,9 +4,8 @@ Fitting again each night learns such a change. So each machine also has a *refer
 replaces: a kept model, and the daily means of its columns over its first week. The means are taken
 of that model's points, from which the effect of any conditions has been removed.
 
-A column creeps if both the lowest and the median of its last seven daily means lie well above those
-of the reference, or the highest and the median well below. Daily cycles cancel in the means, and
-weekly ones in comparing whole weeks.
+A column creeps if on most of the last seven days its mean lay well above that of the same weekday
+in the reference, or on most well below. So daily and weekly cycles both cancel.
 """
 
 from collections import defaultdict
@@ -27,12 +26,12 @@ from pdd_stream.nightly.state import GOOD, Reference, pack_array, unpack_array
 from pdd_stream.nightly.timeline import DAY
 from pdd_stream.runtime.errors import InputError, explain_failure, listing, warn
 
-WEEK = 7
+WEEK, MIN_DAYS_AWAY = 7, 5
 # To be creep, a shift must exceed so many deviations of each of three kinds: of what neither the
 # row before nor the other columns foretell, of all the values of a day, and of the daily means.
 NOISE_DEVIATIONS, DAY_DEVIATIONS, MEAN_DEVIATIONS = 1.5, 0.5, 4
 # Values are clipped this many ranges beyond the prototypes' range, without their tails.
-CLIP_RANGES, CLIP_TAIL = 2, 0.05
+CLIP_RANGES, CLIP_TAIL = 2, 0.01
 # Wider rows are images or embeddings, and not the sensors of a machine.
 MAX_COLUMNS, MAX_PROTOTYPES = 1024, 4096
 # A group that never completed its reference, such as a batch, is forgotten after this many days.
@@ -159,12 +158,10 @@ class CreepTracker:
             days = _merge_days(
                 reference, dict(sorted(new_days.items())[-WEEK:]) if is_history else new_days
             )
-            if len(days) > WEEK:
-                with catch_warnings(action="ignore"):  # of columns that are blank throughout
-                    columns = _find_creeping_columns(days, sums.scale(group).noise)
-                reference.columns = [model._column_names[column] for column in columns]
-                since = reference.since or sums.spell_day(list(days)[-WEEK])
-                reference.since = since if columns else ""
+            with catch_warnings(action="ignore"):  # of columns that are blank throughout
+                columns, first_day = _find_creep(days, sums.scale(group).noise)
+            reference.columns = [model._column_names[column] for column in columns]
+            reference.since = (reference.since or sums.spell_day(first_day)) if columns else ""
         return tally.medians()
 
     def _forget_absent_groups(self) -> None:
@@ -217,10 +214,11 @@ class _DailySums:
 
 
 def _to_points(detector: Detector, raw: np.ndarray) -> np.ndarray:
-    """Return the coordinates of the numeric columns, with NaN where a value is missing."""
-    width = detector.preprocessor.width
-    points = detector.preprocessor.to_points(raw)[:, :width].astype(np.float64)
-    return np.where(np.isnan(raw[:, :width]), np.nan, points)
+    """Return the coordinates of the numeric columns, with NaN for a missing value or a counter."""
+    preprocessor, width = detector.preprocessor, detector.preprocessor.width
+    points = preprocessor.to_points(raw)[:, :width].astype(np.float64)
+    is_counter = preprocessor.smoothing is not None and preprocessor.smoothing.counters != 0
+    return np.where(np.isnan(raw[:, :width]) | is_counter, np.nan, points)
 
 
 def _measure(detector: Detector, tail: float) -> _Scale:
@@ -249,17 +247,21 @@ def _merge_days(reference: Reference, new_days: dict[int, np.ndarray]) -> dict[i
     return days
 
 
-def _find_creeping_columns(days: dict[int, np.ndarray], noise: np.ndarray) -> list[int]:
-    """Return the numbers of the columns that creep, the furthest first."""
+def _find_creep(days: dict[int, np.ndarray], noise: np.ndarray) -> tuple[list[int], int]:
+    """Return the columns that creep, the furthest first, and the first day that one was away."""
+    if len(days) < WEEK + MIN_DAYS_AWAY:
+        return [], 0
+    numbers = np.array(list(days))
     sums = np.array(list(days.values()))
     counts = sums[:, COUNT]
     # The mean of a part of a day says more about the time of day than about the machine.
     counts = np.where(2 * counts >= np.median(counts, axis=0), counts, np.nan)
     means, squares, steps = (sums[:, term] / counts for term in (VALUES, SQUARES, STEPS))
-    first, last = means[:WEEK], means[-WEEK:]
-    shift = np.nanmedian(last, axis=0) - np.nanmedian(first, axis=0)
-    rise = np.minimum(shift, np.nanmin(last, axis=0) - np.nanmin(first, axis=0))
-    fall = np.maximum(shift, np.nanmax(last, axis=0) - np.nanmax(first, axis=0))
+    first, weekdays = means[:WEEK], numbers % WEEK
+    usual = np.array(
+        [np.nanmedian(first[weekdays[:WEEK] == day], axis=0) for day in weekdays[-WEEK:]]
+    )
+    shifts = means[-WEEK:] - np.where(np.isnan(usual), np.nanmedian(first, axis=0), usual)
 
     variances = np.nanmedian([steps / 2, np.maximum(squares - means**2, 0)], axis=1, keepdims=True)
     step_noise, day_spread = np.sqrt(variances[:, 0])
@@ -268,19 +270,21 @@ def _find_creeping_columns(days: dict[int, np.ndarray], noise: np.ndarray) -> li
         DAY_DEVIATIONS * day_spread,
         MEAN_DEVIATIONS * _measure_scatter(dict(zip(days, means, strict=True))),
     ]
-    excess = np.maximum(rise, -fall) / np.fmax.reduce(limits)
-    has_most_days = 2 * np.isfinite([first, last]).sum(axis=1).min(axis=0) > WEEK
-    creeping = np.flatnonzero((excess > 1) & has_most_days)
-    return creeping[np.argsort(-excess[creeping], kind="stable")].tolist()
+    excess = np.nan_to_num(shifts / np.fmax.reduce(limits))
+    excess *= np.sign(np.median(excess, axis=0))
+    lasting = np.sort(excess, axis=0)[-MIN_DAYS_AWAY]
+    columns = np.argsort(-lasting, kind="stable")[: np.count_nonzero(lasting > 1)]
+    return columns.tolist(), int(numbers[-WEEK:][(excess[:, columns] > 1).any(axis=1).argmax()])
 
 
 def _measure_scatter(means: dict[int, np.ndarray]) -> np.ndarray:
     """Return the deviation of daily means about any weekly cycle and any steady trend."""
     weekly = {day: mean - means[day - WEEK] for day, mean in means.items() if day - WEEK in means}
     changes = [change - weekly[day - 1] for day, change in weekly.items() if day - 1 in weekly]
-    # Each change is made of four means. Half of all normal values lie within 0.675 deviations.
-    changes = changes or [np.zeros_like(next(iter(means.values())))]
-    return np.nanmedian(np.abs(changes), axis=0) / (2 * 0.675)
+    sizes = np.abs(changes or [np.zeros_like(next(iter(means.values())))])
+    # The mean is steadier than the median, unless a few days had faults. Each change is made of
+    # four daily means, and so is 1.6 of their deviations on average.
+    return np.minimum(np.nanmean(sizes, axis=0), 2 * np.nanmedian(sizes, axis=0)) / 1.6
 
 
 def _describe_columns(model: Model) -> tuple[Any, ...]:
