@@ -10,6 +10,7 @@ The figures come from the job's own alarm lists, and are counted here without th
 import argparse
 import json
 import os
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -33,7 +34,7 @@ report = false
 
 
 def job_alarms(fleet, start, window, keys):
-    days = fleet.time.dt.normalize()
+    days, crept = fleet.time.dt.normalize(), {}
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder)
         (root / "data").mkdir()
@@ -44,6 +45,10 @@ def job_alarms(fleet, start, window, keys):
                 command(["nightly", str(root / "jobs.toml"), "--quiet"])
                 record = json.loads((root / "out/last-run.json").read_text())
                 assert record["status"] in ("published", "unhealthy"), record["message"]
+                for creep in record["creep"]:
+                    crept.setdefault(creep["group"], f"{day.date()} {creep['columns'][:5]}")
+        for machine, first in crept.items():
+            print(f"{machine} creeps, first reported on {first}", file=sys.stderr)
         lists = [pd.read_csv(path, parse_dates=["time"]) for path in root.glob("out/alarms/*")]
     alarms = pd.concat(rows for rows in lists if len(rows)).astype({"machine": fleet.machine.dtype})
     sides = ["machine", "time"]

@@ -246,13 +246,24 @@ class IncidentFinder:
         if self.needs_times:
             self._extend_span(name, 1, time, time)
 
+    def begin_batch(self) -> None:
+        """Have a monitor's finder keep every incident of the coming rows, as a nightly job must.
+
+        Only those rows then say how far a group's time has got, so a wrong time does not linger.
+        """
+        self.max_ended, self._spans = None, {}
+        self._joiner.move_to_disk()
+
     def keep_ended(self, count: int) -> None:
         """Forget all the incidents of a monitor that have ended, but the `count` worst."""
-        found = [(own, self._is_ongoing(own)) for own in self._joiner.intervals()]
-        ended = [own for own, is_ongoing in found if not is_ongoing]
-        ended = [own for own in ended if own.summary.rows >= self.min_rows]
+        ongoing, ended = [], []
+        for own in self._joiner.intervals():
+            if self._is_ongoing(own):
+                ongoing.append(own)
+            elif count and own.summary.rows >= self.min_rows:
+                ended.append(own)
         ended.sort(key=lambda own: own.summary.worst[:3])
-        self._joiner.reset([own for own, is_ongoing in found if is_ongoing] + ended[:count])
+        self._joiner.reset(ongoing + ended[:count])
         self._max_pieces = max(2 * len(self._joiner), 100)
 
     def ranked(self) -> Iterator[Incident]:

@@ -358,6 +358,11 @@ class IntervalJoiner:
             for arrival, (name, first, last, summary) in enumerate(intervals)
         ]
 
+    def move_to_disk(self) -> None:
+        """Keep the pieces on disk until the next `reset`, so that there may be any number."""
+        pieces, self._pieces = self._pieces, DiskSorter(keys=3)
+        self._pieces.extend(pieces)
+
     def get_state(self) -> tuple[Any, ...]:
         """Return the intervals, and how far each group's rows have been numbered."""
         return tuple(self.intervals()), self.cutter._rows_seen, tuple(self.cutter._open.items())

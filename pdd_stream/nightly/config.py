@@ -13,7 +13,7 @@ import msgspec
 from msgspec import Meta
 
 from pdd_stream.cpdd.problem import CoverOptions
-from pdd_stream.model.intervals import Gap, parse_duration
+from pdd_stream.model.intervals import Gap, parse_duration, parse_once_in
 from pdd_stream.runtime.defaults import DEFAULT_MEMORY, HOLD_OUTS
 from pdd_stream.runtime.errors import InputError, MissingFileError, flag, one_of
 from pdd_stream.runtime.files import PathLike, local_path
@@ -65,6 +65,7 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     feedback: Annotated[Path | None, A_PATH] = None
     gap: Annotated[int | str | None, 'a count of rows, or a time such as "30min"'] = None
     min_rows: Annotated[Count, A_COUNT] = 1
+    once_in: Annotated[int | str | None, 'a count of rows, or a time such as "7d"'] = None
     notify: Annotated[Command | None, 'a command and its arguments, as in ["mail", "me"]'] = None
     notify_timeout: Annotated[float, Meta(gt=0, lt=1e6), "a number of seconds above 0"] = 30
     fail_on_incident: Annotated[bool, A_FLAG] = False
@@ -108,7 +109,7 @@ _OPTIONS: dict[str, tuple[Any, ...]] = {
 _SCORING_KEYS = ["window", "min_run", "learn_alarms"]
 _ONLY_FOR = {
     "condense": [*_SCORING_KEYS, "drift_limit", "max_updates"],
-    "fit": [*_SCORING_KEYS, "feedback", "gap", "min_rows"],
+    "fit": [*_SCORING_KEYS, "feedback", "gap", "min_rows", "once_in"],
 }
 _MODEL_KEYS = {
     model: [field.name for kind in kinds for field in dataclasses.fields(kind)] + _ONLY_FOR[model]
@@ -221,7 +222,7 @@ def _read_settings(keys: dict[str, Any], model: str) -> dict[str, Any]:
         for field in dataclasses.fields(kind):
             if field.name in keys:
                 value = None if keys[field.name] == "none" else keys[field.name]
-                is_flag = isinstance(field.default, bool)
+                is_flag = field.type is bool
                 given[field.name] = flag(field.name, value) if is_flag else value
         kind(**given)  # refuses bad values
         settings |= given
@@ -246,6 +247,7 @@ def _check_job(job: Job) -> None:
         raise InputError('where must be a table, such as { state = "running" }.')
     parse_options(**job.reading)
     Gap.parse(job.gap)
+    parse_once_in(job.once_in)
     if job.settings.get("per_group") and not {"group", "channel_axis"} & set(job.reading):
         raise InputError("per_group needs the key group, which names each row's machine.")
     if isinstance(job.window, str):

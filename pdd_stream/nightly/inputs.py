@@ -203,7 +203,7 @@ class FileTracker:
         entry = self.state.files[name]
         if entry.status in (GOOD, HELD):
             entry.status, entry.problem, entry.alarms = GOOD, "", 0
-            entry.alarm_bits = entry.excluded_bits = entry.pending_bits = ""
+            entry.alarm_bits = entry.excluded_bits = ""
 
     def open(
         self, names: list[str], mask: np.ndarray | None = None, **options: str | None

@@ -10,6 +10,7 @@ import numpy as np
 
 from pdd_stream.model import Model, ScoreChunk
 from pdd_stream.model.intervals import GapOption
+from pdd_stream.model.monitor import Monitor
 from pdd_stream.nightly.config import Job
 from pdd_stream.nightly.inputs import FileTracker
 from pdd_stream.nightly.outputs import OutputFolder, RunRecord
@@ -65,6 +66,7 @@ class Night:
         observers: list[Observer],
         gap: GapOption = None,
         reserved_bytes: int = 0,
+        monitor: Monitor | None = None,
     ) -> np.ndarray:
         """Score a table of the files `names`, and write its alarms to the list and their entries.
 
@@ -94,6 +96,7 @@ class Night:
             min_run=self.job.min_run,
             locate=True,
             observe=observe,
+            monitor=monitor,
             memory=self.job.memory - reserved_bytes,
             threads=self.job.threads,
             progress=self.record.progress,

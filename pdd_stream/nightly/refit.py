@@ -1,6 +1,6 @@
 """The policy of a job with `model = "fit"`: fit the window again each night.
 
-It learns everything but the severe incidents that ended and the faults that operators have marked,
+It learns everything but brief severe incidents and the faults that operators have marked,
 so it follows a lasting change by itself. The thresholds come from the scores of the last days.
 """
 
@@ -15,7 +15,7 @@ import numpy as np
 
 from pdd_stream._fit import fit_tables, fit_uncalibrated
 from pdd_stream.model import Model, ScoreChunk
-from pdd_stream.model.intervals import NO_TIME, GapOption, has_times, to_microseconds
+from pdd_stream.model.intervals import NO_TIME, has_times, to_microseconds
 from pdd_stream.model.scoring import Scan, open_for_model
 from pdd_stream.nightly.feedback import Feedback, Periods, read_feedback
 from pdd_stream.nightly.health import check_machines
@@ -25,7 +25,7 @@ from pdd_stream.nightly.reading import choose_spec, open_inputs, read_blocks
 from pdd_stream.nightly.state import GOOD, as_stored, digest, pack_mask, unpack_mask
 from pdd_stream.nightly.thresholds import MIN_DAYS, RECENT_DAYS, ScoreCounter, ScoreHistory
 from pdd_stream.nightly.timeline import DAY
-from pdd_stream.nightly.triage import Classification, Triage
+from pdd_stream.nightly.triage import Triage
 from pdd_stream.results import write_incidents
 from pdd_stream.runtime.cluster import connected
 from pdd_stream.runtime.defaults import SEVERE
@@ -46,9 +46,9 @@ class RefitPolicy(Policy):
 
     def __init__(self, night: Night) -> None:
         super().__init__(night)
-        self.options = FitOptions(**self.job.settings)
+        self.options = FitOptions(**{"temporal": "auto"} | self.job.settings)
         self.history = ScoreHistory(self.state, self.options)
-        self.gap: GapOption = self.job.gap
+        self._report_options: dict[str, Any] = {"gap": self.job.gap}
 
     def check_feedback(self) -> list[str]:
         return self._feedback.problems
@@ -68,7 +68,7 @@ class RefitPolicy(Policy):
         return check_machines(self.files)
 
     def report_options(self) -> dict[str, Any]:
-        return {"gap": self.gap, "min_run": self.job.min_run, "min_rows": self.job.min_rows}
+        return self._report_options | {"min_run": self.job.min_run, "min_rows": self.job.min_rows}
 
     def score(
         self, model: Model, names: list[str], table: TableReader, observer: Observer
@@ -77,8 +77,8 @@ class RefitPolicy(Policy):
         if self.files.has_folder_returned and model.groups is None and not self.state.pinned:
             model = self._refit_with_returned_folder(model)
         table = open_for_model(model, table)
-        triage = Triage(model, table, self.files.entries(names), self.job)
-        counter, self.gap = ScoreCounter(model, self.state.runs), triage.gap
+        triage = Triage(model, table, self.files.entries(names), self.job, self.state.monitor)
+        counter = ScoreCounter(model, self.state.runs)
         # Without times, the rows of a changed file that the model has learned cannot be told apart.
         was_learned = not has_times(table) and not self.files.known.keys().isdisjoint(names)
 
@@ -87,18 +87,23 @@ class RefitPolicy(Policy):
             if not was_learned:
                 self._count_scores(counter, chunk, names)
 
-        reserved = triage.finder.reserved
+        reserved = triage.finder.reserved + 4 * len(self.state.monitor)
         require_memory(self.job.memory, reserved + Scan.min_memory(table), "finding incidents")
-        night.write_alarms(model, names, table, [observe, observer], triage.gap, reserved)
+        night.write_alarms(
+            model, names, table, [observe, observer], triage.gap, reserved, triage.monitor
+        )
         path = night.folder.run_file("incidents", night.begin())
-        record.incidents, record.incident_list = write_incidents(triage.finder, path), str(path)
+        record.incidents = write_incidents(triage.finder, path, triage.list_incidents())
+        record.incident_list = str(path)
         record.say(f"{record.incidents:,} incident{'' if record.incidents == 1 else 's'}: {path}")
 
         classification = triage.classify_incidents(Periods(self._feedback.faults))
         record.changes = [] if self.state.pinned else classification.changes
         for change in record.changes:
             record.say(change)
-        self._exclude_incidents(names, table, triage, classification)
+        self._exclude_incidents(names, table, triage, classification.severe)
+        self._report_options = {"gap": triage.gap, "incidents": triage.list_incidents()}
+        self.state.monitor = triage.save_monitor()
         # An old model's scores of today's rows say little of how the next will score tomorrow's.
         if self._is_comparable(model) and not self.state.pinned:
             counter.cap(SEVERE, classification.changed_groups)
@@ -154,35 +159,19 @@ class RefitPolicy(Policy):
         return fingerprints != sorted(fingerprint for _, fingerprint in published.files)
 
     def _exclude_incidents(
-        self, names: list[str], table: TableReader, triage: Triage, found: Classification
+        self, names: list[str], table: TableReader, triage: Triage, severe: Periods
     ) -> None:
-        """Exclude the severe incidents that ended, and note those that had not as pending.
-
-        A pending incident is learned for one night. If it goes on, the new rows will show it, so
-        it is excluded as soon as later rows of its group have come.
-        """
-        files, entries = self.files, self.files.entries(names)
-        groups = {group for entry in entries for group in entry.groups}
-        for entry in files.delivered_before():
-            if entry.pending_bits and not groups.isdisjoint(entry.groups):
-                masks = (
-                    unpack_mask(b, entry.rows) for b in (entry.excluded_bits, entry.pending_bits)
-                )
-                entry.excluded_bits, entry.pending_bits = pack_mask(np.logical_or(*masks)), ""
-
-        edges = files.edges(names)
-        excluded, pending = np.zeros((2, edges[-1]), bool)
-        for block in read_blocks(self.job, table) if found.ended or found.ongoing else ():
-            rows = slice(block.start, block.start + len(block.values))
-            excluded[rows] = triage.find_alarms_in(found.ended, block)
-            pending[rows] = triage.find_alarms_in(found.ongoing, block)
+        """Mark the alarms of the severe incidents in their files' entries."""
+        files, entries, edges = self.files, self.files.entries(names), self.files.edges(names)
+        excluded = np.zeros(edges[-1], bool)
+        for block in read_blocks(self.job, table) if severe else ():
+            excluded[block.start :][: len(block.values)] = triage.find_alarms_in(severe, block)
         for name, entry, start, stop in zip(names, entries, edges, edges[1:], strict=False):
             # Without times, a file that grew is scored in full, by a model that knows its start.
             old = files.known.get(name)
             if old is not None and old.rows < entry.rows and not has_times(table):
                 excluded[start : start + old.rows] |= unpack_mask(old.excluded_bits, old.rows)
             entry.excluded_bits = pack_mask(excluded[start:stop])
-            entry.pending_bits = pack_mask(pending[start:stop])
 
     def _open_learned(
         self, names: list[str], spec: ReadSpec | None, start: int | None, stop: int = LATEST

@@ -88,13 +88,13 @@ class Copies:
     def share_exclusions(self, entries: Sequence[InputFile]) -> None:
         """Exclude from these files the repeats of rows that are excluded where they came first."""
         entries = [entry for entry in entries if id(entry) in self._rows]
-        for field in ("excluded_bits", "pending_bits") if entries else ():
-            masks = [unpack_mask(getattr(entry, field), entry.rows) for entry in self._overlapping]
-            mask = np.concatenate(masks)
-            for repeats, originals in self._find_pairs() if mask.any() else ():
-                mask[repeats] |= mask[originals]
-            for entry in entries:
-                setattr(entry, field, pack_mask(mask[self._rows[id(entry)]]))
+        if not entries:
+            return
+        mask = np.concatenate([unpack_mask(e.excluded_bits, e.rows) for e in self._overlapping])
+        for repeats, originals in self._find_pairs() if mask.any() else ():
+            mask[repeats] |= mask[originals]
+        for entry in entries:
+            entry.excluded_bits = pack_mask(mask[self._rows[id(entry)]])
 
     def _find_pairs(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yield the numbers of repeated rows, and of the first row that equals each.

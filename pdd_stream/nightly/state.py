@@ -75,8 +75,6 @@ class InputFile(Struct, kw_only=True, forbid_unknown_fields=True):
     bad_bits: str = ""
     # The alarms that are not learned.
     excluded_bits: str = ""
-    # The rows that will be excluded once later rows have come, if an incident had not yet ended.
-    pending_bits: str = ""
 
     @property
     def is_known_by_checksum(self) -> bool:
@@ -90,7 +88,7 @@ class InputFile(Struct, kw_only=True, forbid_unknown_fields=True):
 
     def check(self) -> None:
         """Raise ValueError if the counts and the masks contradict each other."""
-        for bits in (self.bad_bits, self.excluded_bits, self.pending_bits):
+        for bits in (self.bad_bits, self.excluded_bits):
             unpack_mask(bits, self.rows)
         alarms = np.count_nonzero(unpack_mask(self.alarm_bits, self.rows)) if self.alarm_bits else 0
         if alarms != self.alarms or max(self.usable, self.rejected) > self.rows:
@@ -158,6 +156,8 @@ class State(Struct, kw_only=True, forbid_unknown_fields=True):
     # Each group's recent scores, oldest first, and a digest of the options that they depend on.
     scores: dict[str, list[DayScores]] = field(name="nights", default={})
     scores_digest: str = field(name="nights_of", default="")
+    # Each group's recent past and its ongoing incidents, as from `Monitor.to_json`.
+    monitor: str = ""
     references: dict[str, Reference] = {}
     # Whether the published model was rolled back to, and stays until the operator resumes.
     pinned: bool = False
@@ -233,7 +233,13 @@ def _migrate(document: dict[str, Any], version: int) -> dict[str, Any]:
             # Only jobs with model = "fit" had "contents". The others excluded all of their alarms.
             entry |= entry.pop("contents", None) or {}
             entry["excluded_bits"] = entry.pop("severe_bits", entry.get("alarm_bits", ""))
-            entry["pending_bits"] = entry.pop("later_bits", "")
+            # These were the alarms of incidents that had not ended, to be excluded a night later.
+            if entry.get("later_bits"):
+                masks = [
+                    unpack_mask(entry[f"{k}_bits"], entry["rows"]) for k in ("excluded", "later")
+                ]
+                entry["excluded_bits"] = pack_mask(np.logical_or(*masks))
+            entry.pop("later_bits", None)
             for stats in entry.get("groups", {}).values():
                 first, last, rows = stats.pop("first"), stats.pop("last"), stats["rows"]
                 if first is not None:

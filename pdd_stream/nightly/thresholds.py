@@ -11,7 +11,13 @@ from collections.abc import Collection
 import numpy as np
 
 from pdd_stream.model import Calibration, Model, ScoreChunk
-from pdd_stream.model.calibration import calibrate_groups, max_rows, rows_needed, threshold_rank
+from pdd_stream.model.calibration import (
+    Peaks,
+    calibrate_groups,
+    max_rows,
+    rows_needed,
+    threshold_rank,
+)
 from pdd_stream.model.intervals import NO_TIME
 from pdd_stream.nightly.feedback import Periods
 from pdd_stream.nightly.state import DayScores, State, pack_array, unpack_array
@@ -24,6 +30,7 @@ RECENT_DAYS, QUANTILE = 7, 0.75
 MARGIN = 1.05
 # With fewer days than this, a threshold is never below the one that `fit` finds by itself.
 MIN_DAYS = 3
+MAX_PEAKS = 500
 BINS_PER_DOUBLING, MIN_SCORE = 128, 2.0**-40
 
 # The number of scores in each bin.
@@ -141,7 +148,10 @@ class ScoreHistory:
         rows = together.total()
         count = min(rows, max(max_rows(rate) // len(model._detectors), self.min_rows))
         scores = scores_at(together, ((np.arange(count) + 0.5) * (rows / count)).astype(np.int64))
-        return Calibration(scores / unit, rate, "nights", False, contamination, threshold)
+        # For `once_in`, each of the highest scores is taken for the peak of an incident.
+        highest = scores_at(together, rows - 1 - np.arange(min(rows // 10 + 1, MAX_PEAKS)))
+        peaks = Peaks(highest / unit, rows)
+        return Calibration(scores / unit, rate, "nights", False, contamination, threshold, peaks)
 
 
 def to_bins(scores: np.ndarray) -> np.ndarray:

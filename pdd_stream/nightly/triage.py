@@ -1,6 +1,8 @@
 """Sorting a night's incidents into faults, which are not learned, and changes, which are."""
 
+import json
 from collections import Counter
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -21,14 +23,15 @@ LASTING_SHARE, MIN_LASTING_ROWS = 0.25, 5
 # Half an hour of quiet ends an incident, but within these many rows: chance alarms would join fast
 # rows into one incident, and slow ones would never join.
 DEFAULT_GAP, MIN_GAP_ROWS, MAX_GAP_ROWS = DAY // 48, 5, 30
-MAX_CHANGES, MAX_RECENT_ROWS = 20, 1000
+MAX_CHANGES = 20
+# Groups beyond this many are batches or the like, which a monitor must not gather for ever.
+MAX_MONITORED_GROUPS = 10_000
 
 
 class Classification(NamedTuple):
-    """The severe incidents that ended and those that had not, and the changes that are learned."""
+    """The severe incidents, which are not learned, and the changes, which are."""
 
-    ended: Periods
-    ongoing: Periods
+    severe: Periods
     # A sentence on each change.
     changes: list[str]
     # The groups with a change that lasted.
@@ -38,10 +41,13 @@ class Classification(NamedTuple):
 
 
 class Triage:
-    """Watches the scoring of one table, and holds a byte for each of its rows."""
+    """Watches the scoring of one table, and holds a byte for each of its rows.
+
+    Its monitor goes on from `saved`, which is what the last run's `save_monitor` gave.
+    """
 
     def __init__(
-        self, model: Model, table: TableReader, entries: list[InputFile], job: Job
+        self, model: Model, table: TableReader, entries: list[InputFile], job: Job, saved: str
     ) -> None:
         steps = [stats.step for entry in entries for stats in entry.groups.values() if stats.step]
         # The usual time between a group's rows, or 0.
@@ -50,14 +56,22 @@ class Triage:
         if job.gap is None and has_times(table) and steps:
             length = np.clip(DEFAULT_GAP, MIN_GAP_ROWS * self._step, MAX_GAP_ROWS * self._step)
             self.gap = np.timedelta64(int(length), "us")
-        self.finder = IncidentFinder(model, table, self.gap, job.min_rows)
+        self.monitor = model.monitor(self.gap, job.min_rows, job.once_in)
+        if saved:
+            self.monitor.restore(saved)
+        if table.index_name is None:
+            # Such incidents are placed by their positions in tonight's files, so none can go on.
+            self.finder = IncidentFinder(model, table, self.gap, job.min_rows, job.once_in)
+        else:
+            self.finder = self.monitor.follow(table)
+            self.finder.begin_batch()
+        # The positions in incidents count the rows of earlier nights too.
+        self._offset = self.finder.n_rows
         self.table, self.threshold, self.feedback_path = table, model.threshold, job.feedback_path
         # The alarms that lie far from the prototypes. One that is an alarm only for being new, such
         # as a category, is reported once and then learned.
         self._is_far = np.zeros(sum(entry.rows for entry in entries), bool)
         self._group_rows: Counter[str] = Counter()
-        # For each group, the times or positions of its last rows, as many as make up the gap.
-        self._last_keys: dict[str, np.ndarray] = {}
 
     def add(self, chunk: ScoreChunk, alarm: np.ndarray, distances: np.ndarray) -> None:
         """Take the next chunk. `distances` are its scores without what novelty adds."""
@@ -65,41 +79,44 @@ class Triage:
         self._is_far[chunk.start : chunk.start + len(chunk)] = alarm & (distances > self.threshold)
         if self.table.spec.channel_axis is not None:
             return  # an image has no past or future
-        gap, keys = self.finder.gap, self._keys(chunk.start, len(chunk), chunk.index)
-        count = 1 if gap.timed else min(gap.size + 1, MAX_RECENT_ROWS)
         for group, rows in split_by_group(chunk.group, np.flatnonzero(chunk.label)):
             self._group_rows[group] += len(rows)
-            so_far = np.append(self._last_keys.get(group, keys[:0]), keys[rows])
-            self._last_keys[group] = np.sort(so_far)[-count:].copy()
+
+    def list_incidents(self) -> Iterator[Incident]:
+        """Return the incidents that have an alarm tonight, worst first."""
+        return (own for own in self.finder.ranked() if own.end_position >= self._offset)
+
+    def save_monitor(self) -> str:
+        """Return what the next run goes on from. The incidents that have ended are let go."""
+        self.monitor.forget_ended()
+        text = self.monitor.to_json()
+        return text if len(json.loads(text)["history"]["groups"]) <= MAX_MONITORED_GROUPS else ""
 
     def classify_incidents(self, faults: Periods) -> Classification:
         """Sort the incidents. One that operators have marked among the `faults` is no change.
 
-        Incidents that are not severe are mostly the tail of the normal rows, and are learned.
+        Incidents that are not severe are mostly the tail of the normal rows, and are learned. A
+        severe one is not learned even if it is ongoing, or the next model would not see it go on.
         """
-        ended, ongoing, changes, changed_groups = [], [], [], set()
+        severe, changes, changed_groups = [], [], set()
         counts: Counter[str] = Counter()
-        for incident in self.finder.ranked():
+        for incident in self.list_incidents():
             counts[spelling(incident.group)] += 1
             period = self._period(incident)
             # The pooled detector knows too little of a new group to rule on its rows.
             if incident.pooled or period.first == NO_TIME:
                 continue
-            is_marked = _is_marked(incident, faults)
-            if self._has_lasted(incident) and not is_marked:
-                changes.append(self._describe(incident, "lasted"))
+            if self._has_lasted(incident) and not _is_marked(incident, faults):
+                changes.append(self._describe(incident))
                 changed_groups.add(period.group or "")
-            elif incident.peak > SEVERE and self._is_ongoing(period) and not is_marked:
-                ongoing.append(period)
-                changes.append(self._describe(incident, "had not ended"))
             elif incident.peak > SEVERE and self._has_stray_time(incident):
                 # Its ends are found by time, so they do not say where its rows lie.
-                ended.append(Period(period.group, 0, len(self._is_far)))
+                severe.append(Period(period.group, 0, len(self._is_far)))
             elif incident.peak > SEVERE:
-                ended.append(period)
+                severe.append(period)
         if len(changes) > MAX_CHANGES:
             changes[MAX_CHANGES:] = [f"So are {len(changes) - MAX_CHANGES:,} milder changes."]
-        return Classification(Periods(ended), Periods(ongoing), changes, changed_groups, counts)
+        return Classification(Periods(severe), changes, changed_groups, counts)
 
     def find_alarms_in(self, periods: Periods, block: Block) -> np.ndarray:
         """Return the mask of a block's far alarms that lie in some of the incidents."""
@@ -113,7 +130,9 @@ class Triage:
         return np.arange(start, start + count) if times is None else times
 
     def _period(self, incident: Incident) -> Period:
-        positions = sorted([incident.start_position, incident.end_position])
+        positions = sorted(
+            at - self._offset for at in (incident.start_position, incident.end_position)
+        )
         ends = _times_of(incident) if self.finder.gap.timed else positions
         return Period(spelling(incident.group), *ends)
 
@@ -135,17 +154,12 @@ class Triage:
             not gap.timed and 0 < incident.rows * max(gap.size, 1) * self._step < last - first - DAY
         )
 
-    def _is_ongoing(self, period: Period) -> bool:
-        gap, last_keys = self.finder.gap, self._last_keys.get(period.group or "")
-        reach = period.last + gap.size if gap.timed else period.last
-        return last_keys is not None and bool(reach >= last_keys[0])
-
-    def _describe(self, incident: Incident, reason: str) -> str:
+    def _describe(self, incident: Incident) -> str:
         whose = "" if incident.group is None else f" of {spelling(incident.group)!r}"
         start = incident.start
         start = start.astype("M8[s]") if isinstance(start, np.datetime64) else start
         return (
-            f"The change in {', '.join(incident.columns)}{whose} from {start} on {reason}, so it "
+            f"The change in {', '.join(incident.columns)}{whose} from {start} on lasted, so it "
             f"is learned; if it is a fault, say so in {self.feedback_path}."
         )
 

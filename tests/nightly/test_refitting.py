@@ -36,24 +36,6 @@ def test_a_change_that_lasts_is_told_once_and_learned(fleet):
     assert fleet.night()["alarms"] < 20
 
 
-@pytest.mark.parametrize("goes_on", [False, True])
-def test_an_incident_at_the_end_of_a_file_stays_learned_only_if_it_goes_on(fleet, goes_on):
-    fleet.log(6, slice(ROWS - 10, None))
-    assert "had not ended" in fleet.night()["changes"][0]
-    assert fleet.knows_the_fault
-    fleet.log(7, slice(None) if goes_on else slice(0))
-    assert (fleet.night()["exit"], fleet.knows_the_fault) == (0, goes_on)
-
-
-def test_an_incident_at_the_end_of_a_file_is_forgotten_when_the_file_grows(fleet):
-    path = fleet.root / "data/day-6.parquet"
-    fleet.frame(6, slice(50, 60))[: 60 * len(MACHINES)].to_parquet(path)
-    fleet.night()
-    assert fleet.knows_the_fault
-    fleet.frame(6, slice(50, 60)).to_parquet(path)
-    assert (fleet.night()["exit"], fleet.knows_the_fault) == (0, False)
-
-
 def test_a_marked_fault_is_forgotten_until_its_line_is_deleted(fleet):
     fleet.log(6, FROM_NOON), fleet.night()
     before = fleet.model

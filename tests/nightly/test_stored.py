@@ -191,7 +191,6 @@ def test_a_state_in_format_3_keeps_its_keys_and_is_carried_on(tmp_path):
     fleet = Fleet(tmp_path)
     load_state(fleet.out / "state.json").save(tmp_path / "again.json")
     assert json.loads((tmp_path / "again.json").read_text()) == fleet.state
-    assert fleet.knows_the_fault
     fleet.log(5)
     record = fleet.night()
     assert (record["run"][:6], days(record)) == ("000003", [1, 2, 3, 4, 5])
