@@ -68,7 +68,11 @@ class RefitPolicy(Policy):
         return check_machines(self.files)
 
     def report_options(self) -> dict[str, Any]:
-        return self._report_options | {"min_run": self.job.min_run, "min_rows": self.job.min_rows}
+        return self._report_options | {
+            "min_run": self.job.min_run,
+            "min_rows": self.job.min_rows,
+            "once_in": self.job.once_in,
+        }
 
     def score(
         self, model: Model, names: list[str], table: TableReader, observer: Observer

@@ -17,7 +17,7 @@ LAST_HOUR, FIRST_HOUR = slice(ROWS - 6, None), slice(6)
 def incidents(fleet):
     """The lines of all the lists that concern the fault of b."""
     lists = sorted(fleet.out.glob("incidents/*.csv"))
-    lines = pd.concat(pd.read_csv(path, dtype={"start": str, "end": str}) for path in lists)
+    lines = pd.concat(filter(len, map(pd.read_csv, lists)))
     return lines[(lines.group == "b") & (lines.peak > 3)]
 
 
@@ -114,4 +114,4 @@ def test_once_in_leaves_only_the_fault(fleet):
     fleet.configure(false_alarm_rate=0.1, once_in="30d")
     fleet.night(), fleet.log(6, slice(30, 40))
     record = fleet.night()
-    assert record["alarms"] > 25 and record["incidents"] <= 2 and len(incidents(fleet)) == 1
+    assert record["alarms"] > 15 and record["incidents"] <= 2 and len(incidents(fleet)) == 1

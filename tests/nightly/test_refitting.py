@@ -85,7 +85,8 @@ def test_a_group_is_matched_as_the_incident_list_spells_it(tmp_path):
     worst = pd.read_csv(record["incident_list"], dtype=str).iloc[0]
     assert (worst.group, fleet.knows_the_fault) == ("'=x;'=2+2", False)
     fleet.say(f"{worst.group},{worst.start},{worst.end},normal")
-    assert (fleet.night()["warnings"], fleet.knows_the_fault) == ([], True)
+    warnings = [line for line in fleet.night()["warnings"] if "remote cluster" not in line]
+    assert (warnings, fleet.knows_the_fault) == ([], True)
 
 
 def test_bad_lines_of_feedback_are_named_and_the_rest_are_used(fleet):

@@ -191,9 +191,11 @@ def test_a_state_in_format_3_keeps_its_keys_and_is_carried_on(tmp_path):
     fleet = Fleet(tmp_path)
     load_state(fleet.out / "state.json").save(tmp_path / "again.json")
     assert json.loads((tmp_path / "again.json").read_text()) == fleet.state
-    fleet.log(5)
+    fleet.log(5, slice(6))
     record = fleet.night()
     assert (record["run"][:6], days(record)) == ("000003", [1, 2, 3, 4, 5])
+    assert pd.read_csv(record["incident_list"]).start[0] < "2024-03-05"
+    assert record["warnings"] == [] and record["machines"][0]["median_reference_score"] < 1
     assert (len(record["new_files"]), fleet.knows_the_fault) == (1, False)
 
 

@@ -88,7 +88,7 @@ def test_a_state_of_format_2_takes_its_reference_from_its_model(tmp_path):
     fleet = Fleet(tmp_path)
     old = fleet.model
     frames = {
-        day: fleet.frame(day).eval("heat = heat + 3 * (machine == 'c')") for day in range(5, 12)
+        day: fleet.frame(day).eval("heat = heat + 3 * (machine == 'c')") for day in range(5, 13)
     }
     record = deliver(fleet, frames)
     assert [(creep["group"], creep["columns"]) for creep in record["creep"]] == [("c", ["heat"])]
