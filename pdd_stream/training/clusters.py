@@ -112,7 +112,11 @@ def _find_members(points: np.ndarray, free: np.ndarray, seed: int) -> np.ndarray
     lowest, reach = descending[counts - 1], descending[counts]
     is_compact = descending[counts // 4] - lowest < lowest - reach
     separation = np.where(is_compact, COMPACT_SEPARATION, SCATTERED_SEPARATION)
-    cuts = np.flatnonzero((lowest > separation * reach) & (reach > 0))
+    # The even steps of a coarse sensor are no empty stretches.
+    steps = -np.diff(descending[: len(descending) // 2], append=descending[len(descending) // 2])
+    later_steps = np.maximum.accumulate(steps[::-1])[::-1].take(counts, mode="clip")
+    is_wide = lowest - reach > 2 * later_steps
+    cuts = np.flatnonzero((lowest > separation * reach) & (reach > 0) & is_wide)
     return free[heights > (lowest + reach)[cuts[0]] / 2] if len(cuts) else None
 
 

@@ -49,6 +49,13 @@ def test_ordinary_tables_have_no_remote_cluster(rng, kind):
     assert ps.fit(rows, max_prototypes=100).summary()["remote_clusters"] == []
 
 
+def test_the_steps_of_a_coarse_sensor_do_not_join_its_spikes(rng):
+    rows = rng.normal(size=(4000, 3)).round()
+    rows[:40, 0] = rng.uniform(500, 3000, 40)
+    with pytest.warns(ps.DataWarning, match="About 40 rows"):
+        assert len(ps.fit(rows, max_prototypes=100).summary()["remote_clusters"]) == 1
+
+
 def test_one_bad_column_among_many(rng):
     model, new = ps.fit(rng.normal(size=(3000, 80))), rng.normal(size=(1000, 80))
     assert rejected(model, new) < 0.025
