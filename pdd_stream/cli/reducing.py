@@ -43,9 +43,12 @@ def _parse_positions(text: str) -> Any:
         return [int(part) for part in text.split(",")]
     from pdd_stream.tables import as_table
 
-    table = as_table(parse_path(text), announce=False)
-    if table.width > 1:
+    try:
         table = as_table(parse_path(text), columns=["position"])
+    except ps.InputError:
+        table = as_table(parse_path(text), announce=False)
+        if table.width > 1:
+            raise
     values = [
         value for rows in table.iter_chunks(table.block_rows()) for value in rows[:, 0].tolist()
     ]

@@ -13,7 +13,17 @@ import numpy as np
 from pdd_stream.runtime.errors import InputError, listing
 from pdd_stream.runtime.parallel import PYTHON_PARSER
 from pdd_stream.tables.blocks import ID_ROLES
-from pdd_stream.tables.source import OTHER, TEXT, Field, Pick, Role, Source, column_name
+from pdd_stream.tables.source import (
+    OTHER,
+    SAMPLE,
+    TEXT,
+    Field,
+    Pick,
+    Role,
+    Source,
+    arrays_of,
+    column_name,
+)
 from pdd_stream.tables.spec import Column, ReadSpec
 from pdd_stream.tables.times import looks_like_time
 from pdd_stream.tables.values import UNREADABLE, is_missing, number_of, unescape_formulas
@@ -25,6 +35,8 @@ _ROW_NUMBERS = re.compile(r"Unnamed: 0(\.\d+)?|__index_level_\d+__")
 # names differ from the user's.
 OWN_PREFIX = "pdd_"
 _OWN_NAMES = re.compile(f"({OWN_PREFIX})*position ({OWN_PREFIX})*weight")
+# So many ascending positions are unlikely to be chance.
+MIN_POSITIONS = 5
 # This stands for a slash in a summary's column names in HDF5, where those are paths.
 HDF5_SLASH = "\N{DIVISION SLASH}"
 
@@ -135,6 +147,12 @@ class ColumnFinder:
             f"{label} has no column {column!r}; give {names}a number from 0 to {total - 1}."
         )
 
+    def find_optional(self, column: Column | None) -> Pick | None:
+        """Like `find`, but give None for a name that is not there."""
+        if column is None or not (str(column).lstrip("-").isdecimal() or self.with_name(column)):
+            return None
+        return self.find(column)
+
     def find_all(self, columns: Iterable[Column]) -> list[Pick]:
         """Find several columns. The name of a column of lists stands for all its members."""
         picks = []
@@ -146,6 +164,9 @@ class ColumnFinder:
 
     def find_own_columns(self) -> list[Pick]:
         """Return a summary's columns of positions and weights, or none if this is no summary."""
+        names = (name for field in self.source.fields for name in field.names or ())
+        if not any(name.endswith("position") for name in names):
+            return []
         for position, weight in list(pairwise(self.numbered))[::-1]:
             is_whole = position[0].dtype.kind in "iu" or self.source.is_untyped
             if is_whole and _OWN_NAMES.fullmatch(f"{self.label(position)} {self.label(weight)}"):
@@ -169,7 +190,7 @@ class Schema(ColumnFinder):
         self.absent: list[Field] = []
         asked = {role: getattr(options, role) for role in ID_ROLES}
         self.own_columns = self._set_own_columns_aside()
-        if not (str(options.weights).lstrip("-").isdecimal() or self.with_name(options.weights)):
+        if self.find_optional(options.weights) is None:
             del asked["weights"]  # these rows weigh 1
         self.ids = {
             role: self._find_loadable(column)
@@ -187,12 +208,39 @@ class Schema(ColumnFinder):
         self.labels = list(like.columns if like else map(self.label, self.features))
         self.category_labels = list(like.categories if like else map(self.label, self.categories))
 
+    @cached_property
+    def _unread_own_columns(self) -> list[Pick]:
+        """A summary's positions and weights, where no option says that this is a summary.
+
+        The user's own columns may have such names, but a summary's positions also ascend.
+        """
+        own = self.find_own_columns()
+        if not own or any(array.problem for array in arrays_of([own[0][0]])):
+            return []
+        field, (number,) = self.source.narrowed(own[0][0], [own[0][1]])
+        with suppress(InputError):  # a word, which no summary has there
+            for batch in self.source.batches([field], SAMPLE, self.source.min_memory([field])):
+                positions = np.ma.filled(batch[field][:, number].astype(float), np.nan)
+                ascends = len(positions) >= MIN_POSITIONS and (np.diff(positions) > 0).all()
+                return own if ascends and not (positions % 1).any() else []
+        return []
+
     def _set_own_columns_aside(self) -> list[Pick]:
         """Return a summary's positions and weights, if the options read it as a summary."""
         weights = self.options.weights
         own = self.find_own_columns() if weights is not None or self.options.has_plain_files else []
-        if own and weights not in (None, self.label(own[1])):
-            self.notes.append(f"The weights of {self.source.label} are in {self.label(own[1])!r}.")
+        # This finder must not look names up, and so remember them, before they are restored below.
+        finder = ColumnFinder(self.source) if own else self
+        if own and weights is not None and own[1] != finder.find_optional(weights):
+            name = str(self.label(own[1]))
+            note = f"The weights of {self.source.label} are in {name!r}"
+            if self.with_name(weights) and name.endswith(f"{OWN_PREFIX}{weights}"):
+                raise InputError(
+                    f"{note}, because its rows had a column {weights!r} of their own; give "
+                    f"weights={name!r}, or that column's number if it is the one you mean."
+                )
+            if self._unread_own_columns:
+                self.notes.append(f"{note}.")
             return []
         for field in self.source.fields if own else ():
             field.names = field.names and [restore_name(name, self.source) for name in field.names]
@@ -244,6 +292,8 @@ class Schema(ColumnFinder):
     def role(self, pick: Pick) -> Role:
         if pick in self.declared:
             return Role.CATEGORY
+        if pick in self._unread_own_columns:
+            return Role.ROW_NUMBER
         return find_role(self.source, pick, self.options)
 
     def _find_loadable(self, column: Column) -> Pick:

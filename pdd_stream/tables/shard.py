@@ -15,7 +15,14 @@ from pdd_stream.tables.filters import Filter, RangeFilter, build_filter
 from pdd_stream.tables.id_columns import IdColumn, open_id_column
 from pdd_stream.tables.ids import ids_of, spelled, spelling
 from pdd_stream.tables.readers.feature_maps import split_positions
-from pdd_stream.tables.schema import Schema, build_schema, check_width, find_roles, is_summary
+from pdd_stream.tables.schema import (
+    ColumnFinder,
+    Schema,
+    build_schema,
+    check_width,
+    find_roles,
+    is_summary,
+)
 from pdd_stream.tables.source import TEXT, Batch, Field, Pick, Source, arrays_of, decoded
 from pdd_stream.tables.spec import Column, ReadSpec
 from pdd_stream.tables.timezones import RepeatedHours
@@ -391,6 +398,14 @@ def open_shards(
     if 0 < len(plain) < len(filled):
         options = replace(options, has_plain_files=True)
     lead = next((source for source in (*plain, *filled) if source.has_names), filled[0])
+    if plain and lead not in plain:
+        # Labels that lie beside a matrix are no features, though its summary has them as columns.
+        sides = [name for field in plain[0].fields if field.side for name in field.names or ()]
+        finders = list(map(ColumnFinder, filled))
+        shared = [name for name in sides if all(finder.with_name(name) for finder in finders)]
+        if options.columns is None:
+            unwanted = [name for name in shared if name not in options.categories]
+            options = replace(options, exclude=(*options.exclude, *unwanted))
     if not options.like and any(field.blank for field in lead.fields):
         options = replace(options, known_roles=find_roles([*filled, *ahead], options))
     first = Shard(lead, options, filled)

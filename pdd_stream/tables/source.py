@@ -20,6 +20,8 @@ STRINGS = np.dtypes.StringDType()
 OTHER = np.dtype(object)
 # How many values from the top of a column show what it holds.
 SAMPLE = 1000
+# So many lists from the top of a column show whether they are vectors. Fewer than half cannot.
+LISTS_SAMPLED = 16
 
 
 class Role(StrEnum):
@@ -267,6 +269,17 @@ def _build_field(
     plain = not dtype.metadata or dtype.metadata.get("vlen") in (str, bytes)
     text = dtype.kind in "SUT" or (dtype.kind == "O" and plain)
     return Field(names, width, TEXT if text else OTHER, array, _Member(path or (), text))
+
+
+def find_vector_length(lengths: Sequence[int]) -> int:
+    """Return the length of a column's vectors, given those of its first lists, or 0 for none.
+
+    Lists of many lengths, such as tags or tokens, are no vectors. A few odd ones are damage, which
+    is refused when they are read.
+    """
+    n_usual = max(map(lengths.count, lengths), default=0)
+    is_ragged = 2 * len(lengths) >= LISTS_SAMPLED and 4 * n_usual <= 3 * len(lengths)
+    return lengths[0] if lengths and not is_ragged else 0
 
 
 def uneven_lists(name: str | int) -> InputError:

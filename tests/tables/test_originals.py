@@ -178,6 +178,54 @@ def test_the_users_own_position_and_weight_are_kept(tmp_path, own):
     assert found[own[0]].tolist() == [1.5, 1] and found[ours[0]].tolist() == [1, 6]
 
 
+@pytest.mark.parametrize("suffix", ["csv", "parquet", "h5"])
+def test_a_summary_read_without_weights_has_only_the_original_features(tmp_path, suffix):
+    frame = frame_of(np.random.default_rng(0).normal(size=(200, 2)))
+    positions, _ = ps.coreset(frame, 40, output=(path := tmp_path / f"summary.{suffix}"))
+    assert ps.open_table(path).feature_names == list(frame)
+    assert ps.open_table(path, columns=["c00", "weight"]).feature_names == ["c00", "weight"]
+    again, _ = ps.coreset(path, 6, output=tmp_path / "again.parquet")
+    assert_array_equal(again, ps.coreset(frame.iloc[positions], 6)[0])
+    assert_array_equal(pd.read_parquet(tmp_path / "again.parquet").position, positions[again])
+
+
+def test_the_users_own_position_and_weight_are_features():
+    frame = pd.DataFrame({"position": [1, 2, 3, 1, 2, 3], "weight": np.arange(6) + 70.5})
+    assert ps.open_table(frame).feature_names == ["position", "weight"]
+
+
+def test_the_users_own_weight_is_not_mistaken_for_that_of_a_summary(tmp_path):
+    frame = pd.DataFrame({"x": np.arange(50.0), "weight": 70.5})
+    ps.coreset(frame, 10, output=(path := tmp_path / "summary.parquet"))
+    with pytest.raises(ps.InputError, match="give weights='pdd_weight'"):
+        ps.coreset([path, frame], 10, weights="weight", output=path)
+    for weights in "pdd_weight", "PDD_Weight", -1:
+        assert ps.coreset(path, 10, weights=weights, output=path)[1].sum() == 50
+        assert list(pd.read_parquet(path)) == ["x", "weight", "position", "pdd_weight"]
+
+
+@pytest.mark.parametrize("by", [None, "y"])
+def test_a_matrix_with_labels_beside_it_merges_with_its_summary(tmp_path, by):
+    with h5py.File(today := tmp_path / "today.h5", "w") as file:
+        file["X"], file["y"] = np.arange(60.0).reshape(30, 2), np.arange(30) % 3
+    ps.coreset(today, 6, by=by, output=(path := tmp_path / "summary.parquet"))
+    assert ps.coreset([path, today], 6, by=by, weights="weight", output=path)[1].sum() == 60
+    found = pd.read_parquet(path)
+    assert_array_equal(found.y, found.column0 // 2 % 3)
+
+
+@pytest.mark.parametrize("form", ["pandas", "arrow", "parquet"])
+def test_lists_of_many_lengths_are_carried_along_but_are_no_features(tmp_path, form):
+    tokens = [list(range(1 + row % 3)) if row % 5 else None for row in range(40)]
+    frame = pd.DataFrame({"x": np.arange(40.0), "tokens": tokens})
+    frame.to_parquet(path := tmp_path / "in.parquet")
+    source = {"pandas": frame, "arrow": pa.table(frame), "parquet": path}[form]
+    assert ps.open_table(source).feature_names == ["x"]
+    positions, _ = ps.coreset(source, 9, output=tmp_path / "out.parquet")
+    found = pq.read_table(tmp_path / "out.parquet")["tokens"].to_pylist()
+    assert found == [tokens[position] for position in positions]
+
+
 def test_sources_may_differ_in_their_columns_and_types(tmp_path):
     first = pd.DataFrame({"x": np.array([1], "i2"), "id": [2**60 + 1], "note": [None]})
     second = pd.DataFrame({"id": [0.5], "x": [0.25], "note": ["worn"], "more": ["new"]})

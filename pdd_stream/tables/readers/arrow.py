@@ -4,6 +4,7 @@ import ast
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from pdd_stream.tables.arrays import RowArray
 from pdd_stream.tables.readers.encodings import decode_periods
 from pdd_stream.tables.readers.lazy_arrays import ConvertedArray, is_a, is_null
 from pdd_stream.tables.source import (
+    LISTS_SAMPLED,
     OTHER,
     SAMPLE,
     TEXT,
@@ -24,6 +26,7 @@ from pdd_stream.tables.source import (
     Role,
     as_text,
     column_name,
+    find_vector_length,
     spread,
     uneven_lists,
 )
@@ -115,8 +118,9 @@ def is_list(arrow_type: pa.DataType) -> bool:
 
 
 def measure_lists(column: Any) -> int:
-    """Return the length of the first list that is not missing, or 0 if there is none."""
-    return next((len(getattr(cell, "value", cell)) for cell in column if cell.is_valid), 0)
+    """Return the length of a column's lists, or 0 if they have no common one."""
+    lengths = (len(getattr(cell, "value", cell)) for cell in column if cell.is_valid)
+    return find_vector_length(list(islice(lengths, LISTS_SAMPLED)))
 
 
 def make_fields(name: str, arrow_type: pa.DataType, width: int) -> dict[Field, Converter]:

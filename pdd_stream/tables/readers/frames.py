@@ -10,6 +10,7 @@ from decimal import Decimal
 from functools import partial
 from itertools import groupby, islice
 from numbers import Integral, Real
+from operator import length_hint
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ from pdd_stream.tables.readers.lazy_arrays import (
     is_null,
 )
 from pdd_stream.tables.source import (
+    LISTS_SAMPLED,
     OTHER,
     SAMPLE,
     TEXT,
@@ -35,6 +37,7 @@ from pdd_stream.tables.source import (
     as_text,
     column_name,
     fields_of,
+    find_vector_length,
     spread,
     uneven_lists,
 )
@@ -294,11 +297,11 @@ def _open_objects(cells: np.ndarray, label: Label) -> Field:
     if sample and all(isinstance(cell, np.ndarray | list) for cell in sample):
         first = np.asarray(sample[0], object)
         is_numeric = all(isinstance(value, NUMBERS) or is_null(value) for value in first.flat)
-        if first.ndim != 1 or not len(first) or not is_numeric:
+        width = find_vector_length([length_hint(cell) for cell in sample[:LISTS_SAMPLED]])
+        if first.ndim != 1 or not width or not is_numeric:
             return Field(None, 1, OTHER)
-        convert = partial(_to_vectors, width=len(first), label=label)
-        field = _make_field(cells, np.dtype(float), convert)
-        field.width = len(first)
+        field = _make_field(cells, np.dtype(float), partial(_to_vectors, width=width, label=label))
+        field.width = width
     elif 2 * sum(isinstance(cell, NUMBERS) for cell in sample) < len(sample):
         field = _make_field(cells, TEXT, _to_text)
         field.parse_error = find_parse_error([str(cell) for cell in sample], label, "the input")

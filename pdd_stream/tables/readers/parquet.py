@@ -27,7 +27,7 @@ from pdd_stream.tables.readers.parquet_folders import (
     refuse_deleted_rows,
 )
 from pdd_stream.tables.readers.parquet_layout import Footer, measure_pages
-from pdd_stream.tables.source import TEXT, Batch, Field, Pick, Role, Source, as_text
+from pdd_stream.tables.source import LISTS_SAMPLED, TEXT, Batch, Field, Pick, Role, Source, as_text
 from pdd_stream.tables.values import find_parse_error
 
 # What a column's reader holds with the usual pages: one and a dictionary, as stored and decoded.
@@ -140,11 +140,13 @@ class ParquetSource(Source):
             return int(plain.list_size)
         if column.memory > COLUMN_MEMORY and self.rows and column.values % self.rows == 0:
             return column.values // self.rows
+        lists: list[pa.Scalar] = []
         for file, _ in self._open_pieces():
-            for batch in file.iter_batches(16, columns=[column.name], use_threads=False):
-                if batch[column.name].null_count < len(batch):
-                    return arrow.measure_lists(batch[column.name])
-        return 0
+            for batch in file.iter_batches(LISTS_SAMPLED, columns=[column.name], use_threads=False):
+                lists += [cell for cell in batch[column.name] if cell.is_valid]
+                if len(lists) >= LISTS_SAMPLED:
+                    return arrow.measure_lists(lists)
+        return arrow.measure_lists(lists)
 
     def learn_from(self, shards: Sequence[Source]) -> None:
         """Check all the files, and type each key to suit all its values. The first file does it."""
