@@ -26,7 +26,7 @@ from pdd_stream.nightly.state import GOOD, Reference, pack_array, unpack_array
 from pdd_stream.nightly.timeline import DAY
 from pdd_stream.runtime.errors import InputError, explain_failure, listing, warn
 
-WEEK, MIN_DAYS_AWAY = 7, 5
+WEEK, MIN_DAYS_AWAY, FIRST_DAYS = 7, 5, 3
 # To be creep, a shift must exceed so many deviations of each of three kinds: of what neither the
 # row before nor the other columns foretell, of all the values of a day, and of the daily means.
 NOISE_DEVIATIONS, DAY_DEVIATIONS, MEAN_DEVIATIONS = 1.5, 0.5, 4
@@ -270,11 +270,20 @@ def _find_creep(days: dict[int, np.ndarray], noise: np.ndarray) -> tuple[list[in
         DAY_DEVIATIONS * day_spread,
         MEAN_DEVIATIONS * _measure_scatter(dict(zip(days, means, strict=True))),
     ]
-    excess = np.nan_to_num(shifts / np.fmax.reduce(limits))
-    excess *= np.sign(np.median(excess, axis=0))
-    lasting = np.sort(excess, axis=0)[-MIN_DAYS_AWAY]
+    limit = np.fmax.reduce(limits)
+    lasting, is_away = _measure_excess(shifts / limit, MIN_DAYS_AWAY)
+    # A young job's first week may hold the change itself. No cycle lies wholly above its start.
+    since_start = means[-WEEK:] - np.nanmedian(first[:FIRST_DAYS], axis=0)
+    lasting = np.maximum(lasting, _measure_excess(since_start / limit, WEEK)[0])
     columns = np.argsort(-lasting, kind="stable")[: np.count_nonzero(lasting > 1)]
-    return columns.tolist(), int(numbers[-WEEK:][(excess[:, columns] > 1).any(axis=1).argmax()])
+    return columns.tolist(), int(numbers[-WEEK:][is_away[:, columns].any(axis=1).argmax()])
+
+
+def _measure_excess(shifts: np.ndarray, min_days: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return each column's shift that so many days reach on one side, and the days beyond 1."""
+    shifts = np.nan_to_num(shifts)
+    shifts *= np.sign(np.median(shifts, axis=0))
+    return np.sort(shifts, axis=0)[-min_days], shifts > 1
 
 
 def _measure_scatter(means: dict[int, np.ndarray]) -> np.ndarray:
