@@ -313,3 +313,21 @@ def test_a_model_says_why_its_interval_lies_off_its_rate(model):
 def test_the_memory_budget_holds(model, call):
     rows = plant(400_000, 1)
     peak.within(40 * 10**6, f"{call} memory=memory)", {"data": rows[:3000]}, data=rows, model=model)
+
+
+@pytest.mark.parametrize("n_rows", [3, 40])
+def test_a_tiny_table_may_be_temporal(n_rows):
+    with pytest.warns(ps.DataWarning, match="rows to calibrate on"):
+        model = fit(plant(n_rows, 0), temporal=True)
+    assert rejected(model, plant(50, 1).assign(s0=99.0)) == 1
+
+
+@pytest.mark.slow
+def test_a_client_gives_the_same_model():
+    from distributed import Client
+
+    rows = plant(600, 0)
+    with Client(processes=False, n_workers=1, dashboard_address=None, host="127.0.0.1") as client:
+        model = fit(rows, client=client)
+    assert model.temporal
+    assert_array_equal(model.anomaly_score(rows), fit(rows).anomaly_score(rows))
