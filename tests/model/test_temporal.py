@@ -327,7 +327,8 @@ def test_a_client_gives_the_same_model():
     from distributed import Client
 
     rows = plant(600, 0)
-    with Client(processes=False, n_workers=1, dashboard_address=None, host="127.0.0.1") as client:
+    local = {"protocol": "tcp", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    with Client(processes=False, n_workers=1, **local) as client:
         model = fit(rows, client=client)
     assert model.temporal
     assert_array_equal(model.anomaly_score(rows), fit(rows).anomaly_score(rows))
