@@ -50,8 +50,8 @@ from pdd_stream.training.survivors import (
 HELD_PARTS, BLOCK_PARTS = 1.8, 16
 # For each row held, beside its point: its key, position and record, twice, and a search's results.
 ROW_BYTES = 200
-# Rounding must not part two rows of one direction, whose cosine is 1.
-COSINE_ROUNDING = 1e-15
+# Rounding must not part two rows of one direction, whose cosine is 1, even in float32.
+COSINE_ROUNDING = 1e-14
 
 
 def deduplicate(

@@ -1,13 +1,15 @@
 """How many rows of a coreset each class gets."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import date
 from typing import Any, Self
 
 import numpy as np
 
 from pdd_stream.runtime.errors import InputError, listing
-from pdd_stream.tables.ids import spelling
+from pdd_stream.tables.ids import spelled, spelling
+from pdd_stream.tables.readers.lazy_arrays import is_null
+from pdd_stream.tables.times import parse_time
 from pdd_stream.training.census import Classes
 from pdd_stream.training.options import check_size, count_for
 
@@ -17,14 +19,23 @@ Size = float | dict[str, float]
 
 def check_sizes(size: Any, has_classes: bool, n_kept: int) -> Size:
     """Return the `size` of `coreset`, checked as far as can be before the rows are read."""
-    if not isinstance(size, Mapping):
+    if not hasattr(size, "items"):  # as a dict has, and a pandas series
         size = check_size("size", size)
         if 1 <= size < n_kept:
             raise InputError(f"size is {size:,}, but keep names {n_kept:,} rows; raise it.")
         return size
     if not has_classes:
         raise InputError("A size for each value needs by, the column that has those values.")
-    return {spelling(name): check_size(f"The size of {name!r}", size[name]) for name in size}
+    return {_name_class(key): check_size(f"The size of {key!r}", n) for key, n in size.items()}
+
+
+def _name_class(value: Any) -> str:
+    """Spell a value as the cells of the `by` column are spelt."""
+    if is_null(value):
+        return ""
+    if isinstance(value, date | np.datetime64):
+        return str(spelled(np.array([parse_time(value)[0]]))[0])
+    return spelling(value)
 
 
 @dataclass

@@ -338,3 +338,18 @@ def test_a_bad_size_is_refused(size):
 def test_other_refusals(rows, options, message):
     with pytest.raises(ps.InputError, match=message):
         ps.coreset(rows, 1, **options)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [1.0, np.nan],
+        pd.to_datetime(["2026-01-01 00:00", "2026-01-01 06:30"]),
+        pd.to_datetime(["2026-01-01", None]).tz_localize("Asia/Tokyo"),
+    ],
+)
+def test_sizes_are_given_by_the_values_that_pandas_shows(values):
+    frame = pd.DataFrame({"x": np.arange(40.0), "y": list(values) * 20})
+    for sizes in dict(zip(values, [3, 5], strict=True)), pd.Series([3, 5], values):
+        positions, _ = ps.coreset(frame, sizes, by="y")
+        assert np.bincount(positions % 2).tolist() == [3, 5]

@@ -179,3 +179,9 @@ def test_survivors_several_times_the_budget(rng, tmp_path, distance):
     positions, weights = peak.within(11_600_000, job, {"data": tmp_path / "few.npy"}, **names)
     assert_array_equal(positions, np.arange(95_000))
     assert_array_equal(np.flatnonzero(weights == 2), np.arange(0, 50_000, 10))
+
+
+def test_multiples_in_float32_have_a_similarity_of_one():
+    rows = np.random.default_rng(0).normal(size=(2000, 3)).astype(np.float32)
+    positions, _ = ps.deduplicate(np.concatenate([rows, 3 * rows]), similarity=1)
+    assert positions.tolist() == list(range(2000))
