@@ -144,7 +144,10 @@ class RawFeatureReader:
         raw = self._new_raw(block, len(block.values))
         self._copy_cells(block, raw)
         if self.history.is_kept:
-            self._advance(raw, block.values.shape[1], *self._place_rows(block))
+            slots, times = self._place_rows(block)
+            self._advance(raw, block.values.shape[1], slots, times)
+            if times is not None and len(raw) >= MIN_UNSORTED_ROWS:
+                _refuse_unsorted(slots, times)
         return raw
 
     def to_dict(self) -> dict[str, Any]:
@@ -218,8 +221,6 @@ class RawFeatureReader:
             limits, times = np.full(3, np.nan), np.zeros(len(raw))
         order, steps = times.argsort(kind="stable"), np.empty((len(raw), TIME_PASSED + 1))
         history_loops.follow_clock(limits, self._clocks, raw, times, order, slots, steps)
-        if len(raw) >= MIN_UNSORTED_ROWS:
-            _refuse_unsorted(slots, times)
         smoothing = self.history.smoothing
         if smoothing is None:
             history_loops.roll(self._states, order, slots, steps, raw)

@@ -76,6 +76,13 @@ def test_rows_that_come_again_disturb_nothing(models):
     assert_array_equal(monitor.score(new[150:]).score[50:], model.anomaly_score(new)[200:])
 
 
+def test_a_late_export_that_is_newest_first_gets_a_history_of_its_own(models):
+    model, new = models["temporal"], fleet(150, 7)
+    monitor = model.monitor()
+    monitor.score(new[200:])
+    assert_array_equal(monitor.score(new[:200][::-1]).score[::-1], model.anomaly_score(new[:200]))
+
+
 def test_a_refitted_model_goes_on_from_the_saved_state(models, new):
     first, second = models["temporal"].monitor("3min"), models["per group"].monitor("3min")
     first.score(new[:140])
