@@ -65,7 +65,7 @@ class CreepTracker:
     def follow(self, current: Model, names: list[str], tonight: GroupTally) -> dict[str, float]:
         """Add the rows that were scored, and return each group's median under its reference."""
         self._start_references(current, tonight.groups)
-        groups_of, medians = defaultdict(list), {}
+        groups_of, medians = defaultdict(list), dict[str, float]()
         for group in self.references.keys() & tonight.groups:
             groups_of[self.references[group].run].append(group)
         for run, groups in sorted(groups_of.items()):

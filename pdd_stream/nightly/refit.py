@@ -46,7 +46,7 @@ class RefitPolicy(Policy):
 
     def __init__(self, night: Night) -> None:
         super().__init__(night)
-        self.options = FitOptions(**{"temporal": "auto"} | self.job.settings)
+        self.options = FitOptions.of({"temporal": "auto"} | self.job.settings)
         self.history = ScoreHistory(self.state, self.options)
         self._report_options: dict[str, Any] = {"gap": self.job.gap}
 

@@ -149,7 +149,7 @@ def _find_fresh_rows(
 
     # Rows without ids may be equal by chance. They count as the same only if one file is the start
     # of another, as when it has grown or was saved again.
-    starting_with, masks = defaultdict(list), []
+    starting_with, masks = defaultdict[int, list[Path]](list), []
     for number, entry in enumerate(merged + entries):
         path, n_repeated = files.find_hashes(entry), 0
         if path is not None:
