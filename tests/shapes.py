@@ -13,6 +13,14 @@ def _one_far_row(rng, n, width):
     return rows
 
 
+def _fillers(rng, n, width):
+    """A tenth of the rows have one of a few values that no float32 frame holds with the rest."""
+    rows, filled = rng.standard_normal((n, width)), np.arange(1, n, 10)
+    fillers = [-9999, 1e23, 3e23, 1e24, 1e30, -1e30, 9.97e36]
+    rows[filled, rng.integers(min(width, 2), size=len(filled))] = rng.choice(fillers, len(filled))
+    return rows
+
+
 SHAPES = {
     "normal": lambda rng, n, w: rng.standard_normal((n, w)),
     "float32": lambda rng, n, w: rng.standard_normal((n, w)).astype(np.float32),
@@ -26,4 +34,5 @@ SHAPES = {
     "vanishing": lambda rng, n, w: 1e-160 * rng.standard_normal((n, w)),
     "heavy tails": _heavy_tails,
     "one far row": _one_far_row,
+    "fillers": _fillers,
 }

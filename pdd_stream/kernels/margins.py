@@ -12,6 +12,11 @@ Euclidean. With u = 2**-24, w columns and D the true distance in that frame, it 
 `relative_error` covers all the parts in D, and the rounding of these bounds themselves. No term
 depends on other rows, so an outlier widens nobody's margin but its own.
 
+A row may lie so far out, as a filler of 1e30 does, that no frame holds both it and the detail of
+the others. Its values are then clipped at `LARGEST_QUERY`. A query that uses the filter is within
+half of that, so clipping only brings the row nearer, and lower bounds still hold. Upper bounds are
+given only up to `LARGEST_SURE`, which is nearer than any clipped row.
+
 The staged scan has the same three terms. Its value is the squared distance C**2 between the
 *decoded* query and row. Coding moves a point y from its exactly rotated place by at most e|y|,
 where e is `coding_error`, the sum of:
@@ -42,15 +47,16 @@ from pdd_stream.kernels.jit import inline, routine
 from pdd_stream.kernels.tree import EUCLIDEAN, MANHATTAN, Tree
 
 ROUNDOFF = 2.0**-24
-# Panels stay below 2**40, so with queries below this no sum of squares overflows float32.
+# Queries and rows are clipped at this, so that no sum of squares overflows float32.
 LARGEST_QUERY = 2.0**50
+LARGEST_SURE = LARGEST_QUERY / 4
 # A float64 test `d + r <= limit` can differ from `d <= limit - r` by this share of the limit.
 SUM_ROUNDING = 1e-15
 LONGEST_CODE = 32000
 # A step is never smaller, so a stage whose squares underflow has small codes, not huge ones.
 LEAST_STEP = 1e-20
 CHUNK = 64
-# Coded rows have squared lengths below this. A query that was clipped has not.
+# A coded point whose squared length is below this was not clipped.
 LARGEST_NORM = 2.0**90
 
 PROBE = np.dtype(
@@ -115,7 +121,7 @@ def aim(tree: Tree, point: np.ndarray, query: np.ndarray, probe: np.void) -> Non
     probe["norm"] = squares
     probe["shift"] = _underflow(tree) + rounded * 2.5 * ROUNDOFF * length
     probe["noise"] = 7.5 * (width + 8) * ROUNDOFF * squares if len(tree.norms) else 0.0
-    if lengths >= LARGEST_QUERY or relative_error(tree) > 0.25:
+    if lengths >= LARGEST_QUERY / 2 or relative_error(tree) > 0.25:
         probe["shift"] = np.inf  # the filter can tell nothing, so every row is tested exactly
 
 
@@ -149,6 +155,7 @@ def inner_value(tree: Tree, probe: np.void, limit: float) -> float:
     near = limit * tree.scale * (1 - 4 * ROUNDOFF) - probe["shift"]
     if not near > 0:
         return -np.inf
+    near = min(near, LARGEST_SURE)
     value = near * near if tree.metric == EUCLIDEAN else near
     return value * (1 - relative_error(tree)) - probe["noise"]
 
@@ -158,7 +165,8 @@ def most_distance(tree: Tree, probe: np.void, value: float) -> float:
     """No row with at most this value is farther away."""
     value = max(value + probe["noise"], 0.0) / (1 - relative_error(tree))
     far = math.sqrt(value) if tree.metric == EUCLIDEAN else value
-    return (far + probe["shift"]) * (1 + 4 * ROUNDOFF) / tree.scale
+    far = (far + probe["shift"]) * (1 + 4 * ROUNDOFF)
+    return far / tree.scale if far <= LARGEST_SURE else np.inf
 
 
 @inline

@@ -202,7 +202,7 @@ def _build_shortlists(searcher: Searcher, radii: np.ndarray, cells: int) -> Shor
     framed = np.column_stack([centres - tree.origin, radii[slots]]) * tree.scale
     panels = aligned_empty((*members.shape[:2], framed.shape[1], LANES))
     for column, values in enumerate(framed.T):
-        panels[:, :, column] = np.minimum(values, 1e38)[members]
+        panels[:, :, column] = values.clip(-1e38, 1e38)[members]
     balls = (centres, radii[slots], tree.row_of[slots].astype(np.int64))
     return Shortlists(axes, cuts, tree.origin, tree.scale, panels, members.astype(np.int32), *balls)
 

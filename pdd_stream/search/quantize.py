@@ -5,7 +5,6 @@ distance. On principal axes the first stages say the most, but rotating the rows
 waits until enough queries have come. None of these choices can change a result.
 """
 
-import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -19,7 +18,14 @@ from pdd_stream.kernels.margins import LARGEST_NORM, ROUNDOFF, coding_error
 from pdd_stream.kernels.tree import LEAF, PANELS, Tree
 from pdd_stream.runtime.memory import MEGABYTE
 from pdd_stream.runtime.parallel import Threads, one_blas_thread, slices
-from pdd_stream.search.trees import aligned_empty, exact_rows, frozen, sort_into_leaves
+from pdd_stream.search.trees import (
+    aligned_empty,
+    exact_rows,
+    find_min_scale,
+    frozen,
+    scale_to,
+    sort_into_leaves,
+)
 
 # With fewer columns, rows or values, a float32 scan is about as fast and has less to set up.
 MIN_WIDTH, MIN_ROWS, MIN_VALUES = 48, 1024, 400_000
@@ -58,6 +64,7 @@ class Frame:
     scale: float
     axes: np.ndarray | None = None  # (panels, width, LANES) float32, the greatest variance first
     columns: np.ndarray | None = None  # without axes: an order of the padded columns, if any
+    min_scale: float = 0.0  # see `find_min_scale`
 
     @cached_property
     def ends(self) -> np.ndarray:
@@ -87,8 +94,8 @@ class Frame:
         return rotated
 
     def scaled_for(self, peak: float) -> "Frame":
-        """Return this frame with a scale that brings `peak` well within float32's range."""
-        return replace(self, scale=math.ldexp(1.0, min(20 - math.frexp(peak)[1], 500)))
+        """Return this frame with a scale that brings `peak` well within range, if one may."""
+        return replace(self, scale=max(scale_to(peak, 20), self.min_scale))
 
 
 class CodedRows(NamedTuple):
@@ -153,7 +160,8 @@ def _fit_plain_frame(rows: np.ndarray, divisors: np.ndarray = NO_DIVISORS) -> Fr
     every = len(rows) // 15 + 1
     few = rows[::every] / (divisors[::every, None] if len(divisors) else np.ones(1))
     origin = np.sort(few, axis=0)[len(few) // 2].copy()
-    return Frame(origin, 1.0).scaled_for(float(np.abs(few - origin).max()))
+    frame = Frame(origin, 1.0, min_scale=find_min_scale(few - origin))
+    return frame.scaled_for(float(np.abs(few - origin).max()))
 
 
 def _fit_sorted_frame(rows: np.ndarray, divisors: np.ndarray = NO_DIVISORS) -> Frame:
@@ -205,7 +213,7 @@ def fit_principal_frame(rows: np.ndarray, divisors: np.ndarray = NO_DIVISORS) ->
     padded[:, :width] = axes[:, ::-1]
     panels = aligned_empty((padded.shape[1] // LANES, width, LANES))
     panels[:] = padded.reshape(width, -1, LANES).swapaxes(0, 1)
-    return Frame(plain.origin + mean / plain.scale, plain.scale, panels)
+    return replace(plain, origin=plain.origin + mean / plain.scale, axes=panels)
 
 
 def _axes_prune(points: np.ndarray, leading: np.ndarray) -> bool:

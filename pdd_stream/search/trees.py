@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 
 from pdd_stream.kernels import building
 from pdd_stream.kernels.lanes import LANES
+from pdd_stream.kernels.margins import LARGEST_QUERY
 from pdd_stream.kernels.tree import (
     CHEBYSHEV,
     EUCLIDEAN,
@@ -49,17 +50,18 @@ def build_tree(
 
     # Direct differences of float32 rows need no centring, and then the panels are exact.
     lossless = points.dtype == np.float32 and not uses_products
-    origin = np.zeros(width)
+    sample, origin = points[:: len(points) // 15 + 1], np.zeros(width)
     if not lossless:
-        sample = np.sort(points[:: len(points) // 15 + 1], axis=0)
-        origin[:] = sample[len(sample) // 2]
+        origin[:] = np.sort(sample, axis=0)[len(sample) // 2]
 
-    def fill_panels(scale: float) -> float:
+    def fill_panels(scale: float, clip: bool = False) -> float:
         """Fill the panels and the leaves' boxes, and return the largest magnitude in them."""
 
         def fill_leaves(part: slice) -> float:
             first, last = part.start * PANELS, part.stop * PANELS
             building.pack(points, order, origin, scale, panels, first, last)
+            if clip:
+                panels[first:last].clip(-LARGEST_QUERY, LARGEST_QUERY, out=panels[first:last])
             return building.measure(panels, norms, corners, part.start, part.stop)
 
         min_leaves = 2**16 // (width * LEAF) + 1
@@ -69,14 +71,29 @@ def build_tree(
     if not MIN_SAFE_PEAK <= fill_panels(scale) <= MAX_SAFE_PEAK:
         peak = max((points.max(axis=0) - origin).max(), (origin - points.min(axis=0)).max())
         if peak > 0:
-            scale, lossless = math.ldexp(1.0, min(30 - math.frexp(peak)[1], 500)), False
-            fill_panels(scale)
+            scale, lossless = max(scale_to(peak, 30), find_min_scale(sample - origin)), False
+            fill_panels(scale, clip=True)
     fill_upper_levels(corners[:, 0], levels, np.minimum)
     fill_upper_levels(corners[:, 1], levels, np.maximum)
 
     exact = split_by_type(points[:0] if lossless else points)
     arrays = (origin, panels, norms, corners, levels, order, *exact, np.empty(0))
     return Tree(METRIC_CODES[metric], size, scale, 0.0, *map(frozen, arrays))
+
+
+def scale_to(value: float, exponent: int) -> float:
+    """Return the power of two that brings `value` to just below `2**exponent`."""
+    return math.ldexp(1.0, min(exponent - math.frexp(value)[1], 500))
+
+
+def find_min_scale(offsets: np.ndarray) -> float:
+    """Return the smallest scale at which float32 still tells ordinary rows apart.
+
+    `offsets` are those of a few rows from the origin. Rows that overflow at this scale are
+    clipped, since making room for them would leave the filter blind to all the others.
+    """
+    sizes = np.abs(offsets[offsets != 0])
+    return scale_to(float(np.quantile(sizes, 0.5, method="lower")), -30) if len(sizes) else 0.0
 
 
 def _find_level_starts(leaves: int) -> np.ndarray:

@@ -66,6 +66,29 @@ def test_one_row_with_many_copies_does_not_make_the_rest_few(rng):
         assert build_partition(rows, 0, "euclidean", True, Threads(threads)).distinct is None
 
 
+@pytest.mark.parametrize("width", [2, 128])
+def test_searches_are_exact_around_where_far_rows_are_clipped(rng, width, boxes):
+    rows = rng.standard_normal((3200, width))
+    rows[1:201, 0] = rng.choice([-1, 1], 200) * 2.0 ** rng.uniform(72, 86, 200)
+    rows[1, 0] = 1e36
+    searcher = Searcher(build_partition(rows, 0, "euclidean", boxes, Threads(1)), Threads(1), 10**6)
+    queries = rows[160:210]
+    d = oracle.distances(queries, rows)
+    for k in (3, 3050, 3150):
+        assert_array_equal(searcher.kth_distance(queries, k), np.sort(d)[:, k - 1])
+    for limit in 2.0 ** np.arange(74, 86):
+        gains, _ = searcher.gains(queries, np.zeros(50), limit, all_rows(3200))
+        assert_array_equal(gains, (d <= limit).sum(axis=1))
+
+
+@pytest.mark.parametrize("width", [4, 128])
+def test_fillers_do_not_shrink_the_other_rows_out_of_the_filters_sight(rng, width, boxes):
+    rows = SHAPES["fillers"](rng, 4000, width)
+    partition = build_partition(rows, 0, "euclidean", boxes, Threads(1))
+    tree = Searcher(partition, Threads(1), 10**6).ready_for(1).tree
+    assert tree.scale > 1e6 * width * 1e-18  # the margin that the filter keeps for underflow
+
+
 @pytest.mark.parametrize("size", [0, 1, 64, 65, 700])
 def test_a_shuffle_draws_each_live_slot_once(size):
     assert sorted(live_slots(all_rows(size), 1000)) == list(range(size))
