@@ -12,6 +12,7 @@ from numba import types
 
 from pdd_stream.kernels.jit import inline, kernel
 from pdd_stream.kernels.lanes import ARRAY, operation
+from pdd_stream.kernels.structs import struct
 
 STEP = 8
 COLUMNS_AT_ONCE = 16
@@ -20,6 +21,7 @@ NEGLIGIBLE = 1e-280
 _DOUBLES = ir.VectorType(ir.DoubleType(), STEP)
 
 
+@struct
 class Solver(NamedTuple):
     """Scratch space. Rows are padded with zeros to a multiple of `STEP`."""
 
@@ -30,6 +32,7 @@ class Solver(NamedTuple):
     along: np.ndarray  # (axes,): a residual's part along each residual axis
 
 
+@struct
 class Blendable(NamedTuple):
     """`BlendRule` says what these mean. `axes` has a multiple of `STEP` columns."""
 

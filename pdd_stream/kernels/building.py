@@ -22,6 +22,7 @@ from pdd_stream.kernels.lanes import (
     splat,
     store,
 )
+from pdd_stream.kernels.structs import struct
 from pdd_stream.kernels.tree import PANELS
 
 BINS = 256
@@ -29,6 +30,7 @@ MOST_CUTS = 8
 MOST_RESORTS = 6
 
 
+@struct
 class TypedRows(NamedTuple):
     """Rows in one of two types, the other being empty, so that sorting is compiled only once."""
 
@@ -41,6 +43,7 @@ def _value(rows: TypedRows, row: int, column: int) -> np.float64:
     return rows.rows64[row, column] if len(rows.rows64) else np.float64(rows.rows32[row, column])
 
 
+@struct
 class Sorter(NamedTuple):
     """Scratch space for one thread. Threads share the first three, each in its own range."""
 

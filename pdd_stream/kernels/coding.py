@@ -28,11 +28,13 @@ from pdd_stream.kernels.lanes import (
     total,
 )
 from pdd_stream.kernels.margins import CHUNK, LARGEST_QUERY, LEAST_STEP, LONGEST_CODE
+from pdd_stream.kernels.structs import struct
 from pdd_stream.kernels.tree import LEAF
 
 BOX_AXES = 32
 
 
+@struct
 class Coded(NamedTuple):
     """A batch of points. Codes lie stage after stage, so that a stage of all is contiguous."""
 
@@ -42,6 +44,7 @@ class Coded(NamedTuple):
     norms: np.ndarray  # (points,) float32 squared lengths, as decoded
 
 
+@struct
 class Codes(NamedTuple):
     """The rows of a tree, by panel."""
 

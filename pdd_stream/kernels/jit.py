@@ -1,6 +1,8 @@
 """How functions are compiled: cached entry points, inlined parts, and hooks chosen by type."""
 
+import copy
 import functools
+import gc
 import logging
 import pickle
 from collections.abc import Callable
@@ -10,9 +12,13 @@ from pathlib import Path
 from typing import Any
 
 import numba
+from llvmlite import binding as llvm
+from llvmlite.binding import Linkage
 from numba import njit
 from numba.core import event
 from numba.core.caching import FunctionCache
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import Compiler
 from numba.core.serialize import dumps
 from numba.extending import overload
 from xxhash import xxh3_64_hexdigest, xxh3_128_digest
@@ -20,6 +26,64 @@ from xxhash import xxh3_64_hexdigest, xxh3_128_digest
 # Without Numba's reference counting, passing a tuple of arrays costs no atomic operations.
 # fastmath is spelled out because a callee otherwise inherits it from its first caller.
 _OPTIONS: Any = {"_nrt": False, "fastmath": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+
+
+class _Library(JITCodeLibrary):
+    def _optimize_functions(self, module):
+        module.data_layout = self._codegen._data_layout
+
+class _InnerLibrary(_Library):
+    def __init__(self, codegen, name):
+        super().__init__(copy.copy(codegen), name)
+        self.codegen.set_env = lambda *_: None
+
+    def finalize(self):
+        self._finalized = True
+
+    def get_pointer_to_function(self, name):
+        return 0
+
+class _KernelLibrary(_Library):
+    def add_ir_module(self, module):
+        for function in module.functions:
+            if function.name.startswith("_ZN7cpython"):
+                function.attributes.update(["optnone", "noinline"])
+        super().add_ir_module(module)
+
+    def _optimize_final_module(self):
+        for function in self._final_module.functions:
+            if function.linkage == Linkage.linkonce_odr:
+                function.linkage = Linkage.internal
+        import os
+        tuning = llvm.create_pipeline_tuning_options(speed_level=int(os.environ.get("O",3)))
+        tuning.loop_vectorization, tuning.slp_vectorization = True, False
+        passes = llvm.create_pass_builder(self.codegen._tm, tuning)
+        if os.environ.get("DUMP"): open("/tmp/team/core-work/dump-%s-%d.ll"%(self.name,len(str(self._final_module))),"w").write(str(self._final_module))
+        passes.getModulePassManager().run(self._final_module, passes)
+
+    def add_linking_library(self, library):
+        if library not in self._linking_libraries:
+            super().add_linking_library(library)
+            if isinstance(library, _InnerLibrary):
+                for callee in library._linking_libraries:
+                    self.add_linking_library(callee)
+
+
+class _Compiler(Compiler):
+    def compile_extra(self, function):
+        kind = _InnerLibrary if self.state.flags.no_cpython_wrapper else _KernelLibrary
+        self.state.library = kind(self.state.targetctx.codegen(), function.__qualname__)
+        self.state.library.enable_object_caching()
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            return super().compile_extra(function)
+        finally:
+            if was_enabled:
+                gc.enable()
+
+
+_OPTIONS |= {"pipeline_class": _Compiler}
 _INNER = _OPTIONS | {"no_cpython_wrapper": True}
 
 
@@ -48,7 +112,7 @@ def hook(default: Callable[..., Any]) -> Any:
     """
     versions: dict[type, Callable[..., Any]] = {}
 
-    @overload(default, jit_options=_OPTIONS | {"forceinline": True}, strict=False)
+    @overload(default, jit_options=_INNER | {"forceinline": True}, strict=False)
     @functools.wraps(default)
     def choose(*argument_types: Any) -> Callable[..., Any]:
         return versions.get(argument_types[0].instance_class, default)

@@ -44,6 +44,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pdd_stream.kernels.jit import inline, routine
+from pdd_stream.kernels.structs import struct
 from pdd_stream.kernels.tree import EUCLIDEAN, MANHATTAN, Tree
 
 ROUNDOFF = 2.0**-24
@@ -73,6 +74,7 @@ PROBE = np.dtype(
 )
 
 
+@struct
 class Work(NamedTuple):
     """A thread's scratch space, with a *query slot* for each query of a batch."""
 

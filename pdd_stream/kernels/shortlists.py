@@ -23,12 +23,14 @@ from pdd_stream.kernels.lanes import (
     square_root,
     subtract,
 )
+from pdd_stream.kernels.structs import struct
 from pdd_stream.kernels.tree import EUCLIDEAN, folded_gaps
 
 # Descents are independent, so the processor overlaps those that take a level together.
 TOGETHER = 32
 
 
+@struct
 class Shortlists(NamedTuple):
     """A complete binary tree, whose node n has the children 2n and 2n + 1, with lists as leaves."""
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from pdd_stream.kernels.jit import inline, kernel, routine
 from pdd_stream.kernels.lanes import LANES
+from pdd_stream.kernels.structs import struct
 
 EUCLIDEAN, MANHATTAN, CHEBYSHEV = 0, 1, 2
 
@@ -15,6 +16,7 @@ LEAF = 64
 PANELS = LEAF // LANES
 
 
+@struct
 class Tree(NamedTuple):
     """Rows in leaves under a 16-way tree of boxes. With no levels it is a plain scan.
 

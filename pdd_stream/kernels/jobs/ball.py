@@ -10,10 +10,12 @@ import numpy as np
 from pdd_stream.kernels.jit import inline, kernel
 from pdd_stream.kernels.lanes import LANES, count_bits, drop_first_bit, first_bit
 from pdd_stream.kernels.margins import SUM_ROUNDING, Work, inner_value, outer_value
+from pdd_stream.kernels.structs import struct
 from pdd_stream.kernels.traversals import traversal
 from pdd_stream.kernels.tree import LEAF, Tree, distance
 
 
+@struct
 class Ball(NamedTuple):
     """A query writes as many pairs as its room holds; the rest are only counted."""
 
@@ -95,6 +97,7 @@ def _visit(
     _append(job, query, leaf, sure | _covered(job, tree, query, point, leaf, maybe))
 
 
+@struct
 class BallByRow(NamedTuple):
     """A `Ball` that is written as if the rows were in their own order, and not the tree's."""
 

@@ -29,10 +29,12 @@ from pdd_stream.kernels.margins import (
     reach,
     relative_error,
 )
+from pdd_stream.kernels.structs import struct
 from pdd_stream.kernels.traversals import traversal
 from pdd_stream.kernels.tree import EUCLIDEAN, LEAF, PANELS, Tree, distance
 
 
+@struct
 class Least(NamedTuple):
     """Floors are radii in the tree's frame, rounded down to float32."""
 

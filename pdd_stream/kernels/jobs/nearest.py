@@ -18,6 +18,7 @@ from pdd_stream.kernels.margins import (
     most_distance,
     outer_value,
 )
+from pdd_stream.kernels.structs import struct
 from pdd_stream.kernels.traversals import traversal
 from pdd_stream.kernels.tree import EUCLIDEAN, LEAF, Tree, distance
 
@@ -33,6 +34,7 @@ TALLY = np.dtype(
 )
 
 
+@struct
 class Nearest(NamedTuple):
     """Results beyond a query's bound are infinity. Without `slots`, only the k-th is written."""
 

@@ -10,10 +10,12 @@ import numpy as np
 
 from pdd_stream.kernels.jobs.nearest import Nearest
 from pdd_stream.kernels.margins import SUM_ROUNDING, Work, inner_value, outer_value
+from pdd_stream.kernels.structs import struct
 from pdd_stream.kernels.traversals import traversal
 from pdd_stream.kernels.tree import Tree, distance
 
 
+@struct
 class Neighbourhood(NamedTuple):
     """The limit of a query's ball is its bound in `nearest`, which writes only the k-th."""
 

@@ -24,6 +24,7 @@ from pdd_stream.kernels.lanes import (
     subtract,
 )
 from pdd_stream.kernels.margins import Work, inner_value, outer_value
+from pdd_stream.kernels.structs import struct
 from pdd_stream.kernels.traversals import traversal
 from pdd_stream.kernels.tree import EUCLIDEAN, LEAF, PANELS, Tree, distance
 
@@ -37,6 +38,7 @@ COUNTS = np.dtype(
 )
 
 
+@struct
 class Shell(NamedTuple):
     """Counts are exact. Unless `exact` is set, a row may land next to its true bin.
 

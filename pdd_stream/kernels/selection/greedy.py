@@ -11,6 +11,7 @@ import numpy as np
 
 from pdd_stream.kernels.jit import inline, kernel, routine
 from pdd_stream.kernels.lanes import count_bits
+from pdd_stream.kernels.structs import struct
 from pdd_stream.kernels.tree import LEAF
 
 CANDIDATE = np.dtype(
@@ -42,6 +43,7 @@ MERIT, NUMBER = range(2)
 LEAST_SAMPLE = 0.1
 
 
+@struct
 class Queue(NamedTuple):
     candidates: np.ndarray  # CANDIDATE
     heap: np.ndarray  # (len(candidates), 2) int64: a MERIT and the NUMBER of a candidate

@@ -37,6 +37,7 @@ from pdd_stream.kernels.lanes import (
     subtract,
 )
 from pdd_stream.kernels.margins import Work, aim_coded
+from pdd_stream.kernels.structs import struct
 from pdd_stream.kernels.traversals.traversal import (
     begin,
     finish,
@@ -52,6 +53,7 @@ from pdd_stream.kernels.tree import LEAF, PANELS, Tree, low_bits
 GROUP = 48
 
 
+@struct
 class FilterBuffer(NamedTuple):
     """One thread's scratch space."""
 

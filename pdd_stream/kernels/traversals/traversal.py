@@ -22,6 +22,7 @@ from pdd_stream.kernels.lanes import (
     store,
 )
 from pdd_stream.kernels.margins import Work, aim
+from pdd_stream.kernels.structs import struct
 from pdd_stream.kernels.traversals.filters import (
     TILE,
     box_values,
@@ -98,6 +99,7 @@ def _offer(
         visit(job, tree, work, query_slot, point, leaf, sure & wanted, within & ~sure & wanted)
 
 
+@struct
 class Turns(NamedTuple):
     """Queries that some threads divide among them: `points`, or else the rows at `slots`.
 
