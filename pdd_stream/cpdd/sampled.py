@@ -1,9 +1,9 @@
 """Covering a very large index in a few sweeps, by running Fast CPDD on samples of it.
 
-Each step draws a sample of the uncovered rows, covers it in memory with estimated radii, and makes
-the radii of the chosen rows exact. Only exact radii ever mark a row as covered, so a bad estimate
-costs time and never a promise. Once few rows are left, all of them are measured, and the last
-step is exact.
+Each step draws a sample of the uncovered rows and covers it in memory with estimated radii. One
+sweep then proves an upper bound on the radius of each chosen row, and makes the bounds of the step
+before exact. Only proven bounds ever mark a row as covered, so a bad estimate costs time and never
+a promise. Once few rows are left, all of them are measured, and the last step is exact.
 
 A sample can be covered at many thetas without a sweep. So a cover that must fit a size searches
 for theta as it goes: the first sample settles it roughly, and each later one shows better how
@@ -14,10 +14,11 @@ import math
 from dataclasses import replace
 from functools import partial
 from itertools import count
+from typing import NamedTuple
 
 import numpy as np
 
-from pdd_stream.cpdd.coverage import Coverage
+from pdd_stream.cpdd.coverage import Coverage, UncoveredRows
 from pdd_stream.cpdd.fast import MAX_OVERSHOOT, cover_fast
 from pdd_stream.cpdd.greedy import CandidateQueue
 from pdd_stream.cpdd.problem import CoverOptions, Problem, Prototypes, TooManyPrototypes
@@ -25,6 +26,7 @@ from pdd_stream.cpdd.rounds import InMemorySource, RoundStats, run_rounds
 from pdd_stream.cpdd.theta import SizeTarget, ThetaSearch
 from pdd_stream.runtime.cache import Arrays
 from pdd_stream.search.bitmaps import all_rows
+from pdd_stream.search.counting import BRACKET
 from pdd_stream.search.partitioned import open_partition_state
 from pdd_stream.search.partitions import build_partition
 from pdd_stream.search.radii import MAX_LIST_LENGTH, RadiusFinder
@@ -71,63 +73,86 @@ def can_cover_by_sampling(radius_finder: RadiusFinder, options: CoverOptions) ->
     )
 
 
+class Bracketed(NamedTuple):
+    """Prototypes whose radii are upper bounds, with the brackets that will make them exact."""
+
+    prototypes: Prototypes
+    brackets: np.ndarray
+
+    def narrow_with(
+        self, finder: RadiusFinder, new: Prototypes, bound: float, to_the_end: bool
+    ) -> "Bracketed":
+        """Return these followed by the `new`, after one sweep or once all radii are exact."""
+        brackets = np.concatenate([self.brackets, finder.bracket(new.points, bound)])
+        both = Prototypes.concatenate([self.prototypes, new])
+        finder.narrow(both.points, brackets, to_the_end)
+        finder.index.run.candidates += len(new)
+        return Bracketed(replace(both, radii=brackets["upper"].copy()), brackets)
+
+
 def cover_by_sampling(
     problem: Problem, target: SizeTarget | None = None
 ) -> tuple[float, Prototypes]:
     """Return a theta and a cover at it. Theta is the problem's, unless a `target` raises it."""
     index, run = problem.index, problem.index.run
-    theta, chosen, n_uncovered = problem.theta, Prototypes.empty(index.plan), math.inf
+    chosen = Bracketed(Prototypes.empty(index.plan), np.empty(0, BRACKET))
+    theta, n_uncovered = problem.theta, math.inf
     with open_partition_state(index) as state, run.progress.phase("choosing prototypes") as report:
+        uncovered = UncoveredRows(index, state)
         for number in count():
-            # Balls only grow with theta, so the marks of earlier steps stay true.
-            raised, coverage = replace(problem, theta=theta), Coverage(index, state, theta)
-            step = partial(_take_step, raised, coverage, chosen, n_uncovered, number, target)
+            raised = replace(problem, theta=theta)
+            step = partial(_take_step, raised, uncovered, chosen, n_uncovered, number, target)
             saved = run.step(problem.checkpoint_name(f"sampled-{number}"), step)
-            chosen = Prototypes.concatenate([chosen, Prototypes.from_checkpoint(saved)])
+            chosen = Bracketed(Prototypes.from_checkpoint(saved), saved["brackets"])
             theta, n_uncovered = float(saved["theta"]), float(saved["n_uncovered"])
             if not n_uncovered:
                 break
             report(index.size - int(n_uncovered), index.size)
-    return theta, chosen
+    return theta, chosen.prototypes
 
 
 def _take_step(
     problem: Problem,
-    coverage: Coverage,
-    chosen: Prototypes,
+    uncovered: UncoveredRows,
+    chosen: Bracketed,
     n_uncovered_before: float,
     number: int,
     target: SizeTarget | None,
 ) -> Arrays:
-    """Cover one sample, and return the new prototypes as a checkpoint.
+    """Cover one sample, and return all the prototypes so far as a checkpoint.
 
-    It also holds their `theta`, and `n_uncovered`: the rows that were uncovered at the start of
-    the step, or 0 if the cover is now complete.
+    It also holds their `brackets` and `theta`, and `n_uncovered`: the rows that were uncovered at
+    the start of the step, or 0 if the cover is now complete.
     """
-    index, theta = problem.index, problem.theta
-    coverage.add(chosen)
-    seed = seed_key(problem.options.seed, 2, number)
-    rows, n_uncovered = coverage.sample_uncovered(index.plan.sample_rows, seed)
-    if n_uncovered <= TOLERANCE_SPENT * problem.max_uncovered:
-        return chosen[:0].to_checkpoint(theta=theta, n_uncovered=0)
-
-    last_step_rows = max(LAST_STEP_ROWS, LAST_STEP_ROWS_PER_PROTOTYPE * len(chosen))
+    index, finder, theta = problem.index, problem.radius_finder, problem.theta
+    if number:
+        seed = seed_key(problem.options.seed, 2, number)
+        rows, n_uncovered = uncovered.sample(chosen.prototypes, theta, index.plan.sample_rows, seed)
+    else:
+        rows = finder.sample_reference(index.plan.sample_rows, problem.options.seed)
+        n_uncovered = index.size
+    last_step_rows = max(LAST_STEP_ROWS, LAST_STEP_ROWS_PER_PROTOTYPE * len(chosen.prototypes))
     is_last = n_uncovered <= min(len(rows.keys), last_step_rows)
-    if not is_last and n_uncovered > MAX_SHARE_LEFT * n_uncovered_before:
+    is_covered = n_uncovered <= TOLERANCE_SPENT * problem.max_uncovered
+    if is_covered or (not is_last and n_uncovered > MAX_SHARE_LEFT * n_uncovered_before):
         del rows
-        new = cover_fast(problem, coverage, chosen, 0)[len(chosen) :]
-        return new.to_checkpoint(theta=theta, n_uncovered=0)
+        exact, brackets = chosen.narrow_with(finder, chosen.prototypes[:0], theta, to_the_end=True)
+        if not is_covered:
+            exact = cover_fast(problem, Coverage(index, uncovered.state, theta), exact, 0)
+        return exact.to_checkpoint(brackets=brackets[:0], theta=theta, n_uncovered=0)
 
-    sample = UncoveredSample(problem, chosen, rows, n_uncovered, number)
+    sample = UncoveredSample(problem, chosen.prototypes, rows, n_uncovered, number)
     del rows
     if is_last:
-        sample.measure_all(theta * MAX_LAST_RISE if target else theta)
+        chosen = sample.measure_all(chosen, theta * MAX_LAST_RISE if target else theta)
     theta, picks = _search_theta(sample, target) if target else (theta, sample.cover(theta)[0])
     assert picks is not None
     index.run.rounds += 1
     if theta <= sample.exact_up_to:
-        return picks.to_checkpoint(theta=theta, n_uncovered=0)
-    return sample.keep_inliers(picks, theta).to_checkpoint(theta=theta, n_uncovered=n_uncovered)
+        exact = Prototypes.concatenate([chosen.prototypes, picks])
+        return exact.to_checkpoint(brackets=chosen.brackets[:0], theta=theta, n_uncovered=0)
+    both, brackets = sample.add_inliers(chosen, picks, theta)
+    return both.to_checkpoint(brackets=brackets, theta=theta, n_uncovered=n_uncovered)
 
 
 def _search_theta(sample: "UncoveredSample", target: SizeTarget) -> tuple[float, Prototypes]:
@@ -159,9 +184,9 @@ class UncoveredSample:
     """
 
     def __init__(
-        self, problem: Problem, chosen: Prototypes, rows: RowSample, n_uncovered: int, seed: int
+        self, problem: Problem, chosen: Prototypes, rows: RowSample, n_uncovered: int, number: int
     ) -> None:
-        self.problem, self.chosen, self._seed = problem, chosen, seed
+        self.problem, self.chosen, self._number = problem, chosen, number
         self.exact_up_to = -math.inf
         self._weight = n_uncovered / len(rows.keys)
         index, order = problem.index, np.argsort(rows.positions)
@@ -169,21 +194,27 @@ class UncoveredSample:
         self._partition = build_partition(points, positions, index.metric, True, index.run.threads)
         self._radii = np.full(len(order), np.nan)
 
-    def measure_all(self, bound: float) -> None:
-        """Find every radius up to `bound`, so that covers up to that theta are exact."""
-        slots = np.arange(len(self._partition))
+    def measure_all(self, chosen: Bracketed, bound: float) -> Bracketed:
+        """Find every radius up to `bound`, and in the same sweeps those of the `chosen`."""
+        slots, n_chosen = np.arange(len(self._partition)), len(self.chosen)
         points = self._partition.points_at(slots, self.chosen.points.dtype)
-        self._radii, self.exact_up_to = self.problem.radius_finder(points, bound), bound
-        self.problem.index.run.candidates += len(points)
+        rows = Prototypes(points, self._radii, slots, self._radii)
+        both, brackets = chosen.narrow_with(self.problem.radius_finder, rows, bound, True)
+        self.chosen = replace(self.chosen, radii=both.radii[:n_chosen])
+        self._radii, self.exact_up_to = both.radii[n_chosen:], bound
+        return Bracketed(self.chosen, brackets[:n_chosen])
 
-    def keep_inliers(self, picks: Prototypes, theta: float) -> Prototypes:
-        """Return the picks that are truly inliers, with their exact radii."""
+    def add_inliers(self, chosen: Bracketed, picks: Prototypes, theta: float) -> Bracketed:
+        """Return the `chosen`, followed by the picks that one sweep proves to be inliers."""
         # In leaf order, consecutive searches read the same rows while they are in the cache.
         slots = self._partition.slots_of_rows()[self._partition.rows_at(picks.positions)]
-        search_order, radii = np.argsort(slots), np.empty(len(picks))
-        radii[search_order] = self.problem.radius_finder(picks.points[search_order], theta)
-        self.problem.index.run.candidates += len(picks)
-        return replace(picks, radii=radii)[radii <= theta]
+        search_order, n_chosen = np.argsort(slots), len(self.chosen)
+        both, brackets = chosen.narrow_with(
+            self.problem.radius_finder, picks[search_order], theta, to_the_end=False
+        )
+        order = np.append(np.arange(n_chosen), n_chosen + np.argsort(search_order))
+        order = order[both.radii[order] <= theta]
+        return Bracketed(both[order], brackets[order])
 
     def cover(self, theta: float, max_size: float = math.inf) -> tuple[Prototypes | None, float]:
         """Return new prototypes at `theta`, and how many all the uncovered rows should take.
@@ -192,10 +223,10 @@ class UncoveredSample:
         """
         problem, index = self.problem, self.problem.index
         searcher, live = index.searcher(self._partition), all_rows(len(self._partition))
-        if theta > problem.theta:
+        if theta > problem.theta or self.exact_up_to >= 0:  # the balls may have grown
             searcher.mark(self.chosen.points, self.chosen.radii, theta, live)
         queue = CandidateQueue(theta, problem.k, problem.options, index.plan)
-        source = InMemorySource(queue, searcher, live, [problem.options.seed, self._seed], {})
+        source = InMemorySource(queue, searcher, live, [problem.options.seed, self._number], {})
         stats, is_exact = RoundStats(source.batch_sizes.first), theta <= self.exact_up_to
         max_uncovered = TOLERANCE_SPENT * problem.max_uncovered / self._weight
 
@@ -227,7 +258,7 @@ class UncoveredSample:
         unknown = slots[np.isnan(self._radii[slots])]
         if len(unknown):
             points = self._partition.points_at(unknown)
-            self._radii[unknown] = self.problem.radius_finder.estimate(points)
+            self._radii[unknown] = self.problem.radius_finder.estimate(points, self._number == 0)
         return self._radii[slots]
 
 

@@ -97,7 +97,7 @@ def measure_probes(
     find_radii = radius_finder.estimate if estimate_radii else radius_finder
     radius_finder.expect(SEARCHES_PER_PROBE * len(positions) + int(CANDIDATE_SHARE * index.size))
     size = max(min(max_prototypes or DEFAULT_RANDOM_ROWS, index.plan.sample_rows // 2), 8)
-    sample = sample_index(index, size, seed).points
+    sample = _sample_points(radius_finder, size, seed, estimate_radii)
     random_rows = [
         Index(points, index.metric, Threads(1))
         for points in (sample, sample[: math.ceil(len(sample) / 8)])
@@ -115,6 +115,13 @@ def measure_probes(
         scores = _score_by_neighbours(index, rows, find_radii, theta_quantile(rate), *nearest)
     radii, near, far = map(np.concatenate, zip(*measured, strict=True))
     return Probes(radii, near, far, np.array(len(sample)), scores)
+
+
+def _sample_points(radius_finder: RadiusFinder, size: int, seed: int, is_large: bool) -> np.ndarray:
+    """Return random rows. Those of a large index come from the sample that estimates its radii."""
+    if is_large:
+        return radius_finder.sample_reference(size, seed).points
+    return sample_index(radius_finder.index, size, seed).points
 
 
 def choose_theta(

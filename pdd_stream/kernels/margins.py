@@ -12,6 +12,11 @@ Euclidean. With u = 2**-24, w columns and D the true distance in that frame, it 
 `relative_error` covers all the parts in D, and the rounding of these bounds themselves. No term
 depends on other rows, so an outlier widens nobody's margin but its own.
 
+A scaled tree rounds no row. The query is brought to the units of its values and rounded there, and
+`shift` is what that was measured to move it, with the float64 rounding of the scaling. Multiplying
+each difference by its rounded weight adds 4u to the relative error, for which the dot-product
+form's share of `relative_error` has room.
+
 A row may lie so far out, as a filler of 1e30 does, that no frame holds both it and the detail of
 the others. Its values are then clipped at `LARGEST_QUERY`. A query that uses the filter is within
 half of that, so clipping only brings the row nearer, and lower bounds still hold. Upper bounds are
@@ -45,7 +50,7 @@ import numpy as np
 
 from pdd_stream.kernels.jit import inline, routine
 from pdd_stream.kernels.structs import struct
-from pdd_stream.kernels.tree import EUCLIDEAN, MANHATTAN, Tree
+from pdd_stream.kernels.tree import EUCLIDEAN, MANHATTAN, Tree, scaled
 
 ROUNDOFF = 2.0**-24
 # Queries and rows are clipped at this, so that no sum of squares overflows float32.
@@ -106,9 +111,26 @@ def _underflow(tree: Tree) -> float:
     return len(tree.origin) * (1e-18 + 1e-155 * tree.scale)
 
 
+@inline
+def _aim_scaled(tree: Tree, point: np.ndarray, query: np.ndarray, probe: np.void) -> None:
+    moved = lengths = 0.0
+    for column in range(len(point)):
+        clipped = min(max(point[column], -LARGEST_QUERY), LARGEST_QUERY)
+        query[column] = clipped * tree.scaling[1, column] + tree.scaling[0, column]
+        moved += abs(scaled(tree, query[column], column) - point[column])
+        lengths += abs(point[column])
+    probe["shift"] = _underflow(tree) + 1.01 * moved + SUM_ROUNDING * lengths
+    probe["noise"] = 0.0
+    if lengths >= LARGEST_QUERY / 2:
+        probe["shift"] = np.inf
+
+
 @routine
 def aim(tree: Tree, point: np.ndarray, query: np.ndarray, probe: np.void) -> None:
     """Write `point` in the tree's frame to `query`, and its margins to `probe`."""
+    if len(tree.weights):
+        _aim_scaled(tree, point, query, probe)
+        return
     width = len(point)
     squares = lengths = 0.0
     rounded = len(tree.rows32) + len(tree.rows64) > 0

@@ -23,6 +23,8 @@ class Tree(NamedTuple):
     A *slot* is a row's place in leaf order. The last leaf is padded with copies of its last row.
     The panels hold `(row - origin) * scale` in float32, and only filter. Exact values are in
     `rows32` or `rows64`; if both are empty, the panels lost nothing and serve for that too.
+    A *scaled* tree has boxes, is Euclidean, and saves the room of `rows64`: its panels and boxes
+    hold float32 values, of which each row is `(value - centre) / divisor` in float64.
     A tree for the staged scan has no panels, and one level of boxes on its leading axes or none.
     """
 
@@ -39,6 +41,19 @@ class Tree(NamedTuple):
     rows32: np.ndarray  # (size or 0, width)
     rows64: np.ndarray  # (size or 0, width)
     divisors: np.ndarray  # (size or 0,) float64: if there are any, a row is `rows32` over its own
+    scaling: np.ndarray  # (2 or 0, width) float64: the centres and the divisors of a scaled tree
+    weights: np.ndarray  # (width or 0,) float32: one over each of those divisors
+
+
+@inline
+def scaled(tree: Tree, value: float, column: int) -> float:
+    """The exact coordinate that a value of a scaled tree stands for."""
+    return (np.float64(value) - tree.scaling[0, column]) / tree.scaling[1, column]
+
+
+@inline
+def _panel_value(tree: Tree, slot: int, column: int) -> float:
+    return tree.panels[np.uint64(slot >> 4), np.uint64(column), np.uint64(slot & (LANES - 1))]
 
 
 @routine
@@ -52,8 +67,9 @@ def fetch(tree: Tree, slot: int, point: np.ndarray) -> None:
         for column, narrow in enumerate(tree.rows32[tree.row_of[slot]]):
             point[column] = narrow / divisor
     else:
-        for column, narrow in enumerate(tree.panels[slot >> 4, :, slot & (LANES - 1)]):
-            point[column] = narrow
+        for column in range(len(point)):
+            narrow = _panel_value(tree, slot, column)
+            point[column] = scaled(tree, narrow, column) if len(tree.weights) else narrow
 
 
 @inline
@@ -76,9 +92,14 @@ def distance(tree: Tree, slot: int, point: np.ndarray) -> float:
     """The defining distance: direct differences in float64, summed in column order."""
     if len(tree.rows64):
         total = folded_gaps(tree.metric, point, tree.rows64[tree.row_of[slot]], 1.0)
+    elif len(tree.weights):
+        total = 0.0
+        for column in range(len(point)):
+            gap = point[column] - scaled(tree, _panel_value(tree, slot, column), column)
+            total += gap * gap
     elif len(tree.divisors):
         row = tree.row_of[slot]
-        total = folded_gaps(tree.metric, point, tree.rows32[row], tree.divisors[row])
+        total = folded_gaps(np.int64(EUCLIDEAN), point, tree.rows32[row], tree.divisors[row])
     elif len(tree.rows32):
         total = folded_gaps(tree.metric, point, tree.rows32[tree.row_of[slot]], 1.0)
     else:

@@ -19,6 +19,13 @@ def within(ranges: np.ndarray, positions: np.ndarray) -> np.ndarray:
     return np.searchsorted(ranges.ravel(), positions, side="right") % 2 == 1
 
 
+def count_within(ranges: np.ndarray, stops: np.ndarray) -> np.ndarray:
+    """Return how many positions before each stop lie in the ascending [start, stop) `ranges`."""
+    n_begun = np.searchsorted(ranges[:, 0], stops)
+    totals = np.cumsum(np.append(0, np.diff(ranges)))
+    return totals[n_begun] - np.maximum(np.append(0, ranges[:, 1])[n_begun] - stops, 0)
+
+
 def outside(ranges: np.ndarray, positions: np.ndarray | range) -> np.ndarray | None:
     """The opposite of `within` for ascending positions, but quicker; None if all lie outside."""
     edges = ranges.ravel()

@@ -69,7 +69,7 @@ class Plan(Budget):
     @property
     def reference_rows(self) -> int:
         """The number of rows that stay in memory to estimate the radii of rows on disk."""
-        return min(self.share(7) // (self.row_bytes - ROW_OVERHEAD + 8), 2**22)
+        return min(self.share(7) // (self.row_bytes - ROW_OVERHEAD + 16), 2**22)
 
     @property
     def batch_rows(self) -> int:

@@ -22,9 +22,9 @@ from pdd_stream.runtime.parallel import slices
 from pdd_stream.runtime.plan import Plan
 from pdd_stream.runtime.run import TASKS_AT_ONCE, Run
 from pdd_stream.search.external import (
-    Regrouper,
     StoredPart,
     add_codes,
+    regroup,
     save_partition,
     split_input,
     summarise_for_regrouping,
@@ -37,6 +37,7 @@ from pdd_stream.search.partitions import (
     boxes_prune,
     build_partition,
     build_wide_partition,
+    can_scale_in_place,
 )
 from pdd_stream.search.quantize import is_wide
 from pdd_stream.search.rows import (
@@ -44,13 +45,12 @@ from pdd_stream.search.rows import (
     TrainingRows,
     read_joined,
     summarise_rows,
-    summarise_without_reading,
 )
 from pdd_stream.search.transform import Transform
 from pdd_stream.tables.cache import fingerprint
 
 # This is part of each folder's name, so that an index in another layout is simply rebuilt.
-LAYOUT_VERSION = 5
+LAYOUT_VERSION = 6
 SEGMENT_PREFIX, CODES_PREFIX = "store-", "codes-"
 # Every search visits each small segment, so beyond this many they are rebuilt as one.
 MAX_SEGMENTS = 24
@@ -212,10 +212,9 @@ def _summarise(rows: TrainingRows, run: Run, alone: bool) -> RowSummary:
     """Count the rows, and sample them unless they are `alone` in the index and surely fit."""
     plan, max_size = Plan(run.memory, rows.table.width), len(rows.span)
     if max_size == 0:
-        return RowSummary.without_sample(0, 4, plan.width)
+        return RowSummary(np.zeros(1, int), 4, np.empty((0, plan.width)), np.empty(0, np.int64))
     if alone and max_size <= plan.resident_rows:
-        summary = summarise_without_reading(rows)
-        return summary or summarise_rows(rows, plan.block_rows, 0.0, run, local=True)
+        return summarise_rows(rows, plan.block_rows, 0.0, run, local=True)
     return summarise_for_regrouping(rows, max_size, plan, run)
 
 
@@ -299,7 +298,8 @@ def _write_segment(
     if isinstance(content, Partition):
         parts = [save_partition(folder, "all.part", content)]
     else:
-        exact_copy = 0 if plan.itemsize == 4 else 8 * plan.width
+        is_narrow = plan.itemsize == 4 or can_scale_in_place(rows.transform, rows.table.dtype)
+        exact_copy = 0 if is_narrow else 8 * plan.width
         disk_bytes = int(content.size * (4.2 * plan.width + exact_copy + 12))
         disk_bytes += 2 * TASKS_AT_ONCE * plan.partition_rows * plan.row_bytes
         run.progress.say(
@@ -307,7 +307,7 @@ def _write_segment(
             f"{format_size(disk_bytes)} of scratch files in {run.workdir.root.parent}."
         )
         run.workdir.require_space(disk_bytes)
-        parts = Regrouper(folder, rows.transform.metric, plan, run).regroup(rows, content, "rows")
+        parts = regroup(rows, content, folder, plan, run)
     run.check_inputs()
     description = (files, rows.span.start, rows.span.stop, plan.itemsize, from_update)
     folder.commit([part.file for part in parts], description)

@@ -15,9 +15,21 @@ from pdd_stream.search.searcher import Searcher
 
 BINS = 160
 # A histogram, or as many bytes of collected distances, and the bookkeeping.
-BYTES_PER_QUERY = 4 * BINS + 200
+BYTES_PER_QUERY = 4 * BINS + 280
 # A bin is widened by this share on each side, for rows that the filter put next to their own.
 PADDING = 0.03
+
+# What the sweeps so far have shown of one query's k-th distance.
+BRACKET = np.dtype(
+    [
+        ("radius", np.float64),  # NaN until it is found, and inf beyond the query's ceiling
+        ("upper", np.float64),  # the radius is proven to be at most this
+        ("known", np.float64, 2),  # proven limits, if the radius is within the ceiling
+        ("shell", np.float64, 2),  # the next one to count
+        ("expected", np.int64),  # the rows in it, generously; 0 if unknown
+        ("exact", np.bool_),  # the filter's histogram is trusted for the first narrowing only
+    ]
+)
 
 
 class _ShellCounts(NamedTuple):
@@ -26,23 +38,21 @@ class _ShellCounts(NamedTuple):
     collected: np.ndarray  # for the others, in turn
 
 
-def kth_by_counting(
-    index: PartitionedIndex, points: np.ndarray, k: int, shells: np.ndarray, ceilings: np.ndarray
-) -> np.ndarray:
-    """Return exact k-th distances, or inf beyond `ceilings`. The first `shells` are overwritten."""
-    radii = np.full(len(points), np.nan)
-    expected = np.zeros(len(points), np.int64)  # the rows in each shell, generously; 0 if unknown
-    known = np.column_stack([np.zeros(len(points)), ceilings])  # proven limits on each radius
-    exact = False  # the filter's histogram is trusted for the first narrowing only
-    while np.isnan(radii).any():
-        unknown = np.flatnonzero(np.isnan(radii))
-        rooms = _grant_rooms(expected[unknown], index)
-        counted = _count_shells(index, points[unknown], shells[unknown], rooms, exact)
-        radii[unknown], shells[unknown], known[unknown], expected[unknown] = _narrow(
-            counted, k, shells[unknown], rooms, known[unknown], exact
-        )
-        exact = True
-    return radii
+def new_brackets(shells: np.ndarray, ceilings: np.ndarray) -> np.ndarray:
+    """Return brackets that start from these shells, and look no further than the `ceilings`."""
+    brackets = np.zeros(len(shells), BRACKET)
+    brackets["radius"], brackets["upper"] = np.nan, np.inf
+    brackets["shell"], brackets["known"][:, 1] = shells, ceilings
+    return brackets
+
+
+def narrow_brackets(
+    index: PartitionedIndex, points: np.ndarray, k: int, brackets: np.ndarray
+) -> None:
+    """Narrow the brackets of some points in one sweep. Most radii are found by the second."""
+    rooms = _grant_rooms(brackets["expected"], index)
+    counted = _count_shells(index, points, brackets["shell"], rooms, brackets["exact"])
+    _narrow(brackets, counted, k, rooms)
 
 
 def _grant_rooms(wishes: np.ndarray, index: PartitionedIndex) -> np.ndarray:
@@ -55,7 +65,11 @@ def _grant_rooms(wishes: np.ndarray, index: PartitionedIndex) -> np.ndarray:
 
 
 def _count_shells(
-    index: PartitionedIndex, points: np.ndarray, shells: np.ndarray, rooms: np.ndarray, exact: bool
+    index: PartitionedIndex,
+    points: np.ndarray,
+    shells: np.ndarray,
+    rooms: np.ndarray,
+    exact: np.ndarray,
 ) -> _ShellCounts:
     """Add up `Searcher.count_shells` over the partitions, in one sweep."""
     counts = np.zeros(len(points), COUNTS)
@@ -67,7 +81,7 @@ def _count_shells(
         points,
         shells[:, 1],
         np.where(rooms, 9 * rooms, 4 * BINS) + COUNTS.itemsize,
-        lambda which: (shells[which], rooms[which], BINS, exact),
+        lambda which: (shells[which], rooms[which], BINS, exact[which]),
     )
     for visit, (found, bins, distances) in index.sweep(Searcher.count_shells, visits):
         which, so_far = visit.note, counts[visit.note]
@@ -82,23 +96,18 @@ def _count_shells(
         counts["inside"][which] += found["inside"]
         counts["least"][which] = np.minimum(so_far["least"], found["least"])
         counts["most"][which] = np.maximum(so_far["most"], found["most"])
+        counts["slack"][which] = np.maximum(so_far["slack"], found["slack"])
     return _ShellCounts(counts, histograms, collected)
 
 
-def _narrow(
-    counted: _ShellCounts,
-    k: int,
-    shells: np.ndarray,
-    rooms: np.ndarray,
-    known: np.ndarray,
-    exact: bool,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """Return the radii found (else NaN), the next shells, new limits, and the rows expected."""
+def _narrow(brackets: np.ndarray, counted: _ShellCounts, k: int, rooms: np.ndarray) -> None:
+    """Bring the brackets up to date with the counts of their shells."""
+    radii, shells, known, upper = (brackets[name] for name in ("radius", "shell", "known", "upper"))
     counts, (low, high) = counted.counts, shells.T.copy()
     rank = k - counts["before"]
     too_far, too_near = rank <= 0, rank > counts["inside"]
     holds = ~too_far & ~too_near
-    radii, expected = np.full(len(rank), np.nan), np.where(holds, counts["inside"], 0)
+    expected = np.where(holds, counts["inside"], 0)
     radii[too_near & (high >= known[:, 1])] = np.inf
 
     # Where a shell holds the k-th row and was collected whole, the answer is among its rows.
@@ -126,13 +135,18 @@ def _narrow(
     # Whatever the guesses do, the counts prove ever tighter limits on the k-th distance.
     known[too_far, 1] = np.nextafter(low[too_far], 0)
     known[too_near, 0] = np.nextafter(high[too_near], np.inf)
-    proven = [counts["least"], counts["most"]] if exact else [low, high]
-    known[holds] = np.column_stack(proven)[holds]
+    proven = np.where(brackets["exact"], [counts["least"], counts["most"]], [low, high])
+    known[holds] = proven.T[holds]
     tied = holds & (known[:, 0] == known[:, 1])
     radii[tied] = known[tied, 0]
+    # The padding is far more than the rounding of a bin's edges.
+    limits = np.where(holds, np.minimum(shells[:, 1] + counts["slack"], known[:, 1]), known[:, 1])
+    upper[~too_near] = np.minimum(upper, limits)[~too_near]
+    upper[~np.isnan(radii)] = radii[~np.isnan(radii)]
 
     # A shell that missed moves to the side on which the k-th row lies, and grows.
     wider = np.where(high > low, 4 * (high - low), np.inf)
     shells[too_far] = np.column_stack([low - wider, low])[too_far]
     shells[too_near] = np.column_stack([high, high + wider])[too_near]
-    return radii, shells.clip(known[:, :1], known[:, 1:]), known, expected
+    shells.clip(known[:, :1], known[:, 1:], out=shells)
+    brackets["expected"], brackets["exact"] = expected, True

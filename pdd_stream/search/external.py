@@ -5,9 +5,10 @@ query visits only the files near it. Otherwise they stay in the input and are re
 visit, and if they are wide their codes are written to disk once.
 """
 
+import secrets
 import shutil
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,12 +17,19 @@ from pdd_stream.kernels import routing
 from pdd_stream.kernels.coding import Codes
 from pdd_stream.kernels.tree import Tree
 from pdd_stream.runtime.cache import ArrayCache, ArrayFile
+from pdd_stream.runtime.errors import InputError
 from pdd_stream.runtime.memory import format_size
 from pdd_stream.runtime.parallel import Threads, slices
 from pdd_stream.runtime.plan import Plan
 from pdd_stream.runtime.run import Run, blocks_of
 from pdd_stream.search.partitioned import Part
-from pdd_stream.search.partitions import Partition, build_partition, can_quantize
+from pdd_stream.search.partitions import (
+    Partition,
+    build_partition,
+    build_scaled_partition,
+    can_quantize,
+    can_scale_in_place,
+)
 from pdd_stream.search.quantize import (
     CodedRows,
     Frame,
@@ -32,17 +40,18 @@ from pdd_stream.search.quantize import (
     rotated_queries_pay,
 )
 from pdd_stream.search.rows import (
+    CACHED_VALUES,
     RowSource,
     RowSummary,
     TrainingRows,
     position_array,
-    read_blocks,
     read_joined,
     summarise_rows,
 )
+from pdd_stream.search.transform import Transform
 from pdd_stream.search.trees import exact_rows, frozen
 
-MAX_CELLS = 1024
+MAX_CELLS, CELLS_FOLDER = 1024, "cells"
 # Cells aim at this share of a partition, and get enough of the sample to stay below a whole one.
 CELL_FILL, MIN_SAMPLE_PER_CELL = 0.8, 100
 CODE_BYTES_PER_VALUE = 2.4
@@ -73,11 +82,15 @@ class StoredPart(Part):
 
 def save_partition(cache: ArrayCache, name: str, partition: Partition) -> StoredPart:
     """Write a partition that has boxes to a file."""
-    tree = partition.tree
+    tree, positions = partition.tree, partition.positions
+    if not len(exact_rows(tree)) and np.ndim(positions) and np.ptp(positions) < 2**31:
+        # Without exact rows to look up, a row's number can just as well count positions.
+        numbers, positions = partition.positions_at(np.arange(tree.size)), int(np.min(positions))
+        tree = tree._replace(row_of=(numbers - positions).astype(np.int32))
     arrays = {key: array for key, array in tree._asdict().items() if isinstance(array, np.ndarray)}
     # What few visits need comes last. A search needs `row_of` only to find the exact rows.
     arrays["row_of"] = arrays.pop("row_of")
-    arrays |= {"positions": np.asarray(partition.positions), "box": partition.bounding_box()}
+    arrays |= {"positions": np.asarray(positions), "box": partition.bounding_box()}
     metadata = {
         "metric": tree.metric,
         "size": tree.size,
@@ -89,33 +102,69 @@ def save_partition(cache: ArrayCache, name: str, partition: Partition) -> Stored
 
 @dataclass(frozen=True)
 class Cell:
-    """A scratch file with the rows of one region, in the order of their positions."""
+    """The rows of one region, in the order of their positions, as `record`s in scratch files.
+
+    Each task that scattered rows has a file of its own, and `sizes` counts their rows.
+    """
 
     name: str
-    file: ArrayFile
-    span: range
-    row_bytes: int
+    folders: list[str]
+    sizes: np.ndarray
+    record: np.dtype
+
+    @property
+    def span(self) -> range:
+        return range(self.sizes.sum())
+
+    @property
+    def row_bytes(self) -> int:
+        return self.record.itemsize
 
     def read(self, span: range) -> tuple[np.ndarray, np.ndarray]:
-        records = self.file.read(span.start, span.stop)
+        records, starts = np.empty(len(span), self.record), np.cumsum(self.sizes) - self.sizes
+        for folder, start, size in zip(self.folders, starts, self.sizes, strict=True):
+            first, last = max(start, span.start), min(start + size, span.stop)
+            if first < last:
+                place = records[first - span.start : last - span.start].view(np.uint8)
+                with open(Path(folder, self.name), "rb") as file:
+                    file.seek((first - start) * self.row_bytes)
+                    if file.readinto(place.data) < len(place):
+                        raise InputError(f"The scratch file {file.name} was cut short; run again.")
         points = np.empty(records["point"].shape, records["point"].dtype)
         # NumPy copies a row far faster as a single item than as its values.
         whole_row = f"V{points.shape[1] * points.itemsize}"
         points.view(whole_row)[:] = records["point"].view(whole_row)
         return points, records["position"].copy()
 
+    def remove(self) -> None:
+        for folder in self.folders:
+            Path(folder, self.name).unlink(missing_ok=True)
+
+
+def regroup(
+    rows: TrainingRows, summary: RowSummary, cache: ArrayCache, plan: Plan, run: Run
+) -> list[StoredPart]:
+    """Sort rows by region into partition files in `cache`, with sequential passes only."""
+    scaling = Transform()
+    if plan.itemsize == 8 and can_scale_in_place(rows.transform, rows.table.dtype):
+        rows, scaling = replace(rows, transform=scaling), rows.transform
+    regrouper = _Regrouper(cache, rows.transform.metric, scaling, plan, run)
+    parts = regrouper.regroup(rows, summary, "rows")
+    shutil.rmtree(cache.folder / CELLS_FOLDER, ignore_errors=True)
+    return parts
+
 
 @dataclass(frozen=True)
-class Regrouper:
-    """Sorts rows by region into partition files in `cache`, with sequential passes only.
+class _Regrouper:
+    """A sample gives a tree of splits, whose leaves are the cells, and a pass scatters the rows.
 
-    A sample gives a tree of splits, whose leaves are the cells. One pass counts the rows of each
-    cell, so that every task knows where to write, and the next pass scatters them. Each cell then
-    becomes a partition, or is regrouped in turn if it is too large.
+    Each cell then becomes a partition, or is regrouped in turn if it is too large. Cells hold what
+    their source gives, which `scaling` turns into points.
     """
 
     cache: ArrayCache
     metric: str
+    scaling: Transform
     plan: Plan
     run: Run
 
@@ -126,44 +175,47 @@ class Regrouper:
         parts: dict[str, list[StoredPart]] = {}
         small = [cell for cell in cells if 0 < len(cell.span) <= plan.partition_rows]
         with run.progress.phase("building partitions", len(small)) as reach:
-            arguments = (self.cache, self.metric)
+            arguments = (self.cache, self.metric, self.scaling)
             calls = ((len(cell.span) * cell.row_bytes, (cell, *arguments)) for cell in small)
             for cell, part in zip(small, run.map(_build_cell, calls), strict=True):
-                (self.cache.folder / cell.name).unlink()
+                cell.remove()
                 parts[cell.name] = [part]
                 reach(len(parts))
         for cell in cells:
             if len(cell.span) > plan.partition_rows:
-                summary = summarise_for_regrouping(cell, len(cell.span), plan, run)
-                parts[cell.name] = self.regroup(cell, summary, cell.name)
-            (self.cache.folder / cell.name).unlink(missing_ok=True)
+                parts[cell.name] = self.regroup(
+                    cell, self._summarise(cell, len(cell.span)), cell.name
+                )
+                cell.remove()
         return [part for cell in cells for part in parts.get(cell.name, [])]
+
+    def _summarise(self, source: RowSource, size: int) -> RowSummary:
+        summary = summarise_for_regrouping(source, size, self.plan, self.run)
+        return summary._replace(sample=self.scaling.apply(summary.sample))
 
     def _choose_splits(self, source: RowSource, summary: RowSummary) -> np.ndarray:
         plan, size = self.plan, summary.size
         wanted = min(int(np.ceil(size / (CELL_FILL * plan.partition_rows))), MAX_CELLS)
         enough = min(MIN_SAMPLE_PER_CELL * wanted, plan.sample_rows // 4, size // 4)
         if len(summary.sample) < enough:  # many of the rows were skipped or held out
-            summary = summarise_for_regrouping(source, size, plan, self.run)
+            summary = self._summarise(source, size)
         cells = max(min(wanted, len(summary.sample) // MIN_SAMPLE_PER_CELL), 2)
         nodes: list[tuple[Any, ...]] = []
         _split_sample(summary, np.arange(len(summary.sample)), range(cells), nodes)
         return np.array(nodes, routing.NODE)
 
     def _scatter(self, source: RowSource, splits: np.ndarray, name: str) -> list[Cell]:
-        plan, run, phase = self.plan, self.run, "regrouping the rows"
-        record = np.dtype([("position", np.int64), ("point", f"f{plan.itemsize}", (plan.width,))])
-        starts = [np.zeros(len(splits) // 2 + 1, np.int64)]  # of each stripe, in each cell
-        for counts in run.scan(phase, _count_stripe, source, plan.block_rows, splits):
-            starts.append(starts[-1] + counts)
-        cells = []
-        for number, size in enumerate(starts[-1].tolist()):
-            file = self.cache.reserve(f"{name}-{number}", record, size)
-            cells.append(Cell(f"{name}-{number}", file, range(size), record.itemsize))
-        arguments = (source, plan.block_rows, splits, [cell.file for cell in cells])
-        for _ in run.scan(phase, _scatter_stripe, *arguments, each=starts):
-            pass
-        return cells
+        plan, folder = self.plan, self.cache.folder / CELLS_FOLDER
+        folder.mkdir(exist_ok=True)
+        value = f"f{plan.itemsize if self.scaling.is_identity else 4}"
+        record = np.dtype([("position", np.int64), ("point", value, (plan.width,))])
+        arguments = (source, plan.block_rows, self.scaling, splits, record, folder, name)
+        written = list(self.run.scan("regrouping the rows", _scatter_stripe, *arguments))
+        folders, sizes = [own for own, _ in written], np.array([counts for _, counts in written])
+        return [
+            Cell(f"{name}-{number}", folders, own_sizes, record)
+            for number, own_sizes in enumerate(sizes.T)
+        ]
 
 
 def summarise_for_regrouping(source: RowSource, size: int, plan: Plan, run: Run) -> RowSummary:
@@ -195,48 +247,39 @@ def _split_sample(
     return node
 
 
-def _route_blocks(
-    threads: Threads, source: RowSource, stripe: range, block_rows: int, splits: np.ndarray
-) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    """Yield the points, positions and cell numbers of each block."""
-    for points, positions in read_blocks(threads, source, stripe, block_rows):
-        positions, cells = position_array(positions, len(points)), np.empty(len(points), np.int64)
-        routing.route(frozen(points), positions, frozen(splits), cells)
-        yield points, positions, cells
-        del points, positions, cells  # before the next block is read
-
-
-def _count_stripe(
-    threads: Threads, source: RowSource, stripe: range, block_rows: int, splits: np.ndarray
-) -> np.ndarray:
-    counts = np.zeros(len(splits) // 2 + 1, np.int64)
-    for _, _, cells in _route_blocks(threads, source, stripe, block_rows, splits):
-        counts += np.bincount(cells, minlength=len(counts))
-    return counts
-
-
 def _scatter_stripe(
     threads: Threads,
     source: RowSource,
     stripe: range,
     block_rows: int,
+    scaling: Transform,
     splits: np.ndarray,
-    files: list[ArrayFile],
-    starts: np.ndarray,
-) -> None:
-    record, written = files[0].layout()[0], starts.copy()
-    for points, positions, cells in _route_blocks(threads, source, stripe, block_rows, splits):
-        counts = np.bincount(cells, minlength=len(files))
-        ends, records = np.cumsum(counts) - counts, np.empty(len(points), record)
-        points = points.astype(record["point"].base, copy=False)
+    record: np.dtype,
+    parent: Path,
+    name: str,
+) -> tuple[str, np.ndarray]:
+    """Append each row to its cell's file. Return the files' folder, and the rows in each file."""
+    # The folder is new, so a task that is run twice cannot spoil the work of its first run.
+    folder, sizes = parent / secrets.token_hex(8), np.zeros(len(splits) // 2 + 1, np.int64)
+    folder.mkdir()
+    for block in blocks_of(stripe, block_rows):
+        threads.check()
+        rows, positions = source.read(block)
+        positions, cells = position_array(positions, len(rows)), np.empty(len(rows), np.int64)
+        for part in slices(len(rows), CACHED_VALUES // (8 * rows.shape[1])):
+            points = rows[part] if scaling.is_identity else scaling.apply(rows[part])
+            routing.route(frozen(points), positions[part], frozen(splits), cells[part])
+        counts = np.bincount(cells, minlength=len(sizes))
+        ends, records = np.cumsum(counts) - counts, np.empty(len(rows), record)
+        rows = rows.astype(record["point"].base, copy=False)
         # The kernel moves each cell's entry in `ends` from the start of its records to their end.
-        routing.deal(
-            frozen(_as_words(points)), _as_words(positions), cells, ends, _as_words(records)
-        )
+        routing.deal(frozen(_as_words(rows)), _as_words(positions), cells, ends, _as_words(records))
         for cell in np.flatnonzero(counts):
-            files[cell].write(written[cell], records[ends[cell] - counts[cell] : ends[cell]])
-        written += counts
-        del points, positions, cells, records  # before the next block is read
+            with open(folder / f"{name}-{cell}", "ab") as file:
+                file.write(records[ends[cell] - counts[cell] : ends[cell]].view(np.uint8).data)
+        sizes += counts
+        rows = points = positions = cells = records = np.empty(0)  # before the next block is read
+    return str(folder), sizes
 
 
 def _as_words(array: np.ndarray) -> np.ndarray:
@@ -244,8 +287,13 @@ def _as_words(array: np.ndarray) -> np.ndarray:
     return (array if array.ndim > 1 else array[:, None]).view(np.uint32)
 
 
-def _build_cell(threads: Threads, cell: Cell, cache: ArrayCache, metric: str) -> StoredPart:
-    partition = build_partition(*cell.read(cell.span), metric, True, threads)
+def _build_cell(
+    threads: Threads, cell: Cell, cache: ArrayCache, metric: str, scaling: Transform
+) -> StoredPart:
+    if scaling.is_identity:
+        partition = build_partition(*cell.read(cell.span), metric, True, threads)
+    else:
+        partition = build_scaled_partition(*cell.read(cell.span), scaling, threads)
     return save_partition(cache, f"{cell.name}.part", partition)
 
 

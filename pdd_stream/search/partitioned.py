@@ -231,22 +231,22 @@ class PartitionState:
     """
 
     def __init__(self, cache: ArrayCache | None) -> None:
-        self._cache = cache
+        self.cache = cache
         self._vectors: dict[str, np.ndarray] = {}
 
     def get(self, name: str) -> np.ndarray | None:
-        if self._cache is None:
+        if self.cache is None:
             return self._vectors.get(name)
-        file = self._cache.open(name, verify=False)
+        file = self.cache.open(name, verify=False)
         return None if file is None else file.read()
 
     def put(self, name: str, vector: np.ndarray) -> None:
-        if self._cache is None:
+        if self.cache is None:
             self._vectors[name] = vector
             return
-        file = self._cache.open(name, verify=False)
+        file = self.cache.open(name, verify=False)
         if file is None:
-            self._cache.save(name, {"rows": vector})
+            self.cache.save(name, {"rows": vector})
         else:
             file.write(0, vector)  # renaming over a file would make ext4 wait for the disk
 

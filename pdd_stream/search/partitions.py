@@ -14,8 +14,11 @@ from pdd_stream.kernels.tree import EUCLIDEAN, LEAF, Tree, gather
 from pdd_stream.runtime.parallel import Threads
 from pdd_stream.search.duplicates import Distinct, find_distinct_if_few, group_duplicates
 from pdd_stream.search.quantize import Quantizer, is_wide
+from pdd_stream.search.transform import Transform
 from pdd_stream.search.trees import (
+    MAX_SAFE_PEAK,
     METRIC_CODES,
+    UNSCALED,
     build_tree,
     distances_to_box,
     exact_rows,
@@ -31,6 +34,8 @@ TRIAL_ROWS, TRIAL_QUERIES = 4096, 24
 MAX_LEAVES_VISITED = 0.45
 # A leaf of duplicates holds only a few distinct rows, so those are sorted more finely.
 DISTINCT_IN_LEAF = 4
+# Within this factor, scaling a query or a difference of values cannot overflow float32.
+MAX_SCALING = 2.0**60
 
 # The positions of some rows: ascending, or only the first if they are consecutive.
 Positions = np.ndarray | int
@@ -89,7 +94,8 @@ class Partition:
         if len(rows):
             return np.array([rows.min(axis=0), rows.max(axis=0)], np.float64)
         lows, highs = self.tree.boxes[-1]
-        return np.array([lows.min(axis=1), highs.max(axis=1)], np.float64)
+        corners = np.array([lows.min(axis=1), highs.max(axis=1)], np.float64)
+        return Transform("euclidean", *self.tree.scaling).apply(corners)
 
 
 def build_partition(
@@ -109,6 +115,37 @@ def build_partition(
     return Partition(build_tree(points, order, metric, boxes, threads), positions)
 
 
+def can_scale_in_place(transform: Transform, dtype: np.dtype) -> bool:
+    """Return whether rows of this type can be kept as they are, and be scaled by each search."""
+    centre, divisor = transform.centre, transform.divisor
+    if centre is None or divisor is None or transform.metric != "euclidean":
+        return False
+    extremes = (divisor.max(), 1 / divisor.min(), np.abs(centre / divisor).max())
+    return np.can_cast(dtype, np.float32) and bool(max(extremes) <= MAX_SCALING)
+
+
+def build_scaled_partition(
+    rows: np.ndarray, positions: Positions, transform: Transform, threads: Threads
+) -> Partition:
+    """Index float32 rows under boxes, in the slots that their points would get.
+
+    Unless their values are extreme, this takes a third of the room that the points would.
+    """
+    points, metric = frozen(transform.apply(rows)), transform.metric
+    if max(points.max(), -points.min()) <= MAX_SAFE_PEAK:
+        distinct = find_distinct_if_few(points, threads)
+        if distinct is None:
+            order = sort_into_leaves(points, threads)
+        else:
+            order = _build_from_duplicates(points, positions, metric, distinct, threads).tree.row_of
+        tree = build_tree(frozen(rows), order, metric, True, threads)
+        if not len(exact_rows(tree)):
+            scaling = frozen(np.array([transform.centre, transform.divisor], np.float64))
+            weights = frozen((1 / scaling[1]).astype(np.float32))
+            return Partition(tree._replace(scaling=scaling, weights=weights), positions)
+    return build_partition(points, positions, metric, True, threads)
+
+
 def can_quantize(metric: str, size: int, width: int) -> bool:
     """Return whether a partition of this shape is quantized, if it gets no boxes."""
     return METRIC_CODES[metric] == EUCLIDEAN and is_wide(size, width)
@@ -121,7 +158,7 @@ def build_wide_partition(rows: np.ndarray, divisors: np.ndarray, positions: Posi
     levels, order = np.zeros(1, np.int64), np.arange(size, dtype=np.int32)
     arrays: list[np.ndarray] = [np.zeros(width), panels, norms, boxes, levels, order]
     arrays += [*split_by_type(rows), divisors]
-    tree = Tree(EUCLIDEAN, size, 1.0, 0.0, *map(frozen, arrays))
+    tree = Tree(EUCLIDEAN, size, 1.0, 0.0, *map(frozen, arrays), *UNSCALED)
     return Partition(tree, positions, Quantizer(tree))
 
 

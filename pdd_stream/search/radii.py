@@ -15,12 +15,12 @@ from pdd_stream.kernels.jobs.neighbourhood import Neighbourhood
 from pdd_stream.kernels.tree import LEAF
 from pdd_stream.runtime.parallel import slices
 from pdd_stream.search.bitmaps import all_rows
-from pdd_stream.search.counting import BYTES_PER_QUERY, kth_by_counting
+from pdd_stream.search.counting import BYTES_PER_QUERY, narrow_brackets, new_brackets
 from pdd_stream.search.duplicates import find_distinct, has_many_duplicates
 from pdd_stream.search.partitioned import PartitionedIndex
 from pdd_stream.search.partitions import Partition, build_partition
 from pdd_stream.search.quantize import is_wide
-from pdd_stream.search.sampling import sample_stratified
+from pdd_stream.search.sampling import RowSample, sample_stratified
 from pdd_stream.search.searcher import (
     PAIR_BYTES,
     Searcher,
@@ -95,9 +95,31 @@ class RadiusFinder:
         """The rank in the reference sample that stands for the k-th among all the rows."""
         return self.k * self._reference_size // self.index.size
 
-    def estimate(self, points: np.ndarray) -> np.ndarray:
+    def estimate(self, points: np.ndarray, are_in_reference: bool = False) -> np.ndarray:
         """Estimate radii from the reference sample. That needs no sweep, but can fall short."""
-        return self._reference.kth_distance(points, self.estimated_rank)
+        return self._reference.kth_distance(points, self.estimated_rank + are_in_reference)
+
+    def sample_reference(self, size: int, seed: int) -> RowSample:
+        """Return up to `size` rows of the reference sample in random order, which needs no sweep."""
+        reference, rng = self._reference.partition, np.random.default_rng(seed)
+        slots = rng.permutation(len(reference))[:size]
+        points = reference.points_at(slots, f"f{self.index.plan.itemsize}")
+        return RowSample(np.arange(len(slots)), points, reference.positions_at(slots))
+
+    def bracket(self, points: np.ndarray, bounds: np.ndarray | float) -> np.ndarray:
+        """Return first guesses at the radii, as `counting.BRACKET` records for `narrow`."""
+        ceilings = np.minimum(np.full(len(points), bounds), MAX_DISTANCE)
+        return new_brackets(self._guess_shells(points, ceilings), ceilings)
+
+    def narrow(self, points: np.ndarray, brackets: np.ndarray, to_the_end: bool = False) -> None:
+        """Narrow the brackets of the radii not yet found: in one sweep, or until all are found."""
+        while len(unknown := np.flatnonzero(np.isnan(brackets["radius"]))):
+            for batch in self._plan_batches(len(unknown), BYTES_PER_QUERY):
+                some = brackets[unknown[batch]]
+                narrow_brackets(self.index, points[unknown[batch]], self.k, some)
+                brackets[unknown[batch]] = some
+            if not to_the_end:
+                return
 
     @cached_property
     def caching_searcher(self) -> "CachingSearcher | None":
@@ -133,11 +155,15 @@ class RadiusFinder:
         if self._lists_fit and lists_pay:
             find, query_bytes = self._find_by_lists, 8 * self.k + 32
         radii = np.empty(len(points))
-        # Batches of equal size, since each costs a sweep however small it is.
-        batches = -(-len(points) * (query_bytes + 8 * plan.width) // plan.merge_bytes)
-        for batch in slices(len(points), -(-len(points) // max(batches, 1))):
+        for batch in self._plan_batches(len(points), query_bytes):
             radii[batch] = find(points[batch], limits[batch])
         return radii
+
+    def _plan_batches(self, count: int, query_bytes: int) -> list[slice]:
+        """Return batches of equal size, since each costs a sweep however small it is."""
+        plan = self.index.plan
+        batches = -(-count * (query_bytes + 8 * plan.width) // plan.merge_bytes)
+        return slices(count, -(-count // max(batches, 1)))
 
     def _find_by_lists(self, points: np.ndarray, bounds: np.ndarray) -> np.ndarray:
         k, best, reach = self.k, np.full((len(points), self.k), np.inf), bounds.copy()
@@ -153,9 +179,9 @@ class RadiusFinder:
         return best[:, -1]
 
     def _find_by_counting(self, points: np.ndarray, bounds: np.ndarray) -> np.ndarray:
-        ceilings = np.minimum(bounds, MAX_DISTANCE)
-        shells = self._guess_shells(points, ceilings)
-        return kth_by_counting(self.index, points, self.k, shells, ceilings)
+        brackets = self.bracket(points, bounds)
+        self.narrow(points, brackets, to_the_end=True)
+        return brackets["radius"]
 
     def _guess_shells(self, points: np.ndarray, ceilings: np.ndarray) -> np.ndarray:
         """Return shells that very likely hold the radii, judging by the reference sample."""
@@ -189,8 +215,9 @@ class RadiusFinder:
     def _reference(self) -> Searcher:
         """A searcher of a sample of the rows, which is drawn once and stays in memory."""
         index = self.index
-        points = sample_stratified(index, min(self._reference_size, index.size))
-        partition = build_partition(points, 0, index.metric, index.has_boxes, index.run.threads)
+        # The positions do not ascend, which matters only to ties among neighbours.
+        rows = sample_stratified(index, min(self._reference_size, index.size))
+        partition = build_partition(*rows, index.metric, index.has_boxes, index.run.threads)
         return index.searcher(partition)
 
 

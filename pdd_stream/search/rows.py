@@ -1,17 +1,16 @@
 """Reading a table's training rows as points: filtered, without those held out, and transformed."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from pdd_stream.runtime.arrays import outside
+from pdd_stream.runtime.arrays import count_within, outside, within
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.runtime.parallel import Threads, slices
 from pdd_stream.runtime.plan import Plan
-from pdd_stream.runtime.run import Extent, Run, blocks_of
+from pdd_stream.runtime.run import Extent, Run, blocks_of, stripes_of
 from pdd_stream.search.partitions import Positions
 from pdd_stream.search.transform import Transform
 from pdd_stream.search.trees import fits_float32
@@ -95,15 +94,6 @@ def position_array(positions: Positions, count: int) -> np.ndarray:
     return np.arange(positions, positions + count) if isinstance(positions, int) else positions
 
 
-def read_blocks(
-    threads: Threads, source: RowSource, stripe: range, block_rows: int
-) -> Iterator[tuple[np.ndarray, Positions]]:
-    """Yield the points of a range block by block, and stop if the task is cancelled."""
-    for block in blocks_of(stripe, block_rows):
-        threads.check()
-        yield source.read(block)
-
-
 def read_joined(
     spans: list[tuple[TrainingRows, range]],
     size: int,
@@ -154,10 +144,6 @@ class RowSummary(NamedTuple):
         return int(self.counts.sum())
 
     @classmethod
-    def without_sample(cls, size: int, itemsize: int, width: int) -> "RowSummary":
-        return cls(np.array([size]), itemsize, np.empty((0, width)), np.empty(0, np.int64))
-
-    @classmethod
     def join(cls, summaries: list["RowSummary"]) -> "RowSummary":
         counts, itemsizes, samples, positions = zip(*summaries, strict=True)
         sample, sample_positions = np.concatenate(samples), np.concatenate(positions)
@@ -167,32 +153,58 @@ class RowSummary(NamedTuple):
 def summarise_rows(
     source: RowSource, block_rows: int, rate: float, run: Run, local: bool = False
 ) -> RowSummary:
-    """Check and count the rows in one pass, and sample about a share `rate` of them."""
-    stripes = run.scan(
-        "checking the rows", _summarise_stripe, source, block_rows, rate, local=local
-    )
+    """Count the rows, in a pass if it takes one, and sample about a share `rate` of them."""
+    phase = "checking the rows"
+    if isinstance(source, TrainingRows):
+        # The sample may hold any of the bad rows, and only the pass names the earliest.
+        with run.progress.phase(phase), suppress(InputError):
+            summary = _summarise_without_pass(source, block_rows, rate, run)
+            if summary is not None and np.isfinite(summary.sample).all():
+                return summary
+    stripes = run.scan(phase, _summarise_stripe, source, block_rows, rate, local=local)
     return RowSummary.join(list(stripes))
 
 
 def _summarise_stripe(
     threads: Threads, source: RowSource, stripe: range, block_rows: int, rate: float
 ) -> RowSummary:
-    summaries, rng = [], np.random.default_rng(stripe.start)
-    for points, positions in read_blocks(threads, source, stripe, block_rows):
-        picks = np.unique(rng.integers(len(points) or 1, size=rng.binomial(len(points), rate)))
+    summaries, wanted = [], _pick_rows(stripe, rate)
+    for block in blocks_of(stripe, block_rows):
+        threads.check()
+        points, positions = source.read(block)
+        picks = wanted[slice(*np.searchsorted(wanted, [block.start, block.stop]))]
+        if len(points) < len(block):  # some rows were left out, so only their positions tell
+            picks = np.flatnonzero(np.isin(positions, picks))
+        else:
+            picks = picks - block.start
         picked = picks + positions if isinstance(positions, int) else positions[picks]
         counts, itemsize = np.array([len(points)]), 4 if fits_float32(points) else 8
         summaries.append(RowSummary(counts, itemsize, points[picks].astype(float), picked))
     return RowSummary.join(summaries)
 
 
-def summarise_without_reading(rows: TrainingRows) -> RowSummary | None:
-    """Return the number and type of the rows, if these are evident without a pass."""
-    table, span = rows.table, rows.span
-    if not table.keeps_every_row or len(rows.held_out) or rows.transform.metric == "angular":
+def _pick_rows(stripe: range, rate: float) -> np.ndarray:
+    rng = np.random.default_rng(stripe.start)
+    return np.unique(rng.integers(stripe.start, stripe.stop, rng.binomial(len(stripe), rate)))
+
+
+def _summarise_without_pass(
+    rows: TrainingRows, block_rows: int, rate: float, run: Run
+) -> RowSummary | None:
+    """Return what a pass would find, if the rows' number and type are evident without one."""
+    table, span, held_out = rows.table, rows.span, rows.held_out
+    if not table.keeps_every_row or rows.transform.metric == "angular":
         return None
-    if rows.transform.keeps_values(table.dtype):
-        return RowSummary.without_sample(len(span), 4, table.width)
-    if fits_float32(rows.read(span[:TRIAL_ROWS])[0]):
+    is_narrow = rows.transform.keeps_values(table.dtype)
+    if not is_narrow and fits_float32(rows.read(span[:TRIAL_ROWS])[0]):
         return None
-    return RowSummary.without_sample(len(span), 8, table.width)
+    positions = np.concatenate(
+        [_pick_rows(stripe, rate) for stripe in stripes_of(span, block_rows)]
+    )
+    positions = positions[~within(held_out, positions)]
+    sample = np.empty((len(positions), table.width))
+    for part in slices(len(positions), block_rows):
+        sample[part] = rows.points_at(positions[part], run)
+    edges = [*range(span.start, span.stop, block_rows), span.stop]
+    counts = np.diff(edges) - np.diff(count_within(held_out, np.array(edges)))
+    return RowSummary(counts, 4 if is_narrow else 8, sample, positions)

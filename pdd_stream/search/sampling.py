@@ -87,7 +87,7 @@ def sample_index(index: PartitionedIndex, size: int, seed: int) -> RowSample:
     """Draw a uniform sample of all the rows, in random order."""
     sampler = RowSampler(index, size, seed_key(seed))
     visits = (Visit(part, (sampler.request(part),)) for part in range(len(index.parts)))
-    for _, drawn in index.sweep(_draw_from_all, visits):
+    for _, drawn in index.sweep(_draw_from_all, visits, positions=True):
         sampler.add(drawn)
     return sampler.result()
 
@@ -96,25 +96,31 @@ def _draw_from_all(searcher: Searcher, request: SampleRequest) -> tuple[RowSampl
     return draw_rows(searcher, all_rows(len(searcher.partition)), request)
 
 
-def sample_stratified(index: PartitionedIndex, size: int) -> np.ndarray:
-    """Draw a point from each of `size` equal runs of slots, which under boxes are small regions."""
+def sample_stratified(index: PartitionedIndex, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Draw a point, with its position, from each of `size` equal runs of slots.
+
+    Under boxes, such a run is a small region.
+    """
     edges = np.cumsum([0, *(part.size for part in index.parts)]).tolist()
     edges = [edge * size // edges[-1] for edge in edges]
     points = np.empty((size, index.plan.width), f"f{index.plan.itemsize}")
+    positions = np.empty(size, np.int64)
     visits = (
         Visit(part, (stop - start, part, points.dtype), slice(start, stop))
         for part, (start, stop) in enumerate(pairwise(edges))
         if stop > start
     )
-    for visit, found in index.sweep(_draw_from_runs, visits):
-        points[visit.note] = found
-    return points
+    for visit, found in index.sweep(_draw_from_runs, visits, positions=True):
+        points[visit.note], positions[visit.note] = found
+    return points, positions
 
 
-def _draw_from_runs(searcher: Searcher, count: int, seed: int, dtype: np.dtype) -> np.ndarray:
+def _draw_from_runs(
+    searcher: Searcher, count: int, seed: int, dtype: np.dtype
+) -> tuple[np.ndarray, np.ndarray]:
     edges = np.arange(count + 1) * len(searcher.partition) // count
     slots = np.random.default_rng(seed).integers(edges[:-1], edges[1:])
-    return searcher.partition.points_at(slots, dtype)
+    return searcher.partition.points_at(slots, dtype), searcher.partition.positions_at(slots)
 
 
 def seed_key(*seeds: int) -> int:

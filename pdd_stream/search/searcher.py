@@ -6,7 +6,7 @@ A row x is in the *ball* of a point p with radius r if d(p, x) + r <= limit. Bal
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -105,17 +105,18 @@ class Searcher:
         return distances[:, 0]
 
     def count_shells(
-        self, points: np.ndarray, shells: np.ndarray, rooms: np.ndarray, bins: int, exact: bool
+        self, points: np.ndarray, shells: np.ndarray, rooms: np.ndarray, bins: int, exact: Any
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Count the rows before and inside each point's shell, which is a range of distances.
 
         Also return a histogram of the shell for each point whose room is 0. For the others,
-        which need `exact`, return up to that many of the distances inside, all in one vector.
+        which must be flagged in `exact`, return up to that many of the distances inside.
         """
         counts, starts = np.empty(len(points), COUNTS), np.concatenate([[0], np.cumsum(rooms)])
         histograms = np.zeros((np.count_nonzero(rooms == 0), bins), np.uint32)
         collected = np.full(starts[-1], np.nan)
         shells, numbers = frozen(np.ascontiguousarray(shells)), np.cumsum(rooms == 0) - (rooms == 0)
+        exact = np.full(len(points), exact, bool)
         job = Shell(exact, shells, counts, histograms, numbers, starts, collected)
         self.run(points, lambda query_slots: job)
         return counts, histograms, collected[~np.isnan(collected)]

@@ -78,7 +78,7 @@ def build_tree(
 
     exact = split_by_type(points[:0] if lossless else points)
     arrays = (origin, panels, norms, corners, levels, order, *exact, np.empty(0))
-    return Tree(METRIC_CODES[metric], size, scale, 0.0, *map(frozen, arrays))
+    return Tree(METRIC_CODES[metric], size, scale, 0.0, *map(frozen, arrays), *UNSCALED)
 
 
 def scale_to(value: float, exponent: int) -> float:
@@ -156,6 +156,10 @@ def frozen(array: np.ndarray) -> np.ndarray:
     view = np.asarray(array).view()
     view.flags.writeable = False
     return view
+
+
+# The last fields of a tree that is not scaled.
+UNSCALED = frozen(np.empty((0, 0))), frozen(np.empty(0, np.float32))
 
 
 def split_by_type(points: np.ndarray) -> list[np.ndarray]:

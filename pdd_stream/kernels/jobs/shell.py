@@ -23,7 +23,7 @@ from pdd_stream.kernels.lanes import (
     store,
     subtract,
 )
-from pdd_stream.kernels.margins import Work, inner_value, outer_value
+from pdd_stream.kernels.margins import Work, inner_value, most_distance, outer_value
 from pdd_stream.kernels.structs import struct
 from pdd_stream.kernels.traversals import traversal
 from pdd_stream.kernels.tree import EUCLIDEAN, LEAF, PANELS, Tree, distance
@@ -34,18 +34,19 @@ COUNTS = np.dtype(
         ("inside", np.int64),
         ("least", np.float64),  # the extreme distances inside, of those taken exactly
         ("most", np.float64),
+        ("slack", np.float64),  # no row in a bin is farther than this beyond the bin's end
     ]
 )
 
 
 @struct
 class Shell(NamedTuple):
-    """Counts are exact. Unless `exact` is set, a row may land next to its true bin.
+    """Counts are exact. Unless a query is `exact`, a row may land next to its true bin.
 
     A query with room in `collected` gets the distances inside its shell instead of a histogram.
     """
 
-    exact: bool
+    exact: np.ndarray  # (queries,) bool
     shells: np.ndarray  # (queries, 2) float64
     counts: np.ndarray  # (queries,) COUNTS, out
     histograms: np.ndarray  # (queries without room, bins) uint32, zeroed, out
@@ -62,6 +63,10 @@ def _begin(job: Shell, tree: Tree, work: Work, query_slot: int) -> None:
     probe["outer"] = outer_value(tree, probe, job.shells[query, 1])
     counts = job.counts[query]
     counts["before"], counts["inside"], counts["least"], counts["most"] = 0, 0, np.inf, -np.inf
+    # A part of the filter's error is greatest at the shell's near end, and the rest at its far end.
+    counts["slack"] = 0.0
+    for end in job.shells[query]:
+        counts["slack"] += most_distance(tree, probe, outer_value(tree, probe, end)) - end
 
 
 @inline
@@ -112,7 +117,7 @@ def _visit(
     low, high = job.shells[query, 0], job.shells[query, 1]
     histogram, bins = job.histograms[job.histogram_of[query]], job.histograms.shape[1]
     per_unit = min(bins / (high - low), 1e300)
-    if not job.exact:
+    if not job.exact[query]:
         clear = _bin_clear_rows(job, tree, work, query_slot, maybe, per_unit)
         counts["inside"] += count_bits(clear)
         maybe ^= clear

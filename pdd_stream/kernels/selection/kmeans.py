@@ -6,17 +6,22 @@ from pdd_stream.kernels.jit import inline, kernel
 
 
 @inline
+def _square(value: float) -> float:
+    return value * value  # Numba compiles a routine of its own for each `**`
+
+
+@inline
 def _square_distance(a: np.ndarray, b: np.ndarray) -> float:
     # Four sums in a fixed order, so that the additions need not wait for each other.
     first = second = third = fourth = 0.0
     whole = len(a) - len(a) % 4
     for at in range(0, whole, 4):
-        first += (a[at] - b[at]) ** 2
-        second += (a[at + 1] - b[at + 1]) ** 2
-        third += (a[at + 2] - b[at + 2]) ** 2
-        fourth += (a[at + 3] - b[at + 3]) ** 2
+        first += _square(a[at] - b[at])
+        second += _square(a[at + 1] - b[at + 1])
+        third += _square(a[at + 2] - b[at + 2])
+        fourth += _square(a[at + 3] - b[at + 3])
     for at in range(whole, len(a)):
-        first += (a[at] - b[at]) ** 2
+        first += _square(a[at] - b[at])
     return (first + second) + (third + fourth)
 
 

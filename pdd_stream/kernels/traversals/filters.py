@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from pdd_stream.kernels.jit import inline, routine
 from pdd_stream.kernels.lanes import (
     LANES,
@@ -12,6 +14,7 @@ from pdd_stream.kernels.lanes import (
     load,
     maximum,
     minimum,
+    multiply,
     multiply_add,
     splat,
     store,
@@ -22,6 +25,9 @@ from pdd_stream.kernels.tree import CHEBYSHEV, EUCLIDEAN, LEAF, MANHATTAN, PANEL
 
 # Six queries by sixteen rows take twelve of AVX2's sixteen registers, leaving room for operands.
 TILE = 6
+# Numba compiles a function again for each Python constant that it is given, but not for NumPy's.
+_EUCLIDEAN, _MANHATTAN, _CHEBYSHEV = np.array([EUCLIDEAN, MANHATTAN, CHEBYSHEV], np.int64)
+_NO, _YES = np.False_, np.True_
 
 
 @inline
@@ -34,17 +40,18 @@ def _extend(metric: int, total: Any, gap: Any) -> Any:
 
 
 @inline
-def _leaf(metric: int, tree: Tree, work: Work, query_slot: int, leaf: int) -> None:
+def _leaf(metric: int, weighted: bool, tree: Tree, work: Work, query_slot: int, leaf: int) -> None:
     panels, width = tree.panels, len(tree.origin)
     step = width * LANES
     a = b = c = d = splat(0.0)
     for column in range(width):
         query = broadcast(work.queries, query_slot * width + column)
+        weight = broadcast(tree.weights, column) if weighted else splat(1.0)
         at = leaf * PANELS * step + column * LANES
-        a = _extend(metric, a, subtract(query, load(panels, at)))
-        b = _extend(metric, b, subtract(query, load(panels, at + step)))
-        c = _extend(metric, c, subtract(query, load(panels, at + 2 * step)))
-        d = _extend(metric, d, subtract(query, load(panels, at + 3 * step)))
+        a = _extend(metric, a, multiply(subtract(query, load(panels, at)), weight))
+        b = _extend(metric, b, multiply(subtract(query, load(panels, at + step)), weight))
+        c = _extend(metric, c, multiply(subtract(query, load(panels, at + 2 * step)), weight))
+        d = _extend(metric, d, multiply(subtract(query, load(panels, at + 3 * step)), weight))
     store(work.values, 0, a)
     store(work.values, LANES, b)
     store(work.values, 2 * LANES, c)
@@ -54,22 +61,25 @@ def _leaf(metric: int, tree: Tree, work: Work, query_slot: int, leaf: int) -> No
 @inline
 def leaf_values(tree: Tree, work: Work, query_slot: int, leaf: int) -> None:
     """Fill the first row of `work.values` by direct differences."""
-    # A constant metric gives the commonest case a loop without branches.
-    if tree.metric == EUCLIDEAN:
-        _leaf(EUCLIDEAN, tree, work, query_slot, leaf)
+    # Constant arguments give each common case a loop without branches or needless products.
+    if len(tree.weights):
+        _leaf(_EUCLIDEAN, _YES, tree, work, query_slot, leaf)
+    elif tree.metric == EUCLIDEAN:
+        _leaf(_EUCLIDEAN, _NO, tree, work, query_slot, leaf)
     else:
-        _leaf(tree.metric, tree, work, query_slot, leaf)
+        _leaf(tree.metric, _NO, tree, work, query_slot, leaf)
 
 
 @inline
-def _box(metric: int, tree: Tree, work: Work, query_slot: int, node: int) -> tuple[Any, Any]:
+def _box(metric: int, weighted: bool, tree: Tree, work: Work, query_slot: int, node: int) -> Any:
     width = len(tree.origin)
     near = far = zero = splat(0.0)
     for column in range(width):
         query = broadcast(work.queries, query_slot * width + column)
+        weight = broadcast(tree.weights, column) if weighted else splat(1.0)
         at = (2 * node * width + column) * LANES
-        before = subtract(load(tree.boxes, at), query)
-        after = subtract(query, load(tree.boxes, at + width * LANES))
+        before = multiply(subtract(load(tree.boxes, at), query), weight)
+        after = multiply(subtract(query, load(tree.boxes, at + width * LANES)), weight)
         near = _extend(metric, near, maximum(maximum(before, after), zero))
         far = _extend(metric, far, minimum(before, after))
     return near, far
@@ -78,9 +88,11 @@ def _box(metric: int, tree: Tree, work: Work, query_slot: int, node: int) -> tup
 @inline
 def box_values(tree: Tree, work: Work, query_slot: int, node: int) -> tuple[Any, Any]:
     """The values of the nearest and the farthest point in each child's box."""
+    if len(tree.weights):
+        return _box(_EUCLIDEAN, _YES, tree, work, query_slot, node)
     if tree.metric == EUCLIDEAN:
-        return _box(EUCLIDEAN, tree, work, query_slot, node)
-    return _box(tree.metric, tree, work, query_slot, node)
+        return _box(_EUCLIDEAN, _NO, tree, work, query_slot, node)
+    return _box(tree.metric, _NO, tree, work, query_slot, node)
 
 
 @inline
@@ -118,11 +130,11 @@ def _tile(metric: int, tree: Tree, work: Work, group: int, leaf: int) -> None:
 def tile_values(tree: Tree, work: Work, group: int, leaf: int) -> None:
     """Fill `work.values` for a group of queries. Euclidean values still lack their norms."""
     if tree.metric == EUCLIDEAN:
-        _tile(EUCLIDEAN, tree, work, group, leaf)
+        _tile(_EUCLIDEAN, tree, work, group, leaf)
     elif tree.metric == MANHATTAN:
-        _tile(MANHATTAN, tree, work, group, leaf)
+        _tile(_MANHATTAN, tree, work, group, leaf)
     else:
-        _tile(CHEBYSHEV, tree, work, group, leaf)
+        _tile(_CHEBYSHEV, tree, work, group, leaf)
 
 
 @routine
