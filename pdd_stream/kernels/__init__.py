@@ -2,5 +2,6 @@
 
 `tree` defines the data layout and the one exact distance, and `margins` bounds the error of the
 filters. Each of the `traversals` offers leaves to any of the `jobs`; for wide rows it works on the
-int16 codes that `coding` makes. `selection` chooses rows.
+int16 codes that `coding` makes. `selection` chooses rows. `jit` and `structs` say how all of
+this is compiled.
 """

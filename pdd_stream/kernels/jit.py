@@ -1,4 +1,8 @@
-"""How functions are compiled: cached entry points, inlined parts, and hooks chosen by type."""
+"""How functions are compiled: cached entry points, inlined parts, and hooks chosen by type.
+
+Numba would optimise each function and make machine code of it, and then do so again in each of its
+callers. Here only an entry point goes through LLVM, once, together with all that it calls.
+"""
 
 import copy
 import functools
@@ -6,14 +10,13 @@ import gc
 import logging
 import pickle
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numba
 from llvmlite import binding as llvm
-from llvmlite.binding import Linkage
 from numba import njit
 from numba.core import event
 from numba.core.caching import FunctionCache
@@ -23,67 +26,70 @@ from numba.core.serialize import dumps
 from numba.extending import overload
 from xxhash import xxh3_64_hexdigest, xxh3_128_digest
 
-# Without Numba's reference counting, passing a tuple of arrays costs no atomic operations.
-# fastmath is spelled out because a callee otherwise inherits it from its first caller.
-_OPTIONS: Any = {"_nrt": False, "fastmath": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+from pdd_stream.runtime.progress import pausing_estimates
 
 
 class _Library(JITCodeLibrary):
-    def _optimize_functions(self, module):
-        module.data_layout = self._codegen._data_layout
+    """Numba's holder of a function's LLVM code, which here takes that code in as it is."""
+
+    def _optimize_functions(self, module: Any) -> None:
+        module.data_layout = self.codegen._data_layout
+
 
 class _InnerLibrary(_Library):
-    def __init__(self, codegen, name):
-        super().__init__(copy.copy(codegen), name)
-        self.codegen.set_env = lambda *_: None
+    """The code of a function that only kernels call. It never becomes machine code by itself."""
 
-    def finalize(self):
+    def __init__(self, codegen: Any, name: str) -> None:
+        super().__init__(copy.copy(codegen), name)
+        self.codegen.set_env = lambda *_: None  # this would write to the machine code's data
+
+    def finalize(self) -> None:
         self._finalized = True
 
-    def get_pointer_to_function(self, name):
+    def get_pointer_to_function(self, name: str) -> int:
         return 0
 
+
 class _KernelLibrary(_Library):
-    def add_ir_module(self, module):
-        for function in module.functions:
-            if function.name.startswith("_ZN7cpython"):
-                function.attributes.update(["optnone", "noinline"])
-        super().add_ir_module(module)
+    """The code of an entry point, which takes in that of its callees, and of theirs."""
 
-    def _optimize_final_module(self):
-        for function in self._final_module.functions:
-            if function.linkage == Linkage.linkonce_odr:
-                function.linkage = Linkage.internal
-        import os
-        tuning = llvm.create_pipeline_tuning_options(speed_level=int(os.environ.get("O",3)))
-        tuning.loop_vectorization, tuning.slp_vectorization = True, False
-        passes = llvm.create_pass_builder(self.codegen._tm, tuning)
-        if os.environ.get("DUMP"): open("/tmp/team/core-work/dump-%s-%d.ll"%(self.name,len(str(self._final_module))),"w").write(str(self._final_module))
-        passes.getModulePassManager().run(self._final_module, passes)
-
-    def add_linking_library(self, library):
+    def add_linking_library(self, library: Any) -> None:
         if library not in self._linking_libraries:
             super().add_linking_library(library)
             if isinstance(library, _InnerLibrary):
                 for callee in library._linking_libraries:
                     self.add_linking_library(callee)
 
+    def add_ir_module(self, module: Any) -> None:
+        # The wrapper that unpacks Python's arguments is long, and runs just once for each call.
+        # It also writes the fields of `structs`, and so the kernel must not be merged into it.
+        for function in module.functions:
+            if function.name.startswith("_ZN7cpython"):
+                function.attributes.update(["optnone", "noinline"])
+        super().add_ir_module(module)
+
+    def _optimize_final_module(self) -> None:
+        for function in self._final_module.functions:
+            if function.linkage == llvm.Linkage.linkonce_odr:
+                function.linkage = llvm.Linkage.internal
+        tuning = llvm.create_pipeline_tuning_options(speed_level=3)
+        tuning.loop_vectorization, tuning.slp_vectorization = True, False
+        passes = llvm.create_pass_builder(self.codegen._tm, tuning)
+        passes.getModulePassManager().run(self._final_module, passes)
+
 
 class _Compiler(Compiler):
-    def compile_extra(self, function):
+    def compile_extra(self, function: Callable[..., Any]) -> Any:
         kind = _InnerLibrary if self.state.flags.no_cpython_wrapper else _KernelLibrary
         self.state.library = kind(self.state.targetctx.codegen(), function.__qualname__)
         self.state.library.enable_object_caching()
-        was_enabled = gc.isenabled()
-        gc.disable()
-        try:
-            return super().compile_extra(function)
-        finally:
-            if was_enabled:
-                gc.enable()
+        return super().compile_extra(function)
 
 
-_OPTIONS |= {"pipeline_class": _Compiler}
+# Kernels never allocate, so they need none of Numba's reference counting.
+# fastmath is spelled out because a callee otherwise inherits it from its first caller.
+_OPTIONS: Any = {"_nrt": False, "fastmath": False, "error_model": "numpy"}
+_OPTIONS |= {"no_cfunc_wrapper": True, "pipeline_class": _Compiler}
 _INNER = _OPTIONS | {"no_cpython_wrapper": True}
 
 
@@ -165,21 +171,35 @@ def _kernel_sources_digest() -> bytes:
     return xxh3_128_digest(b"".join([numba.__version__.encode(), *sources]))
 
 
-class _CompileNotice(event.Listener):
-    """Says once why the first run is slow."""
+class _CompileListener(event.Listener):
+    """Says once why the first run is slow, and pauses what compiling would mislead or be slowed by.
 
-    said = False
+    Numba compiles on one thread at a time, and compiles a function's callees within it.
+    """
+
+    def __init__(self) -> None:
+        self._has_spoken = False
+        self._pauses: list[ExitStack] = []
 
     def on_start(self, compilation: event.Event) -> None:
+        self._pauses.append(ExitStack())
         module = compilation.data["dispatcher"].py_func.__module__ or ""
-        if not self.said and module.startswith("pdd_stream."):
-            self.said = True
+        if len(self._pauses) > 1 or not module.startswith("pdd_stream."):
+            return
+        self._pauses[0].enter_context(pausing_estimates())
+        # Numba makes millions of objects, and searching them for cycles takes a tenth of its time.
+        if gc.isenabled():
+            self._pauses[0].callback(gc.enable)
+            gc.disable()
+        if not self._has_spoken:
+            self._has_spoken = True
             logging.getLogger("pdd_stream").warning(
                 "pdd_stream is compiling its kernels for this machine; later runs load them."
             )
 
     def on_end(self, compilation: event.Event) -> None:
-        pass
+        if self._pauses:  # this module may have been imported while Numba was compiling
+            self._pauses.pop().close()
 
 
-event.register("numba:compile", _CompileNotice())
+event.register("numba:compile", _CompileListener())

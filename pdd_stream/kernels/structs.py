@@ -22,7 +22,8 @@ class StructType(types.Type):
 
     def __init__(self, fields: Any) -> None:
         self.fields, self.instance_class = fields, fields.instance_class
-        super().__init__(f"{self.instance_class.__name__}_{xxh3_64_hexdigest(fields.name.encode())}")
+        digest = xxh3_64_hexdigest(fields.name.encode())
+        super().__init__(f"{self.instance_class.__name__}_{digest}")
 
 
 def struct(named_tuple: Struct) -> Struct:

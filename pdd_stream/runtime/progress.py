@@ -22,6 +22,20 @@ class Event:
 
 ProgressOption = bool | Callable[[Event], object] | None
 
+# The time that this process has spent on work that says nothing about the rest of a phase.
+_paused_seconds = 0.0
+
+
+@contextmanager
+def pausing_estimates() -> Iterator[None]:
+    """Leave the time of this block, such as compiling, out of all estimates of the time left."""
+    global _paused_seconds
+    started = time.perf_counter()
+    try:
+        yield
+    finally:
+        _paused_seconds += time.perf_counter() - started
+
 
 class Progress:
     """Times the phases of one job and reports on them as the `progress` option asks."""
@@ -45,12 +59,13 @@ class Progress:
     def phase(self, name: str, total: int | None = None) -> Iterator[Callable[..., None]]:
         """Time a phase, yielding a function to call with the amount done and any new total."""
         outer, self._phase = self._phase, name
-        started = time.perf_counter()
+        started, paused_before = time.perf_counter(), _paused_seconds
         try:
             with self._display(name, total) as show:
 
                 def reach(done: int, total: int | None = total) -> None:
-                    elapsed = time.perf_counter() - started
+                    paused = _paused_seconds - paused_before
+                    elapsed = max(time.perf_counter() - started - paused, 0)
                     left = elapsed * max(total - done, 0) / done if total and done else None
                     show(Event(name, done, total, left))
 
@@ -70,10 +85,11 @@ class Progress:
         elif sys.stderr.isatty():
             from tqdm import tqdm
 
-            with tqdm(desc=name, total=total, unit="", unit_scale=True, leave=False) as bar:
+            # The bar's own estimate of the time left would include compiling.
+            with tqdm(desc=name, total=total, bar_format="{desc} {bar}", leave=False) as bar:
 
                 def show(event: Event) -> None:
-                    bar.total = event.total
+                    bar.total, bar.desc = event.total, _describe(event)
                     bar.update(event.done - bar.n)
 
                 yield show
@@ -89,11 +105,14 @@ def _line_printer() -> Callable[[Event], None]:
         if time.monotonic() < due:
             return
         due = time.monotonic() + SECONDS_BETWEEN_LINES
-        line = event.phase
-        if event.total and event.seconds_left is not None:
-            line += f": {event.done / event.total:.0%}, about {event.seconds_left:.0f} s left"
-        elif event.done:
-            line += f": {event.done:,}"
-        print(line, file=sys.stderr, flush=True)
+        print(_describe(event), file=sys.stderr, flush=True)
 
     return show
+
+
+def _describe(event: Event) -> str:
+    if event.total and event.seconds_left is not None:
+        return (
+            f"{event.phase}: {event.done / event.total:.0%}, about {event.seconds_left:.0f} s left"
+        )
+    return f"{event.phase}: {event.done:,}" if event.done else event.phase

@@ -100,7 +100,7 @@ class RadiusFinder:
         return self._reference.kth_distance(points, self.estimated_rank + are_in_reference)
 
     def sample_reference(self, size: int, seed: int) -> RowSample:
-        """Return up to `size` rows of the reference sample in random order, which needs no sweep."""
+        """Return up to `size` rows of the reference sample, in random order and with no sweep."""
         reference, rng = self._reference.partition, np.random.default_rng(seed)
         slots = rng.permutation(len(reference))[:size]
         points = reference.points_at(slots, f"f{self.index.plan.itemsize}")
