@@ -66,9 +66,9 @@ def test_the_model_is_the_local_one(client, tmp_path, rng, shape, options):
 
 @pytest.mark.slow
 def test_short_stripes_are_sent_to_a_worker_together(client, tmp_path, rng):
-    rows = TrainingRows(
-        as_table(written(tmp_path / "data.h5", rng.random((200_000, 2)))), Transform()
-    )
+    # Rows that may be skipped have to be counted in a pass.
+    table = as_table(written(tmp_path / "data.h5", rng.random((200_000, 2))), missing="skip")
+    rows = TrainingRows(table, Transform())
     tasks = {}
     for local in (False, True):
         with Run(MEMORY, client=client) as run:

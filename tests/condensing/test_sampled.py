@@ -141,3 +141,27 @@ def test_the_reads_announced_are_true_to_a_factor_of_two(rng, options):
     model = ps.condense(rows, k=K, progress=events.append, **options)
     (said,) = re.findall(r"about (\d+) reads", " ".join(event.message for event in events))
     assert 0.5 < model.stats["bytes_read"] / rows.nbytes / int(said) < 2
+
+
+def test_a_default_run_reads_its_rows_at_most_fifteen_times(rng, monkeypatch):
+    monkeypatch.undo()
+    monkeypatch.setattr(sampled, "MIN_ROWS", 0)
+    monkeypatch.setattr(sampled, "LAST_STEP_ROWS", 1000)
+    rows = (rng.standard_normal((400_000, 3)) @ rng.standard_normal((3, 10))).astype(np.float32)
+    model = ps.condense(rows, memory="16MB")
+    assert model.stats["partitions"] > 10
+    assert model.stats["bytes_read"] <= 15 * rows.nbytes
+
+
+def test_scaled_rows_give_one_model_however_they_are_stored(rng):
+    rows = (rng.standard_normal((3000, 3)) * [1, 50, 1e-3] + 9).astype(np.float32)
+    narrow, wide = (
+        ps.condense(rows.astype(dtype), k=K, theta=0.2, scale="minmax", tolerance=0)
+        for dtype in (np.float32, np.float64)
+    )
+    assert_array_equal(narrow.rows, wide.rows)
+    assert_array_equal(narrow.radii, wide.radii)
+    assert narrow.stats["bytes_read"] < 0.7 * wide.stats["bytes_read"]
+    low, high = rows.min(axis=0).astype(float), rows.max(axis=0).astype(float)
+    points = (rows - low) / (high - low)
+    assert_array_equal(narrow.radii, oracle.kth_distances(points[narrow.rows], points, K))

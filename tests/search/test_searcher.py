@@ -12,8 +12,9 @@ from shapes import SHAPES
 from pdd_stream.runtime.parallel import Threads
 from pdd_stream.search.bitmaps import all_rows, live_slots
 from pdd_stream.search.index import Index
-from pdd_stream.search.partitions import build_partition
+from pdd_stream.search.partitions import build_partition, build_scaled_partition
 from pdd_stream.search.searcher import Searcher
+from pdd_stream.search.transform import Transform
 
 SIZES = [(1, 1), (70, 2), (1500, 3), (700, 40)]
 
@@ -58,6 +59,29 @@ def copied(request, rng, metric, monkeypatch):
 def test_rows_that_are_mostly_copies(copied, rng):
     test_nearest_and_kth_distance(copied)
     test_balls_hold_the_rows_that_pass_the_defining_test(copied, rng)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_float32_rows_that_each_search_scales(shape, rng):
+    with np.errstate(over="ignore"):
+        values = np.nan_to_num(SHAPES[shape](rng, 712, 4).astype(np.float32))
+    values[:, 3] = 7.5
+    divisor = np.array([1e-3, 0.7, 30, 1e-9]) * max(float(np.median(np.abs(values[:, 0]))), 1e-6)
+    transform = Transform("euclidean", values[5].astype(float) * 1.001, divisor)
+    points = transform.apply(values)
+    partition = build_scaled_partition(values[:700], 0, transform, Threads(1))
+    plain = build_partition(points[:700], 0, "euclidean", True, Threads(1))
+    assert_array_equal(partition.tree.row_of, plain.tree.row_of)
+    assert_array_equal(partition.points_at(np.arange(700)), plain.points_at(np.arange(700)))
+    assert_array_equal(partition.bounding_box(), plain.bounding_box())
+    assert len(partition.tree.weights) or shape not in ("normal", "offset", "grid")
+    queries = np.vstack([points[:12], points[700:] * (1 + 1e-9), np.full((1, 4), -1e60)])
+    d = oracle.distances(queries, points[:700], "euclidean")
+    cases = [(Searcher(partition, Threads(1), 10**6), points[:700], queries, d)]
+    test_nearest_and_kth_distance(cases)
+    test_balls_hold_the_rows_that_pass_the_defining_test(cases, rng)
+    for room in (0, 2000):
+        test_shell_counts_are_exact(cases, room)
 
 
 def test_one_row_with_many_copies_does_not_make_the_rest_few(rng):
@@ -149,6 +173,10 @@ def test_shell_counts_are_exact(cases, room):
             assert_array_equal(np.sort(collected), np.sort(d[inside]))
         else:
             assert_array_equal(histograms.sum(axis=1), inside.sum(axis=1))
+            # The end of a bin, with the slack, is an upper bound on every row up to that bin.
+            ends = np.linspace(*shells.T, 17)[1:].T * (1 + 1e-12) + counts["slack"][:, None]
+            n_within = (inside[:, None] & (d[:, None] <= ends[..., None])).sum(axis=2)
+            assert (n_within >= histograms.cumsum(axis=1)).all()
 
 
 def test_least_score_and_its_earliest_prototype(cases, rng, metric, boxes, monkeypatch):
