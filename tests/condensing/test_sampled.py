@@ -143,12 +143,15 @@ def test_the_reads_announced_are_true_to_a_factor_of_two(rng, options):
     assert 0.5 < model.stats["bytes_read"] / rows.nbytes / int(said) < 2
 
 
+@pytest.mark.slow
 def test_a_default_run_reads_its_rows_at_most_fifteen_times(rng, monkeypatch):
     monkeypatch.undo()
     monkeypatch.setattr(sampled, "MIN_ROWS", 0)
-    monkeypatch.setattr(sampled, "LAST_STEP_ROWS", 1000)
-    rows = (rng.standard_normal((400_000, 3)) @ rng.standard_normal((3, 10))).astype(np.float32)
-    model = ps.condense(rows, memory="16MB")
+    # These limits and the memory are in proportion to the defaults for 10**8 rows.
+    monkeypatch.setattr(sampled, "LAST_STEP_ROWS", 100)
+    monkeypatch.setattr("pdd_stream.cpdd.theta.DEFAULT_MAX_PROTOTYPES", 1000)
+    rows = rng.standard_normal((10**6, 10), np.float32) * np.arange(1, 11, dtype=np.float32)
+    model = ps.condense(rows, memory="12MB")
     assert model.stats["partitions"] > 10
     assert model.stats["bytes_read"] <= 15 * rows.nbytes
 
