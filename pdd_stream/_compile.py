@@ -60,7 +60,7 @@ def _search(shape: tuple[int, int], dtype: type) -> None:
 
 def _run_verbs(dtype: type) -> None:
     rows = _make_rows(NARROW, dtype)
-    for options in ({"rolling": 3}, {}):
+    for options in ({"temporal": True}, {"rolling": 3}, {}):
         model = fit(rows, **options)
         model.predict(rows)
     verify(model, rows)

@@ -26,8 +26,8 @@ from pdd_stream.kernels.structs import struct
 from pdd_stream.kernels.tree import PANELS
 
 BINS = 256
-MOST_CUTS = 8
-MOST_RESORTS = 6
+MAX_CUTS = 8
+MAX_RESORTS = 6
 
 
 @struct
@@ -51,9 +51,9 @@ class Sorter(NamedTuple):
     moved: np.ndarray  # (size,) int32
     keys: np.ndarray  # (size,) uint8
     ends: np.ndarray  # (BINS,) int64
-    crowds: np.ndarray  # (MOST_CUTS, 2) int64
+    crowds: np.ndarray  # (MAX_CUTS, 2) int64
     columns: np.ndarray  # (4, width) float64
-    stack: np.ndarray  # (32 * MOST_CUTS, 2) int64
+    stack: np.ndarray  # (32 * MAX_CUTS, 2) int64
     leaf: int  # so many rows, a power of two, are not split any further
 
 
@@ -156,7 +156,7 @@ def _split(rows: TypedRows, sorter: Sorter, start: int, stop: int) -> int:
             continue
         sorted_up_to = sorter.crowds[number, 1]
         along = column
-        for _ in range(MOST_RESORTS):
+        for _ in range(MAX_RESORTS):
             first, last = sorter.crowds[number, 0], sorter.crowds[number, 1]
             if last - first <= step // 4:
                 break

@@ -27,7 +27,7 @@ from pdd_stream.kernels.lanes import (
     store_rounded,
     total,
 )
-from pdd_stream.kernels.margins import CHUNK, LARGEST_QUERY, LEAST_STEP, LONGEST_CODE
+from pdd_stream.kernels.margins import CHUNK, LARGEST_QUERY, LONGEST_CODE, MIN_STEP
 from pdd_stream.kernels.structs import struct
 from pdd_stream.kernels.tree import LEAF
 
@@ -122,7 +122,7 @@ def encode(coded: Coded, ends: np.ndarray, codes: np.ndarray) -> None:
             for column in range(0, columns, LANES):
                 values = load(coded.rotated, at + column)
                 squares = multiply_add(values, values, squares)
-            step = np.float32(max(math.sqrt(total(squares)) * (1 / LONGEST_CODE), LEAST_STEP))
+            step = np.float32(max(math.sqrt(total(squares)) * (1 / LONGEST_CODE), MIN_STEP))
             per_unit, squares = splat(np.float32(1) / step), splat(0.0)
             for column in range(0, columns, LANES):
                 steps = multiply(load(coded.rotated, at + column), per_unit)

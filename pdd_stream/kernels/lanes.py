@@ -273,7 +273,7 @@ def _tile(size: int, kind: Any, add_products: Callable[..., Any]) -> Any:
             totals.append([cgutils.alloca_once_value(builder, zero) for _ in starts])
         with cgutils.for_range(builder, count) as loop:
             place = builder.mul(loop.index, _INT64(LANES))
-            addresses = [_address(builder, panels, builder.add(one, place)) for one in starts]
+            addresses = [_address(builder, panels, builder.add(at, place)) for at in starts]
             rows = [builder.load(address, align=4) for address in addresses]
             for source, own in zip(sources, totals, strict=True):
                 word = builder.load(builder.gep(source, [loop.index], inbounds=True))

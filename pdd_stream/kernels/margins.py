@@ -60,7 +60,7 @@ LARGEST_SURE = LARGEST_QUERY / 4
 SUM_ROUNDING = 1e-15
 LONGEST_CODE = 32000
 # A step is never smaller, so a stage whose squares underflow has small codes, not huge ones.
-LEAST_STEP = 1e-20
+MIN_STEP = 1e-20
 CHUNK = 64
 # A coded point whose squared length is below this was not clipped.
 LARGEST_NORM = 2.0**90
@@ -185,7 +185,7 @@ def inner_value(tree: Tree, probe: np.void, limit: float) -> float:
 
 
 @inline
-def most_distance(tree: Tree, probe: np.void, value: float) -> float:
+def max_distance(tree: Tree, probe: np.void, value: float) -> float:
     """No row with at most this value is farther away."""
     value = max(value + probe["noise"], 0.0) / (1 - relative_error(tree))
     far = math.sqrt(value) if tree.metric == EUCLIDEAN else value
@@ -194,7 +194,7 @@ def most_distance(tree: Tree, probe: np.void, value: float) -> float:
 
 
 @inline
-def least_distance(tree: Tree, probe: np.void, value: float) -> float:
+def min_distance(tree: Tree, probe: np.void, value: float) -> float:
     """No row with at least this value is closer."""
     value = max(value - probe["noise"], 0.0) / (1 + relative_error(tree))
     near = math.sqrt(value) if tree.metric == EUCLIDEAN else value

@@ -125,9 +125,9 @@ def sort_into_leaves(points: np.ndarray, threads: Threads, leaf: int = LEAF) -> 
         sorter = building.Sorter(
             *shared,
             np.empty(building.BINS, np.int64),
-            np.empty((building.MOST_CUTS, 2), np.int64),
+            np.empty((building.MAX_CUTS, 2), np.int64),
             np.empty((4, width)),
-            np.empty((32 * building.MOST_CUTS, 2), np.int64),
+            np.empty((32 * building.MAX_CUTS, 2), np.int64),
             leaf,
         )
         step = building.arrange(rows, sorter, span.start, span.stop, len(span) > longest_task)

@@ -38,7 +38,7 @@ from pdd_stream.kernels.tree import EUCLIDEAN, LEAF, PANELS, Tree, distance
 class Least(NamedTuple):
     """Floors are radii in the tree's frame, rounded down to float32."""
 
-    least_radius: float
+    min_radius: float
     radii: np.ndarray  # (size,) float64, by slot
     floors: np.ndarray  # (leaves * LEAF,) float32
     node_floors: np.ndarray  # (nodes, LANES) float32: the least floor below each child
@@ -49,7 +49,7 @@ class Least(NamedTuple):
 
 
 @inline
-def _most_to_win(tree: Tree, probe: np.void, floors: Any) -> Any:
+def _max_to_win(tree: Tree, probe: np.void, floors: Any) -> Any:
     """`outer_value` of the best score less each radius, sixteen at a time."""
     room = maximum(subtract(splat(probe["best"]), floors), splat(0.0))
     widened = multiply_add(room, splat(2 * relative_error(tree)), room)
@@ -59,7 +59,7 @@ def _most_to_win(tree: Tree, probe: np.void, floors: Any) -> Any:
 
 @traversal.outer_values.register(Least)
 def _outer_values(job: Least, tree: Tree, probe: np.void, panel: int) -> Any:
-    return _most_to_win(tree, probe, load(job.floors, panel * LANES))
+    return _max_to_win(tree, probe, load(job.floors, panel * LANES))
 
 
 @traversal.shrinks.register(Least)
@@ -72,7 +72,7 @@ def _wanted_children(
     job: Least, tree: Tree, work: Work, query_slot: int, node: int, near: Any
 ) -> int:
     return at_most(
-        near, _most_to_win(tree, work.probes[query_slot], load(job.node_floors, node * LANES))
+        near, _max_to_win(tree, work.probes[query_slot], load(job.node_floors, node * LANES))
     )
 
 
@@ -101,7 +101,7 @@ def _visit(
         for part in range(PANELS):
             values = load(work.values, part * LANES)
             floors = load(job.floors, leaf * LEAF + part * LANES)
-            hopeful |= at_most(values, _most_to_win(tree, probe, floors)) << part * LANES
+            hopeful |= at_most(values, _max_to_win(tree, probe, floors)) << part * LANES
         maybe &= hopeful
         if not maybe:
             return
@@ -127,4 +127,4 @@ def _visit(
                 probe["outer"] = probe["best"] = -np.inf
                 return
             probe["best"] = reach(tree, probe, score) * (1 + 4 * ROUNDOFF)
-            probe["outer"] = outer_value(tree, probe, score * (1 + SUM_ROUNDING) - job.least_radius)
+            probe["outer"] = outer_value(tree, probe, score * (1 + SUM_ROUNDING) - job.min_radius)

@@ -14,8 +14,8 @@ from pdd_stream.kernels.lanes import drop_first_bit, first_bit
 from pdd_stream.kernels.margins import (
     Work,
     inner_value,
-    least_distance,
-    most_distance,
+    max_distance,
+    min_distance,
     outer_value,
 )
 from pdd_stream.kernels.structs import struct
@@ -75,7 +75,7 @@ def _drop_bins(job: Nearest, tree: Tree, probe: np.void, query_slot: int) -> boo
         return False
     tally["top"], tally["ranked"] = top, ranked
     edge = tally["low"] + (top + 1.01) / tally["per_unit"] if tally["per_unit"] else tally["high"]
-    _lower_bound(tree, probe, most_distance(tree, probe, edge))
+    _lower_bound(tree, probe, max_distance(tree, probe, edge))
     return True
 
 
@@ -105,7 +105,7 @@ def _rebin(job: Nearest, tree: Tree, probe: np.void, query_slot: int) -> None:
             histogram[number] = 0
         for entry in range(count):
             histogram[_bin(tally, bins, values[entry])] += 1
-        _lower_bound(tree, probe, most_distance(tree, probe, np.float64(high)))
+        _lower_bound(tree, probe, max_distance(tree, probe, np.float64(high)))
         _drop_bins(job, tree, probe, query_slot)
         if not (progress and high > low and tally["top"] < bins // 8):
             return
@@ -238,7 +238,7 @@ def _write_result(
     inner = -np.inf
     if only_kth and tally["top"] > 0 and tally["per_unit"]:
         edge = tally["low"] + (tally["top"] - 0.01) / tally["per_unit"]
-        inner = inner_value(tree, probe, least_distance(tree, probe, edge))
+        inner = inner_value(tree, probe, min_distance(tree, probe, edge))
     count = nearer = np.int64(0)
     for entry in range(tally["count"]):
         slots[count] = slots[entry]

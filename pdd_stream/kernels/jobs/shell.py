@@ -23,7 +23,7 @@ from pdd_stream.kernels.lanes import (
     store,
     subtract,
 )
-from pdd_stream.kernels.margins import Work, inner_value, most_distance, outer_value
+from pdd_stream.kernels.margins import Work, inner_value, max_distance, outer_value
 from pdd_stream.kernels.structs import struct
 from pdd_stream.kernels.traversals import traversal
 from pdd_stream.kernels.tree import EUCLIDEAN, LEAF, PANELS, Tree, distance
@@ -66,7 +66,7 @@ def _begin(job: Shell, tree: Tree, work: Work, query_slot: int) -> None:
     # A part of the filter's error is greatest at the shell's near end, and the rest at its far end.
     counts["slack"] = 0.0
     for end in job.shells[query]:
-        counts["slack"] += most_distance(tree, probe, outer_value(tree, probe, end)) - end
+        counts["slack"] += max_distance(tree, probe, outer_value(tree, probe, end)) - end
 
 
 @inline

@@ -19,7 +19,7 @@ CANDIDATE = np.dtype(
         ("gain", np.int64),  # an upper bound; 0 once the candidate is chosen or dropped
         ("radius", np.float64),
         ("position", np.int64),
-        ("slot", np.int64),  # among the witnesses
+        ("slot", np.int64),  # among the evaluation rows
         ("born", np.int64),  # the iteration that drew it
         ("start", np.int64),  # of its ball in the pool; -1 if the ball is not there
         ("length", np.int64),
@@ -30,7 +30,7 @@ CLOCK = np.dtype(
         ("queued", np.int64),  # the size of the heap
         ("drawn", np.int64),  # candidates from here on wait to be drawn
         ("chosen", np.int64),  # the length of the list of picks
-        ("covered", np.int64),  # witnesses covered by all picks
+        ("covered", np.int64),  # evaluation rows covered by all picks
         ("skipped", np.int64),  # candidates that were covered before their turn
         ("iteration", np.int64),
         ("wanted", np.int64),  # rows still missing from this iteration's sample
@@ -40,7 +40,7 @@ CLOCK = np.dtype(
 EXHAUSTED, NEEDS_BALL, NO_GAIN, PAUSED = range(4)
 MERIT, NUMBER = range(2)
 # The paper's a: the least share of `sample_size` that an iteration draws.
-LEAST_SAMPLE = 0.1
+MIN_SAMPLE_SHARE = 0.1
 
 
 @struct
@@ -50,7 +50,7 @@ class Queue(NamedTuple):
     clock: np.ndarray  # (1,) CLOCK
     leaves: np.ndarray  # the pool of balls
     words: np.ndarray
-    live: np.ndarray  # the uncovered witnesses
+    live: np.ndarray  # the uncovered evaluation rows
     picks: np.ndarray  # (len(candidates), 2) int64, out: a candidate's number and its gain
     floor: float  # a gain must be above this
 
@@ -185,10 +185,10 @@ def requeue(queue: Queue, recount: bool) -> None:
 
 
 @kernel
-def drain(queue: Queue, rival: np.ndarray, most_chosen: int, most_covered: float) -> int:
+def drain(queue: Queue, rival: np.ndarray, max_chosen: int, max_covered: float) -> int:
     """Pick the best while it beats `rival[0]` and neither of the clock's limits is reached."""
     clock = queue.clock[0]
-    while clock["chosen"] < most_chosen and clock["covered"] < most_covered:
+    while clock["chosen"] < max_chosen and clock["covered"] < max_covered:
         if not _settle(queue):
             return NEEDS_BALL
         if not clock["queued"]:
@@ -203,7 +203,7 @@ def drain(queue: Queue, rival: np.ndarray, most_chosen: int, most_covered: float
 def iterate(queue: Queue, end: int, sample_size: int, weight: float, stop_early: bool) -> int:
     """Run step 2 of the paper's Figure 3 until the candidates before `end` are all drawn.
 
-    A witness stands for `weight` rows. With `stop_early`, an iteration without gain ends the run.
+    An evaluation row stands for `weight` rows. `stop_early` stops at an iteration without gain.
     """
     clock = queue.clock[0]
     while True:
@@ -236,7 +236,8 @@ def iterate(queue: Queue, end: int, sample_size: int, weight: float, stop_early:
             _pick(queue)
 
         shrink = math.log(count) / math.log(clock["best_gain"]) if count > 1 else 0.0
-        clock["wanted"] = max(round(((1 - LEAST_SAMPLE) * shrink + LEAST_SAMPLE) * sample_size), 1)
+        share = (1 - MIN_SAMPLE_SHARE) * shrink + MIN_SAMPLE_SHARE
+        clock["wanted"] = max(round(share * sample_size), 1)
         clock["iteration"] += 1
         if stop_early and count == 0:
             return NO_GAIN

@@ -57,12 +57,8 @@ GROUP = 48
 class FilterBuffer(NamedTuple):
     """One thread's scratch space."""
 
-    early: (
-        np.ndarray
-    )  # (nodes, query_slots) uint16: the leaves that each query slot visits before the others
-    visitors: (
-        np.ndarray
-    )  # (LANES, query_slots) int32: the query slots that visit each leaf of a node
+    early: np.ndarray  # (nodes, query_slots) uint16: the leaves that each query visits first
+    visitors: np.ndarray  # (LANES, query_slots) int32: the queries that visit each leaf of a node
     counts: np.ndarray  # (LANES,) int64: how many those are
     left: np.ndarray  # (query_slots,) int32: the query slots still left on a strip
     values: np.ndarray  # (query_slots, STRIP) float32: their values so far
