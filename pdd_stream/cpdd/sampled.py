@@ -36,12 +36,15 @@ from pdd_stream.search.sampling import RowSample, seed_key
 MIN_ROWS = 2**20
 # A radius is estimated from at least this many neighbours.
 MIN_ESTIMATED_RANK = 5
-# The last step measures all that is left: at most so many rows, or so many for each prototype.
-LAST_STEP_ROWS, LAST_STEP_ROWS_PER_PROTOTYPE = 8192, 1.5
+# The last step measures all that is left: at most so many rows, or so many for each prototype, or
+# the share of all rows that takes about as long to measure as the sweeps of a further step.
+LAST_STEP_ROWS, LAST_STEP_ROWS_PER_PROTOTYPE, LAST_STEP_SHARE = 8192, 1.5, 1 / 300
 # A step must leave at most this share of the uncovered rows, or the plain rounds take over.
 MAX_SHARE_LEFT = 0.6
 # The share of the tolerance that is spent. The rest lets a sampled `verify` confirm it.
 TOLERANCE_SPENT = 0.8
+# This much more of it may go to rows whose radii would take the last step a further sweep.
+TOLERANCE_UNDECIDED = 0.02
 # A cover's growth slows as rows are added, so over a long way it averages this share of its start.
 GROWTH_DAMPING = 0.9
 
@@ -80,12 +83,20 @@ class Bracketed(NamedTuple):
     brackets: np.ndarray
 
     def narrow_with(
-        self, finder: RadiusFinder, new: Prototypes, bound: float, to_the_end: bool
+        self, finder: RadiusFinder, new: Prototypes, bound: float, max_undecided: float
     ) -> "Bracketed":
-        """Return these followed by the `new`, after one sweep or once all radii are exact."""
+        """Return these followed by the `new`, of which `max_undecided` may lack an exact radius.
+
+        With no such limit, this takes one sweep. Otherwise all the earlier radii become exact.
+        """
         brackets = np.concatenate([self.brackets, finder.bracket(new.points, bound)])
         both = Prototypes.concatenate([self.prototypes, new])
-        finder.narrow(both.points, brackets, to_the_end)
+        finder.narrow(both.points, brackets)
+        while max_undecided < math.inf:
+            old, added = np.split(np.isnan(brackets["radius"]), [len(self.brackets)])
+            if not old.any() and added.sum() <= max_undecided:
+                break
+            finder.narrow(both.points, brackets)
         finder.index.run.candidates += len(new)
         return Bracketed(replace(both, radii=brackets["upper"].copy()), brackets)
 
@@ -132,11 +143,11 @@ def _take_step(
         rows = finder.sample_reference(index.plan.sample_rows, problem.options.seed)
         n_uncovered = index.size
     last_step_rows = max(LAST_STEP_ROWS, LAST_STEP_ROWS_PER_PROTOTYPE * len(chosen.prototypes))
-    is_last = n_uncovered <= min(len(rows.keys), last_step_rows)
+    is_last = n_uncovered <= min(len(rows.keys), max(last_step_rows, LAST_STEP_SHARE * index.size))
     is_covered = n_uncovered <= TOLERANCE_SPENT * problem.max_uncovered
     if is_covered or (not is_last and n_uncovered > MAX_SHARE_LEFT * n_uncovered_before):
         del rows
-        exact, brackets = chosen.narrow_with(finder, chosen.prototypes[:0], theta, to_the_end=True)
+        exact, brackets = chosen.narrow_with(finder, chosen.prototypes[:0], theta, max_undecided=0)
         if not is_covered:
             exact = cover_fast(problem, Coverage(index, uncovered.state, theta), exact, 0)
         return exact.to_checkpoint(brackets=brackets[:0], theta=theta, n_uncovered=0)
@@ -199,9 +210,11 @@ class UncoveredSample:
         slots, n_chosen = np.arange(len(self._partition)), len(self.chosen)
         points = self._partition.points_at(slots, self.chosen.points.dtype)
         rows = Prototypes(points, self._radii, slots, self._radii)
-        both, brackets = chosen.narrow_with(self.problem.radius_finder, rows, bound, True)
+        max_undecided = TOLERANCE_UNDECIDED * self.problem.max_uncovered
+        both, brackets = chosen.narrow_with(self.problem.radius_finder, rows, bound, max_undecided)
         self.chosen = replace(self.chosen, radii=both.radii[:n_chosen])
-        self._radii, self.exact_up_to = both.radii[n_chosen:], bound
+        radii = brackets["radius"][n_chosen:]
+        self._radii, self.exact_up_to = np.where(np.isnan(radii), np.inf, radii), bound
         return Bracketed(self.chosen, brackets[:n_chosen])
 
     def add_inliers(self, chosen: Bracketed, picks: Prototypes, theta: float) -> Bracketed:
@@ -210,7 +223,7 @@ class UncoveredSample:
         slots = self._partition.slots_of_rows()[self._partition.rows_at(picks.positions)]
         search_order, n_chosen = np.argsort(slots), len(self.chosen)
         both, brackets = chosen.narrow_with(
-            self.problem.radius_finder, picks[search_order], theta, to_the_end=False
+            self.problem.radius_finder, picks[search_order], theta, max_undecided=math.inf
         )
         order = np.append(np.arange(n_chosen), n_chosen + np.argsort(search_order))
         order = order[both.radii[order] <= theta]

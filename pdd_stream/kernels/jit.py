@@ -78,7 +78,27 @@ class _KernelLibrary(_Library):
         passes.getModulePassManager().run(self._final_module, passes)
 
 
+# Numba's passes for what no kernel has: closures, `with`, array expressions and literal types.
+_IDLE_PASSES = {
+    "with_lifting",
+    "inline_closure_likes",
+    "make_function_op_code_to_jit_function",
+    "inline_inlinables",
+    "dead_branch_prune",
+    "find_literally",
+    "literal_unroll",
+    "LiteralPropagation",
+    "inline_overloads",
+    "nopython_rewrites",
+}
+
+
 class _Compiler(Compiler):
+    def define_pipelines(self) -> Any:
+        (pipeline,) = super().define_pipelines()
+        pipeline.passes = [step for step in pipeline.passes if step[0].name() not in _IDLE_PASSES]
+        return [pipeline]
+
     def compile_extra(self, function: Callable[..., Any]) -> Any:
         kind = _InnerLibrary if self.state.flags.no_cpython_wrapper else _KernelLibrary
         self.state.library = kind(self.state.targetctx.codegen(), function.__qualname__)

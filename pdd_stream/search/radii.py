@@ -111,15 +111,13 @@ class RadiusFinder:
         ceilings = np.minimum(np.full(len(points), bounds), MAX_DISTANCE)
         return new_brackets(self._guess_shells(points, ceilings), ceilings)
 
-    def narrow(self, points: np.ndarray, brackets: np.ndarray, to_the_end: bool = False) -> None:
-        """Narrow the brackets of the radii not yet found: in one sweep, or until all are found."""
-        while len(unknown := np.flatnonzero(np.isnan(brackets["radius"]))):
-            for batch in self._plan_batches(len(unknown), BYTES_PER_QUERY):
-                some = brackets[unknown[batch]]
-                narrow_brackets(self.index, points[unknown[batch]], self.k, some)
-                brackets[unknown[batch]] = some
-            if not to_the_end:
-                return
+    def narrow(self, points: np.ndarray, brackets: np.ndarray) -> None:
+        """Narrow the brackets of the radii not yet found, in one sweep for each batch of them."""
+        unknown = np.flatnonzero(np.isnan(brackets["radius"]))
+        for batch in self._plan_batches(len(unknown), BYTES_PER_QUERY):
+            some = brackets[unknown[batch]]
+            narrow_brackets(self.index, points[unknown[batch]], self.k, some)
+            brackets[unknown[batch]] = some
 
     @cached_property
     def caching_searcher(self) -> "CachingSearcher | None":
@@ -180,7 +178,8 @@ class RadiusFinder:
 
     def _find_by_counting(self, points: np.ndarray, bounds: np.ndarray) -> np.ndarray:
         brackets = self.bracket(points, bounds)
-        self.narrow(points, brackets, to_the_end=True)
+        while np.isnan(brackets["radius"]).any():
+            self.narrow(points, brackets)
         return brackets["radius"]
 
     def _guess_shells(self, points: np.ndarray, ceilings: np.ndarray) -> np.ndarray:
