@@ -55,7 +55,7 @@ def _unbox_struct(kind: StructType, value: Any, context: Any) -> NativeValue:
 class _FieldTypes(AttributeTemplate):
     key = StructType
 
-    def generic_resolve(self, kind: StructType, name: str) -> Any:
+    def generic_resolve(self, kind: StructType, name: str) -> Any:  # type: ignore[override]
         return dict(zip(kind.fields.fields, kind.fields.types, strict=True)).get(name)
 
 

@@ -269,6 +269,7 @@ def _scatter_stripe(
         for part in slices(len(rows), CACHED_VALUES // (8 * rows.shape[1])):
             points = rows[part] if scaling.is_identity else scaling.apply(rows[part])
             routing.route(frozen(points), positions[part], frozen(splits), cells[part])
+            del points
         counts = np.bincount(cells, minlength=len(sizes))
         ends, records = np.cumsum(counts) - counts, np.empty(len(rows), record)
         rows = rows.astype(record["point"].base, copy=False)
@@ -278,7 +279,7 @@ def _scatter_stripe(
             with open(folder / f"{name}-{cell}", "ab") as file:
                 file.write(records[ends[cell] - counts[cell] : ends[cell]].view(np.uint8).data)
         sizes += counts
-        rows = points = positions = cells = records = np.empty(0)  # before the next block is read
+        del rows, positions, cells, records  # before the next block is read
     return str(folder), sizes
 
 
@@ -362,7 +363,8 @@ def add_codes(
     if not files:
         return parts
     # Mapped arrays are aligned as the kernels want them.
-    frame = Frame(scale=files[0].metadata, **files[0].map())
+    arrays = files[0].map()
+    frame = Frame(arrays["origin"], files[0].metadata, arrays["axes"])
     coded = {
         part.span: replace(part, codes=file, frame=frame)
         for part, file in zip(wide, files[1:], strict=True)

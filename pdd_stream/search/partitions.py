@@ -157,8 +157,8 @@ def build_wide_partition(rows: np.ndarray, divisors: np.ndarray, positions: Posi
     panels, norms, boxes = (np.empty((0,) * dimensions, np.float32) for dimensions in (3, 1, 4))
     levels, order = np.zeros(1, np.int64), np.arange(size, dtype=np.int32)
     arrays: list[np.ndarray] = [np.zeros(width), panels, norms, boxes, levels, order]
-    arrays += [*split_by_type(rows), divisors]
-    tree = Tree(EUCLIDEAN, size, 1.0, 0.0, *map(frozen, arrays), *UNSCALED)
+    arrays += [*split_by_type(rows), divisors, *UNSCALED]
+    tree = Tree(EUCLIDEAN, size, 1.0, 0.0, *map(frozen, arrays))
     return Partition(tree, positions, Quantizer(tree))
 
 

@@ -77,8 +77,8 @@ def build_tree(
     fill_upper_levels(corners[:, 1], levels, np.maximum)
 
     exact = split_by_type(points[:0] if lossless else points)
-    arrays = (origin, panels, norms, corners, levels, order, *exact, np.empty(0))
-    return Tree(METRIC_CODES[metric], size, scale, 0.0, *map(frozen, arrays), *UNSCALED)
+    arrays = (origin, panels, norms, corners, levels, order, *exact, np.empty(0), *UNSCALED)
+    return Tree(METRIC_CODES[metric], size, scale, 0.0, *map(frozen, arrays))
 
 
 def scale_to(value: float, exponent: int) -> float:
@@ -159,7 +159,7 @@ def frozen(array: np.ndarray) -> np.ndarray:
 
 
 # The last fields of a tree that is not scaled.
-UNSCALED = frozen(np.empty((0, 0))), frozen(np.empty(0, np.float32))
+UNSCALED = np.empty((0, 0)), np.empty(0, np.float32)
 
 
 def split_by_type(points: np.ndarray) -> list[np.ndarray]:
