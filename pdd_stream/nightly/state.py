@@ -136,6 +136,8 @@ class Summary(Struct, kw_only=True, forbid_unknown_fields=True):
     rows: Count
     total: Count
     files: list[InputFile]
+    # What lay beside those files' features, such as labels, and is an ordinary column in it.
+    side_columns: list[str] = []
 
 
 class State(Struct, kw_only=True, forbid_unknown_fields=True):

@@ -6,6 +6,8 @@ commit both names the new summary and adds its files, so a kill never counts a r
 """
 
 from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +28,13 @@ from pdd_stream.nightly.state import GOOD, InputFile, Summary, unpack_mask
 from pdd_stream.runtime.cluster import connected
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.runtime.files import changed_error, checksum_pieces
+from pdd_stream.tables import TableReader
+from pdd_stream.tables.ids import coded, spelling
+from pdd_stream.tables.source import Field
 from pdd_stream.training.options import count_for
+from pdd_stream.training.passes import usable_rows
+
+HASH_BYTES = 8
 
 
 def summarise_night(night: Night) -> Outcome:
@@ -83,8 +91,18 @@ def _restore_summary(night: Night, quietly: bool = False) -> Path | None:
             f"restore it from {folder.coreset}."
         ) from error
     folder.publish(path, folder.coreset, quietly)
-    night.files.spec = table.spec
+    # A column that has been blank so far may turn out to hold numbers or text.
+    blank = _name_columns(table, lambda field: field.blank)
+    asked = {*(table.options.columns or ()), *table.options.categories}
+    unused = {*summary.side_columns, *blank} & {*table.spec.columns, *table.spec.categories} - asked
+    exclude = (*table.options.exclude, *sorted(unused, key=str))
+    night.files.spec = table.reopened(replace(table.options, exclude=exclude)).spec
     return path
+
+
+def _name_columns(table: TableReader, test: Callable[[Field], bool]) -> set[str]:
+    fields = (field for shard in table.shards for field in shard.source.fields if test(field))
+    return {name for field in fields for name in field.names or ()}
 
 
 def _merge(night: Night, names: list[str], last: Path | None) -> Outcome:
@@ -97,7 +115,7 @@ def _merge(night: Night, names: list[str], last: Path | None) -> Outcome:
     all_rows = np.concatenate([np.ones(summary.rows, bool), mask])
     table = open_inputs(job, paths, files.spec, all_rows, bad_rows="skip", weights=files.weights)
     n_fresh = sum(
-        len(block.values) if block.usable is None else int(block.usable.sum())
+        len(usable_rows(block))
         for block in read_blocks(job, files.open(names, mask, bad_rows="skip"))
     )
     if not n_fresh:
@@ -106,10 +124,21 @@ def _merge(night: Night, names: list[str], last: Path | None) -> Outcome:
 
     record.training, record.training_files = "coreset", files.paths(names)
     record.say(f"merging {n_fresh:,} new rows of {count_files(names)}")
-    settings = {key: value for key, value in job.settings.items() if key != "by"}
-    if not isinstance(settings["size"], dict):
+    settings = dict(job.settings)
+    if isinstance(settings["size"], dict):
+        # The rows of some values may be yet to come.
+        present = {
+            name
+            for block in read_blocks(job, table)
+            if block.by is not None
+            for name in coded(block.by[usable_rows(block)])[0]
+        }
+        sizes = settings["size"].items()
+        settings["size"] = {name: size for name, size in sizes if spelling(name) in present}
+    else:
         # A share is of all the rows so far, and not of the few that now stand for them.
         settings["size"] = count_for(settings["size"], summary.total + n_fresh)
+    side_columns = _name_columns(table, lambda field: field.side).union(summary.side_columns)
     with connected(job.scheduler) as client:
         positions, weights = coreset(
             table,
@@ -129,7 +158,11 @@ def _merge(night: Night, names: list[str], last: Path | None) -> Outcome:
             f"file has a column {files.weights!r}, as the summary does, rename that column."
         )
     state.summary = Summary(
-        run=run, rows=len(positions), total=total, files=summary.files + entries
+        run=run,
+        rows=len(positions),
+        total=total,
+        files=summary.files + entries,
+        side_columns=sorted(side_columns),
     )
     return (
         "published",
@@ -147,25 +180,44 @@ def _find_fresh_rows(
         copies = files.find_copies(merged + entries, only_overlapping=has_times)
         return [copies.learnable(entry) for entry in entries]
 
-    # Rows without ids may be equal by chance. They count as the same only if one file is the start
-    # of another, as when it has grown or was saved again.
-    starting_with, masks = defaultdict[int, list[Path]](list), []
+    # Rows without ids may be equal by chance. They count as the same only if a file starts as
+    # others do, as when it has grown, was saved again, or was joined of several.
+    starting_with: defaultdict[bytes, list[Path]] = defaultdict(list)
+    masks = []
     for number, entry in enumerate(merged + entries):
         path, n_repeated = files.find_hashes(entry), 0
         if path is not None:
-            similar = starting_with[np.fromfile(path, "<u8", 1).item()]
             if number >= len(merged):
-                n_repeated = max((_count_shared_rows(path, old) for old in similar), default=0)
-            similar.append(path)
+                n_repeated = _count_repeated_rows(path, starting_with)
+            starting_with[_read_hash(path, 0)].append(path)
         if number >= len(merged):
             masks.append(~unpack_mask(entry.bad_bits, entry.rows))
             masks[-1][:n_repeated] = False
     return masks
 
 
-def _count_shared_rows(first: Path, second: Path) -> int:
-    """Return the length of the shorter of two files of hashes if the other starts with it, or 0."""
-    size = min(first.stat().st_size, second.stat().st_size)
-    with first.open("rb") as file, second.open("rb") as other:
+def _count_repeated_rows(path: Path, starting_with: Mapping[bytes, list[Path]]) -> int:
+    """Return how many rows at the start of a file of hashes repeat earlier files, each once."""
+    done, used = 0, set[Path]()
+    while True:
+        similar = set(starting_with.get(_read_hash(path, done), ())) - used
+        shared = {old: _count_shared_rows(path, done, old) for old in similar}
+        if not any(shared.values()):
+            return done
+        done += max(shared.values())
+        used |= {old for old, count in shared.items() if count}
+
+
+def _read_hash(path: Path, row: int) -> bytes:
+    with path.open("rb") as file:
+        file.seek(HASH_BYTES * row)
+        return file.read(HASH_BYTES)
+
+
+def _count_shared_rows(new: Path, start: int, old: Path) -> int:
+    """Count the rows of `old` if `new` has them at `start`, or of `new` if `old` begins so."""
+    size = old.stat().st_size if start else min(new.stat().st_size, old.stat().st_size)
+    with new.open("rb") as file, old.open("rb") as other:
+        file.seek(HASH_BYTES * start)
         is_same = len({checksum_pieces(own, xxh3_128(), size) for own in (file, other)}) == 1
-    return size // 8 if is_same else 0
+    return size // HASH_BYTES if is_same else 0

@@ -5,6 +5,7 @@ import os
 import shutil
 
 import fsspec
+import h5py
 import numpy as np
 import pandas as pd
 import pytest
@@ -87,6 +88,43 @@ def test_a_share_is_of_all_the_rows_so_far(tmp_path):
     job = Archive(tmp_path, size=0.05)
     job.log(1), job.night(), job.log(2), job.night()
     job.check([1, 2])
+
+
+def test_each_value_may_have_its_own_size_even_before_its_rows_come(tmp_path):
+    job = Archive(tmp_path)
+    job.configure("size = { usual = 20, rare = 3, new = 5 }", size=None)
+    job.log(1), job.night()
+    assert job.summary.kind.value_counts().to_dict() == {"usual": 20, "rare": 3}
+    job.log(2, frame=job.frame(2).assign(kind="new")), job.night()
+    assert job.summary.kind.value_counts().to_dict() == {"usual": 20, "rare": 3, "new": 5}
+    assert job.summary.weight.sum() == 2 * ROWS
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_a_column_that_was_blank_may_come_to_hold_text(tmp_path, suffix):
+    job = Archive(tmp_path, input=f"data/*.{suffix}")
+    for day, note in enumerate([None, "worn", None], 1):
+        job.log(day, frame=job.frame(day).assign(note=note), suffix=suffix)
+        record = job.night()
+        assert record["status"] == "published", record["log"]
+    assert job.summary.weight.sum() == 3 * ROWS and "worn" in set(job.summary.note)
+
+
+def test_labels_beside_a_matrix_are_carried_along(tmp_path):
+    job = Archive(tmp_path, input="data/*.h5", index=None, by=None)
+    for day in (1, 2, 3):
+        with h5py.File(tmp_path / f"data/{day}.h5", "w") as file:
+            file["X"], file["y"] = job.frame(day)[SENSORS].to_numpy(), np.full(ROWS, day)
+        record = job.night()
+        assert record["status"] == "published", record["log"]
+    assert job.summary.weight.sum() == 3 * ROWS and set(job.summary.y) == {1, 2, 3}
+
+
+def test_files_without_ids_that_come_again_as_one_count_once(tmp_path):
+    job = Archive(tmp_path, index=None, exclude="time")
+    job.log(1), job.log(2), job.night()
+    job.log(3, frame=pd.concat(map(job.frame, [2, 1, 3]))), job.night()
+    job.check([1, 2, 3])
 
 
 def test_a_bad_file_or_a_new_column_does_not_hold_up_the_others(tmp_path):
