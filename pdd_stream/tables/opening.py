@@ -73,7 +73,10 @@ def as_table(
         table = open_reader(data, spec.following(like) if like else spec, mask)
         notes = table.notes
     if spec.weights is not None and not table.has_weights:
-        ColumnFinder(table.shards[0].source).find(spec.weights)  # raises, and lists the columns
+        # The call that keeps a running summary must also work on the day when there is none yet.
+        if spec.weights != "weight" or not table.paths:
+            ColumnFinder(table.shards[0].source).find(spec.weights)  # raises, and lists the columns
+        notes = [*notes, "No file has a column 'weight', so each row weighs 1."]
     if with_categories and table.options.weights is None:
         summaries = [shard for shard in table.shards if shard.own_columns]
         notes = notes + [

@@ -189,6 +189,18 @@ def test_a_summary_read_without_weights_has_only_the_original_features(tmp_path,
     assert_array_equal(pd.read_parquet(tmp_path / "again.parquet").position, positions[again])
 
 
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_a_running_summary_starts_with_the_call_that_continues_it(tmp_path, suffix):
+    frame, today = frame_of(np.arange(60.0).reshape(30, 2)), tmp_path / f"today.{suffix}"
+    getattr(frame, f"to_{suffix}")(today, index=False)
+    options = {"weights": "weight", "output": tmp_path / "so_far.parquet"}
+    with pytest.warns(ps.DataWarning, match="each row weighs 1"):
+        assert ps.coreset(tmp_path / "*", 5, **options)[1].sum() == 30
+    assert ps.coreset(tmp_path / "*", 5, **options)[1].sum() == 60
+    with pytest.raises(ps.InputError, match="no column 'wieght'"):
+        ps.coreset(today, 5, weights="wieght")
+
+
 def test_the_users_own_position_and_weight_are_features():
     frame = pd.DataFrame({"position": [1, 2, 3, 1, 2, 3], "weight": np.arange(6) + 70.5})
     assert ps.open_table(frame).feature_names == ["position", "weight"]
