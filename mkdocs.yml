@@ -34,4 +34,44 @@ markdown_extensions:
       permalink: true
 nav:
   - Home: index.md
-  - Quick start: quick-start.md
+  - quick-start.md
+  - Tasks:
+      - tasks/smaller.md
+      - tasks/incidents.md
+      - tasks/live.md
+      - tasks/alarms.md
+      - tasks/dirty-data.md
+      - tasks/large-files.md
+      - tasks/embeddings.md
+      - tasks/scikit-learn.md
+      - tasks/nightly.md
+      - tasks/wear.md
+  - Explanation:
+      - explanation/how-it-works.md
+      - How fit judges a row: explanation/fit.md
+      - explanation/time.md
+      - How condense covers the rows: explanation/condense.md
+      - explanation/threshold.md
+      - explanation/other-detectors.md
+      - explanation/glossary.md
+  - Reference:
+      - api/functions.md
+      - api/classes.md
+      - api/estimators.md
+      - api/commands.md
+      - reference/guarantees.md
+      - reference/compatibility.md
+      - reference/inputs.md
+      - reference/formats.md
+      - reference/text-files.md
+      - reference/outputs.md
+      - reference/model-format.md
+      - reference/command-line.md
+      - reference/nightly.md
+      - reference/beyond-memory.md
+      - reference/dask.md
+      - reference/paper.md
+  - Appendix:
+      - benchmarks.md
+      - quality.md
+      - architecture.md

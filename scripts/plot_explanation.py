@@ -56,7 +56,7 @@ def draw_balls(rows):
     save(figure, "balls")
 
 
-def draw_blend(rows, rng):
+def draw_blend(rows):
     model = ps.fit(rows, max_prototypes=150, scale=None)
     figure, axes = start_picture("fit: a row is normal if its prototypes can blend into it", rows)
     x, y = np.meshgrid(*np.linspace(LOW, HIGH, 300).T)
@@ -70,6 +70,9 @@ def draw_blend(rows, rng):
     axes.scatter(*new.T, marker="x", color=RED, label="novel rows, and what was expected", zorder=4)
     save(figure, "blend")
 
+
+def draw_threshold(rows, rng):
+    model = ps.condense(rows)
     figure, axes = plt.subplots(figsize=(8, 3), layout="constrained")
     normal_scores = model.anomaly_score(normal_rows(rng, 20_000))
     axes.hist(normal_scores, 80, color=GREY, label="normal rows that were not trained on")
@@ -79,9 +82,29 @@ def draw_blend(rows, rng):
     save(figure, "threshold")
 
 
+def draw_temporal(rng):
+    heat = 50 + 5 * np.sin(np.arange(5300) / 25) + rng.normal(0, 0.4, 5300)
+    past, today = heat[:5000], heat[5000:]
+    today[250:] = today[250]
+    figure, (top, bottom) = plt.subplots(2, figsize=(8, 4), sharex=True, layout="constrained")
+    top.plot(today, color="black", lw=0.8)
+    top.set(title="A sensor sticks at a normal value", ylabel="reading")
+    for temporal, colour, label in ((False, GREY, "each row alone"), (True, BLUE, "temporal")):
+        model = ps.fit({"heat": past}, temporal=temporal)
+        scores = model.anomaly_score({"heat": today}) / model.threshold
+        bottom.plot(scores, color=colour, lw=1.2, label=label)
+    bottom.axhline(1, color=RED, label="the threshold")
+    bottom.set(xlabel="row", ylabel="score / threshold")
+    for axes in (top, bottom):
+        axes.spines[["right", "top"]].set_visible(False)
+    save(figure, "temporal")
+
+
 if __name__ == "__main__":
     generator = np.random.default_rng(0)
     normal = normal_rows(generator, 30_000)
     draw_coreset(normal)
     draw_balls(normal)
-    draw_blend(normal, generator)
+    draw_blend(normal)
+    draw_threshold(normal, generator)
+    draw_temporal(generator)
