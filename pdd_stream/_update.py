@@ -75,7 +75,8 @@ def update(
     Raises
     ------
     InputError
-        If `previous` is needed and missing, or is not the model's data.
+        If `previous` is needed and missing, or is not the model's data. Also if the model's
+        `where` would leave none of the new rows.
 
     Warns
     -----

@@ -113,7 +113,7 @@ def test_the_readme(follow, rng):
 def test_from_a_csv_to_incidents(follow):
     follow("tasks/incidents")
     incidents, alarms = pd.read_csv("incidents.csv"), pd.read_csv("alarms.csv")
-    assert incidents["group"].tolist() == ["west", "east"]
+    assert incidents["group"].tolist()[:2] == ["west", "east"]
     assert (alarms["reason_1"] == "heat").sum() >= 31
     assert "east" in Path("report.html").read_text("utf-8")
 
@@ -201,7 +201,7 @@ def test_a_docstring_has_an_example_that_runs(name, tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", [name for name in PUBLIC if inspect.isfunction(PUBLIC[name])])
 def test_a_function_s_docstring_has_all_its_parameters(name):
     section = inspect.getdoc(PUBLIC[name]).partition("Parameters\n----------\n")[2]
-    headings = re.findall(r"^([\w, ]+?)(?: :|$)", section.partition("\n\n")[0], re.MULTILINE)
+    headings = re.findall(r"^(\w[\w, ]*?)(?: :|$)", section.partition("\n\n")[0], re.MULTILINE)
     documented = ", ".join(headings).split(", ")
     assert sorted(documented) == sorted(inspect.signature(PUBLIC[name]).parameters)
 

@@ -90,7 +90,7 @@ def evaluate(
     threads: int | None = None,
     progress: ProgressOption = None,
 ) -> Evaluation:
-    """Evaluate a model on labelled rows, both as a classifier and as a source of incidents.
+    """Model evaluation: judge a model on labelled rows, as a classifier and by its incidents.
 
     The data is read once and may be larger than memory. Rows that the model was made from score
     lower than new ones, so they make it look better than it is. One long false alarm counts as one
@@ -103,8 +103,8 @@ def evaluate(
     data : table
         The rows to score: anything that `open_table` takes.
     label : str, int or array, default "fault"
-        A column of `data`, or an array with a value for each row. Zero or false marks a normal
-        row, and any other number a fault.
+        A column of `data`, or an array with a value for each row or image. Zero or false marks a
+        normal row, and any other number a fault.
     gap : int or str, optional
         Joins alarms into incidents, as in `Model.incidents`. If it is a time, faults follow the
         index and not the order of the rows, and a longer silence ends one.

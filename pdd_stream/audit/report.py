@@ -50,7 +50,7 @@ def write_report(
     threads: int | None = None,
     progress: ProgressOption = None,
 ) -> None:
-    """Write a report: one HTML page about a model and how it scores some rows.
+    """HTML report: write one page about a model and how it scores some rows.
 
     The page has no scripts and fetches nothing, so it can be mailed. It shows the model's summary,
     a histogram of scores, the prototypes over a sample of the rows, and the highest scores with

@@ -62,7 +62,7 @@ ENCODED_BYTES = MEGABYTE
 
 @dataclass(frozen=True, kw_only=True)
 class Verification:
-    """The result of `verify`: what was checked, and what was wrong. It is true if `ok` is.
+    """Verification result: what `verify` checked, and what was wrong. It is true if `ok` is.
 
     Unless it is `exhaustive`, it speaks of a sample, and a rare fault may have been missed.
     `missed_share_at_most` and `bad_radii_share_at_most` say how rare.
@@ -168,7 +168,15 @@ class Verification:
         return bool(chance < FALSE_FAILURE)
 
     def summary(self) -> dict[str, Any]:
-        """Return the findings as a dict that `json.dumps` accepts."""
+        """Verification summary: return the findings as a dict that `json.dumps` accepts.
+
+        Examples
+        --------
+        >>> import pdd_stream as ps
+        >>> model = ps.condense([[0.0], [0.1], [0.2]], k=3, theta=0.5)
+        >>> ps.verify(model, [[0.0], [0.1], [0.2]]).summary()["ok"]
+        True
+        """
         verdict = ("ok", "problems", "exhaustive", "confidence")
         bounds = ("missed_share_at_most", "bad_radii_share_at_most")
         return {name: getattr(self, name) for name in verdict + bounds} | asdict(self)
@@ -206,7 +214,9 @@ def verify(
     threads: int | None = None,
     progress: ProgressOption = None,
 ) -> Verification:
-    """Verify a model against its training data by brute force, with none of the search code.
+    """Model verification: check a model against its training data, by brute force.
+
+    The check shares no code with the search that made the model.
 
     Every prototype must be the training row that it claims to be, and no radius may be smaller than
     the true one. After `condense` the radii must be exact, and every training inlier must score at

@@ -59,12 +59,38 @@ class BaseDetector(OutlierMixin, BaseEstimator, _Parameters):
     _with_categories: ClassVar[bool] = False
 
     def fit(self, X: Any, y: Any = None) -> Self:
-        """Learn from normal rows: an array, or anything that `open_table` takes. `y` is ignored."""
+        """One-class training: learn from normal rows, and return the detector.
+
+        Parameters
+        ----------
+        X : array, frame, or anything that `open_table` takes
+            The normal rows. A fault that recurs among them is learned as normal.
+        y : None
+            Ignored.
+
+        Examples
+        --------
+        >>> from pdd_stream.estimators import NNDD
+        >>> detector = NNDD(k=2, theta=1.5)
+        >>> detector.fit([[0.0], [1.0], [2.0]]).n_features_in_
+        1
+        """
         self._fit(self._open_for_training(X))
         return self
 
     def fit_predict(self, X: Any, y: Any = None, **fit_parameters: Any) -> np.ndarray:
-        """Fit, then label the same rows. Each counts as its own neighbour, as in the paper."""
+        """Outlier detection: fit, then label the same rows as `predict` does.
+
+        Each row counts as its own neighbour, as in the paper, so fewer are rejected than of new
+        rows. The rows are read twice, so an iterator is refused.
+
+        Examples
+        --------
+        >>> from pdd_stream.estimators import NNDD
+        >>> detector = NNDD(k=2, theta=1.5)
+        >>> detector.fit_predict([[0.0], [1.0], [9.0]]).tolist()
+        [1, 1, -1]
+        """
         if not _is_in_memory(X):
             X = self._open(X)
             if X.one_shot:
@@ -74,19 +100,49 @@ class BaseDetector(OutlierMixin, BaseEstimator, _Parameters):
         return self.fit(X, **fit_parameters).predict(X)
 
     def score_samples(self, X: Any) -> np.ndarray:
-        """Return minus each row's anomaly score, so higher is more normal; NaN if skipped."""
+        """Normality scores: return minus each row's anomaly score, so higher is more normal.
+
+        A row that is skipped gets NaN.
+
+        Examples
+        --------
+        >>> from pdd_stream.estimators import NNDD
+        >>> detector = NNDD(k=2, theta=1.5).fit([[0.0], [1.0], [2.0]])
+        >>> detector.score_samples([[1.0], [9.0]]).tolist()
+        [-1.0, -8.0]
+        """
         check_is_fitted(self)
         scores = self._score(self._open_for_scoring(X))
         return np.negative(scores, out=scores)
 
     def decision_function(self, X: Any) -> np.ndarray:
-        """Return `score_samples(X) - offset_`, which is negative for a rejected row."""
+        """Decision values: return `score_samples(X) - offset_`, which is negative if rejected.
+
+        A row that is skipped gets NaN.
+
+        Examples
+        --------
+        >>> from pdd_stream.estimators import NNDD
+        >>> detector = NNDD(k=2, theta=1.5).fit([[0.0], [1.0], [2.0]])
+        >>> detector.decision_function([[1.0], [9.0]]).tolist()
+        [0.5, -6.5]
+        """
         scores = self.score_samples(X)
         scores -= self.offset_
         return scores
 
     def predict(self, X: Any) -> np.ndarray:
-        """Return +1 for each accepted row, -1 for each rejected one, and 0 for a skipped one."""
+        """Novelty labels: return +1 for each accepted row, and -1 for each rejected one.
+
+        A row that is skipped gets 0, which scikit-learn's metrics take for a third class.
+
+        Examples
+        --------
+        >>> from pdd_stream.estimators import NNDD
+        >>> detector = NNDD(k=2, theta=1.5).fit([[0.0], [1.0], [2.0]])
+        >>> detector.predict([[1.0], [9.0]]).tolist()
+        [1, -1]
+        """
         scores = self.score_samples(X)
         return (scores >= self.offset_).astype(np.int64) - (scores < self.offset_)
 

@@ -57,8 +57,9 @@ class _ModelDetector(BaseDetector):
 class BlendDetector(_ModelDetector):
     """Novelty detection as `pdd_stream.fit` does it, with gaps and categories. Start with this one.
 
-    The parameters are those of `fit`, with `random_state` for `seed`. Like `fit`, it learns a
-    fault that recurs among the training rows, unless `anomaly_share` allows for it.
+    The parameters are those of `fit`, with `random_state` for `seed`, and without `rolling`,
+    `per_group` and `client`. Like `fit`, it learns a fault that recurs among the training rows,
+    unless `anomaly_share` allows for it.
 
     Parameters
     ----------
@@ -77,6 +78,8 @@ class BlendDetector(_ModelDetector):
         The rows kept, their radii and their positions.
     threshold_, false_alarm_rate_ : float
         The values in use.
+    n_features_in_, feature_names_in_
+        The columns in use, in the order in which an array must have them. Every detector has these.
 
     Examples
     --------
@@ -163,7 +166,7 @@ class FastCPDD(_Condensed):
     """Fast CPDD: a cover chosen from samples of the rows still uncovered.
 
     The parameters are those of `pdd_stream.condense`, with `random_state` for `seed`. The
-    attributes are those of `CPDD`.
+    attributes are those of `CPDD`. Any k anomalies that lie together are learned as normal.
 
     Examples
     --------
@@ -210,7 +213,28 @@ class PDD(_ModelDetector):
     metric: str = "euclidean"
 
     def fit(self, X: Any, y: Any = None, *, radii: Any = None) -> Self:
-        """Learn from normal rows; or, given one radius for each, take the rows as prototypes."""
+        """One-class training: learn from normal rows, or take the rows as prototypes.
+
+        Parameters
+        ----------
+        X : array, frame, or anything that `open_table` takes
+            The normal rows.
+        y : None
+            Ignored.
+        radii : array, optional
+            A radius for each row, which makes every row a prototype.
+
+        Raises
+        ------
+        InputError
+            If radii are given without `theta`, or with `k` or `scale`.
+
+        Examples
+        --------
+        >>> from pdd_stream.estimators import PDD
+        >>> PDD(theta=3).fit([[0.0]], radii=[1.0]).predict([[1.5], [2.5]]).tolist()
+        [1, -1]
+        """
         if radii is not None and (
             self.theta is None or self.k or self.scale not in (None, "default")
         ):

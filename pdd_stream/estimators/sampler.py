@@ -55,7 +55,17 @@ class CoresetSampler(BaseEstimator):
     progress: ProgressOption = None
 
     def fit(self, X: Any, y: Any) -> Self:
-        """Choose rows of `X`, an array, a sparse matrix or a frame, for each label in `y`."""
+        """Prototype selection: choose rows of `X` for each label in `y`, and return the sampler.
+
+        `X` is an array, a sparse matrix or a frame. A `size` below the number of labels is refused.
+
+        Examples
+        --------
+        >>> from pdd_stream.estimators import CoresetSampler
+        >>> rows, labels = [[1.0], [2.0], [3.0], [9.0]], [0, 0, 0, 1]
+        >>> CoresetSampler(size=2).fit(rows, labels).sample_indices_.tolist()
+        [1, 3]
+        """
         check_consistent_length(X, y)
         options = self.get_params(deep=False)
         seed = draw_seed(options.pop("random_state"))
@@ -67,6 +77,16 @@ class CoresetSampler(BaseEstimator):
         return self
 
     def fit_resample(self, X: Any, y: Any) -> tuple[Any, Any]:
-        """Return the chosen rows and their labels, in the types that they came in."""
+        """Under-sampling: return the chosen rows and their labels, in the types that they came in.
+
+        The weights are not returned, but left in `sample_weights_`.
+
+        Examples
+        --------
+        >>> from pdd_stream.estimators import CoresetSampler
+        >>> rows, labels = [[1.0], [2.0], [3.0], [9.0]], [0, 0, 0, 1]
+        >>> CoresetSampler(size=2).fit_resample(rows, labels)
+        ([[2.0], [9.0]], [0, 1])
+        """
         rows = self.fit(X, y).sample_indices_
         return _safe_indexing(X.tocsr() if issparse(X) else X, rows), _safe_indexing(y, rows)

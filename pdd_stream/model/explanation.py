@@ -19,10 +19,26 @@ _NO_ID = {"U": "", "T": "", "S": b"", "M": "NaT", "m": "NaT", "f": np.nan, "O": 
 
 
 class Reasons(NamedTuple):
-    """The columns with the largest shares, largest first, as arrays of shape (rows, count).
+    """Top attributions: the columns with the largest shares, as `Explanation.top` returns them.
 
-    Where fewer columns have a share, the rest have name "" and NaN for the numbers. A category, a
-    missing value or a changed constant is named with its value: "protocol=gre" or "heat=blank".
+    Each array has the shape (rows, count), with the largest share first. Where fewer columns have a
+    share, the rest have the name "" and NaN for the numbers.
+
+    Attributes
+    ----------
+    name : ndarray of str
+        A category, a missing value or a changed constant is named with its value, as in
+        "protocol=gre" or "heat=blank".
+    difference, share : ndarray of float
+        As in the `Explanation`.
+
+    Examples
+    --------
+    >>> import pdd_stream as ps
+    >>> model = ps.condense([[0.0], [0.1], [0.2]], k=3, theta=0.5)
+    >>> reasons = model.explain([[2.1]]).top(1)
+    >>> reasons.difference.tolist(), reasons.share.tolist()
+    ([[2.0]], [[1.0]])
     """
 
     name: np.ndarray
@@ -32,7 +48,7 @@ class Reasons(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Explanation:
-    """For each row, the normal row that it was measured against, and how the two differ.
+    """Feature attributions: the normal row that each was measured against, and how the two differ.
 
     A skipped row, and any row under an empty model, has prototype and position -1, and NaN for the
     other numbers that describe the prototype.
@@ -50,6 +66,11 @@ class Explanation:
         distance 0. Categories come after the numbers, and have only a share.
     symptoms
         (rows, columns), "too high", "too low", "stuck", "noisy" or "unusual".
+    score, label
+        As from `Model.anomaly_score` and `Model.predict`.
+    distance, radius
+        The two parts of the score under the ball rule. Under the blend rule, `distance` is all of
+        it.
     prototype
         The number of the deciding prototype.
     position, id
@@ -57,6 +78,14 @@ class Explanation:
     outside_conditions
         As in a `ScoreChunk`. Under `conditions`, `expected` holds what the other columns should be
         under the row's own conditions, which have no share.
+
+    Examples
+    --------
+    >>> import pdd_stream as ps
+    >>> model = ps.condense([[0.0], [0.1], [0.2]], k=3, theta=0.5)
+    >>> found = model.explain([[2.1]])
+    >>> found.expected.tolist(), found.difference.tolist(), found.position.tolist()
+    ([[0.1]], [[2.0]], [1])
     """
 
     feature_names: list[str]
@@ -85,11 +114,33 @@ class Explanation:
         return np.where(self.share > 0, np.array(SYMPTOMS)[self._symptoms], "")
 
     def top_symptoms(self, count: int = 3) -> np.ndarray:
-        """Return the `symptoms` of the columns that `top` names."""
+        """Top symptoms: return the `symptoms` of the columns that `top` names.
+
+        Only a temporal model finds a column stuck or noisy.
+
+        Examples
+        --------
+        >>> import numpy as np, pdd_stream as ps
+        >>> heat, flow = np.random.default_rng(0).normal(20, 1, (2, 500))
+        >>> model = ps.fit({"heat": heat, "flow": flow})
+        >>> model.explain({"heat": 20.0, "flow": 5.0}).top_symptoms(1).tolist()
+        [['too low']]
+        """
         return np.take_along_axis(self.symptoms, self._rank_columns(count), axis=1)
 
     def top(self, count: int = 3) -> Reasons:
-        """Return each row's `count` largest shares; ties go to the earlier column."""
+        """Top attributions: return each row's `count` largest shares, as `Reasons`.
+
+        Ties go to the earlier column. An accepted row has shares too, which mean little.
+
+        Examples
+        --------
+        >>> import numpy as np, pdd_stream as ps
+        >>> heat, flow = np.random.default_rng(0).normal(20, 1, (2, 500))
+        >>> model = ps.fit({"heat": heat, "flow": flow})
+        >>> model.explain({"heat": 20.0, "flow": 5.0}).top(1).name.tolist()
+        [['flow']]
+        """
         columns = self._rank_columns(count)
         share = np.take_along_axis(self.share, columns, axis=1)
         difference = np.take_along_axis(self.difference, columns, axis=1)

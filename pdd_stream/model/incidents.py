@@ -110,11 +110,32 @@ class Incident:
         return ", ".join(f"{name} {symptom}" for name, symptom in self.symptoms.items())
 
     def to_dict(self) -> dict[str, Any]:
-        """Return the attributes in the types of JSON: ISO 8601 times, and None for NaN or inf."""
+        """Serialisation: return the attributes in the types of JSON.
+
+        Times become ISO 8601 text. NaN and infinity become None, so they cannot be told apart.
+
+        Examples
+        --------
+        >>> import numpy as np, pdd_stream as ps
+        >>> model = ps.fit({"heat": np.random.default_rng(0).normal(20, 1, 500)})
+        >>> [incident] = model.incidents({"heat": [20.0, 35.0]})
+        >>> incident.to_dict()["start"]
+        1
+        """
         return _to_plain(asdict(self))
 
     def to_json(self) -> str:
-        """Return `to_dict` as JSON text."""
+        """Serialisation: return `to_dict` as JSON text, such as for a webhook.
+
+        Examples
+        --------
+        >>> import numpy as np, pdd_stream as ps
+        >>> model = ps.fit({"heat": np.random.default_rng(0).normal(20, 1, 500)})
+        >>> [incident] = model.incidents({"heat": [20.0, 35.0]})
+        >>> import json
+        >>> json.loads(incident.to_json())["symptoms"]
+        {'heat': 'too high'}
+        """
         return json.dumps(self.to_dict())
 
     def __str__(self) -> str:

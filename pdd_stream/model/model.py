@@ -136,6 +136,13 @@ class Model:
         InputError
             If a column is lacking or a cell is no finite number. Also if the model needs the rows
             in time order, and they are unsorted and do not fit in `memory`.
+
+        Examples
+        --------
+        >>> import pdd_stream as ps
+        >>> model = ps.condense([[0.0], [0.1], [0.2]], k=3, theta=0.5)
+        >>> model.anomaly_score([[0.1], [2.1]]).round(1).tolist()
+        [0.1, 2.1]
         """
         return self._score(data, np.asarray, memory, threads, progress)
 
@@ -147,7 +154,29 @@ class Model:
         threads: int | None = None,
         progress: ProgressOption = None,
     ) -> Any:
-        """Return an int8 label for each row: +1 if accepted, -1 if rejected and 0 if skipped."""
+        """Novelty labels: say for each row whether its score is within the threshold.
+
+        About `false_alarm_rate` of normal rows are rejected too, so one alarm proves little. With a
+        model from `condense` this is quicker than `anomaly_score`, since the search stops at the
+        first ball that accepts a row.
+
+        Parameters
+        ----------
+        data, memory, threads, progress
+            As for `anomaly_score`.
+
+        Returns
+        -------
+        ndarray of int8
+            +1 for an accepted row, -1 for a rejected one, and 0 for one that is skipped.
+
+        Examples
+        --------
+        >>> import pdd_stream as ps
+        >>> model = ps.condense([[0.0], [0.1], [0.2]], k=3, theta=0.5)
+        >>> model.predict([[0.3], [5.0]]).tolist()
+        [1, -1]
+        """
         return self._score(data, self._label, memory, threads, progress)
 
     def p_value(
@@ -158,10 +187,32 @@ class Model:
         threads: int | None = None,
         progress: ProgressOption = None,
     ) -> Any:
-        """Return for each row the estimated chance that a normal row scores at least as high.
+        """Conformal p-values: the estimated chance that a normal row scores at least as high.
 
-        Lower is more anomalous. None is below 1 / (calibration rows + 1), so rank the worst rows by
-        `anomaly_score`. The model must be calibrated.
+        Lower is more anomalous. No value is below 1 / (calibration rows + 1), so rank the worst
+        rows by `anomaly_score`.
+
+        Parameters
+        ----------
+        data, memory, threads, progress
+            As for `anomaly_score`.
+
+        Returns
+        -------
+        ndarray of float64
+            A value in (0, 1] for each row, or NaN if it is skipped.
+
+        Raises
+        ------
+        InputError
+            If the model is not calibrated, as when `condense` was given `theta`.
+
+        Examples
+        --------
+        >>> import numpy as np, pdd_stream as ps
+        >>> model = ps.fit({"heat": np.random.default_rng(0).normal(20, 1, 500)})
+        >>> (model.p_value({"heat": [20.0, 35.0]}) < 0.01).tolist()
+        [False, True]
         """
         if self._calibration is None:
             raise InputError(
@@ -178,14 +229,54 @@ class Model:
         threads: int | None = None,
         progress: ProgressOption = None,
     ) -> Iterator[ScoreChunk]:
-        """Yield a `ScoreChunk` for each block of rows as it is read. `data` may be endless."""
+        """Streaming scores: yield the results for each block of rows as it is read.
+
+        Nothing is kept, so the input may be endless. A bad row raises an error only when its block
+        is reached, after the earlier chunks have been yielded.
+
+        Parameters
+        ----------
+        data, memory, threads, progress
+            As for `anomaly_score`.
+
+        Returns
+        -------
+        iterator of ScoreChunk
+
+        Examples
+        --------
+        >>> import pdd_stream as ps
+        >>> model = ps.condense([[0.0], [0.1], [0.2]], k=3, theta=0.5)
+        >>> sum(int((chunk.label == -1).sum()) for chunk in model.iter_scores([[0.3], [5.0]]))
+        1
+        """
         scan = Scan.within(open_for_model(self, data), parse_memory(memory), "scoring")
         return score_chunks(self, scan, Threads(threads), Progress(progress), is_live=True)
 
     def explain(self, points: Any, *, threads: int | None = None) -> Explanation:
-        """Return what was expected of each row, and how it differs from that in each column.
+        """Feature attribution: what was expected of each row, and how it differs from that.
 
-        Printing the result gives a line for each row, with the columns that count most.
+        It names the columns that differ, which need not be the cause: of two columns that disagree,
+        either may be at fault. The result holds several numbers for every cell, so give it the
+        alarms of a large table and not all its rows. Printing it gives a line for each row.
+
+        Parameters
+        ----------
+        points : Table or source
+            The rows to explain. A temporal model needs the rows before them too.
+        threads : int, optional
+            All available cores by default.
+
+        Returns
+        -------
+        Explanation
+
+        Examples
+        --------
+        >>> import pdd_stream as ps
+        >>> model = ps.condense([[0.0], [0.1], [0.2]], k=3, theta=0.5)
+        >>> model.explain([[2.1]]).expected.tolist()
+        [[0.1]]
         """
         scan = Scan.within(open_for_model(self, points), parse_memory(DEFAULT_MEMORY), "scoring")
         parts = [
@@ -259,6 +350,18 @@ class Model:
         ----------
         gap, min_rows, once_in
             Shape its incidents, as in `incidents`.
+
+        Returns
+        -------
+        Monitor
+            It starts without a past, so each group's first rows are judged by their level alone.
+
+        Examples
+        --------
+        >>> import numpy as np, pdd_stream as ps
+        >>> model = ps.fit({"heat": np.random.default_rng(0).normal(20, 1, 500)})
+        >>> model.monitor().score({"heat": 35.0}).label.tolist()
+        [-1]
         """
         return Monitor(self, gap, min_rows, once_in)
 
@@ -342,13 +445,44 @@ class Model:
         export(self, path, data, parse_memory(memory), threads, progress)
 
     def save(self, path: PathLike) -> None:
-        """Write the model as HDF5, for `load`. The file appears whole or not at all."""
+        """Model persistence: write the model as HDF5, without pickle, for `load` to read.
+
+        Parameters
+        ----------
+        path : str or path
+            The file, or a URL. It appears whole or not at all.
+
+        Raises
+        ------
+        InputError
+            If the name says another format, such as ".csv".
+
+        Examples
+        --------
+        >>> import pdd_stream as ps
+        >>> model = ps.condense([[0.0], [0.1], [0.2]], k=3, theta=0.5)
+        >>> model.save("model.h5")
+        >>> ps.load("model.h5").threshold
+        0.5
+        """
         from pdd_stream.model.storage import write_model  # loads h5py
 
         write_model(self, path)
 
     def summary(self) -> dict[str, Any]:
-        """Return all attributes but the arrays, as a dict that `json.dumps` accepts."""
+        """Model summary: return all attributes but the arrays, as a dict that `json.dumps` accepts.
+
+        Under "calibration" it says how the threshold was set, and under "remote_clusters" which
+        small clusters of training rows `fit` found suspect. It does not say how well the model
+        detects; `evaluate` does.
+
+        Examples
+        --------
+        >>> import pdd_stream as ps
+        >>> model = ps.condense([[0.0], [0.1], [0.2]], k=3, theta=0.5)
+        >>> model.summary()["prototypes"]
+        1
+        """
         facts: dict[str, Any] = {"prototypes": len(self), "columns": self._width}
         facts |= {name: getattr(self, name) for name in _SUMMARY_ATTRIBUTES}
         facts["remote_clusters"] = self.stats.get("remote_clusters", [])
@@ -474,7 +608,10 @@ class Model:
 
     @property
     def held_out(self) -> np.ndarray:
-        """The [start, stop) ranges of positions that were kept out of training, as (ranges, 2)."""
+        """The [start, stop) ranges of positions that were kept out of training, as (ranges, 2).
+
+        A range may span rows that were skipped.
+        """
         return self._metadata.held_out
 
     @property
@@ -494,7 +631,12 @@ class Model:
 
     @property
     def stats(self) -> dict[str, Any]:
-        """What the run that made it cost."""
+        """What the run that made it cost, since any resumption.
+
+        It has `bytes_read` from input or scratch, cached or not, and `tasks` and `seconds` by
+        phase. `held_out_as` says how rows were held out. `fit` adds `sampled_rows`, and `condense`
+        adds the paper's `candidates`, their `rounds`, its `partitions`, and its `trials` of theta.
+        """
         return self._metadata.stats
 
     def __len__(self) -> int:
@@ -611,7 +753,31 @@ def _name_column(label: str | int) -> str:
 
 
 def load(path: PathLike) -> Model:
-    """Read a model that `Model.save` wrote. Nothing in the file is ever executed."""
+    """Model persistence: read a model that `Model.save` wrote, in this release or an earlier one.
+
+    Nothing in the file is ever executed.
+
+    Parameters
+    ----------
+    path : str or path
+        The file, or a URL.
+
+    Returns
+    -------
+    Model
+
+    Raises
+    ------
+    InputError
+        If the file is missing, is no model, is damaged, or comes from a newer release.
+
+    Examples
+    --------
+    >>> import pdd_stream as ps
+    >>> ps.condense([[0.0], [0.1], [0.2]], k=3, theta=0.5).save("model.h5")
+    >>> ps.load("model.h5").predict([[0.3], [5.0]]).tolist()
+    [1, -1]
+    """
     from pdd_stream.model.storage import read_model  # loads h5py
 
     return Model(*read_model(path))

@@ -79,7 +79,7 @@ class Monitor:
     def score(
         self, rows: Any, *, memory: str | float = DEFAULT_MEMORY, threads: int | None = None
     ) -> ScoreChunk:
-        """Score the next rows, and take them into the history and the incidents.
+        """Online scoring: score the next rows, and take them into the history and the incidents.
 
         Parameters
         ----------
@@ -92,6 +92,19 @@ class Monitor:
         -------
         ScoreChunk
             The results, which `explain` can give reasons for. `start` counts the earlier rows.
+
+        Raises
+        ------
+        InputError
+            If a column is lacking, or a cell is infinite or a word.
+
+        Examples
+        --------
+        >>> import numpy as np, pdd_stream as ps
+        >>> model = ps.fit({"heat": np.random.default_rng(0).normal(20, 1, 500)})
+        >>> monitor = model.monitor()
+        >>> monitor.score({"heat": 35.0}).label.tolist()
+        [-1]
         """
         block = None
         if type(rows) is dict:
@@ -129,7 +142,22 @@ class Monitor:
         return self._finder.n_rows
 
     def forget_ended(self) -> None:
-        """Drop the incidents that are not ongoing, such as when they have been reported."""
+        """Acknowledgement: drop the incidents that are not ongoing, once they have been reported.
+
+        An ongoing incident stays, so you will see it again.
+
+        Examples
+        --------
+        >>> import numpy as np, pdd_stream as ps
+        >>> model = ps.fit({"heat": np.random.default_rng(0).normal(20, 1, 500)})
+        >>> monitor = model.monitor()
+        >>> chunk = monitor.score({"heat": [35.0] + [20.0] * 10})
+        >>> len(monitor.incidents)
+        1
+        >>> monitor.forget_ended()
+        >>> monitor.incidents
+        []
+        """
         self._finder.keep_ended(0)
 
     def follow(self, table: TableReader) -> IncidentFinder:
@@ -138,21 +166,43 @@ class Monitor:
         return self._finder
 
     def to_json(self) -> str:
-        """Return the histories and the incidents as JSON text for `restore`, without the model."""
+        """Checkpointing: return the histories and the incidents as JSON text, for `restore`.
+
+        The text does not hold the model or the options of the monitor, so keep those too.
+
+        Examples
+        --------
+        >>> import numpy as np, pdd_stream as ps
+        >>> model = ps.fit({"heat": np.random.default_rng(0).normal(20, 1, 500)})
+        >>> monitor = model.monitor()
+        >>> model.monitor().restore(monitor.to_json())
+        """
         state = {"version": STATE_VERSION, "columns": self.model._column_names}
         state |= {"history": self._reader.to_dict(), "incidents": _encode(self._finder.get_state())}
         return json.dumps(state)
 
     def restore(self, text: str) -> None:
-        """Go on from where the monitor that gave `to_json` was. Nothing in the text is executed.
+        """Checkpointing: go on from where the monitor that gave `to_json` was.
 
         That monitor may have had another model, such as the one before a refit. What this model
-        cannot use, because its columns or its kind of history differ, starts afresh.
+        cannot use, because its columns or its kind of history differ, starts afresh. Nothing in the
+        text is executed.
 
         Raises
         ------
         InputError
             If the text is damaged, or comes from a newer release.
+
+        Examples
+        --------
+        >>> import numpy as np, pdd_stream as ps
+        >>> model = ps.fit({"heat": np.random.default_rng(0).normal(20, 1, 500)})
+        >>> monitor = model.monitor()
+        >>> chunk = monitor.score({"heat": 35.0})
+        >>> restarted = model.monitor()
+        >>> restarted.restore(monitor.to_json())
+        >>> restarted.incidents[0].reason
+        'heat too high'
         """
         fresh = Monitor(self.model, *self._options)
         try:

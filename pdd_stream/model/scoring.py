@@ -125,7 +125,7 @@ def same_rows(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 @dataclass(eq=False, kw_only=True)
 class ScoreChunk:
-    """The results for consecutive input rows.
+    """Batch of scores: the results for consecutive input rows.
 
     The results last for ever. But `values` and `explain` need the rows themselves, which are let go
     when the next chunk is asked for, because they may be mapped from a file and would lock it.
@@ -145,6 +145,14 @@ class ScoreChunk:
     outside_conditions
         Under `conditions`, whether one of each row's is missing, new, or beyond the range of
         training; else None. That alone is no alarm.
+
+    Examples
+    --------
+    >>> import pdd_stream as ps
+    >>> model = ps.condense([[0.0], [0.1], [0.2]], k=3, theta=0.5)
+    >>> chunk = next(model.iter_scores([[0.3], [5.0]]))
+    >>> chunk.start, chunk.label.tolist()
+    (0, [1, -1])
     """
 
     start: int
@@ -179,7 +187,18 @@ class ScoreChunk:
         return self._p_value
 
     def explain(self, rows: np.ndarray | slice = slice(None)) -> Explanation:
-        """Explain the rows that a mask, an index array or a slice picks."""
+        """Feature attribution: explain the rows that a mask, an index array or a slice picks.
+
+        It fails once the next chunk has been asked for, since the rows are then let go.
+
+        Examples
+        --------
+        >>> import pdd_stream as ps
+        >>> model = ps.condense([[0.0], [0.1], [0.2]], k=3, theta=0.5)
+        >>> for chunk in model.iter_scores([[0.3], [2.1]]):
+        ...     print(chunk.explain(chunk.label == -1).difference.tolist())
+        [[2.0]]
+        """
         raw, texts = self._raw[rows], None if self._categories is None else self._categories[rows]
         return explain_rows(self._model, raw, self.score[rows], self.prototype[rows], texts)
 

@@ -35,7 +35,7 @@ A_COUNT, A_FLAG, A_PATH = "a whole number of at least 1", "true or false", "a pa
 class Job(msgspec.Struct, frozen=True, kw_only=True):
     """One job. A field whose type ends in a text is a key, and the text says what it must be.
 
-    docs/tasks/nightly.md explains the keys.
+    docs/reference/nightly.md explains the keys.
     """
 
     name: str

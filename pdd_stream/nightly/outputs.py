@@ -54,7 +54,7 @@ def _format_now() -> str:
 class RunRecord:
     """The account of one run, which is logged as it grows and then kept as JSON.
 
-    The fields from `job` on are the keys of that JSON, which docs/tasks/nightly.md explains.
+    The fields from `job` on are the keys of that JSON, which docs/reference/nightly.md explains.
     """
 
     log: Log = field(repr=False)

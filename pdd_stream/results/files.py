@@ -56,9 +56,24 @@ _SPELLERS: dict[str, Callable[[Any], str]] = {
 
 @dataclass
 class Tally:
-    """How many input rows there were of each kind. The alarms are among the rejected.
+    """Row counts: how many rows of each kind `write_scores` met.
 
-    `incidents` is how many those make, if a file of them was asked for.
+    Attributes
+    ----------
+    rows, accepted, rejected, skipped : int
+        All the input rows, and those with each label.
+    alarms : int
+        The rejected rows that lie in a run of at least `min_run`.
+    incidents
+        How many incidents those make. They are counted only if a file of them was asked for.
+
+    Examples
+    --------
+    >>> import pdd_stream as ps
+    >>> model = ps.condense([[0.0], [0.1], [0.2]], k=3, theta=0.5)
+    >>> tally = ps.write_scores(model, [[0.3], [5.0]], "scores.h5")
+    >>> tally.rows, tally.rejected
+    (2, 1)
     """
 
     rows: int = 0
@@ -101,6 +116,7 @@ def write_scores(
     Parameters
     ----------
     model : Model
+        The model that scores.
     data : Table or source
         The rows to score. They may be larger than memory.
     path : str, path, binary stream or None
@@ -140,7 +156,7 @@ def write_scores(
     --------
     >>> import io, pdd_stream as ps
     >>> model = ps.condense([[0.0], [0.5]], k=1, theta=1.0)
-    >>> write_scores(model, [[0.2], [9.0]], io.BytesIO()).rejected
+    >>> ps.write_scores(model, [[0.2], [9.0]], io.BytesIO()).rejected
     1
     """
     is_file = isinstance(path, str | os.PathLike)

@@ -39,7 +39,20 @@ def hide_credentials(text: str) -> str:
 
 
 class InputError(ValueError):
-    """Bad input or usage. The message is one sentence with the cause and the remedy."""
+    """Input error: the data or the call cannot be used. It is a `ValueError`.
+
+    The message gives the cause and the remedy. A fault of the system, such as a full disk, keeps
+    its own type of error.
+
+    Examples
+    --------
+    >>> import pdd_stream as ps
+    >>> try:
+    ...     ps.open_table({"heat": [20.5]}, index="time")
+    ... except ps.InputError as error:
+    ...     print("time" in str(error))
+    True
+    """
 
     def __init__(self, message: str = "") -> None:
         super().__init__(hide_credentials(message))
@@ -54,7 +67,21 @@ class MissingExtraError(InputError, ImportError):
 
 
 class DataWarning(UserWarning):
-    """The job can go on, but something about the data deserves a look."""
+    """Data warning: the job goes on, but something about the data deserves a look.
+
+    It is a `UserWarning`. Only some faults in the data can be seen, so a run without warnings does
+    not prove it clean. A filter turns these warnings into errors, as below.
+
+    Examples
+    --------
+    >>> import warnings, pdd_stream as ps
+    >>> with warnings.catch_warnings(action="error", category=ps.DataWarning):
+    ...     try:
+    ...         ps.fit({"heat": [20.5, 21.0, 19.5, 20.0, 22.0]})
+    ...     except ps.DataWarning:
+    ...         print("too few rows for the rate")
+    too few rows for the rate
+    """
 
 
 def warn(message: str) -> None:

@@ -230,6 +230,7 @@ def distance_outliers(
     A row is an outlier if at least ⌈fraction·n⌉ of the n usable rows are strictly farther from it
     than `distance`. A row is at distance 0 from itself, so a fraction of 1 finds nothing. One
     distance serves everywhere, so a sparse group of normal rows beside a dense one is found too.
+    These are the rows that `NNDD(k=n − ⌈fraction·n⌉ + 1, theta=distance)` rejects.
 
     Parameters
     ----------

@@ -21,7 +21,8 @@ class Table:
 
     Examples
     --------
-    >>> table = open_table({"heat": [20.5, 21.0], "load": [3, 4]})
+    >>> import pdd_stream as ps
+    >>> table = ps.open_table({"heat": [20.5, 21.0], "load": [3, 4]})
     >>> table.shape, table.feature_names
     ((2, 2), ['heat', 'load'])
     """
@@ -71,7 +72,8 @@ class Table:
 
         Examples
         --------
-        >>> open_table([[20.5], [21.0]]).locate(1)
+        >>> import pdd_stream as ps
+        >>> ps.open_table([[20.5], [21.0]]).locate(1)
         (None, 1)
         """
         return self._pdd_reader.locate(positions)
@@ -99,7 +101,8 @@ class Table:
 
         Examples
         --------
-        >>> table = open_table({"id": ["007", "008", "009"], "heat": [20, 21, 25]}, index="id")
+        >>> import pdd_stream as ps
+        >>> table = ps.open_table({"id": ["007", "008", "009"], "heat": [20, 21, 25]}, index="id")
         >>> table.take([2, 0])
             id  heat
         2  009    25
@@ -130,7 +133,8 @@ class Table:
 
         Examples
         --------
-        >>> [chunk.tolist() for chunk in open_table([[1], [2], [3]]).iter_chunks(2)]
+        >>> import pdd_stream as ps
+        >>> [chunk.tolist() for chunk in ps.open_table([[1], [2], [3]]).iter_chunks(2)]
         [[[1], [2]], [[3]]]
         """
         return self._pdd_reader.iter_chunks(rows)
@@ -159,7 +163,8 @@ class Table:
 
         Examples
         --------
-        >>> table = open_table({"heat": [20.5, 90.0], "on": [1, 0]}, where={"on": 1})
+        >>> import pdd_stream as ps
+        >>> table = ps.open_table({"heat": [20.5, 90.0], "on": [1, 0]}, where={"on": 1})
         >>> next(table.blocks()).usable.tolist()
         [True, False]
         """
@@ -252,8 +257,9 @@ def open_table(
 
     Examples
     --------
+    >>> import pdd_stream as ps
     >>> rows = {"day": [1, 2, 3], "heat": [20.5, 21.0, 35.0]}
-    >>> table = open_table(rows, where={"day": slice(1, 3)})
+    >>> table = ps.open_table(rows, where={"day": slice(1, 3)})
     >>> table.shape, table.feature_names
     ((3, 1), ['heat'])
     """

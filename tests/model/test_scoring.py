@@ -1,11 +1,9 @@
-import doctest
 import itertools
 import json
 import multiprocessing
 import pickle
 import re
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import h5py
 import numpy as np
@@ -232,19 +230,17 @@ def test_summary_is_json(model):
     assert "90 prototypes of 1,000 rows" in repr(model)
 
 
+PUBLIC_NAMES = """
+    anomaly_score predict p_value iter_scores explain incidents monitor calibrate export save
+    summary rule threshold false_alarm_rate false_alarm_interval prototypes radii rows ids gains k
+    theta metric feature_names category_names index_name group_name groups n_rows n_training
+    held_out complete exact_radii temporal conditions settings stats
+"""
+
+
 def test_the_public_names_are_those_of_the_manual(model):
-    docs = Path(__file__).parents[2] / "docs"
-    page = (docs / "reference/scoring.md").read_text()
-    table = page.partition("## Attributes")[2].partition("\n## ")[0]
-    first_cells = " ".join(re.findall(r"^\| (.*?) \|", table, re.MULTILINE))
-    documented = {*re.findall(r"`(\w+)", first_cells), *re.findall(r"`model\.(\w+)\(", page)}
-    assert {name for name in dir(model) if not name.startswith("_")} == documented
-
-
-def test_the_example_in_the_docstring_runs():
-    (example,) = doctest.DocTestFinder(recurse=False).find(ps.Model, globs={})
-    failed, attempted = doctest.DocTestRunner().run(example)
-    assert attempted and not failed
+    assert {name for name in dir(model) if not name.startswith("_")} == set(PUBLIC_NAMES.split())
+    assert all(getattr(ps.Model, name).__doc__ for name in PUBLIC_NAMES.split())
 
 
 @pytest.mark.filterwarnings("ignore::pdd_stream.DataWarning")

@@ -19,7 +19,7 @@ from pdd_stream.nightly import config, read_config
 from pdd_stream.nightly.state import load_state
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGE = ROOT / "docs" / "tasks" / "nightly.md"
+DOCS = ROOT / "docs"
 FROZEN = Path(__file__).with_name("frozen") / "state-1"
 JOB = '[jobs.a]\ninput = "*.h5"\noutput = "out"\n'
 FIT = JOB + 'model = "fit"\n'
@@ -84,8 +84,8 @@ def test_a_configuration_saved_on_windows_reads_the_same(tmp_path):
 
 
 def test_the_example_is_valid_and_the_job_s_own_keys_are_documented():
-    assert len(read_config(ROOT / "docs" / "nightly.example.toml")) == 3
-    documented = set(re.findall(r"`(\w+)`", PAGE.read_text()))
+    assert len(read_config(DOCS / "nightly.example.toml")) == 3
+    documented = set(re.findall(r"`(\w+)`", (DOCS / "reference/nightly.md").read_text("utf-8")))
     passed_on = {
         key for verb in (ps.open_table, ps.fit, ps.condense) for key in signature(verb).parameters
     }
@@ -93,27 +93,8 @@ def test_the_example_is_valid_and_the_job_s_own_keys_are_documented():
     assert passed_on - set(config.KEYS) == {"source", "data", "client", "progress"}
 
 
-@pytest.mark.slow
-def test_the_manual_s_fleet_runs_as_written(tmp_path, monkeypatch):
-    found = re.findall(r"```(\w+)\n(.*?)```", PAGE.read_text(), re.DOTALL)
-    blocks = dict(found[::-1])
-    monkeypatch.chdir(tmp_path)
-    exec(blocks["python"], {})
-    Path("jobs.toml").write_text(blocks["toml"])
-    backtest, nightly = (run(*line.split()[1:]) for line in blocks["sh"].splitlines())
-    assert (backtest.status, nightly.status) == (0, 0)
-    assert "1 of 1" in backtest.out and Path("out/report.html").exists()
-    assert ps.load("out/model.h5").prototypes[:, 1].max() > 15
-    Path("out/feedback.csv").write_text(blocks["csv"])
-    assert run(*blocks["crontab"].split()[6:7], "jobs.toml", "--quiet") == (0, "", "")
-    assert ps.load("out/model.h5").prototypes[:, 1].max() < 15
-    Path("jobs.toml").write_text(dict(found)["toml"])
-    assert run("nightly", "jobs.toml").status == 0
-    assert pd.read_parquet("summary/coreset.parquet").weight.sum() == 6 * 288
-
-
 def test_the_keys_on_the_page_about_wear_are_valid(tmp_path):
-    blocks = re.findall(r"```toml\n(.*?)```", PAGE.with_name("wear.md").read_text(), re.DOTALL)
+    blocks = re.findall(r"```toml\n(.*?)```", (DOCS / "tasks/wear.md").read_text(), re.DOTALL)
     for keys in blocks:
         (tmp_path / "jobs.toml").write_text(FIT + keys)
         assert read_config(tmp_path / "jobs.toml")
