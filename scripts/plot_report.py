@@ -66,7 +66,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("output", nargs="?", default=README_IMAGE)
     parser.add_argument("--pumps", type=int, default=3)
-    parser.add_argument("--height", type=int, default=835)
+    parser.add_argument("--height", type=int, default=900)
     options = parser.parse_args()
 
     rng = np.random.default_rng(0)
