@@ -19,8 +19,10 @@ plugins:
           options:
             docstring_style: numpy
             docstring_section_style: list
+            extensions: [scripts/docstring_parameters.py]
             filters: ["!^_"]
             members_order: source
+            merge_init_into_class: true
             separate_signature: true
             show_bases: false
             show_labels: false

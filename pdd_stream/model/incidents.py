@@ -50,7 +50,7 @@ _OPPOSITES = ((TOO_HIGH, TOO_LOW), (NOISY, STUCK))
 
 @dataclass(frozen=True, slots=True)
 class Incident:
-    """An anomalous episode: alarms of one group, each at most the gap from the next.
+    """Anomalous episode: alarms of one group, each at most the gap from the next.
 
     An incident of a temporal model can end some rows after its fault, since running means take a
     while to recover. Printing one gives a sentence.
