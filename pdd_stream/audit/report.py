@@ -58,8 +58,9 @@ def write_report(
 
     The page opens with incidents if the rows are images or have a clock, or if an option about
     incidents is given. A clock is an index of times, or of numbers in order, such as cycles. The
-    data is then read twice, and the page adds a timeline for each group and the blamed columns
-    around the worst incidents.
+    data is then read twice. The page lists the 20 worst incidents and the groups that fell silent,
+    and adds a timeline for each of up to 1,000 groups, and the blamed columns around the worst
+    incidents.
 
     The picture of the rows has two dimensions, so rows of a wider table that look close in it may
     be far apart.
