@@ -203,56 +203,35 @@ class _Fitted(NamedTuple):
 
 def _learn(tables: list[TableReader], options: FitOptions, run: Run) -> Model:
     """The steps of `fit`. With separate calibration rows, the model has no threshold yet."""
+    # The first rows tell whether each row is to be judged with its past.
     data = _prepare_tables(tables, options, run)
     options = replace(options, temporal=data.history.smoothing is not None)
 
-    # First read: a sample, which for most tables is all of their rows.
+    # Draw a sample, which for most tables is all of their rows. An iterator, and the table of a
+    # temporal model, is read only this once, so that pass also gathers what later steps need.
     only_pass = OnlyPass(data, options) if data.is_read_once else None
     sample = only_pass.sample_rows() if only_pass else sample_rows(data, options)
     if sample.total < 2:
         raise InputError("No threshold can be set with n_samples=1; give more normal rows.")
+
+    # Leave out the columns that cannot be learned.
     data = select_categories(data, sample)
     counters = check_columns(data, options, sample.rows)
     dimensions = count_dimensions(data, sample)
-    table = data.table
-    causes = find_condition_columns(table, options.conditions)
-    settings = Settings(
-        options,
-        table.width,
-        counters,
-        causes,
-        sample.room,
-        data.describe_row,
-        run.threads,
-        data.history,
-    )
+    settings = Settings.of(data, options, counters, sample.room)
 
     with run.progress.phase("choosing prototypes"):
         # Each detector's rows are split into those to learn from and those to set its threshold.
         groups = split_by_group(data, options, sample, dimensions)
-        if only_pass and options.temporal:
-            missed = only_pass.find_rare_rows(table, groups)
-            learned = map_groups(learn_temporal_detector, settings, groups)
-        else:
-            typical = map_groups(choose_typical_rows, settings, groups)
-            # Second read, only if there are rows outside the sample: those far from typical ones.
-            if only_pass:
-                missed = only_pass.find_rare_rows(table, groups)
-            else:
-                missed = find_rare_rows(data, settings, groups, typical, dimensions)
-            step = partial(_learn_blend_detector, data=data)
-            learned = map_groups(step, settings, groups, typical, missed)
+        learned, missed = _learn_detectors(data, settings, groups, only_pass, dimensions)
         fitted = map_groups(_finish_detector, settings, groups, learned, missed)
 
-    ids = None
-    if table.index_name or table.category_names:
-        positions = np.concatenate([found.positions for found in fitted])
-        ids = only_pass.gather_ids(table, positions) if only_pass else data.gather(positions)
+    # Put the detectors under one threshold, and record where their prototypes came from.
+    ids = _fetch_ids(data, fitted, only_pass)
     run.check_inputs()
     detectors, calibration = _join_thresholds(fitted, groups, options, run)
-    model = Model(
-        detectors, calibration, _describe_origin(fitted, ids, groups, sample, table, options)
-    )
+    origin = _describe_origin(fitted, ids, groups, sample, data.table, options)
+    model = Model(detectors, calibration, origin)
     clusters = report_remote_clusters(settings, groups, detectors, model._column_names)
     return model._with_metadata(stats=model.stats | {"remote_clusters": clusters})
 
@@ -286,6 +265,28 @@ def _show_to_workers(table: TableReader, role: str, run: Run) -> TableReader:
     return table if table.portable or table.one_shot else materialize(table, run, role)
 
 
+def _learn_detectors(
+    data: TrainingData,
+    settings: Settings,
+    groups: list[Group],
+    only_pass: OnlyPass | None,
+    dimensions: int,
+) -> tuple[list[Learned], list[Missed]]:
+    """Return each group's detector, and what the rows outside its sample have shown."""
+    if only_pass and settings.options.temporal:
+        learned = map_groups(learn_temporal_detector, settings, groups)
+        return learned, only_pass.find_rare_rows(data.table, groups)
+
+    typical = map_groups(choose_typical_rows, settings, groups)
+    if only_pass:
+        missed = only_pass.find_rare_rows(data.table, groups)
+    else:
+        # Second read, only if there are rows outside the sample: those far from typical ones.
+        missed = find_rare_rows(data, settings, groups, typical, dimensions)
+    step = partial(_learn_blend_detector, data=data)
+    return map_groups(step, settings, groups, typical, missed), missed
+
+
 def _learn_blend_detector(
     settings: Settings, group: Group, typical: TypicalRows, missed: Missed, data: TrainingData
 ) -> Learned:
@@ -314,6 +315,16 @@ def _finish_detector(settings: Settings, group: Group, learned: Learned, missed:
         detector, preprocessor=replace(preprocessor, novelty=novelty), group=group.name
     )
     return _Fitted(detector, positions, calibration)
+
+
+def _fetch_ids(
+    data: TrainingData, fitted: list[_Fitted], only_pass: OnlyPass | None
+) -> Block | None:
+    """Return the index values and the categories of the prototypes, if the table has any."""
+    if not (data.table.index_name or data.table.category_names):
+        return None
+    positions = np.concatenate([found.positions for found in fitted])
+    return only_pass.gather_ids(data.table, positions) if only_pass else data.gather(positions)
 
 
 def _join_thresholds(

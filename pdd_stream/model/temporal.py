@@ -1,16 +1,13 @@
 """The rule by which a temporal model scores a row together with its recent past."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from pdd_stream.model.history_layout import AGE, BEFORE, LEVEL, MOVE, column_feature, row_feature
 from pdd_stream.model.preprocessing import Preprocessor
 from pdd_stream.runtime.parallel import Threads
-
-if TYPE_CHECKING:
-    pass
 
 # What is wrong with a column. Arrays hold the places in this tuple.
 SYMPTOMS = ("unusual", "too high", "too low", "noisy", "stuck")
@@ -20,6 +17,8 @@ NOISY_UNITS = 4
 # A step or a spike raises activity too. But then the level is off by more than so many moves, and
 # later the column is calm: it strays from its level by less than this share of a move.
 NOISE_REACH, CALM_SHARE = 2, 0.2
+# A column is noisy if its moves have grown this many times as much as those of its conditions.
+OUTPACING = 2
 _ONE_THREAD = Threads(1)
 
 
@@ -58,6 +57,8 @@ class TemporalRule:
 
         assert preprocessor.smoothing is not None
         scaled = scale_levels(preprocessor, raw)
+        if preprocessor.conditions is not None and preprocessor.smoothing.counters.any():
+            raw = _condition_increments(preprocessor, raw)
         views = np.empty((len(raw), 2 * preprocessor.width + scaled.shape[1]))
         # Read-only arrays would have the loop compiled again.
         arrays = self.forecast, self.usual_moves, self.rests, self.max_runs, self.units
@@ -72,6 +73,17 @@ def scale_levels(preprocessor: Preprocessor, raw: np.ndarray) -> np.ndarray:
     both[: len(raw), :width] = column_feature(raw, width, LEVEL)
     both[len(raw) :, :width] = column_feature(raw, width, BEFORE)
     return preprocessor.to_points(both)
+
+
+def _condition_increments(preprocessor: Preprocessor, raw: np.ndarray) -> np.ndarray:
+    """Return raw features in which a counter's level is what the conditions leave of it."""
+    assert preprocessor.smoothing is not None
+    width, is_counter = preprocessor.width, preprocessor.smoothing.counters != 0
+    levels, raw = raw.copy(), raw.copy()
+    levels[:, :width] = column_feature(raw, width, LEVEL)
+    residuals = preprocessor.remove_conditions(levels)
+    column_feature(raw, width, LEVEL)[:, is_counter] = residuals[:, is_counter]
+    return raw
 
 
 def has_past(preprocessor: Preprocessor, raw: np.ndarray) -> np.ndarray:
@@ -141,10 +153,22 @@ class TemporalScorer:
         stray = np.abs(now - before) + np.where(is_counter, np.inf, np.abs(values - now))
         is_largest = activity**2 > np.maximum(level**2, surprise**2)
         is_stuck = (activity < -NOISY_UNITS) | (is_largest & (activity < 0))
-        is_active = ((activity > NOISY_UNITS) | is_largest) & (offset < NOISE_REACH * move)
+        is_active = (activity > NOISY_UNITS) | is_largest | self._outpaces_conditions(move)
+        is_active &= offset < NOISE_REACH * move
         cases = [is_stuck, is_active & (stray > CALM_SHARE * move), is_active | is_largest]
         symptoms = np.select(cases, [STUCK, NOISY, UNUSUAL], name_directions(shift))
         return Deviations(expected, preprocessor.sum_by_column(squares), symptoms)
+
+    def _outpaces_conditions(self, moves: np.ndarray) -> np.ndarray:
+        """Return a mask of the moves that have grown far more than those of any condition.
+
+        It names the symptom of a column that follows conditions, and so has no view of activity.
+        """
+        conditions, growth = self.preprocessor.conditions, moves / self.rule.usual_moves
+        if conditions is None or not len(conditions.columns):
+            return np.zeros(moves.shape, bool)
+        explained = np.fmax.reduce(growth[:, conditions.inputs], axis=1, initial=1)
+        return np.isinf(self.rule.units[self._activity]) & (growth > OUTPACING * explained[:, None])
 
     def _to_views(self, raw: np.ndarray) -> np.ndarray:
         """Return views in which a young history borrows activity from a similar prototype."""

@@ -2,22 +2,24 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from pdd_stream.model.conditions import Conditions
 from pdd_stream.model.detector import Detector
 from pdd_stream.model.history import History
+from pdd_stream.model.history_layout import BEFORE, LEVEL, column_feature
 from pdd_stream.model.novelty import Novelty, select_rare_checks
 from pdd_stream.model.preprocessing import Encoding, Preprocessor
 from pdd_stream.runtime.parallel import Threads, slices
 from pdd_stream.search.index import Index
 from pdd_stream.search.transform import Transform
 from pdd_stream.training import kmeans
-from pdd_stream.training.conditions import fit_conditions
+from pdd_stream.training.conditions import find_condition_columns, fit_conditions
 from pdd_stream.training.kmeans import measure_kth_distances
 from pdd_stream.training.options import FitOptions, count_for
+from pdd_stream.training.passes import TrainingData
 from pdd_stream.training.rule import fit_rule
 from pdd_stream.training.sampling import Rows
 from pdd_stream.training.scaling import MAX_AUTO_ROWS, fit_scale
@@ -62,6 +64,21 @@ class Settings:
     describe_row: Callable[[int], str]
     threads: Threads
     history: History
+
+    @classmethod
+    def of(
+        cls, data: TrainingData, options: FitOptions, counters: np.ndarray, sample_room: int
+    ) -> Self:
+        return cls(
+            options=options,
+            width=data.table.width,
+            counters=counters,
+            causes=find_condition_columns(data.table, options.conditions),
+            sample_room=sample_room,
+            describe_row=data.describe_row,
+            threads=data.run.threads,
+            history=data.history,
+        )
 
     @property
     def n_reference(self) -> int:
@@ -203,7 +220,9 @@ def _fit_preprocessor(
 ) -> Preprocessor:
     options, unfitted, causes = settings.options, settings.unfitted_preprocessor, settings.causes
     max_values = settings.sample_room * raw.shape[1]
-    conditions = fit_conditions(unfitted, raw, causes, group.is_centred, max_values)
+    signals = _take_increments(unfitted, raw)
+    conditions = fit_conditions(unfitted, signals, causes, group.is_centred, max_values)
+    del signals
     unfitted = replace(unfitted, conditions=conditions)
     numbers = np.empty((len(scale_rows), unfitted.n_scaled))
     for part in slices(len(numbers), VALUES_AT_ONCE // raw.shape[1]):
@@ -220,6 +239,19 @@ def _fit_preprocessor(
         return replace(unfitted, encoding=encoding)
     transform = Transform(options.metric, centre, divisor)
     return replace(unfitted, transform=transform, encoding=encoding)
+
+
+def _take_increments(preprocessor: Preprocessor, raw: np.ndarray) -> np.ndarray:
+    """Return raw features with increments in place of the counters of a temporal model."""
+    if preprocessor.smoothing is None or not preprocessor.smoothing.counters.any():
+        return raw
+    counters, raw = np.flatnonzero(preprocessor.smoothing.counters), raw.copy()
+    now, before = (
+        column_feature(raw, preprocessor.width, own)[:, counters] for own in (LEVEL, BEFORE)
+    )
+    # The latest increment is what has moved their running mean.
+    raw[:, counters] = before + preprocessor.smoothing.level_rows * (now - before)
+    return raw
 
 
 def _drop_flags(encoding: Encoding, conditions: Conditions, width: int) -> Encoding:

@@ -8,6 +8,7 @@ import numpy as np
 from pdd_stream.model.novelty import has_spread, hash_categories
 from pdd_stream.model.preprocessing import MAX_LEVELS
 from pdd_stream.runtime.errors import InputError, listing, warn
+from pdd_stream.training.conditions import find_condition_columns
 from pdd_stream.training.dependence import find_directions, is_in_time_order, order_by_group
 from pdd_stream.training.options import FitOptions, Options
 from pdd_stream.training.passes import MIN_SAMPLE_ROWS, TrainingData
@@ -89,6 +90,10 @@ def check_columns(data: TrainingData, options: Options, rows: Rows) -> np.ndarra
         # Its own counters are judged by their increments, so only their levels are left out.
         counters |= data.history.smoothing.counters != 0
         directions[data.history.smoothing.counters != 0] = 0
+    if isinstance(options, FitOptions):
+        # A condition is never judged, so it may well rise for ever.
+        causes = find_condition_columns(data.table, options.conditions)
+        directions[causes[causes < data.table.width]] = 0
     for column in np.flatnonzero(directions)[:MAX_NAMED].tolist():
         trend = "rises" if directions[column] > 0 else "falls"
         consequence = (

@@ -18,6 +18,7 @@ from pdd_stream.model.preprocessing import group_rows
 from pdd_stream.model.scoring import same_rows
 from pdd_stream.runtime.errors import InputError, warn
 from pdd_stream.tables import Block
+from pdd_stream.training.conditions import find_condition_columns
 from pdd_stream.training.options import FitOptions
 from pdd_stream.training.passes import TrainingData, usable_rows
 from pdd_stream.training.sampling import Rows, join_rows
@@ -37,6 +38,8 @@ STEP_TOLERANCE, STEP_QUANTILES, MIN_STEPS = 1.5, (0.05, 0.9), 10
 # A counter takes at least so many steps forwards, and this share as many backwards. Each of those
 # is a reset, which undoes at least this many usual steps.
 MIN_COUNTS, RESET_SHARE, RESET_STEPS = 30, 0.05, 10
+# One that counts in nearly every row may also be corrected by a little, in this share of them.
+BUSY_SHARE, CORRECTION_SHARE = 0.9, 0.005
 # Numbers are a clock if they count seconds, or thousandths of those, from 1970 to a recent year,
 # or if their column is named like one.
 EPOCH_SECONDS = (6e8, 4e9)
@@ -79,6 +82,9 @@ def choose_history(data: TrainingData, options: FitOptions) -> TrainingData:
         steps = steps.select((clock[0] <= steps.passed) & (steps.passed <= clock[2]))
 
     counters = _find_counters(rows.raw, steps) * (options.scaling == "auto")
+    # A condition acts by its value, even one that only rises, such as the hours in service.
+    causes = find_condition_columns(table, options.conditions)
+    counters[causes[causes < table.width]] = 0
     is_temporal = is_forced
     if may_be_temporal and is_clock and clock and not is_forced:
         is_temporal = _is_predictable(rows, steps, counters)
@@ -178,7 +184,10 @@ def _find_counters(values: np.ndarray, steps: _Steps) -> np.ndarray:
         direction = 1 if np.count_nonzero(changes > 0) > np.count_nonzero(changes < 0) else -1
         counts, resets = (np.abs(changes[changes * sign > 0]) for sign in (direction, -direction))
         if len(counts) >= MIN_COUNTS and len(resets) <= RESET_SHARE * len(counts):
-            counters[column] = direction * np.all(resets >= RESET_STEPS * np.median(counts))
+            n_corrections = np.count_nonzero(resets < RESET_STEPS * np.median(counts))
+            is_busy = len(counts) >= BUSY_SHARE * len(changes)
+            if n_corrections <= (CORRECTION_SHARE * len(counts) if is_busy else 0):
+                counters[column] = direction
     return counters
 
 
@@ -207,7 +216,7 @@ def _is_predictable(rows: Rows, steps: _Steps, counters: np.ndarray) -> bool:
         pairs = pairs[:, is_whole]
         if pairs.shape[1] >= MIN_PAIRS and has_spread(pairs.min(), pairs.max()):
             explained.append(max(_correlate_ranks(pairs, groups[is_whole]), 0) ** 2)
-    return bool(explained) and np.mean(explained) >= MIN_EXPLAINED
+    return bool(explained and np.mean(explained) >= MIN_EXPLAINED)
 
 
 def _correlate_ranks(pairs: np.ndarray, groups: np.ndarray) -> float:

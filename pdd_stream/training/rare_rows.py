@@ -23,7 +23,6 @@ from pdd_stream.tables.blocks import join_blocks
 from pdd_stream.tables.ids import coded
 from pdd_stream.training.blend import Group, Settings, TypicalRows, choose_typical_rows, to_points
 from pdd_stream.training.checks import find_counters
-from pdd_stream.training.conditions import find_condition_columns
 from pdd_stream.training.dependence import hash_rows
 from pdd_stream.training.kmeans import CANDIDATES_PER_PICK
 from pdd_stream.training.options import FitOptions
@@ -250,12 +249,12 @@ class OnlyPass:
             self._keep_ids(bare.picked(taken - block.start)._replace(values=taken[:, None]))
 
     def _learn_values(self, block: Block, raw: np.ndarray, rows: np.ndarray) -> None:
-        table, per_group = self.data.table, self._sample.per_group and block.group is not None
-        names, numbers = number_groups(block.group[rows] if per_group else None, len(rows))
+        table, groups = self.data.table, block.group if self._sample.per_group else None
+        names, numbers = number_groups(None if groups is None else groups[rows], len(rows))
         first_code = raw.shape[1] - len(table.category_names)
         for number, own in group_rows(numbers):
             cells = raw[rows[own], : table.width], raw[rows[own], first_code:]
-            name = names[number] if per_group else None
+            name = None if groups is None else names[number]
             known = self._novelties.get(name)
             self._novelties[name] = known.learn(*cells) if known else Novelty.fit(*cells)
 
@@ -279,11 +278,7 @@ class OnlyPass:
         count = min(MAX_ROUGH_ROWS, data.sample_room(self._max_dimensions) // 4)
         few = rows.select(np.sort(np.argsort(rows.keys)[: max(count, 2)]))
         options = replace(self.options, max_prototypes=min(ROUGH_PROTOTYPES, few.size // 2))
-        counters = find_counters(few, width)[1]
-        causes = find_condition_columns(data.table, options.conditions)
-        settings = Settings(
-            options, width, counters, causes, sample.room, data.describe_row, threads, data.history
-        )
+        settings = Settings.of(data, options, find_counters(few, width)[1], sample.room)
         group = Group(None, few, sample.total + 1, Split())
         typical = choose_typical_rows(settings, group)
 

@@ -132,7 +132,25 @@ def _make_detector(
     rests, max_runs = _fit_runs(rows.raw, is_training, width)
     rule = _fit_rule(preprocessor, training[usable], forecast)
     max_runs[np.isinf(rule.units[2 * width :])] = np.inf
-    return replace(detector, temporal=replace(rule, rests=rests, max_runs=max_runs)), positions
+    rule = _allow_for_conditions(replace(rule, rests=rests, max_runs=max_runs), preprocessor)
+    return replace(detector, temporal=rule), positions
+
+
+def _allow_for_conditions(rule: TemporalRule, preprocessor: Preprocessor) -> TemporalRule:
+    """Return a rule that takes no change in the named conditions for a fault."""
+    conditions, width = preprocessor.conditions, preprocessor.width
+    if conditions is None or not len(conditions.columns):
+        return rule
+    n_categories = len(preprocessor.encoding.levels) if preprocessor.encoding else 0
+    # A column moves as much as its causes do, so only a run of equal values shows it stuck.
+    units, follows_mode = rule.units.copy(), np.zeros(width, bool)
+    for feature, offsets in zip(conditions.code_features, conditions.offsets, strict=True):
+        if feature >= -n_categories and width + n_categories + feature in conditions.columns:
+            follows_mode |= offsets.any(axis=0)
+    units[2 * width :][conditions.weights[1:].any(axis=0) | follows_mode] = np.inf
+    # Running means lag behind a change of mode and blur a curve, which the row by itself does not.
+    is_blurred = follows_mode.any() or conditions.weights[1 + len(conditions.inputs) :].any()
+    return replace(rule, units=units, alone_weight=1.0 if is_blurred else rule.alone_weight)
 
 
 def _space_evenly(items: np.ndarray, max_count: int) -> np.ndarray:
