@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import numpy as np
 
 from pdd_stream.model.detector import Detector
-from pdd_stream.model.intervals import DEFAULT_GAP_ROWS
+from pdd_stream.model.history_layout import NUMBER, row_feature
+from pdd_stream.model.intervals import DEFAULT_GAP_ROWS, number_groups
+from pdd_stream.model.novelty import hash_categories
 from pdd_stream.model.preprocessing import group_rows
 from pdd_stream.model.scoring import BlockScorer, Scan, same_rows
 from pdd_stream.runtime.errors import InputError, number_in, warn
@@ -310,6 +312,7 @@ class _ScoredRows(NamedTuple):
         prototypes: the number of each row's deciding prototype.
         is_copy: whether each row equals that prototype.
         novel_rows, novel_raw: the rows that have a novel cell, and their raw features.
+        places: for a temporal model, keys that sort the rows by group and then by time.
     """
 
     scores: np.ndarray
@@ -317,6 +320,7 @@ class _ScoredRows(NamedTuple):
     is_copy: np.ndarray
     novel_rows: np.ndarray
     novel_raw: np.ndarray
+    places: np.ndarray | None = None
 
 
 def calibrate(
@@ -338,13 +342,19 @@ def calibrate(
     detectors, scores = _tolerate_novel_cells(model, sample, rate, threads)
     is_new, held_out = _discount_training_rows(model, sample, rate)
 
+    def calibrate_rows(rows: np.ndarray | slice) -> Calibration:
+        found = _choose_calibration(scores[rows], is_new[rows], held_out, rate)
+        if sample.places is None or found is held_out:
+            return found
+        return replace(found, peaks=Peaks.of(scores[rows][sample.places[rows].argsort()]))
+
     if model.groups is None:
-        calibration = _choose_calibration(scores, is_new, held_out, rate)
+        calibration = calibrate_rows(slice(None))
     else:
         own: list[Calibration | None] = [None] * len(detectors)
         for number, rows in group_rows(model._detector_of(sample.prototypes)):
             if len(rows) >= rows_needed(rate):
-                own[number] = _choose_calibration(scores[rows], is_new[rows], held_out, rate)
+                own[number] = calibrate_rows(rows)
         _check_groups(model.groups, own, rate)
         detectors, calibration = calibrate_groups(detectors, own, rate)
     threshold = calibration.threshold()
@@ -381,9 +391,10 @@ def _score_sample(
                 is_novel[rows[model._detectors[number].find_novel_rows(raw[rows])]] = True
             novel.offer(row_keys(block.start, len(chosen))[chosen][is_novel], raw[is_novel])
         is_copy = same_rows(raw[:, : model._width], model.prototypes[prototypes])
-        return scores, prototypes.astype(np.int32), is_copy, is_novel
+        places = [_place_in_time(block, chosen, raw)] if model.temporal else []
+        return is_novel, scores, prototypes.astype(np.int32), is_copy, *places
 
-    *columns, is_novel = (
+    is_novel, *columns = (
         sample_scores(scorer.read(progress, "calibrating"), score, size) or [np.empty(0)] * 4
     )
     # Both samples are in the order of the same random keys, so their novel rows pair up. If those
@@ -391,8 +402,16 @@ def _score_sample(
     novel_rows, (_, novel_raw) = np.flatnonzero(is_novel), novel.result() or (None, no_raw)
     n_kept = min(len(novel_rows), len(novel_raw))
     end = novel_rows[n_kept] if n_kept < len(novel_rows) else len(is_novel)
-    scores, prototypes, is_copy = (column[:end] for column in columns)
-    return _ScoredRows(scores, prototypes, is_copy, novel_rows[:n_kept], novel_raw[:n_kept])
+    scores, prototypes, is_copy, *places = (column[:end] for column in columns)
+    novel_cells = novel_rows[:n_kept], novel_raw[:n_kept]
+    return _ScoredRows(scores, prototypes, is_copy, *novel_cells, *places)
+
+
+def _place_in_time(block: Block, chosen: np.ndarray, raw: np.ndarray) -> np.ndarray:
+    """Return keys of the chosen rows: a hash of the group, above 40 bits for the row's number."""
+    names, groups = number_groups(block.group, len(chosen))
+    hashes = (hash_categories(names) % 2**23).astype(np.int64)[groups[chosen]]
+    return hashes << 40 | row_feature(raw, block.values.shape[1], NUMBER).astype(np.int64)
 
 
 def _tolerate_novel_cells(

@@ -238,9 +238,22 @@ def explain_rows(
         expected=expected,
         _symptoms=symptoms,
         _is_temporal=model.temporal,
-        outside_conditions=model._find_outside_conditions(raw, prototype),
+        outside_conditions=find_outside_conditions(model, raw, prototype),
         _quoted=_quote_values(raw[:, :width], novel, categories) if quotes else None,
     )
+
+
+def find_outside_conditions(
+    model: "Model", raw: np.ndarray, prototypes: np.ndarray
+) -> np.ndarray | None:
+    """Return a mask of the scored rows whose conditions their detector never saw, or None."""
+    if not model.conditions:
+        return None
+    outside = np.zeros(len(raw), bool)
+    for number, rows in group_rows(model._detector_of(prototypes)):
+        if number >= 0:
+            outside[rows] = model._detectors[number].preprocessor.find_outside_conditions(raw[rows])
+    return outside
 
 
 def concatenate_explanations(parts: list[Explanation]) -> Explanation:

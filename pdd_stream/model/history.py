@@ -13,12 +13,14 @@ and then a code for the group of a `per_group` model, and one for each category.
 import base64
 import math
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pdd_stream.model.history_layout import RUN, TIME_PASSED
+from pdd_stream.model.history_layout import IS_REPEAT, RUN, TIME_PASSED
 from pdd_stream.model.intervals import NO_TIME, OrderChecker, number_groups, to_microseconds
 from pdd_stream.model.novelty import hash_categories
 from pdd_stream.runtime.errors import InputError
@@ -29,6 +31,8 @@ from pdd_stream.tables import Block
 UNSORTED_SHARE, MIN_UNSORTED_ROWS = 0.25, 8
 # What a waiting block takes however few its rows.
 MIN_BLOCK_BYTES = 1500
+# Where rows cannot be sorted together, one that comes again is known among so many of the latest.
+RECENT_ROWS = 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,6 +115,7 @@ class RawFeatureReader:
         # Each group has a number n, and with it the slots 2n and 2n + 1 of both arrays.
         self._groups: dict[str, int] = {}
         self._clocks, self._states = np.empty((0, 0)), np.empty((0, 0, 0))
+        self._recent, self._n_recent = np.empty((RECENT_ROWS if self.history.clock else 0, 3)), 0
 
     def read_all(
         self, blocks: Iterable[Block], may_wait: bool = True
@@ -145,16 +150,33 @@ class RawFeatureReader:
         self._copy_cells(block, raw)
         if self.history.is_kept:
             slots, times = self._place_rows(block)
-            self._advance(raw, block.values.shape[1], slots, times)
+            is_repeat = self._advance(raw, slots, times)[:, IS_REPEAT]
             if times is not None and len(raw) >= MIN_UNSORTED_ROWS:
-                _refuse_unsorted(slots, times)
+                _refuse_unsorted(slots[is_repeat == 0], times[is_repeat == 0])
         return raw
+
+    @contextmanager
+    def undo_on_error(self) -> Iterator[None]:
+        """Forget the rows that are read within, if an error ends it."""
+        before = {name: copy(value) for name, value in vars(self).items()}
+        try:
+            yield
+        except BaseException:
+            vars(self).update(before)
+            raise
+
+    def ignore_old_repeats(self) -> None:
+        """From now on, take a row for a repeat only if it directly follows its original."""
+        self._recent, self._n_recent = self._recent[:0], 0
 
     def to_dict(self) -> dict[str, Any]:
         """Return the histories in the types of JSON."""
-        arrays = (array[: 2 * len(self._groups)] for array in (self._clocks, self._states))
-        data = [base64.b64encode(array.astype("<f8").tobytes()).decode() for array in arrays]
-        return {"kind": self._kind, "groups": list(self._groups), "data": data}
+        data = [_to_text(array[: 2 * len(self._groups)]) for array in (self._clocks, self._states)]
+        saved: dict[str, Any] = {"kind": self._kind, "groups": list(self._groups), "data": data}
+        if self._n_recent:
+            oldest_first = np.roll(self._recent[: self._n_recent], -self._n_recent, axis=0)
+            saved["recent"] = _to_text(oldest_first)
+        return saved
 
     def restore(self, saved: dict[str, Any], width: int) -> None:
         """Go on from the result of `to_dict`, unless that kept something else of the past."""
@@ -165,7 +187,9 @@ class RawFeatureReader:
         self._grow(width)
         for array, text in zip((self._clocks, self._states), saved["data"], strict=True):
             used = array[: 2 * len(self._groups)]
-            used[...] = np.frombuffer(base64.b64decode(text), "<f8").reshape(used.shape)
+            used[...] = _from_text(text).reshape(used.shape)
+        recent = _from_text(saved.get("recent", "")).reshape(-1, 3)
+        self._recent[: len(recent)], self._n_recent = recent, len(recent)
 
     @property
     def _kind(self) -> list[Any]:
@@ -179,7 +203,7 @@ class RawFeatureReader:
         for block, part in zip(blocks, parts, strict=True):
             self._copy_cells(block, part)
         slots, times = zip(*map(self._place_rows, blocks), strict=True)
-        self._advance(raw, blocks[0].values.shape[1], np.concatenate(slots), np.concatenate(times))
+        self._advance(raw, np.concatenate(slots), np.concatenate(times))
         return parts
 
     def _new_raw(self, block: Block, n_rows: int) -> np.ndarray:
@@ -208,19 +232,22 @@ class RawFeatureReader:
         self._order.check(block.index, block.group)
         return slots, None
 
-    def _advance(
-        self, raw: np.ndarray, width: int, slots: np.ndarray, times: np.ndarray | None
-    ) -> None:
-        """Take some rows into their histories, and write what is kept of those into `raw`."""
+    def _advance(self, raw: np.ndarray, slots: np.ndarray, times: np.ndarray | None) -> np.ndarray:
+        """Take some rows into their histories, and write what is kept of those into `raw`.
+
+        Return each row's AGE, NUMBER, IS_REPEAT and TIME_PASSED.
+        """
         from pdd_stream.model import history_loops
 
+        limits, steps = self._limits, np.zeros((len(raw), TIME_PASSED + 1))
         if not len(raw):
-            return
-        limits = self._limits
+            return steps
         if times is None:
             limits, times = np.full(3, np.nan), np.zeros(len(raw))
-        order, steps = times.argsort(kind="stable"), np.empty((len(raw), TIME_PASSED + 1))
-        history_loops.follow_clock(limits, self._clocks, raw, times, order, slots, steps)
+        order = _sort_by_time(slots, times)
+        self._n_recent = history_loops.follow_clock(
+            limits, self._clocks, self._recent, self._n_recent, raw, times, order, slots, steps
+        )
         smoothing = self.history.smoothing
         if smoothing is None:
             history_loops.roll(self._states, order, slots, steps, raw)
@@ -229,6 +256,7 @@ class RawFeatureReader:
             # Read-only arrays would have the loop compiled again.
             columns = smoothing.counters.copy(), smoothing.max_moves.copy()
             history_loops.smooth(self._states, *memories, *columns, order, slots, steps, raw)
+        return steps
 
     def _grow(self, width: int) -> None:
         from pdd_stream.model.history_loops import ABSENCES, LATEST_TIME, LATEST_VALUES
@@ -249,6 +277,27 @@ class RawFeatureReader:
         if n_old:
             clocks[:n_old], states[:n_old] = self._clocks, self._states
         self._clocks, self._states = clocks, states
+
+
+def _to_text(array: np.ndarray) -> str:
+    return base64.b64encode(array.astype("<f8").tobytes()).decode()
+
+
+def _from_text(text: str) -> np.ndarray:
+    return np.frombuffer(base64.b64decode(text), "<f8")
+
+
+def _sort_by_time(slots: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """Return the rows' order in time. One without a time stays behind its group's previous row."""
+    order = times.argsort(kind="stable")
+    if not math.isnan(times[order[-1]]):
+        return order
+    by_group = slots.argsort(kind="stable")
+    known = np.nan_to_num(times[by_group], nan=-np.inf)
+    has_own_key = ~np.isnan(times[by_group]) | (np.diff(slots[by_group], prepend=-2) != 0)
+    keys = np.empty(len(times))
+    keys[by_group] = known[np.flatnonzero(has_own_key)[has_own_key.cumsum() - 1]]
+    return keys.argsort(kind="stable")
 
 
 def _refuse_unsorted(slots: np.ndarray, times: np.ndarray) -> None:

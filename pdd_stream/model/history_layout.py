@@ -6,8 +6,10 @@ import numpy as np
 # many equal values it has had in a row. A counter's means are those of its increments.
 LEVEL, BEFORE, MOVE, RUN = 1, 2, 3, 4
 # How many rows of its history lie before a row, its number among its group's rows in time order,
-# and whether it repeats the row before it. The usual steps since that row are no raw feature.
+# and whether it repeats an earlier row. The usual steps since the last row are no raw feature.
 AGE, NUMBER, IS_REPEAT, TIME_PASSED = range(4)
+# IS_REPEAT is 0, or else tells a copy of the row just before from one of an older row.
+REPEATS_LAST, REPEATS_OLDER = 1, 2
 # The place of the activity among the three views of a column; see `TemporalRule`.
 ACTIVITY = 2
 # Rows are refused a little beyond this many divisors, where squared distances overflow.

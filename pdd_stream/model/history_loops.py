@@ -18,6 +18,8 @@ from pdd_stream.model.history_layout import (
     MAX_SCALED_VALUE,
     MOVE,
     NUMBER,
+    REPEATS_LAST,
+    REPEATS_OLDER,
     RUN,
     TIME_PASSED,
 )
@@ -26,6 +28,8 @@ from pdd_stream.model.history_layout import (
 LATEST_TIME, LENGTH, ODD_STEPS, GROUP_ROWS, LATEST_VALUES = range(5)
 # What is kept of each column beside LEVEL, BEFORE, MOVE and RUN.
 LAST_VALUE, LAST_SIGNAL, SIGNALS, ABSENCES = 0, 5, 6, 7
+# What is kept of each recent row, by which it is known if it comes again.
+SLOT, TIME, CHECKSUM = range(3)
 
 # A history outlasts a few lost rows: so many odd steps in a row, each up to so many usual ones.
 MAX_ODD_STEPS, MAX_LOST_STEPS = 2, 3
@@ -45,47 +49,101 @@ MAX_VIEW = 1e100
 def follow_clock(
     limits: np.ndarray,
     clocks: np.ndarray,
+    recent: np.ndarray,
+    n_recent: int,
     values: np.ndarray,
     times: np.ndarray,
     order: np.ndarray,
     slots: np.ndarray,
     steps: np.ndarray,
-) -> None:
+) -> int:
     """Fill `steps` (rows, 4) with each row's place in its history, and move `slots` to that.
 
     A group has two slots. The even one holds its history, and the odd one that of its late rows,
     so that rows which come again, or a clock that is put back, disturb nothing. `limits` are the
     shortest, usual and longest step. If they are NaN, every row follows the one before it.
+
+    `recent` is a ring of the latest rows that came in time. `n_recent` rows have been written to
+    it, and the new count is returned.
     """
     shortest, usual, longest = limits[0], limits[1], limits[2]
     width, has_clock = len(clocks[0]) - LATEST_VALUES, usual == usual
+    earliest = np.nan  # of the recent rows, which is looked up once a row is late
     for row in order:
-        for column in range(width):
-            if abs(values[row, column]) > MAX_SCALED_VALUE:
-                slots[row] = -1
-        if slots[row] < 0:
+        slot, time = slots[row], times[row]
+        if slot < 0:
             continue
-        main = clocks[slots[row]]
-        clock, passed = main, times[row] - main[LATEST_TIME]
+        main = clocks[slot]
+        if _is_unscorable(values[row], width):
+            # It joins no history, but has its place among the group's alarms.
+            main[GROUP_ROWS] += 1
+            steps[row, NUMBER], slots[row] = main[GROUP_ROWS], -1
+            continue
+        clock, passed, repeats_older = main, time - main[LATEST_TIME], False
         is_repeat = has_clock and passed == 0 and _has_values(main, values[row])
-        is_late = passed < 0 or (passed == 0 and shortest > 0) or times[row] != times[row]
+        is_late = passed < 0 or (passed == 0 and shortest > 0) or time != time
         if has_clock and is_late and not is_repeat:
             slots[row] += 1
             clock = clocks[slots[row]]
-            passed = times[row] - clock[LATEST_TIME]
+            passed = time - clock[LATEST_TIME]
             is_repeat = passed == 0 and _has_values(clock, values[row])
+            if earliest != earliest:
+                earliest = _find_earliest(recent[:n_recent])
+            if time >= earliest:
+                checksum = _sum_values(values[row], width)
+                repeats_older = _is_recent(recent[:n_recent], slot, time, checksum)
+        elif has_clock and not is_repeat and len(recent):
+            entry = recent[n_recent % len(recent)]
+            entry[SLOT], entry[TIME], entry[CHECKSUM] = slot, time, _sum_values(values[row], width)
+            n_recent, earliest = n_recent + 1, time if time < earliest else earliest
         if not is_repeat:
             is_regular = shortest <= passed <= longest or not has_clock
             clock[ODD_STEPS] = 0 if is_regular else clock[ODD_STEPS] + 1
             is_brief = clock[ODD_STEPS] <= MAX_ODD_STEPS and 0 < passed <= MAX_LOST_STEPS * longest
             clock[LENGTH] = clock[LENGTH] + 1 if is_regular or is_brief else 1
-            clock[LATEST_TIME] = times[row]
-            main[GROUP_ROWS] += 1
+            clock[LATEST_TIME] = time
+            main[GROUP_ROWS] += 0 if repeats_older else 1
             for column in range(width):
                 clock[LATEST_VALUES + column] = values[row, column]
         steps[row, AGE], steps[row, NUMBER] = clock[LENGTH] - 1, main[GROUP_ROWS]
-        steps[row, IS_REPEAT] = is_repeat
+        steps[row, IS_REPEAT] = REPEATS_LAST if is_repeat else REPEATS_OLDER * repeats_older
         steps[row, TIME_PASSED] = passed / usual if shortest > 0 else 1.0
+    return n_recent
+
+
+@inline
+def _is_unscorable(values: np.ndarray, width: int) -> bool:
+    found = False
+    for column in range(width):
+        found |= abs(values[column]) > MAX_SCALED_VALUE
+    return found
+
+
+@inline
+def _sum_values(values: np.ndarray, width: int) -> float:
+    """Return a checksum that tells apart the rows of one group and one time."""
+    total = 0.0
+    for column in range(width):
+        value = values[column]
+        total += (column + math.pi) * (value if value == value else math.e)
+    return total
+
+
+@inline
+def _find_earliest(recent: np.ndarray) -> float:
+    earliest = np.inf
+    for entry in range(len(recent)):
+        earliest = min(earliest, recent[entry, TIME])
+    return earliest
+
+
+@inline
+def _is_recent(recent: np.ndarray, slot: int, time: float, checksum: float) -> bool:
+    found = False
+    for entry in range(len(recent)):
+        if recent[entry, TIME] == time:
+            found |= recent[entry, SLOT] == slot and recent[entry, CHECKSUM] == checksum
+    return found
 
 
 @inline
@@ -144,9 +202,11 @@ def smooth(
     """Write the running means of each column into `raw`. `states` is (slots, width, 8)."""
     width = len(counters)
     for row in order:
+        for feature in range(TIME_PASSED):
+            raw[row, (RUN + 1) * width + feature] = steps[row, feature]
         if slots[row] < 0:
             continue
-        age, is_repeat = steps[row, AGE], steps[row, IS_REPEAT]
+        age, is_repeat = steps[row, AGE], steps[row, IS_REPEAT] == REPEATS_LAST
         for column in range(width):
             state = states[slots[row], column]
             if not is_repeat:
@@ -159,8 +219,6 @@ def smooth(
                 )
             for feature in range(LEVEL, RUN + 1):
                 raw[row, feature * width + column] = state[feature]
-        for feature in range(TIME_PASSED):
-            raw[row, (RUN + 1) * width + feature] = steps[row, feature]
 
 
 @inline

@@ -216,6 +216,8 @@ class IncidentFinder:
             raise InputError("once_in needs the scores of normal rows; calibrate the model first.")
         self.n_rows, self.in_whole_seconds, self.in_utc = 0, True, False
         self._names, self._order = model._column_names, OrderChecker("a gap in rows")
+        # A monitor may outlast the histories that number its rows, so it counts them itself.
+        self._counts_rows = max_ended is not None
         self._joiner = IntervalJoiner(self.gap, _Summary.combine, in_memory=max_ended is not None)
         # Where times matter, each group's number of rows, and its first and last time.
         self._spans: dict[str | None, tuple[int, int, int]] = {}
@@ -245,7 +247,7 @@ class IncidentFinder:
         if is_sorted:
             counted &= row_feature(chunk._raw, self.model._width, IS_REPEAT) == 0
             numbers = row_feature(chunk._raw, self.model._width, NUMBER)
-        if not self.gap.timed and (chunk.start or not is_sorted):
+        if not self.gap.timed and (not is_sorted or (chunk.start and self._counts_rows)):
             self._order.check(chunk.index, chunk.group)
 
         def summarise(rows: np.ndarray, firsts: np.ndarray) -> list[_Summary]:
@@ -255,7 +257,8 @@ class IncidentFinder:
         if self.needs_times and grouped.times is not None:
             for name, *span in grouped.list_spans():
                 self._extend_span(name, *span)
-        self._joiner.add(grouped, alarm, summarise, self._max_rows)
+        ticks = None if self._counts_rows else numbers
+        self._joiner.add(grouped, alarm, summarise, self._max_rows, ticks)
         self.n_rows = self._offset + chunk.start + len(chunk)
         if self.max_ended is not None and len(self._joiner) > self._max_pieces:
             self.keep_ended(self.max_ended)

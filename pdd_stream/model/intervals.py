@@ -207,7 +207,8 @@ class IntervalCutter:
     """Cuts the flagged rows of consecutive chunks into pieces of intervals.
 
     Under a gap in rows it numbers each group's rows across the chunks. It remembers only the groups
-    whose last interval may yet go on.
+    whose last interval may yet go on. If the rows bring their own numbers, it remembers all groups,
+    and the chunks may come in any order.
     """
 
     def __init__(self, gap: Gap) -> None:
@@ -215,13 +216,23 @@ class IntervalCutter:
         # For each such group, the numbers of its last row and of its last flagged row.
         self._open: dict[str, tuple[int, int]] = {}
 
-    def cut(self, rows: GroupedRows, flagged: np.ndarray, keep_unflagged: bool = False) -> Pieces:
+    def cut(
+        self,
+        rows: GroupedRows,
+        flagged: np.ndarray,
+        keep_unflagged: bool = False,
+        numbers: np.ndarray | None = None,
+    ) -> Pieces:
         """Cut the next chunk, which has at least one row that counts. `flagged` covers all of it.
 
         With `keep_unflagged`, the other rows that count form pieces too, between the flagged ones.
+        `numbers` has each row's number in its group, if that is known.
         """
         flagged = flagged[rows.places]
-        if not self.gap.timed:
+        if not self.gap.timed and numbers is not None:
+            ticks = numbers[rows.places].astype(np.int64)
+            self._note_last_rows(rows, flagged, ticks)
+        elif not self.gap.timed:
             ticks = self._number_rows(rows, flagged)
         elif rows.times is None:
             raise InputError("The gap is a time, but some rows have none; give the gap in rows.")
@@ -241,7 +252,8 @@ class IntervalCutter:
 
     def may_go_on(self, name: str, last: int) -> bool:
         """Tell whether, under a gap in rows, the interval with this last tick is the open one."""
-        return name in self._open and self._open[name][1] == last
+        last_row, last_flagged = self._open.get(name, (0, None))
+        return last_flagged == last and last_row - last < self.gap.size
 
     def pass_row(self, name: str) -> None:
         """Count one unflagged row of a group, as `cut` would."""
@@ -250,6 +262,12 @@ class IntervalCutter:
             last_row, last_flagged = self._open.pop(name)
             if last_row + 1 - last_flagged < self.gap.size:
                 self._open[name] = last_row + 1, last_flagged
+
+    def _note_last_rows(self, rows: GroupedRows, flagged: np.ndarray, ticks: np.ndarray) -> None:
+        lasts = np.array([self._open.get(name, (0, 0)) for name in rows.names], np.int64)
+        np.maximum.at(lasts[:, 0], rows.codes, ticks)
+        np.maximum.at(lasts[:, 1], rows.codes[flagged], ticks[flagged])
+        self._open.update(zip(rows.names, map(tuple, lasts.tolist()), strict=True))
 
     def _number_rows(self, rows: GroupedRows, flagged: np.ndarray) -> np.ndarray:
         names, codes = rows.names, rows.codes
@@ -312,12 +330,20 @@ class IntervalJoiner:
         return self._n_pieces
 
     def add(
-        self, rows: GroupedRows, flagged: np.ndarray, summarise: Summarise, max_rows: int = 4096
+        self,
+        rows: GroupedRows,
+        flagged: np.ndarray,
+        summarise: Summarise,
+        max_rows: int = 4096,
+        numbers: np.ndarray | None = None,
     ) -> None:
-        """Take the next chunk and its mask. `summarise` is given at most `max_rows` at a time."""
+        """Take the next chunk and its mask. `summarise` is given at most `max_rows` at a time.
+
+        For `numbers`, see `IntervalCutter.cut`.
+        """
         if not len(rows.places):
             return
-        pieces = self.cutter.cut(rows, flagged, self._keep_unflagged)
+        pieces = self.cutter.cut(rows, flagged, self._keep_unflagged, numbers)
         for part in slices(len(pieces.places), max_rows):
             places, codes, ticks = pieces.places[part], pieces.codes[part], pieces.ticks[part]
             firsts, lasts = pieces.bounds(part)
@@ -371,4 +397,4 @@ class IntervalJoiner:
         """Go on from `get_state`, whose summaries may have become plain tuples."""
         intervals, self.cutter._rows_seen, open_groups = state
         self.cutter._open = dict(open_groups)
-        self.reset([Interval(*own[:3], make_summary(own[3])) for own in intervals])
+        self.reset([Interval(*own)._replace(summary=make_summary(own[3])) for own in intervals])

@@ -5,7 +5,6 @@ rest of this library. Released pickles name this module, so it must stay where i
 """
 
 import json
-import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -20,7 +19,6 @@ from pdd_stream.model.incidents import Incident, IncidentFinder
 from pdd_stream.model.intervals import GapOption
 from pdd_stream.model.metadata import Metadata
 from pdd_stream.model.monitor import Monitor
-from pdd_stream.model.preprocessing import group_rows
 from pdd_stream.model.scoring import (
     Convert,
     Scan,
@@ -28,7 +26,6 @@ from pdd_stream.model.scoring import (
     open_for_model,
     score_all,
     score_chunks,
-    score_dask_array,
 )
 from pdd_stream.model.serialization import pack_model, to_json, unpack_first_pickle, unpack_model
 from pdd_stream.runtime.arrays import unshared
@@ -703,19 +700,6 @@ class Model:
         """Return the number of the detector that scores a group's rows."""
         return self._detector_numbers.get(group, 0)
 
-    def _find_outside_conditions(
-        self, raw: np.ndarray, prototypes: np.ndarray
-    ) -> np.ndarray | None:
-        """Return a mask of the scored rows whose conditions their detector never saw, or None."""
-        if not self.conditions:
-            return None
-        outside = np.zeros(len(raw), bool)
-        for number, rows in group_rows(self._detector_of(prototypes)):
-            if number >= 0:
-                preprocessor = self._detectors[number].preprocessor
-                outside[rows] = preprocessor.find_outside_conditions(raw[rows])
-        return outside
-
     def _join(self, name: str, arrays: list[np.ndarray], width: int | None = None) -> np.ndarray:
         """Concatenate the first `width` columns of an array of each detector, once."""
         if len(arrays) == 1 and width in (None, arrays[0].shape[-1]):
@@ -733,12 +717,8 @@ class Model:
         threads: int | None,
         progress: ProgressOption,
     ) -> Any:
-        # Whoever holds a dask array has imported its module, which is slow to load.
-        dask_array = getattr(sys.modules.get("dask.array"), "Array", ())
-        if type(data) is not np.ndarray and isinstance(data, dask_array):
-            return score_dask_array(self, data, convert, memory, threads)
         results = score_all(self, data, convert, memory, threads, progress)
-        if len(results) == 1 and self._preprocessor.history.is_kept:
+        if self._preprocessor.history.is_kept and len(results) == 1:
             self._lone_calls[convert.__name__] += 1
             if self._lone_calls[convert.__name__] == 2:
                 warn(

@@ -45,7 +45,8 @@ class Monitor:
 
     Get one from `Model.monitor`. However the rows are split into calls, their scores are the same,
     to the last bit, as those of one `anomaly_score` over all of them. That holds while each group's
-    rows come in time order from call to call; a late row is judged apart from the others.
+    rows come in time order from call to call; a late row is judged apart from the others. A
+    temporal model's incidents count a row once, if it comes again within 4,096 rows.
 
     A monitor changes with each call, so threads must not share one. It pickles, with its model.
 
@@ -80,6 +81,8 @@ class Monitor:
         self, rows: Any, *, memory: str | float = DEFAULT_MEMORY, threads: int | None = None
     ) -> ScoreChunk:
         """Online scoring: score the next rows, and take them into the history and the incidents.
+
+        A call that fails takes none of its rows, so they can be repaired and given again.
 
         Parameters
         ----------
@@ -118,17 +121,20 @@ class Monitor:
         scorer = BlockScorer(
             self.model, scan, Threads(threads), self._has_warned, reader=self._reader
         )
-        finder, start, chunks = self.follow(table), self.n_rows, []
-        for block, raw in scorer.read(Progress(), "scoring"):
-            chunks.append(scorer.make_chunk(block, raw.copy() if raw is block.values else raw))
-            finder.add(chunks[-1])
-        self._has_warned = scorer.has_warned
+        self._finder.follow(table)
+        start, chunks = self.n_rows, []
+        with self._reader.undo_on_error():
+            for block, raw in scorer.read(Progress(), "scoring"):
+                chunks.append(scorer.make_chunk(block, raw.copy() if raw is block.values else raw))
+            if not chunks:
+                nothing = table.gather([])
+                chunks = [scorer.make_chunk(nothing, self._reader.read(nothing))]
+            chunk = _join_chunks(chunks)
+            self._finder.add(chunk)
+        self._has_warned, chunk.start = scorer.has_warned, start
         if type(rows) is dict and block and len(block.values) == 1:
             self._learn_kind(rows, block, scorer)
-        if not chunks:
-            nothing = table.gather([])
-            chunks = [scorer.make_chunk(nothing, self._reader.read(nothing))]
-        return _join_chunks(chunks, start)
+        return chunk
 
     @property
     def incidents(self) -> list[Incident]:
@@ -161,7 +167,11 @@ class Monitor:
         self._finder.keep_ended(0)
 
     def follow(self, table: TableReader) -> IncidentFinder:
-        """For the library's own passes: return the finder, ready for the chunks of `table`."""
+        """For the nightly job: return the finder, ready for the chunks of `table`.
+
+        The job knows best which rows it has reported, so the monitor does not look for those.
+        """
+        self._reader.ignore_old_repeats()
         self._finder.follow(table)
         return self._finder
 
@@ -272,7 +282,8 @@ class Monitor:
         raw, start = self._reader.read(block), self.n_rows
         chunk = kind.scorer.make_chunk(block, raw)
         if chunk.label[0] < 0:
-            self.follow(self._finder.table).add(chunk)
+            self._finder.follow(self._finder.table)
+            self._finder.add(chunk)
         elif self.model.temporal and row_feature(raw, self.model._width, IS_REPEAT)[0]:
             self._finder.n_rows += 1
         else:
@@ -306,13 +317,13 @@ def _read_time(time: Any, dtype: np.dtype, zone: str | None) -> np.ndarray | Non
     return index if index[0] == time else None
 
 
-def _join_chunks(chunks: list[ScoreChunk], start: int) -> ScoreChunk:
+def _join_chunks(chunks: list[ScoreChunk]) -> ScoreChunk:
     def join(arrays: list[np.ndarray]) -> Any:
         # Ids may change their type from one chunk to the next.
         return join_blocks([Block(0, array[:0], None, array) for array in arrays]).index
 
     arrays = {name: join([vars(chunk)[name] for chunk in chunks]) for name in chunks[0]._arrays()}
-    return replace(chunks[0], start=start, **arrays)
+    return replace(chunks[0], **arrays)
 
 
 def _encode(value: Any) -> Any:

@@ -1,14 +1,15 @@
 """Scoring a table block by block within a budget, a small array directly, or a dask array."""
 
 import math
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
-from pdd_stream.model.explanation import Explanation, explain_rows
-from pdd_stream.model.history import RawFeatureReader
+from pdd_stream.model.explanation import Explanation, explain_rows, find_outside_conditions
+from pdd_stream.model.history import RawFeatureReader, read_clock
 from pdd_stream.model.preprocessing import Describe, group_rows
 from pdd_stream.runtime.defaults import DEFAULT_MEMORY
 from pdd_stream.runtime.errors import InputError, warn
@@ -300,7 +301,7 @@ class BlockScorer:
             index=index,
             group=group,
             pooled=model._detector_of(prototype) == 0 if self.per_group else None,
-            outside_conditions=model._find_outside_conditions(raw, prototype),
+            outside_conditions=find_outside_conditions(model, raw, prototype),
             _model=model,
             _raw_or_none=raw,
             _categories=block.categories,
@@ -316,6 +317,8 @@ class BlockScorer:
                 f"The data has no index {model.index_name!r}, so its rows are taken to follow each "
                 "other at the usual rate; if they do not, fit with temporal=False."
             )
+        if history.clock and block.index is not None and model.ids is not None:
+            self._check_clock(model.ids, block.index)
         if block.group is None and model.group_name and (self.per_group or history.is_kept):
             pooled = ", and scored by the pooled detector" if self.per_group else ""
             self._warn_once(
@@ -357,6 +360,19 @@ class BlockScorer:
             )
         return [(number, rows[own]) for number, own in group_rows(detectors[codes])]
 
+    def _check_clock(self, trained: np.ndarray, given: np.ndarray) -> None:
+        """Warn of numbers in place of times, or the reverse, since their steps do not compare."""
+        had_times = trained.dtype.kind == "M"
+        if had_times == (given.dtype.kind == "M"):
+            return
+        clock = read_clock(given)
+        if clock is not None and not np.isnan(clock).all():
+            then, now = ("times", "numbers") if had_times else ("numbers", "times")
+            self._warn_once(
+                f"The index {self.model.index_name!r} held {then} in training but holds {now} "
+                f"here, so each row is judged without its past; give {then}."
+            )
+
     def _warn_once(self, message: str) -> None:
         if not self.has_warned:
             self.has_warned = True
@@ -397,8 +413,12 @@ def score_all(
     memory: str | float,
     threads: int | None,
     progress: ProgressOption,
-) -> np.ndarray:
-    """Return `convert(scores)` for all rows of `data`, as one array."""
+) -> Any:
+    """Return `convert(scores)` for all rows of `data` as one array, lazily for a dask array."""
+    # Whoever holds a dask array has imported its module, which is slow to load.
+    dask_array = getattr(sys.modules.get("dask.array"), "Array", ())
+    if type(data) is not np.ndarray and isinstance(data, dask_array):
+        return _score_dask_array(model, data, convert, memory, threads)
     is_small = type(data) is np.ndarray and data.size <= MAX_SMALL_ARRAY
     if is_small and memory == DEFAULT_MEMORY and not progress:
         rows = data[None] if data.ndim == 1 else data
@@ -439,7 +459,7 @@ def _score_small_array(model: "Model", rows: np.ndarray, threads: int | None) ->
     return detector.score(rows, pool)[0]
 
 
-def score_dask_array(
+def _score_dask_array(
     model: "Model", array: Any, convert: Convert, memory: str | float, threads: int | None
 ) -> Any:
     """Return a lazy dask array of `convert(scores)`, with the same row chunks as `array`."""

@@ -83,6 +83,48 @@ def test_a_late_export_that_is_newest_first_gets_a_history_of_its_own(models):
     assert_array_equal(monitor.score(new[:200][::-1]).score[::-1], model.anomaly_score(new[:200]))
 
 
+def describe(incidents):
+    return [(own.group, own.start, own.end, own.rows, own.ongoing) for own in incidents]
+
+
+@pytest.mark.parametrize("direction", [1, -1])
+def test_overlapping_polls_count_each_row_once(models, direction):
+    model, new = models["temporal"], fleet(150, 7)
+    new.loc[100:160, "s0"] += 7
+    monitor = model.monitor()
+    for start in range(0, 300, 30):
+        monitor.score(new[max(start - 40, 0) : start + 30][::direction])
+        monitor = pickle.loads(pickle.dumps(monitor))
+    assert describe(monitor.incidents) == describe(model.incidents(new))
+
+
+def test_a_late_alarm_that_is_no_repeat_counts(models):
+    monitor, new = models["temporal"].monitor(), fleet(50, 7)
+    monitor.score(new)
+    monitor.score(new[20:21].assign(s0=90.0))
+    assert monitor.incidents[0].values["s0"] == 90
+
+
+def test_rows_without_a_time_keep_their_place(models):
+    model, new = models["temporal"], fleet(150, 7)
+    new.loc[100:160, "s0"] += 7
+    new.loc[[0, 120, 131], "time"] = pd.NaT
+    monitor = model.monitor()
+    scores = [monitor.score(new[start : start + 25]).score for start in range(0, 300, 25)]
+    assert_array_equal(np.concatenate(scores), model.anomaly_score(new))
+    assert describe(monitor.incidents[:2]) == describe(model.incidents(new)[:2])
+
+
+def test_a_call_that_fails_takes_no_row(models):
+    model, new = models["temporal"], fleet(100, 7)
+    broken, monitor = new.copy(), model.monitor()
+    broken.loc[150, "s0"] = 1e300
+    monitor.score(new[:100])
+    with pytest.raises(ps.InputError):
+        monitor.score(broken[100:])
+    assert_array_equal(monitor.score(new[100:]).score, model.anomaly_score(new)[100:])
+
+
 def test_a_refitted_model_goes_on_from_the_saved_state(models, new):
     first, second = models["temporal"].monitor("3min"), models["per group"].monitor("3min")
     first.score(new[:140])

@@ -180,6 +180,37 @@ def test_incidents_follow_the_clock_and_count_a_repeated_row_once(model):
     assert list_incidents(untidy) == list_incidents(new)
 
 
+def test_files_out_of_turn_give_the_incidents_of_sorted_rows(model, tmp_path):
+    new, paths = plant(600, 1), [tmp_path / "later.parquet", tmp_path / "earlier.parquet"]
+    new.loc[280:320, "s0"] += 8
+    new[300:].to_parquet(paths[0], index=False)
+    new[:300].to_parquet(paths[1], index=False)
+    monitor = model.monitor(min_rows=8)
+    monitor.score(paths)
+
+    def describe(incidents):
+        return [(own.start, own.end, own.rows, own.ongoing) for own in incidents]
+
+    expected = describe(model.incidents(new, min_rows=8))
+    assert expected[0][0] == new.time[280] and expected[0][2] > 40
+    assert describe(model.incidents(paths, min_rows=8)) == describe(monitor.incidents) == expected
+
+
+def test_numbers_in_place_of_times_are_noticed(model):
+    with pytest.warns(ps.DataWarning, match="held times in training but holds numbers"):
+        model.predict(plant(50, 1).assign(time=60.0 * np.arange(50)))
+
+
+def test_a_meter_that_is_corrected_now_and_then_is_still_a_counter():
+    def draw(seed, start, pace=1):
+        used = pace * np.random.default_rng(seed).uniform(2, 3, 1500)
+        corrections = 4 * (np.arange(1500) % 700 == 350)
+        return plant(1500, seed, memory=0.8).assign(kwh=start + used.cumsum() - corrections)
+
+    model = fit(draw(0, 0), max_prototypes=200)
+    assert rejected(model, draw(1, 9000)) < 0.04 and rejected(model, draw(1, 9000, 3)) > 0.95
+
+
 def test_unsorted_rows_beyond_memory_are_refused(with_history):
     with pytest.raises(ps.InputError, match="sort them"):
         with_history.anomaly_score(plant(60_000, 1)[::-1], memory="8MB")
@@ -287,6 +318,43 @@ def test_conditions_are_never_blamed():
     assert model.incidents(new)[0].reason.startswith("s1 too high")
 
 
+def pump(load, seed):
+    """A bearing's heat and a meter follow the load, and the heat also the hours in service."""
+    rng, count = np.random.default_rng(seed), len(load)
+    hours = 2000 * seed + rng.uniform(0.5, 1, count).cumsum()
+    return pd.DataFrame(
+        {
+            "time": pd.date_range("2026-03-14", periods=count, freq="1min"),
+            "load": load,
+            "hours": hours,
+            "heat": 5 * load + hours / 100 + rng.normal(0, 0.3, count),
+            "kwh": (30 + 3 * load + rng.normal(0, 0.5, count)).cumsum(),
+        }
+    )
+
+
+@pytest.fixture(scope="module")
+def pump_model():
+    rows = pump(plant(3000, 0).s0.to_numpy(), 0)
+    return fit(rows, conditions=["load", "hours"], max_prototypes=300)
+
+
+@pytest.mark.parametrize(("centre", "wander", "jitter"), [(0, 0, 0), (0, 0.5, 0.8), (3.5, 0.5, 0)])
+def test_a_steady_restless_or_high_condition_is_no_fault(pump_model, rng, centre, wander, jitter):
+    new = pump(centre + wander * plant(1500, 1).s0.to_numpy() + rng.normal(0, jitter, 1500), 1)
+    assert pump_model.temporal and rejected(pump_model, new) < 0.03
+    assert rejected(pump_model, new.assign(heat=new.heat + 1.8)) > 0.95
+    assert rejected(pump_model, new.assign(kwh=new.kwh + 3 * np.arange(1500))) > 0.95
+
+
+@pytest.mark.parametrize("symptom", ["stuck", "noisy"])
+def test_a_column_that_follows_conditions_can_be_stuck_or_noisy(pump_model, rng, symptom):
+    new = pump(np.zeros(600), 1)
+    heat = new.heat[300] if symptom == "stuck" else new.heat[300:] + rng.normal(0, 4, 300)
+    new.loc[300:, "heat"] = heat
+    assert pump_model.incidents(new)[0].symptoms["heat"] == symptom
+
+
 @pytest.mark.parametrize("memory", [0, 0.9])
 def test_once_in_sets_how_often_normal_rows_give_an_incident(memory):
     model, new = fit(plant(30_000, 0, 3, memory), max_prototypes=200), plant(40_000, 1, 3, memory)
@@ -297,6 +365,12 @@ def test_once_in_sets_how_often_normal_rows_give_an_incident(memory):
     assert model.incidents(new, once_in="12h") == found
     with pytest.warns(ps.DataWarning, match="too few"):
         assert model.incidents(new, once_in="365d")[0] == found[0]
+
+
+def test_once_in_holds_after_calibrating_on_shuffled_rows(model):
+    normal = plant(6000, 5)
+    calibrated = model.calibrate(normal.sample(frac=1, random_state=0))
+    assert 4 <= len(calibrated.incidents(normal, once_in=1000)) <= 7
 
 
 def test_a_model_says_why_its_interval_lies_off_its_rate(model):
