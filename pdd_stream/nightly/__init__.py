@@ -7,7 +7,8 @@ Start reading at `run`, which takes one job through one night. The other modules
 - `inputs` tells which files are new, `reading` opens them, and `repeats` finds the rows that came
   before. `timeline` puts them on one clock, and `health` says what is wrong with them.
 - `policy` says what a policy must do. `gate` is that of `model = "condense"`, and `refit` that of
-  "fit", which is helped by `triage`, `thresholds` and `feedback`.
+  "fit", which is helped by `thresholds`, `feedback` and `triage`. The last finds the incidents,
+  with the monitor that is carried from night to night.
 - `creep` finds slow wear, `history` keeps each machine's figures, and `notify` tells someone.
 - `summary` is the shorter night of `model = "coreset"`, which scores nothing.
 - `backtest` replays a job over its history.

@@ -297,7 +297,10 @@ def _measure_scatter(means: dict[int, np.ndarray]) -> np.ndarray:
 
 
 def _describe_columns(model: Model) -> tuple[Any, ...]:
-    return sorted(model._column_names), sorted(model.conditions), model.group_name
+    """Return what must be as in its reference. Without an index, days are counted by runs."""
+    spec = model._spec
+    columns = set(model._column_names), set(spec.categories), set(model.conditions)
+    return *columns, model.group_name, spec.index is None
 
 
 def _name(group: str | None) -> str:

@@ -99,8 +99,12 @@ def append_history(path: Path, record: RunRecord) -> None:
     with atomic_path(path) as partial:
         if path.exists():
             shutil.copyfile(path, partial)
-        with partial.open("ab") as file:
-            file.write(body if file.tell() else header + b"\n" + body)
+        with partial.open("a+b") as file:
+            file.seek(max(file.tell() - 1, 0))
+            last_byte = file.read(1)
+            if last_byte != b"\n":  # the file is new, or an editor has dropped its last line end
+                file.write(b"\n" if last_byte else header + b"\n")
+            file.write(body)
 
 
 def truncate_history(path: Path, last_run: int) -> None:
@@ -120,7 +124,8 @@ def read_history(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def _open_text(path: Path, mode: str = "r") -> Any:
-    return path.open(mode, encoding="utf-8", errors="replace", newline="")
+    encoding = "utf-8-sig" if mode == "r" else "utf-8"  # a spreadsheet saves a byte order mark
+    return path.open(mode, encoding=encoding, errors="replace", newline="")
 
 
 def write_metrics(path: Path, record: RunRecord) -> None:

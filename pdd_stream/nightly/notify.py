@@ -32,8 +32,10 @@ def send_news(job: Job, folder: OutputFolder, record: RunRecord, holds_lock: boo
         problems.append(f"did not end within {job.notify_timeout:g} seconds")
     except OSError as error:
         problems.append(f"could not be run ({error})")
-    for problem in list(filter(None, problems))[:1]:
-        record.notify_error = f"The notify command {problem}; the next run tries again."
+    problem = next(filter(None, problems), None)
+    if problem is not None:
+        remedy = "; the next run tries again" if waiting else ""
+        record.notify_error = f"The notify command {problem}{remedy}."
         record.log(f"{job.name}: {record.notify_error}", True)
 
 

@@ -36,6 +36,7 @@ SUFFIXES = {
     "references": ".h5",
     "coresets": ".parquet",
 }
+_SCORING_KEYS = ("alarms", "alarm_list", "incidents", "incident_list")
 _RUN_NAME = re.compile(r"\d{6,}_\d{4}-\d\d-\d\d")
 
 # Takes a line of the log, and whether it reports a failure.
@@ -182,7 +183,7 @@ class OutputFolder:
         record.run = f"{number:06}_{record.started[:10]}"
         return number
 
-    def recover(self) -> None:
+    def recover(self, last_commit: int) -> None:
         """Clean up after the last run if it was killed, and say so in its record."""
         for folder in (self.root, *self._subfolders):
             for leftover in folder.glob(".*.partial"):
@@ -192,6 +193,9 @@ class OutputFolder:
                 record = json.loads(path.read_bytes())
                 if (record["status"], record["run"]) == ("running", path.stem):
                     ending = {"status": "killed", "message": "It did not finish."}
+                    if run_number(path.stem) > last_commit:
+                        # Its files are scored again, and their news must be told only once.
+                        ending |= dict.fromkeys(_SCORING_KEYS) | {"machines": [], "changes": []}
                     self.write_record(record | ending, self.run_file("unsent", path.stem).exists())
                     warn(f"Run {path.stem} was killed before it finished.")
 

@@ -102,10 +102,12 @@ class RefitPolicy(Policy):
         record.say(f"{record.incidents:,} incident{'' if record.incidents == 1 else 's'}: {path}")
 
         classification = triage.classify_incidents(Periods(self._feedback.faults))
-        record.changes = [] if self.state.pinned else classification.changes
+        will_learn = record.pinned is None and self._feedback.is_readable
+        record.changes = classification.changes if will_learn else []
         for change in record.changes:
             record.say(change)
         self._exclude_incidents(names, table, triage, classification.severe)
+        # The incidents are ranked now, since saving the monitor drops those that have ended.
         self._report_options = {"gap": triage.gap, "incidents": triage.list_incidents()}
         self.state.monitor = triage.save_monitor()
         # An old model's scores of today's rows say little of how the next will score tomorrow's.

@@ -3,6 +3,10 @@
 A run may be killed at any moment, so every file is replaced whole, and the state is committed
 twice: once the alarms are written, and once the new model is saved. The next run goes on from the
 last commit, and restores `model.h5` from the model that the state names.
+
+The first of those commits raises `State.runs` to the run's number. The lists and the history of a
+run with a higher number are withdrawn, since its files will be scored again. So an operator's
+orders, which are committed before anything is scored, must not give the run its number yet.
 """
 
 import warnings
@@ -121,11 +125,10 @@ def run_job(
                 record.finish("error", explain_failure(error))
         if job.notify:
             send_news(job, folder, record, holds_lock)
-        if record.notify_error and holds_lock:
+        if record.notify_error and holds_lock and record.run is not None:
             with suppress(OSError):  # the log and the exit status have said it
-                if record.run is not None:
-                    is_unsent = folder.run_file("unsent", record.run).exists()
-                    folder.write_record(record.summary(), is_unsent)
+                is_unsent = folder.run_file("unsent", record.run).exists()
+                folder.write_record(record.summary(), is_unsent)
                 write_metrics(folder.metrics, record)
     return record
 
@@ -155,7 +158,7 @@ def _run_and_record(
             status, message = summarise_night(night) if is_summary else run_night(night, orders)
             record.finish(status, " ".join([*_list_news(record), message]))
         except Exception as error:
-            record.finish("error", explain_failure(error))
+            record.finish("error", " ".join([explain_failure(error), *_list_news(record)]))
         except KeyboardInterrupt:
             record.finish("interrupted", "A signal stopped the run; the next one goes on.")
             raise
@@ -177,7 +180,6 @@ def run_night(night: Night, orders: Orders) -> Outcome:
         _roll_back(night, orders.rollback)
     current = night.folder.restore_model(state.published.run) if state.published else None
     if orders.accept_creep:
-        night.begin()
         creep.accept(orders.accept_creep)
         night.commit()
     record.creep = creep.list_creep()
@@ -188,9 +190,13 @@ def run_night(night: Night, orders: Orders) -> Outcome:
     # 2. Read the files that are new, and look for machines and folders that have gone missing.
     committed = deepcopy(state)
     current = files.scan(current)
+    if orders.rollback is not None or orders.accept_creep:
+        night.begin()  # an order gets a record even if no file is new
+    if orders.resume:
+        record.pinned = None  # tonight's rows are scored by the pinned model, but will be learned
     record.health = check_deliveries(files) + policy.check_health() + list_absent_folders(night)
 
-    # 3. Score them with the current model. The alarms are committed whatever training may bring.
+    # 3. Score them with the current model. Alarms and report stand, whatever training may bring.
     scored = None
     if files.new or orders.accept:
         scored = _score_new_files(night, policy, creep, current)
@@ -199,7 +205,7 @@ def run_night(night: Night, orders: Orders) -> Outcome:
         record.new_files = [describe_file(night, name) for name in files.new]
         night.write_record()
     if orders.resume:
-        state.pinned, record.pinned = False, None
+        state.pinned = False
     if state != committed:
         night.commit()
         files.delete_old_hashes()
@@ -207,18 +213,20 @@ def run_night(night: Night, orders: Orders) -> Outcome:
     bad, held = list_problem_files(night, policy.stops_at_bad_input)
     if held and current is not None:
         _write_report(night, policy, current, files.open(held))
+    elif scored is not None and (state.pinned or record.incidents is not None):
+        assert current is not None
+        # Only the model that found the incidents can show them: the next has learned those rows.
+        _write_report(night, policy, current, scored)
 
     # 4. Learn from the window, verify the new model, and publish it.
     must_stop = policy.stops_at_bad_input or not files.with_status(files.present, GOOD)
     if state.pinned:
         status = "published" if orders.rollback else "scored" if files.new else "unchanged"
         message = "Nothing is learned until you run with --resume."
-        if current is not None and scored is not None and not held:
-            _write_report(night, policy, current, scored)
     elif (must_stop and (bad or held)) or (policy.stops_at_bad_input and state.away):
         status, message = "scored", "Nothing was published."
     else:
-        status, message = _learn(night, policy, current, scored)
+        status, message = _learn(night, policy, current)
 
     # 5. The gravest thing that happened gives the status.
     problems = policy.check_feedback()
@@ -237,7 +245,7 @@ def run_night(night: Night, orders: Orders) -> Outcome:
 
 def _recover(folder: OutputFolder, last_commit: int) -> None:
     """Clean up after runs that did not finish. What they scored but never committed comes again."""
-    folder.recover()
+    folder.recover(last_commit)
     lists = folder.list_runs("alarms") + folder.list_runs("incidents") if last_commit else []
     uncommitted = [path for path in lists if run_number(path.name) > last_commit]
     if uncommitted:
@@ -251,7 +259,6 @@ def _roll_back(night: Night, run: str) -> None:
     if state.published is None:
         raise InputError("The job has published no model yet, so there is none to roll back.")
     load(path)  # a damaged model must not become the current one
-    night.begin()
     # Without settings, it counts as made with other keys, and the next model is made afresh.
     state.published = replace(state.published, run=run, settings={}, updates=None)
     state.pinned = True
@@ -262,7 +269,10 @@ def _roll_back(night: Night, run: str) -> None:
 def _score_new_files(
     night: Night, policy: Policy, creep: CreepTracker, current: Model | None
 ) -> TableReader | None:
-    """Score the rows that no earlier file had, and return their table if there is one."""
+    """Score the rows that no earlier file had, and return their table if there is one.
+
+    This also adds them to each machine's creep and history.
+    """
     files, record = night.files, night.record
     night.begin()
     names = files.with_status(files.new, GOOD)
@@ -299,9 +309,7 @@ def _score_new_files(
     return table
 
 
-def _learn(
-    night: Night, policy: Policy, current: Model | None, scored: TableReader | None
-) -> Outcome:
+def _learn(night: Night, policy: Policy, current: Model | None) -> Outcome:
     files, record = night.files, night.record
     names = files.with_status(files.window(), GOOD)
     if not names and not files.unsettled:
@@ -331,10 +339,7 @@ def _learn(
     warn_of_forgotten_files(night, candidate.names)
     if current is not None:
         warn_of_higher_thresholds(current, model)
-    if record.incidents is not None and current is not None and scored is not None:
-        # Only the model that found the incidents can show them: the next has learned those rows.
-        _write_report(night, policy, current, scored)
-    else:
+    if record.incidents is None:  # with no incidents to show, the report is of the new model
         shown = files.with_status(files.new, GOOD) or candidate.names[candidate.n_old_files :]
         _write_report(night, policy, model, files.open(shown))
     _publish(night, policy, candidate)
@@ -418,7 +423,7 @@ def _was_feedback_edited(night: Night) -> bool:
 
 
 def _list_news(record: RunRecord) -> list[str]:
-    """Return the sentences with which the message of a run opens, whatever its status."""
+    """Return the sentences that the message of a run has, whatever its status."""
     sentences = _shorten(list(describe_creep(record.creep)))
     if record.fails_on_incident and record.has_incidents:
         kind = "alarms" if record.incidents is None else "incidents"

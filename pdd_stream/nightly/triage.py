@@ -84,7 +84,12 @@ class Triage:
 
     def list_incidents(self) -> Iterator[Incident]:
         """Return the incidents that have an alarm tonight, worst first."""
-        return (own for own in self.finder.ranked() if own.end_position >= self._offset)
+        return (
+            incident
+            for incident in self.finder.ranked()
+            # The rows of a late file may come before those of an ongoing incident.
+            if max(incident.start_position, incident.end_position) >= self._offset
+        )
 
     def save_monitor(self) -> str:
         """Return what the next run goes on from. The incidents that have ended are let go."""

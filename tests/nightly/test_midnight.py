@@ -10,6 +10,9 @@ import pytest
 from cli.running import run
 from nightly.fleet import ROWS, Fleet
 from nightly.plant import SENSORS
+from nightly.test_notify import NOTIFY, told
+
+from pdd_stream.nightly.state import State
 
 LAST_HOUR, FIRST_HOUR = slice(ROWS - 6, None), slice(6)
 
@@ -115,3 +118,46 @@ def test_once_in_leaves_only_the_fault(fleet):
     fleet.night(), fleet.log(6, slice(30, 40))
     record = fleet.night()
     assert record["alarms"] > 15 and record["incidents"] <= 2 and len(incidents(fleet)) == 1
+
+
+@pytest.mark.parametrize("order", [("--rollback", "1"), ("--accept-creep", "b")], ids=" ".join)
+def test_a_run_with_an_order_that_is_killed_repeats_nothing(fleet, monkeypatch, order):
+    fleet.log(6), fleet.night(), fleet.log(7, slice(30, 40))
+    fleet.configure(notify=NOTIFY)
+    save = State.save
+
+    def kill_once_scored(state, path):
+        if len(list(fleet.out.glob("incidents/*.csv"))) > 1:
+            shutil.copytree(fleet.out, fleet.root / "killed")
+            raise OSError
+        save(state, path)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(State, "save", kill_once_scored)
+        fleet.night(*order)
+    shutil.rmtree(fleet.out), (fleet.root / "told").unlink()
+    (fleet.root / "killed").rename(fleet.out)
+    record = fleet.night()
+    assert (len(incidents(fleet)), len(pd.read_csv(fleet.out / "history.csv"))) == (1, 6)
+    killed, last = told(fleet)
+    assert (killed["status"], killed["incidents"]) == ("killed", None)
+    assert last["incident_list"] == record["incident_list"]
+    assert bool(record["pinned"]) == ("--rollback" in order)
+
+
+def test_a_late_file_with_its_newest_row_first_is_scored(tmp_path):
+    fleet = Fleet(tmp_path)
+    for days in ((1, 2, 3), (5,), (4,)):
+        for day in days:
+            fleet.log(day, frame=wandering(fleet, day)[::-1])
+        record = fleet.night()
+    assert fleet.model.temporal and record["status"] == "published"
+    assert record["alarms"] < 0.05 * 3 * ROWS
+
+
+def test_late_rows_that_begin_an_ongoing_incident_are_listed_with_it(fleet):
+    frame = fleet.frame(6, slice(ROWS - 12, None))
+    fleet.log(6, frame=frame[-18:]), fleet.night()
+    fleet.log(7, frame=frame[:-18]), fleet.night()
+    first, whole = incidents(fleet).itertuples()
+    assert (first.rows, whole.start[:16], whole.end) == (6, "2024-03-06 22:00", first.end)

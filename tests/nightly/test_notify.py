@@ -61,6 +61,8 @@ def test_a_command_that_does_not_exist_is_tried_again(fleet):
     fleet.configure(notify=[str(fleet.root / "no-such-pager")])
     fleet.log(6, MORNING)
     assert [fleet.night()["exit"] for _ in range(2)] == [2, 2]
+    metrics = (fleet.out / "metrics.prom").read_text()
+    assert 'exit_status{nightly_job="pump"} 2' in metrics and 'group="b"} 144' in metrics
     fleet.configure(notify=NOTIFY)
     assert (fleet.night()["exit"], len(told(fleet))) == (0, 1)
 

@@ -16,7 +16,7 @@ import pdd_stream as ps
 def cycling(fleet, day, creep=0.0):
     """The load follows the time of day, and falls at weekends. The heat of b has crept."""
     frame = fleet.frame(day)
-    load = 4 * np.sin(2 * np.pi * frame.time.dt.hour / 24) - 5 * (frame.time.dt.weekday > 4)
+    load = 4 * np.sin(2 * np.pi * frame.time.dt.hour / 24) - 5 * (frame.time.dt.day_of_week > 4)
     frame["flow"] += load
     frame["heat"] += load / 2 + creep * (frame.machine == "b")
     return frame
@@ -153,3 +153,30 @@ def test_a_rollback_that_cannot_be_made_changes_nothing(fleet, arguments, cause)
     before = fleet.state
     done = run("nightly", fleet.config, *arguments)
     assert (done.status, cause in done.err, fleet.state) == (2, True, before)
+
+
+def test_the_night_of_a_resume_says_what_it_learns(fleet):
+    fleet.night("--rollback", "1"), fleet.log(6, slice(72, None))
+    assert (len(fleet.night("--resume")["changes"]), fleet.knows_the_fault) == (1, True)
+
+
+def test_a_night_that_learns_nothing_has_its_report_and_claims_no_change(fleet):
+    fleet.configure(report=True)
+    fleet.log(6), fleet.night()
+    # This is how a spreadsheet may save the two files.
+    history = fleet.out / "history.csv"
+    history.write_bytes(b"\xef\xbb\xbf" + history.read_bytes().rstrip())
+    (fleet.out / "feedback.csv").write_text("group,from,to,verdict", encoding="utf-16")
+    fleet.log(7, slice(72, None))
+    record = fleet.night()
+    assert (record["status"], record["changes"], fleet.knows_the_fault) == ("bad_file", [], False)
+    page = Path(record["report"]).read_text(encoding="utf-8")
+    assert "2024-03-07 12:00" in page and "Trend over 2 nights" in page
+    assert list(pd.read_csv(history).group) == MACHINES * 2
+
+
+def test_references_start_afresh_when_the_job_loses_its_index(fleet):
+    fleet.log(6), fleet.night()
+    fleet.configure(index=None, exclude=["time"])
+    fleet.night(), fleet.log(7)
+    assert "Creep is judged afresh" in fleet.night()["log"]
