@@ -192,11 +192,11 @@ class OutputFolder:
             with suppress(ValueError, TypeError, KeyError):  # a damaged record stops nothing
                 record = json.loads(path.read_bytes())
                 if (record["status"], record["run"]) == ("running", path.stem):
-                    ending = {"status": "killed", "message": "It did not finish."}
+                    record |= {"status": "killed", "message": "It did not finish."}
                     if run_number(path.stem) > last_commit:
                         # Its files are scored again, and their news must be told only once.
-                        ending |= dict.fromkeys(_SCORING_KEYS) | {"machines": [], "changes": []}
-                    self.write_record(record | ending, self.run_file("unsent", path.stem).exists())
+                        record |= dict.fromkeys(_SCORING_KEYS) | {"machines": [], "changes": []}
+                    self.write_record(record, self.run_file("unsent", path.stem).exists())
                     warn(f"Run {path.stem} was killed before it finished.")
 
     def restore_model(self, run: str) -> Model:
