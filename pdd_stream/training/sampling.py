@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from pdd_stream.model.calibration import MIN_ALARMS
-from pdd_stream.model.history_layout import NUMBER, row_feature
+from pdd_stream.model.history_layout import IS_REPEAT, NUMBER, row_feature
 from pdd_stream.model.intervals import number_groups
 from pdd_stream.model.novelty import hash_categories
 from pdd_stream.model.preprocessing import group_rows
@@ -179,8 +179,11 @@ class Sample:
     def _make_keys(self, block: Block, raw: np.ndarray) -> np.ndarray:
         if self.in_stretches:
             names, numbers = number_groups(block.group, len(raw))
-            stretches = row_feature(raw, block.values.shape[1], NUMBER) // STRETCH_ROWS
-            return hash_to_keys(hash_categories(names)[numbers], stretches, self.seed)
+            width = block.values.shape[1]
+            stretches = row_feature(raw, width, NUMBER) // STRETCH_ROWS
+            keys = hash_to_keys(hash_categories(names)[numbers], stretches, self.seed)
+            # Repeats teach nothing, so they are the first to go when there is too little room.
+            return np.where(row_feature(raw, width, IS_REPEAT) == 0, keys, np.nextafter(1.0, 0))
         keys = row_keys(block.start, len(raw), self.seed)
         if self.repeating is None:
             return keys

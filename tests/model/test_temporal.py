@@ -297,6 +297,20 @@ def test_beyond_memory_a_frame_and_an_iterator_give_one_model_in_one_read():
     assert (unseen**2 >= seen**2 + first.threshold**2).all()
 
 
+def test_blank_times_and_repeats_leave_the_model_independent_of_the_chunks():
+    rows = plant(40_000, 0, width=3)
+    rows.loc[100::997, "time"] = pd.NaT
+    rows = rows.loc[[*range(20_000), *range(19_900, 40_000)]].reset_index(drop=True)
+
+    def fit_in_chunks(size):
+        chunks = (rows[start : start + size] for start in range(0, len(rows), size))
+        return ps.fit(ps.open_table(chunks, index="time"), memory="40MB", max_prototypes=100)
+
+    first, second = fit_in_chunks(3000), fit_in_chunks(7001)
+    assert first.temporal and first.threshold == second.threshold
+    assert_array_equal(first.rows, second.rows)
+
+
 def test_update_keeps_a_model_temporal():
     old, new = plant(800, 0), plant(800, 1, start="2026-04-01").eval("s0 = s0 + 8")
     model = fit(old)
