@@ -122,7 +122,7 @@ class Incident:
         >>> incident.to_dict()["start"]
         1
         """
-        return _to_plain(asdict(self))
+        return _to_plain(asdict(self) | {"reason": self.reason})
 
     def to_json(self) -> str:
         """Serialisation: return `to_dict` as JSON text, such as for a webhook.

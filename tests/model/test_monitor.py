@@ -152,3 +152,4 @@ def test_an_incident_converts_to_json(models, new):
     plain = json.loads(incident.to_json(), parse_constant=pytest.fail)
     assert pd.Timestamp(plain["start"]) == incident.start and plain["group"] == incident.group
     assert (plain["values"], plain["symptoms"]) == (incident.values, incident.symptoms)
+    assert plain["reason"] == incident.reason != ""
