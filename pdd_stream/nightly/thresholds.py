@@ -25,7 +25,7 @@ from pdd_stream.nightly.timeline import DAY
 from pdd_stream.training.options import FitOptions
 
 # A week holds every day of a machine's routine. Its upper quartile passes over one or two bad days.
-RECENT_DAYS, QUANTILE = 7, 0.75
+RECENT_DAYS, QUARTILES = 7, (0.25, 0.75)
 # A row that barely passes is nearly always a lone false alarm, and each of those is an incident.
 MARGIN = 1.05
 # With fewer days than this, a threshold is never below the one that `fit` finds by itself.
@@ -136,7 +136,9 @@ class ScoreHistory:
                 self.options.rate + self.options.contamination, histogram.total()
             )
             daily.append(scores_at(histogram, np.array([max(histogram.total() - above, 0)]))[0])
-        return MARGIN * float(np.quantile(daily, QUANTILE))
+        # The more the days have differed, the further tomorrow may lie beyond them.
+        lower, upper = np.quantile(daily, QUARTILES)
+        return MARGIN * float(upper + (upper - lower))
 
     def _calibrate_on(self, days: list[Histogram], model: Model, unit: float) -> Calibration:
         rate, contamination = self.options.rate, self.options.contamination
