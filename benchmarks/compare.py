@@ -52,7 +52,7 @@ def list_jobs(ps, folder):
         return lambda: partial(ps.condense, rows(), **options)
 
     def score(verb, rows, new, method="anomaly_score", **options):
-        return lambda: partial(getattr(verb(rows(), **options), method), new())
+        return lambda: partial(getattr(getattr(ps, verb)(rows(), **options), method), new())
 
     def knn(width):
         return lambda: partial(ps.knn, gaussian(100_000, width), gaussian(2000, width, 1), 10)
@@ -90,9 +90,9 @@ def list_jobs(ps, folder):
         "knn, 16 columns": knn(16),
         "knn, 128 columns": knn(128),
         "knn, 768 columns": knn(768),
-        "score a blend": score(ps.fit, lambda: shuffled()[50_000:], lambda: shuffled()[:50_000]),
-        "score balls": score(ps.condense, lodgepole, shuffled, k=150, theta=390),
-        "predict 10⁷ rows": score(ps.condense, lodgepole, large, "predict", k=150, theta=390),
+        "score a blend": score("fit", lambda: shuffled()[50_000:], lambda: shuffled()[:50_000]),
+        "score balls": score("condense", lodgepole, shuffled, k=150, theta=390),
+        "predict 10⁷ rows": score("condense", lodgepole, large, "predict", k=150, theta=390),
         "score row by row": score_row_by_row,
         "read Parquet": partial(read, "parquet"),
         "read CSV": partial(read, "csv"),

@@ -8,7 +8,6 @@
 """
 
 from dataclasses import asdict, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,6 +21,7 @@ from pdd_stream.model.calibration import calibrate
 from pdd_stream.model.detector import Detector
 from pdd_stream.model.metadata import Metadata
 from pdd_stream.model.model import Model
+from pdd_stream.runtime.cache import Arrays
 from pdd_stream.runtime.defaults import DEFAULT_MEMORY, DEFAULT_SAMPLE_SIZE, DEFAULT_TOLERANCE
 from pdd_stream.runtime.errors import InputError, warn
 from pdd_stream.runtime.files import PathLike
@@ -322,18 +322,20 @@ def _probe(
 ) -> Probes:
     """Measure the rows that choose theta, or find their measurements in the workdir."""
     index = radius_finder.index
-    measure = partial(
-        measure_probes,
-        radius_finder,
-        rows,
-        positions,
-        rate=options.rate,
-        max_prototypes=_count_max_prototypes(options, index.size),
-        estimate_radii=can_cover_by_sampling(radius_finder, cover_options),
-        seed=options.seed,
-    )
-    with index.run.progress.phase("choosing theta"):
-        return Probes(**index.run.step(checkpoint, lambda: measure()._asdict()))
+
+    def measure() -> Arrays:
+        with index.run.progress.phase("choosing theta"):
+            return measure_probes(
+                radius_finder,
+                rows,
+                positions,
+                rate=options.rate,
+                max_prototypes=_count_max_prototypes(options, index.size),
+                estimate_radii=can_cover_by_sampling(radius_finder, cover_options),
+                seed=options.seed,
+            )._asdict()
+
+    return Probes(**index.run.step(checkpoint, measure))
 
 
 def _score_folds(

@@ -201,7 +201,7 @@ class BlendScorer:
 
 
 def _share_out(amounts: np.ndarray, differences: np.ndarray) -> np.ndarray:
-    """Divide each row's amount among its coordinates, as the squares of their differences."""
+    """Divide each row's amount among its coordinates, as their squared differences or evenly."""
     squares = np.square(differences)
-    totals = squares.sum(axis=1, keepdims=True)
-    return amounts[:, None] * (squares / np.where(totals > 0, totals, 1))
+    squares[~squares.any(axis=1)] = 1
+    return amounts[:, None] * (squares / squares.sum(axis=1, keepdims=True))

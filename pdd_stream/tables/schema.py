@@ -342,7 +342,7 @@ class Schema(ColumnFinder):
             note = f"Columns that are not numeric features were left out: {self._list(unused)}."
             words = [pick for pick, role in unused.items() if role in (Role.TEXT, Role.CATEGORY)]
             if words:
-                note += f" As categories, fit still uses {self._list(words)}."
+                note += f" fit, coreset and deduplicate still use {self._list(words)}."
             self.notes.append(note)
         return features, categories if with_categories else []
 

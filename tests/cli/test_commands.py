@@ -204,7 +204,8 @@ def test_a_pipe_carries_each_groups_past_and_waits_for_no_row(rng, monkeypatch):
     found = pd.read_csv(io.StringIO(done.out), float_precision="round_trip")
     np.testing.assert_array_equal(found.score, ps.load("m.h5").anomaly_score("night.csv"))
     incidents = pd.read_csv("incidents.csv")
-    assert (sorted(incidents.group), set(incidents["columns"])) == (["east", "west"], {"flow"})
+    assert sorted(incidents.group) == ["east", "west"]
+    assert incidents.reason.str.startswith("flow stuck").all()
 
 
 def test_a_pipe_at_either_end_gives_what_files_give(monkeypatch):

@@ -1,6 +1,7 @@
 """`conditions`: columns are judged given their causes, which are never blamed."""
 
 import pickle
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -92,9 +93,9 @@ def test_a_category_has_its_own_level_and_slope():
     assert not unseen.share[:, -1].any()
 
 
-@pytest.mark.filterwarnings("ignore:.*remote cluster")
 @pytest.mark.parametrize("gap", [np.nan, -9999])
 def test_gaps_and_fillers_do_not_bend_the_regression(gap):
+    warnings.filterwarnings("ignore", ".*remote cluster")
     old, new = pumps(3000), pumps(2000, 1)
     old.loc[::40, "ambient"] = old.loc[1::200, "bearing"] = gap
     model = ps.fit(old, conditions=CAUSES)

@@ -56,7 +56,7 @@ def test_any_form_of_a_row_is_read_alike(spec, data):
 
 
 def test_an_open_table_keeps_its_filter_and_gains_the_rest(spec):
-    with pytest.warns(ps.DataWarning, match="fit still uses"):
+    with pytest.warns(ps.DataWarning, match="fit, coreset and deduplicate still use"):
         table = ps.open_table(HISTORY, where={"id": 2})
     (block,) = as_table(table, like=spec, label="spare").blocks(10)
     assert (block.usable.tolist(), block.index.tolist()) == ([False, True], [1, 2])
