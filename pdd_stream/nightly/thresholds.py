@@ -28,6 +28,8 @@ from pdd_stream.training.options import FitOptions
 RECENT_DAYS, QUARTILES = 7, (0.25, 0.75)
 # A row that barely passes is nearly always a lone false alarm, and each of those is an incident.
 MARGIN = 1.05
+# Days that differ raise a threshold by at most this share, lest one change hide later faults.
+MAX_ALLOWANCE = 0.2
 # With fewer days than this, a threshold is never below the one that `fit` finds by itself.
 MIN_DAYS = 3
 MAX_PEAKS = 500
@@ -138,7 +140,7 @@ class ScoreHistory:
             daily.append(scores_at(histogram, np.array([max(histogram.total() - above, 0)]))[0])
         # The more the days have differed, the further tomorrow may lie beyond them.
         lower, upper = np.quantile(daily, QUARTILES)
-        return MARGIN * float(upper + (upper - lower))
+        return MARGIN * float(upper + min(upper - lower, MAX_ALLOWANCE * upper))
 
     def _calibrate_on(self, days: list[Histogram], model: Model, unit: float) -> Calibration:
         rate, contamination = self.options.rate, self.options.contamination
