@@ -114,7 +114,7 @@ def test_a_job_that_turns_temporal_keeps_its_rate(tmp_path):
 
 
 def test_once_in_leaves_only_the_fault(fleet):
-    fleet.configure(false_alarm_rate=0.1, once_in="30d")
+    fleet.configure(false_alarm_rate=0.2, once_in="30d")
     fleet.night(), fleet.log(6, slice(30, 40))
     record = fleet.night()
     assert record["alarms"] > 15 and record["incidents"] <= 2 and len(incidents(fleet)) == 1

@@ -38,23 +38,26 @@ def test_the_allocator_keeps_its_settings():
 
 REUSING = """
 import resource, numpy as np
-from contextlib import nullcontext
 from pdd_stream.runtime.allocator import reusing_freed_memory
-for block in (nullcontext(), reusing_freed_memory(2**29), nullcontext()):
-    with block:
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-        for _ in range(200):
-            np.ones(100_000)
-        print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+def count_faults(length):
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    for _ in range(200):
+        np.ones(length)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+# Any small block may keep the gap open afterwards, so the settings show only in longer arrays.
+small, large = count_faults(100_000), count_faults(400_000)
+with reusing_freed_memory(2**26):
+    within = count_faults(100_000)
+print(within / small, count_faults(400_000) / large)
 """
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="tests glibc's settings")
 def test_a_task_reuses_freed_memory_under_the_settings_of_dask_and_leaves_them():
-    before, within, after = map(int, printed(REUSING, MALLOC_TRIM_THRESHOLD_="65536").split())
-    assert within < before / 10
-    assert after > before / 2
+    within, after = map(float, printed(REUSING, MALLOC_TRIM_THRESHOLD_="65536").split())
+    assert within < 1 / 10
+    assert after > 1 / 2
 
 
 OUTLIVING = """
