@@ -56,13 +56,13 @@ def measured(detector, train, points, normal):
 
 def quality():
     detectors = {
-        "FastCPDD": FastCPDD(threads=1),
-        "FSEOCC over it": FSEOCC(threads=1),
-        "with `complexity=2`": FSEOCC(complexity=2, threads=1),
+        "FastCPDD": FastCPDD(scale=None, threads=1),
+        "FSEOCC over it": FSEOCC(scale=None, threads=1),
+        "with `complexity=2`": FSEOCC(complexity=2, scale=None, threads=1),
         "OneClassSVM": OneClassSVM(nu=0.1),
-        "FSEOCC over that": FSEOCC(OneClassSVM(nu=0.1), threads=1),
+        "FSEOCC over that": FSEOCC(OneClassSVM(nu=0.1), scale=None, threads=1),
     }
-    FSEOCC(threads=1).fit(workloads.normal_rows("satellite"))  # loads the kernels
+    FSEOCC(scale=None, threads=1).fit(workloads.normal_rows("satellite"))  # loads the kernels
     results = []
     for name in ["uneven clusters", *REAL.split()]:
         rows = uneven_clusters() if name == "uneven clusters" else workloads.labelled(name)
@@ -75,7 +75,10 @@ def quality():
 def svm():
     data, results = split(*workloads.labelled("cover_lodgepole"), 50_000), []
     base = OneClassSVM(nu=0.1)
-    for name, detector in (("OneClassSVM", base), ("FSEOCC over it", FSEOCC(base, threads=1))):
+    for name, detector in (
+        ("OneClassSVM", base),
+        ("FSEOCC over it", FSEOCC(base, scale=None, threads=1)),
+    ):
         auc, fitting, scoring = measured(detector, *data)
         results.append([name, f"{auc:.3f}", f"{fitting:.1f} s", f"{scoring:.1f} s"])
     return table(["", "AUC", "Fitting 50,000 rows", f"Scoring {len(data[1]):,}"], results)
