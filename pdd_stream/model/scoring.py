@@ -102,23 +102,6 @@ def describe_rows(table: TableReader, block: Block, rows: np.ndarray | None = No
     return lambda row: table.describe_row(block.start + (row if rows is None else int(rows[row])))
 
 
-def transform_rows(
-    model: "Model", table: TableReader, block: Block, chosen: np.ndarray | None
-) -> np.ndarray:
-    """Scale the numbers of the rows of a block that the mask `chosen` picks. None picks all."""
-    rows = None if chosen is None or chosen.all() else np.flatnonzero(chosen)
-    values = block.values if rows is None else block.values[rows]
-    return model._transform.apply(values, describe_rows(table, block, rows))
-
-
-def find_prototypes(model: "Model", block: Block, eligible: np.ndarray | None) -> np.ndarray:
-    """Return the prototypes that equal the block's eligible row at the position they claim."""
-    offsets = model.rows - block.start
-    claimed = np.flatnonzero((offsets >= 0) & (offsets < len(block.values)))
-    same = same_rows(block.values[offsets[claimed]], model.prototypes[claimed])
-    return claimed[same if eligible is None else same & eligible[offsets[claimed]]]
-
-
 def same_rows(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Tell whether each pair of rows is equal, taking two missing values as equal."""
     return ((first == second) | ((first != first) & (second != second))).all(axis=1)
