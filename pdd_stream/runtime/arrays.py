@@ -14,6 +14,11 @@ def unshared(values: Any, dtype: type | None = None) -> np.ndarray:
     return array
 
 
+def same_rows(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Tell whether each pair of rows is equal, taking two missing values as equal."""
+    return ((first == second) | ((first != first) & (second != second))).all(axis=1)
+
+
 def within(ranges: np.ndarray, positions: np.ndarray) -> np.ndarray:
     """Whether each position lies in one of the ascending [start, stop) `ranges`."""
     return np.searchsorted(ranges.ravel(), positions, side="right") % 2 == 1
