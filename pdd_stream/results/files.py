@@ -37,7 +37,7 @@ from pdd_stream.runtime.parallel import Call, Pool, Threads
 from pdd_stream.runtime.paths import same_file
 from pdd_stream.runtime.progress import Progress, ProgressOption
 from pdd_stream.tables import TableReader
-from pdd_stream.tables.ids import shared_type, spelled, spelling
+from pdd_stream.tables.ids import shared_type, spell_id, spell_ids
 from pdd_stream.tables.writers import check_format
 
 # What each library holds while writing, and what Arrow's code takes once it is loaded.
@@ -367,7 +367,7 @@ def _incident_column(
 ) -> np.ndarray | CodedColumn:
     values, dtype = [getattr(incident, name) for incident in incidents], schema.types[name]
     if dtype == TEXT:
-        spell = _SPELLERS.get(name, spelling)
+        spell = _SPELLERS.get(name, spell_id)
         return np.array(
             [value if isinstance(value, str) else spell(value) for value in values], "T"
         )
@@ -407,7 +407,7 @@ def _take_ids(source: Any, rows: np.ndarray | slice, schema: Schema) -> Batch:
 def _convert_ids(ids: np.ndarray, dtype: np.dtype, column: IdColumn) -> np.ndarray | CodedColumn:
     """Convert ids to the type that the file was opened with, or refuse if that would alter one."""
     if dtype == TEXT:
-        return ids if ids.dtype.kind in "UT" else spelled(ids)
+        return ids if ids.dtype.kind in "UT" else spell_ids(ids)
     if ids.dtype == dtype:
         return ids
     # Whole numbers arrive as floats or objects in a block where some are missing.

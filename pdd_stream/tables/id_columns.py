@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pdd_stream.runtime.errors import InputError, warn
-from pdd_stream.tables.ids import ids_of, spelled
+from pdd_stream.tables.ids import spell_ids, to_ids
 from pdd_stream.tables.schema import ColumnFinder
 from pdd_stream.tables.source import SAMPLE, Batch, Pick, Source, as_text
 from pdd_stream.tables.spec import Column, ReadSpec
@@ -74,7 +74,7 @@ class IdColumn:
     def _parse(self, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the times, which of them name no zone, and which cells are no times."""
         if self.parser is None:
-            return ids_of(cells), np.ones(len(cells), bool), np.zeros(len(cells), bool)
+            return to_ids(cells), np.ones(len(cells), bool), np.zeros(len(cells), bool)
         parsed = self.parser.parse(_as_text(cells))
         return parsed.times, ~parsed.zoned, parsed.failed
 
@@ -109,7 +109,7 @@ class IdColumn:
 
 
 def _as_text(cells: np.ndarray) -> np.ndarray:
-    return np.asarray(cells) if cells.dtype.kind in "SUT" else spelled(ids_of(cells))
+    return np.asarray(cells) if cells.dtype.kind in "SUT" else spell_ids(to_ids(cells))
 
 
 class _Spelling(NamedTuple):

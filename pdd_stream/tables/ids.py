@@ -19,7 +19,7 @@ _WHOLE = re.compile(r"(-?\d+)\.0+")
 _RESPELT = {"true": "True", "false": "False", "-0": "0"}
 
 
-def ids_of(column: np.ndarray, dtype: np.dtype | None = None) -> np.ndarray:
+def to_ids(column: np.ndarray, dtype: np.dtype | None = None) -> np.ndarray:
     """Return a column, perhaps masked, as ids of its own type or of a `shared_type`."""
     values, gaps = np.asarray(column), np.ma.getmask(column)
     kind = values.dtype.kind
@@ -32,7 +32,7 @@ def ids_of(column: np.ndarray, dtype: np.dtype | None = None) -> np.ndarray:
         )
         values[gaps] = None
     if dtype is not None and dtype.kind == "U" and kind not in "UT":
-        values = spelled(values)
+        values = spell_ids(values)
     if values.dtype.kind in "UT":
         longest = max(1, int(np.strings.str_len(values).max(initial=0)))
         return values.astype(f"U{longest}" if longest <= MAX_FIXED_LENGTH else STRINGS)
@@ -59,12 +59,12 @@ def shared_type(dtypes: Iterable[np.dtype]) -> np.dtype:
     return np.result_type(*distinct) if len(kinds) == 1 and kinds <= set("fMm") else TEXT
 
 
-def joined_ids(pieces: Sequence[np.ndarray]) -> np.ndarray:
+def join_ids(pieces: Sequence[np.ndarray]) -> np.ndarray:
     """Concatenate arrays of ids, of any types, without rounding one."""
     pieces = [piece for piece in pieces if len(piece)] or pieces[:1]
     dtype = shared_type(piece.dtype for piece in pieces)
     if len({piece.dtype.kind for piece in pieces}) > 1 or dtype.kind in "Mm":
-        pieces = [ids_of(piece, dtype) for piece in pieces]
+        pieces = [to_ids(piece, dtype) for piece in pieces]
     if any(piece.dtype.kind == "O" for piece in pieces):
         return np.array([_to_plain(cell) for piece in pieces for cell in piece.tolist()], object)
     return np.concatenate(pieces)
@@ -76,17 +76,17 @@ def _to_plain(number: float | None) -> float | None:
     return int(number) if isinstance(number, float) and number.is_integer() else number
 
 
-def coded(ids: np.ndarray) -> tuple[list[str], np.ndarray]:
+def factorize(ids: np.ndarray) -> tuple[list[str], np.ndarray]:
     """Return the distinct spellings of some ids, and for each id the number of its own."""
     if ids.dtype.kind in "UTO":
         seen: dict[object, int] = {}
         codes = np.array([seen.setdefault(cell, len(seen)) for cell in ids.tolist()], np.intp)
-        texts = list(map(spelling, seen))
+        texts = list(map(spell_id, seen))
     else:
         distinct, codes = np.unique(ids, return_inverse=True)
         shown = np.datetime_as_string(distinct, "auto") if ids.dtype.kind == "M" else distinct
         texts = [
-            spelling(text) if value == value else ""  # NaN and NaT are blanks
+            spell_id(text) if value == value else ""  # NaN and NaT are blanks
             for text, value in zip(shown, distinct, strict=True)
         ]
     numbers: dict[str, int] = {}
@@ -94,13 +94,13 @@ def coded(ids: np.ndarray) -> tuple[list[str], np.ndarray]:
     return list(numbers), merged[codes]
 
 
-def spelled(ids: np.ndarray) -> np.ndarray:
+def spell_ids(ids: np.ndarray) -> np.ndarray:
     """Return ids as `STRINGS` that do not depend on the format: 1, 1.0 and "1" agree."""
-    names, codes = coded(ids)
+    names, codes = factorize(ids)
     return np.array(names, STRINGS)[codes]
 
 
-def spelling(value: object) -> str:
+def spell_id(value: object) -> str:
     """Return the text by which a value is compared with others."""
     if isinstance(value, float | np.floating) and value.is_integer() and abs(int(value)) <= 2**63:
         value = int(value)
@@ -124,3 +124,10 @@ def unpack_ids(packed: Mapping[str, np.ndarray]) -> np.ndarray:
     listed = kind in ("T", "O")
     ids = np.array(json.loads(data), kind) if listed else np.frombuffer(data, kind).copy()
     return ids.reshape(shape)
+
+
+coded = factorize  # moved
+spelled = spell_ids  # moved
+spelling = spell_id  # moved
+ids_of = to_ids  # moved
+joined_ids = join_ids  # moved

@@ -380,7 +380,7 @@ def looks_like_time(text: str) -> bool:
     return any(pattern.fullmatch(text) for pattern in [*patterns, _PARTIAL_TIME])
 
 
-def readings_of(text: str) -> dict[str, np.datetime64]:
+def list_readings(text: str) -> dict[str, np.datetime64]:
     """Return the time that a cell spells under each order of day, month and year that fits it."""
     readings = {}
     for order in _DATES:
@@ -414,3 +414,6 @@ def parse_time(
     if survey.failures or not survey.cells or len(times) > 1:
         raise ValueError(f"{value!r} does not spell exactly one time")
     return times.pop(), bool(readings[0].zoned[0])
+
+
+readings_of = list_readings  # moved

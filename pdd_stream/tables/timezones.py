@@ -5,7 +5,7 @@ from zoneinfo import ZoneInfo
 
 import numpy as np
 
-from pdd_stream.tables.ids import ids_of, spelled
+from pdd_stream.tables.ids import spell_ids, to_ids
 from pdd_stream.tables.times import offset_seconds
 
 # A step back of less than this comes of rows that arrive a little out of order.
@@ -79,7 +79,7 @@ class RepeatedHours:
         self._steps += (steps > 0).sum(), (steps < 0).sum()
         rows = np.flatnonzero(is_repeated)
         if len(rows):
-            names = spelled(np.zeros(len(rows)) if groups is None else ids_of(groups[rows]))
+            names = spell_ids(np.zeros(len(rows)) if groups is None else to_ids(groups[rows]))
             self._found.append((self.rows + rows, times[rows].astype("M8[us]"), names))
         self.rows += len(times)
 

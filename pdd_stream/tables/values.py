@@ -104,7 +104,7 @@ def feature_dtype(dtype: np.dtype, nullable: bool) -> np.dtype:
     return np.promote_types(dtype, np.float32) if nullable and dtype.kind != "f" else dtype
 
 
-def number_of(value: Any) -> Decimal | None:
+def parse_number(value: Any) -> Decimal | None:
     """Return the number that a value is or spells, exactly; None for a word or NaN."""
     text = str(value).strip()
     try:
@@ -129,9 +129,12 @@ def coerce_number(value: Any, dtype: np.dtype) -> float | None:
 def find_fillers(values: np.ndarray, fillers: tuple[float | str, ...]) -> np.ndarray:
     """Return where numbers equal a filler, which is first rounded to their type."""
     found = np.zeros(values.shape, bool)
-    for number in map(number_of, fillers):
+    for number in map(parse_number, fillers):
         if number is not None and (number.is_finite() or values.dtype.kind == "f"):
             filler = coerce_number(number, values.dtype)
             if filler is not None:
                 found |= np.asarray(values) == np.array(filler, values.dtype)
     return found
+
+
+number_of = parse_number  # moved

@@ -22,7 +22,7 @@ from pdd_stream.tables.readers.csv_parsing import (
 )
 from pdd_stream.tables.spec import ReadSpec
 from pdd_stream.tables.times import looks_like_time
-from pdd_stream.tables.values import is_number, is_word, number_of
+from pdd_stream.tables.values import is_number, is_word, parse_number
 
 is_comment = re.compile("# |##|#$").match
 # Up to this many lines that start with a number may describe the station, above the header.
@@ -195,7 +195,7 @@ class TextLayout:
         below = top.only(slice(number + 1, number + 101))
         below = below.only(below.widths == self.width)
         for place, code in codes.items():
-            numbers = map(number_of, below.columns(place).to_pylist())
+            numbers = map(parse_number, below.columns(place).to_pylist())
             values = [float(value) for value in numbers if value is not None]
             if len(values) < 50:
                 return False
