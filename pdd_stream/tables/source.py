@@ -112,24 +112,30 @@ class Source:
         """Return, as JSON, what had to be guessed. It comes back in `ReadSpec.guesses`."""
         return {}
 
-    def as_id(self, field: Field, number: int) -> Pick:
-        """Return a column as it is read for an index, a group, a label, a filter or a category."""
-        return (field.exact, 0) if field.exact else (field, number)
-
     def as_ids(self, picks: Sequence[Pick]) -> list[Pick]:
-        """Return `as_id` of all such columns at once, for a format that needs a pass to tell."""
-        return [self.as_id(*pick) for pick in picks]
+        """Return columns as they are read for an index, a group, a label, a filter or a category.
 
-    def narrowed(self, field: Field, numbers: list[int]) -> tuple[Field, list[int]]:
-        """Return where to read some columns of a field, for a format that can skip the others."""
+        They are asked for together because some formats need a pass over the rows to tell.
+        """
+        return [(field.exact, 0) if field.exact else (field, number) for field, number in picks]
+
+    def as_id(self, field: Field, number: int) -> Pick:  # moved
+        return self.as_ids([(field, number)])[0]
+
+    def narrowed(
+        self, field: Field, numbers: list[int], tolerant: bool = False
+    ) -> tuple[Field, list[int]]:
+        """Return where to read some columns of a field, for a format that can skip the others.
+
+        With `tolerant`, a word among the numbers is read as infinity, and is no error.
+        """
         return field, numbers
 
     def as_bytes(self, pick: Pick) -> Pick:
         """Return a text column that gives UTF-8 bytes, for a format that has those at hand."""
         return pick
 
-    def tolerating_words(self, field: Field) -> Field:
-        """Return a field of numbers that reads a word as infinity, if it can hold words at all."""
+    def tolerating_words(self, field: Field) -> Field:  # moved
         return field
 
     def read_originals(self, memory: int) -> Iterator[Any] | None:
@@ -140,8 +146,13 @@ class Source:
         """Return the first cells of a text field."""
         if any(array.problem for array in arrays_of([field])):
             return []
-        batches = self.batches([field], SAMPLE, self.min_memory([field]))
-        return next((batch[field][:, 0].tolist() for batch in batches), [])
+        return next((cells.tolist() for cells in self.read_column((field, 0), SAMPLE)), [])
+
+    def read_column(self, pick: Pick, rows: int) -> Iterator[np.ndarray]:
+        """Yield the cells of one column, at most `rows` at a time, in the least memory."""
+        field, number = pick
+        for batch in self.batches([field], rows, self.min_memory([field])):
+            yield batch[field][:, number]
 
     def access(self, fields: Sequence[Field]) -> str:
         """Say how `fields` are read."""
@@ -157,15 +168,17 @@ class Source:
             return ()
         return range(0, self.rows or 1, max(array.chunk_rows for array in arrays))
 
-    def batches(self, fields: Sequence[Field], rows: int, memory: int) -> Iterator[Batch]:
-        """Yield the decoded `fields`, at most `rows` rows at a time."""
-        assert self.rows is not None
-        return self.batches_in(range(self.rows), fields, rows, memory)
+    def batches_in(self, span: range, *arguments: Any) -> Iterator[Batch]:  # moved
+        return self.batches(*arguments, span=span)  # type: ignore[misc]
 
-    def batches_in(
-        self, span: range, fields: Sequence[Field], rows: int, memory: int
+    def batches(
+        self, fields: Sequence[Field], rows: int, memory: int, span: range | None = None
     ) -> Iterator[Batch]:
-        """Like `batches`, from one of the `entries` to another, or to the end."""
+        """Yield the decoded `fields`, at most `rows` rows at a time.
+
+        A `span` leads from one of the `entries` to another, or to the end.
+        """
+        span = span or range(self.rows or 0)
         arrays = arrays_of(fields)
         spare = memory - self.min_memory(fields)
         row_bytes = sum(array.row_bytes for array in arrays) or 1

@@ -5,7 +5,7 @@ import re
 import zipfile
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import IO
+from typing import IO, Any
 
 from pdd_stream.runtime.errors import InputError, listing, optional_module, refusing_damage
 from pdd_stream.runtime.files import FileStat
@@ -68,6 +68,18 @@ def open_files(path: str, options: ReadSpec) -> list[Source]:
         source.file_stats = [stat]
     source.path = path
     return [source]
+
+
+def list_tables(path: str) -> list[dict[str, Any]]:
+    """Return the name, kind and shape of each table in a file of named arrays, or else nothing."""
+    kind = detect_format(path)
+    if kind not in TREE_FORMATS:
+        return []
+    with open_tree(path, kind) as tree:
+        return [
+            {"name": table.name, "kind": table.kind, "shape": list(map(int, table.shape))}
+            for table in tree.list_tables()
+        ]
 
 
 def open_tree(path: str, kind: str) -> AbstractContextManager[Tree]:

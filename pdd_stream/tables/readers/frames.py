@@ -77,11 +77,14 @@ class FrameSource(Source):
         tables = (slice_originals(self.originals, slice(at, at + step)) for at in starts)
         return (batch for table in tables for batch in table.to_batches())
 
-    def as_id(self, field: Field, number: int) -> Pick:
+    def as_ids(self, picks: Sequence[Pick]) -> list[Pick]:
+        return [self._as_id(*pick) for pick in picks]
+
+    def _as_id(self, field: Field, number: int) -> Pick:
         """Keep a column of objects exact, in a type that only all its cells can tell."""
         cells = getattr(field.array, "column", None)
         if not (isinstance(cells, np.ndarray) and field.numeric and field.width == 1):
-            return super().as_id(field, number)
+            return super().as_ids([(field, number)])[0]
         kinds = {type(cell) for cell in cells if not is_null(cell)}
         exact = _make_field(cells, TEXT, _to_text)
         if all(issubclass(kind, Integral | np.bool_) for kind in kinds):

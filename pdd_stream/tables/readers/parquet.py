@@ -158,13 +158,16 @@ class ParquetSource(Source):
         for name in {name for file in files for name in file.keys}:
             _type_key(name, [file for file in files if name in file.keys])
 
-    def as_id(self, field: Field, number: int) -> Pick:
+    def as_ids(self, picks: Sequence[Pick]) -> list[Pick]:
+        return [self._as_id(*pick) for pick in picks]
+
+    def _as_id(self, field: Field, number: int) -> Pick:
         """Read Spark's INT96 times as microseconds, or as nanoseconds if they need those."""
         column = self.columns.get(field)
         if column and column.is_int96 and not field.exact and self._int96_needs_nanoseconds:
             field.exact = self._add_column(column, pa.timestamp("ns"))
             field.exact.names, field.exact.utc = field.names, field.utc
-        return super().as_id(field, number)
+        return super().as_ids([(field, number)])[0]
 
     @cached_property
     def _int96_needs_nanoseconds(self) -> bool:
@@ -203,9 +206,10 @@ class ParquetSource(Source):
         others = sum(self.columns[field].memory for field in stored if not field.numeric)
         return BASE_MEMORY + FOOTER_COPIES * self.footer.size + numbers + others
 
-    def batches_in(
-        self, span: range, fields: Sequence[Field], rows: int, memory: int
+    def batches(
+        self, fields: Sequence[Field], rows: int, memory: int, span: range | None = None
     ) -> Iterator[Batch]:
+        span = span or range(self.rows)
         stored = [field for field in fields if field in self.columns]
         rows = min(rows, self._count_batch_rows(fields))
         start = span.start
