@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from pdd_stream.estimators.subset import NeighbourNorm
 from pdd_stream.model.detector import Detector
 from pdd_stream.model.metadata import Metadata
 from pdd_stream.model.model import Model
@@ -19,23 +20,7 @@ from pdd_stream.runtime.errors import InputError
 from pdd_stream.search.index import Index
 from pdd_stream.search.transform import Transform
 from pdd_stream.tables.source import Role
-
-# Classes that are gone, by module. All but the first were parts of the table that an NNDD kept if
-# its rows exceeded `memory`.
-_RETIRED = {
-    "estimators.uncondensed": ["_LazyScorer"],
-    "store.rows": ["TrainingRows"],
-    "tables.arrays.lazy": ["SlicedArray"],
-    "tables.arrays.rows": ["MemoryArray"],
-    "tables.columns.fields": ["Field", "Source"],
-    "tables.formats.lazy": ["SlicedArray"],
-    "tables.options": ["Options"],
-    "tables.parts": ["Part"],
-    "tables.positions": ["Extents", "Layout"],
-    "tables.shards": ["Shard", "Span"],
-    "tables.sources": ["Field", "Source"],
-    "tables.table": ["Table"],
-}
+from pdd_stream.tables.spec import ReadSpec
 
 
 class Retired:
@@ -55,21 +40,32 @@ class Retired:
             vars(self).update(state[1] if isinstance(state, tuple) else state)
 
 
-def register_old_names(moved: dict[str, dict[str, type]]) -> None:
-    """Let `pickle` find the retired classes, and those `moved` out of this package's modules."""
-    homes = {f"estimators.{module}": classes for module, classes in moved.items()}
-    homes["estimators.norms"]["HeldPoints"] = Index
-    homes["tables.columns.fields"] = {"Role": Role}
-    for module, names in _RETIRED.items():
-        homes.setdefault(module, {}).update(dict.fromkeys(names, Retired))
-    for module, classes in homes.items():
-        path = f"pdd_stream.{module}"
-        try:
-            home = import_module(path)
-        except ModuleNotFoundError:
-            home = sys.modules[path] = ModuleType(path)
-        for name, found in classes.items():
-            vars(home).setdefault(name, found)
+def register_old_names(module: str, **classes: type) -> None:
+    """Let `pickle` find classes in a module of this library that has lost them, or is gone."""
+    path = f"pdd_stream.{module}"
+    try:
+        home = import_module(path)
+    except ModuleNotFoundError:
+        home = sys.modules[path] = ModuleType(path)
+    for name, found in classes.items():
+        vars(home).setdefault(name, found)
+
+
+register_old_names("estimators.norms", NeighbourNorm=NeighbourNorm, HeldPoints=Index)
+register_old_names("estimators.uncondensed", _LazyScorer=Retired)
+register_old_names("tables.recipe", Recipe=ReadSpec)
+register_old_names("tables.columns.fields", Role=Role, Field=Retired, Source=Retired)
+# These made up the table that an NNDD kept if its rows exceeded `memory`.
+register_old_names("store.rows", TrainingRows=Retired)
+register_old_names("tables.arrays.lazy", SlicedArray=Retired)
+register_old_names("tables.arrays.rows", MemoryArray=Retired)
+register_old_names("tables.formats.lazy", SlicedArray=Retired)
+register_old_names("tables.options", Options=Retired)
+register_old_names("tables.parts", Part=Retired)
+register_old_names("tables.positions", Extents=Retired, Layout=Retired)
+register_old_names("tables.shards", Shard=Retired, Span=Retired)
+register_old_names("tables.sources", Field=Retired, Source=Retired)
+register_old_names("tables.table", Table=Retired)
 
 
 def upgrade_state(state: dict[str, Any]) -> dict[str, Any]:
