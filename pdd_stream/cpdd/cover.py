@@ -21,10 +21,19 @@ from pdd_stream.cpdd.filling import fill
 from pdd_stream.cpdd.problem import CoverOptions, Problem, Prototypes, TooManyPrototypes
 from pdd_stream.cpdd.pruning import prune, prune_cover
 from pdd_stream.cpdd.sampled import can_cover_by_sampling, cover_by_sampling
-from pdd_stream.cpdd.theta import Probes, SizeTarget, ThetaSearch, Trial, choose_theta
+from pdd_stream.cpdd.theta import (
+    Probes,
+    SizeTarget,
+    ThetaSearch,
+    Trial,
+    check_remote_rows,
+    choose_theta,
+    measure_probes,
+)
 from pdd_stream.runtime.cache import Arrays
 from pdd_stream.search.partitioned import open_partition_state
 from pdd_stream.search.radii import RadiusFinder
+from pdd_stream.search.rows import TrainingRows
 
 # A whole cover is aimed at this share of the largest size, and is good enough from that share up.
 TARGET_SHARE, MIN_SHARE = 0.8, 0.55
@@ -60,6 +69,37 @@ def cover_at_theta(problem: Problem) -> Cover:
     if problem.options.prune:
         chosen = prune_cover(problem, chosen)
     return Cover(problem.theta, chosen, [])
+
+
+def choose_cover(
+    radius_finder: RadiusFinder,
+    rows: TrainingRows,
+    positions: np.ndarray,
+    rate: float,
+    max_prototypes: int | None,
+    options: CoverOptions,
+    fold: int | None = None,
+) -> Cover:
+    """Let the rows at `positions` choose theta, and cover the inliers at it."""
+    run = radius_finder.index.run
+
+    def measure() -> Arrays:
+        with run.progress.phase("choosing theta"):
+            return measure_probes(
+                radius_finder,
+                rows,
+                positions,
+                rate=rate,
+                max_prototypes=max_prototypes,
+                estimate_radii=can_cover_by_sampling(radius_finder, options),
+                seed=options.seed,
+            )._asdict()
+
+    probes = Probes(**run.step(f"probes-{fold}", measure))
+    if fold is None:
+        check_remote_rows(radius_finder, rows, positions, probes.radii)
+    seeds = () if fold is None else (fold,)
+    return choose_theta_and_cover(radius_finder, probes, rate, max_prototypes, options, seeds)
 
 
 def choose_theta_and_cover(
