@@ -1,27 +1,22 @@
 """`condense`: cover the normal rows with balls around a few of them, and set a threshold.
 
-1. Sample the table, hold some rows out, and fit the scale on the others (`training`).
-2. Index the training rows, in memory or on disk (`search`).
-3. Choose k, and choose theta on some of the held-out rows (`cpdd.theta`).
-4. Choose prototypes until every inlier is covered, and prune those not needed (`cpdd.cover`).
-5. Set the threshold on the scores of the other held-out rows.
+The steps that it shares with the estimators are in `training.preparation`, and the paper's
+covering algorithms are in `cpdd`.
 """
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from pdd_stream import __version__
-from pdd_stream.cpdd.cover import Cover, announce_cost, choose_theta_and_cover, cover_at_theta
+from pdd_stream.cpdd.cover import Cover, announce_cost, choose_cover, cover_at_theta
 from pdd_stream.cpdd.problem import CoverOptions, Problem
-from pdd_stream.cpdd.sampled import can_cover_by_sampling
-from pdd_stream.cpdd.theta import Probes, check_remote_rows, default_k, measure_probes
+from pdd_stream.cpdd.theta import default_k
 from pdd_stream.model.calibration import calibrate
-from pdd_stream.model.detector import Detector
-from pdd_stream.model.metadata import Metadata
 from pdd_stream.model.model import Model
-from pdd_stream.runtime.cache import Arrays
+from pdd_stream.runtime.arrays import within
 from pdd_stream.runtime.defaults import DEFAULT_MEMORY, DEFAULT_SAMPLE_SIZE, DEFAULT_TOLERANCE
 from pdd_stream.runtime.errors import InputError, warn
 from pdd_stream.runtime.files import PathLike
@@ -30,23 +25,12 @@ from pdd_stream.runtime.run import Run
 from pdd_stream.search.building import build_index
 from pdd_stream.search.index import Index
 from pdd_stream.search.radii import RadiusFinder
-from pdd_stream.search.rows import TrainingRows
-from pdd_stream.search.transform import Transform, skip_zero_rows
-from pdd_stream.tables import TableReader, as_table, no_rows_error
+from pdd_stream.tables import as_table, no_rows_error
 from pdd_stream.tables.cache import fingerprint, materialize
-from pdd_stream.training.calibration import (
-    calibrate_scores,
-    check_threshold,
-    open_calibration_rows,
-    score_held_out_rows,
-    score_rows_at,
-)
-from pdd_stream.training.checks import check_columns
-from pdd_stream.training.options import CondenseOptions, count_for
-from pdd_stream.training.passes import TrainingData
-from pdd_stream.training.sampling import read_first_rows, sample_rows
-from pdd_stream.training.scaling import fit_transform
-from pdd_stream.training.split import MAX_THETA_ROWS, Split, split_rows
+from pdd_stream.training.calibration import check_threshold
+from pdd_stream.training.options import CondenseOptions
+from pdd_stream.training.preparation import PointScorer, Training, prepare_training
+from pdd_stream.training.split import MAX_THETA_ROWS
 from pdd_stream.training.updating import record_filter
 
 
@@ -187,186 +171,94 @@ def condense(
         if run.workdir.kept:
             # Separate rows only set the threshold, on which no checkpoint depends.
             run.resume(__version__, fingerprint(table), options, cover_options)
-        table = skip_zero_rows(table, options.unfitted_transform)
-        separate = open_calibration_rows(calibration, table, options, run)
 
-        split, transform = _split_and_scale(table, options, run)
-        rows = TrainingRows(table, transform, split.held_out)
-        radius_finder = _index_and_choose_k(rows, options, run)
-        cover = _cover(radius_finder, rows, split, options, cover_options)
-        model = _build_model(radius_finder, rows, split, cover, options, cover_options)
-        del radius_finder, cover  # calibrating needs their memory
+        training = prepare_training(table, options, run, calibration, for_theta=True)
+        model = _choose_prototypes(training, cover_options)
+        if options.theta is None and len(model):
+            model = _set_threshold(model, training, cover_options)
 
-        if separate is not None and len(model):
-            model = calibrate(
-                model, separate, options.rate, run.memory // 2, run.threads, run.progress
-            )
-        elif options.theta is None and len(model):
-            if split.folds:
-                scores = _score_folds(rows, split, options, cover_options, run)
-            else:
-                scores = score_held_out_rows(model, rows, split.for_threshold, run)
-            model = model._with_calibration(calibrate_scores(scores, options, split.kind, run))
         check_threshold(model, run.progress)
         run.check_inputs()
         return model._with_metadata(stats=model.stats | run.stats() | record_filter(source))
 
 
-def _split_and_scale(
-    table: TableReader, options: CondenseOptions, run: Run
-) -> tuple[Split, Transform]:
-    """Look a sample over, choose the rows to hold out, and fit the scale on the others."""
-    data = TrainingData((table,), run)
-    if options.theta is not None and not options.scaling:
-        check_columns(data, options, read_first_rows(data))
-        return Split(), Transform(options.metric)
-    sample = sample_rows(data, options)
-    counters = check_columns(data, options, sample.rows)
-    split = Split()
-    if options.theta is None:
-        split = split_rows(data, options, sample.rows, sample.total, for_theta=True)
-    if options.calibration == "separate":
-        split = replace(split, folds=())
-    elif len(split.folds) == 1:
-        raise InputError("No threshold can be set with n_samples=1; give more rows, or theta.")
-    elif split.folds:
-        split = replace(split, for_theta=_pick_theta_rows(split.folds))
-    return split, fit_transform(data, options, sample, split, counters)
+def _choose_prototypes(training: Training, cover_options: CoverOptions) -> Model:
+    """Index the training rows and cover their inliers. The model's threshold is still theta."""
+    rows, options = training.rows, training.options
+    radius_finder = _index_and_choose_k(training)
+    index, k = radius_finder.index, radius_finder.k
+    if k > index.size:
+        raise InputError(f"k is {k:,} but there are only {index.size:,} training rows; lower k.")
+
+    input_bytes = len(rows.span) * rows.row_bytes
+    announce_cost(radius_finder, cover_options, input_bytes, options.theta is not None)
+    theta, chosen, trials = _cover(radius_finder, training, cover_options)
+    if not len(chosen):
+        warn(
+            f"No prototype was found with {k:,} rows within theta = {theta:g}, so the "
+            "model rejects everything; raise theta or lower k."
+        )
+
+    stats: dict[str, Any] = {"partitions": len(index.parts)}
+    if trials:
+        stats["trials"] = [{"theta": tried, "prototypes": round(size)} for tried, size in trials]
+    stats["held_out_as"] = training.split.order if len(rows.held_out) else None
+    return training.build_model(
+        chosen.positions,
+        chosen.radii,
+        k,
+        theta,
+        chosen.points,
+        gains=chosen.gains,
+        n_training=index.size,
+        settings=asdict(cover_options) | asdict(options),
+        stats=stats,
+        complete=cover_options.is_complete,
+    )
 
 
-def _index_and_choose_k(rows: TrainingRows, options: CondenseOptions, run: Run) -> RadiusFinder:
-    index = build_index(rows, run)
+def _index_and_choose_k(training: Training) -> RadiusFinder:
+    index, options = build_index(training.rows, training.run), training.options
     if not index.size:
-        raise no_rows_error(rows.table)
-    k = options.k or default_k(index.size, _count_max_prototypes(options, index.size))
+        raise no_rows_error(training.rows.table)
+    k = options.k or default_k(index.size, options.count_prototypes(index.size))
     return RadiusFinder(index, k)
 
 
-def _cover(
-    radius_finder: RadiusFinder,
-    rows: TrainingRows,
-    split: Split,
-    options: CondenseOptions,
-    cover_options: CoverOptions,
-) -> Cover:
-    """Cover the inliers at the theta that was given, or at one that the held-out rows choose."""
-    k, size = radius_finder.k, radius_finder.index.size
-    if k > size:
-        raise InputError(f"k is {k:,} but there are only {size:,} training rows; lower k.")
-    input_bytes = len(rows.span) * rows.row_bytes
-    announce_cost(radius_finder, cover_options, input_bytes, options.theta is not None)
+def _cover(radius_finder: RadiusFinder, training: Training, cover_options: CoverOptions) -> Cover:
+    """Cover the inliers at the theta that was given, or at one that some of the rows choose."""
+    rows, options, split = training.rows, training.options, training.split
     if options.theta is not None:
-        cover = cover_at_theta(Problem(radius_finder, options.theta, cover_options))
-    else:
-        max_size = _count_max_prototypes(options, size)
-        probes = _probe(radius_finder, rows, split.for_theta, options, cover_options, "probes")
-        check_remote_rows(radius_finder, rows, split.for_theta, probes.radii)
-        cover = choose_theta_and_cover(radius_finder, probes, options.rate, max_size, cover_options)
-    if not len(cover.prototypes):
-        warn(
-            f"No prototype was found with {k:,} rows within theta = {cover.theta:g}, so the "
-            "model rejects everything; raise theta or lower k."
-        )
-    return cover
-
-
-def _build_model(
-    radius_finder: RadiusFinder,
-    rows: TrainingRows,
-    split: Split,
-    cover: Cover,
-    options: CondenseOptions,
-    cover_options: CoverOptions,
-) -> Model:
-    """Return the prototypes in their own units, as a model whose threshold is still theta."""
-    index, table, chosen = radius_finder.index, rows.table, cover.prototypes
-    if rows.transform.is_identity and table.index_name is None:
-        values, ids = chosen.points.astype(table.dtype, copy=False), None
-    else:
-        originals = table.gather(chosen.positions, index.plan.reader_bytes)
-        values, ids = originals.values, originals.index
-        index.run.bytes_read += values.nbytes
-    stats: dict[str, Any] = {"partitions": len(index.parts)}
-    if cover.trials:
-        stats["trials"] = [{"theta": theta, "prototypes": round(n)} for theta, n in cover.trials]
-    metadata = Metadata(
-        rows=chosen.positions,
-        ids=ids,
-        gains=chosen.gains,
-        feature_names=table.feature_names,
-        index_name=table.index_name,
-        ids_in_utc=table.times_in_utc,
-        spec=table.spec,
-        n_rows=rows.span.stop,
-        n_training=index.size,
-        held_out=rows.held_out,
-        settings=asdict(cover_options) | asdict(options),
-        stats=stats | {"held_out_as": split.order if len(rows.held_out) else None},
-        complete=cover_options.is_complete,
+        return cover_at_theta(Problem(radius_finder, options.theta, cover_options))
+    positions = split.for_theta
+    if split.folds:
+        # A small table holds out no rows for theta, so as many as are useful may serve.
+        positions = np.concatenate([fold.for_threshold for fold in split.folds])
+        positions = np.sort(positions[:: len(positions) // (MAX_THETA_ROWS + 1) + 1])
+        positions = positions[~within(rows.held_out, positions)]
+    max_size = options.count_prototypes(radius_finder.index.size)
+    return choose_cover(
+        radius_finder, rows, positions, options.rate, max_size, cover_options, training.fold
     )
-    detector = Detector.of_balls(values, chosen.radii, radius_finder.k, cover.theta, rows.transform)
-    return Model([detector], None, metadata)
 
 
-def _count_max_prototypes(options: CondenseOptions, n_training: int) -> int | None:
-    return None if options.max_prototypes is None else count_for(options.max_prototypes, n_training)
+def _set_threshold(model: Model, training: Training, cover_options: CoverOptions) -> Model:
+    """Calibrate on the separate rows, on the held-out ones, or on the folds of a small table."""
+    run, separate = training.run, training.calibration_rows
+    if separate is not None:
+        rate = training.options.rate
+        return calibrate(model, separate, rate, run.memory // 2, run.threads, run.progress)
+
+    def score(points: np.ndarray) -> np.ndarray:
+        return model._detectors[0].scorer.min_score(points, run.threads)[0]
+
+    return model._with_calibration(training.calibrate(score, partial(_cover_fold, cover_options)))
 
 
-def _probe(
-    radius_finder: RadiusFinder,
-    rows: TrainingRows,
-    positions: np.ndarray,
-    options: CondenseOptions,
-    cover_options: CoverOptions,
-    checkpoint: str,
-) -> Probes:
-    """Measure the rows that choose theta, or find their measurements in the workdir."""
-    index = radius_finder.index
-
-    def measure() -> Arrays:
-        with index.run.progress.phase("choosing theta"):
-            return measure_probes(
-                radius_finder,
-                rows,
-                positions,
-                rate=options.rate,
-                max_prototypes=_count_max_prototypes(options, index.size),
-                estimate_radii=can_cover_by_sampling(radius_finder, cover_options),
-                seed=options.seed,
-            )._asdict()
-
-    return Probes(**index.run.step(checkpoint, measure))
-
-
-def _score_folds(
-    rows: TrainingRows,
-    split: Split,
-    options: CondenseOptions,
-    cover_options: CoverOptions,
-    run: Run,
-) -> np.ndarray:
-    """Score each fold of a small table by prototypes that are chosen from the other folds."""
-
-    def score_fold(number: int, fold: Split) -> np.ndarray:
-        others = replace(rows, held_out=fold.held_out)
-        radius_finder = _index_and_choose_k(others, options, run)
-        index = radius_finder.index
-        radius_finder.k = min(radius_finder.k, index.size)
-        positions = split.for_theta[fold.is_training(split.for_theta)]
-        name, max_size = f"probes-{number}", _count_max_prototypes(options, index.size)
-        probes = _probe(radius_finder, others, positions, options, cover_options, name)
-        cover = choose_theta_and_cover(
-            radius_finder, probes, options.rate, max_size, cover_options, (number,)
-        )
-        balls = Index(cover.prototypes.points, index.metric, radii=cover.prototypes.radii)
-        return score_rows_at(
-            rows, fold.for_threshold, lambda points: balls.min_score(points, run.threads)[0], run
-        )
-
-    return np.concatenate([score_fold(number, fold) for number, fold in enumerate(split.folds)])
-
-
-def _pick_theta_rows(folds: tuple[Split, ...]) -> np.ndarray:
-    """Return rows from every fold. They stay in training, so as many as are useful may serve."""
-    positions = np.concatenate([fold.for_threshold for fold in folds])
-    return np.sort(positions[:: len(positions) // (MAX_THETA_ROWS + 1) + 1])
+def _cover_fold(cover_options: CoverOptions, training: Training) -> PointScorer:
+    """Condense a small table without one fold, and return the function that scores that fold."""
+    radius_finder = _index_and_choose_k(training)
+    radius_finder.k = min(radius_finder.k, radius_finder.index.size)
+    chosen = _cover(radius_finder, training, cover_options).prototypes
+    balls = Index(chosen.points, training.options.metric, radii=chosen.radii)
+    return lambda points: balls.min_score(points, training.run.threads)[0]

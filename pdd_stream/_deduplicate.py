@@ -24,7 +24,7 @@ from pdd_stream.runtime.run import Run, blocks_of
 from pdd_stream.search.transform import Transform
 from pdd_stream.tables import Block, TableReader, no_rows_error
 from pdd_stream.tables.cache import fingerprint
-from pdd_stream.tables.ids import coded
+from pdd_stream.tables.ids import factorize
 from pdd_stream.training.assignment import Assignment, Tally
 from pdd_stream.training.blend import name_rows
 from pdd_stream.training.census import (
@@ -258,7 +258,7 @@ def _hash_texts(block: Block) -> np.ndarray:
     columns = [] if block.categories is None else list(block.categories.T)
     keys = np.zeros(len(block.values), np.uint64)
     for seed, column in enumerate(columns if block.by is None else [*columns, block.by]):
-        names, codes = coded(column)
+        names, codes = factorize(column)
         hashes = [xxh3_64_intdigest(name.encode(errors="surrogatepass"), seed) for name in names]
         keys += np.array(hashes, np.uint64)[codes]
     return keys

@@ -64,7 +64,7 @@ def open_calibration_rows(
     return rows
 
 
-def score_rows_at(
+def score_rows_at(  # moved
     rows: TrainingRows, positions: np.ndarray, score: PointScorer, run: Run
 ) -> np.ndarray:
     """Return the scores of the points at some positions of a seekable table."""
@@ -84,7 +84,7 @@ def score_held_out_rows(
     )
 
 
-def score_table(
+def score_table(  # moved
     table: TableReader, transform: Transform, score: PointScorer, rate: float, run: Run
 ) -> np.ndarray:
     """Return the scores of a table's points, or of as many as a threshold for `rate` needs."""

@@ -20,7 +20,7 @@ from pdd_stream.runtime.run import Run
 from pdd_stream.search.transform import Transform, skip_zero_rows
 from pdd_stream.tables import Block, TableReader, as_table, no_rows_error
 from pdd_stream.tables.cache import materialize
-from pdd_stream.tables.ids import coded, pack_ids, unpack_ids
+from pdd_stream.tables.ids import factorize, pack_ids, unpack_ids
 from pdd_stream.training.options import Options
 from pdd_stream.training.passes import TrainingData, usable_rows
 from pdd_stream.training.sampling import UNGROUPED, Sample
@@ -77,7 +77,7 @@ class Classes:
         """Return each class among some rows of a block, with the places in `rows` that have it."""
         if block.by is None:
             return [(0, slice(None))] if len(rows) else []
-        names, codes = coded(block.by[rows])
+        names, codes = factorize(block.by[rows])
         return [(self.numbers[names[code]], places) for code, places in group_rows(codes)]
 
 
@@ -150,7 +150,7 @@ class _Census:
                 raise InputError(f"keep names position {position}, which is filtered or skipped.")
         names, codes = [UNGROUPED], np.zeros(len(rows), np.intp)
         if block.by is not None:
-            names, codes = coded(block.by[rows])
+            names, codes = factorize(block.by[rows])
         for sums, amounts in ((self.rows, None), (self.weights, weights_of(block)[rows])):
             sums.update(dict(zip(names, np.bincount(codes, amounts).tolist(), strict=False)))
 

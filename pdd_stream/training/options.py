@@ -51,6 +51,10 @@ class Options:
         """A transform of the kind that will be fitted."""
         return Transform(self.metric, *(2 * [np.ones(1)] if self.scaling else []))
 
+    def count_prototypes(self, n_rows: int) -> int | None:
+        """Return `max_prototypes` as a count, for so many training rows."""
+        return None if self.max_prototypes is None else count_for(self.max_prototypes, n_rows)
+
 
 @dataclass(frozen=True, kw_only=True)
 class CondenseOptions(Options):

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from pdd_stream.runtime.errors import InputError, listing
-from pdd_stream.tables.ids import spelled, spelling
+from pdd_stream.tables.ids import spell_id, spell_ids
 from pdd_stream.tables.readers.lazy_arrays import is_null
 from pdd_stream.tables.times import parse_time
 from pdd_stream.training.census import Classes
@@ -34,8 +34,8 @@ def _name_class(value: Any) -> str:
     if is_null(value):
         return ""
     if isinstance(value, date | np.datetime64):
-        return str(spelled(np.array([parse_time(value)[0]]))[0])
-    return spelling(value)
+        return str(spell_ids(np.array([parse_time(value)[0]]))[0])
+    return spell_id(value)
 
 
 @dataclass

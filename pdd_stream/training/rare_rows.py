@@ -20,7 +20,7 @@ from pdd_stream.runtime.sampling import BottomK
 from pdd_stream.search.index import Index
 from pdd_stream.tables import Block, TableReader, no_rows_error
 from pdd_stream.tables.blocks import join_blocks
-from pdd_stream.tables.ids import coded
+from pdd_stream.tables.ids import factorize
 from pdd_stream.training.blend import Group, Settings, TypicalRows, choose_typical_rows, to_points
 from pdd_stream.training.checks import find_counters
 from pdd_stream.training.dependence import hash_rows
@@ -101,7 +101,7 @@ class _FarthestByGroup:
             usable = raw if block.usable is None else raw[rows]
             self.groups[None].add(usable, block.start + rows, threads)
         elif block.group is not None and len(rows):
-            names, numbers = coded(block.group[rows])
+            names, numbers = factorize(block.group[rows])
             for number, own in group_rows(numbers):
                 if names[number] in self.groups:
                     self.groups[names[number]].add(raw[rows[own]], block.start + rows[own], threads)

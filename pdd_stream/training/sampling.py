@@ -19,7 +19,7 @@ from pdd_stream.runtime.cache import Arrays
 from pdd_stream.runtime.parallel import Threads
 from pdd_stream.runtime.sampling import row_keys
 from pdd_stream.tables import Block, no_rows_error
-from pdd_stream.tables.ids import coded, pack_ids, unpack_ids
+from pdd_stream.tables.ids import factorize, pack_ids, unpack_ids
 from pdd_stream.training.dependence import find_originals, hash_rows
 from pdd_stream.training.options import Options
 from pdd_stream.training.passes import TrainingData, usable_rows
@@ -50,7 +50,7 @@ class Rows(NamedTuple):
     def from_block(cls, block: Block, raw: np.ndarray, rows: np.ndarray, keys: np.ndarray) -> Self:
         groups, times = np.zeros(len(rows)), np.full(len(rows), np.nan)
         if block.group is not None and len(rows):
-            names, numbers = coded(block.group[rows])
+            names, numbers = factorize(block.group[rows])
             groups = hash_categories(names)[numbers]
         if block.index is not None and block.index.dtype.kind == "M":
             times = (block.index[rows] - np.datetime64(0, "s")) / np.timedelta64(1, "s")
@@ -131,7 +131,7 @@ class Sample:
         usable = slice(None) if block.usable is None else block.usable
         self.n_rows = block.start + len(raw)
         if self.per_group and block.group is not None:
-            names, numbers = coded(block.group)
+            names, numbers = factorize(block.group)
             counts = zip(names, np.bincount(numbers[usable]).tolist(), strict=False)
             self.counts.update({name: rows for name, rows in counts if rows})
             wanted = keys < np.array([self.cutoffs.get(name, 1.0) for name in names])[numbers]

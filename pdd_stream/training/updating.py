@@ -19,7 +19,7 @@ from pdd_stream.search.rows import TrainingRows
 from pdd_stream.search.transform import Transform
 from pdd_stream.tables import TableReader
 from pdd_stream.tables.cache import materialize
-from pdd_stream.tables.ids import joined_ids
+from pdd_stream.tables.ids import join_ids
 from pdd_stream.tables.schema import ColumnFinder
 from pdd_stream.tables.spec import Condition
 from pdd_stream.training.calibration import score_held_out_rows
@@ -220,7 +220,7 @@ def gather_originals(
     if model.ids is None:
         return gathered, None
     places = np.concatenate([np.flatnonzero(mask) for mask in masks])
-    return gathered, joined_ids(ids)[np.argsort(places)]
+    return gathered, join_ids(ids)[np.argsort(places)]
 
 
 def recalibrate(
