@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import sys
 from pathlib import Path
 
@@ -59,13 +60,21 @@ def anywhere(request):
         request.getfixturevalue("tiny_partitions")
 
 
+@pytest.fixture(scope="session")
+def closed_port():
+    """A local port that refuses connections, since we hold it and never listen."""
+    with socket.socket() as holder:
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
+
 @pytest.fixture(autouse=True)
-def no_other_hosts(monkeypatch):
+def no_other_hosts(monkeypatch, closed_port):
     """Keep the clients of object stores from looking for credentials or servers anywhere else."""
     settings = {
         "ACCESS_KEY_ID": "dummy",
         "SECRET_ACCESS_KEY": "dummy",
-        "ENDPOINT_URL": "http://127.0.0.1:1",
+        "ENDPOINT_URL": f"http://127.0.0.1:{closed_port}",
         "DEFAULT_REGION": "us-east-1",
         "EC2_METADATA_DISABLED": "true",
         "MAX_ATTEMPTS": "1",

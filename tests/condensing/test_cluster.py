@@ -25,7 +25,7 @@ MEMORY = "8MB"
 
 @pytest.fixture(scope="module")
 def client():
-    options = {"n_workers": 2, "threads_per_worker": 1, "dashboard_address": None}
+    options = {"n_workers": 2, "threads_per_worker": 1, "dashboard_address": "127.0.0.1:0"}
     with (
         LocalCluster(
             host="127.0.0.1", scheduler_kwargs={"dashboard_address": "127.0.0.1:0"}, **options
