@@ -19,6 +19,13 @@ def same_rows(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return ((first == second) | ((first != first) & (second != second))).all(axis=1)
 
 
+def group_rows(numbers: np.ndarray) -> list[tuple[int, np.ndarray]]:
+    """Return each number that occurs, with the ascending rows that have it."""
+    order = np.argsort(numbers, kind="stable")
+    distinct, starts = np.unique(numbers[order], return_index=True)
+    return list(zip(distinct.tolist(), np.split(order, starts[1:]), strict=False))
+
+
 def within(ranges: np.ndarray, positions: np.ndarray) -> np.ndarray:
     """Whether each position lies in one of the ascending [start, stop) `ranges`."""
     return np.searchsorted(ranges.ravel(), positions, side="right") % 2 == 1

@@ -7,6 +7,8 @@ file layout or timing, which is what makes a model reproducible.
 import math
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from pdd_stream.runtime.memory import FIXED_BYTES, MEGABYTE, Budget
 
 # Slots are int32, and a single split of a tree should answer Ctrl-C in time.
@@ -35,6 +37,11 @@ class Plan(Budget):
         # There are about 8 * rows * row_bytes / memory partitions, and their handles get a tenth.
         for_handles = math.isqrt(10 * 8 * rows * plan.row_bytes * HANDLE_BYTES)
         return plan.set_aside + max(for_partitions, for_handles)
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The type in which the rows' exact values are kept."""
+        return np.dtype(f"f{self.itemsize}")
 
     @property
     def row_bytes(self) -> int:

@@ -37,6 +37,15 @@ class BottomK:
             self._trim()
         return wanted
 
+    def fork(self) -> "BottomK":
+        """Return an empty sample for later items, which turns away what this one would."""
+        return BottomK(self.size, self.cutoff)
+
+    def merge(self, later: "BottomK") -> None:
+        """Consider the items that a fork has kept."""
+        if kept := later.result():
+            self.offer(*kept)
+
     def result(self) -> tuple[np.ndarray, ...]:
         """Return the keys, ascending, and each field; an empty tuple if nothing was offered."""
         if not self._parts:

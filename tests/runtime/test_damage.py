@@ -115,7 +115,7 @@ def everything_kept(monkeypatch):
 @pytest.mark.parametrize("options", [{"k": 3, "theta": 0.9}, {"max_prototypes": 30}], ids=str)
 def test_each_kind_of_file_that_condense_keeps(tmp_path, rng, anywhere, everything_kept, options):
     data = compressed(tmp_path / "rows.h5", rng.standard_normal((1500, 3)))
-    kinds = ["*.part", "store-*/index", "*.checkpoint", "copy-*/index", "copy-*/values"]
+    kinds = ["*.part", "store-*/index", "*.checkpoint", "copy-*/index", "copy-*/values*"]
     damage_each_kind(partial(ps.condense, data, **options), tmp_path, rng, kinds)
 
 
@@ -142,7 +142,7 @@ def test_each_kind_of_file_that_fit_keeps(tmp_path, rng, everything_kept, monkey
 @pytest.mark.slow
 def test_each_kind_of_file_that_coreset_keeps(tmp_path, rng, everything_kept):
     data = compressed(tmp_path / "rows.h5", rng.standard_normal((1500, 3)))
-    kinds = ["sample.checkpoint", "coreset.checkpoint", "copy-*/values"]
+    kinds = ["sample.checkpoint", "coreset.checkpoint", "copy-*/values*"]
     damage_each_kind(partial(ps.coreset, data, 20), tmp_path, rng, kinds)
 
 
