@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +14,7 @@ from pdd_stream.tables.times import MAX_LENGTH
 from pdd_stream.tables.values import ADDRESS, MISSING, NUMBER, STRAY_QUOTE, UNREADABLE
 
 # The types that an id may be read as, best first. What fits neither is text.
-ID_TYPES = (np.dtype(np.int64), np.dtype(np.float64))
+ID_TYPES: list[type] = [np.int64, np.float64]
 # More cells than this that look like numbers but cannot be read are no typing errors. The file
 # then needs an option such as `decimal`, and is refused even where words are tolerated.
 MAX_MISSPELT_NUMBERS = 5
@@ -22,6 +23,10 @@ _PLAIN_NUMBER = r"^[-+]?((\d+[%s]?\d*|[%s]\d+)(e[-+]?\d+)?|inf|infinity)$"
 
 def matches(cells: pa.Array, pattern: str) -> np.ndarray:
     return np.asarray(pc.match_substring_regex(cells, pattern))
+
+
+def null_empty(cells: pa.Array) -> pa.Array:
+    return pc.if_else(pc.equal(cells, ""), None, cells)
 
 
 def _null_missing(cells: pa.Array, fillers: Sequence[str] = ()) -> pa.Array:
@@ -37,9 +42,10 @@ def classify(cells: pa.Array, fillers: Sequence[str] = ()) -> np.ndarray:
     return np.asarray(_null_missing(cells, fillers).is_valid()) * (2 * numeric - 1)
 
 
-def fits(convert: Callable[[pa.Array], np.ndarray], cells: pa.Array) -> bool:
+def fits(convert: Callable[..., np.ndarray], *arguments: Any) -> bool:
+    """Whether a conversion succeeds."""
     try:
-        convert(cells)
+        convert(*arguments)
     except ValueError:
         return False
     return True
@@ -92,7 +98,7 @@ def _respell_numbers(cells: pa.Array, decimal: str | None, fillers: Sequence[str
 def to_plain_numbers(cells: pa.Array, decimal: str | None, fillers: Sequence[str]) -> pa.Array:
     """Return numbers as text that any program reads, and null for what is missing. Words stay."""
     with suppress(ValueError):  # most cells are plain already, or empty
-        present = pc.if_else(pc.equal(cells, ""), None, cells)
+        present = null_empty(cells)
         if decimal != "," and not pc.any(pc.is_nan(present.cast(pa.float64()))).as_py():
             return present
     cells = pc.utf8_trim_whitespace(cells)
@@ -105,10 +111,10 @@ def to_plain_numbers(cells: pa.Array, decimal: str | None, fillers: Sequence[str
     return pc.if_else(is_respelt, plain, cells)
 
 
-def to_ids(cells: pa.Array, dtype: np.dtype) -> np.ndarray:
+def to_ids(cells: pa.Array, dtype: type) -> np.ndarray:
     """Return numbers of one of the `ID_TYPES`, if all would be printed as they are written."""
-    values = pc.if_else(pc.equal(cells, ""), None, cells).cast(pa.from_numpy_dtype(dtype))
-    if dtype.kind == "f":
+    values = null_empty(cells).cast(pa.from_numpy_dtype(dtype))
+    if dtype is np.float64:
         cells = pc.replace_substring_regex(cells, r"\.0$", "")
     if not values.cast(pa.string()).fill_null("").equals(cells):
         raise ValueError("these would not be printed as they are written")
@@ -134,6 +140,7 @@ def to_bytes(cells: pa.Array) -> np.ndarray:
 
 def explain_misfit(cell: str, decimal: str | None) -> str:
     """Say why a cell is no number, or no text."""
+    cell = cell.strip()
     if UNREADABLE in cell:
         return "is damaged or in another encoding; set encoding, such as cp1252, or exclude it"
     if STRAY_QUOTE in cell:

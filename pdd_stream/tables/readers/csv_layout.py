@@ -2,9 +2,7 @@
 
 import re
 import sys
-from collections.abc import Mapping
 from itertools import takewhile
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -34,7 +32,18 @@ _FRACTION = r"^[-+]?(\d*[%s](\d\d?|\d{4,})|(0|\d{4,}|\d+([%s]\d{3})+)[%s]\d+)([e
 
 
 class TextLayout:
-    """The dialect, the decimal mark, the names, and how many lines lie above the first row."""
+    """How a text is laid out, as far as its first lines and the options tell.
+
+    Attributes:
+        dialect: How its lines are split into cells.
+        decimal: The decimal mark, or None if nothing shows it.
+        width: The cells in a row.
+        numeric: The places of the columns that mostly hold numbers.
+        names: The name of each column, or None if there is no header.
+        skip: The lines above the first row.
+        longest_line: The characters in the longest of the first lines.
+        notes: What the user should be told about the guess.
+    """
 
     def __init__(self, text: Text, path: str, options: ReadSpec) -> None:
         self.path, self.skip = path, options.skip_rows or 0
@@ -50,11 +59,8 @@ class TextLayout:
         top, body = _split_top(self.dialect, top_text, self.skip)
         self.width = int(body.widths.max(initial=1))
         cells = body.columns(range(self.width))
-        self.decimal = options.decimal or _guess_decimal(
-            cells, self.dialect.delimiter, options.guesses
-        )
+        self.decimal = options.decimal or _guess_decimal(cells, self.dialect.delimiter, options)
         kinds = classify(cells, options.filler_words).reshape(-1, self.width)
-        # The places of the columns that mostly hold numbers.
         self.numeric = np.flatnonzero((kinds.sum(axis=0) >= 0) & kinds.any(axis=0))
         if len(cells):
             self._find_header(top, body, options)
@@ -70,19 +76,17 @@ class TextLayout:
         titles = [number for number, cells in enumerate(headings) if not is_comment(cells[0])]
 
         def rate_as_header(number: int) -> tuple[int, ...]:
+            """Return what speaks for a heading, weightiest first. The first test is a must."""
             cells = headings[number]
             over, is_title = self._over_numbers(cells), number in titles
             fits = abs(len(cells) - self.width) < 2 and sum(map(bool, cells)) >= min(2, self.width)
             fits &= is_title or len(cells) - (cells[0] == "#") == self.width
-            named = sum(bool(cell) and not is_number(cell) for cell in over[1:])
+            n_names = sum(bool(cell) and not is_number(cell) for cell in over[1:])
+            # Any title beats a comment, and a later comment beats an earlier one.
+            rank = is_title or number - len(headings)
             # A blank line sets a title off from the header, but not the header from its units.
             is_joined = number + 1 == len(headings) or lines[number + 1] == lines[number] + 1
-            return (
-                fits and any(map(is_word, over)),
-                named,
-                is_title or number - len(headings),
-                is_joined,
-            )
+            return fits and any(map(is_word, over)), n_names, rank, is_joined
 
         first = max(range(len(headings)), key=rate_as_header, default=0)
         if options.header is False or not (headings and rate_as_header(first)[0]):
@@ -113,11 +117,8 @@ class TextLayout:
         def is_heading(cells: list[str]) -> bool:
             start = next(filter(None, cells))
             is_dated = start[0].isdigit() and sample_row[0][:1].isdigit() and len(cells) > 1
-            return (
-                is_word(start)
-                and not is_dated
-                and not all(map(is_number, self._over_numbers(cells)))
-            )
+            has_all_numbers = all(map(is_number, self._over_numbers(cells)))
+            return is_word(start) and not is_dated and not has_all_numbers
 
         def take_headings(start: int) -> list[list[str]]:
             return list(takewhile(is_heading, map(top.row, range(start, len(top.lines) - 1))))
@@ -125,9 +126,7 @@ class TextLayout:
         headings = take_headings(0)
         # A line that describes the station may start with a number. It is no row if it has another
         # width and a full header follows.
-        for number in range(
-            len(headings), min(len(headings) + MAX_STATION_LINES, len(top.lines) - 2)
-        ):
+        for number in range(len(headings), len(top.lines) - 2)[:MAX_STATION_LINES]:
             if top.widths[number] == self.width or any(map(self._is_full_header, headings)):
                 break
             below = take_headings(number + 1)
@@ -155,12 +154,9 @@ class TextLayout:
         if not any(map(is_number, over)) or len(words) > 1:
             return bool(words) or not over
         under, line = body.columns(range(self.width)), f"Line {self.skip + 1} of {self.path}"
-        named = [
-            place
-            for place, cell in enumerate(cells[: self.width])
-            if cell.isalpha() and is_word(cell)
-        ]
-        words.update(cells[place] for place in named if looks_like_time(under[place].as_py()))
+        for cell, below in zip(cells, under[: self.width].to_pylist(), strict=False):
+            if cell.isalpha() and is_word(cell) and looks_like_time(below):
+                words.add(cell)
         # pandas writes 0, 1, 2, ... for the names of columns that have none.
         counted = cells if cells[0] else cells[1:]
         is_count = len(cells) > 1 and counted == list(map(str, range(len(counted))))
@@ -176,7 +172,8 @@ class TextLayout:
         if self._are_far(codes, top, number):
             self.notes.append(f"{line} was read as names; if it holds values, set header to false.")
             return True
-        is_lone_word = 0 in named and pc.sum(pc.equal(body.cells, cells[0])).as_py() == 1
+        is_name = cells[0].isalpha() and is_word(cells[0])
+        is_lone_word = is_name and pc.sum(pc.equal(body.cells, cells[0])).as_py() == 1
         if is_count or codes or is_lone_word:
             self.notes.append(f"{line} was read as values; if it holds names, set header to true.")
         return False
@@ -192,8 +189,8 @@ class TextLayout:
 
     def _are_far(self, codes: dict[int, int], top: Records, number: int) -> bool:
         """Whether each of these numbers lies far outside of all that follow in its column."""
-        below = top.only(slice(number + 1, number + 101))
-        below = below.only(below.widths == self.width)
+        below = top.select(slice(number + 1, number + 101))
+        below = below.select(below.widths == self.width)
         for place, code in codes.items():
             numbers = map(parse_number, below.columns(place).to_pylist())
             values = [float(value) for value in numbers if value is not None]
@@ -205,6 +202,7 @@ class TextLayout:
         return bool(codes)
 
     def _read_names(self, top: Records, number: int, body: Records) -> list[str]:
+        """Return a name for each column from the header, whose cells may be more or fewer."""
         names, line = top.row(number), top.lines[number]
         # NumPy's savetxt writes the header as a comment.
         if names[0] == "#" and len(names) > self.width:
@@ -243,10 +241,10 @@ class TextLayout:
 def _split_top(dialect: Dialect, text: str, line: int = 1) -> tuple[Records, Records]:
     """Return the records, and the last of the usual width. The lower half is clear of titles."""
     records = dialect.split(text, line)[0]
-    records = records.only(records.filled)
-    lower = records.only(slice(len(records.widths) // 2, None))
+    records = records.select(records.filled)
+    lower = records.select(slice(len(records.widths) // 2, None))
     usual = max(lower.widths, key=np.bincount(records.widths).__getitem__, default=0)
-    return records, lower.only(np.flatnonzero(lower.widths == usual)[-100:])
+    return records, lower.select(np.flatnonzero(lower.widths == usual)[-100:])
 
 
 def guess_dialect(top: str, options: ReadSpec) -> Dialect:
@@ -257,40 +255,42 @@ def guess_dialect(top: str, options: ReadSpec) -> Dialect:
     marks = options.delimiter or ["", *(mark for mark in ";\t|," if mark in top), " "]
     first, *others = [line.strip() for line in top.split("\n") if line.strip()] or [""]
     if options.decimal == "," and not options.delimiter and not ("," in first and is_word(first)):
+        # Lines that are each one number with a decimal comma are not split there.
         marks = [mark for mark in marks if mark != "," or not all(map(is_number, others[-20:]))]
 
-    def rate(dialect: Dialect) -> tuple[float, ...]:
-        if not dialect.delimiter:
-            return (0,)
-        records, body = _split_top(dialect, top)
-        width = body.widths.max(initial=0)
-        if width < 2:
-            return (0,)
-        cells = body.only(slice(len(body.widths) // 2, None)).columns(range(width))
-        kinds, sizes = classify(cells), np.asarray(pc.binary_length(cells))
-        share = sizes[kinds > 0].sum() / max(1, sizes[kinds != 0].sum())
-        fit = np.mean(records.widths[np.argmax(records.widths == width) :] == width)
-        # Text has spaces in it, so they count only where they do plainly better.
-        return (share == 1) * fit, dialect.delimiter != " " and share > 0, share * fit
-
-    dialects = [
-        Dialect(mark, quote, escape, aligned)
-        for mark in marks
-        for aligned in ((True, False) if mark == " " else (False,))
-    ]
-    ratings = {dialect: rate(dialect) for dialect in dialects if dialect.delimiter != " "}
-    # Spaces beat a delimiter that finds numbers only if they leave no words, so that is not tried
+    dialects = [Dialect(mark, quote, escape) for mark in marks if mark != " "]
+    ratings = {dialect: _rate_dialect(dialect, top) for dialect in dialects}
+    # Spaces beat a delimiter that finds numbers only if they leave no words, so they are not tried
     # where every line has one.
     has_numbers = any(any(rating[1:2]) for rating in ratings.values())
-    if not (has_numbers and all(any(map(is_word, line.split())) for line in others)):
-        ratings |= {dialect: rate(dialect) for dialect in dialects if dialect.delimiter == " "}
+    spaces_lose = has_numbers and all(any(map(is_word, line.split())) for line in others)
+    if " " in marks and not spaces_lose:
+        dialects = [Dialect(" ", quote, escape, aligned) for aligned in (True, False)]
+        ratings |= {dialect: _rate_dialect(dialect, top) for dialect in dialects}
     return max(ratings, key=ratings.__getitem__)
 
 
-def _guess_decimal(cells: pa.Array, delimiter: str, guesses: Mapping[str, Any]) -> str | None:
+def _rate_dialect(dialect: Dialect, top: str) -> tuple[float, ...]:
+    """Return a key that is higher for more text in numbers, and for more lines of one width."""
+    if not dialect.delimiter:
+        return (0,)
+    records, body = _split_top(dialect, top)
+    width = body.widths.max(initial=0)
+    if width < 2:
+        return (0,)
+    cells = body.select(slice(len(body.widths) // 2, None)).columns(range(width))
+    kinds, sizes = classify(cells), np.asarray(pc.binary_length(cells))
+    in_numbers = sizes[kinds > 0].sum() / max(1, sizes[kinds != 0].sum())
+    regular = np.mean(records.widths[np.argmax(records.widths == width) :] == width)
+    # Text has spaces in it, so they count only where they do plainly better.
+    finds_numbers = dialect.delimiter != " " and in_numbers > 0
+    return (in_numbers == 1) * regular, finds_numbers, in_numbers * regular
+
+
+def _guess_decimal(cells: pa.Array, delimiter: str, options: ReadSpec) -> str | None:
     """Return the decimal mark if the cells leave no doubt. A few commas may be typing errors."""
     if matches(cells, _FRACTION % tuple(".,.")).any():
         return "." if delimiter == ";" or matches(cells, r"^-?\d+(,\d{3})+\.\d+$").any() else None
     if delimiter != "," and matches(cells, _FRACTION % tuple(",.,")).sum() >= 5:
         return ","
-    return guesses.get("decimal") if guesses.get("delimiter") == delimiter else None
+    return options.guesses.get("decimal") if options.guesses.get("delimiter") == delimiter else None

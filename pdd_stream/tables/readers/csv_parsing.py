@@ -5,7 +5,6 @@ import io
 import re
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,14 +16,15 @@ from pdd_stream.runtime.errors import InputError, refusing_damage
 from pdd_stream.runtime.paths import open_binary
 from pdd_stream.tables.values import STRAY_QUOTE, UNREADABLE
 
-# Characters that are parsed at a time, and the most in one record.
+# The characters that are parsed at a time, and the most in one record.
 BLOCK, MAX_LINE = 1 << 16, 1 << 24
 CODECS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"(\xb5/\xfd": "zstd", b'\x04"M\x18': "lz4"}
-# Yields about so many characters at a time, in whole lines no longer than the second number.
+# A text that can be read again and again. `text(size, max_line)` yields it in pieces of whole
+# lines, each of about `size` characters, and refuses a line of more than `max_line`.
 Text = Callable[[int, int], Iterator[str]]
 # A crash leaves zeros in place of text, and so many may have replaced a row.
 _LOST_TEXT = "\0" * 3
-# The name of the error handler that puts `UNREADABLE` for bytes that cannot be decoded.
+# This error handler marks the bytes that cannot be decoded, which matter only where they are used.
 MARK_UNREADABLE = __name__
 codecs.register_error(__name__, lambda error: (UNREADABLE, error.end))  # type: ignore[attr-defined]
 
@@ -38,25 +38,27 @@ def encoding_error(path: str, encoding: str) -> InputError:
 
 def read_text(path: str, member: Any, encoding: str, size: int, max_line: int) -> Iterator[str]:
     """Yield the `Text` of a file, which may be compressed, or of one member of a zip archive."""
-    with refusing_damage(path), open_binary(path) as file, ExitStack() as stack:
+    with refusing_damage(path), open_binary(path) as file:
         codec = next((name for mark, name in CODECS.items() if file.peek().startswith(mark)), None)
-        raw: Any = stack.enter_context(zipfile.ZipFile(file).open(member)) if member else file
-        raw = pa.input_stream(raw, compression=codec) if codec else raw
-        lines = stack.enter_context(io.TextIOWrapper(raw, encoding, MARK_UNREADABLE))
-        starting = True
-        while start := lines.read(size):
-            end = lines.readline(max_line)
-            text = clean_lines(start + end, path, encoding, starting)
-            starting = False
-            if len(end) == max_line:
-                raise InputError(f"{path} has a line above the limit of {max_line:,} characters.")
-            yield text
+        stream: Any = zipfile.ZipFile(file).open(member) if member else file  # noqa: SIM115
+        stream = pa.input_stream(stream, compression=codec) if codec else stream
+        with io.TextIOWrapper(stream, encoding, MARK_UNREADABLE) as lines:
+            for number, start in enumerate(iter(lambda: lines.read(size), "")):
+                end = lines.readline(max_line)
+                text = clean_lines(start + end, path, encoding, is_top=number == 0)
+                check_length(end, path, max_line)
+                yield text
 
 
-def clean_lines(text: str, path: str, encoding: str, starting: bool) -> str:
-    """Return whole lines without the characters that the parser needs for itself."""
+def check_length(line: str, path: str, max_line: int) -> None:
+    if len(line) >= max_line:
+        raise InputError(f"{path} has a line above the limit of {max_line:,} characters.")
+
+
+def clean_lines(text: str, path: str, encoding: str, is_top: bool) -> str:
+    """Return whole lines without the characters that `Dialect.split` needs for itself."""
     if "\0" in text or "\1" in text:
-        if starting and re.search("\\A.*[\0\1]|" + UNREADABLE, text):
+        if is_top and re.search("\\A.*[\0\1]|" + UNREADABLE, text):
             raise encoding_error(path, encoding)
         if _LOST_TEXT in text:
             raise InputError(f"{path} has a stretch of zero bytes; use a good copy.")
@@ -90,7 +92,8 @@ class Records(NamedTuple):
         zeros = np.zeros(count, int)
         return cls(pa.repeat("", width), zeros, zeros, zeros, zeros, zeros)
 
-    def only(self, which: Any) -> "Records":
+    def select(self, which: Any) -> "Records":
+        """Return the records that a mask, a slice or an array of numbers picks."""
         return Records(self.cells, *(array[which] for array in self[1:]))
 
     def row(self, number: int | np.integer, trimmed: bool = True) -> list[str]:
@@ -102,7 +105,7 @@ class Records(NamedTuple):
         cells = self.cells.take(np.add.outer(self.starts, places).ravel())
         return pc.utf8_trim_whitespace(cells) if trimmed else cells
 
-    def replaced(self, rows: dict[int, list[str]]) -> "Records":
+    def with_rows(self, rows: dict[int, list[str]]) -> "Records":
         """Return the records with other cells in those that have these numbers."""
         starts, widths, numbers = self.starts.copy(), self.widths.copy(), list(rows)
         widths[numbers] = list(map(len, rows.values()))
@@ -142,14 +145,15 @@ class Dialect(NamedTuple):
         ).read_next_batch()[0]
         offsets, content = _offsets(cells), cells.buffers()[2].to_pybytes()
         # Each NUL ends a line, and also a record unless it lies within a quoted cell.
-        breaks = np.flatnonzero(np.frombuffer(content, np.uint8) == 0).astype(np.int32)
-        holders = np.searchsorted(offsets, breaks, "right") - 1
-        last = np.flatnonzero(offsets[holders] == breaks)
-        ends = holders[last]
+        line_ends = np.flatnonzero(np.frombuffer(content, np.uint8) == 0).astype(np.int32)
+        cell_numbers = np.searchsorted(offsets, line_ends, "right") - 1
+        last = np.flatnonzero(offsets[cell_numbers] == line_ends)
+        ends = cell_numbers[last]
         starts, first, rest = np.append(0, ends + 1)[:-1], np.append(0, last + 1), ""
         if b"\r" in content:  # delimiters or line ends within quotes
             rest, cells = text.split("\n", first[-1])[-1], pc.replace_substring(cells, "\r\0", "")
             cells = pc.replace_substring(cells, "\r", self.delimiter)
+        # Only a record whose first cell is blank can be blank, and trimming all cells is slow.
         if not np.diff(_offsets(pc.utf8_trim_whitespace(cells.take(starts)))).all():
             offsets = _offsets(pc.utf8_trim_whitespace(cells))
         filled = offsets[ends] > offsets[starts]

@@ -47,7 +47,7 @@ def open_sheet(path: str, options: ReadSpec) -> CsvSource:
     source.held_bytes += 4 * texts
     if len(names) > 1 and not options.dataset:
         note = f"The first sheet of {path} was read; set dataset to choose from {listing(names)}."
-        source.layout.notes.append(note)
+        source.notes = [*source.notes, note]
     return source
 
 

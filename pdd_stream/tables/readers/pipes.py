@@ -1,17 +1,23 @@
-"""Delimited text from a pipe, whose rows are read as soon as they come."""
+"""Delimited text from a pipe, which is cut into pieces that are each read as a CSV file is."""
 
 import codecs
 import io
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
 from itertools import chain
 from typing import Any
 
 from pdd_stream.runtime.errors import InputError, warn
 from pdd_stream.tables.readers.csv import CsvSource
 from pdd_stream.tables.readers.csv_layout import TextLayout
-from pdd_stream.tables.readers.csv_parsing import BLOCK, MARK_UNREADABLE, MAX_LINE, clean_lines
+from pdd_stream.tables.readers.csv_parsing import (
+    BLOCK,
+    MARK_UNREADABLE,
+    MAX_LINE,
+    Text,
+    check_length,
+    clean_lines,
+)
 from pdd_stream.tables.source import Source
 from pdd_stream.tables.spec import ReadSpec, parse_options
 
@@ -28,19 +34,18 @@ def read_pipe(stream: Any, like: ReadSpec, **options: Any) -> Iterator[Source]:
     The layout is found as for a file, from the lines up to the first row that has the columns of
     the model's spec `like`. `options` are those of `open_table`.
     """
-    given = {name: value for name, value in options.items() if value is not None}
-    spec = parse_options(**given)[0].following(like)
+    spec = parse_options(**options)[0].following(like)
     arrivals, top, first = _read_lines(stream, spec.encoding or "UTF-8"), "", None
     for lines in arrivals:
         top += lines
         first = _open_top(top, spec, like)
         if first or top.count("\n") > MAX_TOP_LINES:
             break
-    first = first or CsvSource(NAME, spec, partial(_give_text, top))
+    first = first or CsvSource(NAME, spec, _as_text(top))
     for note in first.notes:
         warn(note)
-    done, held = first.layout.skip, ""
-    for lines in chain([top.split("\n", done)[-1]], arrivals):
+    lines_done, held = first.layout.skip, ""
+    for lines in chain([top.split("\n", lines_done)[-1]], arrivals):
         held += lines
         # A quoted cell may go on in the next line, and empty rows count only before a filled one.
         records, _ = first.layout.dialect.split(held or "\n")
@@ -48,14 +53,14 @@ def read_pipe(stream: Any, like: ReadSpec, **options: Any) -> Iterator[Source]:
         count = held.count("\n") if len(held) > MAX_LINE else count
         if count:
             rest = held.split("\n", count)[-1]
-            yield first.continued(partial(_give_text, held[: len(held) - len(rest)]), done)
-            held, done = rest, done + count
+            yield first.continue_with(_as_text(held.removesuffix(rest)), lines_done)
+            held, lines_done = rest, lines_done + count
     if first.layout.dialect.quote in held:
-        yield first.continued(partial(_give_text, held), done)
+        yield first.continue_with(_as_text(held), lines_done)
 
 
-def _give_text(text: str, size: int, max_line: int) -> Iterator[str]:
-    yield text
+def _as_text(lines: str) -> Text:
+    return lambda size, max_line: iter([lines])
 
 
 def _open_top(top: str, spec: ReadSpec, like: ReadSpec) -> CsvSource | None:
@@ -65,13 +70,14 @@ def _open_top(top: str, spec: ReadSpec, like: ReadSpec) -> CsvSource | None:
     copies = ENOUGH_ROWS if top.count("\n") < 2 * ENOUGH_ROWS and last.count('"') % 2 == 0 else 0
     for text in dict.fromkeys([top + last * copies, top]):
         with suppress(InputError):  # titles alone may make no sense yet
-            source = CsvSource(NAME, spec, partial(_give_text, text))
+            source = CsvSource(NAME, spec, _as_text(text))
             if source.rows != 0 and _suits(source.layout, like, top.count("\n")):
                 return source
     return None
 
 
 def _suits(layout: TextLayout, like: ReadSpec, n_lines: int) -> bool:
+    """Whether the layout of the first `n_lines` lines shows a row with the model's columns."""
     if layout.skip >= n_lines or (like.width and not len(layout.numeric)):
         return False
     if layout.names and like.names:
@@ -83,18 +89,16 @@ def _suits(layout: TextLayout, like: ReadSpec, n_lines: int) -> bool:
 
 
 def _read_lines(stream: Any, encoding: str) -> Iterator[str]:
-    """Yield the whole lines that have arrived, waiting only while there are none."""
+    """Yield the whole lines that have arrived. A text file would wait until its block is full."""
     decoder = codecs.getincrementaldecoder(encoding)(MARK_UNREADABLE)
-    newlines = io.IncrementalNewlineDecoder(decoder, translate=True)
-    rest, starting, has_ended = "", True, False
-    while not has_ended:
-        data = stream.read1(4 * BLOCK)
-        has_ended = not data
-        text = rest + newlines.decode(data, has_ended)
-        end = len(text) if has_ended else text.rfind("\n") + 1
-        rest = text[end:]
-        if len(rest) > MAX_LINE:
-            raise InputError(f"{NAME} has a line above the limit of {MAX_LINE:,} characters.")
-        if end:
-            yield clean_lines(text[:end], NAME, encoding, starting)
-            starting = False
+    decode = io.IncrementalNewlineDecoder(decoder, translate=True).decode
+    rest, is_top = "", True
+    while data := stream.read1(4 * BLOCK):
+        lines, newline, rest = (rest + decode(data)).rpartition("\n")
+        check_length(rest, NAME, MAX_LINE)
+        if newline:
+            yield clean_lines(lines + newline, NAME, encoding, is_top)
+            is_top = False
+    rest += decode(b"", final=True)
+    if rest:
+        yield clean_lines(rest, NAME, encoding, is_top)
