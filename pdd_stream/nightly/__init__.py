@@ -1,16 +1,15 @@
 """Unattended jobs: score the new files, train the next model, verify it, and only then publish it.
 
-Start reading at `run`, which takes one job through one night. The other modules serve it:
+Start reading at `run`, which takes any job through one night. The other modules serve it:
 
-- `config` reads the jobs and `orders` the operator's flags. `state` is what a run leaves for the
-  next, and `outputs` is the job's folder and the record of a run.
+- `config` reads the jobs, and `state` is what a run leaves for the next. `outputs` is the job's
+  folder, and `record` is what a run tells people: its log, record, metrics and `notify` command.
 - `inputs` tells which files are new, `reading` opens them, and `repeats` finds the rows that came
   before. `timeline` puts them on one clock, and `health` says what is wrong with them.
-- `policy` says what a policy must do. `gate` is that of `model = "condense"`, and `refit` that of
-  "fit", which is helped by `thresholds`, `feedback` and `triage`. The last finds the incidents,
-  with the monitor that is carried from night to night.
-- `creep` finds slow wear, `history` keeps each machine's figures, and `notify` tells someone.
-- `summary` is the shorter night of `model = "coreset"`, which scores nothing.
+- `policy` says where the kinds of job differ. `gate` is the policy of `model = "condense"`,
+  `summary` that of "coreset", and `refit` that of "fit". The last has `incidents` and `feedback`
+  to decide which rows it learns, and `thresholds` to set its thresholds.
+- `wear` follows each machine over the nights, and finds creep.
 - `backtest` replays a job over its history.
 """
 

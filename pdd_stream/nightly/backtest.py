@@ -16,10 +16,10 @@ from pdd_stream.model.intervals import NO_TIME, Gap, GapOption, to_microseconds
 from pdd_stream.model.preprocessing import group_rows
 from pdd_stream.nightly.config import Job
 from pdd_stream.nightly.inputs import FileTracker, find_inputs
-from pdd_stream.nightly.outputs import Log, OutputFolder
 from pdd_stream.nightly.policy import Observer
 from pdd_stream.nightly.reading import read_blocks
-from pdd_stream.nightly.run import run_job
+from pdd_stream.nightly.record import Log
+from pdd_stream.nightly.run import Orders, run_job
 from pdd_stream.nightly.state import EMPTY, GOOD, UNREADABLE, new_state
 from pdd_stream.nightly.timeline import DAY
 from pdd_stream.runtime.errors import InputError, warn
@@ -32,7 +32,7 @@ DEFAULT_HISTORY, MAX_HISTORY_SHARE = 7, 2 / 3
 
 
 class _NightlyEvaluator:
-    """A `BacktestObserver` that gathers one evaluation over all nights."""
+    """A `Backtest` that gathers one evaluation over all nights."""
 
     def __init__(self, label: str, memory: int) -> None:
         self.label, self.memory = label, memory
@@ -92,7 +92,7 @@ def run_backtest(
             )
         for last in range(history, len(nights) + 1):
             arrived = tuple(path for night in nights[:last] for path in night)
-            record = run_job(replace(job, arrived=arrived), log, backtest=observer)
+            record = run_job(replace(job, arrived=arrived), log, Orders(), observer)
             if record.status == "error":
                 raise InputError(f"Night {last:,} of the backtest failed: {record.message}")
     if observer.evaluator is None:
@@ -124,9 +124,9 @@ def _split_into_nights(job: Job, label: str, scratch: Path) -> tuple[Job, list[l
         raise InputError(f"No file matches {', '.join(job.patterns)} from {job.base}.")
     # As under "fit", so that every file is read and they are ordered by their contents.
     files = FileTracker(replace(job, model="fit"), new_state())
-    with OutputFolder(job.output).locked(), catch_warnings(action="ignore"):
+    with job.folder.locked(), catch_warnings(action="ignore"):
         files.scan(None)
-    good, extents = files.with_status(files.new, GOOD), files.timeline.extents
+    good, extents = files.good(files.new), files.timeline.extents
     for name in files.with_status(files.new, UNREADABLE):
         problem = files.state.files[name].problem
         if not good:

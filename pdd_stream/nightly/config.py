@@ -14,6 +14,7 @@ from msgspec import Meta
 
 from pdd_stream.cpdd.problem import CoverOptions
 from pdd_stream.model.intervals import Gap, parse_duration, parse_once_in
+from pdd_stream.nightly.outputs import OutputFolder
 from pdd_stream.runtime.defaults import DEFAULT_MEMORY, HOLD_OUTS
 from pdd_stream.runtime.errors import InputError, MissingFileError, flag, one_of
 from pdd_stream.runtime.files import PathLike, local_path
@@ -69,6 +70,10 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     notify: Annotated[Command | None, 'a command and its arguments, as in ["mail", "me"]'] = None
     notify_timeout: Annotated[float, Meta(gt=0, lt=1e6), "a number of seconds above 0"] = 30
     fail_on_incident: Annotated[bool, A_FLAG] = False
+
+    @property
+    def folder(self) -> OutputFolder:
+        return OutputFolder(self.output)
 
     @property
     def patterns(self) -> list[str]:

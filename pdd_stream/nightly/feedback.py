@@ -3,8 +3,7 @@
 import csv
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,9 +34,9 @@ class Period(NamedTuple):
 class Periods:
     """Any number of periods, which may overlap."""
 
-    def __init__(self, periods: Iterable[Period]) -> None:
-        ends_of = defaultdict(list)
-        for group, first, last in periods:
+    def __init__(self, periods: Iterable[Period] = ()) -> None:
+        self.periods, ends_of = list(periods), defaultdict(list)
+        for group, first, last in self.periods:
             ends_of[group].append((first, last))
         # For each group: the starts in order, and how far the periods up to each one reach.
         self._ends: dict[str | None, tuple[np.ndarray, np.ndarray]] = {}
@@ -69,13 +68,12 @@ class Periods:
         return (at >= 0) & (lasts[at] >= first)
 
 
-@dataclass
-class Feedback:
+class Feedback(NamedTuple):
     """The lines that could be read, and a sentence on each that could not."""
 
-    faults: list[Period] = field(default_factory=list)
-    normal: list[Period] = field(default_factory=list)
-    problems: list[str] = field(default_factory=list)
+    faults: Periods = Periods()
+    normal: Periods = Periods()
+    problems: Sequence[str] = ()
     is_readable: bool = True
 
 
@@ -91,7 +89,8 @@ def read_feedback(
     except (OSError, ValueError, csv.Error) as error:
         return Feedback(problems=[f"{path} cannot be read: {error}."], is_readable=False)
     cells = [cell for _, first, last, _ in lines.values() for cell in (first, last) if cell]
-    parse_end, feedback = _choose_parser(table, cells, reading), Feedback()
+    parse_end, problems = _choose_parser(table, cells, reading), []
+    periods: dict[str, list[Period]] = {verdict: [] for verdict in VERDICTS}
     for number, (group, first, last, verdict) in lines.items():
         try:
             if verdict not in VERDICTS:
@@ -102,15 +101,14 @@ def read_feedback(
             if low > high:
                 raise ValueError("ends before it starts")
         except ValueError as error:
-            feedback.problems.append(f"Line {number} of {path} {error}; correct it.")
+            problems.append(f"Line {number} of {path} {error}; correct it.")
             continue
         # A name that is copied from an incident list may have been kept from being a formula.
         name = spelling(group if group in groups else unescape_formulas(group).removeprefix("'"))
         if name and name not in groups:
             warn(f"Line {number} of {path} names the group {name!r}, which no input has.")
-        periods = feedback.faults if verdict == "fault" else feedback.normal
-        periods.append(Period(name or None, low, high))
-    return feedback
+        periods[verdict].append(Period(name or None, low, high))
+    return Feedback(Periods(periods["fault"]), Periods(periods["normal"]), problems)
 
 
 def _read_lines(

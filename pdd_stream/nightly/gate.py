@@ -12,8 +12,8 @@ import numpy as np
 import pdd_stream as ps
 from pdd_stream.model import Model
 from pdd_stream.nightly.outputs import count_files
-from pdd_stream.nightly.policy import Candidate, Observer, Policy
-from pdd_stream.nightly.state import HELD, InputFile, as_stored
+from pdd_stream.nightly.policy import Candidate, ModelPolicy, Observer
+from pdd_stream.nightly.state import HELD, InputFile
 from pdd_stream.runtime.cluster import connected
 from pdd_stream.tables import TableReader
 from pdd_stream.training.options import count_for
@@ -24,21 +24,21 @@ DRIFT_FACTOR = 5
 MIN_DRIFTING_ROWS = 10
 
 
-class GatePolicy(Policy):
-    """See `Policy` for what each method does."""
+class GatePolicy(ModelPolicy):
+    """See `ModelPolicy` for what each public method does."""
 
     stops_at_bad_input = True
 
     def settings(self) -> dict[str, Any]:
-        return as_stored(self.job.settings | {"learn_alarms": self.job.learn_alarms})
+        return self.job.settings | {"learn_alarms": self.job.learn_alarms}
 
     def score(self, model: Model, names: list[str], table: TableReader, observer: Observer) -> None:
-        scored_rows = self.night.write_alarms(model, names, table, [observer])
+        scored_rows = self.write_alarms(model.monitor(), names, table, [observer])
         limit = self.job.drift_limit
         if limit is None and model._calibration is not None:
             rate = model._calibration.false_alarm_rate
             limit = min(DRIFT_FACTOR * rate, (1 + rate) / 2)
-        for entry, rows in zip(self.files.entries(names), scored_rows.tolist(), strict=True):
+        for entry, rows in zip(self.files.entries(names), scored_rows, strict=True):
             entry.excluded_bits = entry.alarm_bits
             if limit and entry.rejected > max(limit * rows, MIN_DRIFTING_ROWS):
                 entry.status = HELD
@@ -81,9 +81,9 @@ class GatePolicy(Policy):
     def _learned_rows(self, names: list[str]) -> dict[str, np.ndarray]:
         """Return each file's mask of the rows that are not alarms, bad, or in an earlier file."""
         entries = self.files.entries(names)
-        copies = self.files.find_copies(entries)
+        repeats = self.files.find_repeats(entries)
         return {
-            name: copies.learnable(entry) & ~self.excluded_rows(entry)
+            name: repeats.learnable(entry) & ~self.excluded_rows(entry)
             for name, entry in zip(names, entries, strict=True)
         }
 
@@ -95,7 +95,7 @@ class GatePolicy(Policy):
         self, new: list[str], masks: dict[str, np.ndarray], previous: Model | None, old: list[str]
     ) -> Model:
         """Condense the files `new`, or add them to a `previous` model of the files `old`."""
-        job, record = self.job, self.night.record
+        job, record = self.job, self.record
         self.night.begin()
         record.training = "condense" if previous is None else "update"
         record.say(f"{'condensing' if previous is None else 'adding'} {count_files(new)}")

@@ -9,7 +9,7 @@ import numpy as np
 from pdd_stream.model import Model
 from pdd_stream.nightly.inputs import DELIVERY_DAYS, FileTracker
 from pdd_stream.nightly.outputs import count_files
-from pdd_stream.nightly.policy import Night
+from pdd_stream.nightly.record import RunRecord
 from pdd_stream.nightly.state import EMPTY, GOOD, HELD, UNREADABLE, GroupStats
 from pdd_stream.nightly.timeline import DAY, PATIENCE, format_time
 from pdd_stream.runtime.errors import listing, warn
@@ -32,7 +32,7 @@ def check_deliveries(files: FileTracker) -> list[str]:
     """Say so if no new rows have come for longer than usual, as when every machine is silent."""
     entries = [entry for entry in files.state.files.values() if entry.rows]
     # Only machines are expected to deliver regularly, and their rows have times or groups.
-    has_machines = any(group or stats.spans for e in entries for group, stats in e.groups.items())
+    has_machines = any(entry.spans or any(entry.groups) for entry in entries)
     if files.unsettled or files.job.arrived is not None or not has_machines:
         return []
     written = np.unique([int(entry.modified * 1e6) for entry in entries])
@@ -42,7 +42,7 @@ def check_deliveries(files: FileTracker) -> list[str]:
     if not (pauses > DAY // 2).any():
         # The history came all at once, so expect the next file after the time that one covers.
         newest = max(entries, key=lambda entry: entry.modified)
-        pauses = np.array([s.last - s.first for g in newest.groups.values() for s in g.spans])
+        pauses = np.array([span.last - span.first for span in newest.spans])
     usual = max(DAY, int(pauses.max(initial=0)))
     # A file that was copied with an old modification time says nothing of when it arrived.
     last = int(written[-1])
@@ -107,63 +107,62 @@ def _find_blank(history: dict[str, list[_Appearance]]) -> list[str]:
     ]
 
 
-def list_absent_folders(night: Night) -> list[str]:
+def check_folders(files: FileTracker) -> list[str]:
     return [
-        f"The folder {night.folder.path_of(name)} has vanished; restore it, or change input."
-        for name in night.state.away
+        f"The folder {files.folder.path_of(name)} has vanished; restore it, or change input."
+        for name in files.state.away
     ]
 
 
-def list_problem_files(night: Night, is_strict: bool) -> tuple[list[str], list[str]]:
+def check_files(
+    files: FileTracker, record: RunRecord, is_strict: bool
+) -> tuple[list[str], list[str]]:
     """Return the new files that are bad and those that are held, and mention all lesser trouble.
 
     A file fails only the run in which it turns up. Later runs warn, and go on without it. If the
     job `is_strict`, a bad cell is enough to make a file bad.
     """
-    files, record = night.files, night.record
     for name in files.unsettled:
-        record.say(f"{night.folder.path_of(name)} is too fresh, and waits for a later run.")
+        record.say(f"{files.folder.path_of(name)} is too fresh, and waits for a later run.")
     for status in (HELD, UNREADABLE):
         for name in files.with_status(files.window(), status):
-            record.left_out.append(describe_file(night, name))
+            record.left_out.append(describe_file(files, name))
             if name not in files.new:
-                warn(explain_file(night, name, "is still"))
+                warn(explain_file(files, name, "is still"))
     new = [name for name in files.new if name not in files.rescored]
     bad = files.with_status(new, UNREADABLE)
-    for name in files.with_status(new, GOOD):
-        if night.state.files[name].problem:
+    for name in files.good(new):
+        if files.state.files[name].problem:
             if is_strict or name in files.incomplete:
                 bad.append(name)
             else:
-                warn(explain_file(night, name))
+                warn(explain_file(files, name))
     return bad, files.with_status(new, HELD)
 
 
-def explain_file(night: Night, name: str, verb: str = "is") -> str:
-    entry = night.state.files[name]
+def explain_file(files: FileTracker, name: str, verb: str = "is") -> str:
+    entry = files.state.files[name]
     status = "flawed" if entry.status == GOOD else entry.status
-    return f"{night.folder.path_of(name)} {verb} {status}: {entry.problem}"
+    return f"{files.folder.path_of(name)} {verb} {status}: {entry.problem}"
 
 
-def describe_file(night: Night, name: str) -> dict[str, object]:
-    entry, keys = (
-        night.state.files[name],
-        ("status", "rows", "usable", "rejected", "alarms", "problem"),
-    )
-    return {"path": night.folder.path_of(name)} | {key: getattr(entry, key) for key in keys}
+def describe_file(files: FileTracker, name: str) -> dict[str, object]:
+    entry = files.state.files[name]
+    keys = ("status", "rows", "usable", "rejected", "alarms", "problem")
+    return {"path": files.folder.path_of(name)} | {key: getattr(entry, key) for key in keys}
 
 
-def warn_of_forgotten_files(night: Night, names: list[str]) -> None:
+def warn_of_forgotten_files(files: FileTracker, names: list[str]) -> None:
     """Name the files that the last model learned, that are gone, and that nothing has replaced."""
-    published, files = night.state.published, night.state.files
-    if published is None or (night.job.window is not None and len(names) >= len(published.files)):
+    published, entries = files.state.published, files.state.files
+    if published is None or (files.job.window is not None and len(names) >= len(published.files)):
         return
-    kept = {entry.fingerprint() for entry in files.values()}
-    gone = [name for name, mark in published.files if name not in files and mark not in kept]
+    kept = {entry.fingerprint() for entry in entries.values()}
+    gone = [name for name, mark in published.files if name not in entries and mark not in kept]
     if gone:
         warn(
             f"The new model has forgotten {count_files(gone)} that the last one learned and that "
-            f"the job no longer finds: {listing(map(night.folder.path_of, gone))}. To keep what "
+            f"the job no longer finds: {listing(map(files.folder.path_of, gone))}. To keep what "
             "they taught, restore them or add their new place to input."
         )
 

@@ -14,9 +14,8 @@ from msgspec.structs import replace
 
 from pdd_stream.model import Model
 from pdd_stream.nightly.config import Job
-from pdd_stream.nightly.outputs import OutputFolder
 from pdd_stream.nightly.reading import choose_spec, open_inputs, survey_file
-from pdd_stream.nightly.repeats import Copies
+from pdd_stream.nightly.repeats import HASH_BYTES, Repeats
 from pdd_stream.nightly.state import (
     DUPLICATE,
     EMPTY,
@@ -31,7 +30,7 @@ from pdd_stream.nightly.state import (
 )
 from pdd_stream.nightly.timeline import DAY, PATIENCE, Timeline
 from pdd_stream.runtime.errors import InputError, MissingFileError, explain_failure, warn
-from pdd_stream.runtime.files import FileStat, file_checksum
+from pdd_stream.runtime.files import FileStat, changed_error, file_checksum
 from pdd_stream.runtime.paths import (
     PathLike,
     RemoteError,
@@ -51,7 +50,7 @@ def find_inputs(job: Job) -> list[str]:
     """Return the paths that the job's patterns match, the last modified first."""
     if job.arrived is not None:
         return list(reversed(job.arrived))
-    folder, found = OutputFolder(job.output), set()
+    folder, found = job.folder, set()
     for pattern in job.patterns:
         if is_url(pattern):
             found |= set(find_matches(pattern))
@@ -64,7 +63,7 @@ def find_inputs(job: Job) -> list[str]:
     paths = [
         path
         for path in found
-        if not (folder.owns(path) or job.workdir in Path(path).parents)
+        if not (folder.owns(Path(path)) or job.workdir in Path(path).parents)
         and os.path.realpath(path) != feedback
     ]
     return sorted(paths, key=lambda path: (modification_time(path), path), reverse=True)
@@ -75,6 +74,10 @@ def modification_time(path: PathLike) -> float:
     return max((status.modified for status in list_files(as_path(path)).values()), default=0.0)
 
 
+def grew_error() -> InputError:
+    return InputError("An input grew during the run; raise settle_seconds.")
+
+
 class FileTracker:
     """One run's view of the input files. It revises the state, but does not save it.
 
@@ -82,7 +85,7 @@ class FileTracker:
     """
 
     def __init__(self, job: Job, state: State) -> None:
-        self.job, self.state, self.folder = job, state, OutputFolder(job.output)
+        self.job, self.state, self.folder = job, state, job.folder
         # The entries as the last run left them.
         self.known = state.files
         # A name lacks the credentials of its URL.
@@ -103,7 +106,7 @@ class FileTracker:
         self.weights: str | None = None
         self.timeline = Timeline({})
         # Which rows of the new files were delivered before.
-        self.copies = self.find_copies([])
+        self.repeats = self.find_repeats([])
         self._checksums: dict[str, str] = {}
         # For each checksum, the name and the entry of the file that stands for those bytes.
         self._owners: dict[str, tuple[str, InputFile]] = {}
@@ -146,9 +149,7 @@ class FileTracker:
         state.to_rescore = [name for name in state.to_rescore if name not in self.new]
         self._remember_absent_folders()
         self._sort()
-        new = self.entries(self.new)
-        self.copies = self.find_copies(self.delivered_before() + new if new else [])
-        if not all(self.copies.repeated(entry).all() for entry in new):
+        if self.new:
             self._note_delivery()
         return model
 
@@ -162,6 +163,9 @@ class FileTracker:
         files = self.state.files
         return [name for name in names if name in files and files[name].status in statuses]
 
+    def good(self, names: Iterable[str]) -> list[str]:
+        return self.with_status(names, GOOD)
+
     def path(self, name: str) -> str:
         return self._paths.get(name) or self.folder.path_of(name)
 
@@ -171,9 +175,9 @@ class FileTracker:
     def entries(self, names: Iterable[str]) -> list[InputFile]:
         return [self.state.files[name] for name in names]
 
-    def edges(self, names: Iterable[str]) -> np.ndarray:
-        """Return where each file starts in a table of them all, and where the last one ends."""
-        return np.cumsum([0, *(entry.rows for entry in self.entries(names))])
+    def split(self, names: Iterable[str], rows: np.ndarray) -> list[np.ndarray]:
+        """Divide an array that has an item for each row of some files into a view for each."""
+        return np.split(rows, np.cumsum([entry.rows for entry in self.entries(names)])[:-1])
 
     def window_start(self) -> int | None:
         """Return the earliest time in the window, if that is a time."""
@@ -182,7 +186,7 @@ class FileTracker:
 
     def window(self) -> list[str]:
         """Return the newest files, of any status, as far back as the oldest good one to learn."""
-        good, start = self.with_status(self.present, GOOD), self.window_start()
+        good, start = self.good(self.present), self.window_start()
         if start is not None:
             extents = self.timeline.extents
             good = [name for name in good if name not in extents or extents[name][1] >= start]
@@ -194,6 +198,11 @@ class FileTracker:
 
     def is_unchanged(self, entry: InputFile) -> bool:
         return all(self._stat(name) == stat for name, stat in entry.file_stats.items())
+
+    def check_unchanged(self, names: list[str]) -> None:
+        for name in names:
+            if not self.is_unchanged(self.state.files[name]):
+                raise changed_error(self.folder.path_of(name))
 
     def accept(self, path: str) -> None:
         """Take every row of a file as normal, because the operator says so."""
@@ -233,16 +242,23 @@ class FileTracker:
 
     # Rows that are delivered twice
 
-    def find_copies(self, entries: list[InputFile], only_overlapping: bool = True) -> Copies:
-        return Copies(entries, self.find_hashes, self.job.memory // 2, only_overlapping)
+    def find_repeats(self, entries: list[InputFile], only_overlapping: bool = True) -> Repeats:
+        return Repeats(entries, self._find_hashes, self.job.memory // 2, only_overlapping)
 
-    def delivered_before(self) -> list[InputFile]:
-        """Return what earlier runs took in, with the files replaced or removed since."""
-        tonight = {entry.checksum for entry in self.entries(self.new)}
-        # Today's entries come last, so that they stand for their checksums.
+    def _note_delivery(self) -> None:
+        """Find which rows of the new files came before. If some did not, note the time."""
+        new = self.entries(self.new)
+        tonight = {entry.checksum for entry in new}
+        # This takes in the files that have been replaced or removed since the last run.
         entries = (*self.known.values(), *self.state.files.values())
-        by_checksum = {e.checksum: e for e in entries if e.status in (GOOD, HELD)}
-        return [entry for checksum, entry in by_checksum.items() if checksum not in tonight]
+        earlier = {e.checksum: e for e in entries if e.status in (GOOD, HELD)}
+        old = [entry for checksum, entry in earlier.items() if checksum not in tonight]
+        self.repeats = self.find_repeats(old + new)
+        if not all(self.repeats.repeated(entry).all() for entry in new):
+            deliveries, now = self.state.deliveries, time.time()
+            if len(deliveries) > 1 and now - deliveries[-2] < DAY / 1e6:
+                deliveries.pop()
+            self.state.deliveries = [*deliveries[-DELIVERY_DAYS:], now]
 
     def delete_old_hashes(self) -> None:
         entries = (*self.state.files.values(), *self.state.merged_files)
@@ -257,12 +273,12 @@ class FileTracker:
         columns = [*self.spec.columns, *self.spec.categories] if self.spec else None
         return self.folder.row_hashes / digest([checksum, columns, self.state.reading])
 
-    def find_hashes(self, entry: InputFile) -> Path | None:
+    def _find_hashes(self, entry: InputFile) -> Path | None:
         """Return the path of a file's row hashes, or None if they are lost and so is the file."""
         path = self._hash_path(entry.checksum)
 
         def is_whole() -> bool:
-            return path.exists() and path.stat().st_size == 8 * entry.rows
+            return path.exists() and path.stat().st_size == HASH_BYTES * entry.rows
 
         if not is_whole() and self.is_unchanged(entry):
             with catch_warnings(action="ignore"):
@@ -372,12 +388,6 @@ class FileTracker:
         state.files |= {
             name: entry for name, entry in self.known.items() if os.path.dirname(name) in state.away
         }
-
-    def _note_delivery(self) -> None:
-        deliveries, now = self.state.deliveries, time.time()
-        if len(deliveries) > 1 and now - deliveries[-2] < DAY / 1e6:
-            deliveries.pop()
-        self.state.deliveries = [*deliveries[-DELIVERY_DAYS:], now]
 
     def _sort(self) -> None:
         if not self._fits:

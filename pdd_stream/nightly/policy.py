@@ -1,31 +1,39 @@
-"""What a policy decides, and the `Night` that it works with. All other steps are in `run`."""
+"""The `Night` that every step works with, and the policies in which the kinds of job differ."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from pdd_stream.model import Model, ScoreChunk
+from pdd_stream.audit.report import write_report
+from pdd_stream.audit.trends import Trends
+from pdd_stream.audit.verify import verify
+from pdd_stream.model import Model, ScoreChunk, load
 from pdd_stream.model.intervals import GapOption
 from pdd_stream.model.monitor import Monitor
 from pdd_stream.nightly.config import Job
-from pdd_stream.nightly.inputs import FileTracker
-from pdd_stream.nightly.outputs import OutputFolder, RunRecord
-from pdd_stream.nightly.state import InputFile, State, pack_mask, unpack_mask
+from pdd_stream.nightly.health import warn_of_forgotten_files, warn_of_higher_thresholds
+from pdd_stream.nightly.inputs import FileTracker, grew_error
+from pdd_stream.nightly.outputs import OutputFolder, count_files, replace_with_copy
+from pdd_stream.nightly.record import RunRecord
+from pdd_stream.nightly.state import InputFile, Published, State, as_stored, pack_mask, unpack_mask
 from pdd_stream.results import write_scores
-from pdd_stream.runtime.errors import InputError
+from pdd_stream.runtime.errors import InputError, explain_failure, warn
 from pdd_stream.tables import TableReader
 
 # A status of the record, and the message that goes with it.
 Outcome = tuple[str, str]
+NOTHING_NEW = "unchanged", "There is nothing new."
 # Is called with each chunk of scores, and the mask of its alarms.
 Observer = Callable[[ScoreChunk, np.ndarray], None]
+# A row's label is 1, 0 or -1. This stands in its place if the row is also an alarm.
+_ALARM = -2
 
 
-class BacktestObserver(Protocol):
+class Backtest(Protocol):
     """Is shown the scores of every night, beside the column `label`."""
 
     label: str
@@ -42,71 +50,64 @@ class Night:
     state: State
     record: RunRecord
     files: FileTracker
-    backtest: BacktestObserver | None = None
+    backtest: Backtest | None
+    # What a policy that lists incidents has to tell `write_report` about them.
+    report_options: dict[str, Any] = field(default_factory=dict)
 
     def begin(self) -> str:
         """Return the run's name. It gets one, and a record, once it has something to do."""
         if self.record.run is None:
-            self.state.runs = self.folder.name_run(self.record, self.state.runs)
-            self.write_record()
+            self.state.runs = self.record.name_run(self.state.runs)
+            self.record.save()
         return str(self.record.run)
-
-    def write_record(self) -> None:
-        record = self.record
-        self.folder.write_record(record.summary(), bool(self.job.notify) and record.has_news)
 
     def commit(self) -> None:
         self.state.save(self.folder.state)
 
-    def write_alarms(
-        self,
-        model: Model,
-        names: list[str],
-        table: TableReader,
-        observers: list[Observer],
-        gap: GapOption = None,
-        reserved_bytes: int = 0,
-        monitor: Monitor | None = None,
-    ) -> np.ndarray:
-        """Score a table of the files `names`, and write its alarms to the list and their entries.
+    def write_report(self, model: Model, table: TableReader) -> None:
+        """Show how a model scores some rows, alarms and all. A failure here stops nothing."""
+        if not self.job.report:
+            return
+        path, record = self.folder.run_file("reports", self.begin()), self.record
+        try:
+            trends = Trends(self.folder.read_history(), record.creep)
+            options = self.job.resources | self.report_options
+            write_report(model, path, table, trends=trends, progress=record.progress, **options)
+            replace_with_copy(self.folder.report, path)
+        except (ValueError, KeyError, OSError) as error:  # the history may have been edited
+            warn(f"There is no report. {explain_failure(error)}")
+        else:
+            record.report = str(path)
+            self.folder.keep_last("reports", self.job.keep)
 
-        Return how many rows of each file were scored. `gap` is what joins alarms in a backtest.
-        """
-        edges = self.files.edges(names)
-        alarms = np.zeros(edges[-1], bool)
-        scored, rejected = np.zeros((2, len(names)), np.int64)
-        if self.backtest:
-            observers = [*observers, self.backtest.observe(model, table, gap)]
 
-        def observe(chunk: ScoreChunk, alarm: np.ndarray) -> None:
-            if chunk.start + len(chunk) > len(alarms):
-                raise InputError("An input grew during the run; raise settle_seconds.")
-            alarms[chunk.start : chunk.start + len(chunk)] = alarm
-            for counts, mask in ((scored, chunk.label != 0), (rejected, chunk.label < 0)):
-                counts += np.diff(np.searchsorted(np.flatnonzero(mask), edges - chunk.start))
-            for other in observers:
-                other(chunk, alarm)
+class Policy(ABC):
+    """What `run_night` leaves to each kind of job."""
 
-        path = self.folder.run_file("alarms", self.begin())
-        write_scores(
-            model,
-            table,
-            path,
-            only_rejected=True,
-            min_run=self.job.min_run,
-            locate=True,
-            observe=observe,
-            monitor=monitor,
-            memory=self.job.memory - reserved_bytes,
-            threads=self.job.threads,
-            progress=self.record.progress,
-        )
-        for number, entry in enumerate(self.files.entries(names)):
-            own = alarms[edges[number] : edges[number + 1]]
-            entry.rejected, entry.alarms = int(rejected[number]), int(own.sum())
-            entry.alarm_bits = pack_mask(own)
-        self.record.alarms, self.record.alarm_list = int(alarms.sum()), str(path)
-        return scored
+    # Whether nothing is published on a night when some input is bad, held or missing.
+    stops_at_bad_input = False
+    # Whether it is a fault if no file matches the job's patterns.
+    needs_inputs = True
+
+    def __init__(self, night: Night) -> None:
+        self.night, self.job, self.state, self.files = night, night.job, night.state, night.files
+        self.folder, self.record = night.folder, night.record
+
+    @abstractmethod
+    def restore(self) -> Model | None:
+        """Publish again what the state names. Return the model that scores tonight, if any."""
+
+    @abstractmethod
+    def learn(self, current: Model | None) -> Outcome:
+        """Make what is to be published next, commit the state, and publish it."""
+
+    def check_health(self) -> list[str]:
+        """Return a sentence on each thing that has gone wrong with the machines."""
+        return []
+
+    def check_feedback(self, is_idle: bool) -> list[str]:
+        """Return a sentence on each line of feedback that fails this run."""
+        return []
 
 
 class Candidate(NamedTuple):
@@ -124,18 +125,12 @@ class Candidate(NamedTuple):
     n_old_files: int = 0
 
 
-class Policy(ABC):
-    """How a job treats its new rows, and makes its next model."""
-
-    # Whether nothing is published on a night when some input is bad, held or missing.
-    stops_at_bad_input = False
-
-    def __init__(self, night: Night) -> None:
-        self.night, self.job, self.state, self.files = night, night.job, night.state, night.files
+class ModelPolicy(Policy):
+    """The policy of a job that publishes models. Subclasses say how to score and to train."""
 
     @abstractmethod
     def settings(self) -> dict[str, Any]:
-        """Return all that shapes the model beside its files, as it is kept in the state."""
+        """Return all that shapes the model beside its files."""
 
     @abstractmethod
     def score(
@@ -150,24 +145,144 @@ class Policy(ABC):
     def train(self, names: list[str], current: Model | None) -> Candidate | None:
         """Make a model of the window's files, newest first, or None if the current one will do."""
 
-    def check_feedback(self) -> list[str]:
-        """Return a sentence on each line of feedback that cannot be used."""
-        return []
+    def restore(self) -> Model | None:
+        if self.state.published is None:
+            return None
+        path = self.folder.run_file("models", self.state.published.run)
+        try:
+            model = load(path)
+        except InputError as error:
+            if "upgrade pdd-stream" in str(error):
+                raise
+            raise InputError(
+                f"The current model {path} is {'damaged' if path.exists() else 'gone'}; "
+                f"restore it, for instance from {self.folder.model}."
+            ) from error
+        self.folder.restore(self.folder.model, path)
+        return model
 
-    def check_health(self) -> list[str]:
-        """Return a sentence on each thing that has gone wrong with the machines."""
-        return []
+    def learn(self, current: Model | None) -> Outcome:
+        files, names = self.files, self.files.good(self.files.window())
+        if not names and not files.unsettled:
+            raise InputError("No input file has rows to learn from; see the warnings for each.")
+        # A file that is being rewritten is neither what was learned nor yet fit to learn.
+        is_ready = bool(names) and set(names).isdisjoint(files.unsettled)
+        try:
+            candidate = self.train(names, current) if is_ready else None
+        except InputError:
+            self._forbid_next_update()
+            raise
+        if candidate is None:
+            if not files.new:
+                return NOTHING_NEW
+            if is_ready and all(entry.alarms == entry.usable for entry in files.entries(names)):
+                return "drift", (
+                    "Every row in the window is an alarm, so there is nothing to learn from; if "
+                    "they are normal, run with --accept and their files' paths."
+                )
+            return "scored", "The new files change nothing that the model is made from."
 
-    def report_options(self) -> dict[str, Any]:
-        """Return the options for `write_report`."""
-        return {}
+        problems = self._verify(candidate)
+        if problems:
+            self._forbid_next_update()
+            return "failed_verification", " ".join(["The new model was not published.", *problems])
+        model = candidate.to_publish
+        warn_of_forgotten_files(files, candidate.names)
+        if current is not None:
+            warn_of_higher_thresholds(current, model)
+        if self.record.incidents is None:  # with none to show, the report is of the new model
+            shown = files.good(files.new) or candidate.names[candidate.n_old_files :]
+            self.night.write_report(model, files.open(shown))
+        self._publish(candidate)
+        return "published", (
+            f"{self.folder.model} has {len(model):,} prototypes of {model.n_training:,} rows "
+            f"from {count_files(names)}."
+        )
+
+    def _verify(self, candidate: Candidate) -> list[str]:
+        """Check a candidate against its rows by brute force, and return what is wrong with it."""
+        record, model = self.record, candidate.model
+        record.training_files = list(map(self.folder.path_of, candidate.names))
+        record.model = model.summary()
+        result = verify(model, candidate.table, progress=record.progress, **self.job.resources)
+        record.verification = result.summary()
+        self.files.check_unchanged(candidate.names)
+        return result.problems + ([] if len(model) else ["It has no prototypes; raise theta."])
+
+    def _publish(self, candidate: Candidate) -> None:
+        run = self.night.begin()
+        path = self.folder.run_file("models", run)
+        candidate.to_publish.save(path)
+        self.state.published = Published(
+            run=run,
+            files=[(name, self.state.files[name].fingerprint()) for name in candidate.names],
+            reading=as_stored(self.job.reading),
+            settings=as_stored(self.settings()),
+            updates=candidate.updates,
+        )
+        self.night.commit()
+        replace_with_copy(self.folder.model, path)
+        self.folder.keep_last("models", self.job.keep)
+
+    def _forbid_next_update(self) -> None:
+        """Have the next model made afresh, since an update that failed would fail every night."""
+        if self.state.published is not None and self.record.training == "update":
+            self.state.published.updates = None
+            self.night.commit()
+
+    # For subclasses
 
     def has_same_keys(self) -> bool:
         """Say whether there is a published model, and it was made with the job's present keys."""
-        last = self.state.published
-        now = (self.state.reading, self.settings())
+        last, now = self.state.published, (self.state.reading, as_stored(self.settings()))
         return last is not None and (last.reading, last.settings) == now
 
     def excluded_rows(self, entry: InputFile) -> np.ndarray:
         """Return the mask of a file's alarms that are not to be learned."""
         return unpack_mask("" if self.job.learn_alarms else entry.excluded_bits, entry.rows)
+
+    def write_alarms(
+        self,
+        monitor: Monitor,
+        names: list[str],
+        table: TableReader,
+        observers: list[Observer],
+        gap: GapOption = None,
+        reserved_bytes: int = 0,
+    ) -> list[int]:
+        """Score a table of the files `names`, and write its alarms to the list and their entries.
+
+        Return how many rows of each file were scored. `gap` is what joins alarms in a backtest.
+        """
+        model, entries = monitor.model, self.files.entries(names)
+        labels = np.zeros(sum(entry.rows for entry in entries), np.int8)
+        if self.night.backtest:
+            observers = [*observers, self.night.backtest.observe(model, table, gap)]
+
+        def observe(chunk: ScoreChunk, alarm: np.ndarray) -> None:
+            if chunk.start + len(chunk) > len(labels):
+                raise grew_error()
+            labels[chunk.start : chunk.start + len(chunk)] = np.where(alarm, _ALARM, chunk.label)
+            for observer in observers:
+                observer(chunk, alarm)
+
+        path = self.folder.run_file("alarms", self.night.begin())
+        tally = write_scores(
+            model,
+            table,
+            path,
+            only_rejected=True,
+            min_run=self.job.min_run,
+            locate=True,
+            observe=observe,
+            monitor=monitor,
+            memory=self.job.memory - reserved_bytes,
+            threads=self.job.threads,
+            progress=self.record.progress,
+        )
+        self.record.alarms, self.record.alarm_list = tally.alarms, str(path)
+        by_file = self.files.split(names, labels)
+        for entry, own in zip(entries, by_file, strict=True):
+            entry.rejected, entry.alarms = int(np.sum(own < 0)), int(np.sum(own == _ALARM))
+            entry.alarm_bits = pack_mask(own == _ALARM)
+        return list(map(np.count_nonzero, by_file))

@@ -19,14 +19,14 @@ from pdd_stream.model.intervals import NO_TIME, has_times, to_microseconds
 from pdd_stream.model.scoring import Scan, open_for_model
 from pdd_stream.nightly.feedback import Feedback, Periods, read_feedback
 from pdd_stream.nightly.health import check_machines
+from pdd_stream.nightly.incidents import NightIncidents
+from pdd_stream.nightly.inputs import grew_error, modification_time
 from pdd_stream.nightly.outputs import count_files
-from pdd_stream.nightly.policy import Candidate, Night, Observer, Policy
+from pdd_stream.nightly.policy import Candidate, ModelPolicy, Night, Observer
 from pdd_stream.nightly.reading import choose_spec, open_inputs, read_blocks
-from pdd_stream.nightly.state import GOOD, as_stored, digest, pack_mask, unpack_mask
+from pdd_stream.nightly.state import digest, pack_mask, unpack_mask
 from pdd_stream.nightly.thresholds import MIN_DAYS, RECENT_DAYS, ScoreCounter, ScoreHistory
 from pdd_stream.nightly.timeline import DAY
-from pdd_stream.nightly.triage import Triage
-from pdd_stream.results import write_incidents
 from pdd_stream.runtime.cluster import connected
 from pdd_stream.runtime.defaults import SEVERE
 from pdd_stream.runtime.errors import InputError, warn
@@ -41,105 +41,95 @@ EARLIEST, LATEST = -(2**62), 2**62
 SCORE_FORMULA = 2
 
 
-class RefitPolicy(Policy):
-    """See `Policy` for what each public method does."""
+class RefitPolicy(ModelPolicy):
+    """See `ModelPolicy` for what each public method does."""
 
     def __init__(self, night: Night) -> None:
         super().__init__(night)
         self.options = FitOptions.of({"temporal": "auto"} | self.job.settings)
         self.history = ScoreHistory(self.state, self.options)
-        self._report_options: dict[str, Any] = {"gap": self.job.gap}
-
-    def check_feedback(self) -> list[str]:
-        return self._feedback.problems
+        keys = ("gap", "min_run", "min_rows", "once_in")
+        night.report_options = {key: getattr(self.job, key) for key in keys}
 
     def settings(self) -> dict[str, Any]:
-        own = {
+        return self.job.settings | {
             "model": "fit",
             "span": self.job.window_time,
-            "feedback": digest([self._feedback.faults, self._feedback.normal]),
+            "feedback": digest([self._feedback.faults.periods, self._feedback.normal.periods]),
             "learn_alarms": self.job.learn_alarms,
         }
-        return as_stored(self.job.settings | own)
 
     def check_health(self) -> list[str]:
         for sentence in self.files.timeline.describe_wrong_clocks(self.files.new):
             warn(sentence)
         return check_machines(self.files)
 
-    def report_options(self) -> dict[str, Any]:
-        return self._report_options | {
-            "min_run": self.job.min_run,
-            "min_rows": self.job.min_rows,
-            "once_in": self.job.once_in,
-        }
+    def check_feedback(self, is_idle: bool) -> list[str]:
+        problems = list(self._feedback.problems)
+        edited, last_run = map(modification_time, (self.job.feedback_path, self.folder.last_run))
+        if not is_idle or edited > last_run:
+            return problems
+        # Like a bad file, a bad line fails no run that has nothing else to do.
+        for problem in problems:
+            warn(problem)
+        return []
 
     def score(
         self, model: Model, names: list[str], table: TableReader, observer: Observer
     ) -> Counter[str]:
-        night, record = self.night, self.night.record
-        if self.files.has_folder_returned and model.groups is None and not self.state.pinned:
+        files, state, record = self.files, self.state, self.record
+        if files.has_folder_returned and model.groups is None and not state.pinned:
             model = self._refit_with_returned_folder(model)
         table = open_for_model(model, table)
-        triage = Triage(model, table, self.files.entries(names), self.job, self.state.monitor)
-        counter = ScoreCounter(model, self.state.runs)
+        incidents = NightIncidents(self.night, model, table, files.entries(names))
+        counter = ScoreCounter(model)
+
+        def count_scores(chunk: ScoreChunk, alarm: np.ndarray) -> None:
+            counter.add(chunk, files.timeline.find_days(names, chunk, state.runs))
+
+        observers = [incidents.add, observer]
         # Without times, the rows of a changed file that the model has learned cannot be told apart.
-        was_learned = not has_times(table) and not self.files.known.keys().isdisjoint(names)
-
-        def observe(chunk: ScoreChunk, alarm: np.ndarray) -> None:
-            triage.add(chunk, alarm, chunk._without_novelty())
-            if not was_learned:
-                self._count_scores(counter, chunk, names)
-
-        reserved = triage.finder.reserved + 4 * len(self.state.monitor)
+        if has_times(table) or files.known.keys().isdisjoint(names):
+            observers.append(count_scores)
+        reserved = incidents.finder.reserved + 4 * len(state.monitor)
         require_memory(self.job.memory, reserved + Scan.min_memory(table), "finding incidents")
-        night.write_alarms(
-            model, names, table, [observe, observer], triage.gap, reserved, triage.monitor
-        )
-        path = night.folder.run_file("incidents", night.begin())
-        record.incidents = write_incidents(triage.finder, path, triage.list_incidents())
-        record.incident_list = str(path)
-        record.say(f"{record.incidents:,} incident{'' if record.incidents == 1 else 's'}: {path}")
+        self.write_alarms(incidents.monitor, names, table, observers, incidents.gap, reserved)
+        incidents.write_list()
 
-        classification = triage.classify_incidents(Periods(self._feedback.faults))
-        will_learn = record.pinned is None and self._feedback.is_readable
-        record.changes = classification.changes if will_learn else []
+        found = incidents.classify(self._feedback.faults)
+        if record.pinned is None and self._feedback.is_readable:  # or else nothing is learned
+            record.changes = found.changes
         for change in record.changes:
             record.say(change)
-        self._exclude_incidents(names, table, triage, classification.severe)
+        self._exclude_alarms(names, table, incidents.find_alarms_in(found.severe))
         # The incidents are ranked now, since saving the monitor drops those that have ended.
-        self._report_options = {"gap": triage.gap, "incidents": triage.list_incidents()}
-        self.state.monitor = triage.save_monitor()
+        self.night.report_options |= {"gap": incidents.gap, "incidents": incidents.ranked()}
+        state.monitor = incidents.save_monitor()
         # An old model's scores of today's rows say little of how the next will score tomorrow's.
-        if self._is_comparable(model) and not self.state.pinned:
-            counter.cap(SEVERE, classification.changed_groups)
+        if self._is_comparable(model) and not state.pinned:
+            counter.cap(SEVERE, found.changed_groups)
             self.history.add(counter)
-        return classification.counts
+        return found.counts
 
     def train(self, names: list[str], current: Model | None) -> Candidate | None:
         if not self._needs_training(names):
             return None
-        files, state, record = self.files, self.state, self.night.record
+        files, state, record = self.files, self.state, self.record
         self.night.begin()
         record.training = "fit"
         record.say(f"fitting {count_files(names)}")
         spec, names = choose_spec(self.job, files.paths(names), files.spec), names[::-1]
         table = self._open_learned(names, spec, files.window_start())
         model = to_publish = self._fit_and_calibrate(table, names, current)
-        if (
-            state.away
-            and current is not None
-            and model.groups
-            and _digest(current) == _digest(model)
-        ):
-            to_publish = _add_absent_groups(model, current)
+        if state.away and current is not None and _digest(current) == _digest(model):
+            to_publish = _add_absent_groups(model, current) if model.groups else model
         return Candidate(model, table, names, to_publish)
 
     # What is learned
 
     @cached_property
     def _feedback(self) -> Feedback:
-        path, good = self.job.feedback_path, self.files.with_status(self.files.present, GOOD)
+        path, good = self.job.feedback_path, self.files.good(self.files.present)
         if not path.exists() and self.job.feedback is not None:
             warn(f"The feedback file {path} does not exist.")
         if not (path.exists() and good):
@@ -164,30 +154,24 @@ class RefitPolicy(Policy):
         fingerprints = sorted(entry.fingerprint() for entry in self.files.entries(names))
         return fingerprints != sorted(fingerprint for _, fingerprint in published.files)
 
-    def _exclude_incidents(
-        self, names: list[str], table: TableReader, triage: Triage, severe: Periods
-    ) -> None:
-        """Mark the alarms of the severe incidents in their files' entries."""
-        files, entries, edges = self.files, self.files.entries(names), self.files.edges(names)
-        excluded = np.zeros(edges[-1], bool)
-        for block in read_blocks(self.job, table) if severe else ():
-            excluded[block.start :][: len(block.values)] = triage.find_alarms_in(severe, block)
-        for name, entry, start, stop in zip(names, entries, edges, edges[1:], strict=False):
+    def _exclude_alarms(self, names: list[str], table: TableReader, mask: np.ndarray) -> None:
+        """Mark some rows of the new files as not to be learned."""
+        for name, excluded in zip(names, self.files.split(names, mask), strict=True):
+            entry, old = self.state.files[name], self.files.known.get(name)
             # Without times, a file that grew is scored in full, by a model that knows its start.
-            old = files.known.get(name)
             if old is not None and old.rows < entry.rows and not has_times(table):
-                excluded[start : start + old.rows] |= unpack_mask(old.excluded_bits, old.rows)
-            entry.excluded_bits = pack_mask(excluded[start:stop])
+                excluded[: old.rows] |= unpack_mask(old.excluded_bits, old.rows)
+            entry.excluded_bits = pack_mask(excluded)
 
     def _open_learned(
         self, names: list[str], spec: ReadSpec | None, start: int | None, stop: int = LATEST
     ) -> TableReader:
         """Open the rows to learn from the times `start` up to `stop`, each of them once."""
         entries = self.files.entries(names)
-        copies, start = self.files.find_copies(entries), EARLIEST if start is None else start
+        repeats, start = self.files.find_repeats(entries), EARLIEST if start is None else start
         mask = np.concatenate(
             [
-                self._select_rows(name, spec, start, stop) & copies.learnable(entry)
+                self._select_rows(name, spec, start, stop) & repeats.learnable(entry)
                 for name, entry in zip(names, entries, strict=True)
             ]
         )
@@ -201,11 +185,11 @@ class RefitPolicy(Policy):
     def _select_rows(self, name: str, spec: ReadSpec | None, start: int, stop: int) -> np.ndarray:
         """Return the mask of one file's rows to learn. The file is read only if that is needed."""
         entry, timeline = self.state.files[name], self.files.timeline
-        faults, normal = Periods(self._feedback.faults), Periods(self._feedback.normal)
+        faults, normal = self._feedback.faults, self._feedback.normal
         learned = ~self.excluded_rows(entry)
         first, last = timeline.extents.get(name, (start, stop - 1))
         # Feedback speaks of the times as they are written, not as the timeline has them.
-        spans = [span for stats in entry.groups.values() for span in stats.spans]
+        spans = entry.spans
         written = (min(spans).first, max(s.last for s in spans)) if spans else (EARLIEST, LATEST)
         is_marked = faults.overlap(None, *written) or normal.overlap(None, *written)
         if start <= first and last < stop and not is_marked:
@@ -213,7 +197,7 @@ class RefitPolicy(Policy):
         for block in read_blocks(self.job, open_inputs(self.job, self.files.paths([name]), spec)):
             own, times = learned[block.start :][: len(block.values)], to_microseconds(block.index)
             if len(own) < len(block.values):
-                raise InputError("An input grew during the run; raise settle_seconds.")
+                raise grew_error()
             if block.index is None or block.index.dtype.kind in "UT":
                 break
             keys = block.index.astype(float) if times is None else times
@@ -232,13 +216,13 @@ class RefitPolicy(Policy):
         """Fit a model. Rows are held out only while some threshold has too few past days."""
         job, history = self.job, self.history
         history.forget(self._known_groups(), self.files.timeline.end)
-        faults = Periods(self._feedback.faults if has_times(table) else ())
+        faults = self._feedback.faults if has_times(table) else Periods()
         entries = self.files.entries(names)
         groups = {group if self.options.per_group else "" for e in entries for group in e.groups}
         has_days = all(len(history.recent(group, faults)) >= MIN_DAYS for group in groups)
         with (
             connected(job.scheduler) as client,
-            Run(job.memory, job.threads, self.night.record.progress, job.workdir, client) as run,
+            Run(job.memory, job.threads, self.record.progress, job.workdir, client) as run,
         ):
             model = None
             if has_days and current is not None and self._is_comparable(current):
@@ -272,18 +256,11 @@ class RefitPolicy(Policy):
     def _refit_with_returned_folder(self, model: Model) -> Model:
         """Fit the model again, since it was made while a folder was away and lacks its rows."""
         files = self.files
-        names = [name for name in files.with_status(files.window(), GOOD) if name not in files.new]
+        names = [name for name in files.good(files.window()) if name not in files.new]
         if not names or not self._is_comparable(model):
             return model
         table = self._open_learned(names[::-1], files.spec, files.window_start())
         return self._fit_and_calibrate(table, names, model)
-
-    def _count_scores(self, counter: ScoreCounter, chunk: ScoreChunk, names: list[str]) -> None:
-        times = to_microseconds(chunk.index)
-        if times is not None:
-            times = self.files.timeline.correct(names, chunk.group, times)
-        # A novel row is an alarm under any threshold, and says nothing of where that should lie.
-        counter.add(chunk, times, counted=chunk._without_novelty() == chunk.score)
 
     def _replay_last_days(self, like: Model) -> None:
         """Add to the history how models of one kind would have scored the last days."""
@@ -297,9 +274,9 @@ class RefitPolicy(Policy):
                     day = self._open_learned(names, spec, start, stop)
                     with Run(job.memory, job.threads, None, None, None) as run:
                         model = fit_uncalibrated([window], options, run)
-                    counter = ScoreCounter(model, number)
+                    counter = ScoreCounter(model)
                     for chunk in model.iter_scores(day, **job.resources):
-                        self._count_scores(counter, chunk, names)
+                        counter.add(chunk, self.files.timeline.find_days(names, chunk, number))
             except InputError:
                 continue  # too few rows, or an old file that has other columns
             self.history.add(counter)
@@ -309,7 +286,7 @@ class RefitPolicy(Policy):
 
         Without times, each file is a day.
         """
-        good = self.files.with_status(self.files.present, GOOD)[::-1]
+        good = self.files.good(self.files.present)[::-1]
         count, length = self.job.window_files or len(good), self.job.window_time or LATEST
         extents = self.files.timeline.extents
         timed = [(name, *extents[name]) for name in good if name in extents]

@@ -81,6 +81,11 @@ class InputFile(Struct, kw_only=True, forbid_unknown_fields=True):
         """Whether equal bytes mean equal rows, which is not so if it links to other files."""
         return bool(self.checksum) and len(self.file_stats) == 1
 
+    @property
+    def spans(self) -> list[Span]:
+        """The times of all its groups, as they are written."""
+        return [span for stats in self.groups.values() for span in stats.spans]
+
     def fingerprint(self) -> str:
         """Return text that changes whenever the rows to learn from could."""
         contents = self.checksum if self.is_known_by_checksum else self.file_stats

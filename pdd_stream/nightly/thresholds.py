@@ -40,24 +40,24 @@ Histogram = Counter[int]
 
 
 class ScoreCounter:
-    """Counts one pass's scores by group and day. Rows without times are of `default_day`."""
+    """Counts one pass's scores by group and day."""
 
-    def __init__(self, model: Model, default_day: int) -> None:
-        self.model, self.default_day = model, default_day
+    def __init__(self, model: Model) -> None:
+        self.model = model
         self.histograms: dict[tuple[str, int], Histogram] = defaultdict(Counter)
         # A group's scores are divided by its unit, which changes from one model to the next.
         self._units = np.array([detector.unit for detector in model._detectors])
 
-    def add(self, chunk: ScoreChunk, times: np.ndarray | None, counted: np.ndarray) -> None:
-        """Count the rows in the mask `counted`."""
+    def add(self, chunk: ScoreChunk, days: np.ndarray) -> None:
         detectors = self.model._detector_of(chunk.prototype)
-        counted = counted & np.isfinite(chunk.score)
+        counted = np.isfinite(chunk.score) & (days != NO_TIME)
+        # A novel row is an alarm under any threshold, and says nothing of where that should lie.
+        counted &= chunk._without_novelty() == chunk.score
         if self.model.groups is not None:
             counted &= detectors > 0
-        rows = np.flatnonzero(counted if times is None else counted & (times != NO_TIME))
-        days = np.full(len(rows), self.default_day) if times is None else times[rows] // DAY
+        rows = np.flatnonzero(counted)
         bins = to_bins(chunk.score[rows] * self._units[detectors[rows]])
-        keys = np.column_stack([detectors[rows], days, bins])
+        keys = np.column_stack([detectors[rows], days[rows], bins])
         keys, counts = np.unique(keys, axis=0, return_counts=True)
         for (detector, day, number), count in zip(keys.tolist(), counts.tolist(), strict=True):
             self.histograms[self.model._detectors[detector].group or "", day][number] += count

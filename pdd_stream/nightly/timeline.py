@@ -14,6 +14,8 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec.structs import replace
 
+from pdd_stream.model import ScoreChunk
+from pdd_stream.model.intervals import NO_TIME, to_microseconds
 from pdd_stream.model.preprocessing import group_rows
 from pdd_stream.nightly.state import GOOD, GroupStats, InputFile, Span
 from pdd_stream.tables.ids import coded
@@ -210,6 +212,13 @@ class Timeline:
             rows = rows[(placed.span.first <= times[rows]) & (times[rows] <= placed.span.last)]
             corrected[rows] = times[rows] + placed.shift
         return corrected
+
+    def find_days(self, names: list[str], chunk: ScoreChunk, default_day: int) -> np.ndarray:
+        """Return each row's day since 1970, NO_TIME if that is blank, or else `default_day`."""
+        times = to_microseconds(chunk.index)
+        if times is None:
+            return np.full(len(chunk), default_day)
+        return np.where(times == NO_TIME, NO_TIME, self.correct(names, chunk.group, times) // DAY)
 
     def describe_wrong_clocks(self, names: list[str]) -> list[str]:
         """Return a sentence on each group that has misdated rows in these files."""

@@ -1,8 +1,9 @@
-"""Sorting a night's incidents into faults, which are not learned, and changes, which are."""
+"""Listing a night's incidents, and sorting them into faults and changes."""
 
 import json
 from collections import Counter
 from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -10,12 +11,14 @@ import numpy as np
 from pdd_stream.model import Model, ScoreChunk
 from pdd_stream.model.incidents import Incident, IncidentFinder
 from pdd_stream.model.intervals import NO_TIME, GapOption, has_times, to_microseconds
-from pdd_stream.nightly.config import Job
 from pdd_stream.nightly.feedback import Period, Periods
+from pdd_stream.nightly.policy import Night
+from pdd_stream.nightly.reading import read_blocks
 from pdd_stream.nightly.state import InputFile
 from pdd_stream.nightly.timeline import DAY, split_by_group
+from pdd_stream.results import write_incidents
 from pdd_stream.runtime.defaults import SEVERE
-from pdd_stream.tables import Block, TableReader
+from pdd_stream.tables import TableReader
 from pdd_stream.tables.ids import spelling
 
 # An incident is a change if it takes this share of a day or, without times, of its group's rows.
@@ -23,7 +26,8 @@ LASTING_SHARE, MIN_LASTING_ROWS = 0.25, 5
 # Half an hour of quiet ends an incident, but within these many rows: chance alarms would join fast
 # rows into one incident, and slow ones would never join.
 DEFAULT_GAP, MIN_GAP_ROWS, MAX_GAP_ROWS = DAY // 48, 5, 30
-MAX_CHANGES = 20
+# The record has a sentence on so many incidents, and on so many changes.
+MAX_SENTENCES = 20
 # Groups beyond this many are batches or the like, which a monitor must not gather for ever.
 MAX_MONITORED_GROUPS = 10_000
 
@@ -40,15 +44,16 @@ class Classification(NamedTuple):
     counts: Counter[str]
 
 
-class Triage:
+class NightIncidents:
     """Watches the scoring of one table, and holds a byte for each of its rows.
 
-    Its monitor goes on from `saved`, which is what the last run's `save_monitor` gave.
+    Its monitor goes on from the last run's, so an incident may have begun on an earlier night.
     """
 
     def __init__(
-        self, model: Model, table: TableReader, entries: list[InputFile], job: Job, saved: str
+        self, night: Night, model: Model, table: TableReader, entries: list[InputFile]
     ) -> None:
+        self.night, self.table, job = night, table, night.job
         steps = [stats.step for entry in entries for stats in entry.groups.values() if stats.step]
         # The usual time between a group's rows, or 0.
         self._step = int(np.median(steps)) if steps else 0
@@ -57,8 +62,8 @@ class Triage:
             length = np.clip(DEFAULT_GAP, MIN_GAP_ROWS * self._step, MAX_GAP_ROWS * self._step)
             self.gap = np.timedelta64(int(length), "us")
         self.monitor = model.monitor(self.gap, job.min_rows, job.once_in)
-        if saved:
-            self.monitor.restore(saved)
+        if night.state.monitor:
+            self.monitor.restore(night.state.monitor)
         if table.index_name is None:
             # Such incidents are placed by their positions in tonight's files, so none can go on.
             self.finder = IncidentFinder(model, table, self.gap, job.min_rows, job.once_in)
@@ -67,22 +72,21 @@ class Triage:
             self.finder.begin_batch()
         # The positions in incidents count the rows of earlier nights too.
         self._offset = self.finder.n_rows
-        self.table, self.threshold, self.feedback_path = table, model.threshold, job.feedback_path
         # The alarms that lie far from the prototypes. One that is an alarm only for being new, such
         # as a category, is reported once and then learned.
         self._is_far = np.zeros(sum(entry.rows for entry in entries), bool)
         self._group_rows: Counter[str] = Counter()
 
-    def add(self, chunk: ScoreChunk, alarm: np.ndarray, distances: np.ndarray) -> None:
-        """Take the next chunk. `distances` are its scores without what novelty adds."""
+    def add(self, chunk: ScoreChunk, alarm: np.ndarray) -> None:
         self.finder.add(chunk, alarm)
-        self._is_far[chunk.start : chunk.start + len(chunk)] = alarm & (distances > self.threshold)
+        is_far = chunk._without_novelty() > self.monitor.model.threshold
+        self._is_far[chunk.start : chunk.start + len(chunk)] = alarm & is_far
         if self.table.spec.channel_axis is not None:
             return  # an image has no past or future
         for group, rows in split_by_group(chunk.group, np.flatnonzero(chunk.label)):
             self._group_rows[group] += len(rows)
 
-    def list_incidents(self) -> Iterator[Incident]:
+    def ranked(self) -> Iterator[Incident]:
         """Return the incidents that have an alarm tonight, worst first."""
         return (
             incident
@@ -91,13 +95,24 @@ class Triage:
             if max(incident.start_position, incident.end_position) >= self._offset
         )
 
+    def write_list(self) -> None:
+        """Write the incidents to the run's list, and the worst of them to its record."""
+        path, record = (
+            self.night.folder.run_file("incidents", self.night.begin()),
+            self.night.record,
+        )
+        record.incidents = write_incidents(self.finder, path, self.ranked())
+        record.incident_list = str(path)
+        record.worst_incidents = list(map(str, islice(self.ranked(), MAX_SENTENCES)))
+        record.say(f"{record.incidents:,} incident{'' if record.incidents == 1 else 's'}: {path}")
+
     def save_monitor(self) -> str:
         """Return what the next run goes on from. The incidents that have ended are let go."""
         self.monitor.forget_ended()
         text = self.monitor.to_json()
         return text if len(json.loads(text)["history"]["groups"]) <= MAX_MONITORED_GROUPS else ""
 
-    def classify_incidents(self, faults: Periods) -> Classification:
+    def classify(self, faults: Periods) -> Classification:
         """Sort the incidents. One that operators have marked among the `faults` is no change.
 
         Incidents that are not severe are mostly the tail of the normal rows, and are learned. A
@@ -105,7 +120,7 @@ class Triage:
         """
         severe, changes, changed_groups = [], [], set()
         counts: Counter[str] = Counter()
-        for incident in self.list_incidents():
+        for incident in self.ranked():
             counts[spelling(incident.group)] += 1
             period = self._period(incident)
             # The pooled detector knows too little of a new group to rule on its rows.
@@ -119,20 +134,19 @@ class Triage:
                 severe.append(Period(period.group, 0, len(self._is_far)))
             elif incident.peak > SEVERE:
                 severe.append(period)
-        if len(changes) > MAX_CHANGES:
-            changes[MAX_CHANGES:] = [f"So are {len(changes) - MAX_CHANGES:,} milder changes."]
+        if len(changes) > MAX_SENTENCES:
+            changes[MAX_SENTENCES:] = [f"So are {len(changes) - MAX_SENTENCES:,} milder changes."]
         return Classification(Periods(severe), changes, changed_groups, counts)
 
-    def find_alarms_in(self, periods: Periods, block: Block) -> np.ndarray:
-        """Return the mask of a block's far alarms that lie in some of the incidents."""
-        count = len(block.values)
-        inside = periods.contain(block.group, self._keys(block.start, count, block.index))
-        return inside & self._is_far[block.start : block.start + count]
-
-    def _keys(self, start: int, count: int, index: np.ndarray | None) -> np.ndarray:
-        """Return what the gap is measured in, times or positions, for consecutive rows."""
-        times = to_microseconds(index) if self.finder.gap.timed else None
-        return np.arange(start, start + count) if times is None else times
+    def find_alarms_in(self, periods: Periods) -> np.ndarray:
+        """Return the mask of the table's far alarms that lie in some of the incidents."""
+        inside = np.zeros_like(self._is_far)
+        for block in read_blocks(self.night.job, self.table) if periods else ():
+            # Periods are in the unit of the gap: times or positions.
+            positions = block.start + np.arange(len(block.values))
+            times = to_microseconds(block.index) if self.finder.gap.timed else None
+            inside[positions] = periods.contain(block.group, positions if times is None else times)
+        return inside & self._is_far
 
     def _period(self, incident: Incident) -> Period:
         positions = sorted(
@@ -165,7 +179,7 @@ class Triage:
         start = start.astype("M8[s]") if isinstance(start, np.datetime64) else start
         return (
             f"The change in {', '.join(incident.columns)}{whose} from {start} on lasted, so it "
-            f"is learned; if it is a fault, say so in {self.feedback_path}."
+            f"is learned; if it is a fault, say so in {self.night.job.feedback_path}."
         )
 
 
