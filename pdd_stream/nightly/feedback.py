@@ -13,8 +13,8 @@ from pdd_stream.model.intervals import has_times
 from pdd_stream.nightly.timeline import DAY, split_by_group
 from pdd_stream.runtime.errors import warn
 from pdd_stream.tables import TableReader
-from pdd_stream.tables.ids import spelling
-from pdd_stream.tables.times import parse_time, readings_of
+from pdd_stream.tables.ids import spell_id
+from pdd_stream.tables.times import list_readings, parse_time
 from pdd_stream.tables.timezones import localize
 from pdd_stream.tables.values import unescape_formulas
 
@@ -104,7 +104,7 @@ def read_feedback(
             problems.append(f"Line {number} of {path} {error}; correct it.")
             continue
         # A name that is copied from an incident list may have been kept from being a formula.
-        name = spelling(group if group in groups else unescape_formulas(group).removeprefix("'"))
+        name = spell_id(group if group in groups else unescape_formulas(group).removeprefix("'"))
         if name and name not in groups:
             warn(f"Line {number} of {path} names the group {name!r}, which no input has.")
         periods[verdict].append(Period(name or None, low, high))
@@ -154,7 +154,7 @@ def _choose_parser(
     """Return a function that gives the first and the last index value that a cell stands for."""
     is_numbered = "index" in table.id_types and table.id_types["index"].kind in "iuf"
     # A 13th anywhere in the file tells whether days or months come first.
-    readings = map(readings_of, cells if has_times(table) else ())
+    readings = map(list_readings, cells if has_times(table) else ())
     orders = {order for ways in readings if len(ways) == 1 for order in ways} & {"dmy", "mdy"}
     order = min(orders) if len(orders) == 1 else None
 
@@ -181,7 +181,7 @@ def _choose_parser(
             first, last = ends.astype("M8[us]").astype(np.int64).tolist()
             return first, last
         cause = (
-            "in which the day could be the month" if readings_of(cell) else "which is not a time"
+            "in which the day could be the month" if list_readings(cell) else "which is not a time"
         )
         raise ValueError(f"has {cell[:40]!r}, {cause} (write it as 2026-03-05 14:30)")
 

@@ -19,7 +19,7 @@ from pdd_stream.nightly.timeline import DAY, split_by_group
 from pdd_stream.results import write_incidents
 from pdd_stream.runtime.defaults import SEVERE
 from pdd_stream.tables import TableReader
-from pdd_stream.tables.ids import spelling
+from pdd_stream.tables.ids import spell_id
 
 # An incident is a change if it takes this share of a day or, without times, of its group's rows.
 LASTING_SHARE, MIN_LASTING_ROWS = 0.25, 5
@@ -121,7 +121,7 @@ class NightIncidents:
         severe, changes, changed_groups = [], [], set()
         counts: Counter[str] = Counter()
         for incident in self.ranked():
-            counts[spelling(incident.group)] += 1
+            counts[spell_id(incident.group)] += 1
             period = self._period(incident)
             # The pooled detector knows too little of a new group to rule on its rows.
             if incident.pooled or period.first == NO_TIME:
@@ -153,10 +153,10 @@ class NightIncidents:
             at - self._offset for at in (incident.start_position, incident.end_position)
         )
         ends = _times_of(incident) if self.finder.gap.timed else positions
-        return Period(spelling(incident.group), *ends)
+        return Period(spell_id(incident.group), *ends)
 
     def _has_lasted(self, incident: Incident) -> bool:
-        rows = self._group_rows.get(spelling(incident.group))
+        rows = self._group_rows.get(spell_id(incident.group))
         if rows is None or incident.rows < MIN_LASTING_ROWS:
             return False
         if not has_times(self.table):
@@ -174,7 +174,7 @@ class NightIncidents:
         )
 
     def _describe(self, incident: Incident) -> str:
-        whose = "" if incident.group is None else f" of {spelling(incident.group)!r}"
+        whose = "" if incident.group is None else f" of {spell_id(incident.group)!r}"
         start = incident.start
         start = start.astype("M8[s]") if isinstance(start, np.datetime64) else start
         return (
@@ -187,7 +187,7 @@ def _is_marked(incident: Incident, faults: Periods) -> bool:
     ends = _times_of(incident)
     if isinstance(incident.start, int | float) and isinstance(incident.end, int | float):
         ends = sorted([incident.start, incident.end])  # type: ignore[list-item]
-    return faults.overlap(spelling(incident.group), *ends)
+    return faults.overlap(spell_id(incident.group), *ends)
 
 
 def _times_of(incident: Incident) -> list[int]:

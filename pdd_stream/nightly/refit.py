@@ -33,7 +33,7 @@ from pdd_stream.runtime.errors import InputError, warn
 from pdd_stream.runtime.memory import require_memory
 from pdd_stream.runtime.run import Run
 from pdd_stream.tables import ReadSpec, TableReader
-from pdd_stream.tables.ids import joined_ids
+from pdd_stream.tables.ids import join_ids
 from pdd_stream.training.options import FitOptions
 
 EARLIEST, LATEST = -(2**62), 2**62
@@ -324,9 +324,7 @@ def _add_absent_groups(model: Model, last: Model) -> Model:
         return model
     prototypes = np.concatenate([np.arange(*last._offsets[at : at + 2]) for at in absent])
     joined: dict[str, Any] = {
-        name: joined_ids(
-            [getattr(model._metadata, name), getattr(last._metadata, name)[prototypes]]
-        )
+        name: join_ids([getattr(model._metadata, name), getattr(last._metadata, name)[prototypes]])
         for name in ("rows", "ids", "categories")
         if getattr(model._metadata, name) is not None
     }

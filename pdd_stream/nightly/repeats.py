@@ -18,7 +18,7 @@ from pdd_stream.model.intervals import NO_TIME
 from pdd_stream.nightly.state import InputFile, Span, pack_mask, unpack_mask
 from pdd_stream.runtime.files import checksum_pieces
 from pdd_stream.tables import Block
-from pdd_stream.tables.ids import coded
+from pdd_stream.tables.ids import factorize
 
 HASH_BYTES = 8
 # The memory that comparing takes for each hash, and how many are read from a file at a time.
@@ -41,7 +41,7 @@ def hash_rows(block: Block) -> np.ndarray:
     words = np.empty((len(block.values), 1 + len(texts) + block.values.shape[1]), np.uint64)
     words[:, 0] = 1 if times is None else times.view(np.uint64)
     for column, ids in enumerate(texts, 1):
-        names, codes = coded(ids)
+        names, codes = factorize(ids)
         words[:, column] = _hash_texts(names)[codes]
     words.view(np.float64)[:, 1 + len(texts) :] = block.values
     # Round numbers differ only in their high bits, which a product would mostly shift out.

@@ -21,7 +21,7 @@ from pdd_stream.nightly.state import InputFile, Summary
 from pdd_stream.runtime.cluster import connected
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.tables import TableReader
-from pdd_stream.tables.ids import coded, spelling
+from pdd_stream.tables.ids import factorize, spell_id
 from pdd_stream.tables.source import Field
 from pdd_stream.training.options import count_for
 from pdd_stream.training.passes import usable_rows
@@ -125,10 +125,10 @@ class SummaryPolicy(Policy):
             rows = usable_rows(block)
             n_new += int(np.count_nonzero(block.start + rows >= last.rows))
             if isinstance(size, dict) and block.by is not None:
-                values.update(coded(block.by[rows])[0])
+                values.update(factorize(block.by[rows])[0])
         if isinstance(size, dict):
             # The rows of some values may be yet to come.
-            size = {value: count for value, count in size.items() if spelling(value) in values}
+            size = {value: count for value, count in size.items() if spell_id(value) in values}
         else:
             # A share is of all the rows so far, and not of the few that now stand for them.
             size = count_for(size, last.total + n_new)

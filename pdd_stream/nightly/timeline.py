@@ -18,7 +18,7 @@ from pdd_stream.model import ScoreChunk
 from pdd_stream.model.intervals import NO_TIME, to_microseconds
 from pdd_stream.model.preprocessing import group_rows
 from pdd_stream.nightly.state import GOOD, GroupStats, InputFile, Span
-from pdd_stream.tables.ids import coded
+from pdd_stream.tables.ids import factorize
 
 DAY = 86_400 * 10**6
 # Times that lie further apart than this have jumped. A day covers nights off and time zones.
@@ -40,7 +40,7 @@ def split_by_group(group: np.ndarray | None, rows: np.ndarray) -> list[tuple[str
         return []
     if group is None:
         return [("", rows)]
-    names, numbers = coded(group[rows])
+    names, numbers = factorize(group[rows])
     return [(names[number], rows[own]) for number, own in group_rows(numbers)]
 
 
