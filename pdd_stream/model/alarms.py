@@ -9,7 +9,7 @@ from typing import IO
 import numpy as np
 
 from pdd_stream.model.intervals import Gap, GroupedRows, IntervalCutter, OrderChecker
-from pdd_stream.model.scoring import ScoreChunk
+from pdd_stream.model.scoring import ScoreChunk, block_of, new_chunk, slice_chunk
 from pdd_stream.runtime.memory import MEGABYTE
 
 
@@ -25,7 +25,7 @@ def mark_alarms(
     if min_run == 1:
         for chunk in chunks:
             # A slice keeps its rows, whereas the chunk lets them go at the next step.
-            yield chunk._slice(0, len(chunk)), chunk.label < 0
+            yield slice_chunk(chunk, 0, len(chunk)), chunk.label < 0
         return
     with (
         tempfile.SpooledTemporaryFile(MEGABYTE, dir=str(scratch)) as front,
@@ -42,9 +42,9 @@ def mark_alarms(
             yield from waiting.pop_before(undecided)
             decided = 0 if waiting else int(min(undecided - chunk.start, len(chunk)))
             if decided < len(chunk):
-                waiting.push(chunk._slice(decided, len(chunk)), alarm[decided:])
+                waiting.push(slice_chunk(chunk, decided, len(chunk)), alarm[decided:])
             if decided:
-                yield chunk._slice(0, decided), alarm[:decided]
+                yield slice_chunk(chunk, 0, decided), alarm[:decided]
         yield from waiting.pop_before(np.inf)
 
 
@@ -111,9 +111,13 @@ class _ChunkQueue:
         return self._n_front + self._n_back
 
     def push(self, chunk: ScoreChunk, alarm: np.ndarray) -> None:
-        self._model = chunk._model
+        self._fitted = chunk._fitted
         pickle.dump((chunk.start, len(chunk)), self._back)
-        pickle.dump((chunk._arrays(), alarm), self._back, pickle.HIGHEST_PROTOCOL)
+        pickle.dump(
+            (block_of(chunk), chunk.score, chunk.prototype, alarm),
+            self._back,
+            pickle.HIGHEST_PROTOCOL,
+        )
         self._n_back += 1
 
     def mark(self, positions: list[int]) -> None:
@@ -135,8 +139,8 @@ class _ChunkQueue:
             if start + length > position:
                 self._front.seek(offset)
                 return
-            arrays, alarm = pickle.load(self._front)
+            *scored_rows, alarm = pickle.load(self._front)
             self._n_front -= 1
             self._late_alarms.seek(start)
             alarm[np.flatnonzero(np.frombuffer(self._late_alarms.read(length), np.uint8))] = True
-            yield ScoreChunk(start=start, _model=self._model, **arrays), alarm
+            yield new_chunk(self._fitted, *scored_rows), alarm

@@ -5,26 +5,17 @@ by at most `rate` of new normal rows, on average. Every verb sets its threshold 
 """
 
 import math
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
 from pdd_stream.model.detector import Detector
-from pdd_stream.model.history_layout import NUMBER, row_feature
-from pdd_stream.model.intervals import DEFAULT_GAP_ROWS, number_groups
-from pdd_stream.model.novelty import hash_categories
-from pdd_stream.model.preprocessing import group_rows
-from pdd_stream.model.scoring import BlockScorer, Scan, same_rows
-from pdd_stream.runtime.errors import InputError, number_in, warn
-from pdd_stream.runtime.parallel import Threads
-from pdd_stream.runtime.progress import Progress
-from pdd_stream.runtime.sampling import BottomK, row_keys
-from pdd_stream.tables import Block, TableReader
+from pdd_stream.model.intervals import DEFAULT_GAP_ROWS
+from pdd_stream.runtime.errors import InputError, number_in
 
 if TYPE_CHECKING:
-    from pdd_stream.model.model import Model
+    from pdd_stream.model.calibrating import calibrate, plan_sampling, sample_scores  # noqa  # moved
 
 INTERVAL_CONFIDENCE = 0.95
 # With this many rows a 1% rate is known to within a tenth of itself; more only swell the model.
@@ -34,18 +25,8 @@ MIN_ALARMS = 20
 MIN_RATE = 1e-12
 # A group whose normal rows all repeat has threshold 0, and any other score must stay finite.
 MIN_UNIT = 1e-12
-# What a sampled score takes, with its key and the copies that are made while the sample is trimmed.
-BYTES_PER_SCORE = 80
-# While it is trimmed and sorted, a sample of rows holds up to this many times its size.
-SAMPLE_COPIES = 6
-# Rows with a novel cell are alarms whatever the threshold, so they may use only part of the rate.
-NOVEL_SHARE_OF_RATE = 0.5
-# Rows that equal prototypes are copies if there are this many times more than chance would give.
-COPY_EVIDENCE = 4
 # Peaks are those of the incidents that this share of the rows would make.
 PEAK_SHARE = 0.01
-# That chance is measured among so many of the rows.
-COMPARED_ROWS = 20_000
 
 
 def check_rate(value: object) -> float:
@@ -279,214 +260,7 @@ def calibrate_groups(
     return tuple(divided), replace(pooled, fixed=1.0)
 
 
-def plan_sampling(table: TableReader, size: int, memory: int, reserved: int = 0) -> Scan:
-    """Plan a pass over `table` that keeps a sample of `size` scores, and `reserved` bytes more."""
-    reserved += BYTES_PER_SCORE * min(size, table.known_rows or size)
-    return Scan.within(table, memory, "calibrating", reserved)
-
-
-def sample_scores(
-    blocks: Iterable[tuple[Block, Any]],
-    score: Callable[[Block, np.ndarray, Any], tuple[np.ndarray, ...]],
-    size: int,
-) -> tuple[np.ndarray, ...]:
-    """Score the usable rows of a pass, or a uniform sample of `size` if there are more.
-
-    `score` is given a block, a mask, and what came with the block. It returns arrays with a value
-    for each row in the mask.
-    """
-    sample = BottomK(size)
-    for block, raw in blocks:
-        keys = row_keys(block.start, len(block.values))
-        chosen = keys < sample.cutoff
-        if block.usable is not None:
-            chosen &= block.usable
-        sample.offer(keys[chosen], *score(block, chosen, raw))
-    return sample.result()[1:]
-
-
-class _ScoredRows(NamedTuple):
-    """A uniform sample of the calibration rows.
-
-    Attributes:
-        prototypes: the number of each row's deciding prototype.
-        is_copy: whether each row equals that prototype.
-        novel_rows, novel_raw: the rows that have a novel cell, and their raw features.
-        places: for a temporal model, keys that sort the rows by group and then by time.
-    """
-
-    scores: np.ndarray
-    prototypes: np.ndarray
-    is_copy: np.ndarray
-    novel_rows: np.ndarray
-    novel_raw: np.ndarray
-    places: np.ndarray | None = None
-
-
-def calibrate(
-    model: "Model",
-    table: TableReader,
-    rate: float,
-    memory: int,
-    threads: Threads,
-    progress: Progress,
-) -> "Model":
-    """Return the model with its threshold, or those of its groups, set on the rows of `table`."""
-    rate = check_rate(rate)
-    if not len(model):
-        raise InputError(
-            "A model without prototypes cannot be calibrated; condense with a larger theta."
-        )
-    sample = _score_sample(model, table, rate, memory, threads, progress)
-    require_rows(rate, len(sample.scores))
-    detectors, scores = _tolerate_novel_cells(model, sample, rate, threads)
-    is_new, held_out = _discount_training_rows(model, sample, rate)
-
-    def calibrate_rows(rows: np.ndarray | slice) -> Calibration:
-        found = _choose_calibration(scores[rows], is_new[rows], held_out, rate)
-        if sample.places is None or found is held_out:
-            return found
-        return replace(found, peaks=Peaks.of(scores[rows][sample.places[rows].argsort()]))
-
-    if model.groups is None:
-        calibration = calibrate_rows(slice(None))
-    else:
-        own: list[Calibration | None] = [None] * len(detectors)
-        for number, rows in group_rows(model._detector_of(sample.prototypes)):
-            if len(rows) >= rows_needed(rate):
-                own[number] = calibrate_rows(rows)
-        _check_groups(model.groups, own, rate)
-        detectors, calibration = calibrate_groups(detectors, own, rate)
-    threshold = calibration.threshold()
-    detectors = tuple(detector.with_novelty_above(threshold) for detector in detectors)
-    return model._with_detectors(detectors)._with_calibration(calibration)
-
-
-def _score_sample(
-    model: "Model",
-    table: TableReader,
-    rate: float,
-    memory: int,
-    threads: Threads,
-    progress: Progress,
-) -> _ScoredRows:
-    """Make the one pass over the calibration rows."""
-    # Every group should have enough rows, as far as the budget allows.
-    wanted = len(model._detectors) * MIN_ALARMS * rows_needed(rate)
-    size = max(max_rows(rate), min(wanted, memory // (4 * BYTES_PER_SCORE)))
-    # Rows with a novel cell are kept, to be scored again. They get a quarter of the spare memory.
-    no_raw, can_tolerate = model._detectors[0].raw[:0], model._detectors[0].can_tolerate
-    row_bytes = SAMPLE_COPIES * 8 * (no_raw.shape[1] + 2)
-    spare = memory - Scan.min_memory(table) - BYTES_PER_SCORE * min(size, table.known_rows or size)
-    novel = BottomK(max(spare // (4 * row_bytes), 2 * rows_needed(rate)))
-    novel_bytes = row_bytes * min(novel.size, table.known_rows or size) if can_tolerate else 0
-    scan = plan_sampling(table, size, memory, novel_bytes)
-    scorer = BlockScorer(model, scan, threads)
-
-    def score(block: Block, chosen: np.ndarray, raw: np.ndarray) -> tuple[np.ndarray, ...]:
-        raw, scores, prototypes = (values[chosen] for values in scorer.score(block, chosen, raw))
-        is_novel = np.zeros(len(raw), bool)
-        if can_tolerate:
-            for number, rows in group_rows(model._detector_of(prototypes)):
-                is_novel[rows[model._detectors[number].find_novel_rows(raw[rows])]] = True
-            novel.offer(row_keys(block.start, len(chosen))[chosen][is_novel], raw[is_novel])
-        is_copy = same_rows(raw[:, : model._width], model.prototypes[prototypes])
-        places = [_place_in_time(block, chosen, raw)] if model.temporal else []
-        return is_novel, scores, prototypes.astype(np.int32), is_copy, *places
-
-    is_novel, *columns = (
-        sample_scores(scorer.read(progress, "calibrating"), score, size) or [np.empty(0)] * 4
-    )
-    # Both samples are in the order of the same random keys, so their novel rows pair up. If those
-    # did not all fit, the sample ends before the first that is missing, and so stays uniform.
-    novel_rows, (_, novel_raw) = np.flatnonzero(is_novel), novel.result() or (None, no_raw)
-    n_kept = min(len(novel_rows), len(novel_raw))
-    end = novel_rows[n_kept] if n_kept < len(novel_rows) else len(is_novel)
-    scores, prototypes, is_copy, *places = (column[:end] for column in columns)
-    novel_cells = novel_rows[:n_kept], novel_raw[:n_kept]
-    return _ScoredRows(scores, prototypes, is_copy, *novel_cells, *places)
-
-
-def _place_in_time(block: Block, chosen: np.ndarray, raw: np.ndarray) -> np.ndarray:
-    """Return keys of the chosen rows: a hash of the group, above 40 bits for the row's number."""
-    names, groups = number_groups(block.group, len(chosen))
-    hashes = (hash_categories(names) % 2**23).astype(np.int64)[groups[chosen]]
-    return hashes << 40 | row_feature(raw, block.values.shape[1], NUMBER).astype(np.int64)
-
-
-def _tolerate_novel_cells(
-    model: "Model", sample: _ScoredRows, rate: float, threads: Threads
-) -> tuple[tuple[Detector, ...], np.ndarray]:
-    """Return detectors that accept the novel cells which are common here, and the new scores.
-
-    Otherwise the threshold would rise above the distance of a novel cell, and hide other faults.
-    """
-    if not len(sample.novel_rows):
-        return model._detectors, sample.scores
-    detectors, scores = list(model._detectors), sample.scores.copy()
-    numbers = model._detector_of(sample.prototypes)
-    n_rows = np.bincount(numbers)
-    for number, own in group_rows(numbers[sample.novel_rows]):
-        if n_rows[number] >= rows_needed(rate):
-            raw, max_novel = sample.novel_raw[own], NOVEL_SHARE_OF_RATE * rate * n_rows[number]
-            detectors[number] = detectors[number].tolerate(raw, max_novel)
-            scores[sample.novel_rows[own]] = detectors[number].score(raw, threads)[0]
-    return tuple(detectors), scores
-
-
-def _discount_training_rows(
-    model: "Model", sample: _ScoredRows, rate: float
-) -> tuple[np.ndarray, Calibration | None]:
-    """Find the training rows among the calibration rows, since they score lower than new ones.
-
-    Return a mask of the rows that may be new. Only the copies of prototypes can be recognised, but
-    they tell how many other training rows there are. If those are the greater part, also return the
-    model's own held-out scores at this rate.
-    """
-    n_rows = len(sample.scores)
-    # In coarse data new rows equal prototypes by chance, as often as they equal one another. Rows
-    # with the same score and prototype are taken to be equal.
-    compared = sample.scores[:COMPARED_ROWS] + 1j * sample.prototypes[:COMPARED_ROWS]
-    _, counts = np.unique(compared, return_counts=True)
-    # One more pair is counted, since a small sample may show none.
-    chance_of_equality = (np.sum(counts * (counts - 1)) + 2) / len(compared) ** 2
-    by_chance = chance_of_equality * n_rows * len(model)
-    if np.count_nonzero(sample.is_copy) <= COPY_EVIDENCE * by_chance:
-        return np.ones(n_rows, bool), None
-    copied_share = len(np.unique(sample.prototypes[sample.is_copy])) / len(model)
-    if copied_share * model.n_training <= n_rows / 2:
-        return ~sample.is_copy, None
-    own = model._calibration
-    if own is not None and not own.lapsed and len(own.scores) >= rows_needed(rate):
-        return ~sample.is_copy, replace(own, false_alarm_rate=rate, fixed=None)
-    warn(
-        "These are mostly the rows that the model was made from, so new rows will raise more false "
-        "alarms than requested; calibrate on other normal rows."
-    )
-    return ~sample.is_copy, None
-
-
-def _choose_calibration(
-    scores: np.ndarray, is_new: np.ndarray, held_out: Calibration | None, rate: float
-) -> Calibration:
-    """Calibrate on the new rows if there are enough, but take `held_out` if it is higher."""
-    has_enough = np.count_nonzero(is_new) >= rows_needed(rate)
-    calibration = Calibration(scores[is_new] if has_enough else scores, rate, "separate")
-    if held_out is not None and held_out.threshold() > calibration.threshold():
-        return held_out
-    return calibration
-
-
-def _check_groups(groups: list[str], calibrations: list[Calibration | None], rate: float) -> None:
-    """Refuse rows that calibrate no group, and say which groups they leave out."""
-    if not any(calibrations[1:] or calibrations):
-        raise InputError(
-            f"A false-alarm rate of {rate:g} needs {rows_needed(rate):,} calibration rows of one "
-            "of the model's groups, and none has that many; give more rows, with their groups."
-        )
-    left_out = [name for name, found in zip(groups, calibrations[1:], strict=True) if not found]
-    if left_out:
-        warn(
-            f"{len(left_out):,} groups, such as {left_out[0]!r}, have fewer than "
-            f"{rows_needed(rate):,} of these rows, so they keep their thresholds."
-        )
+def __getattr__(name: str) -> Any:  # moved
+    if name not in ("calibrate", "plan_sampling", "sample_scores"):
+        raise AttributeError(name)
+    return getattr(__import__("pdd_stream.model.calibrating", fromlist=[name]), name)

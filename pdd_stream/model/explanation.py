@@ -1,16 +1,13 @@
 """Why a row scored as it did: what was expected, and what each column adds to the distance."""
 
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from pdd_stream.model.preprocessing import group_rows
+from pdd_stream.model.fitted import Fitted, as_fitted
 from pdd_stream.model.temporal import SYMPTOMS, UNUSUAL
 from pdd_stream.runtime.errors import whole_number
-
-if TYPE_CHECKING:
-    from pdd_stream.model.model import Model
 
 MAX_QUOTE_LENGTH = 100
 MAX_PRINTED_ROWS = 20
@@ -36,7 +33,7 @@ class Reasons(NamedTuple):
     --------
     >>> import pdd_stream as ps
     >>> model = ps.condense([[0.0], [0.1], [0.2]], k=3, theta=0.5)
-    >>> reasons = model.explain([[2.1]]).top(1)
+    >>> reasons = fitted.explain([[2.1]]).top(1)
     >>> reasons.difference.tolist(), reasons.share.tolist()
     ([[2.0]], [[1.0]])
     """
@@ -83,7 +80,7 @@ class Explanation:
     --------
     >>> import pdd_stream as ps
     >>> model = ps.condense([[0.0], [0.1], [0.2]], k=3, theta=0.5)
-    >>> found = model.explain([[2.1]])
+    >>> found = fitted.explain([[2.1]])
     >>> found.expected.tolist(), found.difference.tolist(), found.position.tolist()
     ([[0.1]], [[2.0]], [1])
     """
@@ -123,7 +120,7 @@ class Explanation:
         >>> import numpy as np, pdd_stream as ps
         >>> heat, flow = np.random.default_rng(0).normal(20, 1, (2, 500))
         >>> model = ps.fit({"heat": heat, "flow": flow})
-        >>> model.explain({"heat": 20.0, "flow": 5.0}).top_symptoms(1).tolist()
+        >>> fitted.explain({"heat": 20.0, "flow": 5.0}).top_symptoms(1).tolist()
         [['too low']]
         """
         return np.take_along_axis(self.symptoms, self._rank_columns(count), axis=1)
@@ -138,7 +135,7 @@ class Explanation:
         >>> import numpy as np, pdd_stream as ps
         >>> heat, flow = np.random.default_rng(0).normal(20, 1, (2, 500))
         >>> model = ps.fit({"heat": heat, "flow": flow})
-        >>> model.explain({"heat": 20.0, "flow": 5.0}).top(1).name.tolist()
+        >>> fitted.explain({"heat": 20.0, "flow": 5.0}).top(1).name.tolist()
         [['flow']]
         """
         columns = self._rank_columns(count)
@@ -157,7 +154,8 @@ class Explanation:
 
     def __str__(self) -> str:
         shown = min(len(self), MAX_PRINTED_ROWS)
-        first_rows: dict[str, Any] = {name: array[:shown] for name, array in self._arrays().items()}
+        arrays = ((name, value) for name, value in vars(self).items() if type(value) is np.ndarray)
+        first_rows: dict[str, Any] = {name: array[:shown] for name, array in arrays}
         first = replace(self, **first_rows)
         reasons, symptoms = first.top(), first.top_symptoms()
         lines = [self._describe_row(row, reasons, symptoms[row]) for row in range(shown)]
@@ -167,9 +165,6 @@ class Explanation:
 
     def _rank_columns(self, count: int) -> np.ndarray:
         return np.argsort(-self.share, axis=1, kind="stable")[:, : whole_number("count", count)]
-
-    def _arrays(self) -> dict[str, np.ndarray]:
-        return {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
 
     def _describe_row(self, row: int, reasons: Reasons, symptoms: np.ndarray) -> str:
         if self.prototype[row] < 0:
@@ -193,28 +188,28 @@ class Explanation:
 
 
 def explain_rows(
-    model: "Model",
+    fitted: Fitted,
     raw: np.ndarray,
     score: np.ndarray,
     prototype: np.ndarray,
     categories: np.ndarray | None = None,
 ) -> Explanation:
     """Explain scored rows from their raw features. Reasons quote the text in `categories`."""
-    names, width, is_scored = model._column_names, model._width, prototype >= 0
+    fitted = as_fitted(fitted)  # moved
+    names, width, is_scored = fitted.column_names, fitted.width, prototype >= 0
     expected, difference, share = (np.full((len(score), len(names)), np.nan) for _ in range(3))
     distance, novel = np.full(len(score), np.nan), np.zeros(share.shape, bool)
     symptoms = np.full(share.shape, UNUSUAL, np.int8)
-    for number, rows in group_rows(model._detector_of(prototype)):
-        if number >= 0:
-            own_numbers = prototype[rows] - model._offsets[number]
-            found = model._detectors[number].compare(raw[rows], own_numbers)
-            expected[rows, :width], difference[rows, :width] = found.expected, found.difference
-            distance[rows], share[rows], novel[rows] = found.distance, found.share, found.novel
-            symptoms[rows, :width] = np.where(np.isnan(found.difference), UNUSUAL, found.symptoms)
+    for number, rows in fitted.split_by_detector(prototype):
+        own_numbers = prototype[rows] - fitted.offsets[number]
+        found = fitted.detectors[number].compare(raw[rows], own_numbers)
+        expected[rows, :width], difference[rows, :width] = found.expected, found.difference
+        distance[rows], share[rows], novel[rows] = found.distance, found.share, found.novel
+        symptoms[rows, :width] = np.where(np.isnan(found.difference), UNUSUAL, found.symptoms)
 
     # A row that could not be scored is blamed on its unusable numbers, in equal shares.
-    bad = np.flatnonzero(~is_scored & np.isinf(score)) if len(model) else np.empty(0, np.int64)
-    novel[bad, :width] = model._preprocessor.find_unscorable(raw[bad, :width])
+    bad = np.flatnonzero(~is_scored & np.isinf(score)) if len(fitted) else np.empty(0, np.int64)
+    novel[bad, :width] = fitted.preprocessor.find_unscorable(raw[bad, :width])
     share[bad] = novel[bad] / novel[bad].sum(axis=1, keepdims=True)
 
     def look_up(values: np.ndarray, fill: object) -> np.ndarray:
@@ -223,45 +218,36 @@ def explain_rows(
         result[is_scored] = values[prototype[is_scored]]
         return result
 
-    ids, quotes = model.ids, model._preprocessor.encoding is not None or len(bad) > 0
+    ids, quotes = fitted.ids, fitted.preprocessor.encoding is not None or len(bad) > 0
     return Explanation(
         feature_names=names,
         score=score,
-        label=model._label(score),
+        label=fitted.label(score),
         prototype=prototype,
-        position=look_up(model.rows, -1),
+        position=look_up(fitted.rows, -1),
         id=None if ids is None else look_up(ids, _NO_ID.get(ids.dtype.kind, 0)),
         distance=distance,
-        radius=look_up(model.radii, np.nan),
+        radius=look_up(fitted.radii, np.nan),
         difference=difference,
         share=share,
         expected=expected,
         _symptoms=symptoms,
-        _is_temporal=model.temporal,
-        outside_conditions=find_outside_conditions(model, raw, prototype),
+        _is_temporal=fitted.temporal,
+        outside_conditions=find_outside_conditions(fitted, raw, prototype),
         _quoted=_quote_values(raw[:, :width], novel, categories) if quotes else None,
     )
 
 
 def find_outside_conditions(
-    model: "Model", raw: np.ndarray, prototypes: np.ndarray
+    fitted: Fitted, raw: np.ndarray, prototypes: np.ndarray
 ) -> np.ndarray | None:
     """Return a mask of the scored rows whose conditions their detector never saw, or None."""
-    if not model.conditions:
+    if not fitted.conditions:
         return None
     outside = np.zeros(len(raw), bool)
-    for number, rows in group_rows(model._detector_of(prototypes)):
-        if number >= 0:
-            outside[rows] = model._detectors[number].preprocessor.find_outside_conditions(raw[rows])
+    for number, rows in fitted.split_by_detector(prototypes):
+        outside[rows] = fitted.detectors[number].preprocessor.find_outside_conditions(raw[rows])
     return outside
-
-
-def concatenate_explanations(parts: list[Explanation]) -> Explanation:
-    """Put the explanations of consecutive chunks together."""
-    arrays: dict[str, Any] = {
-        name: np.concatenate([getattr(part, name) for part in parts]) for name in parts[0]._arrays()
-    }
-    return replace(parts[0], **arrays)
 
 
 def _quote_values(

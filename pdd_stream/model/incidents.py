@@ -5,10 +5,11 @@ import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from pdd_stream.model.fitted import Fitted, as_fitted
 from pdd_stream.model.history_layout import IS_REPEAT, NUMBER, row_feature
 from pdd_stream.model.intervals import (
     NO_TIME,
@@ -22,16 +23,13 @@ from pdd_stream.model.intervals import (
     require_times,
     to_microseconds,
 )
-from pdd_stream.model.scoring import ScoreChunk
+from pdd_stream.model.scoring import ScoreChunk, block_of
 from pdd_stream.model.temporal import NOISY, STUCK, SYMPTOMS, TOO_HIGH, TOO_LOW, UNUSUAL
 from pdd_stream.runtime.errors import InputError, warn, whole_number
 from pdd_stream.runtime.memory import MEGABYTE
 from pdd_stream.runtime.sorting import SORTER_BYTES, DiskSorter
 from pdd_stream.tables import TableReader
-from pdd_stream.tables.ids import spelling
-
-if TYPE_CHECKING:
-    from pdd_stream.model.model import Model
+from pdd_stream.tables.ids import spell_id
 
 MAX_BLAMED_COLUMNS = 5
 # A column is named if it has at least this share of the first one's blame.
@@ -84,7 +82,7 @@ class Incident:
     --------
     >>> import numpy as np, pdd_stream as ps
     >>> model = ps.fit({"heat": np.random.default_rng(0).normal(20, 1, 500)})
-    >>> [incident] = model.incidents({"heat": [20.0, 31.0, 35.0]})
+    >>> [incident] = fitted.incidents({"heat": [20.0, 31.0, 35.0]})
     >>> incident.reason, incident.values, incident.ongoing
     ('heat too high', {'heat': 35.0}, True)
     """
@@ -118,7 +116,7 @@ class Incident:
         --------
         >>> import numpy as np, pdd_stream as ps
         >>> model = ps.fit({"heat": np.random.default_rng(0).normal(20, 1, 500)})
-        >>> [incident] = model.incidents({"heat": [20.0, 35.0]})
+        >>> [incident] = fitted.incidents({"heat": [20.0, 35.0]})
         >>> incident.to_dict()["start"]
         1
         """
@@ -131,7 +129,7 @@ class Incident:
         --------
         >>> import numpy as np, pdd_stream as ps
         >>> model = ps.fit({"heat": np.random.default_rng(0).normal(20, 1, 500)})
-        >>> [incident] = model.incidents({"heat": [20.0, 35.0]})
+        >>> [incident] = fitted.incidents({"heat": [20.0, 35.0]})
         >>> import json
         >>> json.loads(incident.to_json())["symptoms"]
         {'heat': 'too high'}
@@ -139,7 +137,7 @@ class Incident:
         return json.dumps(self.to_dict())
 
     def __str__(self) -> str:
-        whose = "" if self.group is None else f"{spelling(self.group)}: "
+        whose = "" if self.group is None else f"{spell_id(self.group)}: "
         end = f"{_to_plain(self.end)}{', ongoing' if self.ongoing else ''}"
         return f"{whose}{self.reason or 'alarms'} from {_to_plain(self.start)} to {end}"
 
@@ -155,7 +153,7 @@ def _to_plain(value: Any) -> Any:
     if isinstance(value, datetime):
         return value.isoformat()
     is_plain = value is None or isinstance(value, str | int | list)
-    return value if is_plain else spelling(value) if value == value else None
+    return value if is_plain else spell_id(value) if value == value else None
 
 
 class _Summary(NamedTuple):
@@ -201,21 +199,22 @@ class IncidentFinder:
 
     def __init__(
         self,
-        model: "Model",
+        fitted: Fitted,
         table: TableReader | None,
         gap: GapOption = None,
         min_rows: int = 1,
         once_in: GapOption = None,
         max_ended: int | None = None,
     ) -> None:
-        self.model, self.min_rows = model, whole_number("min_rows", min_rows)
-        spec = model._spec if table is None else table.spec
+        self.model, fitted = fitted, as_fitted(fitted)  # moved
+        self.fitted, self.min_rows = fitted, whole_number("min_rows", min_rows)
+        spec = fitted.spec if table is None else table.spec
         self.gap = Gap.parse(gap, for_images=spec.channel_axis is not None)
         self.once_in, self.max_ended = parse_once_in(once_in), max_ended
-        if self.once_in is not None and model._calibration is None:
+        if self.once_in is not None and fitted.calibration is None:
             raise InputError("once_in needs the scores of normal rows; calibrate the model first.")
         self.n_rows, self.in_whole_seconds, self.in_utc = 0, True, False
-        self._names, self._order = model._column_names, OrderChecker("a gap in rows")
+        self._names, self._order = fitted.column_names, OrderChecker("a gap in rows")
         # A monitor may outlast the histories that number its rows, so it counts them itself.
         self._counts_rows = max_ended is not None
         self._joiner = IntervalJoiner(self.gap, _Summary.combine, in_memory=max_ended is not None)
@@ -243,10 +242,10 @@ class IncidentFinder:
         if chunk.index is not None and chunk.index.dtype.kind == "M":
             times = chunk.index[alarm]
             self.in_whole_seconds &= np.array_equal(times, times.astype("M8[s]"), equal_nan=True)
-        numbers, is_sorted = None, self.model.temporal and self.model._preprocessor.clock
+        numbers, is_sorted = None, self.fitted.temporal and self.fitted.preprocessor.clock
         if is_sorted:
-            counted &= row_feature(chunk._raw, self.model._width, IS_REPEAT) == 0
-            numbers = row_feature(chunk._raw, self.model._width, NUMBER)
+            counted &= row_feature(block_of(chunk).values, self.fitted.width, IS_REPEAT) == 0
+            numbers = row_feature(block_of(chunk).values, self.fitted.width, NUMBER)
         if not self.gap.timed and (not is_sorted or (chunk.start and self._counts_rows)):
             self._order.check(chunk.index, chunk.group)
 
@@ -336,9 +335,9 @@ class IncidentFinder:
 
     def _is_rare(self, name: str, peak: float) -> bool:
         """Tell whether a group's normal rows give such a peak less often than `once_in`."""
-        if self.once_in is None or self.model._calibration is None:
+        if self.once_in is None or self.fitted.calibration is None:
             return True
-        n_rows, normal = float(self.once_in.size), self.model._calibration.find_peaks()
+        n_rows, normal = float(self.once_in.size), self.fitted.calibration.find_peaks()
         if self.once_in.timed:
             # A group that shares its span with others is taken to be like the first.
             count, first, last = self._spans.get(name) or next(
@@ -352,14 +351,14 @@ class IncidentFinder:
                 "comes as seldom as once_in; incidents are listed if they are stronger than any "
                 "of those. Fit or calibrate on more rows."
             )
-        threshold = self.model.threshold
+        threshold = self.fitted.threshold
         return peak > normal.score_once_in(max(n_rows, 1)) / threshold if threshold else True
 
     def _summarise(
         self, chunk: ScoreChunk, rows: np.ndarray, firsts: np.ndarray, numbers: np.ndarray | None
     ) -> list[_Summary]:
         """Summarise the pieces that begin at `firsts` among some alarms of a chunk."""
-        sizes, width = np.diff(firsts, append=len(rows)), self.model._width
+        sizes, width = np.diff(firsts, append=len(rows)), self.fitted.width
         piece, positions = (
             np.repeat(np.arange(len(firsts)), sizes),
             self._offset + chunk.start + rows,
@@ -378,7 +377,7 @@ class IncidentFinder:
         ends = describe_ends(times, firsts + sizes - 1)
 
         score, explanation = chunk.score[rows], chunk.explain(rows)
-        relative = relative_scores(score, self.model.threshold)
+        relative = relative_scores(score, self.fitted.threshold)
         top = np.lexsort((positions, -score, piece))[firsts]
         groups = [None] * len(top) if chunk.group is None else _to_python(chunk.group[rows[top]])
         pooled = [False] * len(top) if chunk.pooled is None else chunk.pooled[rows[top]].tolist()
@@ -396,7 +395,7 @@ class IncidentFinder:
         totals = (total.tobytes() for total in np.add.reduceat(blame, firsts))
 
         onsets: list[Any] = [()] * len(firsts)
-        if self.model.temporal:
+        if self.fitted.temporal:
             ordered = np.split(np.lexsort((positions, times, piece)), firsts[1:])
             onsets = [
                 tuple(

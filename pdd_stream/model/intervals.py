@@ -18,7 +18,7 @@ from pdd_stream.runtime.errors import InputError, warn, whole_number
 from pdd_stream.runtime.parallel import slices
 from pdd_stream.runtime.sorting import DiskSorter
 from pdd_stream.tables import TableReader
-from pdd_stream.tables.ids import coded
+from pdd_stream.tables.ids import factorize
 
 GapOption = int | str | timedelta | np.timedelta64 | None
 # Is given the places of some rows in their chunk, and where each piece starts among those rows.
@@ -76,7 +76,7 @@ def to_microseconds(index: np.ndarray | None) -> np.ndarray | None:
 
 def number_groups(group: np.ndarray | None, n_rows: int) -> tuple[list[str], np.ndarray]:
     """Return the names of the groups and each row's number. Without a column, all rows are one."""
-    return ([""], np.zeros(n_rows, np.int64)) if group is None else coded(group)
+    return ([""], np.zeros(n_rows, np.int64)) if group is None else factorize(group)
 
 
 class Gap(NamedTuple):

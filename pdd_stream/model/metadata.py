@@ -1,3 +1,4 @@
+# moved
 """Where a model came from. Nothing here changes the score of a row once it has been read."""
 
 from dataclasses import dataclass

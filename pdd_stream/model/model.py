@@ -1,41 +1,31 @@
 """The model that users hold, and everything that they can do with it.
 
-What is public here is what the manual documents. Names that start with an underscore are for the
-rest of this library. Released pickles name this module, so it must stay where it is.
+Each method calls another module with the `Fitted` that lies behind the model. Released pickles name
+this module, so it must stay where it is.
 """
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from pdd_stream.model.calibration import Calibration, calibrate
-from pdd_stream.model.detector import Detector
-from pdd_stream.model.explanation import Explanation, concatenate_explanations, explain_rows
+from pdd_stream.model.calibrating import calibrate
+from pdd_stream.model.explanation import Explanation
+from pdd_stream.model.fitted import Fitted
 from pdd_stream.model.incidents import Incident, IncidentFinder
 from pdd_stream.model.intervals import GapOption
-from pdd_stream.model.metadata import Metadata
 from pdd_stream.model.monitor import Monitor
-from pdd_stream.model.scoring import (
-    Convert,
-    Scan,
-    ScoreChunk,
-    open_for_model,
-    score_all,
-    score_chunks,
-)
+from pdd_stream.model.scoring import BlockScorer, Convert, Scan, ScoreChunk, score_all, score_chunks
 from pdd_stream.model.serialization import pack_model, to_json, unpack_first_pickle, unpack_model
-from pdd_stream.runtime.arrays import unshared
 from pdd_stream.runtime.defaults import DEFAULT_MEMORY, DEFAULT_RATE
 from pdd_stream.runtime.errors import InputError, warn
 from pdd_stream.runtime.files import PathLike
 from pdd_stream.runtime.memory import parse_memory
 from pdd_stream.runtime.parallel import Threads
 from pdd_stream.runtime.progress import Progress, ProgressOption
-from pdd_stream.tables.spec import ReadSpec
 
 _SUMMARY_ATTRIBUTES = (
     *("rule", "feature_names", "category_names", "index_name", "group_name", "groups", "metric"),
@@ -61,6 +51,53 @@ class Model:
     the most that a call adds to the process, beside the model and the result. `threads` defaults to
     all available cores. `progress` is True to report on stderr, or a function for each event.
 
+    Attributes
+    ----------
+    threshold
+        The largest score that is accepted: the calibrated one, or else theta.
+    false_alarm_rate
+        The rate that the threshold was set for; None if uncalibrated, or if that has lapsed.
+    rule
+        How a row is scored: "blend" from `fit`, or "ball" from `condense`.
+    temporal
+        Whether it judges each row together with its group's recent rows.
+    metric
+        The name of the distance between scaled rows.
+    k
+        How many training rows lie within a prototype's radius, counting itself.
+    theta
+        The score within which `condense` covered the training inliers; 0 for a blend.
+    complete
+        Whether it claims that every training inlier scores at most theta, within tolerance.
+    radii
+        Each prototype's distance to its k-th nearest training row, after scaling.
+    exact_radii
+        False if the radii are only upper bounds.
+    rows, ids
+        Each prototype's position in the input, and its value in the index column if there was one.
+    gains
+        How many rows each prototype newly covered when it was chosen, or None.
+    feature_names
+        The names of the numeric columns, or None if they had none.
+    category_names, conditions
+        The names of the columns that hold categories, and of those given as `conditions`.
+    index_name, group_name
+        The names of the training table's index and group columns, or None.
+    groups
+        The groups that have a detector of their own; None unless fitted `per_group`.
+    n_rows, n_training
+        How many rows the input had, and how many of them were not skipped, filtered or held out.
+    held_out
+        The [start, stop) ranges of positions that were kept out of training, as (ranges, 2). A
+        range may span rows that were skipped.
+    settings
+        The options that the model was made with.
+    stats
+        What the run that made it cost, since any resumption. It has `bytes_read` from input or
+        scratch, cached or not, and `tasks` and `seconds` by phase. `held_out_as` says how rows were
+        held out. `fit` adds `sampled_rows`, and `condense` adds the paper's `candidates`, their
+        `rounds`, its `partitions`, and its `trials` of theta.
+
     Examples
     --------
     Pressure follows heat. The second row is rejected although each of its values is ordinary.
@@ -77,28 +114,48 @@ class Model:
     0.01
     """
 
-    def __init__(
-        self, detectors: Sequence[Detector], calibration: Calibration | None, metadata: Metadata
-    ) -> None:
-        # The first detector serves every row whose group has none of its own among the others.
-        self._detectors, self._calibration, self._metadata = tuple(detectors), calibration, metadata
-        self._detector_numbers = {own.group: number for number, own in enumerate(detectors)}
-        # Prototypes are numbered through the detectors in order. Here is each detector's first
-        # number, and then the count of all.
-        self._offsets = np.cumsum([0, *map(len, detectors)])
-        if any(len(self) != len(own) for own in (metadata.rows, metadata.ids) if own is not None):
-            raise InputError("A model needs a matrix of prototypes, each with one radius and row.")
-        # All detectors agree in their raw features and their metric.
-        self._preprocessor = detectors[0].preprocessor
-        self._transform, self._width = self._preprocessor.transform, self._preprocessor.width
-        ids_dtype = None if metadata.ids is None else metadata.ids.dtype
-        self._spec = metadata.spec or ReadSpec.of_names(
-            metadata.feature_names, self._width, metadata.index_name, ids_dtype
-        )
-        # An empty model scores inf, and must go on rejecting everything.
-        self._threshold = calibration.threshold() if calibration and len(self) else self.theta
-        self._joined_arrays: dict[str, np.ndarray] = {}
-        self._lone_calls: Counter[str] = Counter()
+    threshold: float
+    false_alarm_rate: float | None
+    rule: str
+    temporal: bool
+    metric: str
+    k: int
+    theta: float
+    complete: bool
+    radii: np.ndarray
+    exact_radii: bool
+    rows: np.ndarray
+    ids: np.ndarray | None
+    gains: np.ndarray | None
+    feature_names: list[str] | None
+    category_names: list[str]
+    conditions: list[str]
+    index_name: str | None
+    group_name: str | None
+    groups: list[str] | None
+    n_rows: int
+    n_training: int
+    held_out: np.ndarray
+    settings: dict[str, Any]
+    stats: dict[str, Any]
+
+    def __init__(self, fitted: Any, *old: Any) -> None:
+        if old:  # moved
+            facts = {"stored_spec" if k == "spec" else k: v for k, v in vars(old[1]).items()}
+            fitted = Fitted(detectors=fitted, calibration=old[0], **facts)
+        self._fitted: Fitted = fitted
+        self._lone_calls = Counter[str]()
+        vars(self).update({name: getattr(fitted, name) for name in Model.__annotations__})
+
+    @property
+    def prototypes(self) -> np.ndarray:
+        """The numeric columns of the `len(model)` chosen rows, in the units of the source."""
+        return self._fitted.prototypes
+
+    @property
+    def false_alarm_interval(self) -> tuple[float, float] | None:
+        """A 95% interval for this model's own rate, or None when `false_alarm_rate` is None."""
+        return self._fitted.false_alarm_interval
 
     def anomaly_score(
         self,
@@ -174,7 +231,7 @@ class Model:
         >>> model.predict([[0.3], [5.0]]).tolist()
         [1, -1]
         """
-        return self._score(data, self._label, memory, threads, progress)
+        return self._score(data, self._fitted.label, memory, threads, progress)
 
     def p_value(
         self,
@@ -211,12 +268,13 @@ class Model:
         >>> (model.p_value({"heat": [20.0, 35.0]}) < 0.01).tolist()
         [False, True]
         """
-        if self._calibration is None:
+        calibration = self._fitted.calibration
+        if calibration is None:
             raise InputError(
                 "This model is not calibrated, so it has no p-values; call calibrate with normal "
                 "rows, or condense without theta."
             )
-        return self._score(data, self._calibration.p_value, memory, threads, progress)
+        return self._score(data, calibration.p_value, memory, threads, progress)
 
     def iter_scores(
         self,
@@ -247,8 +305,8 @@ class Model:
         >>> sum(int((chunk.label == -1).sum()) for chunk in model.iter_scores([[0.3], [5.0]]))
         1
         """
-        scan = Scan.within(open_for_model(self, data), parse_memory(memory), "scoring")
-        return score_chunks(self, scan, Threads(threads), Progress(progress), is_live=True)
+        scan = Scan.within(self._fitted.open(data), parse_memory(memory), "scoring")
+        return score_chunks(self._fitted, scan, Threads(threads), Progress(progress), is_live=True)
 
     def explain(self, points: Any, *, threads: int | None = None) -> Explanation:
         """Feature attribution: what was expected of each row, and how it differs from that.
@@ -275,15 +333,8 @@ class Model:
         >>> model.explain([[2.1]]).expected.tolist()
         [[0.1]]
         """
-        scan = Scan.within(open_for_model(self, points), parse_memory(DEFAULT_MEMORY), "scoring")
-        parts = [
-            chunk.explain() for chunk in score_chunks(self, scan, Threads(threads), Progress())
-        ]
-        if not parts:
-            return explain_rows(
-                self, self._detectors[0].raw[:0], np.empty(0), np.empty(0, np.int64)
-            )
-        return concatenate_explanations(parts)
+        scan = Scan.within(self._fitted.open(points), parse_memory(DEFAULT_MEMORY), "scoring")
+        return BlockScorer(self._fitted, scan, Threads(threads)).score_whole().explain()
 
     def incidents(
         self,
@@ -331,9 +382,11 @@ class Model:
         >>> print(ps.fit({"heat": normal}).incidents({"heat": new}, once_in=2000)[0])
         heat too high from 700 to 709
         """
-        finder = IncidentFinder(self, open_for_model(self, data), gap, min_rows, once_in)
+        finder = IncidentFinder(self._fitted, self._fitted.open(data), gap, min_rows, once_in)
         scan = Scan.within(finder.table, parse_memory(memory), "finding incidents", finder.reserved)
-        chunks = score_chunks(self, scan, Threads(threads), Progress(progress), labels_only=True)
+        chunks = score_chunks(
+            self._fitted, scan, Threads(threads), Progress(progress), labels_only=True
+        )
         for chunk in chunks:
             finder.add(chunk)
         return list(finder.worst_first())
@@ -398,7 +451,7 @@ class Model:
         0.05
         """
         resources = parse_memory(memory), Threads(threads), Progress(progress)
-        return calibrate(self, open_for_model(self, data), false_alarm_rate, *resources)
+        return Model(calibrate(self._fitted, self._fitted.open(data), false_alarm_rate, *resources))
 
     def export(
         self,
@@ -437,9 +490,9 @@ class Model:
         ...     print(ps.open_table(path).take([0, 1]).weight.tolist())
         [2, 1]
         """
-        from pdd_stream.model.exporting import export  # loads h5py
+        from pdd_stream.model.storage import export  # loads h5py
 
-        export(self, path, data, parse_memory(memory), threads, progress)
+        export(self._fitted, path, data, parse_memory(memory), Threads(threads), Progress(progress))
 
     def save(self, path: PathLike) -> None:
         """Model persistence: write the model as HDF5, without pickle, for `load` to read.
@@ -464,7 +517,7 @@ class Model:
         """
         from pdd_stream.model.storage import write_model  # loads h5py
 
-        write_model(self, path)
+        write_model(self._fitted, path)
 
     def summary(self) -> dict[str, Any]:
         """Model summary: return all attributes but the arrays, as a dict that `json.dumps` accepts.
@@ -480,164 +533,23 @@ class Model:
         >>> model.summary()["prototypes"]
         1
         """
-        facts: dict[str, Any] = {"prototypes": len(self), "columns": self._width}
+        calibration = self._fitted.calibration
+        facts: dict[str, Any] = {"prototypes": len(self), "columns": self._fitted.width}
         facts |= {name: getattr(self, name) for name in _SUMMARY_ATTRIBUTES}
         facts["remote_clusters"] = self.stats.get("remote_clusters", [])
         facts["n_held_out"] = np.diff(self.held_out).sum()
-        facts["calibration"] = self._calibration and {
-            "kind": self._calibration.kind,
-            "rows": len(self._calibration.scores),
-            "false_alarm_rate": self._calibration.false_alarm_rate,
-            "lapsed": self._calibration.lapsed,
-            "contamination": self._calibration.contamination,
-            "note": None if self._calibration.lapsed else self._calibration.explain_interval(),
+        facts["calibration"] = calibration and {
+            "kind": calibration.kind,
+            "rows": len(calibration.scores),
+            "false_alarm_rate": calibration.false_alarm_rate,
+            "lapsed": calibration.lapsed,
+            "contamination": calibration.contamination,
+            "note": None if calibration.lapsed else calibration.explain_interval(),
         }
         return json.loads(to_json(facts | {"settings": self.settings, "stats": self.stats}))
 
-    @property
-    def threshold(self) -> float:
-        """The largest score that is accepted: the calibrated one, or else theta."""
-        return self._threshold
-
-    @property
-    def false_alarm_rate(self) -> float | None:
-        """The rate that the threshold was set for; None if uncalibrated, or if that has lapsed."""
-        calibration = self._calibration
-        return None if calibration is None or calibration.lapsed else calibration.false_alarm_rate
-
-    @property
-    def false_alarm_interval(self) -> tuple[float, float] | None:
-        """A 95% interval for this model's own rate, or None when `false_alarm_rate` is None."""
-        calibration = self._calibration
-        return None if calibration is None or calibration.lapsed else calibration.interval()
-
-    @property
-    def prototypes(self) -> np.ndarray:
-        """The numeric columns of the `len(model)` chosen rows, in the units of the source."""
-        return self._join("prototypes", [own.raw for own in self._detectors], self._width)
-
-    @property
-    def radii(self) -> np.ndarray:
-        """Each prototype's distance to its k-th nearest training row, after scaling."""
-        return self._join("radii", [own.rule.radii for own in self._detectors])
-
-    @property
-    def groups(self) -> list[str] | None:
-        """The groups that have a detector of their own; None unless fitted `per_group`."""
-        groups = [own.group for own in self._detectors if own.group is not None]
-        return groups if groups or self._metadata.per_group else None
-
-    @property
-    def category_names(self) -> list[str]:
-        """The names of the columns that hold categories."""
-        return [_name_column(label) for label in self._spec.categories]
-
-    @property
-    def temporal(self) -> bool:
-        """Whether it judges each row together with its group's recent rows."""
-        return self._preprocessor.smoothing is not None
-
-    @property
-    def conditions(self) -> list[str]:
-        """The names of the columns that were given as `conditions`."""
-        conditions = self._preprocessor.conditions
-        return [self._column_names[column] for column in (conditions.columns if conditions else ())]
-
-    @property
-    def group_name(self) -> str | None:
-        """The name of the training table's group column, or None."""
-        return None if self._spec.group is None else str(self._spec.group)
-
-    @property
-    def rule(self) -> str:
-        """How a row is scored: "blend" from `fit`, or "ball" from `condense`."""
-        return self._detectors[0].rule.name
-
-    @property
-    def k(self) -> int:
-        """How many training rows lie within a prototype's radius, counting itself."""
-        return self._detectors[0].rule.k
-
-    @property
-    def theta(self) -> float:
-        """The score within which `condense` covered the training inliers; 0 for a blend."""
-        return self._detectors[0].rule.theta
-
-    @property
-    def metric(self) -> str:
-        """The name of the distance between scaled rows."""
-        return self._transform.metric
-
-    @property
-    def rows(self) -> np.ndarray:
-        """Each prototype's position in the input."""
-        return self._metadata.rows
-
-    @property
-    def ids(self) -> np.ndarray | None:
-        """Each prototype's value in the index column, or None if there was none."""
-        return self._metadata.ids
-
-    @property
-    def gains(self) -> np.ndarray | None:
-        """How many rows each prototype newly covered when it was chosen, or None."""
-        return self._metadata.gains
-
-    @property
-    def feature_names(self) -> list[str] | None:
-        """The names of the numeric columns, or None if they had none."""
-        return self._metadata.feature_names
-
-    @property
-    def index_name(self) -> str | None:
-        """The name of the training table's index column, or None."""
-        return self._metadata.index_name
-
-    @property
-    def n_rows(self) -> int:
-        """How many rows the input had."""
-        return self._metadata.n_rows
-
-    @property
-    def n_training(self) -> int:
-        """How many of them were not skipped, filtered or held out."""
-        return self._metadata.n_training
-
-    @property
-    def held_out(self) -> np.ndarray:
-        """The [start, stop) ranges of positions that were kept out of training, as (ranges, 2).
-
-        A range may span rows that were skipped.
-        """
-        return self._metadata.held_out
-
-    @property
-    def complete(self) -> bool:
-        """Whether it claims that every training inlier scores at most theta, within tolerance."""
-        return self._metadata.complete
-
-    @property
-    def exact_radii(self) -> bool:
-        """False if the radii are only upper bounds."""
-        return self._metadata.exact_radii
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        """The options that the model was made with."""
-        return self._metadata.settings
-
-    @property
-    def stats(self) -> dict[str, Any]:
-        """What the run that made it cost, since any resumption.
-
-        It has `bytes_read` from input or scratch, cached or not, and `tasks` and `seconds` by
-        phase. `held_out_as` says how rows were held out. `fit` adds `sampled_rows`, and `condense`
-        adds the paper's `candidates`, their `rounds`, its `partitions`, and its `trials` of theta.
-        """
-        return self._metadata.stats
-
     def __len__(self) -> int:
-        return int(self._offsets[-1])
+        return len(self._fitted)
 
     def __repr__(self) -> str:
         rule = f"k={self.k}, theta={self.theta:.6g}" if self.rule == "ball" else self.rule
@@ -645,9 +557,9 @@ class Model:
         groups = "" if self.groups is None else f", {len(self.groups):,} groups"
         text = (
             f"<Model: {len(self):,} prototypes of {self.n_training:,} rows, "
-            f"{len(self._column_names)} columns{groups}, {self.metric}, {rule}"
+            f"{len(self._fitted.column_names)} columns{groups}, {self.metric}, {rule}"
         )
-        calibration = self._calibration
+        calibration = self._fitted.calibration
         if calibration is None:
             return f"{text}, not calibrated>"
         rate = f"{100 * calibration.false_alarm_rate:.3g}%"
@@ -656,58 +568,40 @@ class Model:
         lapsed = " (lapsed)" if calibration.lapsed else ""
         return f"{text}, threshold={self.threshold:.6g} for {rate} false alarms{lapsed}>"
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in Model.__annotations__:
+            raise AttributeError(f"A model never changes, so its {name} cannot be set.")
+        super().__setattr__(name, value)
+
     def __getstate__(self) -> dict[str, Any]:
         # A pickle holds what a file does, and so names no class but this one.
-        version, arrays = pack_model(self)
+        version, arrays = pack_model(self._fitted)
         return {"format_version": version, "arrays": arrays}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "format_version" in state:
-            parts = unpack_model(state["format_version"], state["arrays"])
+            Model.__init__(self, unpack_model(state["format_version"], state["arrays"]))
         else:
-            parts = unpack_first_pickle(state)
-        Model.__init__(self, *parts)
+            Model.__init__(self, unpack_first_pickle(state))
 
-    def _with_detectors(self, detectors: Sequence[Detector]) -> "Model":
-        return Model(detectors, self._calibration, self._metadata)
+    def __getattr__(self, name: str) -> Any:  # moved
+        if name[0] != "_" or name[1] == "_" or name == "_fitted":
+            raise AttributeError(name)
+        if name == "_metadata":
+            from pdd_stream.model.metadata import Metadata
 
-    def _with_calibration(self, calibration: Calibration | None) -> "Model":
-        return Model(self._detectors, calibration, self._metadata)
+            names = {k: "stored_spec" if k == "spec" else k for k in Metadata.__annotations__}
+            return Metadata(**{k: getattr(self._fitted, v) for k, v in names.items()})
+        return getattr(self._fitted, name[1:])
 
-    def _with_metadata(self, **fields: Any) -> "Model":
+    def _with_detectors(self, detectors: Any) -> "Model":  # moved
+        return Model(replace(self._fitted, detectors=detectors))
+
+    def _with_calibration(self, calibration: Any) -> "Model":  # moved
+        return Model(replace(self._fitted, calibration=calibration))
+
+    def _with_metadata(self, **fields: Any) -> "Model":  # moved
         return Model(self._detectors, self._calibration, replace(self._metadata, **fields))
-
-    @property
-    def _raw(self) -> np.ndarray:
-        """The raw features of the prototypes."""
-        return self._join("raw", [own.raw for own in self._detectors])
-
-    @property
-    def _column_names(self) -> list[str]:
-        """The names of the numeric columns and then of the categories, even if they had none."""
-        numeric = self.feature_names or [_name_column(label) for label in self._spec.columns]
-        return numeric + self.category_names
-
-    def _label(self, score: np.ndarray) -> np.ndarray:
-        """Return +1 for an accepted score, -1 for a rejected one, and 0 for NaN."""
-        return (score <= self._threshold).view(np.int8) - (score > self._threshold).view(np.int8)
-
-    def _detector_of(self, prototypes: np.ndarray) -> np.ndarray:
-        """Return the number of each prototype's detector, and -1 for -1."""
-        return np.searchsorted(self._offsets[:-1], prototypes, side="right") - 1
-
-    def _detector_for(self, group: str | None) -> int:
-        """Return the number of the detector that scores a group's rows."""
-        return self._detector_numbers.get(group, 0)
-
-    def _join(self, name: str, arrays: list[np.ndarray], width: int | None = None) -> np.ndarray:
-        """Concatenate the first `width` columns of an array of each detector, once."""
-        if len(arrays) == 1 and width in (None, arrays[0].shape[-1]):
-            return arrays[0]
-        if name not in self._joined_arrays:
-            joined = np.concatenate([array[..., :width] for array in arrays])
-            self._joined_arrays[name] = unshared(joined)
-        return self._joined_arrays[name]
 
     def _score(
         self,
@@ -717,8 +611,8 @@ class Model:
         threads: int | None,
         progress: ProgressOption,
     ) -> Any:
-        results = score_all(self, data, convert, memory, threads, progress)
-        if self._preprocessor.history.is_kept and len(results) == 1:
+        results = score_all(self._fitted, convert, data, memory, threads, progress)
+        if self._fitted.preprocessor.history.is_kept and len(results) == 1:
             self._lone_calls[convert.__name__] += 1
             if self._lone_calls[convert.__name__] == 2:
                 warn(
@@ -726,10 +620,6 @@ class Model:
                     "a past; to score rows as they come, use model.monitor()."
                 )
         return results
-
-
-def _name_column(label: str | int) -> str:
-    return label if isinstance(label, str) else f"column {label}"
 
 
 def load(path: PathLike) -> Model:
@@ -760,4 +650,4 @@ def load(path: PathLike) -> Model:
     """
     from pdd_stream.model.storage import read_model  # loads h5py
 
-    return Model(*read_model(path))
+    return Model(read_model(path))

@@ -2,25 +2,23 @@
 
 import base64
 import json
-from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from pdd_stream.model.fitted import as_fitted
 from pdd_stream.model.history_layout import IS_REPEAT, MAX_SCALED_VALUE, row_feature
 from pdd_stream.model.incidents import Incident, IncidentFinder
 from pdd_stream.model.intervals import NO_TIME, GapOption, number_groups, to_microseconds
-from pdd_stream.model.scoring import BlockScorer, Scan, ScoreChunk, new_reader, open_for_model
+from pdd_stream.model.scoring import BlockScorer, Scan, ScoreChunk, block_of
 from pdd_stream.runtime.defaults import DEFAULT_MEMORY
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.runtime.memory import parse_memory
 from pdd_stream.runtime.parallel import Threads
-from pdd_stream.runtime.progress import Progress
 from pdd_stream.tables import Block, TableReader
-from pdd_stream.tables.blocks import join_blocks
-from pdd_stream.tables.ids import spelling
+from pdd_stream.tables.ids import spell_id
 
 if TYPE_CHECKING:
     from pdd_stream.model.model import Model
@@ -70,11 +68,12 @@ class Monitor:
         self, model: "Model", gap: GapOption = None, min_rows: int = 1, once_in: GapOption = None
     ) -> None:
         self.model, self._options = model, (gap, min_rows, once_in)
-        self._reader = new_reader(model)
+        self._fitted = fitted = as_fitted(model)
+        self._reader = fitted.new_reader()
         self._finder = IncidentFinder(model, None, gap, min_rows, once_in, MAX_INCIDENTS)
         self._kinds: dict[tuple[Any, ...], _Kind] = {}
         self._has_warned = False
-        spec = model._spec
+        spec = fitted.spec
         self._texts = [*spec.categories, *([] if spec.group is None else [spec.group])]
 
     def score(
@@ -109,31 +108,23 @@ class Monitor:
         >>> monitor.score({"heat": 35.0}).label.tolist()
         [-1]
         """
-        block = None
         if type(rows) is dict:
-            key = self._classify(rows)
-            kind = self._kinds.get(key)
+            kind = self._kinds.get(self._classify(rows))
             block = kind and self._read_dict(rows, kind.block)
             if kind and block:
                 return self._score_row(kind, block)
-        table = open_for_model(self.model, rows)
+        table, start = self._fitted.open(rows), self.n_rows
         scan = Scan.within(table, parse_memory(memory), "scoring", self._finder.reserved)
         scorer = BlockScorer(
-            self.model, scan, Threads(threads), self._has_warned, reader=self._reader
+            self._fitted, scan, Threads(threads), self._has_warned, reader=self._reader
         )
         self._finder.follow(table)
-        start, chunks = self.n_rows, []
         with self._reader.undo_on_error():
-            for block, raw in scorer.read(Progress(), "scoring"):
-                chunks.append(scorer.make_chunk(block, raw.copy() if raw is block.values else raw))
-            if not chunks:
-                nothing = table.gather([])
-                chunks = [scorer.make_chunk(nothing, self._reader.read(nothing))]
-            chunk = _join_chunks(chunks)
+            chunk = scorer.score_whole()
             self._finder.add(chunk)
-        self._has_warned, chunk.start = scorer.has_warned, start
-        if type(rows) is dict and block and len(block.values) == 1:
-            self._learn_kind(rows, block, scorer)
+        self._has_warned, chunk.start = scorer.quiet, start
+        if type(rows) is dict and len(chunk) == 1:
+            self._learn_kind(rows, block_of(chunk)._replace(values=chunk.values), scorer)
         return chunk
 
     @property
@@ -187,7 +178,7 @@ class Monitor:
         >>> monitor = model.monitor()
         >>> model.monitor().restore(monitor.to_json())
         """
-        state = {"version": STATE_VERSION, "columns": self.model._column_names}
+        state = {"version": STATE_VERSION, "columns": self._fitted.column_names}
         state |= {"history": self._reader.to_dict(), "incidents": _encode(self._finder.get_state())}
         return json.dumps(state)
 
@@ -219,8 +210,8 @@ class Monitor:
             state = json.loads(text)
             if state["version"] > STATE_VERSION:
                 raise InputError("This monitor was saved by a newer release; upgrade pdd-stream.")
-            if state["columns"] == self.model._column_names:
-                fresh._reader.restore(state["history"], self.model._width)
+            if state["columns"] == self._fitted.column_names:
+                fresh._reader.restore(state["history"], self._fitted.width)
                 fresh._finder.set_state(_decode(state["incidents"]))
         except InputError:
             raise
@@ -241,13 +232,13 @@ class Monitor:
     # table, and `_read_dict` has found the same, others of its kind are read by that alone.
 
     def _classify(self, row: dict[Any, Any]) -> tuple[Any, ...]:
-        time = row.get(self.model._spec.index)
+        time = row.get(self._fitted.spec.index)
         spelt = len(time) if type(time) is str else getattr(time, "tzinfo", None) is None
         texts = (row.get(name) for name in self._texts)
         return *row, type(time), spelt, *(repr(text) for text in texts)
 
     def _learn_kind(self, row: dict[Any, Any], block: Block, scorer: BlockScorer) -> None:
-        spec = self.model._spec
+        spec = self._fitted.spec
         if spec.na_values or spec.time_format or block.usable is not None:
             return
         quick = self._read_dict(row, block)
@@ -263,7 +254,7 @@ class Monitor:
 
     def _read_dict(self, row: dict[Any, Any], like: Block) -> Block | None:
         """Return a row of plain numbers as a block, with the texts of `like`; or else None."""
-        spec = self.model._spec
+        spec = self._fitted.spec
         cells = [row.get(name) for name in spec.columns]
         if not _NUMBER_TYPES.issuperset(map(type, cells)):
             return None
@@ -284,7 +275,7 @@ class Monitor:
         if chunk.label[0] < 0:
             self._finder.follow(self._finder.table)
             self._finder.add(chunk)
-        elif self.model.temporal and row_feature(raw, self.model._width, IS_REPEAT)[0]:
+        elif self._fitted.temporal and row_feature(raw, self._fitted.width, IS_REPEAT)[0]:
             self._finder.n_rows += 1
         else:
             times = to_microseconds(block.index) if self._finder.needs_times else None
@@ -293,6 +284,13 @@ class Monitor:
             )
         chunk.start = start
         return chunk
+
+
+def resume_incidents(monitor: Monitor, table: TableReader) -> IncidentFinder:
+    """Return a finder that goes on from a monitor's incidents with the chunks of `table`."""
+    finder = monitor.follow(table)
+    finder.begin_batch()
+    return finder
 
 
 def _read_time(time: Any, dtype: np.dtype, zone: str | None) -> np.ndarray | None:
@@ -317,15 +315,6 @@ def _read_time(time: Any, dtype: np.dtype, zone: str | None) -> np.ndarray | Non
     return index if index[0] == time else None
 
 
-def _join_chunks(chunks: list[ScoreChunk]) -> ScoreChunk:
-    def join(arrays: list[np.ndarray]) -> Any:
-        # Ids may change their type from one chunk to the next.
-        return join_blocks([Block(0, array[:0], None, array) for array in arrays]).index
-
-    arrays = {name: join([vars(chunk)[name] for chunk in chunks]) for name in chunks[0]._arrays()}
-    return replace(chunks[0], **arrays)
-
-
 def _encode(value: Any) -> Any:
     """Return nested tuples of plain values, bytes and times in the types of JSON."""
     if isinstance(value, tuple | list):
@@ -334,7 +323,7 @@ def _encode(value: Any) -> Any:
         return {"bytes": base64.b64encode(value).decode()}
     if isinstance(value, np.datetime64 | np.timedelta64):
         return {"time": int(value.astype(np.int64)), "type": value.dtype.str}
-    return value if value is None or isinstance(value, str | int | float) else spelling(value)
+    return value if value is None or isinstance(value, str | int | float) else spell_id(value)
 
 
 def _decode(value: Any) -> Any:

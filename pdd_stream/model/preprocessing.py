@@ -15,6 +15,7 @@ from pdd_stream.model.conditions import Conditions
 from pdd_stream.model.history import History, Smoothing
 from pdd_stream.model.history_layout import MAX_SCALED_VALUE
 from pdd_stream.model.novelty import NovelCells, Novelty, find_codes
+from pdd_stream.runtime.arrays import group_rows  # noqa  # moved
 from pdd_stream.search.transform import Transform
 
 # Names a row for an error message, given its number among the rows at hand.
@@ -25,13 +26,6 @@ MAX_LEVELS = 128
 # `condense` divides a constant column by this share of its value, so that any change is an alarm.
 # It is well above the rounding of float32.
 CONSTANT_SHARE = 1e-4
-
-
-def group_rows(numbers: np.ndarray) -> list[tuple[int, np.ndarray]]:
-    """Return each number that occurs, with the ascending rows that have it."""
-    order = np.argsort(numbers, kind="stable")
-    distinct, starts = np.unique(numbers[order], return_index=True)
-    return list(zip(distinct.tolist(), np.split(order, starts[1:]), strict=False))
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,25 +3,27 @@
 import math
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
 from pdd_stream.model.explanation import Explanation, explain_rows, find_outside_conditions
+from pdd_stream.model.fitted import Fitted, as_fitted
 from pdd_stream.model.history import RawFeatureReader, read_clock
-from pdd_stream.model.preprocessing import Describe, group_rows
+from pdd_stream.model.preprocessing import Describe
+from pdd_stream.runtime.arrays import same_rows  # noqa  # moved
 from pdd_stream.runtime.defaults import DEFAULT_MEMORY
 from pdd_stream.runtime.errors import InputError, warn
 from pdd_stream.runtime.memory import MEGABYTE, Budget, parse_memory
 from pdd_stream.runtime.parallel import Threads
 from pdd_stream.runtime.progress import Progress, ProgressOption
-from pdd_stream.search.transform import skip_zero_rows
-from pdd_stream.tables import Block, TableReader, as_table
-from pdd_stream.tables.ids import coded
+from pdd_stream.tables import Block, TableReader
+from pdd_stream.tables.blocks import join_blocks
+from pdd_stream.tables.ids import factorize
 
 if TYPE_CHECKING:
-    from pdd_stream.model.model import Model
     from pdd_stream.model.monitor import Monitor
 
 # Turns scores into what the user asked for: the scores themselves, labels or p-values.
@@ -40,9 +42,12 @@ _ONE_THREAD = Threads(1)
 _FLOAT32 = np.dtype(np.float32)
 
 
-def open_for_model(model: "Model", data: Any, **options: Any) -> TableReader:
-    """Open `data` as the model's training data was read, except where `options` say otherwise."""
-    return skip_zero_rows(as_table(data, like=model._spec, **options), model._transform)
+def open_for_model(model: Any, data: Any, **options: Any) -> TableReader:  # moved
+    return as_fitted(model).open(data, **options)
+
+
+def new_reader(model: Any, memory: float = math.inf) -> RawFeatureReader:  # moved
+    return as_fitted(model).new_reader(memory)
 
 
 class Scan(NamedTuple):
@@ -102,11 +107,6 @@ def describe_rows(table: TableReader, block: Block, rows: np.ndarray | None = No
     return lambda row: table.describe_row(block.start + (row if rows is None else int(rows[row])))
 
 
-def same_rows(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Tell whether each pair of rows is equal, taking two missing values as equal."""
-    return ((first == second) | ((first != first) & (second != second))).all(axis=1)
-
-
 @dataclass(eq=False, kw_only=True)
 class ScoreChunk:
     """Batch of scores: the results for consecutive input rows.
@@ -147,12 +147,8 @@ class ScoreChunk:
     group: np.ndarray | None = None
     pooled: np.ndarray | None = None
     outside_conditions: np.ndarray | None = None
-    _model: "Model" = field(repr=False)
-    _raw_or_none: np.ndarray | None = field(default=None, repr=False)
-    # The text of the rows' categories, and the table's label column.
-    _categories: np.ndarray | None = field(default=None, repr=False)
-    _truth: np.ndarray | None = field(default=None, repr=False)
-    _p_value: np.ndarray | None = field(default=None, repr=False)
+    _fitted: Fitted = field(repr=False)
+    _block: Block | None = field(repr=False)
 
     def __len__(self) -> int:
         return len(self.score)
@@ -160,15 +156,13 @@ class ScoreChunk:
     @property
     def values(self) -> np.ndarray:
         """The rows' numbers as read, with their columns in the model's order."""
-        return self._raw[:, : self._model._width]
+        return block_of(self).values[:, : self._fitted.width]
 
-    @property
+    @cached_property  # looking these up can cost as much as scoring
     def p_value(self) -> np.ndarray | None:
         """The p-value of each row, or None if the model is not calibrated."""
-        # Looking these up can cost as much as scoring, so it waits until someone asks.
-        if self._p_value is None and self._model._calibration is not None:
-            self._p_value = self._model._calibration.p_value(self.score)
-        return self._p_value
+        calibration = self._fitted.calibration
+        return calibration.p_value(self.score) if calibration else None
 
     def explain(self, rows: np.ndarray | slice = slice(None)) -> Explanation:
         """Feature attribution: explain the rows that a mask, an index array or a slice picks.
@@ -183,63 +177,92 @@ class ScoreChunk:
         ...     print(chunk.explain(chunk.label == -1).difference.tolist())
         [[2.0]]
         """
-        raw, texts = self._raw[rows], None if self._categories is None else self._categories[rows]
-        return explain_rows(self._model, raw, self.score[rows], self.prototype[rows], texts)
+        block, score, prototype = block_of(self), self.score[rows], self.prototype[rows]
+        texts = None if block.categories is None else block.categories[rows]
+        return explain_rows(self._fitted, block.values[rows], score, prototype, texts)
 
-    @property
-    def _raw(self) -> np.ndarray:
-        """The raw features of the rows."""
-        if self._raw_or_none is None:
-            raise InputError(
-                "This chunk's rows are gone; use values or explain before taking the next chunk."
-            )
-        return self._raw_or_none
+    _raw = property(lambda self: block_of(self).values)  # moved
+    _categories = property(lambda self: block_of(self).categories)  # moved
+    _truth = property(lambda self: block_of(self).label)  # moved
+    _model = property(lambda self: self._fitted)  # moved
 
-    def _without_novelty(self) -> np.ndarray:
-        """Return the scores without the distance that was added for novel cells."""
-        scores, numbers = self.score.copy(), self._model._detector_of(self.prototype)
-        for number, rows in group_rows(numbers):
-            detector = self._model._detectors[number]
-            if number < 0 or detector.preprocessor.novelty is None:
-                continue
+    def _slice(self, start: int, stop: int) -> "ScoreChunk":  # moved
+        return slice_chunk(self, start, stop)
+
+    def _without_novelty(self) -> np.ndarray:  # moved
+        return scores_without_novelty(self)
+
+
+def new_chunk(fitted: Fitted, block: Block, score: np.ndarray, prototype: np.ndarray) -> ScoreChunk:
+    """Return the results for a block whose values are raw features."""
+    return ScoreChunk(
+        start=block.start,
+        score=score,
+        label=fitted.label(score),
+        prototype=prototype,
+        index=block.index,
+        group=block.group,
+        pooled=fitted.detector_of(prototype) == 0 if fitted.per_group else None,
+        outside_conditions=find_outside_conditions(fitted, block.values, prototype),
+        _fitted=fitted,
+        _block=block,
+    )
+
+
+def block_of(chunk: ScoreChunk) -> Block:
+    """Return a chunk's rows, with their raw features as the values."""
+    if chunk._block is None:
+        raise InputError(
+            "This chunk's rows are gone; use values or explain before taking the next chunk."
+        )
+    return chunk._block
+
+
+def slice_chunk(chunk: ScoreChunk, start: int, stop: int) -> ScoreChunk:
+    """Return a view of consecutive rows, which keeps them when `chunk` lets them go."""
+    rows = slice(start, stop)
+    block = block_of(chunk).picked(rows)._replace(start=chunk.start + start)
+    return new_chunk(chunk._fitted, block, chunk.score[rows], chunk.prototype[rows])
+
+
+def scores_without_novelty(chunk: ScoreChunk) -> np.ndarray:
+    """Return a chunk's scores without the distance that was added for novel cells."""
+    fitted, scores = chunk._fitted, chunk.score.copy()
+    for number, rows in fitted.split_by_detector(chunk.prototype):
+        detector = fitted.detectors[number]
+        if detector.preprocessor.novelty is not None:
             distance = detector.preprocessor.novelty.distance / detector.unit
             rows = rows[scores[rows] >= distance]
-            cells = detector.preprocessor.find_novel(self._raw[rows])
+            cells = detector.preprocessor.find_novel(block_of(chunk).values[rows])
             novel, counts = np.unique(rows[cells.rows], return_counts=True)
             scores[novel] = np.sqrt(np.maximum(scores[novel] ** 2 - counts * distance**2, 0))
-        return scores
-
-    def _arrays(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
-
-    def _slice(self, start: int, stop: int) -> "ScoreChunk":
-        """Return a view of consecutive rows, which keeps them when this chunk lets them go."""
-        arrays = {name: array[start:stop] for name, array in self._arrays().items()}
-        return replace(self, start=self.start + start, **arrays)
+    return scores
 
 
 class BlockScorer:
     """Scores the blocks of one pass over a table, which must come in order.
 
     Args:
-        quiet: whether to keep silent about rows that have no detector of their own.
-        enough: a score at which the search for a row may stop; see `Scorer`.
+        quiet: whether to give no warnings. Otherwise it gives at most one.
+        labels_only: stop the search as soon as a row is accepted. Such a row has the right label,
+            but perhaps not its lowest score.
         reader: one that holds the histories of earlier rows.
     """
 
     def __init__(
         self,
-        model: "Model",
+        fitted: Fitted,
         scan: Scan,
         threads: Threads,
         quiet: bool = False,
-        enough: float = -np.inf,
+        labels_only: bool = False,
         reader: RawFeatureReader | None = None,
     ) -> None:
-        self.model, self.scan, self.table = model, scan, scan.table
-        self.threads, self.enough, self.reader = threads, enough, reader or new_reader(model)
-        self.reader.memory = scan.spare
-        self.per_group, self.has_warned = model._metadata.per_group, quiet
+        fitted = as_fitted(fitted)  # moved
+        self.fitted, self.scan, self.threads, self.quiet = fitted, scan, threads, quiet
+        self._enough = fitted.threshold if labels_only else -np.inf
+        self._reader = reader or fitted.new_reader()
+        self._reader.memory = scan.spare
 
     def read(
         self, progress: Progress, phase: str, is_live: bool = False
@@ -248,8 +271,8 @@ class BlockScorer:
 
         Rows are put in time order, unless they are live and come from an iterator.
         """
-        may_wait = not (is_live and self.table.one_shot)
-        return self.reader.read_all(self.scan.blocks(progress, phase), may_wait)
+        may_wait = not (is_live and self.scan.table.one_shot)
+        return self._reader.read_all(self.scan.blocks(progress, phase), may_wait)
 
     def score(
         self, block: Block, chosen: np.ndarray | None, raw: np.ndarray | None = None
@@ -259,10 +282,11 @@ class BlockScorer:
         Rows outside the mask `chosen` get NaN and -1; None chooses all. If the table keeps its bad
         rows instead of refusing them, those get infinity and -1.
         """
-        raw = self.reader.read(block) if raw is None else raw
-        if self.table.options.bad_rows != "keep":
+        raw = self._reader.read(block) if raw is None else raw
+        self._check_ids(block)
+        if self.scan.table.options.bad_rows != "keep":
             return raw, *self._score_rows(block, chosen, raw)
-        is_bad = np.asarray(self.model._preprocessor.find_unscorable(block.values).any(axis=1))
+        is_bad = np.asarray(self.fitted.preprocessor.find_unscorable(block.values).any(axis=1))
         chosen = np.ones(len(is_bad), bool) if chosen is None else chosen
         score, prototype = self._score_rows(block, chosen & ~is_bad, raw)
         score[chosen & is_bad] = np.inf
@@ -270,78 +294,71 @@ class BlockScorer:
 
     def make_chunk(self, block: Block, raw: np.ndarray) -> ScoreChunk:
         """Score the usable rows of a block."""
-        model, (_, score, prototype) = self.model, self.score(block, block.usable, raw)
-        # These columns can be views of a mapped file too, and must outlast it.
-        index, group, truth = (
-            None if column is None else column.copy()
-            for column in (block.index, block.group, block.label)
-        )
-        return ScoreChunk(
-            start=block.start,
-            score=score,
-            label=model._label(score),
-            prototype=prototype,
-            index=index,
-            group=group,
-            pooled=model._detector_of(prototype) == 0 if self.per_group else None,
-            outside_conditions=find_outside_conditions(model, raw, prototype),
-            _model=model,
-            _raw_or_none=raw,
-            _categories=block.categories,
-            _truth=truth,
-        )
+        _, score, prototype = self.score(block, block.usable, raw)
+        # The ids can be views of a mapped file too, and must outlast it.
+        ids = block.index, block.group, block.label
+        index, group, label = (None if column is None else column.copy() for column in ids)
+        rows = Block(block.start, raw, block.usable, index, group, label, block.categories)
+        return new_chunk(self.fitted, rows, score, prototype)
+
+    def score_whole(self) -> ScoreChunk:
+        """Make one pass, and return all its rows as one chunk that keeps them."""
+        chunks = [
+            self.make_chunk(block, raw.copy() if raw is block.values else raw)
+            for block, raw in self.read(Progress(), "scoring")
+        ]
+        if not chunks:
+            nothing = self.scan.table.gather([])
+            return self.make_chunk(nothing, self._reader.read(nothing))
+        score = np.concatenate([chunk.score for chunk in chunks])
+        prototype = np.concatenate([chunk.prototype for chunk in chunks])
+        return new_chunk(self.fitted, join_blocks(list(map(block_of, chunks))), score, prototype)
 
     def _score_rows(
         self, block: Block, chosen: np.ndarray | None, raw: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        model, history = self.model, self.reader.history
-        if history.smoothing and history.clock and block.index is None and len(raw) > 1:
-            self._warn_once(
-                f"The data has no index {model.index_name!r}, so its rows are taken to follow each "
-                "other at the usual rate; if they do not, fit with temporal=False."
-            )
-        if history.clock and block.index is not None and model.ids is not None:
-            self._check_clock(model.ids, block.index)
-        if block.group is None and model.group_name and (self.per_group or history.is_kept):
-            pooled = ", and scored by the pooled detector" if self.per_group else ""
-            self._warn_once(
-                f"The data has no group column {model.group_name!r}, so its rows are taken for "
-                f"one group{pooled}."
-            )
-        if chosen is None and not self.per_group:
-            describe = describe_rows(self.table, block)
-            return model._detectors[0].score(raw, self.threads, describe, self.enough)
+        fitted, table = self.fitted, self.scan.table
+        if chosen is None and not fitted.per_group:
+            describe = describe_rows(table, block)
+            return fitted.detectors[0].score(raw, self.threads, describe, self._enough)
 
         score, prototype = np.full(len(raw), np.nan), np.full(len(raw), -1)
-        tasks = self._assign_detectors(block, chosen)
+        rows = np.arange(len(raw)) if chosen is None else np.flatnonzero(chosen)
+        tasks = fitted.assign_detectors(block.group, rows)
+        if fitted.per_group and block.group is not None and len(rows) and tasks[0][0] == 0:
+            first = factorize(block.group[tasks[0][1]])[0][0]
+            self._warn(
+                f"Groups without a detector of their own, such as {first!r}, use the pooled one."
+            )
         outer, inner = _ONE_THREAD, self.threads
         if len(tasks) > MAX_SERIAL_DETECTORS:
             outer, inner = inner, outer
 
-        def score_rows(task: tuple[int, np.ndarray]) -> None:
+        def score_task(task: tuple[int, np.ndarray]) -> None:
             number, rows = task
-            detector, describe = model._detectors[number], describe_rows(self.table, block, rows)
-            score[rows], own_numbers = detector.score(raw[rows], inner, describe, self.enough)
-            prototype[rows] = own_numbers + model._offsets[number]
+            detector, describe = fitted.detectors[number], describe_rows(table, block, rows)
+            score[rows], own_numbers = detector.score(raw[rows], inner, describe, self._enough)
+            prototype[rows] = own_numbers + fitted.offsets[number]
 
-        outer.map(score_rows, tasks)
+        outer.map(score_task, tasks)
         return score, prototype
 
-    def _assign_detectors(
-        self, block: Block, chosen: np.ndarray | None
-    ) -> list[tuple[int, np.ndarray]]:
-        """Return the number of each detector that is needed, with the rows that it scores."""
-        rows = np.arange(len(block.values)) if chosen is None else np.flatnonzero(chosen)
-        if not self.per_group or not len(rows) or block.group is None:
-            return [(0, rows)]
-        names, codes = coded(block.group[rows])
-        detectors = np.array([self.model._detector_for(name) for name in names])
-        if not detectors.all():
-            first = names[detectors.argmin()]
-            self._warn_once(
-                f"Groups without a detector of their own, such as {first!r}, use the pooled one."
+    def _check_ids(self, block: Block) -> None:
+        """Warn if the index or the group is not as in training, where that changes scores."""
+        fitted, history = self.fitted, self._reader.history
+        if history.smoothing and history.clock and block.index is None and len(block.values) > 1:
+            self._warn(
+                f"The data has no index {fitted.index_name!r}, so its rows are taken to follow "
+                "each other at the usual rate; if they do not, fit with temporal=False."
             )
-        return [(number, rows[own]) for number, own in group_rows(detectors[codes])]
+        if history.clock and block.index is not None and fitted.ids is not None:
+            self._check_clock(fitted.ids, block.index)
+        if block.group is None and fitted.group_name and (fitted.per_group or history.is_kept):
+            pooled = ", and scored by the pooled detector" if fitted.per_group else ""
+            self._warn(
+                f"The data has no group column {fitted.group_name!r}, so its rows are taken for "
+                f"one group{pooled}."
+            )
 
     def _check_clock(self, trained: np.ndarray, given: np.ndarray) -> None:
         """Warn of numbers in place of times, or the reverse, since their steps do not compare."""
@@ -351,24 +368,19 @@ class BlockScorer:
         clock = read_clock(given)
         if clock is not None and not np.isnan(clock).all():
             then, now = ("times", "numbers") if had_times else ("numbers", "times")
-            self._warn_once(
-                f"The index {self.model.index_name!r} held {then} in training but holds {now} "
+            self._warn(
+                f"The index {self.fitted.index_name!r} held {then} in training but holds {now} "
                 f"here, so each row is judged without its past; give {then}."
             )
 
-    def _warn_once(self, message: str) -> None:
-        if not self.has_warned:
-            self.has_warned = True
+    def _warn(self, message: str) -> None:
+        if not self.quiet:
+            self.quiet = True
             warn(message)
 
 
-def new_reader(model: "Model", memory: float = math.inf) -> RawFeatureReader:
-    """Return a reader of the model's raw features that has seen no row."""
-    return RawFeatureReader(model._preprocessor.history, memory, model._preprocessor.with_group)
-
-
 def score_chunks(
-    model: "Model",
+    fitted: Fitted,
     scan: Scan,
     threads: Threads,
     progress: Progress,
@@ -378,40 +390,38 @@ def score_chunks(
 ) -> Iterator[ScoreChunk]:
     """Score every block of one pass, going on from the histories in any `monitor`.
 
-    With `labels_only`, the search stops as soon as a row is accepted. Such a row has the right
-    label, but perhaps not its lowest score. For `is_live`, see `BlockScorer.read`.
+    `BlockScorer` explains `labels_only` and `is_live`.
     """
-    enough = model.threshold if labels_only else -np.inf
-    scorer = BlockScorer(model, scan, threads, False, enough, monitor._reader if monitor else None)
+    reader = monitor._reader if monitor else None
+    scorer = BlockScorer(fitted, scan, threads, labels_only=labels_only, reader=reader)
     for block, raw in scorer.read(progress, "scoring", is_live):
         chunk = scorer.make_chunk(block, raw)
         yield chunk
-        chunk._raw_or_none = chunk._categories = None
+        chunk._block = None
 
 
 def score_all(
-    model: "Model",
-    data: Any,
+    fitted: Fitted,
     convert: Convert,
+    data: Any,
     memory: str | float,
     threads: int | None,
-    progress: ProgressOption,
+    progress: ProgressOption = None,
 ) -> Any:
     """Return `convert(scores)` for all rows of `data` as one array, lazily for a dask array."""
+    if type(data) is np.ndarray:
+        if data.size <= MAX_SMALL_ARRAY and memory == DEFAULT_MEMORY and not progress:
+            rows = data[None] if data.ndim == 1 else data
+            if _are_raw_features(fitted, rows):
+                return convert(_score_small_array(fitted, rows, threads))
     # Whoever holds a dask array has imported its module, which is slow to load.
-    dask_array = getattr(sys.modules.get("dask.array"), "Array", ())
-    if type(data) is not np.ndarray and isinstance(data, dask_array):
-        return _score_dask_array(model, data, convert, memory, threads)
-    is_small = type(data) is np.ndarray and data.size <= MAX_SMALL_ARRAY
-    if is_small and memory == DEFAULT_MEMORY and not progress:
-        rows = data[None] if data.ndim == 1 else data
-        if _are_raw_features(model, rows):
-            return convert(_score_small_array(model, rows, threads))
+    elif isinstance(data, getattr(sys.modules.get("dask.array"), "Array", ())):
+        return _score_dask_array(fitted, convert, data, memory, threads)
 
-    table, no_results = open_for_model(model, data), convert(np.empty(0))
+    table, no_results = fitted.open(data), convert(np.empty(0))
     scan = Scan.within(table, parse_memory(memory), "scoring")
-    labels_only = convert == model._label
-    chunks = score_chunks(model, scan, Threads(threads), Progress(progress), labels_only)
+    labels_only = convert == fitted.label
+    chunks = score_chunks(fitted, scan, Threads(threads), Progress(progress), labels_only)
     if table.known_rows is None:
         return np.concatenate([no_results, *(convert(chunk.score) for chunk in chunks)])
     results = np.empty(table.known_rows, no_results.dtype)
@@ -420,74 +430,65 @@ def score_all(
     return results
 
 
-def _are_raw_features(model: "Model", rows: np.ndarray) -> bool:
+def _are_raw_features(fitted: Fitted, rows: np.ndarray) -> bool:
     """Tell whether an array can be scored as it is. Any other goes through a table's checks."""
-    dtype, spec = rows.dtype, model._spec
-    if rows.shape[1:] != model._detectors[0].raw.shape[1:] or rows.shape[1] != spec.width:
+    dtype, spec = rows.dtype, fitted.spec
+    if rows.shape[1:] != fitted.detectors[0].raw.shape[1:] or rows.shape[1] != spec.width:
         return False
-    if spec.na_values or spec.channel_axis is not None or model._metadata.per_group:
+    if spec.na_values or spec.channel_axis is not None or fitted.per_group:
         return False
     if dtype.char not in "fd":
         return dtype.kind in "iub" and dtype.itemsize < 8
     return b"\0" not in np.isfinite(rows).tobytes()  # quicker than all(), on a single row
 
 
-def _score_small_array(model: "Model", rows: np.ndarray, threads: int | None) -> np.ndarray:
+def _score_small_array(fitted: Fitted, rows: np.ndarray, threads: int | None) -> np.ndarray:
     """Score with as few steps as can be, since each one shows in the time for a single row."""
-    detector = model._detectors[0]
+    detector = fitted.detectors[0]
     pool = _ONE_THREAD if threads is None and len(rows) == 1 else Threads(threads)
-    keeps_rows = detector.preprocessor.encoding is None and model._transform.is_identity
+    preprocessor = detector.preprocessor
+    keeps_rows = preprocessor.encoding is None and preprocessor.transform.is_identity
     if keeps_rows and rows.dtype is _FLOAT32 and rows.flags.carray:
         return detector.scorer.min_score(rows, pool)[0]
     return detector.score(rows, pool)[0]
 
 
 def _score_dask_array(
-    model: "Model", array: Any, convert: Convert, memory: str | float, threads: int | None
+    fitted: Fitted, convert: Convert, array: Any, memory: str | float, threads: int | None
 ) -> Any:
     """Return a lazy dask array of `convert(scores)`, with the same row chunks as `array`."""
     import dask
 
-    if model._preprocessor.history.is_kept:
+    if fitted.preprocessor.history.is_kept:
         raise InputError(
             "With rolling or temporal, a score depends on the rows before it, so the blocks of a "
             "dask array cannot be scored apart; give open_table(array) to score them in order."
         )
     if array.ndim == 1:
-        is_one_row = model._width > 1 and array.shape == (model._width,)
+        is_one_row = fitted.width > 1 and array.shape == (fitted.width,)
         array = array[None] if is_one_row else array[:, None]
     width = math.prod(array.shape[1:])
-    if width not in (model._width + len(model.category_names), model._spec.file_width):
+    if width not in (len(fitted.column_names), fitted.spec.file_width):
         raise InputError(
-            f"The model has {model._width} columns but the dask array has {width}; "
+            f"The model has {fitted.width} columns but the dask array has {width}; "
             "give it the columns that the model was made from."
         )
     # The scheduler already runs a task on every core.
-    task_threads = Threads(1 if threads is None else threads).count
-    job = _DaskJob(model, convert, parse_memory(memory), task_threads)
+    threads = Threads(1 if threads is None else threads).count
+    score = partial(score_all, fitted, convert, memory=parse_memory(memory), threads=threads)
     trailing = list(range(1, array.ndim))
     return array.rechunk(dict.fromkeys(trailing, -1)).map_blocks(
         _score_dask_block,
         # As a node of its own, the model is sent to each worker once, not with every task.
-        dask.delayed(job, traverse=False),
+        dask.delayed(score, traverse=False),
         drop_axis=trailing,
         meta=convert(np.empty(0)),
     )
 
 
-class _DaskJob:
-    """What every task needs. It is no dataclass, because dask would take that apart."""
-
-    def __init__(self, model: "Model", convert: Convert, memory: int, threads: int) -> None:
-        self.model, self.convert, self.memory, self.threads = model, convert, memory, threads
-
-
-def _score_dask_block(rows: np.ndarray, job: _DaskJob, block_info: Any = None) -> np.ndarray:
-    if not len(rows):
-        return job.convert(np.empty(0))
-    rows = rows.reshape(len(rows), -1)
+def _score_dask_block(rows: np.ndarray, score: Convert, block_info: Any = None) -> np.ndarray:
     try:
-        return score_all(job.model, rows, job.convert, job.memory, job.threads, None)
+        return score(rows.reshape(len(rows), math.prod(rows.shape[1:])))
     except InputError as error:
         start, block = block_info[0]["array-location"][0][0], block_info[0]["chunk-location"][0]
         where = "" if math.isnan(start) else f" (its row 0 is row {start} of the whole)"

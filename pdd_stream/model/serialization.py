@@ -8,15 +8,16 @@ whose readers would score it rightly.
 import json
 import math
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from pdd_stream.model.calibration import Calibration, Peaks
 from pdd_stream.model.conditions import Conditions
 from pdd_stream.model.detector import Detector
+from pdd_stream.model.fitted import Fitted
 from pdd_stream.model.history import Smoothing
-from pdd_stream.model.metadata import Metadata
 from pdd_stream.model.novelty import Novelty
 from pdd_stream.model.preprocessing import Encoding, Preprocessor
 from pdd_stream.model.rules import BallRule, BlendRule
@@ -25,66 +26,50 @@ from pdd_stream.search.transform import Transform
 from pdd_stream.tables.ids import pack_ids, unpack_ids
 from pdd_stream.tables.spec import ReadSpec
 
-if TYPE_CHECKING:
-    from pdd_stream.model.model import Model
-
 Arrays = dict[str, np.ndarray]
-# The arguments of `Model`.
-Parts = tuple[tuple[Detector, ...], Calibration | None, Metadata]
 
 NEWEST_VERSION = 3
 
-
-def _same(*keys: str) -> dict[str, str]:
-    return {key: key for key in keys}
-
-
-# Each of these maps the keys in a file to the attributes that they hold. Only the attributes, on
-# the right, may ever change.
-_METADATA_ARRAYS = _same("rows", "held_out", "gains")
-_METADATA_KEYS = _same("feature_names", "index_name", "n_rows", "n_training")
-_METADATA_KEYS |= _same("settings", "stats", "complete", "exact_radii")
-_CALIBRATION_KEYS = _same("false_alarm_rate", "kind", "lapsed", "contamination", "fixed")
-_PART_KEYS: dict[type, dict[str, str]] = {
-    Preprocessor: _same(
-        "width",
-        "transform",
-        "rolling",
-        "encoding",
-        "novelty",
-        "conditions",
-        "with_group",
-        "clock",
-        "smoothing",
+# The keys in a file, which may never change. Each holds the attribute of its name, unless
+# `_ATTRIBUTES` has another.
+_ATTRIBUTES = {"doubts": "penalties", "slack": "residual_axes"}
+_MODEL_ARRAYS = "rows held_out gains"
+_MODEL_KEYS = "feature_names index_name n_rows n_training settings stats complete exact_radii"
+_CALIBRATION_KEYS = "false_alarm_rate kind lapsed contamination fixed"
+# Each part of a detector, by its key or by the name of its rule, with its class and its own keys.
+_PARTS: dict[str, tuple[type, str]] = {
+    "features": (
+        Preprocessor,
+        "width transform rolling encoding novelty conditions with_group clock smoothing",
     ),
-    Smoothing: _same("level_rows", "move_rows", "counters", "max_moves"),
-    TemporalRule: {
-        **_same("forecast", "usual_moves", "rests", "max_runs", "units"),
-        **_same("alone_factor", "alone_weight", "neighbours"),
-    },
-    Conditions: {
-        **_same("columns", "inputs", "low", "high", "knots", "code_features", "levels", "offsets"),
-        **_same("sloped", "weights", "trend", "noise", "unknown_errors", "curve_errors"),
-    },
-    Transform: _same("metric", "centre", "divisor"),
-    Encoding: _same("fill", "flagged", "levels"),
-    Novelty: _same("watched", "constants", "known", "distance", "tolerated", "ranges"),
-    BallRule: _same("k", "theta"),
-    BlendRule: {
-        **_same("k", "theta"),
-        "doubts": "penalties",
-        "slack": "residual_axes",
-        **_same("neighbours", "ridge", "cost_weight", "nearest_weight"),
-        **_same("remoteness", "ceiling", "gaps", "gap_weight"),
-    },
+    "transform": (Transform, "metric centre divisor"),
+    "encoding": (Encoding, "fill flagged levels"),
+    "novelty": (Novelty, "watched constants known distance tolerated ranges"),
+    "conditions": (
+        Conditions,
+        "columns inputs low high knots code_features levels offsets sloped weights trend noise "
+        "unknown_errors curve_errors",
+    ),
+    "smoothing": (Smoothing, "level_rows move_rows counters max_moves"),
+    "temporal": (
+        TemporalRule,
+        "forecast usual_moves rests max_runs units alone_factor alone_weight neighbours",
+    ),
+    "ball": (BallRule, "k theta"),
+    "blend": (
+        BlendRule,
+        "k theta doubts slack neighbours ridge cost_weight nearest_weight remoteness ceiling gaps "
+        "gap_weight",
+    ),
 }
-_RULES: dict[str, type] = {"ball": BallRule, "blend": BlendRule}
-# The keys that version 3 added to a detector, with the values that their absence means. They are
+# The keys that version 3 added to those parts, with the values that their absence means. They are
 # written only where they have another value.
-_VERSION_3_DEFAULTS = {"nearest_weight": 0.0, "tolerated": None, "ranges": None}
-_VERSION_3_DEFAULTS |= {"conditions": None, "with_group": False}
-_VERSION_3_DEFAULTS |= {"clock": None, "smoothing": None}
-_VERSION_3_DEFAULTS |= {"remoteness": None, "ceiling": 0.0, "gaps": None, "gap_weight": 0.0}
+_VERSION_3_DEFAULTS = {
+    **dict.fromkeys(("tolerated", "ranges", "conditions", "clock", "smoothing"), None),
+    **dict.fromkeys(("remoteness", "gaps"), None),
+    **dict.fromkeys(("nearest_weight", "ceiling", "gap_weight"), 0.0),
+    "with_group": False,
+}
 # Earlier releases refuse a stored `ReadSpec` that has any other key as damaged.
 _VERSION_2_RECIPE_KEYS = {
     *("columns", "categories", "index", "group", "left_out", "blank", "file_width"),
@@ -115,95 +100,99 @@ def to_fixed_ids(ids: np.ndarray) -> np.ndarray:
     return ids.astype(np.int64) if ids.dtype.kind in "Mm" else ids
 
 
-def pack_model(model: "Model") -> tuple[int, Arrays]:
+def pack_model(fitted: Fitted) -> tuple[int, Arrays]:
     """Return the format version and the arrays that stand for a model."""
-    metadata, calibration = model._metadata, model._calibration
-    arrays: dict[str, Any] = {"prototypes": model.prototypes, "radii": model.radii}
-    arrays |= _get_attributes(metadata, _METADATA_ARRAYS)
-    header = {"k": model.k, "theta": model.theta, **_get_attributes(metadata, _METADATA_KEYS)}
-    header |= {"metric": model.metric, "ids_dtype": None, "calibration": None}
-    if metadata.spec is not None:
-        header |= {"recipe": metadata.spec.to_json(), "ids_in_utc": metadata.ids_in_utc}
-    if model.rule == "ball":
+    arrays = _get_attributes(fitted, f"prototypes radii {_MODEL_ARRAYS}")
+    header = _get_attributes(fitted, f"k theta {_MODEL_KEYS} metric")
+    header |= {"ids_dtype": None, "calibration": None}
+    if fitted.stored_spec is not None:
+        header |= {"recipe": fitted.stored_spec.to_json(), "ids_in_utc": fitted.ids_in_utc}
+    if fitted.rule == "ball":
         # Programs that score without this library look for these here, in every version.
-        arrays |= {"centre": model._transform.centre, "divisor": model._transform.divisor}
+        arrays |= _get_attributes(fitted.transform, "centre divisor")
 
-    has_fixed_ids = model.ids is None or model.ids.dtype.kind not in "TO"
-    if model.rule == "ball" and has_fixed_ids and not model._spec.changes_values:
+    has_fixed_ids = fitted.ids is None or fitted.ids.dtype.kind not in "TO"
+    if fitted.rule == "ball" and has_fixed_ids and not fitted.spec.changes_values:
         version = 1
-        if model.ids is not None:
-            arrays["ids"], header["ids_dtype"] = to_fixed_ids(model.ids), model.ids.dtype.str
+        if fitted.ids is not None:
+            arrays["ids"], header["ids_dtype"] = to_fixed_ids(fitted.ids), fitted.ids.dtype.str
     else:
         packer = _DetectorPacker()
-        header["detectors"] = [packer.pack(detector) for detector in model._detectors]
+        header["detectors"] = [packer.pack(detector) for detector in fitted.detectors]
         version = packer.version
         arrays |= packer.pools()
-        for name, texts in (("ids", metadata.ids), ("categories", metadata.categories)):
+        for key, texts in _get_attributes(fitted, "ids categories").items():
             if texts is not None:
-                arrays |= {f"{name}_{part}": data for part, data in pack_ids(texts).items()}
+                arrays |= {f"{key}_{part}": data for part, data in pack_ids(texts).items()}
 
     if set(header.get("recipe", ())) - _VERSION_2_RECIPE_KEYS:
         version = 3
+    calibration = fitted.calibration
     if calibration is not None:
         arrays["calibration_scores"] = calibration.scores
-        version, header["calibration"] = _pack_calibration(calibration, model.theta, version)
+        version, header["calibration"] = _pack_calibration(calibration, fitted.theta, version)
         if calibration.peaks is not None:
             arrays["calibration_peaks"], header["peak_rows"] = calibration.peaks
     arrays["metadata"] = to_fixed_text([to_json(header)])
     return version, {name: array for name, array in arrays.items() if array is not None}
 
 
-def unpack_model(version: int, arrays: Arrays) -> Parts:
+def unpack_model(version: int, arrays: Arrays) -> Fitted:
     """Undo `pack_model`. Damaged arrays raise one of Python's ordinary errors."""
     header = json.loads(arrays["metadata"][0])
-    fields = {name: header[key] for key, name in _METADATA_KEYS.items()}
-    fields |= {name: arrays.get(key) for key, name in _METADATA_ARRAYS.items()}
+    stored = {key: header[key] for key in _MODEL_KEYS.split()}
+    stored |= {key: arrays.get(key) for key in _MODEL_ARRAYS.split()}
+    fields = _name_attributes(stored)
     if "recipe" in header:
-        fields |= {"spec": ReadSpec.from_json(header["recipe"]), "ids_in_utc": header["ids_in_utc"]}
+        fields["stored_spec"] = ReadSpec.from_json(header["recipe"])
+        fields["ids_in_utc"] = header["ids_in_utc"]
 
     prototypes, radii = arrays["prototypes"], arrays["radii"]
     if "detectors" in header:
-        ends = np.cumsum([stored["prototypes"] for stored in header["detectors"]])[:-1]
-        stored_detectors = _read_pools(header["detectors"], arrays)
-        own_rows = np.split(prototypes, ends), np.split(radii, ends)
-        detectors = tuple(map(_unpack_detector, stored_detectors, *own_rows))
-        for name in ("ids", "categories"):
-            fields[name] = None
-            if f"{name}_type" in arrays:
-                packed = {part: arrays[f"{name}_{part}"] for part in ("type", "data")}
-                fields[name] = unpack_ids(packed)
+        ends = np.cumsum([detector["prototypes"] for detector in header["detectors"]])[:-1]
+        parts = header["detectors"], np.split(prototypes, ends), np.split(radii, ends)
+        detectors = tuple(map(partial(_unpack_detector, arrays), *parts))
+        for key in ("ids", "categories"):
+            if f"{key}_type" in arrays:
+                fields[key] = unpack_ids(
+                    {part: arrays[f"{key}_{part}"] for part in ("type", "data")}
+                )
     else:
         transform = Transform(header["metric"], arrays.get("centre"), arrays.get("divisor"))
         detectors = (Detector.of_balls(prototypes, radii, header["k"], header["theta"], transform),)
-        fields["ids"] = _from_fixed_ids(arrays["ids"], header) if "ids" in arrays else None
+        if "ids" in arrays:
+            fields["ids"] = _from_fixed_ids(arrays["ids"], np.dtype(header["ids_dtype"]))
 
-    calibration = None
     if header["calibration"]:
-        options = {_CALIBRATION_KEYS[key]: value for key, value in header["calibration"].items()}
+        options = _name_attributes(header["calibration"])
         if "peak_rows" in header:
             options["peaks"] = Peaks(arrays["calibration_peaks"], header["peak_rows"])
         calibration = Calibration(arrays["calibration_scores"], **options)
-        if version < 3:
-            calibration = _raise_to_theta(calibration, header["theta"])
-    return detectors, calibration, Metadata(**fields)
+        is_old = version < 3
+        fields["calibration"] = (
+            _raise_to_theta(calibration, header["theta"]) if is_old else calibration
+        )
+    return Fitted(detectors=detectors, **fields)
 
 
-def unpack_first_pickle(state: dict[str, Any]) -> Parts:
+def unpack_first_pickle(state: dict[str, Any]) -> Fitted:
     """Read a pickle of the first release, which held the attributes of a model themselves."""
-    names = ("prototypes", "radii", "k", "theta", "transform")
-    detector = Detector.of_balls(*(state[name] for name in names))
-    keys = _METADATA_KEYS | _METADATA_ARRAYS | _same("ids")
-    metadata = Metadata(**{name: state[key] for key, name in keys.items()})
+    balls = (state[key] for key in ("prototypes", "radii", "k", "theta", "transform"))
+    stored = {key: state[key] for key in f"{_MODEL_KEYS} {_MODEL_ARRAYS} ids".split()}
     calibration = state["calibration"] and _raise_to_theta(state["calibration"], state["theta"])
-    return (detector,), calibration, metadata
+    detectors = (Detector.of_balls(*balls),)
+    return Fitted(detectors=detectors, calibration=calibration, **_name_attributes(stored))
 
 
-def _get_attributes(part: object, keys: dict[str, str]) -> dict[str, Any]:
-    return {key: getattr(part, name) for key, name in keys.items()}
+def _get_attributes(part: object, keys: str) -> dict[str, Any]:
+    return {key: getattr(part, _ATTRIBUTES.get(key, key)) for key in keys.split()}
 
 
-def _from_fixed_ids(ids: np.ndarray, header: dict[str, Any]) -> np.ndarray:
-    dtype = np.dtype(header["ids_dtype"])
+def _name_attributes(stored: dict[str, Any]) -> dict[str, Any]:
+    return {_ATTRIBUTES.get(key, key): value for key, value in stored.items()}
+
+
+def _from_fixed_ids(ids: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return np.array([text.decode() for text in ids] if dtype.kind == "U" else ids).astype(dtype)
 
 
@@ -240,77 +229,69 @@ class _DetectorPacker:
 
     def __init__(self) -> None:
         self.version = 2
-        self._arrays: dict[str, list[np.ndarray]] = {kind: [] for kind in _POOLS}
-        self._sizes = dict.fromkeys(_POOLS, 0)
+        self._pools = {name: bytearray() for name, _ in _POOLS.values()}
 
     def pack(self, detector: Detector) -> dict[str, Any]:
         """Return all of a detector but its radii and the numeric columns of its prototypes."""
-        other_features = detector.raw[:, detector.preprocessor.width :]
-        return {
+        other_cells, rule = detector.raw[:, detector.preprocessor.width :], detector.rule
+        stored = {
             "group": detector.group,
             "unit": detector.unit,
             "prototypes": len(detector),
-            "other_cells": self._pack_value(other_features) if other_features.size else None,
-            "features": self._pack_value(detector.preprocessor),
-            "rule": {"name": detector.rule.name, **self._pack_value(detector.rule)},
-        } | ({"temporal": self._pack_value(detector.temporal)} if detector.temporal else {})
+            "other_cells": self._pack("other_cells", other_cells) if other_cells.size else None,
+            "features": self._pack("features", detector.preprocessor),
+            "rule": {"name": rule.name, **self._pack(rule.name, rule)},
+        }
+        if detector.temporal:
+            stored["temporal"] = self._pack("temporal", detector.temporal)
+        return stored
 
     def pools(self) -> Arrays:
-        return {
-            name: np.concatenate([np.empty(0, dtype), *self._arrays[kind]])
-            for kind, (name, dtype) in _POOLS.items()
-        }
+        return {name: np.frombuffer(self._pools[name], dtype) for name, dtype in _POOLS.values()}
 
-    def _pack_value(self, value: Any) -> Any:
+    def _pack(self, key: str, value: Any) -> Any:
         if isinstance(value, tuple):
-            return [self._pack_value(item) for item in value]
+            return [self._pack(key, item) for item in value]
         if isinstance(value, np.ndarray):
-            kind = value.dtype.kind
-            place = {"pool": _POOLS[kind][0], "start": self._sizes[kind], "shape": value.shape}
-            self._arrays[kind].append(value.ravel())
-            self._sizes[kind] += value.size
-            return place
-        if type(value) not in _PART_KEYS:
+            name, dtype = _POOLS[value.dtype.kind]
+            start = len(self._pools[name]) // np.dtype(dtype).itemsize
+            self._pools[name] += value.astype(dtype).tobytes()
+            return {"pool": name, "start": start, "shape": value.shape}
+        if value is None or key not in _PARTS:
             return value
-        attributes = _get_attributes(value, _PART_KEYS[type(value)])
-        stored = {key: self._pack_value(attribute) for key, attribute in attributes.items()}
-        for key in _VERSION_3_DEFAULTS.keys() & stored.keys():
-            if stored[key] == _VERSION_3_DEFAULTS[key]:
-                del stored[key]
+        attributes = _get_attributes(value, _PARTS[key][1])
+        stored = {name: self._pack(name, attribute) for name, attribute in attributes.items()}
+        for name in _VERSION_3_DEFAULTS.keys() & stored.keys():
+            if stored[name] == _VERSION_3_DEFAULTS[name]:
+                del stored[name]
             else:
                 self.version = 3
         return stored
 
 
-def _read_pools(value: Any, arrays: Arrays) -> Any:
-    """Return some JSON with each place in a pool replaced by its array, and lists as tuples."""
-    if isinstance(value, list):
-        return tuple(_read_pools(item, arrays) for item in value)
-    if not isinstance(value, dict):
-        return value
-    if "pool" not in value:
-        return {key: _read_pools(item, arrays) for key, item in value.items()}
-    stop = value["start"] + math.prod(value["shape"])
-    return arrays[value["pool"]][value["start"] : stop].reshape(value["shape"])
+def _unpack_detector(
+    arrays: Arrays, stored: dict[str, Any], values: np.ndarray, radii: np.ndarray
+) -> Detector:
+    """Undo `_DetectorPacker.pack`. The pools are among `arrays`."""
 
+    def unpack(key: str, value: Any, **others: Any) -> Any:
+        if isinstance(value, list):
+            return tuple(unpack(key, item) for item in value)
+        if not isinstance(value, dict):
+            return value
+        if "pool" in value:
+            stop = value["start"] + math.prod(value["shape"])
+            return arrays[value["pool"]][value["start"] : stop].reshape(value["shape"])
+        (kind, keys), value = _PARTS[key], _VERSION_3_DEFAULTS | value
+        fields = {name: unpack(name, value[name]) for name in keys.split()}
+        return kind(**_name_attributes(fields), **others)
 
-def _unpack_part(kind: type, stored: dict[str, Any] | None, **others: Any) -> Any:
-    if stored is None:
-        return None
-    stored = _VERSION_3_DEFAULTS | stored
-    return kind(**{name: stored[key] for key, name in _PART_KEYS[kind].items()}, **others)
-
-
-def _unpack_detector(stored: dict[str, Any], values: np.ndarray, radii: np.ndarray) -> Detector:
-    features, rule, other_features = stored["features"], stored["rule"], stored["other_cells"]
-    kinds = {"transform": Transform, "encoding": Encoding, "novelty": Novelty}
-    for key, kind in (kinds | {"conditions": Conditions, "smoothing": Smoothing}).items():
-        features[key] = _unpack_part(kind, features.get(key))
+    other_cells = unpack("other_cells", stored["other_cells"])
     return Detector(
-        _unpack_part(Preprocessor, features),
-        _unpack_part(_RULES[rule["name"]], rule, radii=radii),
-        values if other_features is None else np.hstack([values, other_features]),
+        unpack("features", stored["features"]),
+        unpack(stored["rule"]["name"], stored["rule"], radii=radii),
+        values if other_cells is None else np.hstack([values, other_cells]),
         stored["group"],
         stored["unit"],
-        _unpack_part(TemporalRule, stored.get("temporal")),
+        unpack("temporal", stored.get("temporal")),
     )

@@ -5,31 +5,32 @@ import io
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 import h5py
 import numpy as np
 
 from pdd_stream import __version__
+from pdd_stream.model.fitted import Fitted
+from pdd_stream.model.scoring import Scan, score_chunks
 from pdd_stream.model.serialization import (
     NEWEST_VERSION,
     Arrays,
-    Parts,
     pack_model,
     to_fixed_ids,
     to_fixed_text,
     unpack_model,
 )
+from pdd_stream.runtime.arrays import same_rows
 from pdd_stream.runtime.errors import InputError, MissingFileError
-from pdd_stream.runtime.files import PathLike, atomic_path
+from pdd_stream.runtime.files import PathLike, atomic_path, check_output
 from pdd_stream.runtime.memory import MEGABYTE
+from pdd_stream.runtime.parallel import Threads
 from pdd_stream.runtime.paths import Url, as_path, exists, is_folder, open_binary
-from pdd_stream.tables.ids import spelling
+from pdd_stream.runtime.progress import Progress
+from pdd_stream.tables.ids import spell_id
 from pdd_stream.tables.readers.files import HDF5_SIGNATURE
-from pdd_stream.tables.writers import clean_text
-
-if TYPE_CHECKING:
-    from pdd_stream.model.model import Model
+from pdd_stream.tables.writers import check_format, clean_text
 
 MODEL_FORMAT, EXPORT_FORMAT = "pdd-stream model", "pdd-stream export"
 # We never compress a model, but a user's tools may have. A file that declares more data than this
@@ -37,19 +38,8 @@ MODEL_FORMAT, EXPORT_FORMAT = "pdd-stream model", "pdd-stream export"
 MAX_COMPRESSION, SIZE_ALLOWANCE = 32, 8 * MEGABYTE
 # A name with one of these endings promises a table, or a compressed one, that is not plain HDF5.
 TABLE_SUFFIXES = {
-    *(
-        ".csv",
-        ".tsv",
-        ".tab",
-        ".txt",
-        ".json",
-        ".jsonl",
-        ".ndjson",
-        ".xlsx",
-        ".xlsm",
-        ".xls",
-        ".ods",
-    ),
+    *(".csv", ".tsv", ".tab", ".txt", ".json", ".jsonl", ".ndjson"),
+    *(".xlsx", ".xlsm", ".xls", ".ods"),
     *(".parquet", ".parq", ".pq", ".feather", ".arrow", ".ipc", ".orc", ".avro"),
     *(".npy", ".npz", ".mat", ".nc", ".nc4", ".h5ad", ".zarr"),
     *(".gz", ".bz2", ".xz", ".zst", ".lz4", ".zip"),
@@ -64,89 +54,6 @@ def check_model_name(path: PathLike) -> None:
             f"A model or its export is an HDF5 file, but the name {path} says {suffix}; "
             "end it with .h5."
         )
-
-
-def write_model(model: "Model", path: PathLike) -> None:
-    """Replace `path` with the model, whole or not at all."""
-    version, arrays = pack_model(model)
-    with _new_file(path, MODEL_FORMAT, version) as file:
-        file.attrs["sha256"] = np.bytes_(_checksum(arrays))
-        for name, array in arrays.items():
-            file[name] = array
-
-
-def read_model(path: PathLike) -> Parts:
-    """Return the parts of the model in a file, or say what is wrong with the file."""
-    path = as_path(path)
-    if not exists(path):
-        raise MissingFileError(f"The model file {path} does not exist; check the path.")
-    if is_folder(path) or not (isinstance(path, Url) or Path(path).is_file()):
-        raise _not_a_model(path)
-    try:
-        with open_binary(path) as source, _open_model(source, path) as file:
-            size = source.seek(0, io.SEEK_END)
-            version, arrays = _read_version(file, path), _read_arrays(file, size)
-            if _checksum(arrays) != file.attrs["sha256"].decode():
-                raise ValueError("its checksum does not match")
-        return unpack_model(version, arrays)
-    except (InputError, PermissionError, BlockingIOError):
-        raise
-    except (OSError, LookupError, ValueError, TypeError, AttributeError, RuntimeError) as error:
-        raise InputError(
-            f"The model file {path} is damaged or incomplete; restore it from a copy or "
-            "make it again."
-        ) from error
-
-
-def _open_model(source: io.BufferedReader, path: str) -> h5py.File:
-    if source.read(len(HDF5_SIGNATURE)) != HDF5_SIGNATURE:
-        raise _not_a_model(path)
-    return h5py.File(source, "r")
-
-
-def write_export(
-    model: "Model", weights: np.ndarray, path: PathLike, inputs: Iterable[PathLike]
-) -> None:
-    """Write the prototypes as a weighted data set for other tools, but never over an input."""
-    # Version 1 tells its readers that the threshold is on distance + radius.
-    version = 1 if model.rule == "ball" else 2
-    with _new_file(path, EXPORT_FORMAT, version, inputs) as file:
-        file.update(X=model.prototypes, positions=model.rows, radii=model.radii, weights=weights)
-        file.attrs.update(k=model.k, theta=model.theta, threshold=model.threshold)
-        file.attrs["metric"] = np.bytes_(model.metric)
-        if version > 1:
-            file.attrs["rule"] = np.bytes_(model.rule)
-        if model.feature_names:
-            file.attrs["feature_names"] = to_fixed_text(model.feature_names)
-        centre, divisor = model._transform.centre, model._transform.divisor
-        if centre is not None and divisor is not None and model.groups is None:
-            file.update(centre=centre[: model._width], divisor=divisor[: model._width])
-        if model.ids is not None:
-            _write_ids(file, model, model.ids)
-        if model._metadata.categories is not None:
-            file["categories"] = to_variable_text(model._metadata.categories)
-            file["categories"].attrs["names"] = to_fixed_text(model.category_names)
-        if model.groups is not None:
-            groups = np.array([detector.group or "" for detector in model._detectors], object)
-            file["groups"] = to_variable_text(np.repeat(groups, np.diff(model._offsets)))
-
-
-def to_variable_text(texts: np.ndarray) -> np.ndarray:
-    """Return text of any length for HDF5."""
-    cleaned = [clean_text(text) for text in texts.ravel().tolist()]
-    return np.array(cleaned, h5py.string_dtype()).reshape(texts.shape)
-
-
-def _write_ids(file: h5py.File, model: "Model", ids: np.ndarray) -> None:
-    has_fixed_width = ids.dtype.kind not in "TO"
-    if ids.dtype.kind == "O":
-        ids = np.array([spelling(value) for value in ids], object)
-    file["ids"] = to_fixed_ids(ids) if has_fixed_width else to_variable_text(ids)
-    file["ids"].attrs["dtype"] = np.bytes_(ids.dtype.str if has_fixed_width else "<U")
-    if model.index_name is not None:
-        file["ids"].attrs["name"] = clean_text(model.index_name)
-    if model._metadata.ids_in_utc:
-        file["ids"].attrs["timezone"] = np.bytes_("UTC")
 
 
 @contextmanager
@@ -165,18 +72,55 @@ def _new_file(
         partial.write_bytes(image.getbuffer())
 
 
-def _read_version(file: h5py.File, path: PathLike) -> int:
-    # attrs.get would take a damaged attribute for a missing one.
-    found = file.attrs["format"] if "format" in file.attrs else None  # noqa: SIM401
-    if not isinstance(found, bytes) or found != MODEL_FORMAT.encode():
+def write_model(fitted: Fitted, path: PathLike) -> None:
+    """Replace `path` with the model, whole or not at all."""
+    version, arrays = pack_model(fitted)
+    with _new_file(path, MODEL_FORMAT, version) as file:
+        file.attrs["sha256"] = np.bytes_(_checksum(arrays))
+        for name, array in arrays.items():
+            file[name] = array
+
+
+def read_model(path: PathLike) -> Fitted:
+    """Return the model in a file, or say what is wrong with the file."""
+    path = as_path(path)
+    if not exists(path):
+        raise MissingFileError(f"The model file {path} does not exist; check the path.")
+    if is_folder(path) or not (isinstance(path, Url) or Path(path).is_file()):
         raise _not_a_model(path)
-    version = int(file.attrs["format_version"])
-    if version > NEWEST_VERSION:
+    try:
+        with open_binary(path) as source:
+            version, arrays = _read_file(source, path)
+        return unpack_model(version, arrays)
+    except (InputError, PermissionError, BlockingIOError):
+        raise
+    except (OSError, LookupError, ValueError, TypeError, AttributeError, RuntimeError) as error:
         raise InputError(
-            f"{path} has model format {version}, newer than the format {NEWEST_VERSION} that "
-            f"pdd-stream {__version__} reads; upgrade pdd-stream."
-        )
-    return version
+            f"The model file {path} is damaged or incomplete; restore it from a copy or "
+            "make it again."
+        ) from error
+
+
+def _read_file(source: io.BufferedReader, path: PathLike) -> tuple[int, Arrays]:
+    """Return the format version and the arrays of a model file, once its checksum has matched."""
+    if source.read(len(HDF5_SIGNATURE)) != HDF5_SIGNATURE:
+        raise _not_a_model(path)
+    size = source.seek(0, io.SEEK_END)
+    with h5py.File(source, "r") as file:
+        # attrs.get would take a damaged attribute for a missing one.
+        found = file.attrs["format"] if "format" in file.attrs else None  # noqa: SIM401
+        if not isinstance(found, bytes) or found != MODEL_FORMAT.encode():
+            raise _not_a_model(path)
+        version = int(file.attrs["format_version"])
+        if version > NEWEST_VERSION:
+            raise InputError(
+                f"{path} has model format {version}, newer than the format {NEWEST_VERSION} that "
+                f"pdd-stream {__version__} reads; upgrade pdd-stream."
+            )
+        arrays = _read_arrays(file, size)
+        if _checksum(arrays) != file.attrs["sha256"].decode():
+            raise ValueError("its checksum does not match")
+    return version, arrays
 
 
 def _read_arrays(file: h5py.File, file_bytes: int) -> Arrays:
@@ -208,3 +152,82 @@ def _checksum(arrays: Arrays) -> str:
         digest.update(f"{name} {array.dtype.str} {shape}\n".encode())
         digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
     return digest.hexdigest()
+
+
+def export(
+    fitted: Fitted, path: PathLike, data: Any, memory: int, threads: Threads, progress: Progress
+) -> None:
+    """Write the prototypes with their weights: as the rows of `data`, or as features in HDF5."""
+    table, writer = fitted.open(data), None
+    if Path(path).suffix.lower() in (".csv", ".parquet"):
+        check_format(path)
+        from pdd_stream.tables.originals import RowWriter  # loads pyarrow
+
+        writer = RowWriter(table, path)
+    else:
+        check_model_name(path)
+        check_output(path, table.paths)
+
+    weights, is_in_place = np.zeros(len(fitted), np.int64), np.zeros(len(fitted), bool)
+    scan = Scan.within(table, memory, "scoring")
+    for chunk in score_chunks(fitted, scan, threads, progress, is_live=True):
+        weights += np.bincount(chunk.prototype[chunk.prototype >= 0], minlength=len(fitted))
+        rows = fitted.rows - chunk.start
+        here = np.flatnonzero((rows >= 0) & (rows < len(chunk)))
+        is_in_place[here] = same_rows(chunk.values[rows[here]], fitted.prototypes[here])
+    if writer is None:
+        _write_features(fitted, weights, path, table.paths)
+        return
+    if not is_in_place.all():
+        raise InputError(
+            f"The prototype from position {fitted.rows[is_in_place.argmin()]} is not there in this "
+            "data; give the data that the model was made from, or export to a name ending in .h5."
+        )
+    # A row may be a prototype both of its group's detector and of the pooled one.
+    positions, owners = np.unique(fitted.rows, return_inverse=True)
+    writer.write([(positions, np.bincount(owners, weights).astype(np.int64))], memory)
+
+
+def _write_features(
+    fitted: Fitted, weights: np.ndarray, path: PathLike, inputs: Iterable[PathLike]
+) -> None:
+    """Write the prototypes as a weighted data set for other tools, but never over an input."""
+    # Version 1 tells its readers that the threshold is on distance + radius.
+    version = 1 if fitted.rule == "ball" else 2
+    with _new_file(path, EXPORT_FORMAT, version, inputs) as file:
+        file.update(X=fitted.prototypes, positions=fitted.rows, radii=fitted.radii, weights=weights)
+        file.attrs.update(k=fitted.k, theta=fitted.theta, threshold=fitted.threshold)
+        file.attrs["metric"] = np.bytes_(fitted.metric)
+        if version > 1:
+            file.attrs["rule"] = np.bytes_(fitted.rule)
+        if fitted.feature_names:
+            file.attrs["feature_names"] = to_fixed_text(fitted.feature_names)
+        centre, divisor = fitted.transform.centre, fitted.transform.divisor
+        if centre is not None and divisor is not None and fitted.groups is None:
+            file.update(centre=centre[: fitted.width], divisor=divisor[: fitted.width])
+        if fitted.ids is not None:
+            _write_ids(file, fitted, fitted.ids)
+        if fitted.categories is not None:
+            file["categories"] = to_variable_text(fitted.categories)
+            file["categories"].attrs["names"] = to_fixed_text(fitted.category_names)
+        if fitted.groups is not None:
+            groups = np.array([detector.group or "" for detector in fitted.detectors], object)
+            file["groups"] = to_variable_text(np.repeat(groups, np.diff(fitted.offsets)))
+
+
+def to_variable_text(texts: np.ndarray) -> np.ndarray:
+    """Return text of any length for HDF5."""
+    cleaned = [clean_text(text) for text in texts.ravel().tolist()]
+    return np.array(cleaned, h5py.string_dtype()).reshape(texts.shape)
+
+
+def _write_ids(file: h5py.File, fitted: Fitted, ids: np.ndarray) -> None:
+    has_fixed_width = ids.dtype.kind not in "TO"
+    if ids.dtype.kind == "O":
+        ids = np.array([spell_id(value) for value in ids], object)
+    file["ids"] = to_fixed_ids(ids) if has_fixed_width else to_variable_text(ids)
+    file["ids"].attrs["dtype"] = np.bytes_(ids.dtype.str if has_fixed_width else "<U")
+    if fitted.index_name is not None:
+        file["ids"].attrs["name"] = clean_text(fitted.index_name)
+    if fitted.ids_in_utc:
+        file["ids"].attrs["timezone"] = np.bytes_("UTC")
