@@ -17,10 +17,9 @@ from pdd_stream.model.calibration import (
     rows_needed,
 )
 from pdd_stream.model.detector import Detector
+from pdd_stream.model.features import NUMBER, hash_categories, row_feature
 from pdd_stream.model.fitted import Fitted, as_fitted
-from pdd_stream.model.history_layout import NUMBER, row_feature
 from pdd_stream.model.intervals import number_groups
-from pdd_stream.model.novelty import hash_categories
 from pdd_stream.model.scoring import BlockScorer, Scan
 from pdd_stream.runtime.arrays import group_rows, same_rows
 from pdd_stream.runtime.errors import InputError, warn

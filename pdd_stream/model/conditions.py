@@ -10,7 +10,8 @@ from itertools import combinations_with_replacement
 
 import numpy as np
 
-from pdd_stream.model.novelty import CONSTANT_TOLERANCE, find_codes
+from pdd_stream.model.features import find_codes
+from pdd_stream.model.novelty import CONSTANT_TOLERANCE
 
 # Conditions are measured in half ranges. From this far beyond its range on, a trend is no longer
 # trusted, so that a filler in a condition is no alarm.

@@ -1,13 +1,7 @@
-"""Raw features: a row's numbers, what is kept of its group's recent rows, and its categories.
+"""Making the raw features of one block after another, with each group's history carried along.
 
 A group's *history* is its unbroken rows so far, in time order. It starts afresh after an outage or
-at another sampling rate. After a row's numbers, its raw features hold
-
-- under `rolling`: each column's mean, each one's deviation, and how full the window is;
-- in a temporal model: each column's LEVEL, BEFORE, MOVE and RUN, and the row's AGE, NUMBER and
-  IS_REPEAT;
-
-and then a code for the group of a `per_group` model, and one for each category.
+at another sampling rate. `features` says what is kept of it.
 """
 
 import base64
@@ -15,14 +9,19 @@ import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from copy import copy
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from pdd_stream.model.history_layout import IS_REPEAT, RUN, TIME_PASSED
+from pdd_stream.model.features import (  # noqa  # moved
+    IS_REPEAT,
+    RUN,
+    TIME_PASSED,
+    History,
+    Smoothing,
+    hash_categories,
+)
 from pdd_stream.model.intervals import NO_TIME, OrderChecker, number_groups, to_microseconds
-from pdd_stream.model.novelty import hash_categories
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.runtime.memory import format_size
 from pdd_stream.tables import Block
@@ -33,50 +32,6 @@ UNSORTED_SHARE, MIN_UNSORTED_ROWS = 0.25, 8
 MIN_BLOCK_BYTES = 1500
 # Where rows cannot be sorted together, one that comes again is known among so many of the latest.
 RECENT_ROWS = 4096
-
-
-@dataclass(frozen=True, eq=False)
-class Smoothing:
-    """How a temporal model keeps running means.
-
-    Attributes:
-        level_rows, move_rows: a new row makes up one part in so many of a level, and of a move.
-        counters: 1 for each column that counts up, -1 if it counts down, and else 0.
-        max_moves: the most that one move of each column counts for, so that a wild reading does
-            not make it look noisy for hundreds of rows.
-    """
-
-    level_rows: float
-    move_rows: float
-    counters: np.ndarray
-    max_moves: np.ndarray
-
-
-class History(NamedTuple):
-    """What is kept of each group's past: nothing, a window of rows, or running means.
-
-    Attributes:
-        clock: the shortest, usual and longest step from one row to the next, in microseconds or in
-            the numbers of the index. If it is None, rows follow each other as they come.
-    """
-
-    rolling: int | None = None
-    clock: tuple[float, float, float] | None = None
-    smoothing: Smoothing | None = None
-
-    @property
-    def is_kept(self) -> bool:
-        return bool(self.rolling or self.smoothing)
-
-    def count_numbers(self, width: int) -> int:
-        """Return how many raw features come before the codes of the categories."""
-        if self.smoothing:
-            return (RUN + 1) * width + TIME_PASSED
-        return 3 * width + 1 if self.rolling else width
-
-    def bytes_to_sort(self, width: int, n_categories: int) -> int:
-        """Return what a row takes while it waits for the others: itself, its ids and features."""
-        return 8 * (self.count_numbers(width) + 2 * width) + 100 * n_categories + 200
 
 
 def read_clock(index: np.ndarray | None) -> np.ndarray | None:
@@ -146,8 +101,7 @@ class RawFeatureReader:
         """Return the raw features of every row. Those of unusable rows mean nothing."""
         if not self.history.is_kept and not self.with_group and block.categories is None:
             return block.values
-        raw = self._new_raw(block, len(block.values))
-        self._copy_cells(block, raw)
+        raw = self._copy_cells([block])
         if self.history.is_kept:
             slots, times = self._place_rows(block)
             is_repeat = self._advance(raw, slots, times)[:, IS_REPEAT]
@@ -197,26 +151,27 @@ class RawFeatureReader:
         return [rolling, clock is not None, smoothing and smoothing.counters.tolist()]
 
     def _read_together(self, blocks: list[Block]) -> list[np.ndarray]:
-        ends = np.cumsum([len(block.values) for block in blocks])
-        raw = self._new_raw(blocks[0], ends[-1])
-        parts = np.split(raw, ends[:-1])
-        for block, part in zip(blocks, parts, strict=True):
-            self._copy_cells(block, part)
+        raw = self._copy_cells(blocks)
         slots, times = zip(*map(self._place_rows, blocks), strict=True)
         self._advance(raw, np.concatenate(slots), np.concatenate(times))
-        return parts
+        return np.split(raw, np.cumsum([len(block.values) for block in blocks])[:-1])
 
-    def _new_raw(self, block: Block, n_rows: int) -> np.ndarray:
-        n_codes = self.with_group + (0 if block.categories is None else block.categories.shape[1])
-        return np.zeros((n_rows, self.history.count_numbers(block.values.shape[1]) + n_codes))
-
-    def _copy_cells(self, block: Block, raw: np.ndarray) -> None:
-        raw[:, : block.values.shape[1]] = block.values
-        texts = [block.group] * self.with_group
-        texts += [] if block.categories is None else list(block.categories.T)
-        for column, own in enumerate(texts, -len(texts)):
-            names, numbers = number_groups(own, len(raw))
-            raw[:, column] = hash_categories(names)[numbers]
+    def _copy_cells(self, blocks: list[Block]) -> np.ndarray:
+        """Return the raw features of some blocks, with zeros for what comes from the history."""
+        width, categories = blocks[0].values.shape[1], blocks[0].categories
+        n_codes = self.with_group + (0 if categories is None else categories.shape[1])
+        n_rows = sum(len(block.values) for block in blocks)
+        raw, start = np.zeros((n_rows, self.history.count_numbers(width) + n_codes)), 0
+        for block in blocks:
+            part = raw[start : start + len(block.values)]
+            part[:, :width] = block.values
+            texts = [block.group] * self.with_group
+            texts += [] if block.categories is None else list(block.categories.T)
+            for column, cells in enumerate(texts, -n_codes):
+                names, numbers = number_groups(cells, len(part))
+                part[:, column] = hash_categories(names)[numbers]
+            start += len(part)
+        return raw
 
     def _place_rows(self, block: Block) -> tuple[np.ndarray, Any]:
         """Return the slot of each row's group, or -1 if it is unusable; and the times, or None."""

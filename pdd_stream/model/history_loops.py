@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from pdd_stream.kernels.jit import inline, kernel
-from pdd_stream.model.history_layout import (
+from pdd_stream.model.features import (
     ACTIVITY,
     AGE,
     BEFORE,

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pdd_stream.model.features import IS_REPEAT, NUMBER, row_feature
 from pdd_stream.model.fitted import Fitted, as_fitted
-from pdd_stream.model.history_layout import IS_REPEAT, NUMBER, row_feature
 from pdd_stream.model.intervals import (
     NO_TIME,
     Gap,

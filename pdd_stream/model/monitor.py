@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from pdd_stream.model.features import IS_REPEAT, MAX_SCALED_VALUE, row_feature
 from pdd_stream.model.fitted import as_fitted
-from pdd_stream.model.history_layout import IS_REPEAT, MAX_SCALED_VALUE, row_feature
 from pdd_stream.model.incidents import Incident, IncidentFinder
 from pdd_stream.model.intervals import NO_TIME, GapOption, number_groups, to_microseconds
 from pdd_stream.model.scoring import BlockScorer, Scan, ScoreChunk, block_of

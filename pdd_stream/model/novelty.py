@@ -1,14 +1,17 @@
 """Novel cells: a missing value in a full column, a change in a constant one, or a new category.
 
 Training shows no scale for any of these, so each adds a large fixed distance to a row's score.
-This module also turns categories into the numeric codes by which they are compared.
 """
 
 from dataclasses import dataclass, replace
-from hashlib import blake2b
 from typing import NamedTuple, Self
 
 import numpy as np
+
+from pdd_stream.model.features import (
+    find_codes,
+    hash_categories,  # noqa  # moved
+)
 
 # A new value is no surprise in a category that already has more values than this.
 MAX_KNOWN_VALUES = 2**14
@@ -16,22 +19,6 @@ MAX_KNOWN_VALUES = 2**14
 CONSTANT_TOLERANCE = 2.0**-22
 # The relative error that a few operations can leave, in float64 and in float32.
 DOUBLE_NOISE, SINGLE_NOISE = 16 * 2.0**-52, 2 * 2.0**-23
-
-
-def hash_categories(texts: list[str]) -> np.ndarray:
-    """Return a float64 code for each text. A hash needs no vocabulary to be shared or stored."""
-    digests = b"".join(
-        blake2b(text.encode(errors="surrogatepass"), digest_size=8).digest() for text in texts
-    )
-    return (np.frombuffer(digests, "<u8") >> np.uint64(11)).astype(np.float64)
-
-
-def find_codes(known: np.ndarray, codes: np.ndarray) -> np.ndarray:
-    """Return each code's place among the ascending `known` codes, or -1 if it is not there."""
-    if not len(known):
-        return np.full(len(codes), -1)
-    places = np.minimum(np.searchsorted(known, codes), len(known) - 1)
-    return np.where(known[places] == codes, places, -1)
 
 
 def has_spread(low: np.ndarray, high: np.ndarray) -> np.ndarray:

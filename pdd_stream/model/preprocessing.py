@@ -1,8 +1,7 @@
 """The fitted map from a table's columns to points, and back again for explanations.
 
-A row is first made into its *raw features*, which `history` describes.
-A *point* is the raw features with the effect of any
-conditions removed, missing values filled, numbers scaled and categories encoded.
+A row is first made into its *raw features*, which `features` describes. A *point* is those with
+the effect of any conditions removed, missing values filled, numbers scaled and categories encoded.
 """
 
 from collections.abc import Callable
@@ -12,9 +11,8 @@ from typing import Self
 import numpy as np
 
 from pdd_stream.model.conditions import Conditions
-from pdd_stream.model.history import History, Smoothing
-from pdd_stream.model.history_layout import MAX_SCALED_VALUE
-from pdd_stream.model.novelty import NovelCells, Novelty, find_codes
+from pdd_stream.model.features import MAX_SCALED_VALUE, History, Smoothing, find_codes
+from pdd_stream.model.novelty import NovelCells, Novelty
 from pdd_stream.runtime.arrays import group_rows  # noqa  # moved
 from pdd_stream.search.transform import Transform
 

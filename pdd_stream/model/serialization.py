@@ -16,8 +16,8 @@ import numpy as np
 from pdd_stream.model.calibration import Calibration, Peaks
 from pdd_stream.model.conditions import Conditions
 from pdd_stream.model.detector import Detector
+from pdd_stream.model.features import Smoothing
 from pdd_stream.model.fitted import Fitted
-from pdd_stream.model.history import Smoothing
 from pdd_stream.model.novelty import Novelty
 from pdd_stream.model.preprocessing import Encoding, Preprocessor
 from pdd_stream.model.rules import BallRule, BlendRule

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pdd_stream.model.history_layout import AGE, BEFORE, LEVEL, MOVE, column_feature, row_feature
+from pdd_stream.model.features import AGE, BEFORE, LEVEL, MOVE, column_feature, row_feature
 from pdd_stream.model.preprocessing import Preprocessor
 from pdd_stream.runtime.parallel import Threads
 

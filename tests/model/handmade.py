@@ -8,7 +8,7 @@ import oracle
 
 from pdd_stream.model import Model
 from pdd_stream.model.detector import Detector
-from pdd_stream.model.metadata import Metadata
+from pdd_stream.model.fitted import Fitted, as_fitted
 from pdd_stream.runtime.defaults import METRICS
 from pdd_stream.search.transform import Transform
 
@@ -18,30 +18,21 @@ __all__ = ["METRICS", "altered", "cover", "model_of", "write_table"]
 def model_of(
     prototypes, radii, theta, metric="euclidean", k=1, transform=None, calibration=None, **fields
 ):
-    """A model with exactly these prototypes. `fields` are those of its metadata."""
+    """A model with exactly these prototypes. `fields` are those of its `Fitted`."""
     prototypes = np.asarray(prototypes)
     detector = Detector.of_balls(prototypes, radii, k, theta, transform or Transform(metric))
-    defaults = {
-        "rows": np.arange(len(prototypes)),
-        "ids": None,
-        "feature_names": None,
-        "index_name": None,
-        "n_rows": 1000,
-        "n_training": 1000,
-        "held_out": [],
-        "settings": {"tolerance": 0},
-        "stats": {},
-    }
-    return Model([detector], calibration, Metadata(**defaults | fields))
+    facts = {"rows": np.arange(len(prototypes)), "n_rows": 1000, "n_training": 1000}
+    facts |= {"settings": {"tolerance": 0}} | fields
+    return Model(Fitted(detectors=[detector], calibration=calibration, **facts))
 
 
 def altered(model, **fields):
-    """A model of one detector, with other prototypes, radii, k, theta or fields of its metadata."""
-    (detector,) = model._detectors
+    """A model of one detector, with other prototypes, radii, k, theta or fields of its `Fitted`."""
+    (detector,) = as_fitted(model).detectors
     rule = {name: fields.pop(name) for name in ("radii", "k", "theta") if name in fields}
     raw = fields.pop("prototypes", detector.raw)
     detector = replace(detector, rule=replace(detector.rule, **rule), raw=raw)
-    return Model([detector], model._calibration, replace(model._metadata, **fields))
+    return Model(replace(as_fitted(model), detectors=[detector], **fields))
 
 
 def cover(rows, k, theta, metric="euclidean", training=None, scaled=False, **fields):

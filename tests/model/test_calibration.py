@@ -14,6 +14,7 @@ from scipy import stats
 import pdd_stream as ps
 from pdd_stream.model import Calibration, rows_needed
 from pdd_stream.model.calibration import chance_of_at_least, order_quantile, threshold_rank
+from pdd_stream.model.fitted import as_fitted
 
 
 def ruler(theta=0.0, calibration=None):
@@ -81,8 +82,10 @@ def test_huge_data_is_thinned_the_same_way_in_any_layout(rng, tmp_path):
     shards = [
         write_table(tmp_path / f"{n}.h5", x) for n, x in enumerate(np.split(rows, [7, 99_998]))
     ]
-    scores = model._calibration.scores
-    assert_array_equal(ruler().calibrate(shards, memory="14MB")._calibration.scores, scores)
+    scores = as_fitted(model).calibration.scores
+    assert_array_equal(
+        as_fitted(ruler().calibrate(shards, memory="14MB")).calibration.scores, scores
+    )
     assert len(scores) == 100_000
     assert stats.kstest(scores, "uniform").pvalue > 0.001
 

@@ -16,6 +16,7 @@ from numpy.testing import assert_array_equal, assert_equal
 
 import pdd_stream as ps
 from pdd_stream.model import Calibration
+from pdd_stream.model.fitted import as_fitted
 from pdd_stream.search.transform import Transform
 
 # Written by version 0.1.0 from `pump()`. Never regenerate them: add files for a new format.
@@ -49,9 +50,9 @@ def assert_same(found, right):
     assert found.summary() == right.summary()
     for name in ("prototypes", "radii", "rows", "ids", "gains", "held_out"):
         assert_array_equal(getattr(found, name), getattr(right, name), strict=True)
-    assert_equal(vars(found._transform), vars(right._transform))
-    if right._calibration:
-        assert_array_equal(found._calibration.scores, right._calibration.scores)
+    assert_equal(vars(as_fitted(found).transform), vars(as_fitted(right).transform))
+    if as_fitted(right).calibration:
+        assert_array_equal(as_fitted(found).calibration.scores, as_fitted(right).calibration.scores)
 
 
 def contents(path):

@@ -1,3 +1,4 @@
+import inspect
 import itertools
 import json
 import multiprocessing
@@ -15,7 +16,7 @@ from model.handmade import METRICS, altered, model_of, write_table
 from numpy.testing import assert_allclose, assert_array_equal
 
 import pdd_stream as ps
-from pdd_stream.model.scoring import open_for_model
+from pdd_stream.model.fitted import as_fitted
 from pdd_stream.search.transform import Transform
 
 
@@ -240,7 +241,9 @@ PUBLIC_NAMES = """
 
 def test_the_public_names_are_those_of_the_manual(model):
     assert {name for name in dir(model) if not name.startswith("_")} == set(PUBLIC_NAMES.split())
-    assert all(getattr(ps.Model, name).__doc__ for name in PUBLIC_NAMES.split())
+    listed = ", ".join(re.findall(r"^([a-z_, ]+)\n    \w", inspect.getdoc(ps.Model), re.MULTILINE))
+    for name in PUBLIC_NAMES.split():
+        assert name in listed.split(", ") or getattr(ps.Model, name).__doc__
 
 
 @pytest.mark.filterwarnings("ignore::pdd_stream.DataWarning")
@@ -254,7 +257,7 @@ def test_a_kept_bad_row_is_rejected_and_leaves_the_others_alone(
     written = frame.astype(str)
     written.loc[7, "b"] = cell
     written.to_csv(tmp_path / "night.csv", index=False)
-    table = open_for_model(model, tmp_path / "night.csv", bad_rows="keep")
+    table = as_fitted(model).open(tmp_path / "night.csv", bad_rows="keep")
     tally = ps.write_scores(model, table, tmp_path / "scores.parquet")
     found = pd.read_parquet(tmp_path / "scores.parquet")
     assert (tally.skipped, found.score[7], found.reason_1[7]) == (0, np.inf, f"b={quoted}")

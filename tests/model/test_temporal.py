@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.spatial.distance import cdist
 
 import pdd_stream as ps
+from pdd_stream.model.fitted import as_fitted
 
 
 def rejected(model, frame):
@@ -63,7 +64,7 @@ def test_machines_at_different_levels_do_not_make_independent_rows_temporal():
 
 def test_scores_follow_the_stated_formula(model):
     """Without gaps or runs, the running means are pandas' own, once the start has faded."""
-    detector, new = model._detectors[0], plant(1500, 1).drop(columns="time")
+    detector, new = as_fitted(model).detectors[0], plant(1500, 1).drop(columns="time")
     rule, transform = detector.temporal, detector.preprocessor.transform
 
     def to_views(level, before, move):
