@@ -122,7 +122,7 @@ def calibrate(
     threshold = calibration.threshold()
     detectors = tuple(detector.with_novelty_above(threshold) for detector in detectors)
     found = replace(fitted, detectors=detectors, calibration=calibration)
-    return found if given is fitted else type(given)(found)  # moved
+    return found if given is fitted else type(given)(found)  # type: ignore  # moved
 
 
 def _score_sample(

@@ -75,7 +75,7 @@ class Fitted:
     @classmethod
     def of_table(cls, table: TableReader, **fields: Any) -> Self:
         """Make a model that reads new data as `table` was read. `fields` are all the others."""
-        reading = {
+        reading: dict[str, Any] = {
             "feature_names": table.feature_names,
             "index_name": table.index_name,
             "ids_in_utc": table.times_in_utc,
