@@ -23,8 +23,8 @@ from pdd_stream.tables.ids import factorize
 HASH_BYTES = 8
 # The memory that comparing takes for each hash, and how many are read from a file at a time.
 BYTES_PER_HASH, PIECE_ROWS = 128, 2**16
-# A row is *common* if some file has it twice. By chance, a new file shares about two other rows with
-# the earlier files for each common one. Only many more than that are taken for repeats.
+# A row is *common* if some file has it twice. For each common row, a new file shares about two
+# others with the earlier files by chance. Only many more than that are taken for repeats.
 MIN_REPEATS_PER_COMMON_ROW = 10
 
 

@@ -35,6 +35,8 @@ def test_only_a_run_with_news_is_told_of_and_fails(fleet):
     assert (record["status"], record["exit"]) == ("published", 1)
     assert record["incident_list"] in record["log"]
     assert told(fleet) == [fleet.last_record | {"arguments": ["$(touch run); *"]}]
+    [sentence] = record["worst_incidents"]
+    assert sentence.startswith("b: pressure too high") and "from 2024-03-07T05:00:00 to" in sentence
     assert (fleet.night()["exit"], len(told(fleet))) == (0, 1)
 
 

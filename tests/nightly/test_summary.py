@@ -67,7 +67,7 @@ def test_rows_that_come_again_count_once(tmp_path, index):
     job.check([1, 2])
     deliver("b", 2, 3)
     job.check([1, 2, 3])
-    deliver("overlapping", *([3, 4] if index else [4]))
+    deliver("overlapping", 3, 4)
     job.check([1, 2, 3, 4])
 
 
@@ -120,11 +120,27 @@ def test_labels_beside_a_matrix_are_carried_along(tmp_path):
     assert job.summary.weight.sum() == 3 * ROWS and set(job.summary.y) == {1, 2, 3}
 
 
-def test_files_without_ids_that_come_again_as_one_count_once(tmp_path):
+@pytest.mark.parametrize("order", [slice(None), slice(None, None, -1)], ids=["oldest", "newest"])
+def test_exports_without_ids_that_partly_overlap_count_each_row_once(tmp_path, order):
     job = Archive(tmp_path, index=None, exclude="time")
-    job.log(1), job.log(2), job.night()
-    job.log(3, frame=pd.concat(map(job.frame, [2, 1, 3]))), job.night()
-    job.check([1, 2, 3])
+    rows = pd.concat(map(job.frame, [1, 2]))
+    for number, export in enumerate([rows[:200], rows[150:400], rows[399:]]):
+        job.log(number, frame=export[order]), job.night()
+    job.log(3, frame=rows.sample(frac=0.5, random_state=0))
+    assert job.night()["status"] == "scored"
+    job.check([1, 2])
+
+
+@pytest.mark.parametrize("levels", [3, 20])
+def test_rows_without_ids_that_are_equal_by_chance_all_count(tmp_path, levels):
+    job = Archive(tmp_path, index=None, by=None, size=10)
+    values = np.random.default_rng(0).integers(levels, size=(4, ROWS, len(SENSORS)))
+    frames = [pd.DataFrame(day, columns=SENSORS) for day in values]
+    job.log(0, frame=frames[0]), job.night()
+    job.log(1, frame=frames[1]), job.log(2, frame=frames[2]), job.night()
+    # Whole files are recognised even so, when they come again as one.
+    job.log(3, frame=pd.concat([frames[2], frames[0], frames[3]])), job.night()
+    assert job.summary.weight.sum() == 4 * ROWS
 
 
 def test_a_bad_file_or_a_new_column_does_not_hold_up_the_others(tmp_path):
