@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any, ClassVar, Self
 
@@ -29,9 +29,16 @@ from pdd_stream.tables.spec import ReadSpec
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class _Parameters:
-    """What every detector takes. An old pickle that lacks a parameter gets the default."""
+class BaseDetector(OutlierMixin, BaseEstimator):
+    """Accepts a row whose anomaly score is at most `threshold_`.
 
+    A subclass gives `_fit(table)`, which sets that, and `_score(table)`.
+
+    *Plain* input is an array or a frame that has nothing but numeric features. It goes through
+    scikit-learn's checks. All other input is read as `open_table` reads it.
+    """
+
+    # What every detector takes. An old pickle that lacks a parameter gets the default.
     false_alarm_rate: float | None = None
     calibration: Any = "auto"
     scale: str | None = "default"
@@ -41,20 +48,10 @@ class _Parameters:
     workdir: PathLike | None = None
     progress: ProgressOption = None
 
-
-class BaseDetector(OutlierMixin, BaseEstimator, _Parameters):
-    """Accepts a row whose anomaly score is at most `threshold_`.
-
-    A subclass gives `_fit(table)`, which sets that, and `_score(table)`.
-
-    *Plain* input is an array or a frame that has nothing but numeric features. It goes through
-    scikit-learn's checks. All other input is read as `open_table` reads it.
-    """
-
-    threshold_: float
-    feature_names_in_: np.ndarray
+    threshold_: float = field(init=False)
+    feature_names_in_: np.ndarray = field(init=False)
     # How the training data was read, or None if it was plain.
-    _spec: ReadSpec | None
+    _spec: ReadSpec | None = field(init=False)
     # Whether the detector takes categories and missing values, as `fit` does.
     _with_categories: ClassVar[bool] = False
 
@@ -172,12 +169,6 @@ class BaseDetector(OutlierMixin, BaseEstimator, _Parameters):
     def _score(self, table: TableReader) -> np.ndarray:
         raise NotImplementedError
 
-    def _get_options(self) -> dict[str, Any]:
-        """Return the parameters under the names that the verbs give them."""
-        options = self.get_params(deep=False)
-        seed = draw_seed(options.pop("random_state"))
-        return options | {"seed": seed}
-
     def _open_for_training(self, X: Any) -> TableReader:
         # If this fit fails, the last one must not go on answering under the new column names.
         for name in [name for name in vars(self) if name.endswith("_") and name[0] != "_"]:
@@ -239,11 +230,13 @@ class BaseDetector(OutlierMixin, BaseEstimator, _Parameters):
         return as_table(X, with_categories=self._with_categories, announce=announce)
 
 
-def draw_seed(random_state: Any) -> int:
-    """Return the `seed` of the verbs for a `random_state` of scikit-learn."""
+def get_options(estimator: BaseEstimator) -> dict[str, Any]:
+    """Return the parameters as the verbs take them, with a `seed` for the `random_state`."""
+    options = estimator.get_params(deep=False)
+    random_state = options.pop("random_state")
     if isinstance(random_state, Integral):
-        return whole_number("random_state", random_state, minimum=0)
-    return int(check_random_state(random_state).randint(2**31))
+        return options | {"seed": whole_number("random_state", random_state, minimum=0)}
+    return options | {"seed": int(check_random_state(random_state).randint(2**31))}
 
 
 def score_blocks(

@@ -5,18 +5,23 @@ from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from numbers import Integral
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import get_tags
 
-from pdd_stream.estimators.base import BaseDetector, score_blocks
-from pdd_stream.estimators.clusters import Clustering, count_clusters
+from pdd_stream.estimators import clusters
+from pdd_stream.estimators.base import BaseDetector, get_options, score_blocks
 from pdd_stream.estimators.neighbours import NNDD
 from pdd_stream.estimators.prototypes import FastCPDD
-from pdd_stream.estimators.training import Training, default_rate, start_training
+from pdd_stream.estimators.training import (
+    choose_threshold,
+    count_points,
+    default_rate,
+    start_training,
+)
 from pdd_stream.model.calibration import check_rate, rows_needed
 from pdd_stream.runtime.errors import DataWarning, InputError, number_in, whole_number
 from pdd_stream.runtime.memory import MEGABYTE
@@ -24,7 +29,7 @@ from pdd_stream.runtime.parallel import PYTHON_PARSER, Threads
 from pdd_stream.runtime.plan import Plan
 from pdd_stream.runtime.run import Run
 from pdd_stream.tables import TableReader, as_table
-from pdd_stream.training.calibration import PointScorer
+from pdd_stream.training.preparation import PointScorer, Training
 
 # The members being fitted or scored at one time share this much of the budget.
 MEMBERS_SHARE = 0.6
@@ -37,14 +42,6 @@ MEMBER_PROTOTYPES = 500
 MIN_CLUSTER_ROWS = 50
 # A member without a threshold has its unit judged on this many of its own rows.
 UNIT_ROWS = 256
-
-
-class _Ensemble(NamedTuple):
-    """The members of both rounds with their units, and the centres and sizes of each round."""
-
-    members: list[Any]
-    units: np.ndarray
-    rounds: list[tuple[np.ndarray, np.ndarray]]
 
 
 @dataclass(eq=False, repr=False)
@@ -108,13 +105,14 @@ class FSEOCC(BaseDetector):
     theta: float | None = None
 
     def _fit(self, table: TableReader) -> None:
-        options = self._get_options()
+        options = get_options(self)
         # scikit-learn takes no larger seed.
         learner = _BaseLearner(self.estimator, self.negatives, options["seed"] % 2**32)
         # Here theta is a margin and not a distance, so it may be negative.
         theta = None if self.theta is None else number_in("theta", self.theta, "(-inf, inf)")
         options["theta"] = None if theta is None else 0.0
-        if self.scale == "default" and learner.find_values("theta"):
+        has_theta = any(value is not None for value in learner.find_parameters("theta").values())
+        if self.scale == "default" and has_theta:
             options["scale"] = None  # the base learner's theta is in the user's units
 
         def refit(fold: Training) -> PointScorer:
@@ -124,7 +122,7 @@ class FSEOCC(BaseDetector):
         with start_training(table, options) as training:
             members, units, rounds = self._fit_ensemble(training, learner)
             score = partial(_score_union, members, units, training.run.threads)
-            threshold, rate = training.choose_threshold(lambda: score, refit)
+            threshold, rate = choose_threshold(training, lambda: score, refit)
         self.estimators_, self.units_, self._transform = members, units, training.rows.transform
         self.cluster_centers_, self.cluster_sizes_ = map(np.concatenate, zip(*rounds, strict=True))
         self.n_clusters_, self.false_alarm_rate_ = len(rounds[0][0]), rate
@@ -135,7 +133,10 @@ class FSEOCC(BaseDetector):
             score = partial(_score_union, self.estimators_, self.units_, run.threads)
             return score_blocks(table, self._transform, score, run)
 
-    def _fit_ensemble(self, training: Training, learner: "_BaseLearner") -> _Ensemble:
+    def _fit_ensemble(
+        self, training: Training, learner: "_BaseLearner"
+    ) -> tuple[list[Any], np.ndarray, list[clusters.Round]]:
+        """Return the members of both rounds, their units, and the rounds."""
         with warnings.catch_warnings():
             # These would speak of single clusters, hundreds of times.
             warnings.simplefilter("ignore", DataWarning)
@@ -150,21 +151,20 @@ class FSEOCC(BaseDetector):
         # A cluster of duplicates has no unit of its own, so it takes the median of the others.
         usable = np.isfinite(units) & (units > 0)
         units[~usable] = np.median(units[usable]) if usable.any() else 1.0
-        return _Ensemble(members, units, rounds)
+        return members, units, rounds
 
-    def _find_clusters(
-        self, training: Training, learner: "_BaseLearner"
-    ) -> list[tuple[np.ndarray, np.ndarray]]:
-        complexity, min_rows = learner.complexity, learner.min_rows
+    def _find_clusters(self, training: Training, learner: "_BaseLearner") -> list[clusters.Round]:
+        # Our searches prune, so their cost lies between linear and quadratic.
+        complexity, min_rows = 1.5 if learner.is_ours else 2.0, learner.count_min_rows()
         if self.complexity is not None:
             complexity = number_in("complexity", self.complexity, "[1, inf)")
         if self.min_cluster_size is not None:
             min_rows = whole_number("min_cluster_size", self.min_cluster_size)
         if self.n_clusters is None:
-            count = count_clusters(training.count_rows(), complexity, min_rows)
+            count = clusters.count_clusters(count_points(training), complexity, min_rows)
         else:
             count = whole_number("n_clusters", self.n_clusters)
-        rounds = Clustering(training).find_rounds(count, min_rows, learner.seed)
+        rounds = clusters.find_rounds(training, count, min_rows, learner.seed)
         if learner.takes_negatives:
             rounds = [(centres, sizes) for centres, sizes in rounds if len(centres) > 1]
         if not rounds:
@@ -175,55 +175,35 @@ class FSEOCC(BaseDetector):
         return rounds
 
 
-@dataclass(frozen=True, eq=False)
 class _BaseLearner:
     """The estimator that the members are copies of. None stands for a `FastCPDD`."""
 
-    estimator: Any
-    negatives: bool | None
-    seed: int
-
-    def __post_init__(self) -> None:
-        if self.negatives and self.is_ours:
+    def __init__(self, estimator: Any, negatives: bool | None, seed: int) -> None:
+        self.estimator = FastCPDD(random_state=None) if estimator is None else estimator
+        self.is_ours, self.seed = isinstance(self.estimator, BaseDetector), seed
+        if negatives and self.is_ours:
             raise InputError("This library's estimators take no negatives; leave negatives out.")
-        needed = ("get_params", "fit", "predict", "decision_function")
-        missing = [name for name in needed if not hasattr(self.estimator, name)]
-        if self.estimator is not None and missing:
-            raise InputError(
-                f"The base estimator has no {missing[0]}; give a scikit-learn outlier detector "
-                "that can score new rows."
-            )
+        for method in ("get_params", "fit", "predict", "decision_function"):
+            if not hasattr(self.estimator, method):
+                raise InputError(
+                    f"The base estimator has no {method}; give a scikit-learn outlier detector "
+                    "that can score new rows."
+                )
+        if negatives is None and hasattr(self.estimator, "__sklearn_tags__"):
+            negatives = get_tags(self.estimator).target_tags.required
+        self.takes_negatives = bool(negatives)
 
-    @property
-    def is_ours(self) -> bool:
-        return self.estimator is None or isinstance(self.estimator, BaseDetector)
+    def find_parameters(self, *names: str) -> dict[str, Any]:
+        """Return the parameters of these names, in any of its steps, by their full names."""
+        options = self.estimator.get_params()
+        return {path: options[path] for path in options if path.rpartition("__")[2] in names}
 
-    def find_values(self, *names: str) -> list[Any]:
-        """Return the values that parameters of these names were given, in any of its steps."""
-        options = {} if self.estimator is None else self.estimator.get_params()
-        found = (value for path, value in options.items() if path.rpartition("__")[2] in names)
-        return [value for value in found if value is not None]
-
-    @property
-    def complexity(self) -> float:
-        """Our searches prune, so their cost lies between linear and quadratic."""
-        return 1.5 if self.is_ours else 2.0
-
-    @property
-    def takes_negatives(self) -> bool:
-        if self.negatives is not None:
-            return bool(self.negatives)
-        tagged = hasattr(self.estimator, "__sklearn_tags__")
-        return tagged and get_tags(self.estimator).target_tags.required
-
-    @property
-    def min_rows(self) -> int:
-        """The smallest cluster that it can be fitted on, with its own neighbours and hold-outs."""
-        needs = [
-            3 * int(k) for k in self.find_values("k", "n_neighbors") if isinstance(k, Integral)
-        ]
-        for rate in self.find_values("false_alarm_rate"):
-            needs.append(2 * rows_needed(check_rate(rate)))
+    def count_min_rows(self) -> int:
+        """Return the smallest cluster that has room for its own neighbours and held-out rows."""
+        ks = self.find_parameters("k", "n_neighbors").values()
+        rates = self.find_parameters("false_alarm_rate").values()
+        needs = [3 * int(k) for k in ks if isinstance(k, Integral)]
+        needs += [2 * rows_needed(check_rate(rate)) for rate in rates if rate is not None]
         return max([MIN_CLUSTER_ROWS, *needs])
 
     def fit(
@@ -257,13 +237,8 @@ class _BaseLearner:
         return member, float(np.median(np.abs(member.decision_function(own_rows))))
 
     def _make_member(self, size: int, memory: int, threads: int) -> Any:
-        member = FastCPDD(random_state=None) if self.estimator is None else clone(self.estimator)
-        unseeded = {
-            name: self.seed
-            for name, value in member.get_params().items()
-            if name.rpartition("__")[2] == "random_state" and value is None
-        }
-        member.set_params(**unseeded)
+        member, seeds = clone(self.estimator), self.find_parameters("random_state")
+        member.set_params(**{path: self.seed for path in seeds if seeds[path] is None})
         if not self.is_ours:
             return member
         member.set_params(memory=memory, threads=threads, workdir=None, progress=None)
@@ -281,24 +256,23 @@ def _fit_members(
     training: Training, learner: _BaseLearner, centres: np.ndarray, sizes: np.ndarray
 ) -> list[tuple[Any, float]]:
     """Fit one round's members, as many at a time as the threads and the budget allow."""
-    clustering, plan, run = Clustering(training), training.plan, training.run
+    plan, run = training.plan, training.run
     others = labels = None
     if learner.takes_negatives:
-        others = clustering.sample(plan.sample_rows, learner.seed)
-        labels = clustering.assign(centres, others)
+        others = clusters.sample_points(training, plan.sample_rows, learner.seed)
+        labels = clusters.assign(training, centres, others)
     max_rows = int(sizes.max()) + (0 if others is None else len(others))
     memory = _plan_member_memory(plan, max_rows)
     at_once = min(max(int(MEMBERS_SHARE * plan.memory) // memory, 1), run.threads.count)
 
-    def fit(numbered: tuple[int, Path]) -> tuple[Any, float]:
-        number, cluster = numbered
+    def fit(number: int) -> tuple[Any, float]:
         negatives = None if others is None else others[labels != number]
-        return learner.fit(cluster, negatives, memory, run.threads.count // at_once)
+        return learner.fit(files[number], negatives, memory, run.threads.count // at_once)
 
     try:
-        clusters = clustering.gather(centres, sizes, FOLDER)
+        files = clusters.write_clusters(training, centres, sizes, run.workdir.folder(FOLDER))
         with run.progress.phase("fitting members"):
-            return Threads(at_once).map(fit, list(enumerate(clusters)))
+            return Threads(at_once).map(fit, range(len(files)))
     finally:
         if run.workdir.kept:
             run.workdir.keep_only(FOLDER, [])

@@ -1,14 +1,19 @@
 """NNDD, which scores a row by its nearest training rows, and CNNDD, which is NNDD over a subset."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
 
 from pdd_stream.cpdd.theta import default_k, theta_quantile
-from pdd_stream.estimators.base import BaseDetector, score_blocks
+from pdd_stream.estimators.base import BaseDetector, get_options, score_blocks
 from pdd_stream.estimators.subset import NeighbourNorm, find_consistent_subset
-from pdd_stream.estimators.training import Training, start_training
+from pdd_stream.estimators.training import (
+    choose_threshold,
+    count_points,
+    read_points,
+    start_training,
+)
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.runtime.run import Run
 from pdd_stream.search.building import build_index
@@ -18,25 +23,23 @@ from pdd_stream.search.rows import TrainingRows
 from pdd_stream.search.transform import skip_zero_rows
 from pdd_stream.tables import TableReader
 from pdd_stream.tables.cache import materialize
-from pdd_stream.training.calibration import PointScorer, score_rows_at
+from pdd_stream.training.preparation import PointScorer, Training
 
 # CNNDD's subset grows with k, so its default does not grow with the rows.
 SUBSET_K = 4
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class _NeighbourParameters(BaseDetector):
+class _NeighbourDetector(BaseDetector):
+    """Scores rows against reference points, which are in memory or else in the training table."""
+
     k: int | None = None
     theta: float | None = None
     norm: float = np.inf
     metric: str = "euclidean"
 
-
-class _NeighbourDetector(_NeighbourParameters):
-    """Scores rows against reference points, which are in memory or else in the training table."""
-
-    _reference: Index | TrainingRows
-    _rule: NeighbourNorm
+    _reference: Index | TrainingRows = field(init=False)
+    _rule: NeighbourNorm = field(init=False)
 
     def _score(self, table: TableReader) -> np.ndarray:
         reference = self._reference
@@ -82,13 +85,13 @@ class NNDD(_NeighbourDetector):
 
     def _fit(self, table: TableReader) -> None:
         rule = NeighbourNorm(1, self.norm)
-        with start_training(table, self._get_options()) as training:
+        with start_training(table, get_options(self)) as training:
             rows, options, run = training.rows, training.options, training.run
-            size = training.count_rows()
+            size = count_points(training)
             rule = replace(rule, k=options.k or default_k(size, None))
             searched: Index | TrainingRows = rows
             if size <= training.plan.resident_rows:
-                points = np.concatenate([points for points, _ in training.read_blocks("copying")])
+                points = np.concatenate([points for points, _ in read_points(training, "copying")])
                 self._reference = searched = Index(points, options.metric)
             elif table.one_shot:
                 raise InputError(
@@ -98,7 +101,8 @@ class NNDD(_NeighbourDetector):
             else:
                 # `rows` may be those of a scratch copy, which ends with this fit.
                 self._reference = replace(rows, table=table)
-            theta, rate = training.choose_threshold(
+            theta, rate = choose_threshold(
+                training,
                 partial(_make_scorer, rule, searched, run),
                 lambda fold: _make_scorer(rule, fold.rows, run),
             )
@@ -131,21 +135,24 @@ class CNNDD(_NeighbourDetector):
 
     def _fit(self, table: TableReader) -> None:
         rule = NeighbourNorm(1, self.norm)
-        with start_training(table, self._get_options(), for_theta=True) as training:
+        with start_training(table, get_options(self), for_theta=True) as training:
             rows, options, run = training.rows, training.options, training.run
             index = build_index(rows, run)
             rule = replace(rule, k=options.k or min(SUBSET_K, index.size))
             theta = options.theta
             if theta is None:
-                positions = training.split.for_theta
-                scores = score_rows_at(rows, positions, partial(rule.score, index), run)
+                scores = training.score_at(training.split.for_theta, partial(rule.score, index))
                 theta = float(np.quantile(scores, theta_quantile(options.rate), method="lower"))
             self.support_ = find_consistent_subset(training, index, rule, theta)
             self.prototypes_ = rows.table.gather(self.support_, training.plan.reader_bytes).values
             subset = Index(rows.transform.apply(self.prototypes_), options.metric)
-            threshold, rate = training.choose_threshold(
-                partial(_make_scorer, rule, subset, run), partial(_fit_subset, rule, theta)
-            )
+
+            def refit(fold: Training) -> PointScorer:
+                support = find_consistent_subset(fold, build_index(fold.rows, run), rule, theta)
+                return _make_scorer(rule, Index(rows.points_at(support, run), options.metric), run)
+
+            make_scorer = partial(_make_scorer, rule, subset, run)
+            threshold, rate = choose_threshold(training, make_scorer, refit)
         self._reference, self._rule, self._transform = subset, rule, rows.transform
         self.k_, self.false_alarm_rate_ = rule.k, rate
         self.theta_, self.threshold_ = theta, threshold
@@ -156,14 +163,4 @@ def _make_scorer(rule: NeighbourNorm, reference: Index | TrainingRows, run: Run)
         index = PartitionedIndex.from_index(reference, run)
     else:
         index = build_index(reference, run)
-    # The folds of a tiny table may have fewer rows than k.
-    return partial(replace(rule, k=min(rule.k, index.size)).score, index)
-
-
-def _fit_subset(rule: NeighbourNorm, theta: float, training: Training) -> PointScorer:
-    """Return the scorer of CNNDD on the training rows of one fold."""
-    rows, run = training.rows, training.run
-    index = build_index(rows, run)
-    rule = replace(rule, k=min(rule.k, index.size))
-    points = rows.points_at(find_consistent_subset(training, index, rule, theta), run)
-    return _make_scorer(rule, Index(points, index.metric), run)
+    return partial(rule.limit_to(index).score, index)

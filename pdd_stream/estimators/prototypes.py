@@ -1,6 +1,6 @@
 """The detectors that keep some training rows as prototypes, and so hold a `Model`."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -8,17 +8,16 @@ import numpy as np
 from pdd_stream._condense import condense
 from pdd_stream._fit import fit
 from pdd_stream.cpdd.theta import default_k
-from pdd_stream.estimators.base import BaseDetector
-from pdd_stream.estimators.training import Training, count_usable_rows, limit_k, start_training
-from pdd_stream.model.calibration import Calibration
-from pdd_stream.model.detector import Detector
-from pdd_stream.model.metadata import Metadata
-from pdd_stream.model.model import Model
-from pdd_stream.runtime.defaults import (
-    DEFAULT_RATE,
-    DEFAULT_SAMPLE_SIZE,
-    DEFAULT_TOLERANCE,
+from pdd_stream.estimators.base import BaseDetector, get_options
+from pdd_stream.estimators.training import (
+    count_first_rows,
+    count_points,
+    limit_k,
+    read_points,
+    start_training,
 )
+from pdd_stream.model.model import Model
+from pdd_stream.runtime.defaults import DEFAULT_RATE, DEFAULT_SAMPLE_SIZE, DEFAULT_TOLERANCE
 from pdd_stream.runtime.errors import InputError, warn
 from pdd_stream.runtime.memory import parse_memory
 from pdd_stream.search.building import build_index
@@ -26,8 +25,8 @@ from pdd_stream.search.index import Index
 from pdd_stream.search.radii import RadiusFinder
 from pdd_stream.tables import TableReader
 from pdd_stream.training.blend import MIN_DEFAULT_SIZE
-from pdd_stream.training.calibration import PointScorer
 from pdd_stream.training.options import CondenseOptions
+from pdd_stream.training.preparation import PointScorer, Training
 
 # `fit` keeps every row of a small table. A prototype accepts itself, so `fit_predict` could
 # reject none of them unless some were taken for anomalies.
@@ -105,10 +104,10 @@ class BlendDetector(_ModelDetector):
         return not (self.temporal and hasattr(X, "columns")) and super()._is_plain(X)
 
     def _fit(self, table: TableReader) -> None:
-        options = self._get_options()
+        options = get_options(self)
         share = options.pop("anomaly_share")
         if share is None and not table.one_shot:
-            rows = count_usable_rows(table, MIN_DEFAULT_SIZE, parse_memory(self.memory))
+            rows = count_first_rows(table, MIN_DEFAULT_SIZE, parse_memory(self.memory))
             share = SMALL_TABLE_ANOMALIES if rows < MIN_DEFAULT_SIZE else None
         self._keep_model(fit(table, contamination=0.0 if share is None else share, **options))
 
@@ -128,7 +127,7 @@ class _Condensed(_ModelDetector):
     _method: ClassVar[str]
 
     def _fit(self, table: TableReader) -> None:
-        options = self._get_options()
+        options = get_options(self)
         if not table.one_shot:
             options["k"] = limit_k(table, CondenseOptions.of(options), parse_memory(self.memory))
         self._keep_model(condense(table, method=self._method, **options))
@@ -239,7 +238,7 @@ class PDD(_ModelDetector):
             self.theta is None or self.k or self.scale not in (None, "default")
         ):
             raise InputError("Given radii need theta, and neither k nor scale; set them so.")
-        with start_training(self._open_for_training(X), self._get_options()) as training:
+        with start_training(self._open_for_training(X), get_options(self)) as training:
             model = _keep_inliers(training) if radii is None else _keep_all(training, radii)
         self._keep_model(model)
         if radii is not None:
@@ -251,7 +250,7 @@ class PDD(_ModelDetector):
 
 def _keep_inliers(training: Training) -> Model:
     """Return the model of all the inliers. Unless theta is given, it is the threshold."""
-    options, threads, size = training.options, training.run.threads, training.count_rows()
+    options, threads, size = training.options, training.run.threads, count_points(training)
     k, theta, calibration = options.k or default_k(size, None), options.theta, None
 
     def make_scorer(points: np.ndarray, radii: np.ndarray) -> PointScorer:
@@ -266,14 +265,15 @@ def _keep_inliers(training: Training) -> Model:
         theta = calibration.threshold()
     # A row with a radius above theta accepts nothing, so dropping it changes no verdict.
     inliers = radii <= theta
-    return _make_model(training, size, positions[inliers], radii[inliers], k, theta, calibration)
+    model = training.build_model(positions[inliers], radii[inliers], k, theta, n_training=size)
+    return model._with_calibration(calibration)
 
 
 def _measure_radii(training: Training, k: int, bound: float = np.inf) -> list[np.ndarray]:
     """Return the points, radii and positions of the rows whose radius is at most `bound`."""
     index = build_index(training.rows, training.run)
     find_radii, pieces = RadiusFinder(index, min(k, index.size)), []
-    for points, positions in training.read_blocks("measuring radii"):
+    for points, positions in read_points(training, "measuring radii"):
         radii = find_radii(points, bound)
         pieces.append([array[radii <= bound] for array in (points, radii, positions)])
     return [np.concatenate(arrays) for arrays in zip(*pieces, strict=True)]
@@ -284,37 +284,11 @@ def _keep_all(training: Training, radii: Any) -> Model:
     radii, n_rows = np.asarray(radii), len(training.rows.span)
     if radii.shape != (n_rows,) or radii.dtype.kind not in "iuf":
         raise InputError(f"radii must be {n_rows:,} numbers, one for each row of X.")
-    positions = np.concatenate([positions for _, positions in training.read_blocks("reading")])
+    positions = np.concatenate([positions for _, positions in read_points(training, "reading")])
     radii = radii[positions].astype(np.float64)
     if not (np.isfinite(radii) & (radii >= 0)).all():
         raise InputError("Some radii are negative or not finite; a radius is a distance.")
-    model = _make_model(training, len(positions), positions, radii, 1, training.options.theta or 0)
-    return model._with_metadata(complete=False, exact_radii=False)
-
-
-def _make_model(
-    training: Training,
-    n_training: int,
-    positions: np.ndarray,
-    radii: np.ndarray,
-    k: int,
-    theta: float,
-    calibration: Calibration | None = None,
-) -> Model:
-    rows = training.rows
-    kept = rows.table.gather(positions, training.plan.reader_bytes)
-    metadata = Metadata(
-        rows=positions,
-        ids=kept.index,
-        feature_names=rows.table.feature_names,
-        index_name=rows.table.index_name,
-        n_rows=len(rows.span),
-        n_training=n_training,
-        held_out=rows.held_out,
-        settings=asdict(training.options),
-        stats={},
-        spec=rows.table.spec,
-        ids_in_utc=rows.table.times_in_utc,
+    theta = training.options.theta or 0
+    return training.build_model(
+        positions, radii, 1, theta, n_training=len(positions), complete=False, exact_radii=False
     )
-    detector = Detector.of_balls(kept.values, radii, k, theta, rows.transform)
-    return Model([detector], calibration, metadata)

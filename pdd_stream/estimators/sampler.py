@@ -9,7 +9,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import _safe_indexing, check_consistent_length, column_or_1d
 
 from pdd_stream._coreset import coreset
-from pdd_stream.estimators.base import draw_seed
+from pdd_stream.estimators.base import get_options
 from pdd_stream.runtime.defaults import DEFAULT_MEMORY
 from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.tables import as_table
@@ -67,13 +67,11 @@ class CoresetSampler(BaseEstimator):
         [1, 3]
         """
         check_consistent_length(X, y)
-        options = self.get_params(deep=False)
-        seed = draw_seed(options.pop("random_state"))
         # The labels join the rows as a side column, which copies neither.
         table = as_table(X, with_categories=True)
         labels = open_dict({LABELS: column_or_1d(y)}).fields[0]
         table.shards[0].source.fields.append(replace(labels, side=True))
-        self.sample_indices_, self.sample_weights_ = coreset(table, by=LABELS, seed=seed, **options)
+        self.sample_indices_, self.sample_weights_ = coreset(table, by=LABELS, **get_options(self))
         return self
 
     def fit_resample(self, X: Any, y: Any) -> tuple[Any, Any]:

@@ -4,11 +4,11 @@ Dropping rows only lengthens distances, so whatever the full set rejects stays r
 see to it that the rest is accepted. The result depends on the order of the rows alone.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pdd_stream.estimators.training import Training
+from pdd_stream.estimators.training import read_points
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.runtime.parallel import slices
 from pdd_stream.runtime.plan import Plan
@@ -16,6 +16,7 @@ from pdd_stream.search.index import Index
 from pdd_stream.search.neighbours import TRIANGLE_SAFETY, TRIANGLE_UNDERFLOW
 from pdd_stream.search.partitioned import MERGE_BYTES, PartitionedIndex
 from pdd_stream.search.radii import RadiusFinder
+from pdd_stream.training.preparation import Training
 
 NORMS = (1, 2, np.inf)
 # Rejected rows are decided one by one in groups of this many, with all their mutual distances.
@@ -23,6 +24,7 @@ ROWS_AT_ONCE = 128
 # A batch grows while few of its rows are rejected. Above this it saves no more time.
 MAX_BATCH_ROWS = 2**14
 # Below this k, trying the accepted balls costs about as much as the search that it would save.
+# Above it they nearly halve the time on narrow rows.
 MIN_K_FOR_BALLS = 32
 
 
@@ -37,10 +39,9 @@ class NeighbourNorm:
         if isinstance(self.norm, bool) or self.norm not in NORMS:
             raise InputError(f"norm must be 1, 2 or float('inf'), not {self.norm!r}.")
 
-    @property
-    def slope(self) -> float:
-        """The most that a score can rise for each unit that its point moves."""
-        return float(self.k ** (1 / self.norm))
+    def limit_to(self, index: PartitionedIndex) -> "NeighbourNorm":
+        """Lower k to the size of an index, since the folds of a tiny table may have fewer rows."""
+        return replace(self, k=min(self.k, index.size))
 
     def combine(self, distances: np.ndarray) -> np.ndarray:
         """Return the norm of ascending `distances` (..., k).
@@ -78,7 +79,8 @@ def find_consistent_subset(
     The first pass keeps each row that the rows kept before it reject. Some kept rows are then still
     rejected although the full set accepts them, and the second pass adds their k nearest rows.
     """
-    points, positions = _keep_rejected_rows(training, index, rule, theta)
+    rule = rule.limit_to(index)
+    points, positions = _keep_rejected_rows(training, rule, theta)
     subset = PartitionedIndex.from_index(Index(points, index.metric), index.run)
     with index.run.progress.phase("adding neighbours", len(points)) as reach:
         for batch in rule.split(index.plan, len(points)):
@@ -91,13 +93,13 @@ def find_consistent_subset(
 
 
 def _keep_rejected_rows(
-    training: Training, index: PartitionedIndex, rule: NeighbourNorm, theta: float
+    training: Training, rule: NeighbourNorm, theta: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the points and positions of the rows that those kept before them reject."""
-    kept, pieces = _GrowingSubset(index, rule, theta), []
-    max_size = max(min(index.plan.share(8) // (MERGE_BYTES * rule.k), MAX_BATCH_ROWS), 1)
+    kept, pieces = _GrowingSubset(training, rule, theta), []
+    max_size = max(min(training.plan.share(8) // (MERGE_BYTES * rule.k), MAX_BATCH_ROWS), 1)
     size = min(ROWS_AT_ONCE, max_size)
-    for points, positions in training.read_blocks("keeping rejected rows"):
+    for points, positions in read_points(training, "keeping rejected rows"):
         done = 0
         while done < len(points):
             batch = points[done : done + size]
@@ -115,12 +117,14 @@ class _AcceptedBalls:
     That is the PDD rule, and it stays valid because a growing subset only lowers scores.
     """
 
-    def __init__(self, index: PartitionedIndex, rule: NeighbourNorm, theta: float) -> None:
-        self.metric, self.threads, self.slope = index.metric, index.run.threads, rule.slope
+    def __init__(self, training: Training, rule: NeighbourNorm, theta: float) -> None:
+        self.metric, self.threads = training.options.metric, training.run.threads
+        # The most that a score can rise for each unit that its point moves.
+        self.slope = rule.k ** (1 / rule.norm)
         self.limit = theta * TRIANGLE_SAFETY / self.slope - TRIANGLE_UNDERFLOW
         is_useful = rule.k >= MIN_K_FOR_BALLS
-        self.max_size = min(index.plan.sample_rows, MAX_BATCH_ROWS) if is_useful else 0
-        self.points, self.radii = np.empty((0, index.plan.width)), np.empty(0)
+        self.max_size = min(training.plan.sample_rows, MAX_BATCH_ROWS) if is_useful else 0
+        self.points, self.radii = np.empty((0, training.plan.width)), np.empty(0)
         self.index, self.n_unindexed = Index(self.points, self.metric), 0
 
     def accept(self, points: np.ndarray) -> np.ndarray:
@@ -140,12 +144,12 @@ class _GrowingSubset:
     New points are merged with the small indexes only, so the large ones are rarely built again.
     """
 
-    def __init__(self, index: PartitionedIndex, rule: NeighbourNorm, theta: float) -> None:
+    def __init__(self, training: Training, rule: NeighbourNorm, theta: float) -> None:
         self.rule, self.theta = rule, theta
-        self.metric, self.threads = index.metric, index.run.threads
-        self.scratch_bytes = index.plan.scratch_bytes
+        self.metric, self.threads = training.options.metric, training.run.threads
+        self.scratch_bytes = training.plan.scratch_bytes
         self.levels: list[Index] = []
-        self.balls = _AcceptedBalls(index, rule, theta)
+        self.balls = _AcceptedBalls(training, rule, theta)
 
     def offer(self, points: np.ndarray) -> tuple[np.ndarray, int]:
         """Decide some leading points in order. Return those kept, and how many were decided."""
