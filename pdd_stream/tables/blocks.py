@@ -2,12 +2,13 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from itertools import accumulate, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pdd_stream.runtime.errors import InputError
-from pdd_stream.tables.ids import joined_ids
+from pdd_stream.tables.ids import join_ids
 
 # The columns that travel beside the features and are never altered.
 ID_ROLES = ("index", "group", "label", "by", "weights")
@@ -32,8 +33,8 @@ class Block(NamedTuple):
 
     start: int
     values: np.ndarray
-    usable: np.ndarray | None
-    index: np.ndarray | None  # type: ignore[assignment]
+    usable: np.ndarray | None = None
+    index: np.ndarray | None = None  # type: ignore[assignment]
     group: np.ndarray | None = None
     label: np.ndarray | None = None
     categories: np.ndarray | None = None
@@ -46,6 +47,11 @@ class Block(NamedTuple):
         return Block(self.start, *arrays)
 
 
+def usable_mask(block: Block) -> np.ndarray:
+    """Return a block's `usable` as an array, even if all its rows are usable."""
+    return np.ones(len(block.values), bool) if block.usable is None else block.usable
+
+
 def join_blocks(blocks: Sequence[Block]) -> Block:
     """Return the rows of several blocks as one."""
     if len(blocks) == 1:
@@ -53,45 +59,37 @@ def join_blocks(blocks: Sequence[Block]) -> Block:
     _, values, masks, *id_columns = zip(*blocks, strict=True)
     usable = None
     if any(mask is not None for mask in masks):
-        usable = np.concatenate(
-            [
-                np.ones(len(block.values), bool) if block.usable is None else block.usable
-                for block in blocks
-            ]
-        )
-    ids = [None if pieces[0] is None else joined_ids(pieces) for pieces in id_columns]
+        usable = np.concatenate(list(map(usable_mask, blocks)))
+    ids = [None if pieces[0] is None else join_ids(pieces) for pieces in id_columns]
     return Block(blocks[0].start, np.concatenate(values), usable, *ids)
 
 
 class Extents:
     """Where each shard of a table starts, as far as is known; a pass fills in the rest."""
 
-    def __init__(self, paths: list[str | None], sizes: Sequence[int | None]) -> None:
-        self.paths, self.starts = paths, [0]
-        for size in sizes:
-            if size is None:
-                break
-            self.starts.append(self.starts[-1] + size)
+    def __init__(self, paths: list[str | None], sizes: Sequence[Any]) -> None:
+        self.paths = paths
+        self.starts = [0, *accumulate(takewhile(lambda size: size is not None, sizes))]
 
     @property
     def total(self) -> int | None:
         return self.starts[-1] if len(self.starts) > len(self.paths) else None
 
-    def ends_at(self, number: int, position: int) -> None:
+    def set_end(self, number: int, position: int) -> None:
         self.starts[number + 1 : number + 2] = [position]
 
     def locate(self, position: int) -> tuple[str | None, int]:
-        number = self._shard_of(position)
+        number = self._find_shard(position)
         path = self.paths[number]
         return path, position if path is None else position - self.starts[number]
 
-    def spans(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+    def cut(self, start: int, stop: int) -> Iterator[tuple[int, range]]:
         """Yield the number of each shard that a range touches, and the range within that shard."""
-        for number in range(self._shard_of(start), self._shard_of(max(start, stop - 1)) + 1):
+        for number in range(self._find_shard(start), self._find_shard(max(start, stop - 1)) + 1):
             first, end = self.starts[number : number + 2]
-            yield number, max(start, first) - first, min(stop, end) - first
+            yield number, range(max(start, first) - first, min(stop, end) - first)
 
-    def _shard_of(self, position: int) -> int:
+    def _find_shard(self, position: int) -> int:
         return min(bisect_right(self.starts, position), len(self.paths)) - 1
 
 

@@ -1,21 +1,16 @@
-"""What a data file holds, how it would be read, and why it may give no rows."""
+"""What a data file holds and how it would be read, as `pdd-stream info` prints it."""
 
 import os
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from pdd_stream.runtime.errors import InputError, listing
 from pdd_stream.runtime.paths import as_path, expand
-from pdd_stream.tables.opening import open_reader
-from pdd_stream.tables.readers.files import TREE_FORMATS, detect_format, open_tree
+from pdd_stream.tables.opening import as_table
+from pdd_stream.tables.readers.files import detect_format, list_tables
 from pdd_stream.tables.readers.trees import SeveralTablesError
 from pdd_stream.tables.schema import Schema
 from pdd_stream.tables.shard import NoFeaturesError, Shard
 from pdd_stream.tables.source import Role
-from pdd_stream.tables.spec import ReadSpec, parse_options
-from pdd_stream.tables.table import TableReader
 
 
 def describe(path: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
@@ -25,19 +20,14 @@ def describe(path: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
     has to be chosen and none was, `notes` says so and the keys about reading are None.
     """
     files = expand(path)
-    kind = detect_format(files[0])
-    contents = []
-    if kind in TREE_FORMATS:
-        with open_tree(files[0], kind) as tree:
-            contents = [
-                {"name": entry.name, "kind": entry.kind, "shape": list(map(int, entry.shape))}
-                for entry in tree.list_tables()
-            ]
+    kind, contents = detect_format(files[0]), list_tables(files[0])
     found = {"path": str(as_path(path)), "format": kind, "files": len(files), "contents": contents}
     keys = "dataset rows columns dtype feature_names other_columns index access least_memory"
     keys += " group schema"
     try:
-        table = _open_any(files, *parse_options(**options))
+        table = as_table(files, announce=False, **options)
+    except NoFeaturesError:  # it may still have categories, which `fit` can use
+        table = as_table(files, announce=False, with_categories=True, **options)
     except SeveralTablesError as error:
         return found | dict.fromkeys(keys.split()) | {"notes": [str(error)]}
     shard = table.shards[0]
@@ -57,14 +47,6 @@ def describe(path: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
         "least_memory": table.min_memory,
         "notes": table.notes,
     }
-
-
-def _open_any(files: list[str], options: ReadSpec, mask: np.ndarray | None) -> TableReader:
-    """Open the files, as `fit` would if they have only categories."""
-    try:
-        return open_reader(files, options, mask)
-    except NoFeaturesError:
-        return open_reader(files, replace(options, with_categories=True), mask)
 
 
 def _describe_columns(shard: Shard) -> list[dict[str, Any]]:
@@ -90,18 +72,3 @@ def _describe_columns(shard: Shard) -> list[dict[str, Any]]:
         else:
             entries.append({"column": label, "count": 1, **entry})
     return entries
-
-
-def no_rows_error(table: TableReader) -> InputError:
-    """Return the error for a table without a usable row, naming any column that is to blame."""
-    blank = np.full(table.width, not table.one_shot and table.known_rows != 0)
-    for values in table.iter_chunks(table.block_rows()) if blank.any() else ():
-        blank &= ~np.isfinite(values).any(axis=0)
-        if not blank.any():
-            break
-    if not blank.any():
-        return InputError("The data has no usable rows; check the input and its filters.")
-    names = listing(table.column_labels[number] for number in np.flatnonzero(blank).tolist())
-    return InputError(
-        f"The data has no usable rows, because none has a value in {names}; exclude what is blank."
-    )

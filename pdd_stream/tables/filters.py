@@ -10,12 +10,12 @@ import numpy as np
 
 from pdd_stream.runtime.errors import InputError, listing
 from pdd_stream.tables.id_columns import IdColumn, read_column
-from pdd_stream.tables.ids import spelling
+from pdd_stream.tables.ids import spell_id
 from pdd_stream.tables.source import Batch, Pick, Role
 from pdd_stream.tables.spec import COMPARISONS, Condition, ReadSpec
 from pdd_stream.tables.times import TimeParser, parse_time
 from pdd_stream.tables.timezones import localize
-from pdd_stream.tables.values import coerce_number, find_fillers, number_of
+from pdd_stream.tables.values import coerce_number, find_fillers, parse_number
 
 _PADDED_NUMBER = re.compile(r"-?(0\d.*|\d*\.\d*0)")
 
@@ -70,7 +70,7 @@ def build_filter(
     wanted = [value.decode() if isinstance(value, bytes) else value for value in condition.values]
     field, source = stored[0], column.source
     is_coded = field.numeric and field.hint in (Role.CATEGORY, Role.TIME)
-    if is_coded and column.dtype.kind not in "biuf" and None not in map(number_of, wanted):
+    if is_coded and column.dtype.kind not in "biuf" and None not in map(parse_number, wanted):
         # An enum or an encoded time is asked for by its code.
         column = IdColumn(source, stored, column.name)
     if condition.operator != "=":
@@ -81,7 +81,7 @@ def build_filter(
         bounds = [_read_bound(value, condition.operator, column, options) for value in wanted]
         return RangeFilter(column, condition.operator, bounds, fillers)
     if column.dtype.kind == "U" and field.numeric:
-        return Filter(column, np.array(_find_spellings(column, set(map(spelling, wanted))), str))
+        return Filter(column, np.array(_find_spellings(column, set(map(spell_id, wanted))), str))
     found = []
     for value in wanted:
         try:
@@ -173,16 +173,16 @@ def _find_spellings(column: IdColumn, wanted: set[str]) -> list[str]:
 
     7.10 and 007 are ids. They are 7.1 and 7 only in a column that never has these.
     """
-    numbers = {number_of(text) for text in wanted if not _PADDED_NUMBER.fullmatch(text)} - {None}
+    numbers = {parse_number(text) for text in wanted if not _PADDED_NUMBER.fullmatch(text)} - {None}
     exact, equal = set(), set()
     for cells in read_column(column.source, (column.field, column.number)):
         for cell in set(cells.tolist()):
-            if spelling(cell) in wanted:
+            if spell_id(cell) in wanted:
                 exact.add(cell)
-            elif numbers and number_of(cell) in numbers:
+            elif numbers and parse_number(cell) in numbers:
                 equal.add(cell)
-    spelt = set(map(number_of, exact))
-    stand_ins = sorted(cell for cell in equal if number_of(cell) not in spelt)
+    spelt = set(map(parse_number, exact))
+    stand_ins = sorted(cell for cell in equal if parse_number(cell) not in spelt)
     if stand_ins:
         column.notes.append(
             f"where keeps the equal numbers {listing(stand_ins)} in column {str(column.name)!r}."

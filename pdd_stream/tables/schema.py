@@ -26,7 +26,7 @@ from pdd_stream.tables.source import (
 )
 from pdd_stream.tables.spec import Column, ReadSpec
 from pdd_stream.tables.times import looks_like_time
-from pdd_stream.tables.values import UNREADABLE, is_missing, number_of, unescape_formulas
+from pdd_stream.tables.values import UNREADABLE, is_missing, parse_number, unescape_formulas
 
 MAX_COLUMNS = 1 << 22
 # What pandas calls its row numbers once they have been through a file.
@@ -59,7 +59,7 @@ def find_role(source: Source, pick: Pick, options: ReadSpec) -> Role:
     times = sum(copies for cell, copies in Counter(cells).items() if looks_like_time(cell))
     if 2 * times > len(cells):
         return Role.TIME
-    words = {cell for cell in cells if number_of(cell) is None}
+    words = {cell for cell in cells if parse_number(cell) is None}
     # A column of numbers may have been stored as text for the sake of a declared filler.
     only_fillers = words and words != set(cells) and words <= set(options.filler_words)
     return field.hint or (Role.NUMBER if only_fillers else Role.TEXT)
@@ -215,12 +215,15 @@ class Schema(ColumnFinder):
         The user's own columns may have such names, but a summary's positions also ascend.
         """
         own = self.find_own_columns()
-        if not own or any(array.problem for array in arrays_of([own[0][0]])):
+        if not own:
             return []
-        field, (number,) = self.source.narrowed(own[0][0], [own[0][1]])
+        field, number = own[0]
+        if any(array.problem for array in arrays_of([field])):
+            return []
+        field, (number,) = self.source.narrowed(field, [number])
         with suppress(InputError):  # a word, which no summary has there
-            for batch in self.source.batches([field], SAMPLE, self.source.min_memory([field])):
-                positions = np.ma.filled(batch[field][:, number].astype(float), np.nan)
+            for cells in self.source.read_column((field, number), SAMPLE):
+                positions = np.ma.filled(cells.astype(float), np.nan)
                 ascends = len(positions) >= MIN_POSITIONS and (np.diff(positions) > 0).all()
                 return own if ascends and not (positions % 1).any() else []
         return []
@@ -461,10 +464,6 @@ class Schema(ColumnFinder):
 def restore_name(name: str, source: Source) -> str:
     """Return the name that a column had before it was written to a summary."""
     return unescape_formulas(name) if source.is_untyped else name.replace(HDF5_SLASH, "/")
-
-
-def is_summary(source: Source) -> bool:
-    return source.has_names and bool(ColumnFinder(source).find_own_columns())
 
 
 def build_schema(source: Source, options: ReadSpec) -> Schema:

@@ -1,10 +1,12 @@
 """A shard: one source seen through the options, with its batches of columns turned into blocks."""
 
-from collections.abc import Collection, Iterator, Sequence
+import copy
+from bisect import bisect_left
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -13,16 +15,9 @@ from pdd_stream.tables.arrays import WINDOW
 from pdd_stream.tables.blocks import ALL_IDS, ID_ROLES, Block, join_blocks
 from pdd_stream.tables.filters import Filter, RangeFilter, build_filter
 from pdd_stream.tables.id_columns import IdColumn, open_id_column
-from pdd_stream.tables.ids import ids_of, spelled, spelling
+from pdd_stream.tables.ids import spell_id, spell_ids, to_ids
 from pdd_stream.tables.readers.feature_maps import split_positions
-from pdd_stream.tables.schema import (
-    ColumnFinder,
-    Schema,
-    build_schema,
-    check_width,
-    find_roles,
-    is_summary,
-)
+from pdd_stream.tables.schema import ColumnFinder, Schema, build_schema, check_width, find_roles
 from pdd_stream.tables.source import TEXT, Batch, Field, Pick, Source, arrays_of, decoded
 from pdd_stream.tables.spec import Column, ReadSpec
 from pdd_stream.tables.timezones import RepeatedHours
@@ -32,13 +27,16 @@ from pdd_stream.tables.values import (
     first_inexact,
     is_missing,
     may_round,
-    number_of,
+    parse_number,
 )
 
 # A block has room for about this many bytes of ids and filter columns in each row.
 ID_BYTES = 32
 _NO_COLUMNS = ReadSpec((), na_values=())
 _INEXACT = "float64 cannot hold exactly; make that column the index, exclude it, or convert it"
+
+# The numbers of some rows within their source.
+Rows = range | np.ndarray
 
 
 class NoFeaturesError(InputError):
@@ -54,113 +52,78 @@ class FeatureRun(NamedTuple):
 
 
 class Shard:
-    """Turns the batches of one source into blocks. The table gives them their `start`.
+    """Turns the batches of one source into blocks.
 
-    `others` are the sources that are read with this one, which may settle how its dates are spelt.
+    The table gives the blocks their `start`. It also sets `dtype` and `id_types`, which its shards
+    share. `others` are the sources that are read with this one, whose dates may settle its own.
     """
+
+    id_types: Mapping[str, np.dtype]
+    # The rows that `stream` gives, if not all.
+    span: range | None = None
+    # The features' names or places in this source.
+    labels: Sequence[Column] = ()
+    # How the features were reordered to suit `options.like`.
+    order: tuple[int, ...] = ()
+    declared_categories: Sequence[str] = ()
+    # Stand-ins for the columns that the source lacks.
+    absent: Sequence[Field] = ()
+    # The names of its positions and weights, if it is read as a summary.
+    own_columns: Sequence[Column] = ()
 
     def __init__(self, source: Source, options: ReadSpec, others: Sequence[Source] = ()) -> None:
         self.source, self.rows, self.options = source, source.rows, options
         self.spec = options.like or _NO_COLUMNS
+        self.names = options.like.names if options.like and self.rows == 0 else None
         self.runs: list[FeatureRun] = []
         self.filters: list[Filter | RangeFilter] = []
         # Each category's column, and the spellings that stand for a blank in it.
         self.categories: list[tuple[IdColumn, list[str]]] = []
-        self.declared_categories: list[str] = []
-        self.absent: list[Field] = []
         self.ids: dict[str, IdColumn] = {}
-        # The names of its positions and weights, if it is a summary that is read by those.
-        self.own_columns: list[Column] = []
-        # The features' names, and their names or places, in this source.
-        self.names = options.like.names if options.like and self.rows == 0 else None
-        self.labels: Sequence[Column] = ()
-        self.order: tuple[int, ...] = ()
         self.notes: list[str] = []
         try:
-            if not self._take_whole_matrix():
-                self._choose_columns(build_schema(source, options), others)
+            if _is_whole_matrix(source, options):
+                self._take_whole_matrix()
+            else:
+                schema = build_schema(source, options)
+                self._open_columns(schema, others)
+                self._describe_columns(schema)
         except InputError:
-            if not self._may_lack_columns():
+            if not _may_lack_columns(source, options):
                 raise
         if not (self.runs or self.categories) and self.rows != 0:
             raise NoFeaturesError(
                 f"No numeric column is left in {source.label}; give at least one."
             )
-        self.width = self.spec.width
         dtypes = {
             feature_dtype(field.dtype, field.nullable or bool(fillers))
             for field, _, fillers in self.runs
         }
-        self.dtype = dtypes.pop() if len(dtypes) == 1 else np.result_type(*dtypes or [float])
-        self.id_names = {role: str(column.name) for role, column in self.ids.items()}
-        # The types that the ids are given in. A table sets them where its shards differ.
-        self.id_types = {role: column.dtype for role, column in self.ids.items()}
-        if options.weights is not None:
-            self.id_types["weights"] = np.dtype(float)
+        self.dtype = np.result_type(*dtypes or [float])
         self._inspect_storage()
 
-    def _may_lack_columns(self) -> bool:
-        """An empty file often lacks the columns that are asked for. An empty array has them."""
-        source, options = self.source, self.options
-        has_columns = any(field.width for field in source.fields if not field.side)
-        follows_model = options.like is not None and options.owner in (None, "the model")
-        return self.rows == 0 and not (has_columns and follows_model and not source.file_stats)
-
-    def _inspect_storage(self) -> None:
-        """Find out how the chosen columns can be read, and which files hold them."""
-        source = self.source
-        self.fields = self._fields_for(ALL_IDS)
-        self.arrays = arrays_of(self.fields)
-        self.notes, self.file_stats = [*source.notes, *self.notes], list(source.file_stats)
-        for array in self.arrays:
-            if array.problem:
-                raise array.problem
-            self.notes += array.notes
-            self.file_stats += array.file_stats
-        self.seekable = bool(self.arrays) and all(array.seekable for array in self.arrays)
-        # Files in memory:// are those of this process alone.
-        is_shared = not any(stat.path.startswith("memory://") for stat in self.file_stats)
-        self.portable = is_shared and bool(source.entries(self.fields))
-        self.min_memory = 0 if self.seekable else source.min_memory(self.fields)
-
-    def _take_whole_matrix(self) -> bool:
-        """Take a lone matrix as it is if nothing is to be chosen, with no work for each column."""
-        source, options, like = self.source, self.options, self.options.like
-        if len(source.fields) != 1:
-            return False
-        field = source.fields[0]
-        if not (field.numeric and field.width) or field.names or field.hint or field.side:
-            return False
-        if options.columns is not None or options.exclude or options.where or options.categories:
-            return False
-        if options.fillers or any(getattr(options, role) is not None for role in ID_ROLES):
-            return False
-        if like and (like.width != field.width or like.categories or options.order):
-            return False
-        if like and like.file_width == field.width and not like.in_order:
-            return False
-        if options.tolerates_bad_rows and field.array is None:
-            return False
+    def _take_whole_matrix(self) -> None:
+        source, (field,) = self.source, self.source.fields
         check_width(source, field.width)
         self.labels = range(field.width)
         self.runs = [FeatureRun(field, slice(0, field.width), ())]
-        self.spec = like or options.resolved(
+        self.spec = self.options.like or self.options.resolved(
             columns=self.labels,
             na_values=(),
             file_width=field.width,
             map_axes=source.map_axes,
             guesses=source.guesses(),
         )
-        return True
 
-    def _choose_columns(self, schema: Schema, others: Sequence[Source]) -> None:
-        source, options = self.source, self.options
-        ids, self.absent = dict(schema.ids), schema.absent
+    def _open_columns(self, schema: Schema, others: Sequence[Source]) -> None:
+        """Prepare to read the filters, features, categories and ids that the schema has chosen."""
+        source, options, like = self.source, self.options, self.options.like
+        self.absent, self.own_columns = schema.absent, list(map(schema.label, schema.own_columns))
+        ids = dict(schema.ids)
         weights = ids.pop("weights", None)
-        stored = list(dict.fromkeys([*schema.filtered, *schema.categories, *ids.values()]))
-        stored = [pick for pick in stored if pick[0] not in self.absent]
+        wanted = dict.fromkeys([*schema.filtered, *schema.categories, *ids.values()])
+        stored = [pick for pick in wanted if pick[0] not in self.absent]
         exact = dict(zip(stored, source.as_ids(stored), strict=True))
-        self.own_columns = list(map(schema.label, schema.own_columns))
 
         def open_column(pick: Pick, use: str) -> IdColumn:
             name = schema.label(pick)
@@ -172,26 +135,34 @@ class Shard:
             column = open_column(pick, "filter" if condition.operator == "=" else "range")
             fillers = schema.fillers_of(column.name)
             self.filters.append(build_filter(column, pick, condition, options, fillers))
-        self.runs = self._group_features(schema)
+        self.runs = _group_features(schema)
         for pick, label in zip(schema.categories, schema.category_labels, strict=True):
-            blanks = list(map(spelling, schema.fillers_of(label)))
+            blanks = list(map(spell_id, schema.fillers_of(label)))
             self.categories.append((open_column(pick, "category"), blanks))
-            if pick in schema.declared:
-                self.declared_categories.append(str(label))
         self.ids = {role: open_column(pick, role) for role, pick in ids.items()}
         if weights:
-            self.ids["weights"] = self._open_numbers(weights, schema.label(weights))
-        if "index" in self.ids and options.like and options.like.ids_dtype:
-            self._read_index_as_numbers(schema.ids["index"], np.dtype(options.like.ids_dtype))
+            self.ids["weights"] = _open_numbers(schema, weights)
+        if "index" in ids and like and like.ids_dtype:
+            # A model from before ids were read exactly has those such as 7.10 as plain numbers.
+            kinds = {np.dtype(like.ids_dtype).kind, ids["index"][0].dtype.kind}
+            is_numeric = self.ids["index"].dtype.kind in "biuf"
+            if not is_numeric and (kinds == {"f"} or kinds <= set("biu")):
+                self.ids["index"] = _open_numbers(schema, ids["index"])
 
-        columns = self._id_columns(ALL_IDS)
+    def _describe_columns(self, schema: Schema) -> None:
+        """Record what was found in the columns, for the model and for the user."""
+        options, columns = self.options, self._list_id_columns(ALL_IDS)
         orders = [column.parser.order for column in columns if column.parser]
         date_order = next(filter(None, orders), options.guesses.get("date_order"))
-        guesses = source.guesses() | ({"date_order": date_order} if date_order else {})
+        guesses = self.source.guesses() | ({"date_order": date_order} if date_order else {})
         self.spec, self.order = schema.resolve(guesses), schema.feature_order()
         self.labels = list(map(schema.label, schema.features))
         if self.labels and all(isinstance(label, str) for label in self.labels):
             self.names = self.spec.names or list(map(str, self.labels))
+        categories = zip(schema.categories, schema.category_labels, strict=True)
+        self.declared_categories = [
+            str(name) for pick, name in categories if pick in schema.declared
+        ]
         self.notes = [*schema.notes, *(note for column in columns for note in column.notes)]
         has_times = any(column.dtype.kind == "M" for column in columns)
         if (options.time_format or options.timezone) and not (options.like or has_times):
@@ -200,43 +171,32 @@ class Shard:
                 "and there are none; set index, and for times written as numbers time_format."
             )
 
-    def _group_features(self, schema: Schema) -> list[FeatureRun]:
-        source, options, runs = self.source, self.options, []
-        features = zip(schema.features, map(schema.fillers_of, schema.labels), strict=True)
-        for (field, fillers), run in groupby(features, lambda pair: (pair[0][0], pair[1])):
-            numbers = [number for (_, number), _ in run]
-            expects_words = options.filler_words or options.tolerates_bad_rows
-            if expects_words and field.array and not (field.hint or field.exact):
-                # Words may lie among a column of objects, which is then read as text.
-                as_id = source.as_id(field, numbers[0])[0]
-                field = as_id if as_id.dtype == TEXT else field
-            if field not in self.absent:
-                field, numbers = source.narrowed(field, numbers)
-                field = source.tolerating_words(field) if options.tolerates_bad_rows else field
-            is_adjacent = numbers == list(range(numbers[0], numbers[-1] + 1))
-            within = slice(numbers[0], numbers[-1] + 1) if is_adjacent else numbers
-            runs.append(FeatureRun(field, within, fillers))
-        return runs
+    def _inspect_storage(self) -> None:
+        """Find out how the chosen columns can be read, and which files hold them."""
+        source = self.source
+        self.fields = self._list_fields(ALL_IDS)
+        self.arrays = arrays_of(self.fields)
+        self.notes, self.file_stats = [*source.notes, *self.notes], list(source.file_stats)
+        for array in self.arrays:
+            if array.problem:
+                raise array.problem
+            self.notes += array.notes
+            self.file_stats += array.file_stats
+        self.seekable = bool(self.arrays) and all(array.seekable for array in self.arrays)
+        self.min_memory = 0 if self.seekable else source.min_memory(self.fields)
+        # A mask, and files in memory://, are those of this process alone.
+        is_shared = not any(stat.path.startswith("memory://") for stat in self.file_stats)
+        self.portable = (
+            is_shared and self.options.mask is None and bool(source.entries(self.fields))
+        )
 
-    def _read_index_as_numbers(self, stored: Pick, model_type: np.dtype) -> None:
-        """Read ids such as 7.10 as plain numbers, for a model from before ids were read exactly."""
-        index, kinds = self.ids["index"], {model_type.kind, stored[0].dtype.kind}
-        if index.dtype.kind not in "biuf" and (kinds == {"f"} or kinds <= set("biu")):
-            self.ids["index"] = self._open_numbers(stored, index.name)
-
-    def _open_numbers(self, pick: Pick, name: Column) -> IdColumn:
-        if not pick[0].numeric:
-            raise InputError(f"Column {name!r} of {self.source.label} must hold only numbers.")
-        field, (number,) = self.source.narrowed(pick[0], [pick[1]])
-        return IdColumn(self.source, (field, number), name)
-
-    def _id_columns(self, ids: Collection[str]) -> list[IdColumn]:
+    def _list_id_columns(self, ids: Collection[str]) -> list[IdColumn]:
         columns = [column for role, column in self.ids.items() if role in ids]
         columns += [condition.column for condition in self.filters]
         return columns + [column for column, _ in self.categories if "categories" in ids]
 
-    def _fields_for(self, ids: Collection[str]) -> list[Field]:
-        holders: list[FeatureRun | IdColumn] = [*self.runs, *self._id_columns(ids)]
+    def _list_fields(self, ids: Collection[str]) -> list[Field]:
+        holders: list[FeatureRun | IdColumn] = [*self.runs, *self._list_id_columns(ids)]
         fields = dict.fromkeys(holder.field for holder in holders)
         return [field for field in fields if field not in self.absent]
 
@@ -247,114 +207,6 @@ class Shard:
         samples = filter(None, map(self.source.sample, fields if self.rows else []))
         return sum(sum(map(len, cells)) // len(cells) for cells in samples)
 
-    def stream(
-        self, rows: int, memory: int, dtype: np.dtype, span: range | None = None
-    ) -> Iterator[Block]:
-        """Yield all the rows, or a `span` that lies between entries of the source."""
-        if self.seekable:
-            span = span or range(self.rows or 0)
-            for start in span[::rows]:
-                yield self.read(start, min(start + rows, span.stop), dtype)
-            return
-        if span:
-            start, batches = span.start, self.source.batches_in(span, self.fields, rows, memory)
-        else:
-            start, batches = 0, self.source.batches(self.fields, rows, memory)
-        for batch in batches:
-            stop = start + len(batch[self.fields[0]])
-            yield self._assemble(batch, dtype, range(start, stop))
-            start = stop
-
-    def read(self, start: int, stop: int, dtype: np.dtype, ids: Collection[str] = ALL_IDS) -> Block:
-        fields = self._fields_for(ids)
-        arrays = arrays_of(fields)
-        # Blocks are sized for the columns in use, which may be few of those that are read.
-        row_bytes = sum(array.row_bytes for array in arrays if not array.dtype.hasobject)
-        step = max(WINDOW // max(row_bytes, 1), 2)
-        if stop - start > step and row_bytes > 2 * self.width * dtype.itemsize + ID_BYTES:
-            lows = range(start, stop, step)
-            return join_blocks([self.read(low, min(low + step, stop), dtype, ids) for low in lows])
-        stored = {array: array.read(start, stop) for array in arrays}
-        return self._assemble(decoded(fields, stored), dtype, range(start, stop), ids)
-
-    def gather(self, rows: np.ndarray, dtype: np.dtype) -> Block:
-        stored = {array: array.gather(rows) for array in self.arrays}
-        return self._assemble(decoded(self.fields, stored), dtype, rows)
-
-    def _assemble(
-        self,
-        batch: Batch,
-        dtype: np.dtype,
-        rows: range | np.ndarray,
-        wanted: Collection[str] = ALL_IDS,
-    ) -> Block:
-        for field in self.absent:
-            batch[field] = np.full((len(rows), 1), np.nan if field.numeric else "")
-        usable = None
-        for condition in self.filters:
-            kept = condition.keeps(batch, rows)
-            usable = kept if usable is None else usable & kept
-        pieces, first_feature = [], 0
-        for field, within, fillers in self.runs:
-            pieces.append(self._to_numbers(batch[field][:, within], fillers, first_feature, rows))
-            first_feature += pieces[-1].shape[1]
-        ids: dict[str, Any] = {"index": None}
-        for role, id_type in self.id_types.items():
-            if role not in wanted:
-                continue
-            column = self.ids.get(role)
-            if role == "weights":
-                weights = column.read(batch, rows) if column else np.ones(len(rows))
-                ids[role] = np.ma.filled(weights.astype(float), np.nan)
-            elif column and not column.field.blank:
-                ids[role] = ids_of(column.read(batch, rows), id_type)
-            else:
-                ids[role] = ids_of(np.ma.MaskedArray(np.zeros(len(rows), id_type), True))
-        if self.categories and "categories" in wanted:
-            columns = [spelled(ids_of(column.read(batch, rows))) for column, _ in self.categories]
-            for cells, (_, blanks) in zip(columns, self.categories, strict=True):
-                for blank in blanks:
-                    cells[cells == blank] = ""
-            ids["categories"] = np.stack(columns, axis=1)
-        return Block(0, _join_columns(pieces, (len(rows), self.width), dtype), usable, **ids)
-
-    def _to_numbers(
-        self, piece: np.ndarray, fillers: Any, first_feature: int, rows: Any
-    ) -> np.ndarray:
-        """Return one run's values as numbers that float64 holds, with its fillers masked."""
-
-        def cell_error(row: int, column: int, value: str, cause: str) -> InputError:
-            return InputError(
-                f"Column {self.labels[first_feature + column]!r} holds {value} in row {rows[row]} "
-                f"of {self.source.label}, which {cause}."
-            )
-
-        if piece.dtype.kind in "UT":
-            cells = ids_of(piece)
-            piece = np.full(cells.shape, np.nan)
-            for (row, column), text in np.ndenumerate(cells):
-                number = None if "," in text else number_of(text)
-                was_blank = self.spec.columns[first_feature + column] in self.spec.blank
-                if number is not None:
-                    piece[row, column] = number
-                    if text.lstrip("+-").isdecimal() and number != float(number):
-                        raise cell_error(row, column, text[:60], _INEXACT)
-                elif was_blank or is_missing(text) or text.strip() in fillers:
-                    continue
-                elif self.options.tolerates_bad_rows:
-                    piece[row, column] = np.inf
-                else:
-                    cause = "is not a number; repair it, or name it in na_values"
-                    raise cell_error(row, column, repr(str(text[:60])), cause)
-        if fillers:
-            piece = np.ma.MaskedArray(
-                piece, find_fillers(piece, fillers) | np.ma.getmaskarray(piece)
-            )
-        inexact = first_inexact(np.ma.filled(piece, 0)) if may_round(piece.dtype) else None
-        if inexact:
-            raise cell_error(*inexact, str(piece[inexact]), _INEXACT)
-        return piece
-
     def options_for_others(self, owner: str) -> ReadSpec:
         """Return the options that give later shards or chunks the columns of this one."""
         options = replace(self.options, guesses={**self.options.guesses, **self.spec.guesses})
@@ -362,6 +214,176 @@ class Shard:
             return replace(options, order=self.order)
         like = replace(self.spec, columns=self.names) if self.names else self.spec
         return replace(options, like=like, owner=owner, known_roles=like.roles)
+
+    def restricted(self, span: range) -> Self:
+        """Return the shard with only these rows, and those up to where another can begin."""
+        entries, shard = self.source.entries(self.fields), copy.copy(self)
+        after = bisect_left(entries, span.stop)
+        shard.span = range(span.start, entries[after] if after < len(entries) else self.rows or 0)
+        return shard
+
+    # Reading
+
+    def stream(self, rows: int, memory: int) -> Iterator[Block]:
+        """Yield the rows in order, at most `rows` at a time."""
+        span = self.span or range(self.rows or 0)
+        if self.seekable:
+            for start in range(0, len(span), rows):
+                yield self.read(span[start : start + rows])
+            return
+        start = span.start
+        for batch in self.source.batches(self.fields, rows, memory, self.span):
+            stop = start + len(batch[self.fields[0]])
+            yield self._assemble(batch, range(start, stop))
+            start = stop
+
+    def read(self, span: range, ids: Collection[str] = ALL_IDS) -> Block:
+        """Return a range of the rows of a seekable shard, with only those `ids`."""
+        fields = self._list_fields(ids)
+        arrays = arrays_of(fields)
+        # Blocks are sized for the columns in use, which may be few of those that are read.
+        row_bytes = sum(array.row_bytes for array in arrays if not array.dtype.hasobject)
+        step = max(WINDOW // max(row_bytes, 1), 2)
+        if len(span) > step and row_bytes > 2 * self.spec.width * self.dtype.itemsize + ID_BYTES:
+            starts = range(0, len(span), step)
+            return join_blocks([self.read(span[start : start + step], ids) for start in starts])
+        stored = {array: array.read(span.start, span.stop) for array in arrays}
+        return self._assemble(decoded(fields, stored), span, ids)
+
+    def gather(self, rows: np.ndarray) -> Block:
+        """Return the rows of a seekable shard that have these ascending numbers."""
+        stored = {array: array.gather(rows) for array in self.arrays}
+        return self._assemble(decoded(self.fields, stored), rows)
+
+    def _assemble(self, batch: Batch, rows: Rows, wanted: Collection[str] = ALL_IDS) -> Block:
+        for field in self.absent:
+            batch[field] = np.full((len(rows), 1), np.nan if field.numeric else "")
+        usable = None
+        for condition in self.filters:
+            kept = condition.keeps(batch, rows)
+            usable = kept if usable is None else usable & kept
+        values = self._read_features(batch, rows)
+        ids = {role: self._read_ids(role, batch, rows) for role in self.id_types if role in wanted}
+        if self.categories and "categories" in wanted:
+            ids["categories"] = self._read_categories(batch, rows)
+        return Block(0, values, usable, **ids)
+
+    def _read_ids(self, role: str, batch: Batch, rows: Rows) -> np.ndarray:
+        column = self.ids.get(role)
+        if role == "weights":
+            weights = column.read(batch, rows) if column else np.ones(len(rows))
+            return np.ma.filled(weights.astype(float), np.nan)
+        if column is None or column.field.blank:
+            return to_ids(np.ma.MaskedArray(np.zeros(len(rows), self.id_types[role]), True))
+        return to_ids(column.read(batch, rows), self.id_types[role])
+
+    def _read_categories(self, batch: Batch, rows: Rows) -> np.ndarray:
+        columns = []
+        for column, blanks in self.categories:
+            cells = spell_ids(to_ids(column.read(batch, rows)))
+            for blank in blanks:
+                cells[cells == blank] = ""
+            columns.append(cells)
+        return np.stack(columns, axis=1)
+
+    def _read_features(self, batch: Batch, rows: Rows) -> np.ndarray:
+        """Return the features as numbers that float64 holds, with NaN for each filler."""
+        pieces, first = [], 0
+        for field, within, fillers in self.runs:
+            piece = batch[field][:, within]
+            if piece.dtype.kind in "UT":
+                piece = self._parse_numbers(to_ids(piece), fillers, rows, first)
+            if fillers:
+                missing = find_fillers(piece, fillers) | np.ma.getmaskarray(piece)
+                piece = np.ma.MaskedArray(piece, missing)
+            inexact = first_inexact(np.ma.filled(piece, 0)) if may_round(piece.dtype) else None
+            if inexact:
+                row, column = inexact
+                raise self._cell_error(rows[row], first + column, str(piece[inexact]), _INEXACT)
+            pieces.append(piece)
+            first += piece.shape[1]
+        return _join_columns(pieces, (len(rows), first), self.dtype)
+
+    def _parse_numbers(self, cells: np.ndarray, fillers: Any, rows: Rows, first: int) -> np.ndarray:
+        """Read features that are stored as text. `first` is the number of the first of them."""
+        numbers = np.full(cells.shape, np.nan)
+        for (row, column), text in np.ndenumerate(cells):
+            number = None if "," in text else parse_number(text)
+            was_blank = self.spec.columns[first + column] in self.spec.blank
+            if number is not None:
+                numbers[row, column] = number
+                if text.lstrip("+-").isdecimal() and number != float(number):
+                    raise self._cell_error(rows[row], first + column, text[:60], _INEXACT)
+            elif not (was_blank or is_missing(text) or text.strip() in fillers):
+                numbers[row, column] = np.inf
+                if not self.options.tolerates_bad_rows:
+                    cause = "is not a number; repair it, or name it in na_values"
+                    raise self._cell_error(rows[row], first + column, repr(str(text[:60])), cause)
+        return numbers
+
+    def _cell_error(self, row: Any, feature: int, value: str, cause: str) -> InputError:
+        return InputError(
+            f"Column {self.labels[feature]!r} holds {value} in row {row} of {self.source.label}, "
+            f"which {cause}."
+        )
+
+
+def _is_whole_matrix(source: Source, options: ReadSpec) -> bool:
+    """Whether the source is a lone matrix that is wanted as it is.
+
+    Such a source needs no schema, whose work for each column would slow down small or wide arrays.
+    """
+    if len(source.fields) != 1:
+        return False
+    (field,), like = source.fields, options.like
+    if not (field.numeric and field.width) or field.names or field.hint or field.side:
+        return False
+    if options.columns is not None or options.exclude or options.where or options.categories:
+        return False
+    if (
+        options.fillers
+        or options.given(ID_ROLES)
+        or (options.tolerates_bad_rows and not field.array)
+    ):
+        return False
+    if like is None:
+        return True
+    is_moved = options.order or (like.file_width == field.width and not like.in_order)
+    return like.width == field.width and not (like.categories or is_moved)
+
+
+def _may_lack_columns(source: Source, options: ReadSpec) -> bool:
+    """An empty file often lacks the columns that are asked for. An empty array has them."""
+    has_columns = any(field.width for field in source.fields if not field.side)
+    follows_model = options.like is not None and options.owner in (None, "the model")
+    return source.rows == 0 and not (has_columns and follows_model and not source.file_stats)
+
+
+def _group_features(schema: Schema) -> list[FeatureRun]:
+    source, options, runs = schema.source, schema.options, []
+    expects_words = options.filler_words or options.tolerates_bad_rows
+    features = zip(schema.features, map(schema.fillers_of, schema.labels), strict=True)
+    for (field, fillers), run in groupby(features, lambda pair: (pair[0][0], pair[1])):
+        numbers = [number for (_, number), _ in run]
+        if expects_words and field.array and not (field.hint or field.exact):
+            # Words may lie among a column of objects, which is then read as text.
+            ((exact, _),) = source.as_ids([(field, numbers[0])])
+            field = exact if exact.dtype == TEXT else field
+        if field not in schema.absent:
+            field, numbers = source.narrowed(field, numbers, options.tolerates_bad_rows)
+        is_adjacent = numbers == list(range(numbers[0], numbers[-1] + 1))
+        within = slice(numbers[0], numbers[-1] + 1) if is_adjacent else numbers
+        runs.append(FeatureRun(field, within, fillers))
+    return runs
+
+
+def _open_numbers(schema: Schema, pick: Pick) -> IdColumn:
+    """Open a column that is no feature as plain numbers, and not as exact ids."""
+    source, name, (field, number) = schema.source, schema.label(pick), pick
+    if not field.numeric:
+        raise InputError(f"Column {name!r} of {source.label} must hold only numbers.")
+    field, (number,) = source.narrowed(field, [number])
+    return IdColumn(source, (field, number), name)
 
 
 def _join_columns(pieces: list[np.ndarray], shape: tuple[int, int], dtype: np.dtype) -> np.ndarray:
@@ -379,6 +401,9 @@ def _join_columns(pieces: list[np.ndarray], shape: tuple[int, int], dtype: np.dt
     return values
 
 
+# Several shards of one table
+
+
 def open_shards(
     sources: Sequence[Source], options: ReadSpec, ahead: Sequence[Source] = ()
 ) -> list[Shard]:
@@ -393,24 +418,47 @@ def open_shards(
     if len(views) == 1 and not ahead:
         return [Shard(views[0], options)]
     filled = [source for source in views if source.rows != 0] or views
-    # A summary may have lost types to its format, so a plain file says what the columns are.
-    plain = [source for source in filled if not is_summary(source)]
-    if 0 < len(plain) < len(filled):
-        options = replace(options, has_plain_files=True)
-    lead = next((source for source in (*plain, *filled) if source.has_names), filled[0])
-    if plain and lead not in plain:
-        # Labels that lie beside a matrix are no features, though its summary has them as columns.
-        sides = [name for field in plain[0].fields if field.side for name in field.names or ()]
-        finders = list(map(ColumnFinder, filled))
-        shared = [name for name in sides if all(finder.with_name(name) for finder in finders)]
-        if options.columns is None:
-            unwanted = [name for name in shared if name not in options.categories]
-            options = replace(options, exclude=(*options.exclude, *unwanted))
+    lead, options = _choose_lead(filled, options)
     if not options.like and any(field.blank for field in lead.fields):
         options = replace(options, known_roles=find_roles([*filled, *ahead], options))
     first = Shard(lead, options, filled)
     following = first.options_for_others(lead.label)
     return [first if source is lead else Shard(source, following) for source in views]
+
+
+def _choose_lead(sources: Sequence[Source], options: ReadSpec) -> tuple[Source, ReadSpec]:
+    """Return the source whose columns the others follow, and the options that suit them all."""
+    # A summary may have lost types to its format, so a plain file says what the columns are.
+    plain = [
+        source
+        for source in sources
+        if not (source.has_names and ColumnFinder(source).find_own_columns())
+    ]
+    if 0 < len(plain) < len(sources):
+        options = replace(options, has_plain_files=True)
+    lead = next((source for source in (*plain, *sources) if source.has_names), sources[0])
+    if plain and lead not in plain:
+        # Labels that lie beside a matrix are no features, though its summary has them as columns.
+        sides = [name for field in plain[0].fields if field.side for name in field.names or ()]
+        finders = list(map(ColumnFinder, sources))
+        shared = [name for name in sides if all(finder.with_name(name) for finder in finders)]
+        if options.columns is None:
+            unwanted = [name for name in shared if name not in options.categories]
+            options = replace(options, exclude=(*options.exclude, *unwanted))
+    return lead, options
+
+
+def check_zones(shards: Sequence[Shard]) -> None:
+    """Refuse times with a zone in one shard beside times without in another."""
+    for role in ID_ROLES if len(shards) > 1 else ():
+        columns = [shard.ids[role] for shard in shards if role in shard.ids and shard.rows != 0]
+        by_zone = {column.utc: column for column in columns if column.dtype.kind == "M"}
+        if len(by_zone) > 1:
+            remedy = "set timezone to the zone of those" if role == "index" else "give all a zone"
+            raise InputError(
+                f"The times in column {by_zone[True].name!r} have a zone in "
+                f"{by_zone[True].source.label} but none in {by_zone[False].source.label}; {remedy}."
+            )
 
 
 def place_repeated_hours(shards: Sequence[Shard], earlier: RepeatedHours) -> list[str]:

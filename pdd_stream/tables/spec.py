@@ -5,15 +5,16 @@ import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain, starmap
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 from zoneinfo import ZoneInfo
 
 import numpy as np
 
-from pdd_stream.runtime.errors import InputError, listing, one_of, whole_number
+from pdd_stream.runtime.errors import InputError, one_of, whole_number
 from pdd_stream.tables.source import Role
-from pdd_stream.tables.values import number_of
+from pdd_stream.tables.values import parse_number
 
 # A column's name or, if it has none, its place in the file.
 Column = str | int
@@ -44,7 +45,6 @@ _STORED_KEYS = {
     "guesses": "guesses",
     "ids_dtype": "ids_dtype",
 }
-
 
 COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 
@@ -102,17 +102,21 @@ class ReadSpec:
     # Options for one reading, which a resolved spec does not keep.
     dataset: str | None = None
     exclude: tuple[Column, ...] = ()
-    where: tuple[Condition, ...] = ()
     missing: str | None = None
+    # `where` is either conditions or a mask, which has False for each row that it drops.
+    where: tuple[Condition, ...] = ()
+    mask: np.ndarray | None = field(default=None, compare=False)
+    # More columns that are never features. The rows of a file without the weights weigh 1.
     label: Column | None = None
     by: Column | None = None
     weights: Column | None = None
-    # What becomes of a row with infinity or a word in a feature: "keep", "skip", or a refusal.
+    # What becomes of a row that would be refused for infinity or a word, which is read as infinity.
+    # "skip" marks it as not usable. "keep" lets it through, for the caller to look for.
     bad_rows: str | None = None
+    # Whether a row of zeros is not usable.
     skips_zeros: bool = False
-    # Whether a column that is wanted but not there has missing values, rather than being refused.
+    # Whether a column that a file lacks is read as missing, if the model takes missing values.
     fills_absent: bool = False
-
     # Whether summaries are read beside plain files, which lack their positions and weights.
     has_plain_files: bool = False
 
@@ -138,6 +142,20 @@ class ReadSpec:
     order: tuple[int, ...] = ()
     # The roles that a model or another shard gives to columns, for those that are blank here.
     known_roles: Mapping[Column, Role] = field(default_factory=dict)
+
+    @classmethod
+    def from_options(cls, *, where: Any = None, **options: Any) -> "ReadSpec":
+        """Check the options that a user gave. None stands for the default."""
+        checked = {
+            name: _CHECKS[name](name, value) if name in _CHECKS else value
+            for name, value in options.items()
+            if value is not None
+        }
+        if isinstance(where, Mapping):
+            checked["where"] = tuple(chain.from_iterable(starmap(_parse_conditions, where.items())))
+        elif where is not None:
+            checked["mask"] = _check_mask(where)
+        return cls(**checked)
 
     @classmethod
     def of_names(
@@ -211,15 +229,21 @@ class ReadSpec:
         return ReadSpec(with_categories=self.with_categories, **given, **found)
 
     def for_fit(self, without: Sequence[Column] = ()) -> "ReadSpec":
-        """Return a resolved spec that takes missing values, with some categories left out."""
+        """Return options that take missing values, and all categories but those `without`."""
+        if self.like:
+            like = replace(self.like.without_categories(without), with_categories=True)
+            return self.following(like, self.owner)
+        return replace(self, with_categories=True, exclude=(*self.exclude, *without))
+
+    def without_categories(self, labels: Sequence[Column]) -> "ReadSpec":
+        """Return a resolved spec with some of its categories left out."""
         slots = dict(zip(self.categories, self.category_slots, strict=True))
         dropped = {
-            name: slots.pop(name) for name in self.categories if str(name) in map(str, without)
+            name: slots.pop(name) for name in self.categories if str(name) in map(str, labels)
         }
         moved = [slot - sum(gone < slot for gone in dropped.values()) for slot in slots.values()]
         return replace(
             self,
-            with_categories=True,
             categories=tuple(slots),
             category_slots=tuple(moved),
             left_out=(*self.left_out, *dropped),
@@ -245,7 +269,9 @@ class ReadSpec:
     def filler_words(self) -> tuple[str, ...]:
         """The fillers that are not numbers. Among numbers they are blanks."""
         fillers = [filler for _, values in self.fillers for filler in values]
-        return tuple(word for word in fillers if isinstance(word, str) and number_of(word) is None)
+        return tuple(
+            word for word in fillers if isinstance(word, str) and parse_number(word) is None
+        )
 
     @property
     def text_options(self) -> dict[str, Any]:
@@ -286,30 +312,24 @@ def _to_lists(value: Any) -> Any:
     return list(map(_to_lists, value)) if isinstance(value, tuple | range) else value
 
 
-def parse_options(*, where: Any = None, **given: Any) -> tuple[ReadSpec, np.ndarray | None]:
-    """Check the options of `open_table`. Return them, and the mask if `where` is one."""
-    unknown = set(given) - set(_CHECKS)
-    if unknown:
-        raise TypeError(f"{listing(sorted(unknown))} is not an option for reading a table")
-    checked = {
-        name: _CHECKS[name](name, value) for name, value in given.items() if value is not None
-    }
-    mask = None
-    if isinstance(where, Mapping):
-        checked["where"] = tuple(
-            condition
-            for column, wanted in where.items()
-            for condition in _parse_conditions(_check_column("where", column), wanted)
-        )
-    elif where is not None:
-        mask = np.asarray(where)
-        if mask.dtype != bool or mask.ndim != 1:
-            raise InputError("where must be {column: value} or a mask with one bool for each row.")
-    return ReadSpec(**checked), mask
+def parse_options(**given: Any) -> tuple[ReadSpec, np.ndarray | None]:  # moved
+    spec = ReadSpec.from_options(**given)
+    return spec, spec.mask
 
 
-def _parse_conditions(column: Column, wanted: Any) -> list[Condition]:
+# Checking the options
+
+
+def _check_mask(value: Any) -> np.ndarray:
+    mask = np.asarray(value)
+    if mask.dtype != bool or mask.ndim != 1:
+        raise InputError("where must be {column: value} or a mask with one bool for each row.")
+    return mask
+
+
+def _parse_conditions(column: Any, wanted: Any) -> list[Condition]:
     """Read what `where` asks of a column: values, a slice, or {operator: bound}."""
+    column = _check_column("where", column)
     if isinstance(wanted, slice):
         if wanted.step is not None:
             raise InputError(f"The slice that where has for {column!r} must not have a step.")

@@ -15,7 +15,7 @@ from saving import hdf5, read, values_of
 import pdd_stream as ps
 from pdd_stream.tables import as_table, describe, no_rows_error
 from pdd_stream.tables.cache import copy_table
-from pdd_stream.tables.ids import joined_ids, pack_ids, spelled, unpack_ids
+from pdd_stream.tables.ids import join_ids, pack_ids, spell_ids, unpack_ids
 
 pytestmark = pytest.mark.filterwarnings("ignore::pdd_stream.DataWarning")
 
@@ -108,7 +108,7 @@ def test_a_blank_column_takes_its_kind_from_another_shard():
     table = open_for_fit(shards)
     assert table.feature_names == ["a"]
     assert table.read(0, 2).categories.tolist() == [[""], ["worn"]]
-    assert table.with_categories(without=["note"]).read(0, 2).categories is None
+    assert table.without_categories(["note"]).read(0, 2).categories is None
 
 
 def test_messages_count_columns_as_exclude_does():
@@ -166,10 +166,10 @@ def test_ids_are_packed_exactly(ids):
 
 
 def test_ids_are_joined_and_spelled_without_rounding():
-    assert joined_ids([IDS[0], np.array([np.nan, 3])]).tolist() == [2**60 + 1, 2, None, 3]
-    assert joined_ids([IDS[0], IDS[2]]).tolist() == [str(2**60 + 1), "2", "007", "é"]
+    assert join_ids([IDS[0], np.array([np.nan, 3])]).tolist() == [2**60 + 1, 2, None, 3]
+    assert join_ids([IDS[0], IDS[2]]).tolist() == [str(2**60 + 1), "2", "007", "é"]
     for ones in [1], [1.0], ["1"], ["1.00"], np.array([Decimal(1)]):
-        assert spelled(np.array(ones)).tolist() == ["1"]
+        assert spell_ids(np.array(ones)).tolist() == ["1"]
 
 
 def test_where_counts_nanoseconds():
@@ -195,6 +195,16 @@ def test_a_copy_keeps_ids_and_categories_and_one_long_id_widens_no_other(tmp_pat
     assert copy.read(0, 5000).index.tolist() == ids
     assert (copy.group_name, copy.spec.categories) == ("unit", ("kind",))
     assert copy.resident_bytes + sum(item.stat().st_size for item in tmp_path.rglob("*")) < 500_000
+
+
+@pytest.mark.parametrize("named", [True, False])
+def test_a_copy_without_a_category_still_tells_how_its_original_was_read(tmp_path, named):
+    frame = PLANT[["count", "heat", "lot", "protocol"]].assign(lot=list("uvwxyz"))
+    table = open_for_fit(frame if named else frame.to_numpy(), index=0, na_values=-9999)
+    copy = copy_table(table, lambda: tmp_path, 10**8)
+    wanted, found = (item.without_categories(table.spec.categories[:1]) for item in (table, copy))
+    assert found.spec == wanted.spec and found.column_labels == wanted.column_labels
+    assert found.read(0, 6).categories.ravel().tolist() == PLANT.protocol.tolist()
 
 
 @pytest.mark.parametrize("damage", ["flip", "cut", "delete"])

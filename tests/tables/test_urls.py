@@ -324,7 +324,7 @@ def test_a_missing_back_end_is_named(model):
         ps.open_table("nosuch://a.csv")
 
 
-def test_credentials_open_the_file_but_are_never_shown(server, bucket, tmp_path):
+def test_credentials_open_the_file_but_are_never_shown(bucket, closed_port, tmp_path):
     put_bytes(FRAME.to_csv(index=False).encode(), f"{bucket}/a.csv")
     signed = fsspec.filesystem("s3").url(f"{bucket}/a.csv")
     plain, _, query = signed.partition("?")
@@ -333,7 +333,7 @@ def test_credentials_open_the_file_but_are_never_shown(server, bucket, tmp_path)
     ps.condense(table, k=3, theta=1).save(tmp_path / "m.h5")
     assert query[-12:].encode() not in (tmp_path / "m.h5").read_bytes()
     urls = [f"s3://me:{SECRET}@bucket/a.csv", f"gs://me:{SECRET}@bucket/a.csv"]
-    urls += [f"{plain}.absent?token={SECRET}", "http://me:hunter2@127.0.0.1:1/a.csv"]
+    urls += [f"{plain}.absent?token={SECRET}", f"http://me:hunter2@127.0.0.1:{closed_port}/a.csv"]
     for url in urls:
         for use in (ps.open_table, ps.load, lambda url: ps.condense(X, workdir=url)):
             with pytest.raises(ps.InputError) as caught:
@@ -348,7 +348,7 @@ def test_dask_workers_read_a_url(server, bucket, model, tmp_path):
     WRITERS["a.parquet"](tmp_path / "a.parquet")
     urls = [put(tmp_path / "a.parquet", f"{root}/a.parquet") for root in (bucket, "memory://x")]
     with Client(
-        n_workers=1, threads_per_worker=1, host="127.0.0.1", dashboard_address=None
+        n_workers=1, threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0"
     ) as dask:
         for url in urls:
             found = ps.condense(url, k=3, theta=1, client=dask, workdir=tmp_path / "work")
