@@ -30,6 +30,8 @@ if sys.platform != "win32":
 Reader = Callable[[int, int], np.ndarray]
 # Like a Reader, but may also be given a slice for each further axis.
 Fetch = Callable[..., np.ndarray]
+# Turns rows as they are stored into values.
+Decoder = Callable[[Any], np.ndarray]
 
 # Reads of this many bytes run at full speed.
 WINDOW = 1 << 20
@@ -58,8 +60,10 @@ class RowArray:
     portable = False
     # The bytes that its reader needs.
     min_memory = 0
-    # Scattered rows are gathered by reading ranges no longer than this.
+    # Scattered rows are gathered by reading ranges of at most this many rows.
     gather_rows = 4096
+    # How many bytes lie between neighbouring rows, if skipping some saves reading a file.
+    stride = 0
     file_stats: Sequence[FileStat] = ()
     # These become warnings, and `problem` is raised, only if one of its columns is used.
     notes: Sequence[str] = ()
@@ -87,10 +91,14 @@ class RowArray:
         """Return the rows with these ascending numbers. Only seekable arrays can."""
         if not len(rows):
             return self.read(0, 0)
-        runs = np.split(rows, np.flatnonzero(np.diff(rows // self.gather_rows)) + 1)
-        pieces = [self.read(int(run[0]), int(run[-1]) + 1)[run - run[0]] for run in runs]
-        masked = any(map(np.ma.isMaskedArray, pieces))
-        return np.ma.concatenate(pieces) if masked else np.concatenate(pieces)
+        ranges = rows // min(self.gather_rows, max(1, WINDOW // self.row_bytes))
+        apart = (np.diff(ranges) > 0) | (np.diff(rows) * self.stride > MAX_SKIPPED_BYTES)
+        runs = np.split(rows, np.flatnonzero(apart) + 1)
+        with self.reader(0) as read:
+            pieces = [read(int(run[0]), int(run[-1]) + 1)[run - run[0]] for run in runs]
+        if any(map(np.ma.isMaskedArray, pieces)):
+            return np.ma.concatenate(pieces)
+        return np.concatenate(pieces)
 
     def reader(self, memory: int) -> AbstractContextManager[Reader]:
         """Open the array for reading consecutive ranges, holding at most `memory` bytes."""
@@ -116,6 +124,40 @@ class MemoryArray(RowArray):
         return self.array[rows]
 
 
+class ConvertedArray(RowArray):
+    """A column in some library's own layout, which `convert` turns into NumPy a slice at a time."""
+
+    seekable = True
+
+    def __init__(
+        self, column: Any, dtype: np.dtype, convert: Decoder, row_shape: tuple[int, ...] = ()
+    ) -> None:
+        self.column, self.convert = column, convert
+        self.shape, self.dtype = (len(column), *row_shape), dtype
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return self.convert(self.column[start:stop])
+
+    def gather(self, rows: np.ndarray) -> np.ndarray:
+        return self.convert(self.column[rows])
+
+
+class RangeArray(RowArray):
+    """Evenly spaced whole numbers, such as a frame's default index."""
+
+    seekable = portable = True
+    dtype = np.dtype(np.int64)
+
+    def __init__(self, numbers: range) -> None:
+        self.numbers, self.shape = numbers, (len(numbers),)
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return self.gather(np.arange(start, stop))
+
+    def gather(self, rows: np.ndarray) -> np.ndarray:
+        return self.numbers.start + self.numbers.step * rows.astype(np.int64)
+
+
 class FileArray(RowArray):
     """An array that lies flat in a file. It pickles small and keeps nothing open.
 
@@ -131,6 +173,7 @@ class FileArray(RowArray):
     ) -> None:
         self.file_stats, self.offset, self.shape, self.dtype = [file], offset, shape, dtype
         self.by_column = order == "F" and math.prod(shape[1:]) > 1
+        self.stride = dtype.itemsize if self.by_column else self.row_bytes
         if self.by_column:
             self.access = "read column by column"
         if isinstance(file.path, Url):
@@ -146,11 +189,6 @@ class FileArray(RowArray):
     def read(self, start: int, stop: int) -> np.ndarray:
         with self._open() as file:
             return self._read_from(file, start, stop)
-
-    def gather(self, rows: np.ndarray) -> np.ndarray:
-        stride = self.dtype.itemsize if self.by_column else self.row_bytes
-        with self._open() as file:
-            return _gather_in_runs(self, rows, stride, partial(self._read_from, file))
 
     def identity(self) -> object:
         # A program that writes the file through a map need not change its size or time.
@@ -200,7 +238,7 @@ class MappedArray(RowArray):
 
     def __init__(self, array: np.ndarray) -> None:
         self.array, self.shape, self.dtype = np.asarray(array), array.shape, array.dtype
-        self._memmap = find_memmap(array)
+        self.stride, self._memmap = abs(array.strides[0]), find_memmap(array)
 
     def __getstate__(self) -> dict[str, object]:
         # A pickle holds the values themselves.
@@ -211,9 +249,6 @@ class MappedArray(RowArray):
         copy = np.empty(rows.shape, self.dtype)
         self._copy(rows, copy)
         return copy
-
-    def gather(self, rows: np.ndarray) -> np.ndarray:
-        return _gather_in_runs(self, rows, abs(self.array.strides[0]), self.read)
 
     def _copy(self, source: np.ndarray, target: np.ndarray) -> None:
         """Copy in pieces that each lie within a window of the file, whatever the strides."""
@@ -250,19 +285,6 @@ def _release_pages(mapping: mmap.mmap, low: int, high: int, private: bool) -> No
         advice = MADV_PAGEOUT if private else mmap.MADV_DONTNEED
         with suppress(OSError):  # an older kernel, or locked pages
             mapping.madvise(advice, start, high + READ_AHEAD - start)
-
-
-def _gather_in_runs(array: RowArray, rows: np.ndarray, stride: int, read: Reader) -> np.ndarray:
-    """Return ascending rows that lie `stride` bytes apart, reading close ones together."""
-    gathered = np.empty((len(rows), *array.shape[1:]), array.dtype)
-    if not len(rows):
-        return gathered
-    window = rows // max(1, WINDOW // array.row_bytes)
-    apart = (np.diff(rows) * stride > MAX_SKIPPED_BYTES) | (np.diff(window) > 0)
-    for low, high in itertools.pairwise([0, *(np.flatnonzero(apart) + 1), len(rows)]):
-        first, last = int(rows[low]), int(rows[high - 1])
-        gathered[low:high] = read(first, last + 1)[rows[low:high] - first]
-    return gathered
 
 
 class ChunkedArray(RowArray):

@@ -1,18 +1,20 @@
 """What every format is opened as: a `Source` of typed fields, read in batches of rows."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from decimal import Decimal
 from enum import StrEnum
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.runtime.files import FileStat
-from pdd_stream.tables.arrays import RowArray
+from pdd_stream.tables.arrays import Decoder, RowArray
 
 # The type of a text field. Its values are `STRINGS`, in which one long cell widens no other.
 TEXT = np.dtype(str)
@@ -46,7 +48,7 @@ class Field:
     dtype: np.dtype
     array: RowArray | None = None
     # Turns stored rows into values; the result is a masked array if `nullable` and any is missing.
-    decode: Callable[[np.ndarray], np.ndarray] | None = None
+    decode: Decoder | None = None
     nullable: bool = False
     # A side field (labels beside a matrix, a frame's index) is read only when asked for by name.
     side: bool = False
@@ -66,6 +68,12 @@ class Field:
     @property
     def numeric(self) -> bool:
         return self.dtype.kind in "biuf"
+
+    def to_values(self, stored: Any, mask: np.ndarray | None = None) -> np.ndarray:
+        """Decode stored rows into values of the shape (rows, width)."""
+        values = stored if self.decode is None else self.decode(stored)
+        values = values if mask is None else np.ma.MaskedArray(values, mask)
+        return values if values.ndim == 2 else values.reshape(len(values), self.width)
 
 
 Batch = dict[Field, np.ndarray]
@@ -201,21 +209,13 @@ def arrays_of(fields: Sequence[Field]) -> list[RowArray]:
 
 def decoded(fields: Sequence[Field], stored: dict[Any, np.ndarray]) -> Batch:
     """Turn the rows read from each array into (rows, width) values for each field."""
-    batch = {}
-    for field in fields:
-        values = stored[field.array]
-        if field.decode is not None:
-            values = field.decode(values)
-        if field.mask is not None:
-            values = np.ma.MaskedArray(values, stored[field.mask])
-        batch[field] = values if values.ndim == 2 else values.reshape(len(values), field.width)
-    return batch
+    return {field: field.to_values(stored[field.array], stored.get(field.mask)) for field in fields}
 
 
 def fields_of(array: RowArray, names: Sequence[str] | None = None) -> list[Field]:
     """Return the fields of a plain array (one) or of an array of records (one per member)."""
     if array.dtype.names is None:
-        return [_build_field(array, array.dtype, names, None)]
+        return [_build_field(array, array.dtype, names, ())]
     return [
         _build_field(array, dtype, spread(".".join(path), array.shape[1:] + dtype.shape), path)
         for path, dtype in _list_members(array.dtype, ())
@@ -233,6 +233,21 @@ def column_name(label: Any) -> str:
     return ".".join(map(str, label)) if isinstance(label, tuple) else str(label)
 
 
+def is_a(data: Any, module: str, *classes: str) -> bool:
+    """Test an object's class without importing its library: if unloaded, it made no object."""
+    loaded = sys.modules.get(module)
+    if loaded is None:
+        return False
+    return isinstance(data, tuple([getattr(loaded, name, ()) for name in classes]))
+
+
+def is_null(cell: Any) -> bool:
+    """Tell whether a Python object stands for a missing value."""
+    if isinstance(cell, float | Decimal):
+        return cell != cell
+    return cell is None or type(cell).__name__ in ("NAType", "NaTType")
+
+
 def as_text(values: Any) -> np.ndarray:
     """Return bytes, text or objects as `STRINGS`. What is not valid text is shown in escapes."""
     values = np.asarray(values)
@@ -248,17 +263,11 @@ def as_text(values: Any) -> np.ndarray:
         return as_text(np.array(encoded, object)).reshape(values.shape)
 
 
-@dataclass(frozen=True)
-class _Member:
-    """Takes one member, perhaps nested, out of records."""
-
-    path: tuple[str, ...]
-    text: bool
-
-    def __call__(self, values: np.ndarray) -> np.ndarray:
-        for name in self.path:
-            values = values[name]
-        return as_text(values) if self.text else values
+def _take_member(path: tuple[str, ...], is_text: bool, values: np.ndarray) -> np.ndarray:
+    """Take one member, perhaps nested, out of records."""
+    for name in path:
+        values = values[name]
+    return as_text(values) if is_text else values
 
 
 def _list_members(
@@ -271,17 +280,17 @@ def _list_members(
 
 
 def _build_field(
-    array: RowArray, dtype: np.dtype, names: Sequence[str] | None, path: tuple[str, ...] | None
+    array: RowArray, dtype: np.dtype, names: Sequence[str] | None, path: tuple[str, ...]
 ) -> Field:
     width = math.prod(array.shape[1:] + dtype.shape)
     dtype = dtype.base
     if dtype.kind in "biufMm":
-        native = dtype if dtype.isnative else dtype.newbyteorder("=")
-        return Field(names, width, native, array, (path and _Member(path, False)) or None)
+        decode = partial(_take_member, path, False) if path else None
+        return Field(names, width, dtype if dtype.isnative else dtype.newbyteorder(), array, decode)
     # h5py marks references and ragged arrays, which are objects too, in the metadata.
     plain = not dtype.metadata or dtype.metadata.get("vlen") in (str, bytes)
     text = dtype.kind in "SUT" or (dtype.kind == "O" and plain)
-    return Field(names, width, TEXT if text else OTHER, array, _Member(path or (), text))
+    return Field(names, width, TEXT if text else OTHER, array, partial(_take_member, path, text))
 
 
 def find_vector_length(lengths: Sequence[int]) -> int:

@@ -9,8 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from pdd_stream.runtime.errors import InputError
-from pdd_stream.tables.arrays import FileArray, MemoryArray, Reader, RowArray
-from pdd_stream.tables.readers.lazy_arrays import RangeArray
+from pdd_stream.tables.arrays import FileArray, MemoryArray, RangeArray, Reader, RowArray
 from pdd_stream.tables.source import Field, Source
 from pdd_stream.tables.spec import ReadSpec
 
@@ -74,7 +73,7 @@ def _split_array(images: RowArray, positions: int, axis: int | None) -> RowArray
             return MemoryArray(images.array.reshape(split.shape))
         if type(images) is FileArray and not images.by_column:
             images = copy.copy(images)
-            images.shape = split.shape
+            images.shape, images.stride = split.shape, split.row_bytes
             return images
     return split
 

@@ -3,35 +3,28 @@
 import math
 import sys
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from decimal import Decimal
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
 from pdd_stream.runtime.errors import InputError
-from pdd_stream.tables.arrays import WINDOW, ChunkedArray, Fetch, MemoryArray, Reader, RowArray
+from pdd_stream.tables.arrays import (
+    WINDOW,
+    ChunkedArray,
+    ConvertedArray,
+    Fetch,
+    MemoryArray,
+    Reader,
+    RowArray,
+)
+from pdd_stream.tables.source import is_a, is_null  # noqa: F401  # moved
 
 # The stored entries of a sparse matrix that are handled at a time. Each takes about 50 bytes.
 SPARSE_ENTRIES = 1 << 15
 _BAD_INDICES = "The sparse matrix has indices that do not fit its shape; use a good copy."
-
-
-def is_a(data: Any, module: str, *classes: str) -> bool:
-    """Test an object's class without importing its library: if unloaded, it made no object."""
-    loaded = sys.modules.get(module)
-    if loaded is None:
-        return False
-    return isinstance(data, tuple([getattr(loaded, name, ()) for name in classes]))
-
-
-def is_null(cell: Any) -> bool:
-    """Tell whether a Python object stands for a missing value."""
-    if isinstance(cell, float | Decimal):
-        return cell != cell
-    return cell is None or type(cell).__name__ in ("NAType", "NaTType")
 
 
 def as_row_array(data: Any) -> RowArray:
@@ -43,53 +36,15 @@ def as_row_array(data: Any) -> RowArray:
     if is_a(data, "dask.array", "Array"):
         return DaskArray(data)
     if is_a(data, "torch", "Tensor"):
-        return TensorArray(data.detach())
+        if data.layout != sys.modules["torch"].strided:
+            raise InputError("A sparse tensor cannot be read; give its to_dense() instead.")
+        dtype = _tensor_to_numpy(data[:0]).dtype
+        return ConvertedArray(data, dtype, _tensor_to_numpy, tuple(data.shape[1:]))
     return SlicedArray(data.tocsr() if is_a(data, "scipy.sparse", "spmatrix", "sparray") else data)
 
 
-class ConvertedArray(RowArray):
-    """A column in some library's own layout, which `convert` turns into NumPy a slice at a time."""
-
-    seekable = True
-
-    def __init__(self, column: Any, dtype: np.dtype, convert: Callable[..., np.ndarray]) -> None:
-        self.column, self.convert = column, convert
-        self.shape, self.dtype = (len(column),), dtype
-
-    def read(self, start: int, stop: int) -> np.ndarray:
-        return self.convert(self.column[start:stop])
-
-    def gather(self, rows: np.ndarray) -> np.ndarray:
-        return self.convert(self.column[rows])
-
-
-class RangeArray(RowArray):
-    """Evenly spaced whole numbers, such as a frame's default index."""
-
-    seekable = portable = True
-    dtype = np.dtype(np.int64)
-
-    def __init__(self, numbers: range) -> None:
-        self.numbers, self.shape = numbers, (len(numbers),)
-
-    def read(self, start: int, stop: int) -> np.ndarray:
-        return self.gather(np.arange(start, stop))
-
-    def gather(self, rows: np.ndarray) -> np.ndarray:
-        return self.numbers.start + self.numbers.step * rows.astype(np.int64)
-
-
-class TensorArray(ConvertedArray):
-    """A dense torch tensor, on any device."""
-
-    def __init__(self, tensor: Any) -> None:
-        if tensor.layout != sys.modules["torch"].strided:
-            raise InputError("A sparse tensor cannot be read; give its to_dense() instead.")
-        super().__init__(tensor, _tensor_to_numpy(tensor[:0]).dtype, _tensor_to_numpy)
-        self.shape = tuple(tensor.shape)
-
-
 def _tensor_to_numpy(rows: Any) -> np.ndarray:
+    rows = rows.detach()
     try:
         return rows.numpy(force=True)
     except TypeError:  # bfloat16, float8 and quantised values, all of which float32 holds
@@ -216,31 +171,3 @@ class SparseArray(ChunkedArray):
 
 def _part_memory(part: RowArray) -> int:
     return part.min_memory + WINDOW // 2
-
-
-class SparseColumns(RowArray):
-    """Sparse columns of one type from pandas, which is very slow to slice them."""
-
-    seekable = True
-
-    def __init__(self, columns: list[Any]) -> None:
-        self.shape, self.fill = (len(columns[0]), len(columns)), columns[0].fill_value
-        self.dtype = np.result_type(columns[0].dtype.subtype, self.fill)
-        rows = [column.sp_index.to_int_index().indices.astype(np.int64) for column in columns]
-        # The stored cells are numbered row by row, and kept in that order.
-        cells = np.concatenate([row * len(columns) + at for at, row in enumerate(rows)])
-        order = np.argsort(cells)
-        self.cells = cells[order]
-        self.values = np.concatenate([column.sp_values for column in columns])[order]
-
-    def read(self, start: int, stop: int) -> np.ndarray:
-        return self.gather(np.arange(start, stop))
-
-    def gather(self, rows: np.ndarray) -> np.ndarray:
-        width = self.shape[1]
-        low, high = np.searchsorted(self.cells, [rows * width, (rows + 1) * width])
-        row = np.repeat(np.arange(len(rows)), high - low)
-        entries = np.arange(len(row)) + (high - np.cumsum(high - low))[row]
-        band = np.full((len(rows), width), self.fill, self.dtype)
-        band[row, self.cells[entries] % width] = self.values[entries]
-        return band

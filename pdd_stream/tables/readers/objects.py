@@ -10,10 +10,11 @@ import numpy as np
 from pdd_stream.runtime.errors import InputError, listing
 from pdd_stream.tables.arrays import WINDOW, MappedArray, MemoryArray, RowArray, find_memmap
 from pdd_stream.tables.readers import frames
+from pdd_stream.tables.readers.columns import open_column
 from pdd_stream.tables.readers.encodings import default_netcdf_fill
-from pdd_stream.tables.readers.lazy_arrays import as_row_array, is_a
+from pdd_stream.tables.readers.lazy_arrays import as_row_array
 from pdd_stream.tables.readers.trees import Node, Tree
-from pdd_stream.tables.source import Field, Source, fields_of
+from pdd_stream.tables.source import Field, Source, fields_of, is_a
 from pdd_stream.tables.spec import ReadSpec
 
 _LIMITS = ("valid_range", "valid_min", "valid_max")
@@ -144,7 +145,7 @@ def _open_array(data: Any) -> Source:
     if isinstance(data, list | tuple) and (array.dtype.kind == "U" or _may_be_rounded(array)):
         array = np.array(data, object)
     if array.dtype.kind == "O" and array.size:
-        return frames.open_object_array(array)
+        return frames.open_columns("array", list(enumerate(array.reshape(len(array), -1).T)))
     return _open_rows(MemoryArray(array))
 
 
@@ -182,7 +183,7 @@ class _XarrayNode(Node):
     def open_column(self) -> list[Field]:
         if self.dtype.kind != "O" or self.item.chunks or len(self.shape) > 1:
             return super().open_column()
-        return [frames.open_column(sys.modules["pandas"].Series(self.item.data), self.name)]
+        return [open_column(sys.modules["pandas"].Series(self.item.data), self.name)]
 
 
 def _open_xarray(data: Any, dataset: str | None) -> Source:
@@ -214,7 +215,7 @@ def _open_anndata(data: Any, dataset: str | None) -> Source:
     owner = data.raw if group == "raw" else data
     matrix = groups[group][key] if group in ("layers", "obsm") else owner.X
     if is_a(matrix, "pandas", "DataFrame"):
-        source.fields[:0] = [field for field in frames.open_pandas(matrix).fields if not field.side]
+        source.fields[:0] = frames.open_pandas_columns(matrix)
     else:
         genes = None if group == "obsm" else list(map(str, owner.var_names))
         source.fields[:0] = fields_of(as_row_array(matrix), genes)

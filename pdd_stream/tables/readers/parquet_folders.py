@@ -3,10 +3,13 @@
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from decimal import Decimal
-from functools import cache
+from functools import cache, partial
+from itertools import groupby
+from operator import attrgetter
 from urllib.parse import unquote
 
 import numpy as np
@@ -20,11 +23,11 @@ from pdd_stream.runtime.paths import (
     list_parents,
     open_binary,
 )
-from pdd_stream.tables.source import Role
+from pdd_stream.tables.source import TEXT, Field, Role, as_text
 from pdd_stream.tables.times import parse_time
 
 # Arrow, Spark and DuckDB spell a missing key in these ways.
-MISSING_KEYS = ("__HIVE_DEFAULT_PARTITION__", "NULL", "")
+MISSING_KEYS = ("__HIVE_DEFAULT_PARTITION__", "NULL")
 # Files with these endings may lie among the data.
 IGNORED_SUFFIXES = (".md", ".json", ".crc")
 _CALENDAR_KEY = re.compile(
@@ -116,11 +119,51 @@ def _list_current_files(log: str) -> set[str]:
     return current
 
 
-def find_keys(path: str) -> dict[str, str | None]:
-    """Return the keys in the names of a file's folders, with None for a missing value."""
+def find_keys(path: str) -> dict[str, str]:
+    """Return the keys in the names of a file's folders, with "" for a missing value."""
     folders = os.path.dirname(path).replace(os.sep, "/").split("/")
     pairs = (name.split("=", 1) for name in folders if "=" in name)
-    return {unquote(key): None if text in MISSING_KEYS else unquote(text) for key, text in pairs}
+    return {unquote(key): "" if text in MISSING_KEYS else unquote(text) for key, text in pairs}
+
+
+@dataclass(eq=False)
+class Key(Field):
+    """The column that a folder `name=text` gives to the rows of a file below it."""
+
+    name: str = ""
+    text: str = ""
+
+
+def open_key(name: str, text: str, side: bool) -> Key:
+    """Return a key as a category of text. Its `decode` takes row numbers."""
+    decode = partial(_repeat, as_text([text]))
+    return Key([name], 1, TEXT, None, decode, side=side, hint=Role.CATEGORY, name=name, text=text)
+
+
+def _repeat(value: np.ndarray, row_numbers: np.ndarray) -> np.ndarray:
+    return value.repeat(len(row_numbers))
+
+
+def type_keys(all_keys: Iterable[Key]) -> None:
+    """Make each key booleans, numbers or times in all files, if its texts spell those."""
+    get_name = attrgetter("name")
+    for name, same_name in groupby(sorted(all_keys, key=get_name), get_name):
+        keys = list(same_name)
+        texts = list({key.text for key in keys} - {""})
+        parsed = _parse_keys(texts) if texts else None
+        if parsed is None:
+            continue
+        values, zoned = parsed
+        by_text = dict(zip(texts, values[:, None], strict=True))
+        kind, has_gaps = values.dtype.kind, not all(key.text for key in keys)
+        gap = np.full(1, "NaT", values.dtype) if kind == "M" else np.ma.array(values[:1], mask=True)
+        # As an id or a category, a key keeps its spelling: `01` and `true` stay as they are.
+        keeps_text = kind in "bf" or (kind == "i" and values.astype(str).tolist() != texts)
+        for key in keys:
+            key.exact = Field([name], 1, TEXT, decode=key.decode) if keeps_text else None
+            key.decode = partial(_repeat, by_text.get(key.text, gap))
+            key.dtype, key.nullable, key.utc = values.dtype, has_gaps, zoned
+            key.hint = find_key_role(name) if key.numeric else None
 
 
 def find_key_role(name: str) -> Role:
@@ -128,7 +171,7 @@ def find_key_role(name: str) -> Role:
     return Role.TIME if _CALENDAR_KEY.fullmatch(name) else Role.CATEGORY
 
 
-def parse_keys(texts: Sequence[str]) -> tuple[np.ndarray, bool] | None:
+def _parse_keys(texts: Sequence[str]) -> tuple[np.ndarray, bool] | None:
     """Return the booleans, numbers or times that a key's distinct texts spell, and if in a zone.
 
     Return None for words, and if two texts would become one value, as 7 and 007 would.

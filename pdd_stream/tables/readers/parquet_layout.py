@@ -6,6 +6,7 @@ written in Thrift's compact protocol, of which only enough is known here to skip
 """
 
 import os
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import IO
 
@@ -94,21 +95,23 @@ class Footer:
         longest = max((high - low for (low, _), (high, _) in pairwise(self.cuts)), default=0)
         self.size = self.head[1] - start + longest + end - self.tail[0]
 
-    @property
-    def first_groups(self) -> list[int]:
-        """The number of each piece's first row group."""
-        return [group for _, group in self.cuts[:-1]] or [0]
+    def read_pieces(
+        self, file: IO[bytes], low: int, high: int
+    ) -> Iterator[tuple[int, bytes | None]]:
+        """Yield the pieces that list the row groups from `low` to `high`.
 
-    def read_piece(self, file: IO[bytes], number: int) -> bytes | None:
-        """Return a file that holds only one piece's footer, or None if the footer was not cut."""
+        Each is the number of its first row group, and a Parquet file that is only a footer. That
+        is None if the footer was not cut.
+        """
         if len(self.cuts) < 2:
-            return None
-        (low, first), (high, last) = self.cuts[number : number + 2]
-        head, groups, tail = (
-            file.read(stop - file.seek(start))
-            for start, stop in (self.head, (low, high), self.tail)
-        )
-        count = last - first
-        list_header = bytes([0xF0 | STRUCT, count & 127 | 128, count >> 7 & 127 | 128, count >> 14])
-        footer = head + list_header + groups + tail
-        return b"PAR1" + footer + len(footer).to_bytes(4, "little") + b"PAR1"
+            yield 0, None
+        for (start, first), (stop, end) in pairwise(self.cuts):
+            if low < end and first < high:
+                spans = self.head, (start, stop), self.tail
+                head, groups, tail = (file.read(to - file.seek(at)) for at, to in spans)
+                footer = head + _make_list_header(end - first) + groups + tail
+                yield first, b"PAR1" + footer + len(footer).to_bytes(4, "little") + b"PAR1"
+
+
+def _make_list_header(count: int) -> bytes:
+    return bytes([0xF0 | STRUCT, count & 127 | 128, count >> 7 & 127 | 128, count >> 14])
