@@ -57,21 +57,22 @@ class Arguments(dict[str, Any]):
 
     def open(self, paths: Sequence[str], like: ReadSpec | None = None, **more: Any) -> TableReader:
         """Open files with the reading options given. MODEL, or else `like`, supplies the rest."""
+        from pdd_stream.model.fitted import as_fitted
         from pdd_stream.tables import as_table
 
-        like = self.model._spec if "model" in self else like
-        data = self.read_pipe() if PIPE in paths else list(paths)
+        like = as_fitted(self.model).spec if "model" in self else like
+        data = self.read_pipe(like) if PIPE in paths else list(paths)
         table = as_table(data, like=like, **more, **self.keywords(*READING))
         self._opened += table.paths
         return table
 
-    def read_pipe(self) -> Iterator[Any]:
+    def read_pipe(self, like: ReadSpec | None) -> Iterator[Any]:
         """Return the rows on the standard input, as a source for each batch of lines that comes."""
         from pdd_stream.tables.readers.pipes import read_pipe
 
-        if "model" not in self or self["inputs"] != (PIPE,):
+        if like is None or self["inputs"] != (PIPE,):
             raise click.UsageError(f"A pipe ({PIPE}) can only be read alone, and with a MODEL.")
-        return read_pipe(sys.stdin.buffer, self.model._spec, **self.keywords(*READING))
+        return read_pipe(sys.stdin.buffer, like, **self.keywords(*READING))
 
     def check_output(self, name: str = "output", may_be_model: bool = False) -> str:
         """Return an output's path, or refuse now what would fail only after the work is done."""
