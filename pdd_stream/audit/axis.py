@@ -1,6 +1,8 @@
-"""The axis of an index of times or numbers: where a value lies on it, and how it is written.
+"""The axis of an index of times or numbers: its values, its ticks, and SVG paths along it.
 
 A value's *coordinate* is the float that `read_clock` gives: its microseconds, if it is a time.
+A page may have a thousand strips along such an axis. Matplotlib would take minutes over them, so
+they are plain SVG paths, which the templates lay out.
 """
 
 import math
@@ -10,6 +12,8 @@ from typing import Any
 
 import numpy as np
 
+# Every axis is cut into this many bins.
+BINS = 240
 SECOND, MINUTE, HOUR, DAY = 10**6, 60 * 10**6, 3600 * 10**6, 86_400 * 10**6
 _UNITS = {"d": DAY, "h": HOUR, "min": MINUTE, "s": SECOND, "ms": 1000, "µs": 1}
 # The steps between ticks of time that look round, ascending.
@@ -54,13 +58,18 @@ def format_duration(microseconds: float, parts: int = 2) -> str:
     return ("-" if microseconds < 0 else "") + (" ".join(words) or "0 s")
 
 
-def draw_line(xs: np.ndarray, ys: np.ndarray, unbroken: np.ndarray) -> str:
+def draw_line(xs: np.ndarray, ys: np.ndarray, unbroken: np.ndarray | bool = True) -> str:
     """Return an SVG path that breaks at each blank, and at each step that is not `unbroken`."""
     known = np.isfinite(ys)
     joined = np.append(False, known[:-1] & unbroken)
     points = zip(xs[known], ys[known], joined[known], strict=True)
     # The step of no length makes a point on its own show as a dot.
     return "".join(f"L{x:.0f} {y:.1f}" if on else f"M{x:.0f} {y:.1f}h0" for x, y, on in points)
+
+
+def draw_bar(left: float, right: float, height: float, base: int) -> str:
+    """Return the SVG path of a rectangle that stands on `base`."""
+    return f"M{left:.0f} {base}v-{height:.3g}H{right:.0f}V{base}z"
 
 
 @dataclass(frozen=True)
@@ -93,9 +102,9 @@ class Axis:
         """Return how far along the axis each coordinate lies, from 0 to 1."""
         return (coordinates - self.low) / (self.high - self.low or 1)
 
-    def find_bins(self, coordinates: np.ndarray, count: int) -> np.ndarray:
-        """Return the bin of each coordinate, when the axis is cut into `count` equal ones."""
-        return np.clip(self.find_share(coordinates) * count, 0, count - 1).astype(np.int64)
+    def find_bins(self, coordinates: np.ndarray) -> np.ndarray:
+        """Return the bin of each coordinate, or the nearest if it lies off the axis."""
+        return np.clip(self.find_share(coordinates) * BINS, 0, BINS - 1).astype(np.int64)
 
     def make_ticks(self, max_count: int = 8) -> list[tuple[float, str]]:
         """Return round values, each as its share of the axis and its label."""

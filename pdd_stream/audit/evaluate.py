@@ -3,13 +3,13 @@
 import math
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from pdd_stream.model import Model, ScoreChunk
+from pdd_stream.model.fitted import as_fitted
 from pdd_stream.model.intervals import (
     Gap,
     GapOption,
@@ -18,20 +18,20 @@ from pdd_stream.model.intervals import (
     OrderChecker,
     Summarise,
 )
-from pdd_stream.model.scoring import Scan, open_for_model, score_chunks
+from pdd_stream.model.scoring import Scan, block_of, score_chunks
 from pdd_stream.runtime.defaults import DEFAULT_MEMORY
 from pdd_stream.runtime.errors import InputError, warn
-from pdd_stream.runtime.memory import MEGABYTE, parse_memory
-from pdd_stream.runtime.parallel import Threads
-from pdd_stream.runtime.progress import Progress, ProgressOption
+from pdd_stream.runtime.memory import MEGABYTE
+from pdd_stream.runtime.progress import ProgressOption
+from pdd_stream.runtime.run import Run
 from pdd_stream.runtime.sorting import SORTER_BYTES
 from pdd_stream.tables import TableReader, no_rows_error
-from pdd_stream.tables.ids import coded
+from pdd_stream.tables.ids import factorize
 
 MIN_EVALUATOR_BYTES = 2 * SORTER_BYTES + 4 * MEGABYTE
 # What one distinct score takes at the worst moment, which is while the counts are merged.
 BYTES_PER_SCORE = 72
-_TRUTH_WORDS = {"False": 0.0, "True": 1.0}
+_TRUTH_WORDS = {"False": "0", "True": "1"}
 
 
 @dataclass(frozen=True)
@@ -130,23 +130,102 @@ def evaluate(
     >>> result.auroc, result.false_alarm_rate
     (1.0, 0.0)
     """
-    budget, pool, labels = parse_memory(memory), Threads(threads), _Labels(model, data, label)
-    table = labels.table
-    spare = max(budget - MIN_EVALUATOR_BYTES - Scan.min_memory(table), 0)
+    run, fitted = Run(memory, threads, progress), as_fitted(model)
+    if isinstance(label, str | int | np.integer):
+        label = label if isinstance(label, str) else int(label)
+        check_unlearned(model, label)
+        table, labels = fitted.open(data, label=label), None
+    else:
+        table = fitted.open(data)
+        labels = _flatten_labels(np.asanyarray(label), table)
+        _check_length(labels, table.known_rows)
+
+    spare = max(run.memory - MIN_EVALUATOR_BYTES - Scan.min_memory(table), 0)
     reserved = MIN_EVALUATOR_BYTES + spare * 2 // 3
-    images = table.spec.channel_axis is not None
-    evaluator = Evaluator(Gap.for_table(gap, table), reserved, images)
-    scan = Scan.within(table, budget, "evaluating", reserved)
-    for chunk in score_chunks(model, scan, pool, Progress(progress)):
-        faults = labels.find_faults(chunk)
+    evaluator = Evaluator(Gap.for_table(gap, table), reserved, table.spec.channel_axis is not None)
+    scan = Scan.within(table, run.memory, "evaluating", reserved)
+    for chunk in score_chunks(fitted, scan, run.threads, run.progress):
+        faults = mark_faults(table, chunk, labels)
         evaluator.add(chunk.score, chunk.label < 0, faults, chunk.group, chunk.index)
+
     result = evaluator.result()
-    labels.check_length(result.rows + result.skipped)
+    _check_length(labels, result.rows + result.skipped)
     if not result.rows:
         raise no_rows_error(table)
     if result.fault_rows == result.rows:
         warn("Every label is nonzero, so every row counts as a fault; label normal rows 0.")
     return result
+
+
+def check_unlearned(model: Model, label: str | int) -> None:
+    """Refuse a label column that the model has among its features."""
+    spec = as_fitted(model).spec
+    # Without the file's width, the places of unnamed features are only their order.
+    placed = spec.names is not None or spec.file_width is not None
+    if placed and str(label) in map(str, (*spec.columns, *spec.categories)):
+        raise InputError(
+            f"The model learned from the column {label!r}, so that cannot judge it; make the "
+            "model again with this column excluded."
+        )
+
+
+def _flatten_labels(labels: np.ndarray, table: TableReader) -> np.ndarray:
+    """Return a label for each row. Feature maps may come with a mask or a label for each image."""
+    if labels.ndim != 1 and labels.shape[1:] != (1,) and table.spec.channel_axis is None:
+        raise InputError("label must name a column, or be an array with a value for each row.")
+    sources = [shard.source for shard in table.shards if shard.source.images]
+    images = np.array([source.images for source in sources])
+    if sources and table.known_rows and labels.size == images.sum():
+        rows = np.array([source.rows for source in sources])
+        return labels.repeat(np.repeat(rows // images, images))
+    return labels.reshape(-1)
+
+
+def _check_length(labels: np.ndarray | None, rows: int | None, is_whole: bool = True) -> None:
+    """Refuse an array of labels that does not fit `rows`: the whole input, or else its start."""
+    if labels is None or rows is None:
+        return
+    if len(labels) < rows or (is_whole and len(labels) > rows):
+        raise InputError(
+            f"There are {len(labels):,} labels for {'' if is_whole else 'at least '}{rows:,} rows; "
+            "give one for each row, skipped or not."
+        )
+
+
+def mark_faults(
+    table: TableReader, chunk: ScoreChunk, labels: np.ndarray | None = None
+) -> np.ndarray:
+    """Return the mask of a chunk's scored rows whose label is not zero. Each must have a clear one.
+
+    The labels are in the table's label column, unless an array has those of all its rows.
+    """
+    _check_length(labels, chunk.start + len(chunk), is_whole=False)
+    own = block_of(chunk).label if labels is None else labels[chunk.start :][: len(chunk)]
+    if own is None:
+        raise InputError(f"From {table.describe_row(chunk.start)} on, there is no label.")
+    if np.ma.isMaskedArray(own):
+        own = np.where(np.ma.getmaskarray(own), None, own)  # type: ignore
+    numbers = own
+    if own.dtype.kind not in "biuf":
+        texts, codes = factorize(own)
+        numbers = np.array([_parse_label(text) for text in texts])[codes]
+    unclear = (chunk.label != 0) & np.isnan(numbers)
+    if unclear.any():
+        row = int(unclear.argmax())
+        (text,), _ = factorize(own[row : row + 1])
+        raise InputError(
+            f"The label of {table.describe_row(chunk.start + row)} is "
+            f"{repr(text[:50]) if text else 'blank'}; write 0 or false for a normal row and 1 or "
+            "true for a fault, or leave the row out with where."
+        )
+    return (chunk.label != 0) & (numbers != 0)
+
+
+def _parse_label(text: str) -> float:
+    try:
+        return float(_TRUTH_WORDS.get(text, text))
+    except ValueError:
+        return np.nan
 
 
 class Evaluator:
@@ -162,7 +241,8 @@ class Evaluator:
         self._faults = IntervalJoiner(gap, operator.or_, unbroken=gap.timed or not images)
         self._order = OrderChecker("a gap in rows")
         # Scored rows, by whether they are faults and whether they are alarms.
-        self._counts, self._skipped = np.zeros((2, 2), np.int64), 0
+        self._counts = np.zeros((2, 2), np.int64)
+        self._skipped = 0
 
     def add(
         self,
@@ -174,7 +254,7 @@ class Evaluator:
     ) -> None:
         """Take the next rows: their scores (NaN if skipped), two masks, and their ids."""
         scored = ~np.isnan(score)
-        self._skipped += len(score) - int(np.count_nonzero(scored))
+        self._skipped += int(np.count_nonzero(~scored))
         self._counts += np.bincount((2 * fault + alarm)[scored], minlength=4).reshape(2, 2)
         self._ranking.add(score[scored], fault[scored])
         rows = GroupedRows.of(scored, group, index)
@@ -185,128 +265,29 @@ class Evaluator:
 
     def result(self) -> Evaluation:
         """Return the figures for all the rows so far."""
-        quality = self._ranking.quality()
+        auroc, average_precision, ranking_error = self._ranking.measure()
         (quiet, false), (missed, found) = self._counts.tolist()
-        (faults, caught), (incidents, real) = _count(self._faults), _count(self._incidents)
+        # A fault is True if it has an alarm, and an incident if it has a fault row.
+        faults, incidents = Counter(self._faults), Counter(self._incidents)
         return Evaluation(
-            auroc=quality.auroc,
-            average_precision=quality.average_precision,
+            auroc=auroc,
+            average_precision=average_precision,
             false_alarm_rate=false / (quiet + false) if quiet + false else math.nan,
             detection_rate=found / (missed + found) if missed + found else math.nan,
-            faults=faults,
-            faults_caught=caught,
-            incidents=incidents,
-            false_incidents=incidents - real,
+            faults=faults.total(),
+            faults_caught=faults[True],
+            incidents=incidents.total(),
+            false_incidents=incidents[False],
             rows=quiet + false + missed + found,
             fault_rows=missed + found,
             skipped=self._skipped,
-            ranking_error=quality.error,
+            ranking_error=ranking_error,
         )
 
 
 def _has_any(mask: np.ndarray) -> Summarise:
     """Return a function that says of each piece of an interval whether `mask` marks a row of it."""
     return lambda rows, firsts: np.logical_or.reduceat(mask[rows], firsts).tolist()
-
-
-def _count(intervals: Iterable[bool]) -> tuple[int, int]:
-    """Return how many intervals there are, and how many of them are marked."""
-    counts = Counter(intervals)
-    return counts.total(), counts[True]
-
-
-class _Labels:
-    """Opens data for a model, with labels from one of its columns or from an array beside it."""
-
-    def __init__(self, model: Model, data: Any, label: Any) -> None:
-        self._array: np.ndarray | None = None
-        if isinstance(label, str | int | np.integer):
-            label = label if isinstance(label, str) else int(label)
-            check_unlearned(model, label)
-            self.table: TableReader = open_for_model(model, data, label=label)
-            return
-        self.table, array = open_for_model(model, data), np.asanyarray(label)
-        # Feature maps may come with a mask, or one label, for each image.
-        if array.ndim != 1 and array.shape[1:] != (1,) and self.table.spec.channel_axis is None:
-            raise InputError("label must name a column, or be an array with a value for each row.")
-        self._array = array.reshape(-1)
-        sources = [shard.source for shard in self.table.shards if shard.source.images]
-        images = np.array([source.images for source in sources])
-        if sources and self.table.known_rows and array.size == images.sum():
-            rows = np.array([source.rows for source in sources])
-            self._array = self._array.repeat(np.repeat(rows // images, images))
-        if self.table.known_rows is not None:
-            self.check_length(self.table.known_rows)
-
-    def find_faults(self, chunk: ScoreChunk) -> np.ndarray:
-        """Return the mask of the chunk's fault rows."""
-        labels, stop = chunk._truth, chunk.start + len(chunk)
-        if self._array is not None:
-            self.check_length(stop, whole=False)
-            labels = self._array[chunk.start : stop]
-            if np.ma.isMaskedArray(labels):
-                labels = np.where(np.ma.getmaskarray(labels), None, labels)  # type: ignore
-        if labels is None:
-            raise InputError(f"From {self.table.describe_row(chunk.start)} on, there is no label.")
-        return find_faults(
-            labels, chunk.label != 0, lambda row: self.table.describe_row(chunk.start + row)
-        )
-
-    def check_length(self, rows: int, whole: bool = True) -> None:
-        """Refuse an array of labels that does not fit `rows`, the `whole` input or its start."""
-        size = rows if self._array is None else len(self._array)
-        if size < rows or (whole and size > rows):
-            raise InputError(
-                f"There are {size:,} labels for {'' if whole else 'at least '}{rows:,} rows; "
-                "give one for each row, skipped or not."
-            )
-
-
-def check_unlearned(model: Model, label: str | int) -> None:
-    """Refuse a label column that the model has among its features."""
-    spec = model._spec
-    # Without the file's width, the places of unnamed features are only their order.
-    placed = spec.names is not None or spec.file_width is not None
-    if placed and str(label) in map(str, (*spec.columns, *spec.categories)):
-        raise InputError(
-            f"The model learned from the column {label!r}, so that cannot judge it; make the "
-            "model again with this column excluded."
-        )
-
-
-def find_faults(
-    labels: np.ndarray, scored: np.ndarray, describe: Callable[[int], str]
-) -> np.ndarray:
-    """Return the mask of the nonzero labels. A row that is `scored` must have a clear one."""
-    if labels.dtype.kind in "biuf":
-        numbers = labels
-    else:
-        texts, codes = coded(labels)
-        numbers = np.array([_parse_label(text) for text in texts])[codes]
-    unclear = scored & np.isnan(numbers)
-    if unclear.any():
-        row = int(unclear.argmax())
-        (text,), _ = coded(labels[row : row + 1])
-        raise InputError(
-            f"The label of {describe(row)} is {repr(text[:50]) if text else 'blank'}; write 0 or "
-            "false for a normal row and 1 or true for a fault, or leave the row out with where."
-        )
-    return scored & (numbers != 0)
-
-
-def _parse_label(text: str) -> float:
-    try:
-        return _TRUTH_WORDS[text] if text in _TRUTH_WORDS else float(text)
-    except ValueError:
-        return np.nan
-
-
-class Quality(NamedTuple):
-    """Neither figure is further than `error` from its exact value."""
-
-    auroc: float
-    average_precision: float
-    error: float
 
 
 class Ranking:
@@ -317,12 +298,12 @@ class Ranking:
     """
 
     def __init__(self, memory: int) -> None:
-        self._max_keys, self._dropped_bits = max(memory // BYTES_PER_SCORE * 2 // 3, 16), 0
+        self._max_keys = max(memory // BYTES_PER_SCORE * 2 // 3, 16)
+        self._dropped_bits = self._n_pending = 0
         # For normal rows and for faults: ascending keys, and how many rows have each.
         self._keys = [np.empty(0, np.int64), np.empty(0, np.int64)]
         self._counts = [np.empty(0, np.int64), np.empty(0, np.int64)]
         self._pending: list[list[np.ndarray]] = [[], []]
-        self._n_pending = 0
 
     def add(self, score: np.ndarray, fault: np.ndarray) -> None:
         """Take scores that are neither negative nor NaN, and the mask of the faults."""
@@ -333,12 +314,12 @@ class Ranking:
         if self._n_pending > self._max_keys // 2:
             self._merge()
 
-    def quality(self) -> Quality:
-        """Return what scikit-learn would, or NaN where a figure is undefined."""
+    def measure(self) -> tuple[float, float, float]:
+        """Return AUROC and average precision, or NaN if undefined, and a bound on their errors."""
         self._merge()
         normals, faults = (int(counts.sum()) for counts in self._counts)
         if not faults or not normals:
-            return Quality(np.nan, 1.0 if faults else np.nan, 0.0)
+            return np.nan, 1.0 if faults else np.nan, 0.0
         # At each score that a fault has: the rows of each kind that score as much, or more.
         here = self._counts[1].astype(float)
         found = np.cumsum(here[::-1])[::-1]
@@ -349,14 +330,12 @@ class Ranking:
         tied = (here * (false - above)).sum() / 2 / faults / normals
         auroc = (here * (normals - false)).sum() / faults / normals + tied
         precision = (here * found / (found + false)).sum() / faults
-        if not self._dropped_bits:
-            return Quality(float(auroc), float(precision), 0.0)
         # Tied rows may really have been in any order: all the faults first, or all last.
         best = (here * found / (found + above)).sum() / faults
         found -= here - 1
         worst = (here * found / (found + false)).sum() / faults
-        error = max(tied, best - precision, precision - worst)
-        return Quality(float(auroc), float(precision), float(error))
+        error = max(tied, best - precision, precision - worst) if self._dropped_bits else 0
+        return float(auroc), float(precision), float(error)
 
     def _merge(self) -> None:
         for kind, pending in enumerate(self._pending):
@@ -383,3 +362,9 @@ class Ranking:
             firsts = np.flatnonzero(np.append(True, differs))
             self._keys[kind] = keys[firsts]
             self._counts[kind] = np.add.reduceat(self._counts[kind], firsts)
+
+
+def find_faults(labels: np.ndarray, scored: np.ndarray, describe: Any) -> np.ndarray:  # moved
+    table: Any = type("Table", (), {"describe_row": staticmethod(describe)})
+    chunk: Any = type("Chunk", (), {"start": 0, "label": scored, "__len__": lambda _: len(scored)})
+    return mark_faults(table, chunk(), labels)

@@ -1,21 +1,20 @@
-"""The report's figures. Nothing here touches pyplot, so no window system is needed."""
+"""The report's three figures. Nothing here touches pyplot, so no window system is needed."""
 
 import base64
 import io
 import textwrap
 import warnings
-from collections.abc import Callable
 from typing import Any
 
-import matplotlib
 import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, NullFormatter, PercentFormatter, StrMethodFormatter
+from matplotlib.ticker import MaxNLocator, NullFormatter, PercentFormatter
 
-from pdd_stream.audit.overview import ROWS_DRAWN, Coverage, Histogram, Overview, measure_coverage
+from pdd_stream.audit.overview import ROWS_DRAWN, Overview
 from pdd_stream.model import Model
+from pdd_stream.model.fitted import Fitted
 from pdd_stream.runtime.parallel import Threads
 
 ACCEPTED, REJECTED, PROTOTYPE, REGION = "#4c86b8", "#d1552b", "#1b2733", "#e3eef7"
@@ -31,135 +30,104 @@ _STYLE = {
 
 
 def draw_figures(overview: Overview, threads: Threads) -> dict[str, Any]:
-    """Return the report's three images, and the figures that their captions give."""
-    found: dict[str, Any] = dict.fromkeys(("histogram", "coverage", "covered"))
-    model, histogram = overview.model, overview.histogram
-    if histogram.counts.any():
-        found["histogram"] = embed(lambda axes: draw_histogram(axes, model, histogram), (9, 3.2))
-
-    curve = measure_coverage(overview, threads)
-    if curve:
-        found["covered"] = curve.shares[-1]
-        found["coverage"] = embed(lambda axes: draw_coverage(axes, curve), (9, 3))
-
-    def draw_view(axes: Axes) -> None:
-        found["off_plot"] = draw_projection(axes, overview, threads)
-
-    found["view"] = embed(draw_view, (9, 5.5))
+    """Return the images as addresses that hold them, and the numbers that their captions give."""
+    found: dict[str, Any] = {"histogram": None, "coverage": None}
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        if overview.counts.any():
+            found["histogram"] = _draw_histogram(overview)
+        curve = overview.measure_coverage(threads)
+        if curve:
+            label = "rows accepted" if len(overview.sample) else "training rows covered"
+            found["coverage"], found["covered"] = _draw_coverage(*curve, label), curve[1][-1]
+        found["view"], found["off_plot"] = _draw_rows(overview, threads)
     return found
 
 
-def render(draw: Callable[[Axes], None], size: tuple[float, float], kind: str) -> bytes:
-    """Return the image, in a format such as "svg" or "png", of what `draw` puts on fresh axes."""
-    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
-        figure = Figure(figsize=size, layout="constrained")
-        draw(figure.add_subplot())
-        image = io.BytesIO()
-        unstamped = {"Date": None, "Creator": None} if kind == "svg" else {"Software": None}
-        figure.savefig(image, format=kind, dpi=130, metadata=unstamped)
-    return image.getvalue()
-
-
-def embed(draw: Callable[[Axes], None], size: tuple[float, float]) -> str:
-    """Return a figure as an address that holds the image itself."""
-    return "data:image/svg+xml;base64," + base64.b64encode(render(draw, size, "svg")).decode()
-
-
-def draw_histogram(axes: Axes, model: Model, histogram: Histogram) -> None:
+def _draw_histogram(overview: Overview) -> str:
     """Draw the counts of scores on a logarithmic scale, with the threshold and theta."""
-    edges, counts = histogram.edges, histogram.counts
-    step = edges[1] - edges[0]
-    colours = np.where(edges < model.threshold, ACCEPTED, REJECTED)
+    edges, counts, fitted = overview.edges, overview.counts, overview.fitted
+    axes, step = _new_axes(3.2), edges[1] - edges[0]
+    colours = np.where(edges < fitted.threshold, ACCEPTED, REJECTED)
     axes.bar(edges[:-1], counts[:-1], step, align="edge", color=colours[:-1], log=True)
     if counts[-1]:
-        axes.bar(edges[-1] + 3 * step, counts[-1], 2 * step, color=REJECTED, hatch="////")
         place = (edges[-1] + 3 * step, counts[-1])
+        axes.bar(*place, 2 * step, color=REJECTED, hatch="////")
         axes.annotate("beyond", place, xytext=(0, 3), textcoords="offset points", ha="center")
-    axes.axvline(model.threshold, color=PROTOTYPE, label=f"threshold {model.threshold:.4g}")
-    if model.rule == "ball" and model.theta != model.threshold and model.theta <= edges[-1]:
-        axes.axvline(model.theta, color=PROTOTYPE, linestyle=":", label=f"θ {model.theta:.4g}")
+    axes.axvline(fitted.threshold, color=PROTOTYPE, label=f"threshold {fitted.threshold:.4g}")
+    if fitted.rule == "ball" and fitted.theta != fitted.threshold and fitted.theta <= edges[-1]:
+        axes.axvline(fitted.theta, color=PROTOTYPE, linestyle=":", label=f"θ {fitted.theta:.4g}")
     axes.set(xlabel="anomaly score", ylabel="rows", ylim=(0.5, 3 * max(counts.max(), 4)))
-    axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
-    axes.yaxis.set_minor_formatter(NullFormatter())
-    _add_legend(axes)
+    axes.yaxis.set(major_formatter="{x:,.0f}", minor_formatter=NullFormatter())
+    return _embed(axes)
 
 
-def draw_coverage(axes: Axes, curve: Coverage) -> None:
+def _draw_coverage(counts: np.ndarray, shares: np.ndarray, label: str) -> str:
     """Draw the share of rows that the first so many prototypes account for."""
-    counts, shares, label = curve
+    axes = _new_axes(3)
     axes.plot(counts, shares, color=ACCEPTED, marker="o", markevery=[-1])
-    axes.set(xlabel="prototypes, in the order chosen", ylabel=label)
-    axes.set_ylim(0, 1.03)
+    axes.set(xlabel="prototypes, in the order chosen", ylabel=label, ylim=(0, 1.03))
     if counts[-1] > 30:
         axes.set_xscale("log")
     else:
         axes.set_xlim(0, counts[-1] + 1)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
-    axes.xaxis.set_minor_formatter(NullFormatter())
+    axes.xaxis.set(major_formatter="{x:,.0f}", minor_formatter=NullFormatter())
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.grid(alpha=0.25)
+    return _embed(axes)
 
 
-def draw_projection(axes: Axes, overview: Overview, threads: Threads) -> int:
-    """Draw the prototypes over a sample of rows, and return how many rows lie off the plot."""
-    model, projection, (places, labels) = overview.model, overview.projection, overview.drawn
-    shown = slice(None, None, len(model) // ROWS_DRAWN + 1)
-    centres = projection.place(model._raw[shown], model.radii[shown])
-    worst = np.reshape([row["place"] for row in overview.worst.describe(projection)], (-1, 2))
-    low, high = _find_limits(np.vstack([centres, places[labels > 0]]), np.vstack([places, worst]))
-    if model._width == 1 and not projection.projected:
-        low[1], high[1] = 0, max(high[1], 1.5 * model.threshold)
-        axes.axhline(model.threshold, color=PROTOTYPE, linewidth=1, label="threshold")
+def _draw_rows(overview: Overview, threads: Threads) -> tuple[str, int]:
+    """Draw the prototypes over a sample of rows. Also return how many rows lie off the plot."""
+    fitted, (places, labels) = overview.fitted, overview.drawn
+    axes, is_projected = _new_axes(5.5), overview.axes is not None
+    shown = slice(None, None, len(fitted) // ROWS_DRAWN + 1)
+    centres = overview.place(fitted.raw[shown], fitted.radii[shown])
+    worst = np.reshape([row["place"] for row in overview.worst], (-1, 2))
+    rows = np.unique(np.vstack([places, worst]), axis=0)
+    low, high = _find_limits(np.vstack([centres, places[labels > 0]]), rows)
+    if fitted.width == 1 and not is_projected:
+        low[1], high[1] = 0, max(high[1], 1.5 * fitted.threshold)
+        axes.axhline(fitted.threshold, color=PROTOTYPE, linewidth=1, label="threshold")
     # What a temporal model accepts depends on the rows before, so it has no region to shade.
-    if model._width == 2 and len(model) and not projection.projected and not model.temporal:
+    if fitted.width == 2 and len(fitted) and not is_projected and not fitted.temporal:
         if not overview.scored:  # leave room for the accepted region around the prototypes
-            divisor = 1 if model._transform.divisor is None else model._transform.divisor
-            margin = (model.threshold - model.radii.min()) * divisor
+            divisor = 1 if fitted.transform.divisor is None else fitted.transform.divisor
+            margin = (fitted.threshold - fitted.radii.min()) * divisor
             low, high = low - margin, high + margin
-        draw_boundary(axes, model, low, high, threads.count)
-    draw_rows(axes, places, labels, centres)
+        _shade_accepted(axes, fitted, low, high, threads)
+
+    size = 22 if len(centres) < 200 else 7
+    layers: list[tuple[np.ndarray, dict[str, Any]]] = [
+        (places[labels > 0], {"label": "accepted", "s": 6, "color": ACCEPTED, "alpha": 0.5}),
+        (places[labels < 0], {"label": "rejected", "s": 11, "color": REJECTED}),
+        (centres, {"label": "prototypes", "s": size, "color": PROTOTYPE, "marker": "D"}),
+    ]
+    for points, style in layers:
+        if len(points):
+            axes.scatter(*points.T, linewidths=0, rasterized=True, **style)
     if len(worst):
         axes.plot(*worst.T, "o", markersize=8, mfc="none", color=REJECTED, label="highest scores")
-    names = ["first direction", "second direction"] if projection.projected else model._column_names
+    names = ["first direction", "second direction"] if is_projected else fitted.column_names
     x_label, y_label = (_clean_label(name) for name in [*names, "anomaly score"][:2])
     axes.set(xlabel=x_label, ylabel=y_label, xlim=(low[0], high[0]), ylim=(low[1], high[1]))
-    _add_legend(axes)
-    drawn = np.unique(np.vstack([places, worst]), axis=0)
-    return int(np.count_nonzero(((drawn < low) | (drawn > high)).any(axis=1)))
+    return _embed(axes), int(np.count_nonzero(((rows < low) | (rows > high)).any(axis=1)))
 
 
-def draw_rows(axes: Axes, places: np.ndarray, labels: np.ndarray, centres: np.ndarray) -> None:
-    """Draw accepted rows, rejected rows and prototypes, each given as (n, 2) coordinates."""
-    size = 22 if len(centres) < 200 else 7
-    layers: list[tuple[np.ndarray, str, dict[str, Any]]] = [
-        (places[labels > 0], "accepted", {"s": 6, "color": ACCEPTED, "alpha": 0.5}),
-        (places[labels < 0], "rejected", {"s": 11, "color": REJECTED}),
-        (centres, "prototypes", {"s": size, "color": PROTOTYPE, "marker": "D"}),
-    ]
-    for points, label, style in layers:
-        if len(points):
-            axes.scatter(
-                points[:, 0], points[:, 1], label=label, linewidths=0, rasterized=True, **style
-            )
-
-
-def draw_boundary(
-    axes: Axes, model: Model, low: np.ndarray, high: np.ndarray, threads: int | None = None
+def _shade_accepted(
+    axes: Axes, fitted: Fitted, low: np.ndarray, high: np.ndarray, threads: Threads
 ) -> None:
     """Shade the region that a two-column model accepts, between two corners."""
     xs, ys = np.meshgrid(*np.linspace(low, high, 240).T)
-    grid = np.column_stack([xs.ravel(), ys.ravel()])
-    scores = np.full(len(grid), np.nan)
-    valid = np.full(len(grid), True)
-    if model.metric == "angular":  # the origin has no direction
-        valid = (grid != (0 if model._transform.centre is None else model._transform.centre)).any(1)
-    scores[valid] = model.anomaly_score(grid[valid], threads=threads)
-    if np.nanmin(scores) < model.threshold:
-        surface = scores.reshape(xs.shape)
-        axes.contourf(xs, ys, surface, [-1, model.threshold], colors=[REGION])
-        axes.contour(xs, ys, surface, [model.threshold], colors=[ACCEPTED], linewidths=1.2)
+    grid, scores = np.dstack([xs, ys]), np.full(xs.shape, np.nan)
+    origin = 0 if fitted.transform.centre is None else fitted.transform.centre
+    # The origin has no direction.
+    valid = (grid != origin).any(axis=2) | (fitted.metric != "angular")
+    scores[valid] = Model(fitted).anomaly_score(grid[valid], threads=threads.count)
+    if np.nanmin(scores) < fitted.threshold:
+        axes.contourf(xs, ys, scores, [-1, fitted.threshold], colors=[REGION])
+        axes.contour(xs, ys, scores, [fitted.threshold], colors=[ACCEPTED], linewidths=1.2)
 
 
 def _find_limits(core: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -176,12 +144,20 @@ def _find_limits(core: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, np.n
     return low - margin, high + margin
 
 
-def _add_legend(axes: Axes) -> None:
-    if axes.get_legend_handles_labels()[0]:
-        axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=5, borderaxespad=0.2)
-
-
 def _clean_label(name: str) -> str:
     """Return a label that fits and has no control characters, which SVG cannot hold."""
     text = "".join(letter if letter.isprintable() else " " for letter in name)
     return "\n".join(textwrap.wrap(text, 60, max_lines=2))
+
+
+def _new_axes(height: float) -> Axes:
+    return Figure(figsize=(9, height), layout="constrained").add_subplot()
+
+
+def _embed(axes: Axes) -> str:
+    """Add any legend, and return the figure as an address that holds the image itself."""
+    if axes.get_legend_handles_labels()[0]:
+        axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=5, borderaxespad=0.2)
+    image, unstamped = io.BytesIO(), {"Date": None, "Creator": None}
+    axes.figure.canvas.print_figure(image, format="svg", dpi=130, metadata=unstamped)
+    return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()

@@ -13,15 +13,16 @@ from typing import Any
 import numpy as np
 
 from pdd_stream import __version__
-from pdd_stream.audit.axis import format_duration, format_index
+from pdd_stream.audit.axis import BINS, SECOND, format_duration, format_index
 from pdd_stream.audit.overview import Overview
-from pdd_stream.audit.timelines import BINS, PEAK_LEVELS, IncidentSummary, find_ends, name_group
+from pdd_stream.audit.timelines import PEAK_LEVELS, IncidentSummary, IncidentSurvey, name_group
 from pdd_stream.audit.trends import Trends
 from pdd_stream.model import Incident, Model
 from pdd_stream.model.alarms import mark_alarms
+from pdd_stream.model.fitted import as_fitted
 from pdd_stream.model.incidents import IncidentFinder
 from pdd_stream.model.intervals import GapOption
-from pdd_stream.model.scoring import Scan, open_for_model, score_chunks
+from pdd_stream.model.scoring import Scan, score_chunks
 from pdd_stream.model.storage import TABLE_SUFFIXES
 from pdd_stream.runtime.defaults import DEFAULT_MEMORY, SEVERE
 from pdd_stream.runtime.errors import InputError, optional_module, whole_number
@@ -105,39 +106,36 @@ def write_report(
     optional_module("matplotlib", "report", "The report")
     from pdd_stream.audit.plots import draw_figures
 
-    run, min_run = Run(memory, threads, progress), whole_number("min_run", min_run)
-    table = None if data is None else open_for_model(model, data)
-    inputs = [] if table is None else table.paths
-    path = as_path(path)
+    run, fitted = Run(memory, threads, progress), as_fitted(model)
+    min_run = whole_number("min_run", min_run)
+    table = None if data is None else fitted.open(data)
+    path, inputs = as_path(path), [] if table is None else table.paths
     check_output(path, inputs)
     suffix = Path(path).suffix
     if suffix.lower() in {*TABLE_SUFFIXES, ".h5", ".hdf5"}:
         raise InputError(f"A report is a web page, but the name {path} says {suffix}; use .html.")
 
-    overview, summary, labels, worst = Overview(model), None, label_files(inputs), []
+    overview, summary, labels = Overview(fitted), None, _label_files(inputs)
     if table is not None:
-        asked = (gap, min_rows, min_run, once_in, incidents) != (None, 1, 1, None, None)
-        always = asked or table.spec.channel_axis is not None
-        if always or table.id_types.get("index", np.dtype(str)).kind in "Mmiuf":
-            finder = IncidentFinder(model, table, gap, min_rows, once_in)
-            summary = IncidentSummary(finder, incidents)
+        is_asked = (gap, min_rows, min_run, once_in, incidents) != (None, 1, 1, None, None)
+        is_asked |= table.spec.channel_axis is not None
+        kind = table.id_types.get("index", np.dtype(str)).kind
+        survey = None
+        if is_asked or kind in "Mmiuf":
+            survey = IncidentSurvey(IncidentFinder(fitted, table, gap, min_rows, once_in), kind)
         with run:
-            scan = _score_data(table, overview, summary, min_run, run)
-            if summary and (always or summary.has_clock):
-                peaks = summary.finish(scan, run.threads, run.progress)
-                # One long incident would otherwise fill the whole list of highest scores.
-                overview.worst = peaks if summary.listed else overview.worst
-            else:
-                summary = None
-        worst = overview.worst.describe(overview.projection)
-        places = table.locate(np.array([row["position"] for row in worst], np.int64))
-        for row, (file, number) in zip(worst, places, strict=True):
+            scan = _score_data(table, overview, survey, min_run, run)
+            if survey and (is_asked or survey.has_clock):
+                summary = IncidentSummary(survey, incidents)
+                summary.read_again(scan, overview, run)
+        places = table.locate(np.array([row["position"] for row in overview.worst], np.int64))
+        for row, (file, number) in zip(overview.worst, places, strict=True):
             row.update(row=number, file=file and labels.get(file, os.path.basename(file)))
-    elif model._calibration:
-        overview.histogram.add(model._calibration.scores)
+    elif fitted.calibration:
+        overview.count_scores(fitted.calibration.scores)
 
     page = _fill_template(
-        fractions=summary is None or summary.needs_fractions,
+        fractions=summary is None or summary.step < SECOND,
         model=model.summary(),
         table=table,
         overview=overview,
@@ -146,14 +144,30 @@ def write_report(
         min_run=min_run,
         once_in=once_in,
         inputs=list(labels.values()),
-        worst=worst,
         **draw_figures(overview, run.threads),
     )
     with atomic_path(path, inputs) as unfinished:
         unfinished.write_text(page, encoding="utf-8", errors="backslashreplace")
 
 
-def label_files(paths: list[str]) -> dict[str, str]:
+def _score_data(
+    table: TableReader, overview: Overview, survey: IncidentSurvey | None, min_run: int, run: Run
+) -> Scan:
+    """Make the first pass, and return the scan with which the incidents can have their second."""
+    reserved = overview.reserved + (survey.reserved if survey else 0)
+    scan = Scan.within(table, run.memory, "the report", reserved)
+    if survey and table.one_shot:
+        copy = copy_table(table, lambda: run.workdir.folder("spool"), run.memory // 2)
+        scan = Scan.within(copy, run.memory, "the report", reserved)
+    chunks = score_chunks(overview.fitted, scan, run.threads, run.progress)
+    for chunk, alarm in mark_alarms(chunks, min_run, run.workdir.folder("runs")):
+        overview.add(chunk)
+        if survey:
+            survey.add(chunk, alarm)
+    return scan
+
+
+def _label_files(paths: list[str]) -> dict[str, str]:
     """Return for each path a label that tells it from the others, but not where it lies.
 
     That is the file's name. Files of one name also show their folders below the one that they
@@ -168,27 +182,6 @@ def label_files(paths: list[str]) -> dict[str, str]:
     if len(shared.parts) > 2 and shared not in Path(os.path.expanduser("~")).parents:
         return {path: file.relative_to(shared).as_posix() for path, file in full.items()}
     return {path: f"{full[path].name} (file {number})" for number, path in enumerate(full, 1)}
-
-
-def _score_data(
-    table: TableReader,
-    overview: Overview,
-    incidents: IncidentSummary | None,
-    min_run: int,
-    run: Run,
-) -> Scan:
-    """Make the first pass, and return the scan with which the incidents can make their second."""
-    reserved = overview.reserved + (incidents.reserved if incidents else 0)
-    scan = Scan.within(table, run.memory, "the report", reserved)
-    if incidents and table.one_shot:
-        copy = copy_table(table, lambda: run.workdir.folder("spool"), run.memory // 2)
-        scan = Scan.within(copy, run.memory, "the report", reserved)
-    chunks = score_chunks(overview.model, scan, run.threads, run.progress)
-    for chunk, alarm in mark_alarms(chunks, min_run, run.workdir.folder("runs")):
-        overview.add(chunk)
-        if incidents:
-            incidents.add(chunk, alarm)
-    return scan
 
 
 def _fill_template(fractions: bool, **facts: Any) -> str:
@@ -209,7 +202,6 @@ def _fill_template(fractions: bool, **facts: Any) -> str:
         time=partial(format_index, fractions=fractions),
         duration=format_duration,
         group=name_group,
-        ends=find_ends,
     )
     template = environment.get_template("report.html")
     constants = {"version": __version__, "bins": BINS, "severe": SEVERE, "levels": PEAK_LEVELS}

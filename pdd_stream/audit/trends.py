@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pdd_stream.audit.axis import draw_line
+from pdd_stream.audit.axis import draw_bar, draw_line
 
 MAX_NIGHTS = 120
 MAX_TRENDS = 200
@@ -18,14 +18,13 @@ _FIGURES = ("median_reference_score", "median_score", "rows", "alarms", "inciden
 
 
 class Trend(NamedTuple):
-    """One machine's nights. The paths lie in a box of 1000 by 100.
+    """One machine's nights.
 
     Attributes:
         first, last: its median score on its first night and on its last few, in thresholds.
         alarm_share: the share of its rows that were alarms, over all the nights.
-        threshold: the height of the threshold in the box.
-        reference, present, incidents: the paths of its median score under the reference model and
-            under each night's own, and of a mark for each night that had an incident.
+        paths: by CSS class and in a box of 1000 by 100, the threshold, a mark for each night with
+            an incident, and its median score under each night's model and under the reference.
     """
 
     name: str
@@ -33,10 +32,7 @@ class Trend(NamedTuple):
     first: float
     last: float
     alarm_share: float
-    threshold: float
-    reference: str
-    present: str
-    incidents: str
+    paths: dict[str, str]
 
 
 class Trends:
@@ -61,14 +57,7 @@ class Trends:
                 figures.append([np.nan if line[key] == "" else line[key] for key in _FIGURES])
             date, name = str(line["time"])[:10], f"run {str(run).partition('_')[0].lstrip('0')}"
             self._runs.append((date, name, np.array(machines), np.array(figures, np.float32)))
-
-    @property
-    def n_nights(self) -> int:
-        return len(self._runs)
-
-    @property
-    def n_machines(self) -> int:
-        return len(self._numbers)
+        self.n_nights, self.n_machines = len(self._runs), len(self._numbers)
 
     def make_ticks(self) -> list[tuple[float, str]]:
         """Return some of the nights, the last among them, as a share of the axis and a label."""
@@ -111,15 +100,11 @@ def _draw_trend(name: str, creeps: bool, figures: np.ndarray) -> Trend:
     scores, both = _choose_scores(reference, present), figures[:2]
     top = both[np.isfinite(both)].max(initial=1.2)
     x = 1000 * (np.arange(len(rows)) + 0.5) / len(rows)
-    unbroken = np.ones(len(x) - 1, bool)
-    return Trend(
-        name=name,
-        creeps=creeps,
-        first=scores[0],
-        last=_measure_recent(scores),
-        alarm_share=np.nansum(alarms) / max(np.nansum(rows), 1),
-        threshold=85 - 80 / top,
-        reference=draw_line(x, 85 - 80 * reference / top, unbroken),
-        present=draw_line(x, 85 - 80 * present / top, unbroken),
-        incidents="".join(f"M{at - 3:.0f} 100v-12h6V100z" for at in x[incidents > 0]),
-    )
+    paths = {
+        "limit": f"M0 {85 - 80 / top:.1f}H1000",
+        "level2": "".join(draw_bar(at - 3, at + 3, 12, 100) for at in x[incidents > 0].tolist()),
+        "expected": draw_line(x, 85 - 80 * present / top),
+        "seen": draw_line(x, 85 - 80 * reference / top),
+    }
+    alarm_share = np.nansum(alarms) / max(np.nansum(rows), 1)
+    return Trend(name, creeps, scores[0], _measure_recent(scores), alarm_share, paths)

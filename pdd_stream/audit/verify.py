@@ -15,7 +15,7 @@ few enough to count. So the rows checked are always a uniform sample of the trai
 
 import math
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -24,11 +24,11 @@ from scipy.special import bdtrc, betaincinv
 
 from pdd_stream.audit.brute_force import Points
 from pdd_stream.model import Model
+from pdd_stream.model.fitted import Fitted, as_fitted
 from pdd_stream.model.history import read_clock
 from pdd_stream.model.intervals import number_groups
-from pdd_stream.model.preprocessing import group_rows
-from pdd_stream.model.scoring import Scan, describe_rows, new_reader, open_for_model, same_rows
-from pdd_stream.runtime.arrays import within
+from pdd_stream.model.scoring import Scan, describe_rows
+from pdd_stream.runtime.arrays import group_rows, same_rows, within
 from pdd_stream.runtime.defaults import DEFAULT_MEMORY
 from pdd_stream.runtime.errors import InputError, number_in, whole_number
 from pdd_stream.runtime.memory import MEGABYTE, require_memory
@@ -38,7 +38,6 @@ from pdd_stream.runtime.run import Run
 from pdd_stream.runtime.sampling import BottomK, row_keys
 from pdd_stream.tables import Block, TableReader
 from pdd_stream.tables.cache import copy_table
-from pdd_stream.tables.ids import coded
 
 CONFIDENCE = 0.99
 # A sample fails a model only if a model within its tolerance would look this bad more rarely.
@@ -267,192 +266,152 @@ def verify(
         raise InputError(f"verify needs a Model, not a {type(model).__name__}; use load on a file.")
     if max_distances is not None:
         max_distances = number_in("max_distances", max_distances, "[1, inf]")
-    seed, table = whole_number("seed", seed, 0), open_for_model(model, data)
+    seed = whole_number("seed", seed, 0)
+    fitted = as_fitted(model)
+    table = fitted.open(data)
     with Run(memory, threads, progress) as run:
         if table.one_shot:
             # Half may hold the rows. Refuse a small budget before using up the iterator.
             require_memory(run.memory, 2 * _min_memory(table), "verifying an iterator")
             table = copy_table(table, lambda: run.workdir.folder("spool"), run.memory // 2)
-        return _Verifier(model, table, seed, run).check(max_distances)
+        return _check(_Passes(fitted, table, seed, run), max_distances)
 
 
-class _Verifier:
-    """The passes of one check, and what they have found so far."""
+def _check(passes: "_Passes", max_distances: float | None) -> Verification:
+    """Share the work between scoring rows, testing those rejected, and testing radii."""
+    fitted, size = passes.fitted, len(passes.fitted)
+    is_cover = fitted.rule == "ball"
+    # Data that is longer than the model's own must not make the check run away.
+    rows = max(fitted.n_training, (passes.scan.table.known_rows or 0) if is_cover else 0, 1)
+    if max_distances is None:
+        affordable = DEFAULT_WORK / (fitted.preprocessor.dimensions + 2)
+        max_distances = max(affordable, MIN_DISTANCES_PER_ROW * rows)
+    shuffled = np.random.default_rng(passes.seed).permutation(size)
+    if not is_cover:
+        # A group's prototype is compared with the rows of that group only.
+        costs = rows / np.where(fitted.detector_of(shuffled) > 0, len(fitted.detectors) - 1, 1)
+        count = max(int(np.searchsorted(np.cumsum(costs), max_distances, side="right")), 1)
+        return passes.count_neighbours(shuffled[:count], np.empty((0, 0)), 1.0)
 
-    def __init__(self, model: Model, table: TableReader, seed: int, run: Run) -> None:
-        self.model, self.seed, self.threads, self.progress = model, seed, run.threads, run.progress
-        self.n_rows = self.n_training = 0
-        self.rows_checked = self.rejected_rows = self.missed_inliers = 0
-        self.radii_checked = self.bad_radii = 0
-        # Whether each prototype has its row's own cells, and whether it has that row's past too.
-        self.same_cells, self.same_past = np.zeros((2, len(model)), bool)
-        self.is_in_order, self._latest_times = True, dict[str, float]()
-        self._plan_memory(table, run.memory)
+    scoring = min(SCORING_SHARE * max_distances, rows * size)
+    last_key = scoring / (rows * size) if size else 1.0
+    # Each neighbour count costs a distance for every row. Radii get half, and what is left.
+    counts = max(math.floor(min((max_distances - scoring) / rows, rows + size)), 2)
+    max_rejected = counts - min(size, counts // 2)
 
-    def _plan_memory(self, table: TableReader, memory: int) -> None:
-        """Decide how many rows, rejected rows and prototypes are held as points at a time."""
-        model = self.model
-        if model.rule != "ball":
-            self.scan = Scan.within(table, memory, "verifying", 8 * ENCODED_BYTES)
-            self.max_rows = self.max_prototypes = ENCODED_BYTES // (
-                8 * model._preprocessor.dimensions
-            )
+    # This loop repeats only if the rejected rows do not fit in memory together.
+    n_rejected, n_missed, cutoff, is_last = 0, 0, 0.0, False
+    while not is_last:
+        rejected, cutoff = passes.find_rejected(max_rejected - n_rejected, cutoff, last_key)
+        n_rejected += len(rejected)
+        is_last = cutoff == last_key or n_rejected == max_rejected
+        prototypes = shuffled[: counts - n_rejected if is_last else 0]
+        found = passes.count_neighbours(prototypes, rejected, cutoff)
+        n_missed += found.missed_inliers
+    return replace(found, rejected_rows=n_rejected, missed_inliers=n_missed)
+
+
+class _Passes:
+    """The two kinds of pass over the training rows, within the memory budget.
+
+    Attributes:
+        max_rows, max_prototypes, max_rejected: how many of each are held as points at a time.
+    """
+
+    def __init__(self, fitted: Fitted, table: TableReader, seed: int, run: Run) -> None:
+        self.fitted, self.seed, self.run = fitted, seed, run
+        if fitted.rule != "ball":
+            self.scan = Scan.within(table, run.memory, "verifying", 8 * ENCODED_BYTES)
+            point_bytes = 8 * fitted.preprocessor.dimensions
+            self.max_rows = self.max_prototypes = ENCODED_BYTES // point_bytes
             return
         row_bytes = _held_row_bytes(table)
-        count_bytes = max(COUNT_BYTES * len(model) - SMALL_MODEL_BYTES, 0)
-        spare_rows = max(memory - _min_memory(table) - count_bytes, 0) // 3 // row_bytes
-        more_prototypes = min(spare_rows, len(model))
+        count_bytes = max(COUNT_BYTES * len(fitted) - SMALL_MODEL_BYTES, 0)
+        spare_rows = max(run.memory - _min_memory(table) - count_bytes, 0) // 3 // row_bytes
+        more_prototypes = min(spare_rows, len(fitted))
         self.max_rejected = MIN_HELD_ROWS + spare_rows
         self.max_prototypes = max(SMALL_MODEL_BYTES // row_bytes, 1) + more_prototypes
         reserved = count_bytes + (self.max_rejected + more_prototypes) * row_bytes
-        self.scan = Scan.within(table, memory, "verifying", reserved)
+        self.scan = Scan.within(table, run.memory, "verifying", reserved)
         self.max_rows = self.scan.rows
 
-    def check(self, max_distances: float | None) -> Verification:
-        model = self.model
-        is_cover = model.rule == "ball"
-        # Data that is longer than the model's own must not make the check run away.
-        rows = max(model.n_training, (self.scan.table.known_rows or 0) if is_cover else 0, 1)
-        if max_distances is None:
-            affordable = DEFAULT_WORK / (model._preprocessor.dimensions + 2)
-            max_distances = max(affordable, MIN_DISTANCES_PER_ROW * rows)
-        shuffled = np.random.default_rng(self.seed).permutation(len(model))
-        if is_cover:
-            self._check_cover(shuffled, rows, max_distances)
-        else:
-            # A group's prototype is compared with the rows of that group only.
-            costs = rows / np.where(model._detector_of(shuffled) > 0, len(model._detectors) - 1, 1)
-            count = max(int(np.searchsorted(np.cumsum(costs), max_distances, side="right")), 1)
-            self._count_neighbours(shuffled[:count], np.empty((0, 0)), 0.0, 1.0)
-        # How far late rows are put back in order depends on the memory that the fit had.
-        genuine = self.same_cells & (self.same_past | (not self.is_in_order))
-        return Verification(
-            missed_inliers=self.missed_inliers,
-            rejected_rows=self.rejected_rows,
-            rows_checked=self.rows_checked,
-            bad_radii=self.bad_radii,
-            radii_checked=self.radii_checked,
-            bad_prototypes=int(np.count_nonzero(~genuine)),
-            n_prototypes=len(model),
-            n_rows=self.n_rows,
-            n_training=self.n_training,
-            expected_rows=model.n_rows,
-            expected_training=model.n_training,
-            tolerance=model._metadata.tolerance if is_cover else None,
-        )
+    def find_rejected(self, count: int, low: float, high: float) -> tuple[np.ndarray, float]:
+        """Find up to `count` rows above theta, with the lowest keys from `low` to `high`.
 
-    def _check_cover(self, shuffled: np.ndarray, rows: int, max_distances: float) -> None:
-        """Share the work between scoring rows, testing those rejected, and testing radii."""
-        size = len(self.model)
-        scoring = min(SCORING_SHARE * max_distances, rows * size)
-        last_key = scoring / (rows * size) if size else 1.0
-        # Each neighbour count costs a distance for every row. Radii get half, and what is left.
-        counts = max(math.floor(min((max_distances - scoring) / rows, rows + size)), 2)
-        row_counts = counts - min(size, counts // 2)
-
-        # This loop repeats only if the rejected rows do not fit in memory together.
-        first_key, finished = 0.0, False
-        while not finished:
-            wanted = min(row_counts - self.rejected_rows, self.max_rejected)
-            rejected, cutoff = self._find_rejected(wanted, first_key, last_key)
-            self.rejected_rows += len(rejected)
-            finished = cutoff == last_key or self.rejected_rows == row_counts
-            prototypes = shuffled[: counts - self.rejected_rows if finished else 0]
-            self._count_neighbours(prototypes, rejected, first_key, cutoff)
-            first_key = cutoff
-
-    def _find_rejected(
-        self, count: int, first_key: float, last_key: float
-    ) -> tuple[np.ndarray, float]:
-        """Find the `count` rows above theta that have the lowest keys in a range.
-
-        Returns their points, and the key below which no such row is missing.
+        Return their points, and the key below which no such row is missing.
         """
-        model = self.model
+        fitted, to_points = self.fitted, self.fitted.preprocessor.to_points
 
         # A large model is taken a piece at a time. A small one is one piece, which is made once.
         @lru_cache(maxsize=1)
         def make_piece(start: int, stop: int) -> Points:
-            return Points(model._preprocessor.to_points(model._raw[start:stop]), model.metric)
+            return Points(to_points(fitted.raw[start:stop]), fitted.metric)
 
-        sample = BottomK(count, last_key)
+        sample = BottomK(min(count, self.max_rejected), high)
         for block, raw, training, keys in self._read_blocks("finding rejected rows"):
-            rows = np.flatnonzero(training & (keys >= first_key) & (keys < sample.cutoff))
-            describe = describe_rows(self.scan.table, block, rows)
-            keys, points = keys[rows], model._preprocessor.to_points(raw[rows], describe)
-            for part in slices(len(model), self.max_prototypes):
+            rows = np.flatnonzero(training & (keys >= low) & (keys < sample.cutoff))
+            keys = keys[rows]
+            points = to_points(raw[rows], describe_rows(self.scan.table, block, rows))
+            for part in slices(len(fitted), self.max_prototypes):
                 if len(points):
-                    piece = make_piece(part.start, part.stop)
-                    accepted = piece.accept(points, model.radii[part], model.theta, self.threads)
+                    piece, radii = make_piece(part.start, part.stop), fitted.radii[part]
+                    accepted = piece.accept(points, radii, fitted.theta, self.run.threads)
                     keys, points = keys[~accepted], points[~accepted]
             sample.offer(keys, points)
-        _, rejected = sample.result() or (None, np.empty((0, model._width)))
+        _, rejected = sample.result() or (None, np.empty((0, fitted.width)))
         return rejected, sample.cutoff
 
-    def _count_neighbours(
-        self, prototypes: np.ndarray, rejected: np.ndarray, first_key: float, cutoff: float
-    ) -> None:
-        """Test the radii of some prototypes, and whether any of the `rejected` is an inlier.
+    def count_neighbours(
+        self, prototypes: np.ndarray, rejected: np.ndarray, cutoff: float
+    ) -> Verification:
+        """Test the radii of some prototypes, and whether any `rejected` point is an inlier.
 
-        `rejected` holds the points of all the rows above theta with keys in the given range.
+        The rows with keys below `cutoff` count as checked.
         """
-        model = self.model
-        owners = model._detector_of(prototypes)
+        fitted, threads = self.fitted, self.run.threads
+        owners = fitted.detector_of(prototypes)
         by_detector = dict(group_rows(owners))
         # For each prototype, the rows nearer than its radius and those at most that far.
         around = np.zeros((len(prototypes), 2), np.int64)
         within_theta = np.zeros((len(rejected), 1), np.int64)
-        theta = np.full(within_theta.shape, model.theta)
-        self.n_rows = self.n_training = 0
+        theta = np.full(within_theta.shape, fitted.theta)
+        matcher = _PrototypeMatcher(fitted)
+        n_rows = n_training = n_checked = 0
         for block, raw, training, keys in self._read_blocks("counting neighbours"):
-            self.n_rows += len(raw)
-            self.n_training += int(np.count_nonzero(training))
-            self.rows_checked += int(np.sum(training & (keys >= first_key) & (keys < cutoff)))
-            self._match_prototypes(block.start, raw, training)
-            if model._preprocessor.history.clock and self.is_in_order:
-                self._check_order(block)
+            n_rows += len(raw)
+            n_training += int(np.count_nonzero(training))
+            n_checked += int(np.count_nonzero(training & (keys < cutoff)))
+            matcher.add(block, raw, training)
             for number, rows in self._assign_rows(block, training):
-                if number not in by_detector and not len(rejected):
-                    continue
-                preprocessor = model._detectors[number].preprocessor
-                describe = describe_rows(self.scan.table, block, rows)
-                points = Points(preprocessor.to_points(raw[rows], describe), model.metric)
-                if len(rejected):
-                    within_theta += points.count_within(rejected, theta, self.threads)
                 own = by_detector.get(number, prototypes[:0])
+                if not len(own) and not len(rejected):
+                    continue
+                to_points = fitted.detectors[number].preprocessor.to_points
+                describe = describe_rows(self.scan.table, block, rows)
+                points = Points(to_points(raw[rows], describe), fitted.metric)
+                within_theta += points.count_within(rejected, theta, threads)
                 for part in slices(len(own), self.max_prototypes):
                     chosen = prototypes[own[part]]
-                    centres, radii = preprocessor.to_points(model._raw[chosen]), model.radii[chosen]
+                    centres, radii = to_points(fitted.raw[chosen]), fitted.radii[chosen]
                     reach = np.column_stack([np.nextafter(radii, -np.inf), radii])
-                    around[own[part]] += points.count_within(centres, reach, self.threads)
+                    around[own[part]] += points.count_within(centres, reach, threads)
 
-        k = np.array([detector.rule.k for detector in model._detectors])[owners]
+        k = np.array([detector.rule.k for detector in fitted.detectors])[owners]
         too_small, too_large = around[:, 1] < k, around[:, 0] >= k
-        self.bad_radii += int(np.count_nonzero(too_small | (too_large & model.exact_radii)))
-        self.radii_checked += len(prototypes)
-        self.missed_inliers += int(np.count_nonzero(within_theta >= model.k))
-
-    def _match_prototypes(self, start: int, raw: np.ndarray, training: np.ndarray) -> None:
-        """Mark the prototypes that equal the training row at the position that they claim."""
-        offsets = self.model.rows - start
-        here = np.flatnonzero((offsets >= 0) & (offsets < len(raw)))
-        found, stored = raw[offsets[here]], self.model._raw[here]
-        split = self.model._preprocessor.split
-        same = same_rows(np.hstack(split(found)), np.hstack(split(stored)))
-        self.same_cells[here] = same & training[offsets[here]]
-        self.same_past[here] = same_rows(found, stored)
-
-    def _check_order(self, block: Block) -> None:
-        """Note if a row of the next block has no time, or an earlier one than its group's last."""
-        times = read_clock(block.index)
-        if times is None:
-            return
-        rows = np.arange(len(times)) if block.usable is None else np.flatnonzero(block.usable)
-        names, codes = number_groups(block.group, len(times))
-        for code, own in group_rows(codes[rows]):
-            own_times = np.append(self._latest_times.get(names[code], -np.inf), times[rows[own]])
-            self.is_in_order &= bool((np.diff(own_times) >= 0).all())
-            self._latest_times[names[code]] = own_times[-1]
+        return Verification(
+            missed_inliers=int(np.count_nonzero(within_theta >= fitted.k)),
+            rejected_rows=len(rejected),
+            rows_checked=n_checked,
+            bad_radii=int(np.count_nonzero(too_small | (too_large & fitted.exact_radii))),
+            radii_checked=len(prototypes),
+            bad_prototypes=matcher.count_wrong(),
+            n_prototypes=len(fitted),
+            n_rows=n_rows,
+            n_training=n_training,
+            expected_rows=fitted.n_rows,
+            expected_training=fitted.n_training,
+            tolerance=fitted.tolerance if fitted.rule == "ball" else None,
+        )
 
     def _assign_rows(self, block: Block, training: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
         """Yield each detector's number with its training rows, at most `max_rows` at a time.
@@ -460,11 +419,7 @@ class _Verifier:
         The first detector learned from every row, and each of the others from one group's.
         """
         rows = np.flatnonzero(training)
-        assigned = {0: rows}
-        if self.model.groups and block.group is not None:
-            names, codes = coded(block.group[rows])
-            for code, own in group_rows(codes):
-                assigned.setdefault(self.model._detector_for(names[code]), rows[own])
+        assigned = dict(self.fitted.assign_detectors(block.group, rows)) | {0: rows}
         for number, own in assigned.items():
             for part in slices(len(own), self.max_rows):
                 yield number, own[part]
@@ -473,13 +428,51 @@ class _Verifier:
         self, phase: str
     ) -> Iterator[tuple[Block, np.ndarray, np.ndarray, np.ndarray]]:
         """Yield each block with its raw features, a mask of its training rows, and their keys."""
-        reader = new_reader(self.model, self.scan.spare)
-        for block, raw in reader.read_all(self.scan.blocks(self.progress, phase)):
-            count = len(block.values)
-            training = ~within(self.model.held_out, block.start + np.arange(count))
+        reader = self.fitted.new_reader(self.scan.spare)
+        for block, raw in reader.read_all(self.scan.blocks(self.run.progress, phase)):
+            training = ~within(self.fitted.held_out, block.start + np.arange(len(raw)))
             if block.usable is not None:
                 training &= block.usable
-            yield block, raw, training, row_keys(block.start, count, self.seed)
+            yield block, raw, training, row_keys(block.start, len(raw), self.seed)
+
+
+class _PrototypeMatcher:
+    """Compares each prototype with the training row at the position that it claims."""
+
+    def __init__(self, fitted: Fitted) -> None:
+        self._fitted = fitted
+        # Whether each prototype has its row's own cells, and whether it has that row's past too.
+        self._same_cells, self._same_past = np.zeros((2, len(fitted)), bool)
+        self._is_in_order = True
+        self._latest_times: dict[str, float] = {}
+
+    def add(self, block: Block, raw: np.ndarray, training: np.ndarray) -> None:
+        """Take the next block, its raw features and the mask of its training rows."""
+        preprocessor, offsets = self._fitted.preprocessor, self._fitted.rows - block.start
+        here = np.flatnonzero((offsets >= 0) & (offsets < len(raw)))
+        found, stored = raw[offsets[here]], self._fitted.raw[here]
+        cells = (np.hstack(preprocessor.split(rows)) for rows in (found, stored))
+        self._same_cells[here] = same_rows(*cells) & training[offsets[here]]
+        self._same_past[here] = same_rows(found, stored)
+        if preprocessor.history.clock and self._is_in_order:
+            self._check_order(block)
+
+    def count_wrong(self) -> int:
+        # How far late rows are put back in order depends on the memory that the fit had.
+        is_right = self._same_cells & (self._same_past | (not self._is_in_order))
+        return int(np.count_nonzero(~is_right))
+
+    def _check_order(self, block: Block) -> None:
+        """Note if a row has no time, or an earlier one than its group's last."""
+        times = read_clock(block.index)
+        if times is None:
+            return
+        rows = np.arange(len(times)) if block.usable is None else np.flatnonzero(block.usable)
+        names, codes = number_groups(block.group, len(times))
+        for code, own in group_rows(codes[rows]):
+            own_times = np.append(self._latest_times.get(names[code], -np.inf), times[rows[own]])
+            self._is_in_order &= bool((np.diff(own_times) >= 0).all())
+            self._latest_times[names[code]] = own_times[-1]
 
 
 def _held_row_bytes(table: TableReader) -> int:

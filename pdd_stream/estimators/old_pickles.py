@@ -13,7 +13,7 @@ import numpy as np
 
 from pdd_stream.estimators.subset import NeighbourNorm
 from pdd_stream.model.detector import Detector
-from pdd_stream.model.metadata import Metadata
+from pdd_stream.model.fitted import Fitted
 from pdd_stream.model.model import Model
 from pdd_stream.runtime.arrays import within
 from pdd_stream.runtime.errors import InputError
@@ -87,20 +87,16 @@ def _make_pdd_model(state: dict[str, Any], transform: Transform) -> Model:
     detector = Detector.of_balls(
         state["prototypes_"], state["radii_"], k, state["theta_"], transform
     )
-    metadata = Metadata(
+    fitted = Fitted(
+        detectors=(detector,),
         rows=support,
-        ids=None,
         feature_names=state.get("feature_names_in_"),
-        index_name=None,
         n_rows=support.max(initial=-1) + 1,
         n_training=len(support),
-        held_out=np.empty((0, 2)),
-        settings={},
-        stats={},
         complete=False,
-        spec=state["_spec"],
+        stored_spec=state["_spec"],
     )
-    return Model([detector], None, metadata)
+    return Model(fitted)
 
 
 def _recover_rows(reference: Any) -> np.ndarray:

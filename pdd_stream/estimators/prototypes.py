@@ -16,6 +16,7 @@ from pdd_stream.estimators.training import (
     read_points,
     start_training,
 )
+from pdd_stream.model.fitted import as_fitted
 from pdd_stream.model.model import Model
 from pdd_stream.runtime.defaults import DEFAULT_RATE, DEFAULT_SAMPLE_SIZE, DEFAULT_TOLERANCE
 from pdd_stream.runtime.errors import InputError, warn
@@ -43,7 +44,7 @@ class _ModelDetector(BaseDetector):
             self.k_: int | None = model.k
             self.theta_ = model.theta
         if self._spec is not None:
-            self._record_spec(model._spec)  # `fit` may have left some categories out
+            self._record_spec(as_fitted(model).spec)  # `fit` may have left some categories out
         self.false_alarm_rate_, self.threshold_ = model.false_alarm_rate, model.threshold
 
     def _score(self, table: TableReader) -> np.ndarray:

@@ -6,4 +6,4 @@ import pytest
 @pytest.fixture
 def without_figures(monkeypatch):
     """Draw the report's figures on nothing, since rendering them takes most of its time."""
-    monkeypatch.setattr("pdd_stream.audit.plots.render", lambda draw, *_: draw(MagicMock()) or b"")
+    monkeypatch.setattr("pdd_stream.audit.plots.Figure", MagicMock())

@@ -66,7 +66,7 @@ def test_beyond_memory_the_error_is_within_the_stated_one(rng, memory):
         ranking = Ranking(memory)
         for at in range(0, len(score), chunk):
             ranking.add(score[at : at + chunk], fault[at : at + chunk])
-        found.add(ranking.quality())
+        found.add(ranking.measure())
     ((auroc, precision, error),), finite = found, np.minimum(score, 1e301)
     assert abs(auroc - roc_auc_score(fault, finite)) <= error
     assert abs(precision - average_precision_score(fault, finite)) <= error

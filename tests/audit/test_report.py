@@ -18,8 +18,9 @@ from model.handmade import METRICS, altered, cover, model_of, write_table
 from numpy.testing import assert_array_equal
 
 import pdd_stream as ps
-from pdd_stream.audit.overview import Overview, measure_coverage
+from pdd_stream.audit.overview import Overview
 from pdd_stream.audit.report import write_report
+from pdd_stream.model.fitted import as_fitted
 from pdd_stream.runtime.parallel import Threads
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")
@@ -42,7 +43,7 @@ def page(tmp_path_factory):
 
 
 def overview_of(model, data, **options):
-    overview = Overview(model)
+    overview = Overview(as_fitted(model))
     for chunk in model.iter_scores(data, **options):
         overview.add(chunk)
     return overview
@@ -89,9 +90,9 @@ def test_the_overview_is_exact_and_the_same_under_any_budget(rng):
     table = ps.open_table(rows, missing="skip")
     small, large = (overview_of(model, table, memory=memory) for memory in (5 * 10**6, 10**9))
     assert (small.scored, small.rejected, small.skipped) == (39_960, sum(scores > 4), 40)
-    assert small.histogram.counts[:30].sum() == sum(scores <= 4)
-    assert small.histogram.counts[-1] == sum(scores > 12) > 0
-    worst = [row["position"] for row in small.worst.describe(small.projection)]
+    assert small.counts[:30].sum() == sum(scores <= 4)
+    assert small.counts[-1] == sum(scores > 12) > 0
+    worst = [row["position"] for row in small.worst]
     assert_array_equal(worst, np.argsort(-scores, kind="stable")[:20])
     assert_array_equal(small.drawn[1], large.drawn[1])
     assert np.isfinite(small.sample).all() and small.sample.shape == (4000, 3)
@@ -125,7 +126,7 @@ def test_the_coverage_curve_counts_what_the_first_prototypes_accept(rng):
     rows = rng.normal(size=(500, 3))
     model = model_of(rows[:200], rng.random(200), 1.0)
     within = oracle.distances(rows, rows[:200]) + model.radii <= 1
-    counts, shares, _ = measure_coverage(overview_of(model, rows), Threads())
+    counts, shares = overview_of(model, rows).measure_coverage(Threads())
     right = [within[:, :count].any(axis=1).mean() for count in counts]
     assert_array_equal(shares, right)
     assert (counts[0], counts[-1]) == (1, 200)
