@@ -1,6 +1,7 @@
 """A scratch file of Arrow batches that differ in their columns, read back under one schema."""
 
 import json
+import re
 import weakref
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
@@ -62,9 +63,8 @@ def _fits(cells: pa.Array, kind: pa.DataType) -> bool:
 class RowSpool:
     """Holds batches in memory while they are few, and then in a file in `folder()`."""
 
-    def __init__(self, folder: Callable[[], Path] | None = None) -> None:
-        self.rows = 0
-        self.cell_types = CellTypes()
+    def __init__(self, cell_types: CellTypes, folder: Callable[[], Path] | None = None) -> None:
+        self.rows, self.cell_types = 0, cell_types
         self._file = SpooledTemporaryFile(WINDOW, dir=str(folder()) if folder else None)  # noqa: SIM115
         self._close = weakref.finalize(self, self._file.close)
         self._n_batches = 0
@@ -96,6 +96,9 @@ class RowSpool:
             self._types.setdefault(field.name, {})[kind] = None
         for column in noted.get("columns", ()):
             name = column.get("field_name")
+            # pandas cannot read back its own names for Arrow's types that have parameters.
+            if re.search(r"[<(].*\[pyarrow]|binary\[\d", str(column.get("numpy_type"))):
+                column["numpy_type"] = "object"
             if name in schema.names:
                 self._pandas_columns.setdefault(name, (schema.field(name).type, column))
         index = [name for name in noted.get("index_columns", ()) if isinstance(name, str)]
@@ -115,13 +118,10 @@ class RowSpool:
         names = [name for name in self._types if name not in without]
         choices = {name: self._list_types(name) for name in names}
         # What a conversion does to the values is only seen by trying it.
-        doubtful = [
-            name
-            for name, kinds in self._types.items()
-            if name in choices and (len(kinds) > 1 or (keeps_spelling and None in kinds))
-        ]
+        doubtful = {name for name in names if len(self._types[name]) > 1}
+        doubtful |= {name for name in names if keeps_spelling and None in self._types[name]}
         for batch in self if doubtful else ():
-            for name in set(doubtful) & set(batch.schema.names):
+            for name in doubtful.intersection(batch.schema.names):
                 is_spelt = keeps_spelling and batch.schema.field(name).metadata == _CELLS
                 choices[name] = [k for k in choices[name] if _converts(batch[name], k, is_spelt)]
         found = {name: next(iter(kinds), pa.string()) for name, kinds in choices.items()}
@@ -168,7 +168,11 @@ class RowSpool:
         return {"pandas": json.dumps(noted)} if columns else None
 
     def read(self, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
-        """Yield the batches under a schema from `find_schema`. A column that one lacks is null."""
+        """Yield an empty batch and then all others, under a schema from `find_schema`.
+
+        A column that a batch lacks is null.
+        """
+        yield pa.record_batch([pa.nulls(0, kind) for kind in schema.types], schema)
         for batch in self:
             present = dict(zip(batch.schema.names, batch.columns, strict=True))
             columns = [
@@ -213,14 +217,25 @@ def _spell(value: Any) -> str | None:
 
 
 def take_rows(batch: pa.RecordBatch, rows: np.ndarray) -> pa.RecordBatch:
-    """Return some rows of a batch. Arrow cannot take from the views of Polars, so those go."""
-    if "_view" in str(batch.schema.types):
-        fields = [field.with_type(_without_views(field.type)) for field in batch.schema]
-        batch = batch.cast(pa.schema(fields, batch.schema.metadata))
+    """Return some rows of a batch, in types that Arrow can take from, write and give to pandas."""
+    if re.search("_view|run_end|union|values=extension", str(batch.schema.types)):
+        columns = list(map(_simplify, batch.columns))
+        fields = [f.with_type(c.type) for f, c in zip(batch.schema, columns, strict=True)]
+        batch = pa.record_batch(columns, pa.schema(fields, batch.schema.metadata))
     return batch.take(rows)
 
 
+def _simplify(column: pa.Array) -> pa.Array:
+    kind = column.type
+    if types.is_run_end_encoded(kind):
+        return pc.run_end_decode(column)
+    if types.is_dictionary(kind) and isinstance(kind.value_type, pa.BaseExtensionType):
+        return column.dictionary_decode()
+    return convert(column, pa.string() if types.is_union(kind) else _without_views(kind))
+
+
 def _without_views(kind: pa.DataType) -> pa.DataType:
+    """Return a type with plain text and bytes in place of views, which Polars uses."""
     if types.is_dictionary(kind):
         return pa.dictionary(kind.index_type, _without_views(kind.value_type), kind.ordered)
     if types.is_struct(kind):

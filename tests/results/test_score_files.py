@@ -15,8 +15,8 @@ import pytest
 from model.handmade import model_of, write_table
 
 import pdd_stream as ps
+from pdd_stream import results, write_scores
 from pdd_stream.model import Calibration
-from pdd_stream.results import files, write_scores
 from pdd_stream.tables.values import unescape_formulas
 
 FORMATS = ["h5", "csv", "parquet"]
@@ -38,7 +38,7 @@ def line_model(**fields):
 
 @pytest.mark.parametrize("suffix", FORMATS)
 def test_every_input_row_gets_its_score_label_and_p_value(tmp_path, rng, suffix, monkeypatch):
-    monkeypatch.setattr(files, "BATCH_BYTES", 20_000)
+    monkeypatch.setattr(results, "BATCH_BYTES", 20_000)
     prototypes, radii, held = rng.normal(size=(9, 3)), rng.random(9), 3 * rng.random(199)
     model = model_of(prototypes, radii, 1.0, calibration=Calibration(held, 0.3, "random"))
     rows = rng.normal(size=(700, 3))

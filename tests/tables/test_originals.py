@@ -79,6 +79,46 @@ def test_polars_frames_are_taken_from():
     assert (row.x, row.text, list(row.tags), row.kind) == (2, "b", ["d", "e"], "b")
 
 
+ARROW_COLUMNS = {
+    "list": pa.array([["a"], ["b", "c"]]),
+    "struct": pa.array([{"n": "a"}, {"n": "b"}]),
+    "dictionary": pa.array(["a", "b"]).dictionary_encode(),
+    "decimal": pa.array([Decimal("1.10"), Decimal("2.20")]),
+    "fixed bytes": pa.array([b"ab", b"cd"], pa.binary(2)),
+    "run ends": pa.RunEndEncodedArray.from_arrays([1, 2], ["a", "b"]),
+    "union": pa.UnionArray.from_sparse(
+        pa.array([0, 1], pa.int8()), [pa.array([1, 2]), pa.array(["a", "b"])]
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ARROW_COLUMNS)
+def test_columns_of_any_arrow_type_are_carried_along(tmp_path, name):
+    table = pa.table({"x": [0.5, 1.5], "other": ARROW_COLUMNS[name]})
+    expected = ARROW_COLUMNS[name][1].as_py()
+    frames = [] if name in ("run ends", "union") else [table.to_pandas(types_mapper=pd.ArrowDtype)]
+    for source in table, *frames:
+        taken = ps.open_table(source, columns="x").take([1])
+        written = pd.read_parquet(write(source, tmp_path / "out.parquet", [1], columns="x"))
+        for cell in taken.other.iloc[0], written.other[0]:
+            assert (list(cell) if name == "list" else cell) == expected
+
+
+def test_categories_may_be_periods():
+    months = pd.period_range("2026-01", periods=3, freq="M")
+    frame = pd.DataFrame({"x": [0.5, 1, 2], "month": pd.Categorical(months)})
+    assert ps.open_table(frame).take([2, 0]).month.tolist() == [months[2], months[0]]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_a_column_whose_name_is_empty_is_written(tmp_path, suffix):
+    frame, path = pd.DataFrame({"x": [0.5, 2.5], "": ["a", "b"]}), tmp_path / f"out.{suffix}"
+    read = getattr(pd, f"read_{suffix}")
+    assert read(write(frame, path, [1])).iloc[0, :2].tolist() == [2.5, "b"]
+    ps.write_scores(ps.condense([[0.0]], k=1, theta=1.0), ps.open_table(frame, index=""), path)
+    assert read(path).iloc[:, 1].tolist() == ["a", "b"]
+
+
 def test_a_frames_own_index_stays_its_index(tmp_path):
     frame = pd.DataFrame({"x": np.arange(12.0)}, pd.Index(np.arange(12) * 7, name="serial"))
     assert_frame_equal(ps.open_table(frame).take([5, 2]), frame.iloc[[5, 2]])
