@@ -36,9 +36,6 @@ class Table:
     def __repr__(self) -> str:
         return repr(self._pdd_reader)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Table, (self._pdd_reader,)
-
     @property
     def shape(self) -> tuple[int | None, int]:
         """The number of input rows and of features.

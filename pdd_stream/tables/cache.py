@@ -305,23 +305,21 @@ class _IdPager:
 
 
 class CachedTable(TableReader):
-    """The flat copy of a table. `tokens` is the fingerprint of the original's files."""
+    """The flat copy of a table. Its shards read our own arrays, but it describes the original."""
 
+    # The fingerprint of the original's files.
     tokens: list[str]
 
     def reopened(self, options: ReadSpec) -> Self:
         table = super().reopened(options)
         table.tokens = self.tokens and [*self.tokens, ascii(table.spec)]
-        table.resident_bytes = self.resident_bytes
-        table.id_names |= self.id_names
+        table.resident_bytes, table.id_names = self.resident_bytes, table.id_names | self.id_names
         return table
 
     def without_categories(self, labels: Sequence[Column]) -> Self:
-        # The options find the copy's own columns, whereas the spec must describe the original's.
         kept = tuple(name for name in self.category_names if name not in map(str, labels))
         table = self.reopened(replace(self.options, categories=kept))
-        for name in _INHERITED:
-            setattr(table, name, getattr(self, name))
+        vars(table).update({name: getattr(self, name) for name in _INHERITED})
         table.spec = self.spec.without_categories(labels)
         return table
 
@@ -371,8 +369,7 @@ def _open_copy(
     copy.tokens = tokens
     held = [array.array for array in copies[0].values() if isinstance(array, MemoryArray)]
     copy.resident_bytes = sum(array.nbytes for array in held)
-    for name in _INHERITED:
-        setattr(copy, name, getattr(table, name))
+    vars(copy).update({name: getattr(table, name) for name in _INHERITED})
     return copy
 
 

@@ -12,6 +12,12 @@ from pdd_stream.tables.schema import Schema
 from pdd_stream.tables.shard import NoFeaturesError, Shard
 from pdd_stream.tables.source import Role
 
+# What can be said only once a table has been chosen.
+_READING_KEYS = (
+    *("dataset", "rows", "columns", "dtype", "feature_names", "other_columns", "index"),
+    *("access", "least_memory", "group", "schema"),
+)
+
 
 def describe(path: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
     """Return a JSON-able account of a file or glob, read with the options of `open_table`.
@@ -22,14 +28,12 @@ def describe(path: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
     files = expand(path)
     kind, contents = detect_format(files[0]), list_tables(files[0])
     found = {"path": str(as_path(path)), "format": kind, "files": len(files), "contents": contents}
-    keys = "dataset rows columns dtype feature_names other_columns index access least_memory"
-    keys += " group schema"
     try:
         table = as_table(files, announce=False, **options)
     except NoFeaturesError:  # it may still have categories, which `fit` can use
         table = as_table(files, announce=False, with_categories=True, **options)
     except SeveralTablesError as error:
-        return found | dict.fromkeys(keys.split()) | {"notes": [str(error)]}
+        return found | dict.fromkeys(_READING_KEYS) | {"notes": [str(error)]}
     shard = table.shards[0]
     used = {*(table.feature_names or ()), *table.id_names.values()}
     named = [name for field in shard.source.fields for name in field.names or ()]

@@ -180,74 +180,38 @@ class ColumnFinder:
 
 
 class Schema(ColumnFinder):
-    """A source's columns, sorted by the options into features, categories, ids and the rest."""
+    """A source's columns, sorted by the options into features, categories, ids and the rest.
+
+    Attributes:
+        features, categories: The columns in use. Under `options.like` they are in its order.
+        labels, category_labels: What those are called in the resolved spec.
+        ids: The column for each of the `ID_ROLES` that has one.
+        filtered: The column of each condition of `where`.
+        declared: The columns that the option `categories` names.
+        own_columns: The positions and weights, if the source is read as a summary.
+        absent: Stand-ins for the columns that `fills_absent` lets the source lack.
+    """
 
     def __init__(self, source: Source, options: ReadSpec) -> None:
         super().__init__(source)
         self.options, like = options, options.like
         self.notes: list[str] = []
-        # Stand-ins for the columns that `fills_absent` lets a source lack.
         self.absent: list[Field] = []
-        asked = {role: getattr(options, role) for role in ID_ROLES}
         self.own_columns = self._set_own_columns_aside()
+        asked = options.given(ID_ROLES)
         if self.find_optional(options.weights) is None:
-            del asked["weights"]  # these rows weigh 1
-        self.ids = {
-            role: self._find_loadable(column)
-            for role, column in asked.items()
-            if column is not None
-        }
-        self.filtered = [self._find_loadable(condition.column) for condition in options.where]
+            asked.pop("weights", None)  # these rows weigh 1
+        self.ids = {role: self._require_loadable(self.find(name)) for role, name in asked.items()}
+        self.filtered = [self._require_loadable(self.find(test.column)) for test in options.where]
         self.declared = self.find_all(options.categories)
-        self.barred = {*self.find_all(options.exclude), *self.own_columns}
-        self.barred |= {pick for role, pick in self.ids.items() if role != "label"}
+        # These are not used even if `columns` lists them.
+        self._barred = {*self.find_all(options.exclude), *self.own_columns}
+        self._barred |= {pick for role, pick in self.ids.items() if role != "label"}
         self.features, self.categories = self._match(like) if like else self._choose_by_role()
         if source.group is not None:
             self.ids.setdefault("group", self.find(source.group))
-        # Where a later chunk or shard is read, these are the names that count.
         self.labels = list(like.columns if like else map(self.label, self.features))
         self.category_labels = list(like.categories if like else map(self.label, self.categories))
-
-    @cached_property
-    def _unread_own_columns(self) -> list[Pick]:
-        """A summary's positions and weights, where no option says that this is a summary.
-
-        The user's own columns may have such names, but a summary's positions also ascend.
-        """
-        own = self.find_own_columns()
-        if not own:
-            return []
-        field, number = own[0]
-        if any(array.problem for array in arrays_of([field])):
-            return []
-        field, (number,) = self.source.narrowed(field, [number])
-        with suppress(InputError):  # a word, which no summary has there
-            for cells in self.source.read_column((field, number), SAMPLE):
-                positions = np.ma.filled(cells.astype(float), np.nan)
-                ascends = len(positions) >= MIN_POSITIONS and (np.diff(positions) > 0).all()
-                return own if ascends and not (positions % 1).any() else []
-        return []
-
-    def _set_own_columns_aside(self) -> list[Pick]:
-        """Return a summary's positions and weights, if the options read it as a summary."""
-        weights = self.options.weights
-        own = self.find_own_columns() if weights is not None or self.options.has_plain_files else []
-        # This finder must not look names up, and so remember them, before they are restored below.
-        finder = ColumnFinder(self.source) if own else self
-        if own and weights is not None and own[1] != finder.find_optional(weights):
-            name = str(self.label(own[1]))
-            note = f"The weights of {self.source.label} are in {name!r}"
-            if self.with_name(weights) and name.endswith(f"{OWN_PREFIX}{weights}"):
-                raise InputError(
-                    f"{note}, because its rows had a column {weights!r} of their own; give "
-                    f"weights={name!r}, or that column's number if it is the one you mean."
-                )
-            if self._unread_own_columns:
-                self.notes.append(f"{note}.")
-            return []
-        for field in self.source.fields if own else ():
-            field.names = field.names and [restore_name(name, self.source) for name in field.names]
-        return own
 
     def resolve(self, guesses: Mapping[str, object]) -> ReadSpec:
         """Return the resolved spec, by which other data can be read alike."""
@@ -288,46 +252,84 @@ class Schema(ColumnFinder):
 
     def feature_order(self) -> tuple[int, ...]:
         """Return where each feature came from among the candidates, unless none has moved."""
-        ranks = {pick: rank for rank, pick in enumerate(self._candidates())}
+        ranks = {pick: rank for rank, pick in enumerate(self._list_candidates())}
         order = [ranks.get(pick, len(ranks)) for pick in self.features]
         return () if order == sorted(order) else tuple(np.argsort(np.argsort(order)).tolist())
 
     def role(self, pick: Pick) -> Role:
         if pick in self.declared:
             return Role.CATEGORY
-        if pick in self._unread_own_columns:
+        if pick in self._likely_own_columns:
             return Role.ROW_NUMBER
         return find_role(self.source, pick, self.options)
 
-    def _find_loadable(self, column: Column) -> Pick:
-        pick = self.find(column)
+    def _require_loadable(self, pick: Pick) -> Pick:
         if pick[0].dtype == OTHER:
             raise InputError(
-                f"Column {column!r} of {self.source.label} holds objects that are never "
+                f"Column {self.label(pick)!r} of {self.source.label} holds objects that are never "
                 "loaded; choose another, or save it as plain text, numbers or dates."
             )
         return pick
 
-    def _candidates(self) -> list[Pick]:
+    def _list(self, picks: Iterable[Pick]) -> str:
+        return listing(map(self.label, picks))
+
+    # Summaries
+
+    def _set_own_columns_aside(self) -> list[Pick]:
+        """Return a summary's positions and weights, if the options read it as a summary."""
+        weights = self.options.weights
+        own = self.find_own_columns() if weights is not None or self.options.has_plain_files else []
+        if not own:
+            return []
+        # This finder must not look names up, and so remember them, before they are restored.
+        if weights is None or own[1] == ColumnFinder(self.source).find_optional(weights):
+            for field in self.source.fields:
+                if field.names:
+                    field.names = [restore_name(name, self.source) for name in field.names]
+            return own
+        name = str(self.label(own[1]))
+        note = f"The weights of {self.source.label} are in {name!r}"
+        if self.with_name(weights) and name.endswith(f"{OWN_PREFIX}{weights}"):
+            raise InputError(
+                f"{note}, because its rows had a column {weights!r} of their own; give "
+                f"weights={name!r}, or that column's number if it is the one you mean."
+            )
+        if self._likely_own_columns:
+            self.notes.append(f"{note}.")
+        return []
+
+    @cached_property
+    def _likely_own_columns(self) -> list[Pick]:
+        """A summary's positions and weights, where no option says that this is a summary.
+
+        The user's own columns may have such names, but a summary's positions also ascend.
+        """
+        own = self.find_own_columns()
+        return own if own and _holds_positions(self.source, own[0]) else []
+
+    # Choosing columns afresh
+
+    def _list_candidates(self) -> list[Pick]:
         """Return the columns that may be used: those that were listed, or all that are free."""
         if self.options.columns is None:
-            taken = {*self.barred, *self.filtered, *self.ids.values()}
+            taken = {*self._barred, *self.filtered, *self.ids.values()}
             picks = [pick for pick in self.numbered if pick not in taken]
         else:
             listed = self.find_all(self.options.columns)
-            picks = [pick for pick in listed if pick not in self.barred]
+            picks = [pick for pick in listed if pick not in self._barred]
             if len(set(picks)) < len(picks):
                 raise InputError("columns names the same column twice; list each once.")
-        return picks + [pick for pick in self.declared if pick not in (*self.barred, *picks)]
+        return picks + [pick for pick in self.declared if pick not in (*self._barred, *picks)]
 
     def _choose_by_role(self) -> tuple[list[Pick], list[Pick]]:
         """Return the features and the categories of a source that follows no other."""
         with_categories, listed = self.options.with_categories, self.options.columns is not None
         features, categories, unused = [], [], {}
-        for pick in self._candidates():
+        for pick in self._list_candidates():
             field, role = pick[0], self.role(pick)
             if pick in self.declared or (with_categories and role is Role.CATEGORY):
-                categories.append(self._find_loadable(self.places.get(pick, self.label(pick))))
+                categories.append(self._require_loadable(pick))
             elif role is Role.NUMBER or (listed and field.numeric):
                 features.append(pick)
             elif field.parse_error and role is Role.TEXT:
@@ -349,8 +351,7 @@ class Schema(ColumnFinder):
             self.notes.append(note)
         return features, categories if with_categories else []
 
-    def _list(self, picks: Iterable[Pick]) -> str:
-        return listing(map(self.label, picks))
+    # Finding the columns of a model, or of an earlier shard
 
     @property
     def _owner(self) -> str:
@@ -385,11 +386,11 @@ class Schema(ColumnFinder):
         return picks[: like.width], picks[like.width :]
 
     def _match_by_name(self, like: ReadSpec, wanted: list[Column]) -> list[Pick]:
-        candidates = self._candidates()
+        candidates = self._list_candidates()
         listed = None if self.options.columns is None else set(candidates)
         picks, lacking, seen = [], [], Counter[Column]()
         for name in wanted:
-            found = [pick for pick in self.with_name(name) if pick not in self.barred]
+            found = [pick for pick in self.with_name(name) if pick not in self._barred]
             found = [pick for pick in found if listed is None or pick in listed]
             if seen[name] < len(found):
                 picks.append(found[seen[name]])
@@ -431,10 +432,10 @@ class Schema(ColumnFinder):
         if like.names is not None or len(self.numbered) != like.file_width:
             return []
         picks = list(map(self.find, wanted))
-        return picks if self.options.columns is None and self.barred.isdisjoint(picks) else []
+        return picks if self.options.columns is None and self._barred.isdisjoint(picks) else []
 
     def _match_by_count(self, like: ReadSpec) -> list[Pick]:
-        picks, wanted = self._candidates(), like.width + len(like.categories)
+        picks, wanted = self._list_candidates(), like.width + len(like.categories)
         if like.categories and len(picks) == wanted:
             picks = sorted(picks, key=lambda pick: self.places.get(pick, 0))
             categories = [picks[slot] for slot in like.category_slots]
@@ -461,13 +462,27 @@ class Schema(ColumnFinder):
         return None
 
 
+def _holds_positions(source: Source, pick: Pick) -> bool:
+    """Whether a column starts with whole numbers that ascend."""
+    field, number = pick
+    if any(array.problem for array in arrays_of([field])):
+        return False
+    field, (number,) = source.narrowed(field, [number])
+    with suppress(InputError):  # a word, which no summary has there
+        for cells in source.read_column((field, number), SAMPLE):
+            positions = np.ma.filled(cells.astype(float), np.nan)
+            ascends = len(positions) >= MIN_POSITIONS and (np.diff(positions) > 0).all()
+            return bool(ascends and not (positions % 1).any())
+    return False
+
+
 def restore_name(name: str, source: Source) -> str:
     """Return the name that a column had before it was written to a summary."""
     return unescape_formulas(name) if source.is_untyped else name.replace(HDF5_SLASH, "/")
 
 
 def build_schema(source: Source, options: ReadSpec) -> Schema:
-    """Unreadable names refuse a source if one is in use, or may be why a column is not found."""
+    """Return the schema. Refuse unreadable names if one is in use, or may be why that fails."""
     if not source.garbled:
         return Schema(source, options)
     with suppress(InputError):
