@@ -287,6 +287,21 @@ def _release_pages(mapping: mmap.mmap, low: int, high: int, private: bool) -> No
             mapping.madvise(advice, start, high + READ_AHEAD - start)
 
 
+class WholeArray(RowArray):
+    """An array that can only be loaded in one piece. It is, once the budget is known to hold it."""
+
+    access = "loaded whole"
+
+    def __init__(self, load: Callable[[], np.ndarray], shape: Sequence[int], dtype: Any) -> None:
+        self.load, self.shape, self.dtype = load, tuple(shape), np.dtype(dtype)
+        # A library holds a copy while it decodes.
+        self.min_memory = WINDOW + 2 * shape[0] * self.row_bytes
+
+    def reader(self, memory: int) -> AbstractContextManager[Reader]:
+        array = self.load().reshape(self.shape)
+        return nullcontext(lambda start, stop: array[start:stop].astype(self.dtype))
+
+
 class ChunkedArray(RowArray):
     """An array that a library decodes in chunks.
 

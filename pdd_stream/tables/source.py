@@ -127,9 +127,6 @@ class Source:
         """
         return [(field.exact, 0) if field.exact else (field, number) for field, number in picks]
 
-    def as_id(self, field: Field, number: int) -> Pick:  # moved
-        return self.as_ids([(field, number)])[0]
-
     def narrowed(
         self, field: Field, numbers: list[int], tolerant: bool = False
     ) -> tuple[Field, list[int]]:
@@ -142,9 +139,6 @@ class Source:
     def as_bytes(self, pick: Pick) -> Pick:
         """Return a text column that gives UTF-8 bytes, for a format that has those at hand."""
         return pick
-
-    def tolerating_words(self, field: Field) -> Field:  # moved
-        return field
 
     def read_originals(self, memory: int) -> Iterator[Any] | None:
         """Return all rows with every column as Arrow batches, or None if the fields hold it all."""

@@ -21,7 +21,7 @@ from pdd_stream.runtime.errors import InputError, refusing_damage
 from pdd_stream.runtime.files import FileStat
 from pdd_stream.runtime.parallel import PYTHON_PARSER
 from pdd_stream.runtime.paths import open_binary
-from pdd_stream.tables.arrays import WINDOW, FileArray, Reader, RowArray
+from pdd_stream.tables.arrays import FileArray, Reader, RowArray, WholeArray
 from pdd_stream.tables.source import Source, fields_of
 
 MATLAB_NUMBERS = ("double", "single", "int", "uint", "logical", "sparse")
@@ -60,25 +60,20 @@ def _find_end(array: FileArray) -> int:
     return array.offset + math.prod(array.shape) * array.dtype.itemsize
 
 
-class WholeArray(RowArray):
-    """An array that its library loads in one piece, once the budget is known to hold it."""
+def _open_whole(path: str, shape: Any, dtype: Any, read: Callable[..., Any]) -> WholeArray:
+    """Return an array that `read` takes out of the open file."""
+    stat = FileStat.of(path)
+    array = WholeArray(partial(_load, stat.path, read), shape, dtype)
+    array.file_stats = [stat]
+    return array
 
-    access = "loaded whole"
 
-    def __init__(self, path: str, shape: Any, dtype: Any, load: Callable[..., Any]) -> None:
-        self.file_stats, self.load = [FileStat.of(path)], load
-        self.shape, self.dtype = tuple(shape), np.dtype(dtype)
-        # The library holds a copy while it decodes.
-        self.min_memory = WINDOW + 2 * shape[0] * self.row_bytes
-
-    @contextmanager
-    def reader(self, memory: int) -> Iterator[Reader]:
-        path = self.file_stats[0].path
-        with refusing_damage(path), open_binary(path) as file:
-            array = self.load(file).reshape(self.shape)
-        if array.dtype.kind == "c":
-            raise InputError(f"{path} holds complex numbers; save their two parts as columns.")
-        yield lambda start, stop: array[start:stop].astype(self.dtype)
+def _load(path: str, read: Callable[..., Any]) -> np.ndarray:
+    with refusing_damage(path), open_binary(path) as file:
+        array = read(file)
+    if array.dtype.kind == "c":
+        raise InputError(f"{path} holds complex numbers; save their two parts as columns.")
+    return array
 
 
 def list_matlab(path: str) -> dict[str, RowArray]:
@@ -94,7 +89,7 @@ def list_matlab(path: str) -> dict[str, RowArray]:
             shape = shape[::-1]
         if kind.startswith(MATLAB_NUMBERS) and all(shape):
             dtype = {"logical": bool, "sparse": float}.get(kind, kind)
-            arrays[name] = WholeArray(path, shape, dtype, partial(_load_matlab, name))
+            arrays[name] = _open_whole(path, shape, dtype, partial(_load_matlab, name))
     return arrays
 
 
@@ -139,7 +134,7 @@ def list_npz(path: str) -> dict[str, RowArray]:
                 shape, _, dtype = _read_npy_header(stream)
             if shape:
                 name = member.removesuffix(".npy")
-                arrays[name] = WholeArray(path, shape, dtype, partial(_load_npz, member))
+                arrays[name] = _open_whole(path, shape, dtype, partial(_load_npz, member))
     return arrays
 
 

@@ -5,18 +5,20 @@ follow the CF conventions, by which netCDF and xarray describe a variable in its
 """
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from pdd_stream.tables.arrays import Decoder
 from pdd_stream.tables.source import TEXT, Field, Role, as_text
 from pdd_stream.tables.times import parse_time
 
 Attributes = Mapping[str, Any]
-Decoder = Callable[[np.ndarray], np.ndarray]
+# A ufunc, and the number that is its second argument.
+Operation = tuple[np.ufunc, Any]
 
 # What netCDF writes for a missing value if the variable names none. Bytes have no such value,
 # since any of theirs may be meant.
@@ -47,6 +49,7 @@ _SINCE = re.compile(
     (?P<zone> \s*(z|utc|gmt)? (\s*(?P<sign>[-+\s]) (?P<hours>\d\d??) :? (?P<minutes>\d\d)?)?)""",
     re.VERBOSE,
 )
+NO_LEAP_CALENDARS = ("noleap", "365_day")
 WEEKDAYS = ("MON", "TUE", "WED", "THU", "FRI", "SAT", "SUN")
 # The units in which pandas counts periods, and those to which it spells them.
 _PERIOD_UNITS = {"Y": ("Y", "Y"), "M": ("M", "M"), "D": ("D", "D"), "h": ("h", "m")}
@@ -61,9 +64,9 @@ def get_text(attrs: Attributes, name: str) -> str:
     return str(as_text(value)) if isinstance(value, str | bytes) else ""
 
 
-def _get_numbers(attrs: Attributes, name: str) -> np.ndarray:
+def _get_numbers(attrs: Attributes, name: str) -> list[Any]:
     values = np.ravel(attrs.get(name, []))
-    return values if values.dtype.kind in "iuf" else np.empty(0)
+    return list(values) if values.dtype.kind in "iuf" else []
 
 
 def default_netcdf_fill(dtype: np.dtype) -> Any:
@@ -85,25 +88,21 @@ def _apply_both(first: Decoder, second: Decoder, stored: np.ndarray) -> np.ndarr
 class _Unpacker:
     stored: np.dtype
     real: np.dtype
-    scale: np.ndarray
-    offset: np.ndarray
-    fills: list[Any]
-    # Each limit comes with the comparison that is true of an invalid value.
-    limits: list[tuple[np.ufunc, Any]]
-    limits_are_real: bool
+    # The scale and the offset, each with the operation that applies it.
+    steps: list[Operation]
+    # The comparisons that are true of a missing value, as it is stored and in real units.
+    stored_tests: list[Operation]
+    real_tests: list[Operation]
 
     def __call__(self, packed: np.ndarray) -> np.ndarray:
         packed = packed.astype(self.stored, copy=False)
         values = packed.astype(self.real)
-        if self.scale.size:
-            values *= self.scale[0]
-        if self.offset.size:
-            values += self.offset[0]
+        for apply, number in self.steps:
+            apply(values, number, out=values)
         missing = np.zeros(packed.shape, bool)
-        for fill in self.fills:
-            missing |= packed == fill
-        for is_beyond, limit in self.limits:
-            missing |= is_beyond(values if self.limits_are_real else packed, limit)
+        for numbers, tests in (packed, self.stored_tests), (values, self.real_tests):
+            for compare, number in tests:
+                missing |= compare(numbers, number)
         if values.dtype.kind != "f":
             return np.ma.MaskedArray(values, missing)
         values[missing] = np.nan
@@ -117,23 +116,20 @@ def decode_packing(field: Field, attrs: Attributes, default_fill: Any) -> None:
     declared = stored = field.dtype
     if stored.kind == "i" and get_text(attrs, "_Unsigned").lower() == "true":
         stored = np.dtype(f"u{stored.itemsize}")
-    scale, offset = _get_numbers(attrs, "scale_factor")[:1], _get_numbers(attrs, "add_offset")[:1]
-    packing = [number for number in (scale, offset) if number.size]
-    real = np.result_type(stored, np.float32, *packing) if packing else stored
+    steps = _get_operations(attrs, scale_factor=np.multiply, add_offset=np.add)
+    real = np.result_type(stored, np.float32, *(step[1] for step in steps)) if steps else stored
 
     def as_stored(value: Any) -> Any:
         same_kind = value.dtype.kind == declared.kind and np.can_cast(value.dtype, declared)
         with np.errstate(over="ignore"):
             return value.astype(stored) if same_kind or stored.kind == "f" else value
 
-    fills = list(_get_numbers(attrs, "_FillValue"))
-    if not fills and default_fill is not None:
-        fills = [default_fill]
-    fills += list(_get_numbers(attrs, "missing_value"))
-    fills = [as_stored(fill) for fill in fills if not np.isnan(fill)]
+    fills = _get_numbers(attrs, "_FillValue") or ([] if default_fill is None else [default_fill])
+    fills += _get_numbers(attrs, "missing_value")
+    tests: list[Operation] = [(np.equal, as_stored(fill)) for fill in fills if not np.isnan(fill)]
 
     limits = _get_limits(attrs)
-    if stored.kind == "f" and not packing:
+    if stored.kind == "f" and not steps:
         # Short integers are the limits of packed values, left over from before unpacking.
         limits = [(test, limit) for test, limit in limits if limit.dtype.itemsize > 2]
     with np.errstate(invalid="ignore", over="ignore"):
@@ -142,17 +138,22 @@ def decode_packing(field: Field, attrs: Attributes, default_fill: Any) -> None:
             limit.dtype.kind == "f" and limit.astype(stored) != limit for _, limit in limits
         )
     limits = [(test, as_stored(limit)) for test, limit in limits]
-    if packing or fills or limits or stored != declared:
-        field.decode = _Unpacker(stored, real, scale, offset, fills, limits, limits_are_real)
-        field.dtype, field.nullable = real, bool(fills or limits)
+    stored_tests, real_tests = (tests, limits) if limits_are_real else (tests + limits, [])
+    if steps or tests or limits or stored != declared:
+        field.decode = _Unpacker(stored, real, steps, stored_tests, real_tests)
+        field.dtype, field.nullable = real, bool(tests or limits)
 
 
-def _get_limits(attrs: Attributes) -> list[tuple[np.ufunc, Any]]:
+def _get_limits(attrs: Attributes) -> list[Operation]:
     valid_range = _get_numbers(attrs, "valid_range")
-    if valid_range.size == 2:
+    if len(valid_range) == 2:
         return [(np.less, valid_range[0]), (np.greater, valid_range[1])]
-    tests = {"valid_min": np.less, "valid_max": np.greater}
-    return [(tests[name], limit) for name in tests for limit in _get_numbers(attrs, name)[:1]]
+    return _get_operations(attrs, valid_min=np.less, valid_max=np.greater)
+
+
+def _get_operations(attrs: Attributes, **ufuncs: np.ufunc) -> list[Operation]:
+    """Pair the number in each of the named attributes that is there with its ufunc."""
+    return [(ufuncs[name], number) for name in ufuncs for number in _get_numbers(attrs, name)[:1]]
 
 
 def decode_times(field: Field, attrs: Attributes) -> None:
@@ -164,14 +165,12 @@ def decode_times(field: Field, attrs: Attributes) -> None:
     if not re.search(r" since\s+-?\d", units):
         return
     try:
-        clock = _Clock.parse(units, get_text(attrs, "calendar").lower())
+        dates, dtype, utc = _parse_units(units, get_text(attrs, "calendar").lower())
     except (ValueError, OverflowError):
         # Bare counts would make files with different origins look alike.
-        decode = _chain(field.decode, partial(_spell_counts, units))
-        field.exact = replace(field, dtype=TEXT, decode=decode, nullable=False)
-    else:
-        dtype, decode = np.dtype(f"M8[{clock.tick}]"), _chain(field.decode, clock)
-        field.exact = replace(field, dtype=dtype, decode=decode, nullable=False, utc=clock.zoned)
+        dates, dtype, utc = partial(_spell_counts, units), TEXT, False
+    decode = _chain(field.decode, dates)
+    field.exact = replace(field, dtype=dtype, decode=decode, nullable=False, utc=utc)
 
 
 def _spell_counts(units: str, counts: np.ndarray) -> np.ndarray:
@@ -179,55 +178,46 @@ def _spell_counts(units: str, counts: np.ndarray) -> np.ndarray:
     return as_text(["" if number is None else f"{number} {units}" for number in numbers])
 
 
-@dataclass(frozen=True)
-class _Clock:
-    """Turns counts of a unit since an origin into times, working in ticks since 1970."""
+def _parse_units(units: str, calendar: str) -> tuple[Decoder, np.dtype, bool]:
+    """Return the decoder for units such as "days since 1970-1-1", its type, and if it gives UTC.
 
-    tick: str
-    unit_ticks: int
-    origin_ticks: np.int64
-    zoned: bool
-    has_leap_days: bool
+    Raise ValueError if the units give no dates.
+    """
+    match = _SINCE.fullmatch(units.lower())
+    if not match:
+        raise ValueError(f"{units} has no origin that can be read")
+    parts = match.groupdict("")
+    (unit,) = (name for name, forms in _TIME_UNITS.items() if re.fullmatch(forms, parts["unit"]))
+    tick = "ns" if unit == "ns" or parts["fraction"][6:].strip("0") else "us"
+    # The date may belong to another calendar, so the parser is given only the time of day.
+    iso = "1970-01-01T{hour:0>2}:{minute:0>2}:{second:0>2}.{fraction:0<9.9}"
+    iso += ("-" if parts["sign"] == "-" else "+") + "{hours:0>2}:{minutes:0>2}"
+    time_of_day, _ = parse_time(iso.format_map(parts))
+    days = _count_days(int(parts["year"]), int(parts["month"]), int(parts["day"] or 1), calendar)
+    origin = days * _count_ticks("D", tick) + int(time_of_day.astype(f"M8[{tick}]").view("i8"))
+    decode = partial(_to_times, unit, tick, np.int64(origin), calendar in NO_LEAP_CALENDARS)
+    return decode, np.dtype(f"M8[{tick}]"), bool(parts["zone"])
 
-    @classmethod
-    def parse(cls, units: str, calendar: str) -> "_Clock":
-        """Read units such as "days since 1970-1-1". Raise ValueError if they give no dates."""
-        match = _SINCE.fullmatch(units.lower())
-        if not match:
-            raise ValueError(f"{units} has no origin that can be read")
-        parts = match.groupdict("")
-        (unit,) = (
-            name for name, forms in _TIME_UNITS.items() if re.fullmatch(forms, parts["unit"])
-        )
-        tick = "ns" if unit == "ns" or parts["fraction"][6:].strip("0") else "us"
-        # The date may belong to another calendar, so the parser is given only the time of day.
-        iso = "1970-01-01T{hour:0>2}:{minute:0>2}:{second:0>2}.{fraction:0<9.9}"
-        iso += ("-" if parts["sign"] == "-" else "+") + "{hours:0>2}:{minutes:0>2}"
-        time_of_day, _ = parse_time(iso.format_map(parts))
-        days = _count_days(
-            int(parts["year"]), int(parts["month"]), int(parts["day"] or 1), calendar
-        )
-        origin = days * _count_ticks("D", tick) + int(time_of_day.astype(f"M8[{tick}]").view("i8"))
-        has_leap_days = calendar not in ("noleap", "365_day")
-        zoned = bool(parts["zone"])
-        return cls(tick, _count_ticks(unit, tick), np.int64(origin), zoned, has_leap_days)
 
-    def __call__(self, counts: np.ndarray) -> np.ndarray:
-        # xarray stores a missing time as the lowest integer.
-        in_range = np.abs(counts.astype(float)) * self.unit_ticks < 2.0**63
-        missing = np.ma.filled(~in_range, True)
-        whole, fraction = np.divmod(np.where(missing, 0, counts), 1)
-        ticks = whole.astype(np.int64) * self.unit_ticks + self.origin_ticks
-        ticks += np.rint(fraction * np.float64(self.unit_ticks)).astype(np.int64)
-        if not self.has_leap_days:
-            day_ticks = _count_ticks("D", self.tick)
-            days = ticks // day_ticks
-            years, day_of_year = np.divmod(days, 365)
-            # Counting from 1 March, day 59, passes over the leap day where a year has one.
-            march = day_of_year >= 59
-            first_days = (12 * years + 2 * march).astype("M8[M]").astype("M8[D]").view("i8")
-            ticks += (first_days + day_of_year - 59 * march - days) * day_ticks
-        return np.where(missing, NAT, ticks).view(f"M8[{self.tick}]")
+def _to_times(
+    unit: str, tick: str, origin: np.int64, lacks_leap_days: bool, counts: np.ndarray
+) -> np.ndarray:
+    """Turn counts of a unit into times. The work is in ticks since 1970, as is the origin."""
+    unit_ticks, day_ticks = _count_ticks(unit, tick), _count_ticks("D", tick)
+    # xarray stores a missing time as the lowest integer.
+    in_range = np.abs(counts.astype(float)) * unit_ticks < 2.0**63
+    missing = np.ma.filled(~in_range, True)
+    whole, fraction = np.divmod(np.where(missing, 0, counts), 1)
+    ticks = whole.astype(np.int64) * unit_ticks + origin
+    ticks += np.rint(fraction * np.float64(unit_ticks)).astype(np.int64)
+    if lacks_leap_days:
+        days = ticks // day_ticks
+        years, day_of_year = np.divmod(days, 365)
+        # Counting from 1 March, day 59, passes over the leap day where a year has one.
+        march = day_of_year >= 59
+        first_days = (12 * years + 2 * march).astype("M8[M]").astype("M8[D]").view("i8")
+        ticks += (first_days + day_of_year - 59 * march - days) * day_ticks
+    return np.where(missing, NAT, ticks).view(f"M8[{tick}]")
 
 
 def _count_ticks(unit: str, tick: Any) -> int:
@@ -236,7 +226,7 @@ def _count_ticks(unit: str, tick: Any) -> int:
 
 def _count_days(year: int, month: int, day: int, calendar: str) -> int:
     """Return the days from 1 January 1970 to a date in one of CF's calendars."""
-    if calendar in ("noleap", "365_day"):
+    if calendar in NO_LEAP_CALENDARS:
         return 365 * (year - 1970) + _count_days(1970, month, day, "proleptic_gregorian")
     if calendar not in ("", "standard", "gregorian", "proleptic_gregorian", "julian"):
         raise ValueError(f"the calendar {calendar} has dates that do not exist")
@@ -311,11 +301,6 @@ def _look_up(categories: np.ndarray, codes: np.ndarray) -> np.ndarray:
     return values if values.dtype.kind in "UT" else np.ma.MaskedArray(values, codes < 0)
 
 
-def decode_characters(field: Field) -> None:
-    """Join the rows of a matrix of single characters, in which classic netCDF holds text."""
-    field.width, field.decode = 1, join_characters
-
-
 def join_characters(characters: np.ndarray) -> np.ndarray:
-    """Return the text in each row of a matrix of single characters."""
+    """Join each row of a matrix of single characters, in which classic netCDF holds text."""
     return as_text(np.ascontiguousarray(characters).view(f"S{characters.shape[1]}")[:, 0])

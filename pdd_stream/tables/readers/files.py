@@ -19,7 +19,7 @@ from pdd_stream.tables.spec import ReadSpec
 HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 ZARR_MARKERS = ("zarr.json", ".zarray", ".zgroup")
 # The formats that hold named arrays, among which `dataset` chooses.
-TREE_FORMATS = ("HDF5", "Zarr", *LISTERS)
+_TREE_FORMATS = ("HDF5", "Zarr", *LISTERS)
 SIGNATURES = {
     rb"\x93NUMPY": "NumPy",
     rb"PAR1": "Parquet",
@@ -59,8 +59,8 @@ def open_files(path: str, options: ReadSpec) -> list[Source]:
         return [ParquetSource(path)]
     if kind == "NumPy":
         source = open_npy(path)
-    elif kind in TREE_FORMATS:
-        with open_tree(path, kind) as tree:
+    elif kind in _TREE_FORMATS:
+        with _open_tree(path, kind) as tree:
             source = tree.open(options.dataset)
     else:
         stat = FileStat.of(path)
@@ -73,17 +73,17 @@ def open_files(path: str, options: ReadSpec) -> list[Source]:
 def list_tables(path: str) -> list[dict[str, Any]]:
     """Return the name, kind and shape of each table in a file of named arrays, or else nothing."""
     kind = detect_format(path)
-    if kind not in TREE_FORMATS:
+    if kind not in _TREE_FORMATS:
         return []
-    with open_tree(path, kind) as tree:
+    with _open_tree(path, kind) as tree:
         return [
             {"name": table.name, "kind": table.kind, "shape": list(map(int, table.shape))}
             for table in tree.list_tables()
         ]
 
 
-def open_tree(path: str, kind: str) -> AbstractContextManager[Tree]:
-    """Open a file or folder in one of the `TREE_FORMATS`."""
+def _open_tree(path: str, kind: str) -> AbstractContextManager[Tree]:
+    """Open a file or folder in one of the `_TREE_FORMATS`."""
     if kind in LISTERS:
         return nullcontext(Tree(Node(LISTERS[kind](path)), path, kind))
     if kind == "Zarr":

@@ -4,19 +4,25 @@ import math
 import posixpath
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import h5py
 import numpy as np
 
-from pdd_stream.runtime.errors import InputError
+from pdd_stream.runtime.errors import InputError, refusing_damage
 from pdd_stream.runtime.paths import Url
 from pdd_stream.tables.arrays import RowArray
 from pdd_stream.tables.readers.encodings import default_netcdf_fill
-from pdd_stream.tables.readers.hdf5_arrays import Dataset, load_filters, open_dataset, open_file
+from pdd_stream.tables.readers.hdf5_arrays import (
+    Dataset,
+    DatasetArray,
+    load_filters,
+    open_dataset,
+    open_file,
+)
 from pdd_stream.tables.readers.pandas_stores import PandasStore
-from pdd_stream.tables.readers.trees import Node, SparseLayout, Tree
+from pdd_stream.tables.readers.trees import Candidate, Node, Rank, Tree
 from pdd_stream.tables.source import Source, as_text
 
 MATLAB_NUMBERS = ("double", "single", "logical", "int", "uint")
@@ -25,17 +31,10 @@ MATLAB_NUMBERS = ("double", "single", "logical", "int", "uint")
 @contextmanager
 def open_hdf5(path: str) -> Iterator[Tree]:
     """Open an HDF5 file for as long as it takes to choose a table. Arrays reopen it to read."""
-    with open_file(path) as file:
-        try:
-            root = Hdf5Node(file)
-            root.url = path if isinstance(path, Url) else None
-            yield Tree(root, path, "HDF5")
-        except InputError:
-            raise
-        except (OSError, RuntimeError, KeyError) as error:
-            raise InputError(
-                f"{path} cannot be read as HDF5 ({error}); use a good copy, or save it again."
-            ) from error
+    with open_file(path) as file, refusing_damage(path, "use a good copy, or save it again"):
+        root = Hdf5Node(file)
+        root.url = path if isinstance(path, Url) else None
+        yield Tree(root, path, "HDF5")
 
 
 def open_h5py_object(item: h5py.Dataset | h5py.Group, dataset: str | None) -> Source:
@@ -45,12 +44,18 @@ def open_h5py_object(item: h5py.Dataset | h5py.Group, dataset: str | None) -> So
     name = str(as_text(item.name))
     if dataset and isinstance(item, h5py.Group):
         name = posixpath.join(name, dataset)
-    return Tree(_CallersNode(item.file), item.file.filename, "HDF5").open(name)
+    root = Hdf5Node(item.file)
+    root.keep_open = True
+    return Tree(root, item.file.filename, "HDF5").open(name)
 
 
 class Hdf5Node(Node):
     """An h5py data set or group."""
 
+    root: "Hdf5Node"
+    # Of the root: the file's URL if it is remote, and whether it is read through the caller's own
+    # handle, which may see more than the disk has.
+    url: Url | None = None
     keep_open = False
     # MATLAB stores an array with its axes reversed.
     transposed = False
@@ -58,7 +63,6 @@ class Hdf5Node(Node):
     def __init__(self, item: Any, name: str = "", parent: Node | None = None) -> None:
         super().__init__(Dataset(item.id) if isinstance(item, h5py.Dataset) else item, name, parent)
         self.attrs, self.identity = item.attrs, item.id
-        self.url: Url | None = getattr(parent, "url", None)
         # The lengths of netCDF's unlimited dimensions, which all nodes of a file share.
         self.dimension_lengths: dict[h5py.Dataset, int] = getattr(parent, "dimension_lengths", {})
         if not self.is_array:
@@ -120,24 +124,23 @@ class Hdf5Node(Node):
 
     def _follow_link(self, name: str) -> Any:
         # For a link out of a remote file, HDF5 would look into that same file again.
-        if self.url and isinstance(self.item.get(name, getlink=True), h5py.ExternalLink):
+        if self.root.url and isinstance(self.item.get(name, getlink=True), h5py.ExternalLink):
             return None
         return self.item.get(name)
 
     def open_array(self, transposed: bool | None = None) -> RowArray:
         transposed = self.transposed if transposed is None else transposed
-        padding = None if self.fill is None else (self.shape[0], self.fill)
-        return open_dataset(self.item, self.url, transposed, self.keep_open, padding)
+        array = open_dataset(self.item, self.root.url, transposed, self.root.keep_open)
+        if isinstance(array, DatasetArray) and self.fill is not None:
+            # A netCDF variable may be stored shorter than its unlimited dimension.
+            array.shape, array.fill = (self.shape[0], *array.shape[1:]), self.fill
+        return array
 
     def open_vector(self) -> RowArray:
         return self.open_array(self.transposed and self.shape[1:] == (1,))
 
-    def open_pandas_store(self) -> Source:
-        return PandasStore(self)
-
     def load(self) -> np.ndarray:
-        if self.is_array:
-            load_filters(self.item)
+        load_filters(self.stored.item)
         return super().load()
 
     @cached_property
@@ -146,15 +149,15 @@ class Hdf5Node(Node):
         is_vector = self.transposed and len(self.shape) == 2 and 1 in self.shape
         return math.prod(self.shape) if is_vector else super().length
 
-    @property
-    def sparse_layout(self) -> SparseLayout | None:
-        if "MATLAB_sparse" not in self.attrs or "data" not in self.members:
-            return super().sparse_layout
-        shape = int(self.attrs["MATLAB_sparse"]), len(self.item["jc"]) - 1
-        return SparseLayout(("data", "ir", "jc"), shape, by_column=True)
-
-
-class _CallersNode(Hdf5Node):
-    """A node that is read through the caller's own handle, which may see more than the disk has."""
-
-    keep_open = True
+    def find_table(self) -> Candidate | None:
+        if "MATLAB_sparse" in self.attrs and "data" in self.members:
+            shape = int(self.attrs["MATLAB_sparse"]), len(self.item["jc"]) - 1
+            return self.as_sparse(("data", "ir", "jc"), shape, by_column=True)
+        if self.is_array or not self.get_text("pandas_type"):
+            return super().find_table()
+        shape = 0, 0
+        with suppress(InputError):  # raised again if this table is chosen
+            store = PandasStore(self)
+            shape = store.rows or 0, sum(field.width for field in store.fields if not field.side)
+        kind = f"pandas {'table' if 'table' in self.get_text('pandas_type') else 'fixed'} store"
+        return Candidate(self, kind, shape, Rank.MATRIX, partial(PandasStore, self))

@@ -10,14 +10,15 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import chain, repeat
 from typing import Any
 
 import h5py
 import numpy as np
 
 from pdd_stream.runtime.errors import InputError, MissingFileError, optional_module, refusing_damage
-from pdd_stream.runtime.files import FileStat
+from pdd_stream.runtime.files import FileStat, changed_error
 from pdd_stream.runtime.paths import MAX_RANGE, Url, absolute, open_unbuffered
 from pdd_stream.tables.arrays import WINDOW, ChunkedArray, Fetch, FileArray, RowArray
 
@@ -75,67 +76,37 @@ class Dataset(h5py.Dataset):
     """A data set that copes with the types of PyTables.
 
     Its times, for which h5py has no type, are left out. Its booleans are bit fields of one bit,
-    which HDF5 cannot convert, so they are read as they are stored.
+    which HDF5 cannot convert, so a table that has any is read as it is stored.
     """
 
     @cached_property
     def dtype(self) -> np.dtype:
-        stored, members = self.id.get_type(), []
+        stored, names, formats, offsets = self.id.get_type(), [], [], []
         with suppress(TypeError):
             return stored.dtype
         for at in range(stored.get_nmembers() if stored.get_class() == h5py.h5t.COMPOUND else 0):
-            name = stored.get_member_name(at).decode()
             with suppress(TypeError):
-                members.append((name, stored.get_member_type(at).dtype))
-        return np.dtype(members or f"V{stored.get_size()}")
-
-    @cached_property
-    def has_bit_field(self) -> bool:
-        return _has_bit_field(self.id.get_type())
+                formats.append(stored.get_member_type(at).dtype)
+                names.append(stored.get_member_name(at).decode())
+                offsets.append(stored.get_member_offset(at))
+        size = stored.get_size()
+        layout: Any = {"names": names, "formats": formats, "offsets": offsets, "itemsize": size}
+        return np.dtype(layout if names else f"V{size}")
 
     def __getitem__(self, key: Any, **options: Any) -> Any:
-        if options or not self.has_bit_field:
+        stored = self.id.get_type()
+        has_bits = stored.detect_class(h5py.h5t.BITFIELD) and "CLASS" in self.attrs
+        if options or not has_bits or self.dtype.hasobject:
             return super().__getitem__(key, **options)
-        slices = [part for part in np.index_exp[key] if part is not ...]
-        slices += [slice(None)] * (self.ndim - len(slices))
-        spans = [range(size)[part] for size, part in zip(self.shape, slices, strict=True)]
+        slices = chain(np.index_exp[key], repeat(slice(None)))
+        spans = [range(size)[part] for size, part in zip(self.shape, slices, strict=False)]
         counts = tuple(map(len, spans))
         values = np.empty(counts, self.dtype)
         if values.size:
             region = self.id.get_space()
             region.select_hyperslab(tuple(span.start for span in spans), counts)
-            memory_type = _make_memory_type(self.id.get_type(), self.dtype)
-            self.id.read(h5py.h5s.create_simple(counts), region, values, memory_type)
+            self.id.read(h5py.h5s.create_simple(counts), region, values, stored)
         return values
-
-
-def read_flag(item: Any, name: str, default: bool) -> bool:
-    """Return an attribute that holds a boolean, which PyTables stores as a bit field."""
-    if name not in item.attrs:
-        return default
-    attribute = item.attrs.get_id(name)
-    value = np.empty(attribute.shape, attribute.dtype)
-    attribute.read(value, _make_memory_type(attribute.get_type(), value.dtype))
-    return bool(value)
-
-
-def _has_bit_field(stored: Any) -> bool:
-    if isinstance(stored, h5py.h5t.TypeCompoundID):
-        return any(map(_has_bit_field, map(stored.get_member_type, range(stored.get_nmembers()))))
-    if isinstance(stored, h5py.h5t.TypeArrayID):
-        return _has_bit_field(stored.get_super())
-    return isinstance(stored, h5py.h5t.TypeBitfieldID)
-
-
-def _make_memory_type(stored: Any, dtype: np.dtype) -> Any:
-    """Return the HDF5 type of `dtype`, in which bit fields stay as they are stored."""
-    if not dtype.fields:
-        return stored if _has_bit_field(stored) else h5py.h5t.py_create(dtype)
-    record = h5py.h5t.create(h5py.h5t.COMPOUND, dtype.itemsize)
-    for name, (member_dtype, offset, *_) in dtype.fields.items():
-        member = stored.get_member_type(stored.get_member_index(name.encode()))
-        record.insert(name.encode(), offset, _make_memory_type(member, member_dtype))
-    return record
 
 
 def load_filters(dataset: h5py.Dataset) -> set[int]:
@@ -158,29 +129,21 @@ def _load_filter(code: int, label: str) -> None:
 
 
 def open_dataset(
-    dataset: h5py.Dataset,
-    url: Url | None,
-    transposed: bool,
-    keep_open: bool,
-    padding: tuple[int, Any] | None,
+    dataset: h5py.Dataset, url: Url | None, transposed: bool, keep_open: bool
 ) -> RowArray:
     """Return a data set's rows. `url` is that of its file, if that is remote.
 
-    With `keep_open`, the caller's own handle does the reading. `padding` is the length and fill
-    value of a netCDF variable, which may be stored shorter than its unlimited dimension.
+    With `keep_open`, the caller's own handle does the reading.
     """
     file, path = dataset.file, url or dataset.file.filename
     # Otherwise the bytes on the disk may lag behind what the handle sees.
     on_disk = file.mode == "r" and not file.swmr_mode and (url or _is_at_its_path(file))
     if on_disk and _lies_flat(dataset):
         shape, order = (dataset.shape[::-1], "F") if transposed else (dataset.shape, "C")
-        offset = dataset.id.get_offset()
-        return FileArray(FileStat.of(path), offset, shape, dataset.dtype, order)
+        return FileArray(FileStat.of(path), dataset.id.get_offset(), shape, dataset.dtype, order)
     array = DatasetArray(dataset, absolute(path), transposed, keep_open)
     if on_disk or not keep_open:
         array.file_stats = [FileStat.of(path), *array.storage.file_stats]
-    if padding:
-        array.shape, array.fill = (padding[0], *array.shape[1:]), padding[1]
     return array
 
 
@@ -211,7 +174,7 @@ class DatasetArray(ChunkedArray):
 
     access = "read through HDF5"
     cache_bytes = 0
-    # The value of the rows beyond the end of the data set.
+    # The value of the rows that a netCDF variable lacks to reach the end of its dimension.
     fill: Any = None
 
     def __init__(self, dataset: h5py.Dataset, path: str, transposed: bool, keep_open: bool) -> None:
@@ -250,24 +213,23 @@ class DatasetArray(ChunkedArray):
     def open(self) -> Iterator[Fetch]:
         for code in self.storage.filters:  # this may be another process than the first
             _load_filter(code, f"{self.name} in {self.path}")
-        with (
-            open_file(self.path, self.max_range) if self.dataset is None else nullcontext() as file
-        ):
-            dataset = self.dataset if file is None else self._reopen(file)
+        if self.dataset is not None:
+            yield partial(self._fetch, self.dataset)
+            return
+        with open_file(self.path, self.max_range) as file:
+            yield partial(self._fetch, self._reopen(file))
 
-            def fetch(start: int, stop: int, *columns: slice) -> np.ndarray:
-                key = [slice(start, stop), *columns[: dataset.ndim - 1]]
-                key += [slice(None)] * (dataset.ndim - len(key))
-                what = f"Rows {start} to {stop - 1} of {self.name} in {self.path}"
-                with refusing_damage(what, "check that the file is whole and still open"):
-                    rows = dataset[*key[::-1]].T if self.transposed else dataset[*key]
-                if len(rows) == stop - start:
-                    return rows
-                fill = dataset.fillvalue if self.fill is None else self.fill
-                rest = np.full((stop - start - len(rows), *rows.shape[1:]), fill)
-                return np.concatenate([rows, rest])
-
-            yield fetch
+    def _fetch(self, dataset: h5py.Dataset, start: int, stop: int, *columns: slice) -> np.ndarray:
+        key = [slice(start, stop), *columns, *[slice(None)] * dataset.ndim][: dataset.ndim]
+        what = f"Rows {start} to {stop - 1} of {self.name} in {self.path}"
+        with refusing_damage(what, "check that the file is whole and still open"):
+            rows = dataset[*key[::-1]].T if self.transposed else dataset[*key]
+        if len(rows) == stop - start:
+            return rows
+        if self.fill is None:
+            raise changed_error(self.path)
+        rest = np.full((stop - start - len(rows), *rows.shape[1:]), self.fill)
+        return np.concatenate([rows, rest])
 
     def _reopen(self, file: h5py.File) -> h5py.Dataset:
         access = h5py.h5p.create(h5py.h5p.DATASET_ACCESS)

@@ -10,7 +10,6 @@ import numpy as np
 from pdd_stream.runtime.errors import InputError, listing
 from pdd_stream.tables.arrays import WINDOW, MappedArray, MemoryArray, RowArray, find_memmap
 from pdd_stream.tables.readers import frames
-from pdd_stream.tables.readers.columns import open_column
 from pdd_stream.tables.readers.encodings import default_netcdf_fill
 from pdd_stream.tables.readers.lazy_arrays import as_row_array
 from pdd_stream.tables.readers.trees import Node, Tree
@@ -183,7 +182,7 @@ class _XarrayNode(Node):
     def open_column(self) -> list[Field]:
         if self.dtype.kind != "O" or self.item.chunks or len(self.shape) > 1:
             return super().open_column()
-        return [open_column(sys.modules["pandas"].Series(self.item.data), self.name)]
+        return [frames.open_column(sys.modules["pandas"].Series(self.item.data), self.name)]
 
 
 def _open_xarray(data: Any, dataset: str | None) -> Source:

@@ -7,8 +7,7 @@ only the plain values are taken out of a pickle; nothing that it names is import
 import io
 import math
 import pickle
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import date
 from functools import partial
@@ -18,10 +17,10 @@ from typing import Any
 import h5py
 import numpy as np
 
-from pdd_stream.runtime.errors import InputError
-from pdd_stream.tables.arrays import WINDOW, Reader, RowArray
+from pdd_stream.runtime.errors import InputError, refusing_damage
+from pdd_stream.tables.arrays import WINDOW, RowArray, WholeArray
 from pdd_stream.tables.readers.encodings import WEEKDAYS, decode_categories, decode_periods
-from pdd_stream.tables.readers.hdf5_arrays import load_filters, read_flag
+from pdd_stream.tables.readers.hdf5_arrays import load_filters
 from pdd_stream.tables.source import OTHER, TEXT, Field, Source, as_text, column_name
 
 _NOT_LOADED = "A column of the pandas store holds objects that are never loaded; exclude it."
@@ -94,15 +93,9 @@ class PandasStore(Source):
 
     def __init__(self, group: Any) -> None:
         read = _open_table if "table" in group.get_text("pandas_type") else _open_fixed
-        try:
+        label = f"The pandas store {group.path} in {group.item.file.filename}"
+        with refusing_damage(label, "save it again with text column names, or as Parquet"):
             super().__init__("pandas store", *read(group))
-        except InputError:
-            raise
-        except (KeyError, ValueError, TypeError, IndexError, AttributeError) as error:
-            raise InputError(
-                f"The pandas store {group.path} in {group.item.file.filename} cannot be read "
-                f"safely ({error}); save it again with text column names, or as Parquet."
-            ) from error
 
     def sample(self, field: Field) -> list[str]:
         # No budget is known yet, so a large pickle stays where it is.
@@ -112,26 +105,22 @@ class PandasStore(Source):
         return []
 
 
-class _PickledBlock(RowArray):
-    """The text columns of a fixed store, which are one pickle and so are loaded together."""
+def _open_pickled(node: Any, shape: tuple[int, int]) -> WholeArray:
+    """Open the text columns of a fixed store, which are one pickle and so are loaded together."""
+    stored = node.open_array()
+    array = WholeArray(partial(_load_pickled, stored, shape), shape, OTHER)
+    array.file_stats = stored.file_stats
+    # A Python string takes some 60 bytes beyond its text.
+    array.min_memory = 5 * _measure_pickle(node.item) + 200 * math.prod(shape)
+    return array
 
-    access = "loaded whole"
-    dtype = OTHER
 
-    def __init__(self, node: Any, shape: tuple[int, int]) -> None:
-        self.stored, self.shape = node.open_array(), shape
-        self.file_stats = self.stored.file_stats
-        # A Python string takes some 60 bytes beyond its text.
-        self.min_memory = 5 * _measure_pickle(node.item) + 200 * shape[0] * shape[1]
-
-    @contextmanager
-    def reader(self, memory: int) -> Iterator[Reader]:
-        with self.stored.reader(memory) as read:
-            try:
-                cells = np.array(_load_objects(read(0, 1)), object).reshape(self.shape)
-            except (ValueError, TypeError, AttributeError) as error:
-                raise InputError(_NOT_LOADED) from error
-        yield lambda start, stop: cells[start:stop]
+def _load_pickled(stored: RowArray, shape: tuple[int, int]) -> np.ndarray:
+    with stored.reader(stored.min_memory) as read:
+        try:
+            return np.array(_load_objects(read(0, 1)), object).reshape(shape)
+        except (ValueError, TypeError, AttributeError, LookupError) as error:
+            raise InputError(_NOT_LOADED) from error
 
 
 def _measure_pickle(dataset: h5py.Dataset) -> int:
@@ -154,47 +143,29 @@ def _measure_pickle(dataset: h5py.Dataset) -> int:
         return int.from_bytes(file["x"][0].tobytes()[:4], "little")
 
 
-@dataclass(frozen=True)
-class _BlockDecoder:
-    """Takes some adjacent columns out of a block's stored rows."""
-
-    # The block's name among the members of a table's records.
-    member: str | None
-    width: int
-    dtype: np.dtype
-    # The text that stands for a missing value.
-    blank: str | None = None
-
-    def __call__(self, stored: np.ndarray, columns: slice = slice(None)) -> np.ndarray:
-        values = stored[self.member] if self.member else stored
-        values = values.reshape(len(stored), self.width)[:, columns]
-        if self.dtype != TEXT:
-            return values.astype(self.dtype, copy=False)
-        if values.dtype.hasobject and any(isinstance(cell, Placeholder) for cell in values.flat):
-            raise InputError(_NOT_LOADED)
-        text = as_text(values)
-        text[values != values if self.blank is None else text == self.blank] = ""
-        return text
-
-
 @dataclass(frozen=True, eq=False)
 class _Block:
-    """A block, or an index, and what pandas noted about its values."""
+    """A block of columns, or an index, and what pandas noted about its values."""
 
-    array: RowArray | None
-    decoder: _BlockDecoder
+    width: int
+    dtype: np.dtype = OTHER
+    array: RowArray | None = None
+    # Its name among the members of a table's records.
+    member: str | None = None
+    # The text that stands for a missing value.
+    blank: str | None = None
     zoned: bool = False
-    categories: np.ndarray | None = None
     # The frequency, if the values are periods.
     frequency: str = ""
+    categories: np.ndarray | None = None
 
     @property
     def is_numeric(self) -> bool:
-        return self.decoder.dtype.kind in "biuf" and self.categories is None and not self.frequency
+        return self.dtype.kind in "biuf" and self.categories is None and not self.frequency
 
     def make_field(self, names: list[str] | None, first: int = 0, width: int = 1) -> Field:
-        decode = partial(self.decoder, columns=slice(first, first + width))
-        field = Field(names, width, self.decoder.dtype, self.array, decode, utc=self.zoned)
+        decode = partial(self._decode, slice(first, first + width))
+        field = Field(names, width, self.dtype, self.array, decode, utc=self.zoned)
         if self.categories is not None:
             decode_categories(field, self.categories)
         if self.frequency:
@@ -204,9 +175,16 @@ class _Block:
     def make_index(self, name: Any) -> Field:
         return replace(self.make_field([column_name(name)]), side=True)
 
-
-def _unreadable_block(width: int) -> _Block:
-    return _Block(None, _BlockDecoder(None, width, OTHER))
+    def _decode(self, columns: slice, stored: np.ndarray) -> np.ndarray:
+        values = stored[self.member] if self.member else stored
+        values = values.reshape(len(stored), self.width)[:, columns]
+        if self.dtype != TEXT:
+            return values.astype(self.dtype, copy=False)
+        if values.dtype.hasobject and any(isinstance(cell, Placeholder) for cell in values.flat):
+            raise InputError(_NOT_LOADED)
+        text = as_text(values)
+        text[values != values if self.blank is None else text == self.blank] = ""
+        return text
 
 
 def _find_dtype(stored: np.dtype, meaning: str) -> np.dtype:
@@ -284,29 +262,36 @@ def _open_fixed(group: Any) -> tuple[list[Field], int]:
 
 def _open_fixed_block(node: Any, rows: int, width: int) -> _Block:
     if not node.is_array:
-        return _unreadable_block(width)
+        return _Block(width)
     if node.dtype.hasobject:
-        return _Block(_PickledBlock(node, (rows, width)), _BlockDecoder(None, width, TEXT))
+        return _Block(width, TEXT, _open_pickled(node, (rows, width)))
     meaning = node.get_text("value_type") or node.get_text("kind")
-    blank = node.get_text("nan_rep") or None
-    block = _Block(
-        node.open_array(transposed=not read_flag(node.item, "transposed", True)),
-        _BlockDecoder(None, width, _find_dtype(node.dtype, meaning), blank),
-        zoned=_get_attribute(node, "tz") is not None,
-        frequency=_find_frequency(meaning, _get_attribute(node, "freq")),
-    )
+    array = node.open_array(transposed=not _read_flag(node.item, "transposed"))
+    block = _Block(width, _find_dtype(node.dtype, meaning), array)
     if meaning == "category":
         return _use_level(block, node.parent.members[f"{node.name}_categories"])
-    return block
+    return _apply_time_notes(replace(block, blank=node.get_text("nan_rep") or None), node, meaning)
+
+
+def _read_flag(dataset: h5py.Dataset, name: str) -> bool:
+    """Return an attribute that is true by default. HDF5 cannot convert PyTables's booleans."""
+    if name not in dataset.attrs:
+        return True
+    attribute = dataset.attrs.get_id(name)
+    value = np.empty(attribute.shape, attribute.dtype)
+    attribute.read(value, attribute.get_type())
+    return bool(value)
+
+
+def _apply_time_notes(block: _Block, node: Any, meaning: str) -> _Block:
+    frequency = _find_frequency(meaning, _get_attribute(node, "freq"))
+    return replace(block, zoned=_get_attribute(node, "tz") is not None, frequency=frequency)
 
 
 def _use_level(codes: _Block, level: Any) -> _Block:
     """Return a block of codes that stand for the labels in another array."""
-    frequency = _find_frequency(level.get_text("kind"), _get_attribute(level, "freq"))
-    zoned = _get_attribute(level, "tz") is not None
-    return replace(
-        codes, categories=np.array(_load_labels(level)), zoned=zoned, frequency=frequency
-    )
+    block = replace(codes, categories=np.array(_load_labels(level)))
+    return _apply_time_notes(block, level, level.get_text("kind"))
 
 
 def _load_axis(group: Any, key: str) -> list[Any]:
@@ -342,17 +327,16 @@ def _open_table(group: Any) -> tuple[list[Field], int]:
 
     def open_block(member: str, meaning: str) -> _Block:
         if member not in table.dtype.names:
-            return _unreadable_block(1)  # such as dates, in a type that only PyTables has
+            return _Block(1)  # such as dates, in a type that only PyTables has
         stored, noted, categories = table.dtype[member], info.get(member, {}), None
         # Before version 3.1, pandas used the same text for all columns.
         blank = _get_attribute(table, f"{member}_nan_rep") or _get_attribute(group, "nan_rep")
         if _get_attribute(table, f"{member}_meta") == "category":
             listed = group.get(f"meta/{member}/meta/table")
             categories = listed.load()["values"] if listed else np.empty(0, TEXT)
-        dtype = _find_dtype(stored.base, meaning)
-        decoder = _BlockDecoder(member, math.prod(stored.shape), dtype, blank)
-        frequency = _find_frequency(meaning, noted.get("freq"))
-        return _Block(array, decoder, noted.get("tz") is not None, categories, frequency)
+        width, dtype = math.prod(stored.shape), _find_dtype(stored.base, meaning)
+        zoned, frequency = noted.get("tz") is not None, _find_frequency(meaning, noted.get("freq"))
+        return _Block(width, dtype, array, member, blank, zoned, frequency, categories)
 
     blocks = []
     for member in _get_attribute(group, "values_cols"):

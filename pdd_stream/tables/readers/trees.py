@@ -7,7 +7,6 @@ that could be a table, chooses one, and opens it with the labels that lie beside
 import math
 import posixpath
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from enum import IntEnum
 from functools import cached_property, partial
@@ -26,13 +25,26 @@ class SeveralTablesError(InputError):
     """The file is fine, but does not say which of its tables is meant."""
 
 
-class SparseLayout(NamedTuple):
-    """How a group holds a sparse matrix."""
+class Rank(IntEnum):
+    """Which table is taken when none is named: the only one of the first rank that has any."""
 
-    # The names of the values, of their indices, and of where each row or column starts.
-    parts: tuple[str, str, str]
-    shape: tuple[int, int]
-    by_column: bool
+    MATRIX = 0
+    COLUMNS = 1
+    VECTOR = 2
+
+
+class Candidate(NamedTuple):
+    """Something that can be read as a table."""
+
+    node: "Node"
+    kind: str
+    shape: tuple[int, ...]
+    rank: Rank
+    open: Callable[[], Source]
+
+    @property
+    def name(self) -> str:
+        return self.node.path or "/"
 
 
 class Node:
@@ -71,14 +83,9 @@ class Node:
         """Open an array that is a single column, with a row for each value."""
         return self.open_array()
 
-    def open_pandas_store(self) -> Source:
-        raise InputError(f"{self.path} is a pandas store outside HDF5; save it as Parquet.")
-
     def load(self) -> np.ndarray:
         """Load a short list, such as names or categories."""
-        if not self.is_array:
-            return self.members["values"].load()
-        values = np.asarray(self.item[:])
+        values = np.asarray(self.stored.item[:])
         return encodings.join_characters(values) if self.holds_characters else values
 
     def get(self, path: str) -> "Node | None":
@@ -98,12 +105,10 @@ class Node:
         return {name: type(self)(item, name, self) for name, item in children.items()}
 
     @property
-    def sparse_layout(self) -> SparseLayout | None:
-        layout = self.get_text("encoding-type") or self.get_text("h5sparse_format")
-        if self.is_array or not layout.startswith(("csr", "csc")):
-            return None
-        rows, width = map(int, self.attrs.get("shape", self.attrs.get("h5sparse_shape")))
-        return SparseLayout(("data", "indices", "indptr"), (rows, width), layout.startswith("csc"))
+    def stored(self) -> "Node":
+        """The array with a column's values. AnnData groups them with categories or a mask."""
+        is_group = self.get_text("encoding-type").startswith(("categorical", "nullable"))
+        return self.members["codes" if "codes" in self.members else "values"] if is_group else self
 
     @property
     def holds_characters(self) -> bool:
@@ -129,59 +134,51 @@ class Node:
     @cached_property
     def length(self) -> int | None:
         """The number of rows if this is a single column, and None otherwise."""
-        if self.get_text("encoding-type").startswith(("categorical", "nullable")):
-            return self.members["codes" if "codes" in self.members else "values"].length
-        is_column = self.holds_characters or math.prod(self.shape[1:]) == 1
-        return self.shape[0] if self.shape and is_column else None
+        shape = self.stored.shape
+        is_column = self.holds_characters or math.prod(shape[1:]) == 1
+        return shape[0] if shape and is_column else None
 
     def open_column(self) -> list[Field]:
         """Return a single column as a field, or as several if it holds records."""
-        if not self.is_array:
-            return [self._open_anndata_column()]
-        fields = fields_of(self.open_vector(), None if self.dtype.shape else [self.name])
+        fields = fields_of(self.stored.open_vector(), None if self.dtype.shape else [self.name])
         # Early AnnData keeps the categories in a group of their own.
-        categories = self.parent and self.parent.get(f"__categories/{self.name}")
+        early = self.parent and self.parent.get(f"__categories/{self.name}")
+        categories = self.get("categories") or early
         if categories:
             encodings.decode_categories(fields[0], categories.load())
+        elif not self.is_array:
+            fields[0].mask, fields[0].nullable = self.members["mask"].open_array(), True
         elif self.holds_characters:
-            encodings.decode_characters(fields[0])
+            fields[0].width, fields[0].decode = 1, encodings.join_characters
         elif len(fields) == 1:
             encodings.decode_packing(fields[0], self.attrs, self.fill)
             encodings.decode_enum(fields[0])
             encodings.decode_times(fields[0], self.attrs)
         return fields
 
-    def _open_anndata_column(self) -> Field:
-        """Open a group that holds codes and their categories, or values and their mask."""
-        if "codes" in self.members:
-            (field,) = fields_of(self.members["codes"].open_array(), [self.name])
-            encodings.decode_categories(field, self.members["categories"].load())
-        else:
-            (field,) = fields_of(self.members["values"].open_array(), [self.name])
-            field.mask, field.nullable = self.members["mask"].open_array(), True
-        return field
+    def find_table(self) -> Candidate | None:
+        """Return the table that this node is as a whole, such as a matrix, if it is one."""
+        if self.shape and (self.dtype.names or self.dtype.base.kind in "biuf"):
+            is_vector = self.length is not None and not (self.dtype.shape or self.dtype.names)
+            kind = "table of records" if self.dtype.names else "vector" if is_vector else "matrix"
+            is_coordinate = self.parent and self.name in self.parent.coordinates
+            rank = Rank.VECTOR if is_vector or is_coordinate else Rank.MATRIX
+            shape = self.shape + self.dtype.shape
+            return Candidate(self, kind, shape, rank, lambda: _open_matrix(self, self.open_array()))
+        layout = self.get_text("encoding-type") or self.get_text("h5sparse_format")
+        if self.is_array or not layout.startswith(("csr", "csc")):
+            return None
+        rows, width = map(int, self.attrs.get("shape", self.attrs.get("h5sparse_shape")))
+        return self.as_sparse(("data", "indices", "indptr"), (rows, width), layout[:3] == "csc")
 
+    def as_sparse(self, parts: Sequence[str], shape: tuple[int, int], by_column: bool) -> Candidate:
+        """Return a group as a sparse matrix, given the names of the parts of a `SparseArray`."""
 
-class Rank(IntEnum):
-    """Which table is taken when none is named: the only one of the first rank that has any."""
+        def open_sparse() -> Source:
+            arrays = [self.members[name].open_array() for name in parts]
+            return _open_matrix(self, SparseArray(arrays, shape, by_column))
 
-    MATRIX = 0
-    COLUMNS = 1
-    VECTOR = 2
-
-
-class Candidate(NamedTuple):
-    """Something that can be read as a table."""
-
-    node: Node
-    kind: str
-    shape: tuple[int, ...]
-    rank: Rank
-    open: Callable[[], Source]
-
-    @property
-    def name(self) -> str:
-        return self.node.path or "/"
+        return Candidate(self, "sparse matrix", shape, Rank.MATRIX, open_sparse)
 
 
 class Tree(NamedTuple):
@@ -250,42 +247,22 @@ def _outweighs(columns: Candidate, others: list[Candidate], named: bool) -> bool
 
 def _find_tables(node: Node, visited: set[object]) -> Iterator[Candidate]:
     """Yield the tables at and below a node. A group of columns comes before its members."""
-    if node.is_array:
-        if node.shape and (node.dtype.names or node.dtype.base.kind in "biuf"):
-            is_vector = node.length is not None and not (node.dtype.shape or node.dtype.names)
-            kind = "table of records" if node.dtype.names else "vector" if is_vector else "matrix"
-            is_coordinate = node.parent and node.name in node.parent.coordinates
-            rank = Rank.VECTOR if is_vector or is_coordinate else Rank.MATRIX
-            shape = node.shape + node.dtype.shape
-            yield Candidate(node, kind, shape, rank, partial(_open_matrix, node))
-    elif node.sparse_layout:
-        shape = node.sparse_layout.shape
-        yield Candidate(node, "sparse matrix", shape, Rank.MATRIX, partial(_open_matrix, node))
-    elif node.get_text("pandas_type"):
-        shape = 0, 0
-        with suppress(InputError):  # raised again if this table is chosen
-            store = node.open_pandas_store()
-            shape = store.rows or 0, sum(field.width for field in store.fields if not field.side)
-        kind = f"pandas {'table' if 'table' in node.get_text('pandas_type') else 'fixed'} store"
-        yield Candidate(node, kind, shape, Rank.MATRIX, node.open_pandas_store)
-    elif node.identity not in visited:
+    table = node.find_table()
+    if table:
+        yield table
+    elif not node.is_array and node.identity not in visited:
         visited.add(node.identity)
         columns = _find_columns(node)
         if columns:
-            shape, opener = (columns[0].length or 0, len(columns)), partial(_open_columns, node)
+            shape = columns[0].length or 0, len(columns)
+            opener = partial(_open_columns, node, columns)
             yield Candidate(node, "group of columns", shape, Rank.COLUMNS, opener)
         for name, member in node.members.items():
             if name not in node.bounds and not member.hidden:
                 yield from _find_tables(member, visited)
 
 
-def _open_matrix(node: Node) -> Source:
-    layout = node.sparse_layout
-    if layout:
-        parts = [node.members[name].open_array() for name in layout.parts]
-        array: RowArray = SparseArray(parts, layout.shape, layout.by_column)
-    else:
-        array = node.open_array()
+def _open_matrix(node: Node, array: RowArray) -> Source:
     fields, rows = fields_of(array), array.shape[0]
     if node.dtype.names:
         for field in fields:
@@ -314,8 +291,7 @@ def _find_columns(group: Node) -> list[Node]:
     return columns if len(columns) > 1 and matrices != 1 and not group.hidden else []
 
 
-def _open_columns(group: Node) -> Source:
-    columns = _find_columns(group)
+def _open_columns(group: Node, columns: list[Node]) -> Source:
     source = Source("group of columns", [], columns[0].length)
     for node in columns:
         for field in node.open_column():

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pdd_stream.runtime.errors import InputError, optional_module, refusing_damage
+from pdd_stream.runtime.errors import optional_module, refusing_damage
 from pdd_stream.runtime.files import FileStat
 from pdd_stream.runtime.paths import Url, absolute, is_folder, join, list_files
 from pdd_stream.tables.arrays import WINDOW, Fetch, RowArray
@@ -21,21 +21,14 @@ from pdd_stream.tables.source import Source
 def open_zarr(path: str) -> Tree:
     """Open a folder that holds a Zarr array or group."""
     zarr = optional_module("zarr", "zarr", f"Reading {path}")
-    try:
-        with _explaining_errors(path):
-            if isinstance(path, Url):
-                store = zarr.storage.FsspecStore.from_url(path.full, read_only=True)
-            else:
-                store = zarr.storage.LocalStore(absolute(path), read_only=True)
-            root = ZarrNode(zarr.open(store, mode="r"))
-        root.folder = path
-        return Tree(root, path, "Zarr")
-    except InputError:
-        raise
-    except (ValueError, TypeError, KeyError, OSError) as error:
-        raise InputError(
-            f"{path} cannot be opened as Zarr ({error}); check the store and Zarr's settings."
-        ) from error
+    with refusing_damage(path, "check the store and Zarr's settings"), _explaining_errors(path):
+        if isinstance(path, Url):
+            store = zarr.storage.FsspecStore.from_url(path.full, read_only=True)
+        else:
+            store = zarr.storage.LocalStore(absolute(path), read_only=True)
+        root = ZarrNode(zarr.open(store, mode="r"))
+    root.folder = path
+    return Tree(root, path, "Zarr")
 
 
 def _explaining_errors(folder: str | None) -> AbstractContextManager[None]:
@@ -82,7 +75,6 @@ class ZarrArray(SlicedArray):
     """A Zarr array. If it lies in a folder, its chunks are counted and other processes read it."""
 
     access = "read along its chunks"
-    folder: str | None = None
 
     def __init__(self, array: Any, folder: str | None) -> None:
         super().__init__(array, np.dtype(array.dtype))
