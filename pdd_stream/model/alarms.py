@@ -3,24 +3,26 @@
 import pickle
 import tempfile
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import IO
 
 import numpy as np
 
-from pdd_stream.model.intervals import Gap, GroupedRows, IntervalCutter, OrderChecker
+from pdd_stream.model.intervals import GroupedRows, OrderChecker, cut_pieces
+from pdd_stream.model.monitor import Monitor
 from pdd_stream.model.scoring import ScoreChunk, block_of, new_chunk, slice_chunk
 from pdd_stream.runtime.memory import MEGABYTE
 
 
 def mark_alarms(
-    chunks: Iterable[ScoreChunk], min_run: int, scratch: Path
+    chunks: Iterable[ScoreChunk], min_run: int, scratch: Path, monitor: Monitor | None = None
 ) -> Iterator[tuple[ScoreChunk, np.ndarray]]:
     """Yield every row in order, in chunks that each come with a mask of their alarms.
 
     Skipped rows and those of other groups neither lengthen a run nor end it. So any number of rows
     may follow a short run before it is known to be an alarm. Those rows wait in temporary files in
-    the folder `scratch`.
+    the folder `scratch`. A `monitor` carries the lengths of the open runs from pass to pass.
     """
     if min_run == 1:
         for chunk in chunks:
@@ -32,8 +34,8 @@ def mark_alarms(
         tempfile.SpooledTemporaryFile(MEGABYTE, dir=str(scratch)) as back,
         tempfile.TemporaryFile(dir=scratch) as late_alarms,
     ):
-        runs, waiting = _RunCounter(min_run), _ChunkQueue(front, back, late_alarms)
-        order = OrderChecker("min_run")
+        runs = _RunCounter(min_run, monitor._run_lengths if monitor else {})
+        waiting, order = _ChunkQueue(front, back, late_alarms), OrderChecker("min_run")
         for chunk in chunks:
             order.check(chunk.index, chunk.group)
             alarm, earlier_alarms = runs.add(chunk)
@@ -49,51 +51,45 @@ def mark_alarms(
 
 
 class _RunCounter:
-    """Measures runs of rejected rows, which are the intervals under a gap of one row."""
+    """Measures runs of rejected rows, and keeps the length of each open one in `lengths`."""
 
-    def __init__(self, min_run: int) -> None:
-        self._min_run, self._cutter = min_run, IntervalCutter(Gap(1))
-        # For each group whose last row was rejected: that row's tick, the length of its run, and
-        # the positions of the run's rows while it is too short.
-        self._open: dict[str, tuple[int, int, list[int]]] = {}
+    def __init__(self, min_run: int, lengths: dict[str, int]) -> None:
+        self._min_run, self._lengths = min_run, lengths
+        # The positions of the rows of each open run that is still too short.
+        self._undecided: dict[str, list[int]] = {}
 
     def add(self, chunk: ScoreChunk) -> tuple[np.ndarray, list[int]]:
         """Return a mask of the chunk's certain alarms, and the positions of new earlier ones."""
         alarm, earlier_alarms = np.zeros(len(chunk), bool), list[int]()
-        rows = GroupedRows.of(chunk.label != 0, chunk.group, None)
+        rows, is_rejected = GroupedRows.of(chunk.label != 0, chunk.group, None), chunk.label < 0
         if not len(rows.places):
             return alarm, earlier_alarms
-        before = {name: self._open.pop(name) for name in rows.names if name in self._open}
-        pieces = self._cutter.cut(rows, chunk.label < 0)
-        if not len(pieces.places):
-            return alarm, earlier_alarms
+        ticks = np.zeros_like(rows.places)
+        pieces = cut_pieces(rows, is_rejected[rows.places], ticks, 0, keep_unflagged=True)
         firsts, lasts = pieces.bounds()
-        sizes, codes = lasts - firsts + 1, pieces.codes[firsts]
-        lengths = sizes.copy()
+        sizes = lasts - firsts + 1
+        lengths = sizes * is_rejected[pieces.places[firsts]]
 
         # Only a group's first piece can continue a run, and only its last can be continued.
-        first_pieces = np.flatnonzero(np.diff(codes, prepend=-1))
-        last_pieces = np.append(first_pieces[1:], len(codes)) - 1
-        for first, last in zip(first_pieces.tolist(), last_pieces.tolist(), strict=True):
-            name, undecided = rows.names[codes[first]], []
-            if name in before and pieces.ticks[firsts[first]] == before[name][0] + 1:
-                _, length, positions = before[name]
-                lengths[first] += length
-                if lengths[first] >= self._min_run:
-                    earlier_alarms += positions
-                elif first == last:
-                    undecided = positions
-            if self._cutter.is_open(name):
-                if lengths[last] < self._min_run:
-                    places = pieces.places[firsts[last] : lasts[last] + 1]
-                    undecided += (chunk.start + places).tolist()
-                self._open[name] = int(pieces.ticks[lasts[last]]), int(lengths[last]), undecided
+        bounds = np.searchsorted(pieces.codes[firsts], range(len(rows.names) + 1)).tolist()
+        for name, (first, stop) in zip(rows.names, pairwise(bounds), strict=True):
+            old_length, undecided = self._lengths.pop(name, 0), self._undecided.pop(name, [])
+            if lengths[first]:
+                lengths[first] += old_length
+            if lengths[first] >= self._min_run:
+                earlier_alarms += undecided
+            last = stop - 1
+            if lengths[last]:
+                self._lengths[name] = int(lengths[last])
+            if 0 < lengths[last] < self._min_run:
+                positions = chunk.start + pieces.places[firsts[last] : lasts[last] + 1]
+                self._undecided[name] = (undecided if first == last else []) + positions.tolist()
         alarm[pieces.places] = np.repeat(lengths >= self._min_run, sizes)
         return alarm, earlier_alarms
 
     def first_undecided(self) -> float:
         """Return the position of the first row that may yet become an alarm, or infinity."""
-        return min((rows[0] for _, _, rows in self._open.values() if rows), default=np.inf)
+        return min((positions[0] for positions in self._undecided.values()), default=np.inf)
 
 
 class _ChunkQueue:

@@ -68,7 +68,7 @@ class RawFeatureReader:
         self._order = OrderChecker("rolling" if self.history.rolling else "a temporal model")
         self._limits = np.array(self.history.clock or [np.nan] * 3, np.float64)
         # Each group has a number n, and with it the slots 2n and 2n + 1 of both arrays.
-        self._groups: dict[str, int] = {}
+        self.groups: dict[str, int] = {}
         self._clocks, self._states = np.empty((0, 0)), np.empty((0, 0, 0))
         self._recent, self._n_recent = np.empty((RECENT_ROWS if self.history.clock else 0, 3)), 0
 
@@ -125,8 +125,8 @@ class RawFeatureReader:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the histories in the types of JSON."""
-        data = [_to_text(array[: 2 * len(self._groups)]) for array in (self._clocks, self._states)]
-        saved: dict[str, Any] = {"kind": self._kind, "groups": list(self._groups), "data": data}
+        data = [_to_text(array[: 2 * len(self.groups)]) for array in (self._clocks, self._states)]
+        saved: dict[str, Any] = {"kind": self._kind, "groups": list(self.groups), "data": data}
         if self._n_recent:
             oldest_first = np.roll(self._recent[: self._n_recent], -self._n_recent, axis=0)
             saved["recent"] = _to_text(oldest_first)
@@ -136,11 +136,11 @@ class RawFeatureReader:
         """Go on from the result of `to_dict`, unless that kept something else of the past."""
         if saved["kind"] != self._kind or not saved["groups"]:
             return
-        self._groups = {name: number for number, name in enumerate(saved["groups"])}
+        self.groups = {name: number for number, name in enumerate(saved["groups"])}
         self._clocks = self._clocks[:0]
         self._grow(width)
         for array, text in zip((self._clocks, self._states), saved["data"], strict=True):
-            used = array[: 2 * len(self._groups)]
+            used = array[: 2 * len(self.groups)]
             used[...] = _from_text(text).reshape(used.shape)
         recent = _from_text(saved.get("recent", "")).reshape(-1, 3)
         self._recent[: len(recent)], self._n_recent = recent, len(recent)
@@ -176,8 +176,8 @@ class RawFeatureReader:
     def _place_rows(self, block: Block) -> tuple[np.ndarray, Any]:
         """Return the slot of each row's group, or -1 if it is unusable; and the times, or None."""
         names, numbers = number_groups(block.group, len(block.values))
-        own_slots = [2 * self._groups.setdefault(name, len(self._groups)) for name in names]
-        if 2 * len(self._groups) > len(self._clocks):
+        own_slots = [2 * self.groups.setdefault(name, len(self.groups)) for name in names]
+        if 2 * len(self.groups) > len(self._clocks):
             self._grow(block.values.shape[1])
         slots = np.array(own_slots, np.int64)[numbers]
         if block.usable is not None:
@@ -216,7 +216,7 @@ class RawFeatureReader:
     def _grow(self, width: int) -> None:
         from pdd_stream.model.history_loops import ABSENCES, LATEST_TIME, LATEST_VALUES
 
-        rolling, n_groups, n_old = self.history.rolling, len(self._groups), len(self._clocks)
+        rolling, n_groups, n_old = self.history.rolling, len(self.groups), len(self._clocks)
         shape = (rolling, width) if rolling else (width, ABSENCES + 1)
         # A quarter more room is taken, and the old arrays are held while they are copied.
         n_slots = 2 * (n_groups + n_groups // 4)

@@ -5,10 +5,12 @@ import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from pdd_stream.model.explanation import Explanation
 from pdd_stream.model.features import IS_REPEAT, NUMBER, row_feature
 from pdd_stream.model.fitted import Fitted, as_fitted
 from pdd_stream.model.intervals import (
@@ -43,7 +45,7 @@ ONSET_ALARMS, ONSET_WEIGHT = 5, 2
 EXPLAINING_BYTES = 2 * MEGABYTE
 # The time spans of so many groups are kept apart. Any further groups share one.
 MAX_TIMED_GROUPS = 5000
-_OPPOSITES = ((TOO_HIGH, TOO_LOW), (NOISY, STUCK))
+_NO_SPAN = (0, 0, 0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -174,6 +176,11 @@ class _Summary(NamedTuple):
     # In a temporal model, the time, position and blame of each of the first alarms.
     onset: tuple[tuple[int, int, bytes], ...]
 
+    @property
+    def rank(self) -> tuple[float, float, int]:
+        """A key that sorts the worst incident first."""
+        return self.worst[:3]
+
     def combine(self, other: "_Summary") -> "_Summary":
         return _Summary(
             min(self.start, other.start),
@@ -186,14 +193,14 @@ class _Summary(NamedTuple):
 
 
 class IncidentFinder:
-    """Finds the incidents among the chunks of one pass over `table`.
+    """Finds the incidents among the consecutive chunks of `table`.
 
-    With `max_ended`, it is a monitor's. It then holds the ongoing incidents and that many others in
-    memory, and is given one table after another by `follow`.
+    A monitor's finder has no table at first, and is given one after another by `follow`.
 
     Attributes:
         reserved: the most bytes that it holds.
         n_rows: how many rows it has been given, skipped ones too.
+        offset: incidents are listed only if they have an alarm at this position or a later one.
         in_whole_seconds: whether no alarm so far had a time with a fraction of a second.
     """
 
@@ -204,24 +211,22 @@ class IncidentFinder:
         gap: GapOption = None,
         min_rows: int = 1,
         once_in: GapOption = None,
-        max_ended: int | None = None,
     ) -> None:
-        self.model, fitted = fitted, as_fitted(fitted)  # moved
+        self.model: Any = fitted  # moved
+        fitted = as_fitted(fitted)  # moved
         self.fitted, self.min_rows = fitted, whole_number("min_rows", min_rows)
         spec = fitted.spec if table is None else table.spec
         self.gap = Gap.parse(gap, for_images=spec.channel_axis is not None)
-        self.once_in, self.max_ended = parse_once_in(once_in), max_ended
+        self.once_in = parse_once_in(once_in)
         if self.once_in is not None and fitted.calibration is None:
             raise InputError("once_in needs the scores of normal rows; calibrate the model first.")
-        self.n_rows, self.in_whole_seconds, self.in_utc = 0, True, False
+        self.n_rows, self.offset, self.in_whole_seconds, self.in_utc = 0, 0, True, False
+        self._is_monitor, self._has_warned = table is None, False
         self._names, self._order = fitted.column_names, OrderChecker("a gap in rows")
-        # A monitor may outlast the histories that number its rows, so it counts them itself.
-        self._counts_rows = max_ended is not None
-        self._joiner = IntervalJoiner(self.gap, _Summary.combine, in_memory=max_ended is not None)
+        self.joiner = IntervalJoiner(self.gap, _Summary.combine, in_memory=self._is_monitor)
         # Where times matter, each group's number of rows, and its first and last time.
         self._spans: dict[str | None, tuple[int, int, int]] = {}
-        self.needs_times = self.gap.timed or bool(self.once_in and self.once_in.timed)
-        self._max_pieces, self._has_warned = 2 * (max_ended or 0), False
+        self._needs_times = self.gap.timed or bool(self.once_in and self.once_in.timed)
         row_bytes = 1500 + 256 * len(self._names)
         self._max_rows = max(EXPLAINING_BYTES // row_bytes, 1)
         self.reserved = 2 * SORTER_BYTES + max(EXPLAINING_BYTES, row_bytes)
@@ -233,7 +238,7 @@ class IncidentFinder:
         for name, length in (("gap", self.gap), ("once_in", self.once_in)):
             if length and length.timed:
                 require_times(name, table)
-        self.table, self._offset = table, self.n_rows
+        self.table = table
         self.in_utc = table.times_in_utc if table.index_name else self.in_utc
 
     def add(self, chunk: ScoreChunk, alarm: np.ndarray | None = None) -> None:
@@ -242,107 +247,124 @@ class IncidentFinder:
         if chunk.index is not None and chunk.index.dtype.kind == "M":
             times = chunk.index[alarm]
             self.in_whole_seconds &= np.array_equal(times, times.astype("M8[s]"), equal_nan=True)
-        numbers, is_sorted = None, self.fitted.temporal and self.fitted.preprocessor.clock
-        if is_sorted:
-            counted &= row_feature(block_of(chunk).values, self.fitted.width, IS_REPEAT) == 0
-            numbers = row_feature(block_of(chunk).values, self.fitted.width, NUMBER)
-        if not self.gap.timed and (not is_sorted or (chunk.start and self._counts_rows)):
+        # A temporal model with a clock has sorted and numbered the rows, and found the repeats.
+        numbers, width = None, self.fitted.width
+        if self.fitted.temporal and self.fitted.preprocessor.clock:
+            counted &= row_feature(block_of(chunk).values, width, IS_REPEAT) == 0
+            numbers = row_feature(block_of(chunk).values, width, NUMBER)
+        rows = GroupedRows.of(counted, chunk.group, chunk.index, numbers)
+        if self._needs_times and rows.times is not None:
+            self._extend_spans(rows.names, rows.codes, rows.times)
+        # A monitor may outlast the histories that hold those numbers, so it counts rows itself.
+        ticks = None if self._is_monitor else numbers
+        if not self.gap.timed and ticks is None and (numbers is None or chunk.start):
             self._order.check(chunk.index, chunk.group)
+        summarise = partial(self._summarise, chunk, numbers)
+        self.joiner.add(rows, alarm, summarise, self._max_rows, ticks)
+        self.n_rows += len(chunk)
 
-        def summarise(rows: np.ndarray, firsts: np.ndarray) -> list[_Summary]:
-            return self._summarise(chunk, rows, firsts, numbers)
-
-        grouped = GroupedRows.of(counted, chunk.group, chunk.index, numbers)
-        if self.needs_times and grouped.times is not None:
-            for name, *span in grouped.list_spans():
-                self._extend_span(name, *span)
-        ticks = None if self._counts_rows else numbers
-        self._joiner.add(grouped, alarm, summarise, self._max_rows, ticks)
-        self.n_rows = self._offset + chunk.start + len(chunk)
-        if self.max_ended is not None and len(self._joiner) > self._max_pieces:
-            self.keep_ended(self.max_ended)
-
-    def add_accepted_row(self, name: str, time: int) -> None:
-        """Do what `add` does for one row that is no alarm, given its group and its microseconds."""
+    def add_row(self, chunk: ScoreChunk, group: str) -> None:
+        """Do what `add` does for one scored row, but far more quickly if it is accepted."""
+        fitted = self.fitted
+        if chunk.label[0] < 0:
+            self.add(chunk)
+            return
         self.n_rows += 1
-        self._joiner.cutter.pass_row(name)
-        if self.needs_times:
-            self._extend_span(name, 1, time, time)
+        if fitted.temporal and row_feature(block_of(chunk).values, fitted.width, IS_REPEAT)[0]:
+            return
+        self.joiner.counter.count_unflagged_row(group)
+        times = to_microseconds(chunk.index) if self._needs_times else None
+        if times is not None:
+            self._extend_span(group, 1, int(times[0]), int(times[0]))
 
     def begin_batch(self) -> None:
-        """Have a monitor's finder keep every incident of the coming rows, as a nightly job must.
+        """Have a monitor's finder keep every incident of the coming rows, and list only those.
 
         Only those rows then say how far a group's time has got, so a wrong time does not linger.
         """
-        self.max_ended, self._spans = None, {}
-        self._joiner.move_to_disk()
+        self.offset, self._spans = self.n_rows, {}
+        self.joiner.reset(list(self.joiner.intervals()), in_memory=False)
 
     def keep_ended(self, count: int) -> None:
-        """Forget all the incidents of a monitor that have ended, but the `count` worst."""
+        """Forget all the incidents that have ended, but the `count` worst."""
         ongoing, ended = [], []
-        for own in self._joiner.intervals():
-            if self._is_ongoing(own):
-                ongoing.append(own)
-            elif count and own.summary.rows >= self.min_rows:
-                ended.append(own)
-        ended.sort(key=lambda own: own.summary.worst[:3])
-        self._joiner.reset(ongoing + ended[:count])
-        self._max_pieces = max(2 * len(self._joiner), 100)
+        for interval in self.joiner.intervals():
+            if self._is_ongoing(interval):
+                ongoing.append(interval)
+            elif count and interval.summary.rows >= self.min_rows:
+                ended.append(interval)
+        ended.sort(key=lambda interval: interval.summary.rank)
+        self.joiner.reset(ongoing + ended[:count])
 
     def ranked(self) -> Iterator[Incident]:
         """Yield the incidents so far, the highest peak first, with times as the table has them."""
         ranking = DiskSorter(keys=3)
         ranking.extend(
-            (*own.summary.worst[:3], self._incident_fields(own.summary, self._is_ongoing(own)))
-            for own in self._joiner.intervals()
-            if own.summary.rows >= self.min_rows and self._is_rare(own.name, -own.summary.worst[0])
+            (*interval.summary.rank, self._incident_fields(interval))
+            for interval in filter(self._is_listed, self.joiner.intervals())
         )
         return (Incident(*fields) for *_, fields in ranking)
 
-    def worst_first(self) -> Iterator[Incident]:
-        """Yield the incidents as users get them, with times that had a zone marked as UTC."""
-        for incident in self.ranked():
-            if self.in_utc:
-                start, end = _mark_as_utc(incident.start), _mark_as_utc(incident.end)
-                incident = replace(incident, start=start, end=end)
-            yield incident
+    def worst_first(self) -> list[Incident]:
+        """Return the incidents as users get them, with times that had a zone marked as UTC."""
+        return list(map(_mark_as_utc, self.ranked()) if self.in_utc else self.ranked())
 
     def get_state(self) -> tuple[Any, ...]:
-        """Return all that a monitor's finder has gathered, as tuples of plain values."""
-        flags = self.n_rows, self.in_whole_seconds, self.in_utc
-        return self.gap.timed, flags, tuple(self._spans.items()), self._joiner.get_state()
+        """Return all that it has gathered, as tuples of plain values. Users store this layout."""
+        flags, counter = (self.n_rows, self.in_whole_seconds, self.in_utc), self.joiner.counter
+        joined = tuple(self.joiner.intervals()), counter.n_rows, tuple(counter.groups.items())
+        return self.gap.timed, flags, tuple(self._spans.items()), joined
 
     def set_state(self, state: tuple[Any, ...]) -> None:
         """Go on from `get_state`. Incidents that were joined in another unit are let go."""
         was_timed, (self.n_rows, self.in_whole_seconds, self.in_utc), spans, joined = state
         self._spans = dict(spans)
         if was_timed == self.gap.timed:
-            self._joiner.set_state(joined, _Summary._make)
+            intervals, self.joiner.counter.n_rows, groups = joined
+            self.joiner.counter.groups = dict(groups)
+            self.joiner.reset(
+                [
+                    Interval(name, first, last, _Summary(*rest))
+                    for name, first, last, rest in intervals
+                ]
+            )
+
+    def _extend_spans(self, names: list[str], codes: np.ndarray, times: np.ndarray) -> None:
+        codes, times = codes[times != NO_TIME], times[times != NO_TIME]
+        firsts, lasts = np.full(len(names), ~NO_TIME), np.full(len(names), NO_TIME)
+        np.minimum.at(firsts, codes, times)
+        np.maximum.at(lasts, codes, times)
+        counts = np.bincount(codes)
+        for code in np.flatnonzero(counts):
+            self._extend_span(names[code], int(counts[code]), int(firsts[code]), int(lasts[code]))
 
     def _extend_span(self, name: str, n_rows: int, first: int, last: int) -> None:
         key = name if name in self._spans or len(self._spans) < MAX_TIMED_GROUPS else None
-        old = self._spans.get(key, (0, first, last))
-        self._spans[key] = old[0] + n_rows, min(old[1], first), max(old[2], last)
-
-    def _span_of(self, name: str) -> tuple[int, int, int]:
-        return self._spans.get(name) or self._spans.get(None, (0, 0, 0))
+        old_rows, old_first, old_last = self._spans.get(key, (0, first, last))
+        self._spans[key] = old_rows + n_rows, min(old_first, first), max(old_last, last)
 
     def _is_ongoing(self, interval: Interval) -> bool:
         if not self.gap.timed:
-            return self._joiner.cutter.may_go_on(interval.name, interval.last)
-        quiet = self._span_of(interval.name)[2] - interval.last
-        return interval.last != NO_TIME and quiet < max(self.gap.size, 1)
+            return self.joiner.counter.is_open(interval.name, interval.last)
+        *_, latest = self._spans.get(interval.name) or self._spans.get(None, _NO_SPAN)
+        return interval.last != NO_TIME and latest - interval.last < max(self.gap.size, 1)
 
-    def _is_rare(self, name: str, peak: float) -> bool:
-        """Tell whether a group's normal rows give such a peak less often than `once_in`."""
-        if self.once_in is None or self.fitted.calibration is None:
+    def _is_listed(self, interval: Interval) -> bool:
+        summary = interval.summary
+        # The rows of a late file may come before those of an ongoing incident.
+        is_new = max(summary.start[1], summary.end[1]) >= self.offset
+        return is_new and summary.rows >= self.min_rows and self._is_rare(interval)
+
+    def _is_rare(self, interval: Interval) -> bool:
+        """Tell whether its group's normal rows give such a peak less often than `once_in`."""
+        calibration, threshold = self.fitted.calibration, self.fitted.threshold
+        if self.once_in is None or calibration is None:
             return True
-        n_rows, normal = float(self.once_in.size), self.fitted.calibration.find_peaks()
+        n_rows, normal = float(self.once_in.size), calibration.find_peaks()
         if self.once_in.timed:
             # A group that shares its span with others is taken to be like the first.
-            count, first, last = self._spans.get(name) or next(
-                iter(self._spans.values()), (0, 0, 0)
-            )
+            first_span = next(iter(self._spans.values()), _NO_SPAN)
+            count, first, last = self._spans.get(interval.name, first_span)
             n_rows *= (count - 1) / (last - first) if last > first else 1
         if n_rows > normal.n_rows and not self._has_warned:
             self._has_warned = True
@@ -351,74 +373,75 @@ class IncidentFinder:
                 "comes as seldom as once_in; incidents are listed if they are stronger than any "
                 "of those. Fit or calibrate on more rows."
             )
-        threshold = self.fitted.threshold
-        return peak > normal.score_once_in(max(n_rows, 1)) / threshold if threshold else True
+        peak = -interval.summary.rank[0]
+        return not threshold or peak > normal.score_once_in(max(n_rows, 1)) / threshold
 
     def _summarise(
-        self, chunk: ScoreChunk, rows: np.ndarray, firsts: np.ndarray, numbers: np.ndarray | None
+        self, chunk: ScoreChunk, numbers: np.ndarray | None, rows: np.ndarray, firsts: np.ndarray
     ) -> list[_Summary]:
         """Summarise the pieces that begin at `firsts` among some alarms of a chunk."""
-        sizes, width = np.diff(firsts, append=len(rows)), self.fitted.width
-        piece, positions = (
-            np.repeat(np.arange(len(firsts)), sizes),
-            self._offset + chunk.start + rows,
-        )
+        sizes, positions = np.diff(firsts, append=len(rows)), self.n_rows + rows
+        piece = np.repeat(np.arange(len(firsts)), sizes)
         ids = positions if chunk.index is None else chunk.index[rows]
         times = to_microseconds(ids)
         if times is None:
             times = np.zeros(len(rows), np.int64) if numbers is None else numbers[rows].astype(int)
 
-        def describe_ends(keys: np.ndarray, ranks: np.ndarray) -> Iterator[tuple[int, int, Any]]:
-            at = np.lexsort((positions, keys, piece))[ranks]
+        def sort_pieces(keys: np.ndarray) -> np.ndarray:
+            return np.lexsort((positions, keys, piece))
+
+        def describe(keys: np.ndarray, ranks: np.ndarray) -> Iterator[tuple[int, int, Any]]:
+            at = sort_pieces(keys)[ranks]
             return zip(keys[at].tolist(), positions[at].tolist(), _to_python(ids[at]), strict=True)
 
         # A blank time is neither the earliest nor the latest.
-        starts = describe_ends(np.where(times == NO_TIME, ~NO_TIME, times), firsts)
-        ends = describe_ends(times, firsts + sizes - 1)
+        starts = describe(np.where(times == NO_TIME, ~NO_TIME, times), firsts)
+        ends = describe(times, firsts + sizes - 1)
 
         score, explanation = chunk.score[rows], chunk.explain(rows)
-        relative = relative_scores(score, self.fitted.threshold)
-        top = np.lexsort((positions, -score, piece))[firsts]
+        relative, top = relative_scores(score, self.fitted.threshold), sort_pieces(-score)[firsts]
         groups = [None] * len(top) if chunk.group is None else _to_python(chunk.group[rows[top]])
         pooled = [False] * len(top) if chunk.pooled is None else chunk.pooled[rows[top]].tolist()
-        readings = np.hstack([chunk.values[rows[top]], explanation.expected[top, :width]])
-        keys = (own[top].tolist() for own in (-relative, -score, positions))
-        worst = zip(*keys, groups, pooled, map(np.ndarray.tobytes, readings), strict=True)
+        expected = explanation.expected[top, : self.fitted.width]
+        readings = map(np.ndarray.tobytes, np.hstack([chunk.values[rows[top]], expected]))
+        ranks = (keys[top].tolist() for keys in (-relative, -score, positions))
+        worst = zip(*ranks, groups, pooled, readings, strict=True)
 
-        weight = BLAME_UNITS * np.minimum(relative, MAX_BLAME_WEIGHT)
-        blame, symptoms = (
-            np.rint(np.nan_to_num(explanation.share) * weight[:, None]),
-            explanation._symptoms,
-        )
-        signs = [(symptoms == up) * 1.0 - (symptoms == down) for up, down in _OPPOSITES]
-        blame = np.hstack([blame, *(blame * sign for sign in signs)])
-        totals = (total.tobytes() for total in np.add.reduceat(blame, firsts))
-
+        blame = _count_blame(explanation, relative)
+        totals = map(np.ndarray.tobytes, np.add.reduceat(blame, firsts))
         onsets: list[Any] = [()] * len(firsts)
         if self.fitted.temporal:
-            ordered = np.split(np.lexsort((positions, times, piece)), firsts[1:])
-            onsets = [
-                tuple(
+            for number, alarms in enumerate(np.split(sort_pieces(times), firsts[1:])):
+                onsets[number] = tuple(
                     (int(times[at]), int(positions[at]), blame[at].tobytes())
-                    for at in own[:ONSET_ALARMS]
+                    for at in alarms[:ONSET_ALARMS]
                 )
-                for own in ordered
-            ]
         return list(map(_Summary, starts, ends, worst, sizes.tolist(), totals, onsets))
 
-    def _incident_fields(self, summary: _Summary, is_ongoing: bool) -> tuple[Any, ...]:
+    def _incident_fields(self, interval: Interval) -> tuple[Any, ...]:
         """Return the fields of an `Incident`, which pickle faster than the incident would."""
+        summary, names = interval.summary, self._names
         negated_peak, _, peak_position, group, pooled, readings = summary.worst
         (_, start_position, start), (_, end_position, end) = summary.start, summary.end
         blamed = _blame_columns(summary)
-        symptoms = {self._names[column]: SYMPTOMS[symptom] for column, symptom in blamed}
+        symptoms = {names[column]: SYMPTOMS[symptom] for column, symptom in blamed}
         values, expected = (
-            {self._names[column]: own[column] for column, _ in blamed if column < len(own)}
-            for own in np.frombuffer(readings).reshape(2, -1).tolist()
+            {names[column]: numbers[column] for column, _ in blamed if column < len(numbers)}
+            for numbers in np.frombuffer(readings).reshape(2, -1).tolist()
         )
         head = group, start, end, summary.rows, -negated_peak, list(symptoms), pooled
         positions = start_position, end_position, peak_position
-        return *head, *positions, is_ongoing, values, expected, symptoms
+        return *head, *positions, self._is_ongoing(interval), values, expected, symptoms
+
+
+def _count_blame(explanation: Explanation, relative: np.ndarray) -> np.ndarray:
+    """Return each alarm's blame, laid out as in `_Summary`, given its score over the threshold."""
+    weight = BLAME_UNITS * np.minimum(relative, MAX_BLAME_WEIGHT)
+    blame = np.rint(np.nan_to_num(explanation.share) * weight[:, None])
+    symptoms = explanation._symptoms
+    direction = (symptoms == TOO_HIGH) * 1.0 - (symptoms == TOO_LOW)
+    activity = (symptoms == NOISY) * 1.0 - (symptoms == STUCK)
+    return np.hstack([blame, blame * direction, blame * activity])
 
 
 def _blame_columns(summary: _Summary) -> list[tuple[int, int]]:
@@ -426,7 +449,7 @@ def _blame_columns(summary: _Summary) -> list[tuple[int, int]]:
     whole = np.frombuffer(summary.blame).reshape(3, -1)
     blame = whole
     if summary.onset:
-        onset = np.sum([np.frombuffer(own) for _, _, own in summary.onset], axis=0).reshape(3, -1)
+        onset = np.sum([np.frombuffer(alarm) for *_, alarm in summary.onset], axis=0).reshape(3, -1)
         blame = whole + ONSET_WEIGHT * onset * (whole[0].sum() / max(onset[0].sum(), 1))
     ranking = (-blame[0]).argsort(kind="stable")[:MAX_BLAMED_COLUMNS].tolist()
     min_blame = max(MIN_BLAME_SHARE * blame[0, ranking[0]], 1)
@@ -454,7 +477,10 @@ def _to_python(ids: np.ndarray) -> list[Any]:
     return [value if value == value else None for value in ids.tolist()]
 
 
-def _mark_as_utc(time: Any) -> Any:
-    if not isinstance(time, np.datetime64) or np.isnat(time):
-        return time
-    return time.astype("M8[us]").item().replace(tzinfo=UTC)
+def _mark_as_utc(incident: Incident) -> Incident:
+    def mark(time: Any) -> Any:
+        if not isinstance(time, np.datetime64) or np.isnat(time):
+            return time
+        return time.astype("M8[us]").item().replace(tzinfo=UTC)
+
+    return replace(incident, start=mark(incident.start), end=mark(incident.end))

@@ -2,12 +2,12 @@
 
 An *interval* is a stretch of one group's flagged rows, each at most a *gap* from the next. The gap
 counts that group's rows, or is a time. Incidents, runs of alarms and labelled faults are all
-intervals. `IntervalCutter` finds the *pieces* of intervals that lie within one chunk, and
-`IntervalJoiner` puts the pieces together.
+intervals. `cut_pieces` finds the *pieces* of intervals that lie within one chunk, and
+`IntervalJoiner` puts the pieces together. A row's *tick* is its time, or its number in its group.
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -90,12 +90,12 @@ class Gap(NamedTuple):
         """Read the option `name`. An image is one interval under any gap."""
         if isinstance(gap, str) and gap.strip().isdecimal():
             gap = int(gap)
-        if isinstance(gap, str | timedelta | np.timedelta64):
+        if gap is None:
+            parsed = cls(DEFAULT_GAP_ROWS)
+        elif isinstance(gap, str | timedelta | np.timedelta64):
             parsed = cls(int(parse_duration(name, gap).astype(np.int64)), timed=True)
         else:
-            parsed = cls(
-                DEFAULT_GAP_ROWS if gap is None else min(whole_number(name, gap, 0), MAX_GAP)
-            )
+            parsed = cls(min(whole_number(name, gap, 0), MAX_GAP))
         return cls(MAX_GAP) if for_images else parsed
 
     @classmethod
@@ -173,23 +173,9 @@ class GroupedRows(NamedTuple):
         names, codes = number_groups(None if group is None else group[places], len(places))
         return cls(places, names, codes, None if times is None else times[places])
 
-    def list_spans(self) -> list[tuple[str, int, int, int]]:
-        """Return each group's name, its number of rows with a time, and its first and last time."""
-        assert self.times is not None
-        codes, times = (array[self.times != NO_TIME] for array in (self.codes, self.times))
-        firsts, lasts = np.full((2, len(self.names)), [[~NO_TIME], [NO_TIME]])
-        np.minimum.at(firsts, codes, times)
-        np.maximum.at(lasts, codes, times)
-        counts = np.bincount(codes, minlength=len(self.names)).tolist()
-        spans = zip(self.names, counts, firsts.tolist(), lasts.tolist(), strict=True)
-        return [span for span in spans if span[1]]
-
 
 class Pieces(NamedTuple):
-    """Rows of a chunk, sorted by group and then by `ticks`: their times or their row numbers.
-
-    `begins` marks the first row of each piece.
-    """
+    """Rows of a chunk, sorted by group and then by tick. `begins` marks each piece's first row."""
 
     places: np.ndarray
     codes: np.ndarray
@@ -203,92 +189,75 @@ class Pieces(NamedTuple):
         return firsts, np.append(firsts[1:], len(begins)) - 1
 
 
-class IntervalCutter:
-    """Cuts the flagged rows of consecutive chunks into pieces of intervals.
+def cut_pieces(
+    rows: GroupedRows, flagged: np.ndarray, ticks: np.ndarray, gap: int, keep_unflagged: bool
+) -> Pieces:
+    """Cut the flagged ones among `rows` into pieces. `flagged` and `ticks` have a value for each.
 
-    Under a gap in rows it numbers each group's rows across the chunks. It remembers only the groups
-    whose last interval may yet go on. If the rows bring their own numbers, it remembers all groups,
-    and the chunks may come in any order.
+    With `keep_unflagged`, the other rows form pieces too, between the flagged ones.
+    """
+    chosen = np.flatnonzero(flagged | keep_unflagged)
+    chosen = chosen[np.lexsort((ticks[chosen], rows.codes[chosen]))]
+    codes, ticks = rows.codes[chosen], ticks[chosen]
+    begins = np.ones(len(chosen), bool)
+    begins[1:] = (np.diff(codes) > 0) | np.diff(flagged[chosen])
+    begins[1:] |= (np.diff(ticks) > gap) | (ticks[:-1] == NO_TIME)
+    return Pieces(rows.places[chosen], codes, ticks, begins)
+
+
+class _RowCounter:
+    """Numbers each group's rows across the chunks, for a gap in rows.
+
+    There may be any number of groups, so it forgets those whose last interval has ended. Such a
+    group starts again at `n_rows`, beyond every number that has been given out.
     """
 
-    def __init__(self, gap: Gap) -> None:
-        self.gap, self._rows_seen = gap, 0
-        # For each such group, the numbers of its last row and of its last flagged row.
-        self._open: dict[str, tuple[int, int]] = {}
+    def __init__(self, gap: int) -> None:
+        self._gap, self.n_rows = gap, 0
+        # For each group, the numbers of its last row and of its last flagged row.
+        self.groups: dict[str, tuple[int, int]] = {}
 
-    def cut(
-        self,
-        rows: GroupedRows,
-        flagged: np.ndarray,
-        keep_unflagged: bool = False,
-        numbers: np.ndarray | None = None,
-    ) -> Pieces:
-        """Cut the next chunk, which has at least one row that counts. `flagged` covers all of it.
-
-        With `keep_unflagged`, the other rows that count form pieces too, between the flagged ones.
-        `numbers` has each row's number in its group, if that is known.
-        """
-        flagged = flagged[rows.places]
-        if not self.gap.timed and numbers is not None:
-            ticks = numbers[rows.places].astype(np.int64)
-            self._note_last_rows(rows, flagged, ticks)
-        elif not self.gap.timed:
-            ticks = self._number_rows(rows, flagged)
-        elif rows.times is None:
-            raise InputError("The gap is a time, but some rows have none; give the gap in rows.")
-        else:
-            ticks = rows.times
-        chosen = np.flatnonzero(flagged | keep_unflagged)
-        chosen = chosen[np.lexsort((ticks[chosen], rows.codes[chosen]))]
-        codes, ticks = rows.codes[chosen], ticks[chosen]
-        begins = np.ones(len(chosen), bool)
-        begins[1:] = (np.diff(codes) > 0) | np.diff(flagged[chosen])
-        begins[1:] |= (np.diff(ticks) > self.gap.size) | (ticks[:-1] == NO_TIME)
-        return Pieces(rows.places[chosen], codes, ticks, begins)
-
-    def is_open(self, name: str) -> bool:
-        """Tell whether, under a gap in rows, a group's next row could join its last interval."""
-        return name in self._open
-
-    def may_go_on(self, name: str, last: int) -> bool:
-        """Tell whether, under a gap in rows, the interval with this last tick is the open one."""
-        last_row, last_flagged = self._open.get(name, (0, None))
-        return last_flagged == last and last_row - last < self.gap.size
-
-    def pass_row(self, name: str) -> None:
-        """Count one unflagged row of a group, as `cut` would."""
-        self._rows_seen += 1
-        if name in self._open:
-            last_row, last_flagged = self._open.pop(name)
-            if last_row + 1 - last_flagged < self.gap.size:
-                self._open[name] = last_row + 1, last_flagged
-
-    def _note_last_rows(self, rows: GroupedRows, flagged: np.ndarray, ticks: np.ndarray) -> None:
-        lasts = np.array([self._open.get(name, (0, 0)) for name in rows.names], np.int64)
-        np.maximum.at(lasts[:, 0], rows.codes, ticks)
-        np.maximum.at(lasts[:, 1], rows.codes[flagged], ticks[flagged])
-        self._open.update(zip(rows.names, map(tuple, lasts.tolist()), strict=True))
-
-    def _number_rows(self, rows: GroupedRows, flagged: np.ndarray) -> np.ndarray:
-        names, codes = rows.names, rows.codes
-        if self.gap.size >= MAX_GAP:
-            return np.zeros(len(codes), np.int64)
-        order = np.argsort(codes, kind="stable")
-        firsts = np.flatnonzero(np.diff(codes[order], prepend=-1))
-        lasts = np.append(firsts[1:], len(codes)) - 1
-        # A forgotten group starts again beyond every number that has been given out.
-        never = -MAX_GAP - 1
-        states = [self._open.pop(name, (self._rows_seen, never)) for name in names]
-        last_row, last_flagged = np.array(states, np.int64).T
-        ascending = np.arange(1, len(codes) + 1) + (last_row - firsts)[codes[order]]
-        flagged_here = np.maximum.reduceat(np.where(flagged[order], ascending, never), firsts)
-        last_row, last_flagged = ascending[lasts], np.maximum(flagged_here, last_flagged)
-        for code in np.flatnonzero(last_row - last_flagged < self.gap.size).tolist():
-            self._open[names[code]] = int(last_row[code]), int(last_flagged[code])
-        self._rows_seen += len(codes)
-        numbers = np.empty_like(ascending)
-        numbers[order] = ascending
+    def count(self, rows: GroupedRows, flagged: np.ndarray) -> np.ndarray:
+        """Return the numbers of the next rows."""
+        if self._gap >= MAX_GAP:
+            return np.zeros(len(flagged), np.int64)
+        for name in rows.names:
+            self.groups.setdefault(name, (self.n_rows, -MAX_GAP - 1))
+        sizes, order = np.bincount(rows.codes), np.argsort(rows.codes, kind="stable")
+        shifts = [self.groups[name][0] for name in rows.names] - (sizes.cumsum() - sizes)
+        numbers = np.empty(len(order), np.int64)
+        numbers[order] = np.arange(1, len(order) + 1) + shifts.repeat(sizes)
+        self.n_rows += len(order)
+        self.note(rows, flagged, numbers)
+        for name in rows.names:
+            self._forget_if_ended(name)
         return numbers
+
+    def count_unflagged_row(self, name: str) -> None:
+        """Do what `count` does for one row, but far more quickly."""
+        self.n_rows += 1
+        if name in self.groups:
+            last_row, last_flagged = self.groups.pop(name)
+            self.groups[name] = last_row + 1, last_flagged
+            self._forget_if_ended(name)
+
+    def note(self, rows: GroupedRows, flagged: np.ndarray, numbers: np.ndarray) -> None:
+        """Take rows that have numbers. They may come in any order, so no group is forgotten."""
+        lasts = np.array([self.groups.pop(name, (0, 0)) for name in rows.names], np.int64)
+        last_rows, last_flagged = lasts.T.copy()
+        np.maximum.at(last_rows, rows.codes, numbers)
+        np.maximum.at(last_flagged, rows.codes[flagged], numbers[flagged])
+        pairs = zip(last_rows.tolist(), last_flagged.tolist(), strict=True)
+        self.groups.update(zip(rows.names, pairs, strict=True))
+
+    def is_open(self, name: str, number: int) -> bool:
+        """Tell whether a group's next row could join the interval that ends at this number."""
+        last_row, last_flagged = self.groups.get(name, (0, None))
+        return last_flagged == number and last_row - number < self._gap
+
+    def _forget_if_ended(self, name: str) -> None:
+        if not self.is_open(name, self.groups[name][1]):
+            del self.groups[name]
 
 
 class Interval(NamedTuple):
@@ -322,12 +291,8 @@ class IntervalJoiner:
     ) -> None:
         self.gap = Gap(1) if unbroken and not gap.timed else gap
         self._combine, self._keep_unflagged = combine, unbroken and gap.timed
-        self.cutter, self._n_pieces = IntervalCutter(self.gap), 0
+        self.counter, self.n_pieces = _RowCounter(self.gap.size), 0
         self._pieces: DiskSorter | list[Any] = [] if in_memory else DiskSorter(keys=3)
-
-    def __len__(self) -> int:
-        """Return the number of pieces that are held."""
-        return self._n_pieces
 
     def add(
         self,
@@ -339,21 +304,20 @@ class IntervalJoiner:
     ) -> None:
         """Take the next chunk and its mask. `summarise` is given at most `max_rows` at a time.
 
-        For `numbers`, see `IntervalCutter.cut`.
+        `numbers` has each row's number in its group, if that is known.
         """
         if not len(rows.places):
             return
-        pieces = self.cutter.cut(rows, flagged, self._keep_unflagged, numbers)
+        flags = flagged[rows.places]
+        ticks = self._find_ticks(rows, flags, numbers)
+        pieces = cut_pieces(rows, flags, ticks, self.gap.size, self._keep_unflagged)
         for part in slices(len(pieces.places), max_rows):
             places, codes, ticks = pieces.places[part], pieces.codes[part], pieces.ticks[part]
             firsts, lasts = pieces.bounds(part)
-            names = [rows.names[code].encode(errors="surrogatepass") for code in codes[firsts]]
-            # Pieces that start at the same time keep the order in which they came.
-            arrivals = range(self._n_pieces, self._n_pieces + len(firsts))
-            self._n_pieces += len(firsts)
-            kinds, summaries = flagged[places[firsts]].tolist(), summarise(places, firsts)
-            values = zip(ticks[lasts].tolist(), kinds, summaries, strict=True)
-            self._pieces.extend(zip(names, ticks[firsts].tolist(), arrivals, values, strict=True))
+            names = [rows.names[code] for code in codes[firsts]]
+            ends = ticks[firsts].tolist(), ticks[lasts].tolist()
+            intervals = zip(names, *ends, summarise(places, firsts), strict=True)
+            self._store(intervals, flagged[places[firsts]].tolist())
 
     def __iter__(self) -> Iterator[Any]:
         """Yield the summary of each interval so far."""
@@ -376,25 +340,31 @@ class IntervalJoiner:
         if held:
             yield held
 
-    def reset(self, intervals: list[Interval]) -> None:
-        """Hold only these intervals from now on, in memory."""
-        self._n_pieces = len(intervals)
-        self._pieces = [
-            (name.encode(errors="surrogatepass"), first, arrival, (last, True, summary))
-            for arrival, (name, first, last, summary) in enumerate(intervals)
-        ]
+    def reset(self, intervals: list[Interval], in_memory: bool = True) -> None:
+        """Hold only these intervals from now on."""
+        self._pieces, self.n_pieces = [] if in_memory else DiskSorter(keys=3), 0
+        self._store(intervals, [True] * len(intervals))
 
-    def move_to_disk(self) -> None:
-        """Keep the pieces on disk until the next `reset`, so that there may be any number."""
-        pieces, self._pieces = self._pieces, DiskSorter(keys=3)
-        self._pieces.extend(pieces)
+    def _find_ticks(
+        self, rows: GroupedRows, flagged: np.ndarray, numbers: np.ndarray | None
+    ) -> np.ndarray:
+        if self.gap.timed:
+            if rows.times is None:
+                raise InputError(
+                    "The gap is a time, but some rows have none; give the gap in rows."
+                )
+            return rows.times
+        if numbers is None:
+            return self.counter.count(rows, flagged)
+        ticks = numbers[rows.places].astype(np.int64)
+        self.counter.note(rows, flagged, ticks)
+        return ticks
 
-    def get_state(self) -> tuple[Any, ...]:
-        """Return the intervals, and how far each group's rows have been numbered."""
-        return tuple(self.intervals()), self.cutter._rows_seen, tuple(self.cutter._open.items())
-
-    def set_state(self, state: tuple[Any, ...], make_summary: Callable[[Any], Any]) -> None:
-        """Go on from `get_state`, whose summaries may have become plain tuples."""
-        intervals, self.cutter._rows_seen, open_groups = state
-        self.cutter._open = dict(open_groups)
-        self.reset([Interval(*own)._replace(summary=make_summary(own[3])) for own in intervals])
+    def _store(self, pieces: Iterable[tuple[str, int, int, Any]], flags: list[bool]) -> None:
+        # Pieces that start at the same tick keep the order in which they came.
+        arrivals = enumerate(zip(pieces, flags, strict=True), self.n_pieces)
+        self._pieces.extend(
+            (name.encode(errors="surrogatepass"), first, arrival, (last, is_flagged, summary))
+            for arrival, ((name, first, last, summary), is_flagged) in arrivals
+        )
+        self.n_pieces += len(flags)

@@ -3,15 +3,14 @@
 import base64
 import json
 from datetime import UTC, datetime
-from itertools import islice
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pdd_stream.model.features import IS_REPEAT, MAX_SCALED_VALUE, row_feature
+from pdd_stream.model.features import MAX_SCALED_VALUE
 from pdd_stream.model.fitted import as_fitted
 from pdd_stream.model.incidents import Incident, IncidentFinder
-from pdd_stream.model.intervals import NO_TIME, GapOption, number_groups, to_microseconds
+from pdd_stream.model.intervals import GapOption, number_groups
 from pdd_stream.model.scoring import BlockScorer, Scan, ScoreChunk, block_of
 from pdd_stream.runtime.defaults import DEFAULT_MEMORY
 from pdd_stream.runtime.errors import InputError
@@ -19,6 +18,7 @@ from pdd_stream.runtime.memory import parse_memory
 from pdd_stream.runtime.parallel import Threads
 from pdd_stream.tables import Block, TableReader
 from pdd_stream.tables.ids import spell_id
+from pdd_stream.tables.spec import ReadSpec
 
 if TYPE_CHECKING:
     from pdd_stream.model.model import Model
@@ -28,14 +28,6 @@ STATE_VERSION = 1
 # So many kinds of dict are read without a table. Each group and category makes a kind of its own.
 MAX_KINDS = 10_000
 _NUMBER_TYPES = frozenset({float, int, np.float64, np.int64})
-
-
-class _Kind(NamedTuple):
-    """A dict that was read as a table, which shows how to read others with its keys and texts."""
-
-    block: Block
-    group_name: str
-    scorer: BlockScorer
 
 
 class Monitor:
@@ -69,12 +61,13 @@ class Monitor:
     ) -> None:
         self.model, self._options = model, (gap, min_rows, once_in)
         self._fitted = fitted = as_fitted(model)
-        self._reader = fitted.new_reader()
-        self._finder = IncidentFinder(model, None, gap, min_rows, once_in, MAX_INCIDENTS)
-        self._kinds: dict[tuple[Any, ...], _Kind] = {}
-        self._has_warned = False
-        spec = fitted.spec
-        self._texts = [*spec.categories, *([] if spec.group is None else [spec.group])]
+        self._reader, self._dicts = fitted.new_reader(), _DictReader(fitted.spec)
+        self._finder = IncidentFinder(fitted, None, gap, min_rows, once_in)
+        self._max_pieces, self._has_warned = 2 * MAX_INCIDENTS, False
+        # The scorer of the last dict that was read as a table serves those that are not.
+        self._dict_scorer: BlockScorer | None = None
+        # The open runs that `mark_alarms` has left here.
+        self._run_lengths: dict[str, int] = {}
 
     def score(
         self, rows: Any, *, memory: str | float = DEFAULT_MEMORY, threads: int | None = None
@@ -108,30 +101,23 @@ class Monitor:
         >>> monitor.score({"heat": 35.0}).label.tolist()
         [-1]
         """
-        if type(rows) is dict:
-            kind = self._kinds.get(self._classify(rows))
-            block = kind and self._read_dict(rows, kind.block)
-            if kind and block:
-                return self._score_row(kind, block)
-        table, start = self._fitted.open(rows), self.n_rows
-        scan = Scan.within(table, parse_memory(memory), "scoring", self._finder.reserved)
-        scorer = BlockScorer(
-            self._fitted, scan, Threads(threads), self._has_warned, reader=self._reader
-        )
-        self._finder.follow(table)
-        with self._reader.undo_on_error():
-            chunk = scorer.score_whole()
-            self._finder.add(chunk)
-        self._has_warned, chunk.start = scorer.quiet, start
-        if type(rows) is dict and len(chunk) == 1:
-            self._learn_kind(rows, block_of(chunk)._replace(values=chunk.values), scorer)
+        start, found = self.n_rows, self._dicts.read(rows) if type(rows) is dict else None
+        if found and self._dict_scorer:
+            block, group = found
+            chunk = self._dict_scorer.make_chunk(block, self._reader.read(block))
+            self._finder.add_row(chunk, group)
+        else:
+            chunk = self._score_table(rows, parse_memory(memory), Threads(threads))
+        if self._finder.joiner.n_pieces > self._max_pieces:
+            self._keep_ended(MAX_INCIDENTS)
+        chunk.start = start
         return chunk
 
     @property
     def incidents(self) -> list[Incident]:
         """The incidents so far, the highest peak first: the ongoing ones, and the 1,000 worst."""
-        self._finder.keep_ended(MAX_INCIDENTS)
-        return list(self._finder.worst_first())
+        self._keep_ended(MAX_INCIDENTS)
+        return self._finder.worst_first()
 
     @property
     def n_rows(self) -> int:
@@ -155,16 +141,10 @@ class Monitor:
         >>> monitor.incidents
         []
         """
-        self._finder.keep_ended(0)
+        self._keep_ended(0)
 
-    def follow(self, table: TableReader) -> IncidentFinder:
-        """For the nightly job: return the finder, ready for the chunks of `table`.
-
-        The job knows best which rows it has reported, so the monitor does not look for those.
-        """
-        self._reader.ignore_old_repeats()
-        self._finder.follow(table)
-        return self._finder
+    def follow(self, table: TableReader) -> IncidentFinder:  # moved
+        return resume_incidents(self, table)
 
     def to_json(self) -> str:
         """Checkpointing: return the histories and the incidents as JSON text, for `restore`.
@@ -178,9 +158,13 @@ class Monitor:
         >>> monitor = model.monitor()
         >>> model.monitor().restore(monitor.to_json())
         """
-        state = {"version": STATE_VERSION, "columns": self._fitted.column_names}
-        state |= {"history": self._reader.to_dict(), "incidents": _encode(self._finder.get_state())}
-        return json.dumps(state)
+        state = {
+            "version": STATE_VERSION,
+            "columns": self._fitted.column_names,
+            "history": self._reader.to_dict(),
+            "incidents": _encode(self._finder.get_state()),
+        }
+        return json.dumps(state | ({"runs": self._run_lengths} if self._run_lengths else {}))
 
     def restore(self, text: str) -> None:
         """Checkpointing: go on from where the monitor that gave `to_json` was.
@@ -213,6 +197,7 @@ class Monitor:
             if state["columns"] == self._fitted.column_names:
                 fresh._reader.restore(state["history"], self._fitted.width)
                 fresh._finder.set_state(_decode(state["incidents"]))
+                fresh._run_lengths = dict(state.get("runs", {}))
         except InputError:
             raise
         except (ValueError, LookupError, TypeError) as error:
@@ -228,69 +213,94 @@ class Monitor:
     def __repr__(self) -> str:
         return f"<Monitor after {self.n_rows:,} rows>"
 
-    # Opening a table takes many times as long as scoring one row. So once a dict has been read as a
-    # table, and `_read_dict` has found the same, others of its kind are read by that alone.
-
-    def _classify(self, row: dict[Any, Any]) -> tuple[Any, ...]:
-        time = row.get(self._fitted.spec.index)
-        spelt = len(time) if type(time) is str else getattr(time, "tzinfo", None) is None
-        texts = (row.get(name) for name in self._texts)
-        return *row, type(time), spelt, *(repr(text) for text in texts)
-
-    def _learn_kind(self, row: dict[Any, Any], block: Block, scorer: BlockScorer) -> None:
-        spec = self._fitted.spec
-        if spec.na_values or spec.time_format or block.usable is not None:
-            return
-        quick = self._read_dict(row, block)
-        if quick is None or not np.array_equal(quick.values, block.values):
-            return
-        if block.index is None or np.array_equal(quick.index, block.index):  # type: ignore[arg-type]
-            for key in list(islice(self._kinds, max(len(self._kinds) + 1 - MAX_KINDS, 0))):
-                del self._kinds[key]
-            # All the kinds share one scorer, since each would keep its table.
-            scorer = next(iter(self._kinds.values())).scorer if self._kinds else scorer
-            name = number_groups(block.group, 1)[0][0]
-            self._kinds[self._classify(row)] = _Kind(block, name, scorer)
-
-    def _read_dict(self, row: dict[Any, Any], like: Block) -> Block | None:
-        """Return a row of plain numbers as a block, with the texts of `like`; or else None."""
-        spec = self._fitted.spec
-        cells = [row.get(name) for name in spec.columns]
-        if not _NUMBER_TYPES.issuperset(map(type, cells)):
-            return None
-        index = (
-            None
-            if like.index is None
-            else _read_time(row.get(spec.index), like.index.dtype, spec.timezone)
-        )
-        if (index is None) != (like.index is None) or not sum(map(abs, cells)) < MAX_SCALED_VALUE:  # type: ignore[arg-type]
-            return None
-        return Block(
-            0, np.array([cells], np.float64), None, index, like.group, None, like.categories
-        )
-
-    def _score_row(self, kind: _Kind, block: Block) -> ScoreChunk:
-        raw, start = self._reader.read(block), self.n_rows
-        chunk = kind.scorer.make_chunk(block, raw)
-        if chunk.label[0] < 0:
-            self._finder.follow(self._finder.table)
+    def _score_table(self, rows: Any, memory: int, threads: Threads) -> ScoreChunk:
+        scan = Scan.within(self._fitted.open(rows), memory, "scoring", self._finder.reserved)
+        scorer = BlockScorer(self._fitted, scan, threads, self._has_warned, reader=self._reader)
+        self._finder.follow(scan.table)
+        with self._reader.undo_on_error():
+            chunk = scorer.score_whole()
             self._finder.add(chunk)
-        elif self._fitted.temporal and row_feature(raw, self._fitted.width, IS_REPEAT)[0]:
-            self._finder.n_rows += 1
-        else:
-            times = to_microseconds(block.index) if self._finder.needs_times else None
-            self._finder.add_accepted_row(
-                kind.group_name, NO_TIME if times is None else int(times[0])
-            )
-        chunk.start = start
+        self._has_warned = scorer.quiet
+        if type(rows) is dict and len(chunk) == 1:
+            self._dicts.learn(rows, block_of(chunk)._replace(values=chunk.values))
+            self._dict_scorer = scorer
         return chunk
+
+    def _keep_ended(self, count: int) -> None:
+        self._finder.keep_ended(count)
+        self._max_pieces = max(2 * self._finder.joiner.n_pieces, 100)
 
 
 def resume_incidents(monitor: Monitor, table: TableReader) -> IncidentFinder:
-    """Return a finder that goes on from a monitor's incidents with the chunks of `table`."""
-    finder = monitor.follow(table)
-    finder.begin_batch()
-    return finder
+    """Return a finder that goes on from a monitor's incidents with all the chunks of `table`.
+
+    It serves the nightly job. That knows best which rows it has reported, so from now on the
+    monitor does not look for those.
+    """
+    if table.index_name is None:
+        # Such incidents are placed by their positions in the table, so none can go on.
+        return IncidentFinder(monitor._fitted, table, *monitor._options)
+    monitor._reader.ignore_old_repeats()
+    monitor._finder.follow(table)
+    monitor._finder.begin_batch()
+    return monitor._finder
+
+
+def count_groups(monitor: Monitor) -> int:
+    """Return about how many groups a monitor remembers."""
+    return max(len(monitor._reader.groups), len(monitor._run_lengths))
+
+
+class _DictReader:
+    """Reads a dict as one row, since opening a table takes many times as long as scoring that.
+
+    Dicts are of one *kind* if they have the same keys and texts, and spell their time alike. A kind
+    is read here only once a table has read one of them, with the same result.
+    """
+
+    def __init__(self, spec: ReadSpec) -> None:
+        self._spec = spec
+        self._texts = [*spec.categories, *([] if spec.group is None else [spec.group])]
+        # For each kind, the row as the table read it, and the name of its group.
+        self._kinds: dict[tuple[Any, ...], tuple[Block, str]] = {}
+
+    def read(self, row: dict[Any, Any]) -> tuple[Block, str] | None:
+        """Return the row and the name of its group, or None if a table must read it."""
+        like, group = self._kinds.get(self._classify(row), (None, ""))
+        block = like and self._read_like(row, like)
+        return (block, group) if block else None
+
+    def learn(self, row: dict[Any, Any], block: Block) -> None:
+        """Take note that a table has read `row` as `block`."""
+        if self._spec.na_values or self._spec.time_format or block.usable is not None:
+            return
+        quick = self._read_like(row, block)
+        if quick is None or not np.array_equal(quick.values, block.values):
+            return
+        if quick.index is None or np.all(quick.index == block.index):
+            if len(self._kinds) >= MAX_KINDS:
+                del self._kinds[next(iter(self._kinds))]
+            (group,), _ = number_groups(block.group, 1)
+            self._kinds[self._classify(row)] = block, group
+
+    def _classify(self, row: dict[Any, Any]) -> tuple[Any, ...]:
+        time = row.get(self._spec.index)
+        spelt = len(time) if type(time) is str else getattr(time, "tzinfo", None) is None
+        return *row, type(time), spelt, *(repr(row.get(name)) for name in self._texts)
+
+    def _read_like(self, row: dict[Any, Any], like: Block) -> Block | None:
+        """Return a row of plain numbers as a block, with the texts of `like`; or else None."""
+        cells: list[Any] = [row.get(name) for name in self._spec.columns]
+        are_numbers = _NUMBER_TYPES.issuperset(map(type, cells))
+        if not (are_numbers and sum(map(abs, cells)) < MAX_SCALED_VALUE):
+            return None
+        index = None
+        if like.index is not None:
+            index = _read_time(row.get(self._spec.index), like.index.dtype, self._spec.timezone)
+            if index is None:
+                return None
+        values = np.array([cells], np.float64)
+        return Block(0, values, None, index, like.group, None, like.categories)
 
 
 def _read_time(time: Any, dtype: np.dtype, zone: str | None) -> np.ndarray | None:
