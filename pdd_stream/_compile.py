@@ -18,10 +18,10 @@ from pdd_stream._fit import fit
 from pdd_stream.audit.verify import verify
 from pdd_stream.kernels.tree import gather
 from pdd_stream.runtime.errors import DataWarning, InputError
-from pdd_stream.runtime.parallel import Threads
 from pdd_stream.runtime.progress import Progress, ProgressOption
-from pdd_stream.search.bitmaps import all_rows
+from pdd_stream.search.balls import Balls, all_rows
 from pdd_stream.search.index import Index
+from pdd_stream.search.radii import count_shells
 
 # Shapes at which rows get boxes, are scanned, and are quantized.
 NARROW, MEDIUM, WIDE = (2000, 3), (500, 100), (4000, 100)
@@ -49,13 +49,13 @@ def _make_rows(shape: tuple[int, int], dtype: type) -> np.ndarray:
 
 
 def _search(shape: tuple[int, int], dtype: type) -> None:
-    rows, threads = _make_rows(shape, dtype), Threads(1)
-    index = Index(rows)
-    searcher, few = index.searcher(threads).ready_for(10**6), rows[:8]
-    searcher.nearest(rows, 2)
-    searcher.mark(few, np.zeros(len(few)), 1.0, all_rows(len(rows)))
-    searcher.count_shells(few, np.ones((len(few), 2)), np.zeros(len(few), np.int64), 1, False)
-    index.min_score(np.tile(few, (shape[0], 1)), threads, enough=1.0)
+    rows = _make_rows(shape, dtype)
+    index, few, zeros = Index(rows), rows[:8], np.zeros(8, np.int64)
+    index.expect(10**6)
+    index.nearest(rows, 2)
+    Balls(few, zeros, 1.0).mark(index, all_rows(len(rows)))
+    count_shells(index, few, np.ones((8, 2)), rooms=zeros, exact=zeros > 0)
+    index.min_score(np.tile(few, (shape[0], 1)), enough=1.0)
 
 
 def _run_verbs(dtype: type) -> None:

@@ -32,11 +32,11 @@ def real_data():
 @pytest.fixture(params=["tree", "scan"])
 def route(request, monkeypatch):
     """Force each kernel in turn, whatever the width of the rows."""
-    from pdd_stream.search import partitions
+    from pdd_stream.search import layouts
 
     columns = 10**9 if request.param == "tree" else 0
-    monkeypatch.setattr(partitions, "ALWAYS_BOXES", columns)
-    monkeypatch.setattr(partitions, "NEVER_BOXES", columns)
+    monkeypatch.setattr(layouts, "ALWAYS_BOXES", columns)
+    monkeypatch.setattr(layouts, "NEVER_BOXES", columns)
     return request.param
 
 

@@ -8,8 +8,8 @@ The rows that x covers are its *ball*, and those that no prototype covers yet ar
 - `cover` is the entry point. It says which of the algorithms below runs when.
 - `theta` chooses k and theta.
 - `exact` is CPDD, the paper's Figure 1.
-- `fast` is Fast CPDD, its Figure 3. It repeats the `rounds`, which choose through `greedy`.
-- `sampled` covers a very large index by running those rounds on samples of it.
-- `pruning` drops redundant prototypes from a cover, and `filling` adds more up to a size.
+- `fast` is Fast CPDD, its Figure 3, which chooses among its candidates through `greedy`.
+- `sampled` covers a very large index by running Fast CPDD on samples of it.
+- `resizing` prunes redundant prototypes from a cover, or fills it up to a size.
 - `problem` and `coverage` hold the data that all of these share.
 """

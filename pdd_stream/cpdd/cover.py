@@ -14,24 +14,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pdd_stream.cpdd.coverage import Coverage
+from pdd_stream.cpdd.coverage import Coverage, open_scratch
 from pdd_stream.cpdd.exact import cover_exactly
 from pdd_stream.cpdd.fast import cover_fast
-from pdd_stream.cpdd.filling import fill
 from pdd_stream.cpdd.problem import CoverOptions, Problem, Prototypes, TooManyPrototypes
-from pdd_stream.cpdd.pruning import prune, prune_cover
+from pdd_stream.cpdd.resizing import fill, prune
 from pdd_stream.cpdd.sampled import can_cover_by_sampling, cover_by_sampling
-from pdd_stream.cpdd.theta import (
-    Probes,
-    SizeTarget,
-    ThetaSearch,
-    Trial,
-    check_remote_rows,
-    choose_theta,
-    measure_probes,
-)
+from pdd_stream.cpdd.theta import SizeTarget, ThetaSearch, Trial, check_remote_rows, choose_target
 from pdd_stream.runtime.cache import Arrays
-from pdd_stream.search.partitioned import open_partition_state
 from pdd_stream.search.radii import RadiusFinder
 from pdd_stream.search.rows import TrainingRows
 
@@ -67,7 +57,7 @@ def cover_at_theta(problem: Problem) -> Cover:
     else:
         chosen = _extend_cover(problem, Prototypes.empty(problem.index.plan))
     if problem.options.prune:
-        chosen = prune_cover(problem, chosen)
+        chosen = _prune_cover(problem, chosen)
     return Cover(problem.theta, chosen, [])
 
 
@@ -80,39 +70,24 @@ def choose_cover(
     options: CoverOptions,
     fold: int | None = None,
 ) -> Cover:
-    """Let the rows at `positions` choose theta, and cover the inliers at it."""
-    run = radius_finder.index.run
+    """Cover at the least suitable theta that fits, and fill any room that the user gave.
 
-    def measure() -> Arrays:
+    The rows at `positions` choose theta. Each `fold` of a small table has random draws of its own.
+    """
+    run, by_sampling = radius_finder.index.run, can_cover_by_sampling(radius_finder, options)
+
+    def measure_probes() -> Arrays:
         with run.progress.phase("choosing theta"):
-            return measure_probes(
-                radius_finder,
-                rows,
-                positions,
-                rate=rate,
-                max_prototypes=max_prototypes,
-                estimate_radii=can_cover_by_sampling(radius_finder, options),
-                seed=options.seed,
-            )._asdict()
+            target, radii = choose_target(
+                radius_finder, rows, positions, rate, max_prototypes, by_sampling, options.seed
+            )
+        return {"target": np.array(target), "radii": radii}
 
-    probes = Probes(**run.step(f"probes-{fold}", measure))
+    saved = run.step(f"target-{fold}", measure_probes)
     if fold is None:
-        check_remote_rows(radius_finder, rows, positions, probes.radii)
-    seeds = () if fold is None else (fold,)
-    return choose_theta_and_cover(radius_finder, probes, rate, max_prototypes, options, seeds)
-
-
-def choose_theta_and_cover(
-    radius_finder: RadiusFinder,
-    probes: Probes,
-    rate: float,
-    max_prototypes: int | None,
-    options: CoverOptions,
-    extra_seeds: tuple[int, ...] = (),
-) -> Cover:
-    """Cover at the least suitable theta that fits, and fill any room that the user gave."""
-    floor, target = choose_theta(probes, rate, max_prototypes, radius_finder.index.size)
-    problem = Problem(radius_finder, floor, options, extra_seeds=extra_seeds)
+        check_remote_rows(radius_finder, rows, positions, saved["radii"])
+    target, seeds = SizeTarget(*saved["target"].tolist()), () if fold is None else (fold,)
+    problem = Problem(radius_finder, target.floor, options, extra_seeds=seeds)
     cover = _cover_within_size(problem, target, will_fill=max_prototypes is not None)
     if max_prototypes is None:
         return cover
@@ -169,15 +144,19 @@ def _tighten_radii(
     return replace(old, radii=radii), bool(is_due.all())
 
 
+def _prune_cover(problem: Problem, chosen: Prototypes) -> Prototypes:
+    limits = problem.options.limits(problem.theta)
+    return prune(problem.index, chosen, limits, cache=problem.radius_finder.cache)
+
+
 def _extend_cover(problem: Problem, chosen: Prototypes) -> Prototypes:
     """Return `chosen`, followed by prototypes for the inliers that they leave uncovered."""
     algorithm = cover_exactly if problem.options.method == "cpdd" else cover_fast
     for stage, limit in enumerate(problem.options.limits(problem.theta)):
-        with open_partition_state(problem.index) as state:
-            coverage = Coverage(problem.index, state, limit)
-            chosen = problem.step(
-                f"covered-{stage}", partial(algorithm, problem, coverage, chosen, stage)
-            )
+        with open_scratch(problem.index) as scratch:
+            coverage = Coverage(problem.index, limit, scratch)
+            cover = partial(algorithm, problem, coverage, chosen, stage)
+            chosen = problem.step(f"covered-{stage}", cover)
     return chosen
 
 
@@ -190,7 +169,7 @@ def _cover_within_size(problem: Problem, target: SizeTarget, will_fill: bool) ->
     run, floor, max_size = problem.index.run, problem.theta, target.max_size
     # A cover by sampling raises theta by itself, so it starts at the floor, and any fit will do.
     by_sampling = can_cover_by_sampling(problem.radius_finder, problem.options)
-    search = ThetaSearch(target, floor, TARGET_SHARE)
+    search = ThetaSearch(target, TARGET_SHARE)
     theta, best = floor if by_sampling else search.propose(), None
     while True:
         attempt = replace(problem, theta=theta)
@@ -206,7 +185,7 @@ def _cover_within_size(problem: Problem, target: SizeTarget, will_fill: bool) ->
         tried, theta = theta, search.propose()
         run.progress.say(
             f"Theta = {tried:.6g} takes about {size:,.0f} prototypes, with room for "
-            f"{max_size:,}; trying {theta:.6g}."
+            f"{max_size:,.0f}; trying {theta:.6g}."
         )
 
 
@@ -224,7 +203,7 @@ def _try_cover(problem: Problem, target: SizeTarget, will_fill: bool, by_samplin
     except TooManyPrototypes as error:
         return nothing.to_checkpoint(theta=error.theta, size=error.expected_size)
     if prunes and (len(chosen) > target.max_size or not will_fill):
-        chosen = prune_cover(replace(problem, theta=theta), chosen)
+        chosen = _prune_cover(replace(problem, theta=theta), chosen)
     kept = chosen if len(chosen) <= target.max_size else nothing
     return kept.to_checkpoint(theta=theta, size=len(chosen))
 
@@ -251,7 +230,7 @@ def announce_cost(
         sweeps = SAMPLED_SEARCH_SWEEPS
     else:
         sweeps = WHOLE_SEARCH_SWEEPS
-    sweep_bytes = sum(part.cost(False) for part in index.parts)
+    sweep_bytes = sum(part.cost() for part in index.parts)
     total = run.bytes_read + sweeps * len(options.limits(1.0)) * sweep_bytes
     run.progress.say(f"In all, this will take about {total / input_bytes:.0f} reads of the rows.")
 

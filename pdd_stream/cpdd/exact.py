@@ -7,19 +7,19 @@ memory.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from pdd_stream.cpdd.coverage import Coverage, PendingMarks
-from pdd_stream.cpdd.greedy import NO_LIMIT, NO_RIVAL
+from pdd_stream.cpdd.coverage import Coverage, PartitionState, PendingMarks
+from pdd_stream.cpdd.greedy import NO_CANDIDATES, NO_LIMIT, NO_RIVAL
 from pdd_stream.cpdd.problem import Problem, Prototypes, TooManyPrototypes
 from pdd_stream.kernels.selection import greedy as kernels
 from pdd_stream.kernels.selection.greedy import CANDIDATE, CLOCK, Queue
 from pdd_stream.runtime.parallel import slices
-from pdd_stream.search.bitmaps import count_live
-from pdd_stream.search.partitioned import PartitionState, Visit, ball_reach
-from pdd_stream.search.searcher import PAIR_BYTES, Searcher
+from pdd_stream.search.balls import PAIR_BYTES, Balls, count_live
+from pdd_stream.search.index import Index
+from pdd_stream.search.partitioned import Arguments, Step
 
 # The bound of an inlier whose gain has never been counted.
 UNKNOWN_GAIN = NO_LIMIT
@@ -52,7 +52,7 @@ def cover_exactly(
     coverage.add(chosen)
 
     size = min(max(index.size // 16, 1024), index.plan.batch_rows // 2)
-    counted = np.zeros(0, CANDIDATE)
+    counted = NO_CANDIDATES
     with run.progress.phase("choosing prototypes", n_inliers) as report:
         while True:
             shortlist, n_covered = _find_highest_bounds(coverage, counted, size + 1)
@@ -82,8 +82,7 @@ def _record_radii(problem: Problem, state: PartitionState) -> int:
             saved = run.checkpoints.load(name)
             radii = saved["radii"] if saved else np.empty(part.size)
             if not saved:
-                partition = part.load(run.threads)
-                run.bytes_read += part.cost(positions=False)
+                partition = index.load(part)
                 for batch in slices(part.size, index.plan.batch_rows):
                     points = partition.points_at(np.arange(batch.start, batch.stop))
                     radii[batch] = problem.radius_finder(points, problem.theta)
@@ -110,12 +109,12 @@ def _find_highest_bounds(
     The same sweep stores the gains that the last round `counted` as the new bounds.
     """
     index = coverage.index
-    visits = (
-        Visit(part, (coverage.pending_marks(part), counted[counted[PART] == part], size))
-        for part in range(len(index.parts))
-    )
-    best, n_covered = Shortlist(counted[:0], np.empty((0, index.plan.width))), index.size
-    for _, (found, n_live) in index.sweep(_shortlist_partition, visits, positions=True):
+
+    def arguments(part: int) -> Arguments:
+        return coverage.pending_marks(part), counted[counted[PART] == part], size
+
+    best, n_covered = Shortlist(NO_CANDIDATES, np.empty((0, index.plan.width))), index.size
+    for _, (found, n_live) in index.sweep(_shortlist_partition, arguments, positions=True):
         best = Shortlist(*map(np.concatenate, zip(best, found, strict=True))).select_best(size)
         n_covered -= n_live
     coverage.clear_pending()
@@ -123,51 +122,54 @@ def _find_highest_bounds(
 
 
 def _shortlist_partition(
-    searcher: Searcher, marks: PendingMarks, counted: np.ndarray, size: int
+    partition: Index, marks: PendingMarks, counted: np.ndarray, size: int
 ) -> tuple[Shortlist, int]:
-    state, partition = marks.state, searcher.partition
-    radii = state.get(f"radii-{marks.part}")
-    gains = state.get(f"gains-{marks.part}")
+    state, part = marks.state, marks.part
+    radii, gains = state.get(f"radii-{part}"), state.get(f"gains-{part}")
     assert radii is not None
     if gains is None:
-        gains = np.where(radii <= marks.limit, UNKNOWN_GAIN, np.int64(0))
+        gains = np.where(radii <= marks.balls.limit, UNKNOWN_GAIN, np.int64(0))
     gains[counted["slot"]] = counted["gain"]
-    state.put(f"gains-{marks.part}", gains)
+    state.put(f"gains-{part}", gains)
 
-    best = np.zeros(0, CANDIDATE)
+    best = NO_CANDIDATES
     for piece in slices(len(gains), 2 * size):
         min_gain = best["gain"][-1] if len(best) == size else 1
         slots = piece.start + np.flatnonzero(gains[piece] >= min_gain)
         new = np.zeros(len(slots), CANDIDATE)
         new["slot"], new["gain"], new["radius"] = slots, gains[slots], radii[slots]
-        new["position"], new[PART] = partition.positions_at(slots), marks.part
+        new["position"], new[PART] = partition.positions_at(slots), part
         best = np.concatenate([best, new])
         best = best[_rank(best)[:size]]
-    return Shortlist(best, partition.points_at(best["slot"])), count_live(marks.apply(searcher))
+    return Shortlist(best, partition.points_at(best["slot"])), count_live(marks.apply(partition))
 
 
-def _plan_ball_visits(coverage: Coverage, shortlist: Shortlist) -> Iterator[Visit]:
-    radii = shortlist.candidates["radius"]
-    reach = ball_reach(radii, coverage.limit)
-    visits = coverage.index.query_visits(shortlist.points, reach, 16, lambda sent: (radii[sent],))
-    for visit in visits:
-        yield visit._replace(arguments=(*visit.arguments, coverage.pending_marks(visit.part)))
+def _sweep_balls(
+    step: Step, coverage: Coverage, shortlist: Shortlist
+) -> Iterator[tuple[np.ndarray, Any]]:
+    """Run `step(partition, balls, marks)` on each partition that the candidates' balls reach."""
+    balls = Balls(shortlist.points, shortlist.candidates["radius"], coverage.limit)
+
+    def arguments(part: int, which: np.ndarray) -> Arguments:
+        return balls[which], coverage.pending_marks(part)
+
+    return coverage.index.query(step, balls.centres, balls.reach, 16, arguments)
 
 
 def _count_gains(coverage: Coverage, shortlist: Shortlist) -> Shortlist:
     """Replace the bounds by true gains, and return the shortlist in its new order."""
-    candidates, visits = shortlist.candidates, _plan_ball_visits(coverage, shortlist)
+    candidates = shortlist.candidates
     candidates["gain"] = candidates["length"] = 0
-    for visit, (gains, lengths) in coverage.index.sweep(_count_partition_gains, visits):
-        candidates["gain"][visit.note] += gains
-        candidates["length"][visit.note] += lengths
+    for which, (gains, lengths) in _sweep_balls(_count_partition_gains, coverage, shortlist):
+        candidates["gain"][which] += gains
+        candidates["length"][which] += lengths
     return shortlist.select_best(len(candidates))
 
 
 def _count_partition_gains(
-    searcher: Searcher, points: np.ndarray, radii: np.ndarray, marks: PendingMarks
+    partition: Index, balls: Balls, marks: PendingMarks
 ) -> tuple[np.ndarray, np.ndarray]:
-    return searcher.gains(points, radii, marks.limit, marks.apply(searcher))
+    return balls.count(partition, marks.apply(partition))
 
 
 def _choose(
@@ -194,22 +196,22 @@ def _choose(
         numbers = np.arange(min(n_ahead, 1))
         gains = candidates["gain"][numbers]
         candidates["gain"][numbers] = 0
-    points, picked = shortlist.points[numbers].astype(f"f{plan.itemsize}"), candidates[numbers]
+    points, picked = shortlist.points[numbers].astype(plan.dtype), candidates[numbers]
     return Prototypes(points, picked["radius"], picked["position"], gains.astype(np.float64))
 
 
 def _build_queue(coverage: Coverage, shortlist: Shortlist) -> Queue:
     """Gather the candidates' balls from all partitions, with their leaves numbered anew."""
-    candidates, visits = shortlist.candidates, _plan_ball_visits(coverage, shortlist)
+    candidates = shortlist.candidates
     candidates["start"] = np.cumsum(candidates["length"]) - candidates["length"]
     next_free = candidates["start"].copy()
     leaves, words = np.empty((2, candidates["length"].sum()), np.int64)
-    for visit, found in coverage.index.sweep(_find_partition_balls, visits):
+    for which, found in _sweep_balls(_find_partition_balls, coverage, shortlist):
         lengths, part_leaves, part_words = found
-        places = np.repeat(next_free[visit.note] - np.cumsum(lengths) + lengths, lengths)
+        places = np.repeat(next_free[which] - np.cumsum(lengths) + lengths, lengths)
         places += np.arange(len(places))
-        leaves[places], words[places] = part_leaves + np.int64(visit.part << 32), part_words
-        next_free[visit.note] += lengths
+        leaves[places], words[places] = part_leaves, part_words
+        next_free[which] += lengths
     distinct, renumbered = np.unique(leaves, return_inverse=True)
     counters = np.zeros(1, CLOCK)
     counters["drawn"] = len(candidates)
@@ -219,11 +221,10 @@ def _build_queue(coverage: Coverage, shortlist: Shortlist) -> Queue:
     return Queue(candidates, heap, counters, renumbered.astype(np.int32), words, live, picks, 0.0)
 
 
-def _find_partition_balls(
-    searcher: Searcher, points: np.ndarray, radii: np.ndarray, marks: PendingMarks
-) -> list[np.ndarray]:
+def _find_partition_balls(partition: Index, balls: Balls, marks: PendingMarks) -> list[np.ndarray]:
+    """Return the balls' lengths, their leaves as numbered among all partitions, and their words."""
     pieces = [
-        (np.diff(batch.starts), batch.leaves.copy(), batch.words.copy())
-        for batch in searcher.balls(points, radii, marks.limit, marks.apply(searcher))
+        (np.diff(batch.starts), batch.leaves + np.int64(marks.part << 32), batch.words.copy())
+        for batch in balls.find(partition, marks.apply(partition))
     ]
     return [np.concatenate(column) for column in zip(*pieces, strict=True)]

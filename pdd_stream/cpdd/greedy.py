@@ -9,13 +9,14 @@ from collections.abc import Callable
 
 import numpy as np
 
-from pdd_stream.cpdd.problem import CoverOptions, Prototypes
+from pdd_stream.cpdd.problem import Prototypes, RoundSettings
 from pdd_stream.kernels.selection import greedy as kernels
 from pdd_stream.kernels.selection.bitmaps import move_pairs
 from pdd_stream.kernels.selection.greedy import CANDIDATE, CLOCK, NEEDS_BALL, NO_GAIN, Queue
-from pdd_stream.runtime.plan import Plan
-from pdd_stream.search.searcher import PAIR_BYTES, Searcher, new_pool, spans_between
+from pdd_stream.search.balls import PAIR_BYTES, BallCache, Balls, Pool, spans_between
+from pdd_stream.search.index import Index
 
+NO_CANDIDATES = np.zeros(0, CANDIDATE)
 # A candidate without gain, which every useful one beats.
 NO_RIVAL = np.zeros(1, CANDIDATE)
 NO_LIMIT = 2**62
@@ -28,46 +29,50 @@ REFETCHED_BALLS = 512
 MAX_RECOUNTS_PER_CANDIDATE = 4
 
 
+def new_counters(settings: RoundSettings) -> np.ndarray:
+    """Return the state of the paper's iterations before the first."""
+    counters = np.zeros(1, CLOCK)
+    counters["wanted"] = settings.options.sample_size
+    return counters
+
+
 class CandidateQueue:
     """Candidates by falling gain, from which prototypes are chosen.
 
-    Gains are counted on the *evaluation rows*: all the rows if they are in memory, and otherwise
-    a sample of the uncovered ones. `counters` holds the state of the paper's iterations.
+    Args:
+        rows: The *evaluation rows*, on which gains are counted: all the rows if they are in memory,
+            and otherwise a sample of the uncovered ones. The candidates are among them.
+        live: Those of them that are uncovered. It is updated in place.
+        weight: How many rows each of them stands for.
+        settings: The limit, the options and the budget.
+        counters: The state of the paper's iterations. It is updated in place.
+        waiting: The candidates that an earlier queue had drawn, with their slots in `rows`.
+        cache: Any balls of `rows` that are known already.
     """
 
-    def __init__(self, limit: float, k: int, options: CoverOptions, plan: Plan) -> None:
-        self.limit, self._sample_size, self.plan = limit, options.sample_size, plan
-        # A gain must be above this many rows. It is rounded since (1 - 0.9) * 10 is just below 1.
-        self._min_gain = round((1 - options.eta) * k, 9)
-        self.counters = np.zeros(1, CLOCK)
-        self.counters["wanted"] = options.sample_size
-        self._candidates = np.zeros(0, CANDIDATE)
-        self._end = 0
-        self._chosen = [Prototypes.empty(plan)]
-
-    def attach(
-        self, searcher: Searcher, live: np.ndarray, weight: float, waiting: np.ndarray
+    def __init__(
+        self,
+        rows: Index,
+        live: np.ndarray,
+        weight: float,
+        settings: RoundSettings,
+        counters: np.ndarray,
+        waiting: np.ndarray,
+        cache: BallCache | None = None,
     ) -> None:
-        """Count gains on the `live` rows of a searcher, each of which stands for `weight` rows.
-
-        The queue starts with the `waiting` candidates, whose slots must refer to that searcher.
-        """
-        self.searcher, self.live, self._weight = searcher, live, weight
-        self._min_sampled_gain = min(self._min_gain, 1 + (self._min_gain - 1) / weight)
-        leaves = searcher.partition.leaves
-        self._pool = new_pool(max(2 * self.plan.scratch_bytes // PAIR_BYTES, 4 * leaves))
-        self._pool_used, self._expected_length = 0, leaves
-        self._candidates, self._end = waiting.copy(), len(waiting)
-        self._candidates["start"] = -1
-        self._heap, self._picks = np.empty((2, len(waiting), 2), np.int64)
-        self.counters["drawn"] = len(waiting)
-        self._covered_at_recount = self._count("covered")
-        self._find_balls(np.argsort(waiting["slot"]))
+        self.rows, self.live, self.settings = rows, live, settings
+        self._weight, self._counters, self._cache = float(weight), counters, cache
+        # A gain must be above this many rows. It is rounded since (1 - 0.9) * 10 is just below 1.
+        min_gain = round((1 - settings.options.eta) * settings.k, 9)
+        self._min_gain = float(min(min_gain, 1 + (min_gain - 1) / weight))
+        self._capacity = max(2 * settings.plan.scratch_bytes // PAIR_BYTES, 4 * len(live))
+        self._pool, self._pool_used = Pool.allocate(self._capacity), 0
+        self._expected_length, self._covered_at_recount = len(live), self._count("covered")
+        self._chosen = [Prototypes.empty(settings.plan)]
+        self._allocate(waiting[waiting["gain"] > 0], 0)
+        self.drawn["start"] = -1
+        self._find_balls(np.argsort(self.drawn["slot"]))
         kernels.requeue(self._queue, False)
-
-    def detach(self) -> None:
-        """Free the evaluation rows and the cached balls."""
-        del self.searcher, self.live, self._pool
 
     @property
     def n_undrawn(self) -> int:
@@ -80,10 +85,14 @@ class CandidateQueue:
         return self._count("skipped")
 
     @property
+    def drawn(self) -> np.ndarray:
+        """The candidates that the iterations have reached. Those chosen or dropped have no gain."""
+        return self._candidates[: self._count("drawn")]
+
+    @property
     def waiting(self) -> np.ndarray:
         """The drawn candidates that may still have a gain."""
-        drawn = self._candidates[: self._count("drawn")]
-        return drawn.compress(drawn["gain"] > 0)  # far faster than a mask, for records
+        return self.drawn.compress(self.drawn["gain"] > 0)  # far faster than a mask, for records
 
     def offer(self, slots: np.ndarray, radii: np.ndarray, search_order: np.ndarray) -> int:
         """Line up evaluation rows as the next candidates, and return how many have a gain.
@@ -91,17 +100,20 @@ class CandidateQueue:
         They are drawn in the order of `slots`, and their balls are found in `search_order`.
         """
         if self._end + len(slots) > len(self._candidates):
-            self._make_room(len(slots))
+            # As far as the budget allows, there is room for several more rounds.
+            spare = max(min(4 * len(slots), self.settings.plan.batch_rows), len(slots))
+            self._allocate(self.waiting, spare)
+            kernels.requeue(self._queue, False)
         first, self._end = self._end, self._end + len(slots)
         new = self._candidates[first : self._end]
         new["slot"], new["radius"], new["gain"] = slots, radii, 0
-        new["position"] = self.searcher.partition.positions_at(slots)
+        new["position"] = self.rows.positions_at(slots)
 
         is_stale = self._count("covered") > self._covered_at_recount
         if is_stale and self._count("queued") <= MAX_RECOUNTS_PER_CANDIDATE * len(slots):
             kernels.requeue(self._queue, True)
             self._covered_at_recount = self._count("covered")
-        self._find_balls(first + search_order[radii[search_order] <= self.limit])
+        self._find_balls(first + search_order[radii[search_order] <= self.settings.limit])
         return int(np.count_nonzero(new["gain"]))
 
     def iterate(self, stop_early: bool) -> bool:
@@ -109,7 +121,7 @@ class CandidateQueue:
 
         With `stop_early` they end at the first one without gain, and the result is then True.
         """
-        end, size, weight = self._end, self._sample_size, float(self._weight)
+        end, size, weight = self._end, self.settings.options.sample_size, self._weight
         status = self._choose(lambda queue: kernels.iterate(queue, end, size, weight, stop_early))
         return status == NO_GAIN
 
@@ -119,7 +131,7 @@ class CandidateQueue:
 
     def shrink(self) -> None:
         """Keep the queue within the budget, by choosing early if too many have a gain."""
-        max_queued = self.plan.batch_rows
+        max_queued = self.settings.plan.batch_rows
         if self._count("queued") > max_queued:
             numbers = self._list_uncached()
             self._find_balls(numbers[np.argsort(self._candidates["slot"][numbers])])
@@ -130,44 +142,40 @@ class CandidateQueue:
     def take_chosen(self) -> Prototypes:
         """Return the prototypes chosen since the last call."""
         chosen = Prototypes.concatenate(self._chosen)
-        self._chosen = [Prototypes.empty(self.plan)]
+        self._chosen = [Prototypes.empty(self.settings.plan)]
         return chosen
 
     def _count(self, name: str) -> int:
-        return int(self.counters[name][0])
+        return int(self._counters[name][0])
 
     @property
     def _queue(self) -> Queue:
-        arrays = (self._candidates, self._heap, self.counters, *self._pool, self.live, self._picks)
-        return Queue(*arrays, float(self._min_sampled_gain))
+        candidates = self._candidates, self._heap, self._counters
+        return Queue(*candidates, *self._pool, self.live, self._picks, self._min_gain)
 
     def _choose(self, run_kernel: Callable[[Queue], int]) -> int:
         """Run a kernel to its end, fetching the balls that it asks for, and collect its picks."""
         while (status := run_kernel(self._queue)) == NEEDS_BALL:
             self._fetch_best_balls()
         numbers, sampled_gains = self._picks[: self._count("chosen")].T
-        self.counters["chosen"] = 0
+        self._counters["chosen"] = 0
         picked = self._candidates.take(numbers)
-        points = self.searcher.partition.points_at(picked["slot"], f"f{self.plan.itemsize}")
+        points = self.rows.points_at(picked["slot"], self.settings.plan.dtype)
         # A candidate counts itself once, and each other evaluation row by its weight.
         gains = 1 + (sampled_gains - 1.0) * self._weight
         self._chosen.append(Prototypes(points, picked["radius"], picked["position"], gains))
         return status
 
-    def _make_room(self, n_new: int) -> None:
-        waiting = self.waiting
-        # As far as the budget allows, there is room for several more rounds.
-        spare = max(min(4 * n_new, self.plan.batch_rows), n_new)
+    def _allocate(self, waiting: np.ndarray, spare: int) -> None:
+        """Make new arrays that hold just the `waiting` candidates, and have room for more."""
         capacity = len(waiting) + len(waiting) // 2 + spare
         self._candidates = np.zeros(capacity, CANDIDATE)
         self._candidates[: len(waiting)] = waiting
         self._heap, self._picks = np.empty((2, capacity, 2), np.int64)
-        self.counters["drawn"] = self._end = len(waiting)
-        kernels.requeue(self._queue, False)
+        self._counters["drawn"] = self._end = len(waiting)
 
     def _list_uncached(self) -> np.ndarray:
-        drawn = self._candidates[: self._count("drawn")]
-        return np.flatnonzero((drawn["gain"] > 0) & (drawn["start"] < 0))
+        return np.flatnonzero((self.drawn["gain"] > 0) & (self.drawn["start"] < 0))
 
     def _fetch_best_balls(self) -> None:
         """Cache the ball of the candidate at the top, and those likely to be needed next."""
@@ -177,7 +185,7 @@ class CandidateQueue:
         top = self._heap[0, kernels.NUMBER]
         numbers = np.concatenate([[top], numbers[numbers != top]])
         lengths = self._candidates["length"][numbers]
-        fits = np.cumsum(lengths) <= len(self._pool[0]) // 2
+        fits = np.cumsum(lengths) <= self._capacity // 2
         self._write_balls(numbers[fits], lengths[fits])
         kernels.requeue(self._queue, False)
 
@@ -186,26 +194,24 @@ class CandidateQueue:
 
         It is quickest with `numbers` in the order of their slots.
         """
-        span = min(len(self._pool[0]) // 2, MAX_SPAN_PAIRS)
+        span = min(self._capacity // 2, MAX_SPAN_PAIRS)
         while len(numbers):
             count = max(span // self._expected_length, 256)
             batch, numbers = numbers[:count], numbers[count:]
             capacity = min(self._expected_length, span // len(batch))
             self._write_balls(batch, np.full(len(batch), capacity))
             longest = int(self._candidates["length"][batch].max())
-            self._expected_length = min(2 * longest + 16, self.searcher.partition.leaves)
+            self._expected_length = min(2 * longest + 16, len(self.live))
 
     def _write_balls(self, numbers: np.ndarray, capacities: np.ndarray) -> None:
-        if self._pool_used + capacities.sum() > len(self._pool[0]):
+        if self._pool_used + capacities.sum() > self._capacity:
             self._evict_balls()
         candidates = self._candidates
         starts = self._pool_used + np.concatenate([[0], np.cumsum(capacities)])
-        queries = self.searcher.queries_at(candidates["slot"][numbers])
-        radii = candidates["radius"][numbers]
-        gains, lengths = self.searcher.write_balls(
-            queries, radii, self.limit, self.live, spans_between(starts), *self._pool
-        )
-        gains[gains <= self._min_sampled_gain] = 0
+        slots, radii = candidates["slot"][numbers], candidates["radius"][numbers]
+        balls = Balls(slots, radii, self.settings.limit, self._cache)
+        gains, lengths = balls.write(self.rows, self.live, spans_between(starts), self._pool)
+        gains[gains <= self._min_gain] = 0
         candidates["gain"][numbers], candidates["length"][numbers] = gains, lengths
         is_cached = (lengths <= capacities) & (gains > 0)
         self._pack_balls(numbers, starts[:-1], lengths * is_cached, self._pool_used)
@@ -215,7 +221,7 @@ class CandidateQueue:
         candidates = self._candidates[: self._end]
         cached = np.flatnonzero((candidates["gain"] > 0) & (candidates["start"] >= 0))
         cached = cached[np.argsort(-candidates["gain"][cached], kind="stable")]
-        stays = np.cumsum(candidates["length"][cached]) <= len(self._pool[0]) // 3
+        stays = np.cumsum(candidates["length"][cached]) <= self._capacity // 3
         candidates["start"][cached[~stays]] = -1
         kept = cached[stays][np.argsort(candidates["start"][cached[stays]])]
         self._pack_balls(kept, candidates["start"][kept], candidates["length"][kept], 0)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from pdd_stream.runtime.cache import Arrays, digest
 from pdd_stream.runtime.defaults import DEFAULT_SAMPLE_SIZE, DEFAULT_TOLERANCE, METHODS
 from pdd_stream.runtime.errors import number_in, one_of, whole_number
 from pdd_stream.runtime.plan import Plan
+from pdd_stream.search.balls import Balls
 from pdd_stream.search.partitioned import PartitionedIndex
 from pdd_stream.search.radii import RadiusFinder
 
@@ -62,6 +63,17 @@ class CoverOptions:
         return [self.rho * theta, theta] if self.rho * theta < theta else [theta]
 
 
+class RoundSettings(NamedTuple):
+    """What Fast CPDD needs to cover some rows at one limit. It can be sent to a worker."""
+
+    k: int
+    limit: float
+    options: CoverOptions
+    plan: Plan
+    max_uncovered: float
+    seeds: list[int]
+
+
 @dataclass(frozen=True, eq=False)
 class Problem:
     """The task of covering the inliers of an index at one k and theta.
@@ -87,6 +99,9 @@ class Problem:
     @property
     def max_uncovered(self) -> float:
         return self.options.max_uncovered(self.index.size)
+
+    def plan_rounds(self, limit: float, max_uncovered: float, seeds: list[int]) -> RoundSettings:
+        return RoundSettings(self.k, limit, self.options, self.index.plan, max_uncovered, seeds)
 
     def step(self, name: str, compute: Callable[[], "Prototypes"]) -> "Prototypes":
         """Return the prototypes of a resumable step from its checkpoint, or compute them."""
@@ -120,13 +135,13 @@ class Prototypes:
 
     @classmethod
     def empty(cls, plan: Plan) -> Self:
-        points = np.empty((0, plan.width), f"f{plan.itemsize}")
+        points = np.empty((0, plan.width), plan.dtype)
         return cls(points, np.empty(0), np.empty(0, np.int64), np.empty(0))
 
     @classmethod
     def concatenate(cls, pieces: Iterable["Prototypes"]) -> Self:
-        columns = zip(*(vars(piece).values() for piece in pieces), strict=True)
-        return cls(*map(np.concatenate, columns))
+        pieces, names = list(pieces), [field.name for field in fields(cls)]
+        return cls(*(np.concatenate([getattr(piece, name) for piece in pieces]) for name in names))
 
     @classmethod
     def from_checkpoint(cls, arrays: Arrays) -> Self:
@@ -135,6 +150,9 @@ class Prototypes:
     def to_checkpoint(self, **extras: Any) -> Arrays:
         """Return the arrays by name, together with any further numbers or arrays."""
         return vars(self) | {name: np.asarray(value) for name, value in extras.items()}
+
+    def balls(self, limit: float) -> Balls:
+        return Balls(self.points, self.radii, limit)
 
     def __len__(self) -> int:
         return len(self.radii)

@@ -11,26 +11,20 @@ large the cover will be. Theta only rises, and the prototypes chosen so far stay
 """
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
-from typing import NamedTuple
 
 import numpy as np
 
-from pdd_stream.cpdd.coverage import Coverage, UncoveredRows
-from pdd_stream.cpdd.fast import MAX_OVERSHOOT, cover_fast
-from pdd_stream.cpdd.greedy import CandidateQueue
+from pdd_stream.cpdd.coverage import Coverage, RowSample, RowSampler, UncoveredRows, open_scratch
+from pdd_stream.cpdd.fast import MAX_OVERSHOOT, RoundState, cover_fast, run_in_memory
 from pdd_stream.cpdd.problem import CoverOptions, Problem, Prototypes, TooManyPrototypes
-from pdd_stream.cpdd.rounds import InMemorySource, RoundStats, run_rounds
-from pdd_stream.cpdd.theta import SizeTarget, ThetaSearch
+from pdd_stream.cpdd.theta import SizeTarget, ThetaSearch, sample_reference
 from pdd_stream.runtime.cache import Arrays
-from pdd_stream.search.bitmaps import all_rows
-from pdd_stream.search.counting import BRACKET
-from pdd_stream.search.partitioned import open_partition_state
-from pdd_stream.search.partitions import build_partition
-from pdd_stream.search.radii import MAX_LIST_LENGTH, RadiusFinder
-from pdd_stream.search.sampling import RowSample, seed_key
+from pdd_stream.search.balls import all_rows
+from pdd_stream.search.index import Index
+from pdd_stream.search.radii import BRACKET, MAX_LIST_LENGTH, RadiusFinder
 
 # Fewer rows are covered quickly in any case.
 MIN_ROWS = 2**20
@@ -68,7 +62,6 @@ def can_cover_by_sampling(radius_finder: RadiusFinder, options: CoverOptions) ->
         options.method == "fcpdd"
         and options.is_complete
         and options.rho == 1
-        and index.resident is None
         and index.is_regrouped
         and index.size >= MIN_ROWS
         and radius_finder.k > MAX_LIST_LENGTH
@@ -76,10 +69,10 @@ def can_cover_by_sampling(radius_finder: RadiusFinder, options: CoverOptions) ->
     )
 
 
-class Bracketed(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Bracketed(Prototypes):
     """Prototypes whose radii are upper bounds, with the brackets that will make them exact."""
 
-    prototypes: Prototypes
     brackets: np.ndarray
 
     def narrow_with(
@@ -90,15 +83,17 @@ class Bracketed(NamedTuple):
         With no such limit, this takes one sweep. Otherwise all the earlier radii become exact.
         """
         brackets = np.concatenate([self.brackets, finder.bracket(new.points, bound)])
-        both = Prototypes.concatenate([self.prototypes, new])
+        both = Prototypes.concatenate([self, new])
         finder.narrow(both.points, brackets)
         while max_undecided < math.inf:
-            old, added = np.split(np.isnan(brackets["radius"]), [len(self.brackets)])
+            old, added = np.split(np.isnan(brackets["radius"]), [len(self)])
             if not old.any() and added.sum() <= max_undecided:
                 break
             finder.narrow(both.points, brackets)
         finder.index.run.candidates += len(new)
-        return Bracketed(replace(both, radii=brackets["upper"].copy()), brackets)
+        return Bracketed(
+            both.points, brackets["upper"].copy(), both.positions, both.gains, brackets
+        )
 
 
 def cover_by_sampling(
@@ -106,20 +101,20 @@ def cover_by_sampling(
 ) -> tuple[float, Prototypes]:
     """Return a theta and a cover at it. Theta is the problem's, unless a `target` raises it."""
     index, run = problem.index, problem.index.run
-    chosen = Bracketed(Prototypes.empty(index.plan), np.empty(0, BRACKET))
+    chosen = Bracketed(**vars(Prototypes.empty(index.plan)), brackets=np.empty(0, BRACKET))
     theta, n_uncovered = problem.theta, math.inf
-    with open_partition_state(index) as state, run.progress.phase("choosing prototypes") as report:
-        uncovered = UncoveredRows(index, state)
+    with open_scratch(index) as scratch, run.progress.phase("choosing prototypes") as report:
+        uncovered = UncoveredRows(index, scratch)
         for number in count():
             raised = replace(problem, theta=theta)
             step = partial(_take_step, raised, uncovered, chosen, n_uncovered, number, target)
             saved = run.step(problem.checkpoint_name(f"sampled-{number}"), step)
-            chosen = Bracketed(Prototypes.from_checkpoint(saved), saved["brackets"])
             theta, n_uncovered = float(saved["theta"]), float(saved["n_uncovered"])
             if not n_uncovered:
                 break
+            chosen = Bracketed.from_checkpoint(saved)
             report(index.size - int(n_uncovered), index.size)
-    return theta, chosen.prototypes
+    return theta, Prototypes.from_checkpoint(saved)
 
 
 def _take_step(
@@ -132,38 +127,36 @@ def _take_step(
 ) -> Arrays:
     """Cover one sample, and return all the prototypes so far as a checkpoint.
 
-    It also holds their `brackets` and `theta`, and `n_uncovered`: the rows that were uncovered at
-    the start of the step, or 0 if the cover is now complete.
+    It also holds `theta`, and `n_uncovered`: the rows that were uncovered at the start of the step,
+    or 0 if the cover is now complete.
     """
     index, finder, theta = problem.index, problem.radius_finder, problem.theta
+    size, seed = index.plan.sample_rows, problem.options.seed
     if number:
-        seed = seed_key(problem.options.seed, 2, number)
-        rows, n_uncovered = uncovered.sample(chosen.prototypes, theta, index.plan.sample_rows, seed)
+        rows = uncovered.sample(chosen.balls(theta), RowSampler(size, [seed, 2, number]))
     else:
-        rows = finder.sample_reference(index.plan.sample_rows, problem.options.seed)
-        n_uncovered = index.size
-    last_step_rows = max(LAST_STEP_ROWS, LAST_STEP_ROWS_PER_PROTOTYPE * len(chosen.prototypes))
+        rows = sample_reference(finder, size, seed)
+    n_uncovered = rows.population
+    last_step_rows = max(LAST_STEP_ROWS, LAST_STEP_ROWS_PER_PROTOTYPE * len(chosen))
     is_last = n_uncovered <= min(len(rows.keys), max(last_step_rows, LAST_STEP_SHARE * index.size))
     is_covered = n_uncovered <= TOLERANCE_SPENT * problem.max_uncovered
     if is_covered or (not is_last and n_uncovered > MAX_SHARE_LEFT * n_uncovered_before):
         del rows
-        exact, brackets = chosen.narrow_with(finder, chosen.prototypes[:0], theta, max_undecided=0)
+        exact: Prototypes = chosen.narrow_with(finder, chosen[:0], theta, max_undecided=0)
         if not is_covered:
-            exact = cover_fast(problem, Coverage(index, uncovered.state, theta), exact, 0)
-        return exact.to_checkpoint(brackets=brackets[:0], theta=theta, n_uncovered=0)
+            exact = cover_fast(problem, Coverage(index, theta, uncovered.scratch), exact, 0)
+        return exact.to_checkpoint(theta=theta, n_uncovered=0)
 
-    sample = UncoveredSample(problem, chosen.prototypes, rows, n_uncovered, number)
+    sample = UncoveredSample(problem, chosen, rows, number)
     del rows
     if is_last:
-        chosen = sample.measure_all(chosen, theta * MAX_LAST_RISE if target else theta)
+        sample.measure_all(theta * MAX_LAST_RISE if target else theta)
     theta, picks = _search_theta(sample, target) if target else (theta, sample.cover(theta)[0])
     assert picks is not None
     index.run.rounds += 1
-    if theta <= sample.exact_up_to:
-        exact = Prototypes.concatenate([chosen.prototypes, picks])
-        return exact.to_checkpoint(brackets=chosen.brackets[:0], theta=theta, n_uncovered=0)
-    both, brackets = sample.add_inliers(chosen, picks, theta)
-    return both.to_checkpoint(brackets=brackets, theta=theta, n_uncovered=n_uncovered)
+    if theta > sample.exact_up_to:
+        return sample.add_inliers(picks, theta).to_checkpoint(theta=theta, n_uncovered=n_uncovered)
+    return Prototypes.concatenate([sample.chosen, picks]).to_checkpoint(theta=theta, n_uncovered=0)
 
 
 def _search_theta(sample: "UncoveredSample", target: SizeTarget) -> tuple[float, Prototypes]:
@@ -173,7 +166,9 @@ def _search_theta(sample: "UncoveredSample", target: SizeTarget) -> tuple[float,
         # Small counts are noisy, and squeezing a step into too little room would send theta far up.
         room = max(max_size - n_chosen, SPARE_SHARE * max_size + 2 * max_size**0.5)
         target = target._replace(max_size=room, first_theta=floor)
-    search = ThetaSearch(target, floor, TARGET_SHARE, MAX_LATER_RISE if n_chosen else math.inf)
+    search = ThetaSearch(
+        target._replace(floor=floor), TARGET_SHARE, MAX_LATER_RISE if n_chosen else math.inf
+    )
     best = None
     for _ in range(MAX_TRIALS):
         theta = search.propose()
@@ -189,69 +184,62 @@ def _search_theta(sample: "UncoveredSample", target: SizeTarget) -> tuple[float,
 
 
 class UncoveredSample:
-    """A sample of the `n_uncovered` rows that `chosen` leaves uncovered at the problem's theta.
+    """A sample of the rows that `chosen` leaves uncovered at the problem's theta.
 
     Its radii are estimates, until `measure_all` makes them exact.
     """
 
-    def __init__(
-        self, problem: Problem, chosen: Prototypes, rows: RowSample, n_uncovered: int, number: int
-    ) -> None:
+    def __init__(self, problem: Problem, chosen: Bracketed, rows: RowSample, number: int) -> None:
         self.problem, self.chosen, self._number = problem, chosen, number
         self.exact_up_to = -math.inf
-        self._weight = n_uncovered / len(rows.keys)
-        index, order = problem.index, np.argsort(rows.positions)
-        points, positions = rows.points[order], rows.positions[order]
-        self._partition = build_partition(points, positions, index.metric, True, index.run.threads)
+        self._weight, order = rows.population / len(rows.keys), np.argsort(rows.positions)
+        self._rows = problem.index.index_sample(rows.points[order], rows.positions[order])
         self._radii = np.full(len(order), np.nan)
 
-    def measure_all(self, chosen: Bracketed, bound: float) -> Bracketed:
+    def measure_all(self, bound: float) -> None:
         """Find every radius up to `bound`, and in the same sweeps those of the `chosen`."""
-        slots, n_chosen = np.arange(len(self._partition)), len(self.chosen)
-        points = self._partition.points_at(slots, self.chosen.points.dtype)
+        problem, slots, n_chosen = self.problem, np.arange(len(self._rows)), len(self.chosen)
+        points = self._rows.points_at(slots, problem.index.plan.dtype)
         rows = Prototypes(points, self._radii, slots, self._radii)
-        max_undecided = TOLERANCE_UNDECIDED * self.problem.max_uncovered
-        both, brackets = chosen.narrow_with(self.problem.radius_finder, rows, bound, max_undecided)
-        self.chosen = replace(self.chosen, radii=both.radii[:n_chosen])
-        radii = brackets["radius"][n_chosen:]
+        max_undecided = TOLERANCE_UNDECIDED * problem.max_uncovered
+        both = self.chosen.narrow_with(problem.radius_finder, rows, bound, max_undecided)
+        radii = both.brackets["radius"][n_chosen:]
         self._radii, self.exact_up_to = np.where(np.isnan(radii), np.inf, radii), bound
-        return Bracketed(self.chosen, brackets[:n_chosen])
+        self.chosen = both[np.arange(n_chosen)]  # a copy, so that the rest is freed
 
-    def add_inliers(self, chosen: Bracketed, picks: Prototypes, theta: float) -> Bracketed:
+    def add_inliers(self, picks: Prototypes, theta: float) -> Bracketed:
         """Return the `chosen`, followed by the picks that one sweep proves to be inliers."""
         # In leaf order, consecutive searches read the same rows while they are in the cache.
-        slots = self._partition.slots_of_rows()[self._partition.rows_at(picks.positions)]
-        search_order, n_chosen = np.argsort(slots), len(self.chosen)
-        both, brackets = chosen.narrow_with(
-            self.problem.radius_finder, picks[search_order], theta, max_undecided=math.inf
+        search_order, n_chosen = (
+            np.argsort(self._rows.find_slots(picks.positions)),
+            len(self.chosen),
         )
+        finder = self.problem.radius_finder
+        both = self.chosen.narrow_with(finder, picks[search_order], theta, max_undecided=math.inf)
         order = np.append(np.arange(n_chosen), n_chosen + np.argsort(search_order))
-        order = order[both.radii[order] <= theta]
-        return Bracketed(both[order], brackets[order])
+        return both[order[both.radii[order] <= theta]]
 
     def cover(self, theta: float, max_size: float = math.inf) -> tuple[Prototypes | None, float]:
         """Return new prototypes at `theta`, and how many all the uncovered rows should take.
 
         The prototypes are None if the cover was given up, for being far above `max_size`.
         """
-        problem, index = self.problem, self.problem.index
-        searcher, live = index.searcher(self._partition), all_rows(len(self._partition))
+        problem, live = self.problem, all_rows(len(self._rows))
         if theta > problem.theta or self.exact_up_to >= 0:  # the balls may have grown
-            searcher.mark(self.chosen.points, self.chosen.radii, theta, live)
-        queue = CandidateQueue(theta, problem.k, problem.options, index.plan)
-        source = InMemorySource(queue, searcher, live, [problem.options.seed, self._number], {})
-        stats, is_exact = RoundStats(source.batch_sizes.first), theta <= self.exact_up_to
+            self.chosen.balls(theta).mark(self._rows, live)
         max_uncovered = TOLERANCE_SPENT * problem.max_uncovered / self._weight
+        is_exact, seeds = theta <= self.exact_up_to, [problem.options.seed, self._number]
+        settings = problem.plan_rounds(theta, 0 if is_exact else max_uncovered, seeds)
 
-        pieces, n_picks, n_singletons = [], 0, 0
-        for new in run_rounds(source, self._find_radii, 0 if is_exact else max_uncovered, stats):
+        state, pieces, n_picks, n_singletons = RoundState(settings), [], 0, 0
+        for new in run_in_memory(self._rows, live, self._find_radii, settings, state):
             pieces.append(new)
             n_picks += len(new)
             n_singletons += int(np.count_nonzero(new.gains == 1))
             # Gains only fall, so this is too low rather than too high.
-            n_to_come = stats.inliers_left / stats.gain_per_prototype
+            n_to_come = state.inliers_left / state.gain_per_prototype
             expected = self._extrapolate(n_picks + n_to_come, n_singletons)
-            if not stats.done and expected > MAX_OVERSHOOT * max_size + max_uncovered:
+            if not state.done and expected > MAX_OVERSHOOT * max_size + max_uncovered:
                 return None, expected
         picks = Prototypes.concatenate(pieces)
         if is_exact:
@@ -267,10 +255,10 @@ class UncoveredSample:
         """
         return size * self._weight ** (GROWTH_DAMPING * n_singletons / max(size, 1))
 
-    def _find_radii(self, slots: np.ndarray, limit: float) -> np.ndarray:
+    def _find_radii(self, rows: Index, slots: np.ndarray, limit: float) -> np.ndarray:
         unknown = slots[np.isnan(self._radii[slots])]
         if len(unknown):
-            points = self._partition.points_at(unknown)
+            points = rows.points_at(unknown)
             self._radii[unknown] = self.problem.radius_finder.estimate(points, self._number == 0)
         return self._radii[slots]
 

@@ -7,11 +7,12 @@ stays there by never going below a *floor*, at which most rows are inliers.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
+from pdd_stream.cpdd.coverage import RowSample, sample_index
 from pdd_stream.runtime.errors import warn
 from pdd_stream.runtime.parallel import Threads, slices
 from pdd_stream.search.index import Index
@@ -19,7 +20,6 @@ from pdd_stream.search.partitioned import PartitionedIndex
 from pdd_stream.search.quantize import is_wide
 from pdd_stream.search.radii import RadiusFinder
 from pdd_stream.search.rows import TrainingRows
-from pdd_stream.search.sampling import sample_index
 
 ROWS_PER_K, MIN_K, MAX_K = 1000, 4, 1000
 # Few prototypes need wide balls, and a ball's width is what the radius leaves of theta. So a
@@ -57,152 +57,88 @@ def theta_quantile(rate: float) -> float:
     return max(min(1 - SHARE_ABOVE_THETA, 1 - 2 * rate), (1 - rate) / 2)
 
 
-class Probes(NamedTuple):
-    """What was measured of each probe. The radii may be estimates."""
-
-    radii: np.ndarray
-    # The distance to the nearest of `n_random` random training rows, and of an eighth of those.
-    near: np.ndarray
-    far: np.ndarray
-    n_random: np.ndarray
-    # The score against its nearest rows. It is not needed, and empty, under `max_prototypes`.
-    scores: np.ndarray
-
-
 class SizeTarget(NamedTuple):
-    """The size that a cover must fit, and the theta to try first.
+    """The size that a cover must fit at a theta of at least `floor`, and the theta to try first.
 
     A cover is thought to have that size at `guessed_theta`, and near there to shrink as theta to
     the power `-steepness`.
     """
 
     max_size: float
+    floor: float
     first_theta: float
     guessed_theta: float
     steepness: float
 
 
-def measure_probes(
+def choose_target(
     radius_finder: RadiusFinder,
     rows: TrainingRows,
     positions: np.ndarray,
-    *,
     rate: float,
     max_prototypes: int | None,
     estimate_radii: bool,
     seed: int,
-) -> Probes:
-    """Measure the rows at `positions`. One that is in the index is not its own neighbour."""
-    index, threads = radius_finder.index, radius_finder.index.run.threads
+) -> tuple[SizeTarget, np.ndarray]:
+    """Measure the probes at `positions`, and return the target of a cover with their radii.
+
+    Without `max_prototypes`, the floor accepts most probes and is nearly always the answer. With
+    it, the model should use its room, so the floor only has to make most probes inliers.
+    """
+    index, run = radius_finder.index, radius_finder.index.run
     find_radii = radius_finder.estimate if estimate_radii else radius_finder
-    radius_finder.expect(SEARCHES_PER_PROBE * len(positions) + int(CANDIDATE_SHARE * index.size))
+    if index.resident is not None:
+        n_candidates = int(CANDIDATE_SHARE * index.size)
+        index.resident.expect(SEARCHES_PER_PROBE * len(positions) + n_candidates)
     size = max(min(max_prototypes or DEFAULT_RANDOM_ROWS, index.plan.sample_rows // 2), 8)
-    sample = _sample_points(radius_finder, size, seed, estimate_radii)
+    if estimate_radii:
+        sample = sample_reference(radius_finder, size, seed).points
+    else:
+        sample = sample_index(index, size, seed).points
     random_rows = [
         Index(points, index.metric, Threads(1))
         for points in (sample, sample[: math.ceil(len(sample) / 8)])
     ]
 
-    measured, neighbours = [], []
-    for points, batch in _read_points(index, rows, positions):
-        distances = [others.min_score(points, threads)[0] for others in random_rows]
-        measured.append((find_radii(points), *distances))
+    measured = []
+    for batch in slices(len(positions), index.plan.block_rows):
+        points = rows.points_at(positions[batch], run)
+        found = [
+            find_radii(points),
+            *(some.min_score(points, run.threads)[0] for some in random_rows),
+        ]
         if max_prototypes is None:
-            neighbours.append(_find_other_neighbours(index, points, batch))
-    scores = np.empty(0)
-    if neighbours:
-        nearest = map(np.concatenate, zip(*neighbours, strict=True))
-        scores = _score_by_neighbours(index, rows, find_radii, theta_quantile(rate), *nearest)
-    radii, near, far = map(np.concatenate, zip(*measured, strict=True))
-    return Probes(radii, near, far, np.array(len(sample)), scores)
+            found += _find_other_neighbours(index, points, positions[batch])
+        measured.append(found)
+    radii, near, far, *neighbours = map(np.concatenate, zip(*measured, strict=True))
 
-
-def _sample_points(radius_finder: RadiusFinder, size: int, seed: int, is_large: bool) -> np.ndarray:
-    """Return random rows. Those of a large index come from the sample that estimates its radii."""
-    if is_large:
-        return radius_finder.sample_reference(size, seed).points
-    return sample_index(radius_finder.index, size, seed).points
-
-
-def choose_theta(
-    probes: Probes, rate: float, max_prototypes: int | None, n_rows: int
-) -> tuple[float, SizeTarget]:
-    """Return the floor of theta, and the size that a cover must fit at that theta or above it.
-
-    Without `max_prototypes`, the floor accepts most probes and is nearly always the answer. With
-    it, the model should use its room, so the floor only has to make most probes inliers.
-    """
     max_size, quantile = max_prototypes or DEFAULT_MAX_PROTOTYPES, theta_quantile(rate)
-    guess, steepness = _guess_theta(probes, max_size, n_rows)
+    guess, steepness = _guess_theta(radii + near, radii + far, len(sample), max_size, index.size)
     if max_prototypes is None:
-        floor = float(np.quantile(probes.scores, quantile, method="lower"))
-        return floor, SizeTarget(max_size, floor, guess, steepness)
-    quantile = max(quantile, min(max_size / n_rows, 1))
-    floor = float(np.quantile(probes.radii, quantile, method="higher"))
-    are_all_copies = not (probes.radii + probes.near).any()
-    return floor, SizeTarget(max_size, floor if are_all_copies else guess, guess, steepness)
+        scores = _score_by_neighbours(index, rows, find_radii, quantile, *neighbours)
+        first_theta = floor = float(np.quantile(scores, quantile, method="lower"))
+    else:
+        quantile = max(quantile, min(max_size / index.size, 1))
+        floor = float(np.quantile(radii, quantile, method="higher"))
+        first_theta = guess if (radii + near).any() else floor  # or else all rows are copies
+    return SizeTarget(max_size, floor, first_theta, guess, steepness), radii
 
 
-class Trial(NamedTuple):
-    """A theta that was tried, and the size of its cover, which is estimated if it was given up."""
+def sample_reference(radius_finder: RadiusFinder, size: int, seed: int) -> RowSample:
+    """Draw up to `size` rows from the sample that estimates radii, which takes no sweep."""
+    reference, index = radius_finder.reference, radius_finder.index
+    slots = np.random.default_rng(seed).permutation(len(reference))[:size]
+    points, positions = reference.points_at(slots, index.plan.dtype), reference.positions_at(slots)
+    return RowSample(np.arange(len(slots)), points, positions, index.size)
 
-    theta: float
-    size: float
 
+def _guess_theta(
+    near_scores: np.ndarray, far_scores: np.ndarray, n_random: int, max_size: int, n_rows: int
+) -> tuple[float, float]:
+    """Return the guessed theta and the steepness.
 
-class ThetaSearch:
-    """Proposes thetas at which a cover should take `target_share` of the largest size allowed.
-
-    It follows a power law through the trials so far. No proposal is below `floor`, or more than
-    `max_rise` times the theta before it.
+    The probes' scores are against `n_random` random rows, and against an eighth of those.
     """
-
-    def __init__(
-        self, target: SizeTarget, floor: float, target_share: float, max_rise: float = math.inf
-    ) -> None:
-        self.trials: list[Trial] = []
-        self._target, self._floor, self._max_rise = target, floor, max_rise
-        self._aim = max(target_share * target.max_size, 1)
-
-    def record(self, theta: float, size: float) -> None:
-        self.trials.append(Trial(theta, size))
-
-    def propose(self) -> float:
-        if not self.trials:
-            return max(self._target.first_theta, self._floor)
-        max_size, last_theta = self._target.max_size, self.trials[-1].theta
-        too_large = max((trial for trial in self.trials if trial.size > max_size), default=None)
-        fitting = min((trial for trial in self.trials if trial.size <= max_size), default=None)
-        if too_large and fitting and too_large.theta > 0:
-            theta = self._interpolate(too_large, fitting)
-        else:
-            theta = self._extrapolate(fitting or self.trials[-1], bool(too_large and fitting))
-        return max(min(theta, self._max_rise * last_theta) if last_theta else theta, self._floor)
-
-    def _interpolate(self, too_large: Trial, fitting: Trial) -> float:
-        span = math.log(too_large.size / max(fitting.size, 0.5))
-        share = math.log(too_large.size / self._aim) / span
-        # A cover of one or two stays so at any larger theta, which says nothing of the slope.
-        share = min(max(share, 0.15), 0.85 if fitting.size > 2 else 0.5)
-        return too_large.theta * (fitting.theta / too_large.theta) ** share
-
-    def _extrapolate(self, last: Trial, is_bracketed: bool) -> float:
-        if last.theta == 0:
-            return self._target.guessed_theta
-        steepness, n_trials = self._target.steepness, len(self.trials)
-        if n_trials > 1 and not is_bracketed and min(self.trials[-2]) > 0 and last.size > 0:
-            before = self.trials[-2]
-            seen = math.log(before.size / last.size) / math.log(last.theta / before.theta)
-            steepness = min(max(seen, steepness / 3 ** (n_trials - 1)), 2 * steepness)
-        step = math.log(max(last.size, 0.5) / self._aim) / steepness
-        # Sizes can be rough or flat, so a long step is allowed only after short ones have failed.
-        max_step = min(0.5 * 1.6**n_trials, 20)
-        return last.theta * math.exp(min(max(step, -max_step), max_step))
-
-
-def _guess_theta(probes: Probes, max_size: int, n_rows: int) -> tuple[float, float]:
-    """Return the guessed theta and the steepness, from the scores that random prototypes give."""
-    near_scores, far_scores = probes.radii + probes.near, probes.radii + probes.far
     # The more prototypes there is room for, the more of the remote rows can have their own.
     quantile = min(max(1 - 2.3 * max_size / n_rows, 0.3), 0.98)
     low, high = (float(np.quantile(scores, quantile)) for scores in (near_scores, far_scores))
@@ -210,20 +146,13 @@ def _guess_theta(probes: Probes, max_size: int, n_rows: int) -> tuple[float, flo
     steepness = min(max(steepness, 1), 16)
     # With copies everywhere, all scores can be 0 and yet some rare rows need a positive theta.
     low = low or float(far_scores.max()) / 8 or 1.0
-    return low * (int(probes.n_random) / max_size) ** (1 / steepness), steepness
-
-
-def _read_points(
-    index: PartitionedIndex, rows: TrainingRows, positions: np.ndarray
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yield the scaled rows at `positions` with those positions, a batch at a time."""
-    for batch in slices(len(positions), index.plan.block_rows):
-        yield rows.points_at(positions[batch], index.run), positions[batch]
+    return low * (n_random / max_size) ** (1 / steepness), steepness
 
 
 def _find_other_neighbours(
     index: PartitionedIndex, points: np.ndarray, own_positions: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
+    """Return a few nearest rows. A probe that is in the index is not its own neighbour."""
     distances, positions = index.nearest(points, min(NEIGHBOURS_SCORED, index.size))
     if index.size > 1:
         distances[positions == own_positions[:, None]] = np.inf
@@ -249,8 +178,9 @@ def _score_by_neighbours(
         missing = wanted & np.isinf(radii)
         if missing.any():
             distinct, which = np.unique(positions[missing], return_inverse=True)
-            batches = _read_points(index, rows, distinct)
-            radii[missing] = np.concatenate([find_radii(points) for points, _ in batches])[which]
+            batches = slices(len(distinct), index.plan.block_rows)
+            found = [find_radii(rows.points_at(distinct[batch], index.run)) for batch in batches]
+            radii[missing] = np.concatenate(found)[which]
         return (distances + radii).min(axis=1)
 
     # Under boxes a radius is cheap, and a further sweep is not.
@@ -287,3 +217,60 @@ def check_remote_rows(
             "can raise the threshold and hide real anomalies; remove them if they are anomalies, "
             f"or lower k from {radius_finder.k:,} if they are small normal groups."
         )
+
+
+class Trial(NamedTuple):
+    """A theta that was tried, and the size of its cover, which is estimated if it was given up."""
+
+    theta: float
+    size: float
+
+
+class ThetaSearch:
+    """Proposes thetas at which a cover should take `target_share` of the largest size allowed.
+
+    It follows a power law through the trials so far. No proposal is below the floor, or more than
+    `max_rise` times the theta before it.
+    """
+
+    def __init__(self, target: SizeTarget, target_share: float, max_rise: float = math.inf) -> None:
+        self.trials: list[Trial] = []
+        self._target, self._max_rise = target, max_rise
+        self._aim = max(target_share * target.max_size, 1)
+
+    def record(self, theta: float, size: float) -> None:
+        self.trials.append(Trial(theta, size))
+
+    def propose(self) -> float:
+        if not self.trials:
+            return max(self._target.first_theta, self._target.floor)
+        max_size, last_theta = self._target.max_size, self.trials[-1].theta
+        too_large = max((trial for trial in self.trials if trial.size > max_size), default=None)
+        fitting = min((trial for trial in self.trials if trial.size <= max_size), default=None)
+        if too_large and fitting and too_large.theta > 0:
+            theta = self._interpolate(too_large, fitting)
+        else:
+            theta = self._extrapolate(fitting or self.trials[-1], bool(too_large and fitting))
+        if last_theta:
+            theta = min(theta, self._max_rise * last_theta)
+        return max(theta, self._target.floor)
+
+    def _interpolate(self, too_large: Trial, fitting: Trial) -> float:
+        span = math.log(too_large.size / max(fitting.size, 0.5))
+        share = math.log(too_large.size / self._aim) / span
+        # A cover of one or two stays so at any larger theta, which says nothing of the slope.
+        share = min(max(share, 0.15), 0.85 if fitting.size > 2 else 0.5)
+        return too_large.theta * (fitting.theta / too_large.theta) ** share
+
+    def _extrapolate(self, last: Trial, is_bracketed: bool) -> float:
+        if last.theta == 0:
+            return self._target.guessed_theta
+        steepness, n_trials = self._target.steepness, len(self.trials)
+        if n_trials > 1 and not is_bracketed and min(self.trials[-2]) > 0 and last.size > 0:
+            before = self.trials[-2]
+            seen = math.log(before.size / last.size) / math.log(last.theta / before.theta)
+            steepness = min(max(seen, steepness / 3 ** (n_trials - 1)), 2 * steepness)
+        step = math.log(max(last.size, 0.5) / self._aim) / steepness
+        # Sizes can be rough or flat, so a long step is allowed only after short ones have failed.
+        max_step = min(0.5 * 1.6**n_trials, 20)
+        return last.theta * math.exp(min(max(step, -max_step), max_step))

@@ -17,7 +17,6 @@ from pathlib import Path
 import numpy as np
 
 from pdd_stream.runtime.cache import ArrayCache, digest
-from pdd_stream.runtime.memory import format_size
 from pdd_stream.runtime.parallel import slices
 from pdd_stream.runtime.plan import Plan
 from pdd_stream.runtime.run import TASKS_AT_ONCE, Run
@@ -29,23 +28,16 @@ from pdd_stream.search.external import (
     split_input,
     summarise_for_regrouping,
 )
-from pdd_stream.search.partitioned import PartitionedIndex, ResidentPart
-from pdd_stream.search.partitions import (
-    NEVER_BOXES,
-    Partition,
+from pdd_stream.search.layouts import (
+    Layout,
     Positions,
     boxes_prune,
-    build_partition,
-    build_wide_partition,
-    can_scale_in_place,
+    is_always_quantized,
+    lay_out,
+    lay_out_wide,
 )
-from pdd_stream.search.quantize import is_wide
-from pdd_stream.search.rows import (
-    RowSummary,
-    TrainingRows,
-    read_joined,
-    summarise_rows,
-)
+from pdd_stream.search.partitioned import PartitionedIndex, ResidentPart
+from pdd_stream.search.rows import RowSummary, TrainingRows, read_joined, summarise_rows
 from pdd_stream.search.transform import Transform
 from pdd_stream.tables.cache import fingerprint
 
@@ -67,12 +59,12 @@ class Segment:
     """
 
     name: str
+    parts: list[StoredPart]
     files: list[str]
     start: int
     stop: int
     itemsize: int
     from_update: bool
-    parts: list[StoredPart]
 
 
 def build_index(rows: TrainingRows, run: Run) -> PartitionedIndex:
@@ -89,16 +81,16 @@ def build_index(rows: TrainingRows, run: Run) -> PartitionedIndex:
     if not summary.size:
         return PartitionedIndex([], metric, plan, run)
     if _directions_fit(rows, summary.size, plan):
-        partition = _load_directions(rows, summary.size, plan, run)
+        layout = _load_directions(rows, summary.size, plan, run)
     elif summary.size <= plan.resident_rows:
-        partition = _load_rows([rows], summary.size, plan, run)
-        if run.workdir.kept and partition.has_boxes:
-            _write_segment(rows, files, partition, plan, run)
+        layout = _load_rows([rows], summary.size, plan, run)
+        if run.workdir.kept and layout.has_boxes:
+            _write_segment(rows, files, layout, plan, run)
     elif boxes_prune(summary.sample, metric):
         return _open_segment(_write_segment(rows, files, summary, plan, run), metric, plan, run)
     else:
         return _index_in_place([rows], [summary], name, plan, run)
-    return PartitionedIndex([ResidentPart(partition)], metric, plan, run)
+    return PartitionedIndex([ResidentPart(layout)], metric, plan, run)
 
 
 @dataclass(frozen=True)
@@ -168,7 +160,7 @@ def grow_index(
             continue
         plan = replace(plan, itemsize=max(plan.itemsize, summary.itemsize))
         files = _select_files(rows, fingerprint_once(rows.table)) if run.workdir.kept else []
-        content: RowSummary | Partition = summary
+        content: RowSummary | Layout = summary
         # The first segment is laid out as `build_index` does it.
         if summary.size <= (plan.partition_rows if rows.span.start else plan.resident_rows):
             content = _load_rows([rows], summary.size, plan, run, boxes=True)
@@ -234,13 +226,12 @@ def _index_in_place(
 
 def _load_rows(
     sources: list[TrainingRows], size: int, plan: Plan, run: Run, boxes: bool = False
-) -> Partition:
+) -> Layout:
     """Read `size` rows into a single partition, with boxes if they are asked for or useful."""
     with run.progress.phase("indexing the rows"):
         points, positions = _read_whole(sources, size, plan, run)
         metric = sources[0].transform.metric
-        boxes = boxes or boxes_prune(points, metric)
-        return build_partition(points, positions, metric, boxes, run.threads)
+        return lay_out(points, positions, metric, boxes or boxes_prune(points, metric), run.threads)
 
 
 def _directions_fit(rows: TrainingRows, size: int, plan: Plan) -> bool:
@@ -249,13 +240,12 @@ def _directions_fit(rows: TrainingRows, size: int, plan: Plan) -> bool:
         rows.transform.metric == "angular"
         and rows.transform.divisor is None
         and np.can_cast(rows.table.dtype, np.float32)
-        and plan.width > NEVER_BOXES
-        and is_wide(size, plan.width)
+        and is_always_quantized("angular", size, plan.width)
         and size <= replace(plan, itemsize=4).resident_rows
     )
 
 
-def _load_directions(rows: TrainingRows, size: int, plan: Plan, run: Run) -> Partition:
+def _load_directions(rows: TrainingRows, size: int, plan: Plan, run: Run) -> Layout:
     """Hold float32 rows and their lengths, which give the unit vectors in half of the memory."""
     with run.progress.phase("indexing the rows"):
         as_read = replace(rows, transform=Transform())
@@ -264,7 +254,7 @@ def _load_directions(rows: TrainingRows, size: int, plan: Plan, run: Run) -> Par
             np.square(values[block], dtype=np.float64).sum(axis=1)
             for block in slices(size, plan.block_rows)
         ]
-        return build_wide_partition(values, np.sqrt(np.concatenate(squares)), positions)
+        return lay_out_wide(values, np.sqrt(np.concatenate(squares)), positions)
 
 
 def _read_whole(
@@ -272,7 +262,7 @@ def _read_whole(
 ) -> tuple[np.ndarray, Positions]:
     run.bytes_read += sum(len(rows.span) * rows.row_bytes for rows in sources)
     spans = [(rows, rows.span) for rows in sources]
-    return read_joined(spans, size, plan.itemsize, plan.block_rows, run.threads)
+    return read_joined(spans, size, plan.dtype, plan.block_rows, run.threads)
 
 
 def _name_segment(rows: TrainingRows, span: range, files: list[str], run: Run) -> str:
@@ -286,32 +276,23 @@ def _name_segment(rows: TrainingRows, span: range, files: list[str], run: Run) -
 def _write_segment(
     rows: TrainingRows,
     files: list[str],
-    content: RowSummary | Partition,
+    content: RowSummary | Layout,
     plan: Plan,
     run: Run,
     from_update: bool = False,
 ) -> Segment:
-    """Save a partition that holds all the rows, or else regroup them."""
+    """Save the rows as a segment: as one partition if they are laid out, or else regrouped."""
     name = _name_segment(rows, rows.span, files, run)
     folder = ArrayCache(run.workdir.root / name)
     folder.clear()
-    if isinstance(content, Partition):
+    if isinstance(content, Layout):
         parts = [save_partition(folder, "all.part", content)]
     else:
-        is_narrow = plan.itemsize == 4 or can_scale_in_place(rows.transform, rows.table.dtype)
-        exact_copy = 0 if is_narrow else 8 * plan.width
-        disk_bytes = int(content.size * (4.2 * plan.width + exact_copy + 12))
-        disk_bytes += 2 * TASKS_AT_ONCE * plan.partition_rows * plan.row_bytes
-        run.progress.say(
-            f"The rows do not fit in {format_size(run.memory)}; regrouping them into about "
-            f"{format_size(disk_bytes)} of scratch files in {run.workdir.root.parent}."
-        )
-        run.workdir.require_space(disk_bytes)
         parts = regroup(rows, content, folder, plan, run)
     run.check_inputs()
     description = (files, rows.span.start, rows.span.stop, plan.itemsize, from_update)
     folder.commit([part.file for part in parts], description)
-    return Segment(name, *description, parts)
+    return Segment(name, parts, *description)
 
 
 def _read_segment(folder: Path, run: Run) -> Segment | None:
@@ -323,9 +304,8 @@ def _read_segment(folder: Path, run: Run) -> Segment | None:
     if found is None:
         run.progress.say("The store in the workdir is unfinished or damaged; making it again.")
         return None
-    part_files, (files, start, stop, itemsize, from_update) = found
-    parts = [StoredPart(file) for file in part_files]
-    return Segment(folder.name, files, start, stop, itemsize, from_update, parts)
+    files, description = found
+    return Segment(folder.name, [StoredPart(file) for file in files], *description)
 
 
 def _reuse_segment(name: str, run: Run) -> Segment | None:

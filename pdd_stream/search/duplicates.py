@@ -10,7 +10,7 @@ import numpy as np
 
 from pdd_stream.kernels.building import group_by_cell
 from pdd_stream.kernels.copies import number_rows
-from pdd_stream.runtime.parallel import Threads, slices
+from pdd_stream.runtime.parallel import slices
 from pdd_stream.search.trees import frozen
 
 # Duplicates are looked for in earnest only if this many evenly spaced rows hold a few.
@@ -18,8 +18,6 @@ SAMPLE_ROWS, MIN_SAMPLE_DUPLICATES = 256, 3
 VALUES_AT_A_TIME = 2**14
 # Rows are mostly duplicates if there are this many for each distinct row, and this many in all.
 ROWS_PER_DISTINCT, MIN_ROWS = 8, 2**15
-# Each piece that a thread looks through needs a hash table of its own.
-MAX_PIECES = 4
 
 
 class Distinct(NamedTuple):
@@ -29,48 +27,29 @@ class Distinct(NamedTuple):
     inverse: np.ndarray
 
 
-def has_many_duplicates(points: np.ndarray) -> bool:
+def find_distinct(points: np.ndarray) -> Distinct | None:
+    """Find the distinct rows, or return None if a sample shows too few duplicates to repay it."""
     if len(points) <= MIN_SAMPLE_DUPLICATES or points.dtype not in (np.float32, np.float64):
-        return False
-    return _count_duplicates(points, SAMPLE_ROWS) >= MIN_SAMPLE_DUPLICATES
+        return None
+    if _count_duplicates(points, SAMPLE_ROWS) < MIN_SAMPLE_DUPLICATES:
+        return None
+    return _find_at_most(points, len(points))
 
 
-def find_distinct(points: np.ndarray) -> Distinct:
-    distinct = _find_at_most(points, len(points))
-    assert distinct is not None
-    return distinct
-
-
-def find_distinct_if_few(points: np.ndarray, threads: Threads) -> Distinct | None:
+def find_distinct_if_few(points: np.ndarray) -> Distinct | None:
     """Find the distinct rows if the rows are mostly duplicates, and otherwise give up early."""
     # If they are, 2 sqrt(n) rows are expected to hold twice ROWS_PER_DISTINCT equal pairs.
     sample_size = 2 * math.isqrt(len(points))
     if len(points) < MIN_ROWS or _count_duplicates(points, sample_size) < ROWS_PER_DISTINCT:
         return None
-    limit = len(points) // ROWS_PER_DISTINCT
-    parts = slices(len(points), -(-len(points) // min(threads.count, MAX_PIECES)))
-    found = threads.map(lambda part: _find_at_most(points[part], limit), parts)
-    pieces = [piece for piece in found if piece is not None]
-    if len(pieces) < len(parts):
-        return None
-    firsts = np.concatenate(
-        [part.start + piece.firsts for part, piece in zip(parts, pieces, strict=True)]
-    )
-    merged = _find_at_most(points.take(firsts, axis=0), limit)
-    if merged is None:
-        return None
-    ends = np.cumsum([len(piece.firsts) for piece in pieces])
-    renumberings = np.split(merged.inverse, ends[:-1])
-    inverses = [new.take(piece.inverse) for new, piece in zip(renumberings, pieces, strict=True)]
-    return Distinct(firsts[merged.firsts], np.concatenate(inverses))
+    return _find_at_most(points, len(points) // ROWS_PER_DISTINCT)
 
 
-def keep_first_copies(points: np.ndarray, max_copies: int) -> np.ndarray:
+def keep_first_copies(inverse: np.ndarray, max_copies: int) -> np.ndarray:
     """Return the rows' numbers, ascending, without those that follow `max_copies` equal rows."""
-    inverse = find_distinct(points).inverse
     counts = np.bincount(inverse)
     starts = np.cumsum(counts) - counts
-    ranks = np.arange(len(points)) - np.repeat(starts, counts)
+    ranks = np.arange(len(inverse)) - np.repeat(starts, counts)
     return np.sort(group_duplicates(inverse, starts)[ranks < max_copies])
 
 

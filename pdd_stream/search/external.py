@@ -21,18 +21,20 @@ from pdd_stream.runtime.errors import InputError
 from pdd_stream.runtime.memory import format_size
 from pdd_stream.runtime.parallel import Threads, slices
 from pdd_stream.runtime.plan import Plan
-from pdd_stream.runtime.run import Run, blocks_of
-from pdd_stream.search.partitioned import Part
-from pdd_stream.search.partitions import (
-    Partition,
-    build_partition,
-    build_scaled_partition,
+from pdd_stream.runtime.run import TASKS_AT_ONCE, Run, blocks_of
+from pdd_stream.search.layouts import (
+    Layout,
+    can_defer_scaling,
     can_quantize,
-    can_scale_in_place,
+    lay_out,
+    lay_out_unscaled,
+    position_array,
 )
+from pdd_stream.search.partitioned import Part
 from pdd_stream.search.quantize import (
     CodedRows,
     Frame,
+    Quantizer,
     build_coded_tree,
     encode_rows,
     fit_principal_frame,
@@ -44,7 +46,6 @@ from pdd_stream.search.rows import (
     RowSource,
     RowSummary,
     TrainingRows,
-    position_array,
     read_joined,
     summarise_rows,
 )
@@ -66,38 +67,49 @@ class StoredPart(Part):
         self.file, self.size, self.box = file, file.metadata["size"], file.read(name="box")
         self._searched_length = file.layout(file.metadata["first_unsearched"])[2]
 
-    def load(self, threads: Threads) -> Partition:
+    def load(self, threads: Threads) -> Layout:
         arrays, metadata = self.file.map(), self.file.metadata
         positions = arrays.pop("positions")
         del arrays["box"]
         tree = Tree(metadata["metric"], self.size, metadata["scale"], 0.0, **arrays)
-        return Partition(tree, positions if positions.ndim else int(positions))
+        return Layout(tree, positions if positions.ndim else int(positions))
 
-    def cost(self, positions: bool) -> int:
+    def cost(self, positions: bool = False) -> int:
         return self.file.length if positions else self._searched_length
 
     def prefetch(self) -> None:
         self.file.prefetch(self._searched_length)
 
 
-def save_partition(cache: ArrayCache, name: str, partition: Partition) -> StoredPart:
+def save_partition(cache: ArrayCache, name: str, layout: Layout) -> StoredPart:
     """Write a partition that has boxes to a file."""
-    tree, positions = partition.tree, partition.positions
-    if not len(exact_rows(tree)) and np.ndim(positions) and np.ptp(positions) < 2**31:
+    tree, positions = layout.tree, layout.positions
+    has_rows = len(exact_rows(tree)) > 0
+    if not has_rows and not isinstance(positions, int) and np.ptp(positions) < 2**31:
         # Without exact rows to look up, a row's number can just as well count positions.
-        numbers, positions = partition.positions_at(np.arange(tree.size)), int(np.min(positions))
-        tree = tree._replace(row_of=(numbers - positions).astype(np.int32))
+        by_slot, positions = positions[tree.row_of], int(positions.min())
+        tree = tree._replace(row_of=(by_slot - positions).astype(np.int32))
     arrays = {key: array for key, array in tree._asdict().items() if isinstance(array, np.ndarray)}
     # What few visits need comes last. A search needs `row_of` only to find the exact rows.
     arrays["row_of"] = arrays.pop("row_of")
-    arrays |= {"positions": np.asarray(positions), "box": partition.bounding_box()}
+    arrays |= {"positions": np.asarray(positions), "box": bounding_box(tree)}
     metadata = {
         "metric": tree.metric,
         "size": tree.size,
         "scale": tree.scale,
-        "first_unsearched": "positions" if len(exact_rows(tree)) else "row_of",
+        "first_unsearched": "positions" if has_rows else "row_of",
     }
     return StoredPart(cache.save(name, arrays, metadata))
+
+
+def bounding_box(tree: Tree) -> np.ndarray:
+    """Return the corners (2, width) around all the points of a tree that has boxes."""
+    rows = exact_rows(tree)
+    if len(rows):
+        return np.array([rows.min(axis=0), rows.max(axis=0)], np.float64)
+    lows, highs = tree.boxes[-1]
+    corners = np.array([lows.min(axis=1), highs.max(axis=1)], np.float64)
+    return Transform("euclidean", *tree.scaling).apply(corners)
 
 
 @dataclass(frozen=True)
@@ -146,10 +158,19 @@ def regroup(
 ) -> list[StoredPart]:
     """Sort rows by region into partition files in `cache`, with sequential passes only."""
     scaling = Transform()
-    if plan.itemsize == 8 and can_scale_in_place(rows.transform, rows.table.dtype):
+    if plan.itemsize == 8 and can_defer_scaling(rows.transform, rows.table.dtype):
         rows, scaling = replace(rows, transform=scaling), rows.transform
-    regrouper = _Regrouper(cache, rows.transform.metric, scaling, plan, run)
-    parts = regrouper.regroup(rows, summary, "rows")
+    exact_copy = 8 * plan.width if plan.itemsize == 8 and scaling.is_identity else 0
+    disk_bytes = int(summary.size * (4.2 * plan.width + exact_copy + 12))
+    disk_bytes += 2 * TASKS_AT_ONCE * plan.partition_rows * plan.row_bytes
+    run.progress.say(
+        f"The rows do not fit in {format_size(run.memory)}; regrouping them into about "
+        f"{format_size(disk_bytes)} of scratch files in {run.workdir.root.parent}."
+    )
+    run.workdir.require_space(disk_bytes)
+    parts = _Regrouper(cache, rows.transform.metric, scaling, plan, run).regroup(
+        rows, summary, "rows"
+    )
     shutil.rmtree(cache.folder / CELLS_FOLDER, ignore_errors=True)
     return parts
 
@@ -183,9 +204,8 @@ class _Regrouper:
                 reach(len(parts))
         for cell in cells:
             if len(cell.span) > plan.partition_rows:
-                parts[cell.name] = self.regroup(
-                    cell, self._summarise(cell, len(cell.span)), cell.name
-                )
+                summary = self._summarise(cell, len(cell.span))
+                parts[cell.name] = self.regroup(cell, summary, cell.name)
                 cell.remove()
         return [part for cell in cells for part in parts.get(cell.name, [])]
 
@@ -207,7 +227,7 @@ class _Regrouper:
     def _scatter(self, source: RowSource, splits: np.ndarray, name: str) -> list[Cell]:
         plan, folder = self.plan, self.cache.folder / CELLS_FOLDER
         folder.mkdir(exist_ok=True)
-        value = f"f{plan.itemsize if self.scaling.is_identity else 4}"
+        value = plan.dtype if self.scaling.is_identity else np.float32
         record = np.dtype([("position", np.int64), ("point", value, (plan.width,))])
         arguments = (source, plan.block_rows, self.scaling, splits, record, folder, name)
         written = list(self.run.scan("regrouping the rows", _scatter_stripe, *arguments))
@@ -292,10 +312,10 @@ def _build_cell(
     threads: Threads, cell: Cell, cache: ArrayCache, metric: str, scaling: Transform
 ) -> StoredPart:
     if scaling.is_identity:
-        partition = build_partition(*cell.read(cell.span), metric, True, threads)
+        layout = lay_out(*cell.read(cell.span), metric, True, threads)
     else:
-        partition = build_scaled_partition(*cell.read(cell.span), scaling, threads)
-    return save_partition(cache, f"{cell.name}.part", partition)
+        layout = lay_out_unscaled(*cell.read(cell.span), scaling, threads)
+    return save_partition(cache, f"{cell.name}.part", layout)
 
 
 @dataclass(frozen=True, eq=False)
@@ -313,21 +333,22 @@ class InputPart(Part):
     codes: ArrayFile | None = None
     frame: Frame | None = None
 
-    def load(self, threads: Threads) -> Partition:
+    def load(self, threads: Threads) -> Layout:
         rows, plan = self.rows, self.plan
         if len(self.span) <= plan.block_rows:
             points, positions = rows.read(self.span)
         else:  # a block that is on its way in has to fit beside the part
             spans, block_rows = [(rows, self.span)], plan.block_rows // 4
-            points, positions = read_joined(spans, self.size, plan.itemsize, block_rows, threads)
-        partition = build_partition(points, positions, rows.transform.metric, False, threads)
-        if self.codes and self.frame and partition.quantizer:
-            arrays, frame = self.codes.map(), replace(self.frame, scale=self.codes.metadata)
-            tree = build_coded_tree(partition.tree, frame, *map(arrays.pop, CODED_TREE_ARRAYS))
-            partition.quantizer.adopt(CodedRows(tree, Codes(**arrays), frame))
-        return partition
+            points, positions = read_joined(spans, self.size, plan.dtype, block_rows, threads)
+        layout = lay_out(points, positions, rows.transform.metric, False, threads)
+        if self.codes is None or self.frame is None:
+            return layout
+        arrays, frame = self.codes.map(), replace(self.frame, scale=self.codes.metadata)
+        tree = build_coded_tree(layout.tree, frame, *map(arrays.pop, CODED_TREE_ARRAYS))
+        coded = CodedRows(tree, Codes(**arrays), frame)
+        return replace(layout, quantizer=Quantizer(layout.tree, coded))
 
-    def cost(self, positions: bool) -> int:
+    def cost(self, positions: bool = False) -> int:
         return len(self.span) * self.rows.row_bytes + (self.codes.length if self.codes else 0)
 
     def prefetch(self) -> None:
@@ -386,8 +407,7 @@ def _write_codes(
     cache.clear()
     files = [cache.save("frame", {"origin": frame.origin, "axes": frame.axes}, frame.scale)]
     calls = (
-        (part.cost(False), (part, frame, cache, f"{number}.codes"))
-        for number, part in enumerate(parts)
+        (part.cost(), (part, frame, cache, f"{number}.codes")) for number, part in enumerate(parts)
     )
     with run.progress.phase("indexing the rows", len(parts)) as reach:
         for file in run.map(_encode_part, calls):

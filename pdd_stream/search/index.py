@@ -1,22 +1,27 @@
 """`Index`: exact neighbour queries against points that fit in memory."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from pdd_stream.kernels.jobs.least import Least
+from pdd_stream.kernels.jobs.nearest import TALLY, Nearest, list_length
 from pdd_stream.kernels.lanes import LANES
 from pdd_stream.kernels.margins import ROUNDOFF
 from pdd_stream.kernels.shortlists import TOGETHER, Shortlists, try_shortlists
-from pdd_stream.kernels.tree import EUCLIDEAN, LEAF, Tree
+from pdd_stream.kernels.tree import EUCLIDEAN, LEAF, Tree, gather
 from pdd_stream.runtime.parallel import Threads, slices
-from pdd_stream.search.partitions import Partition, boxes_prune, build_partition
-from pdd_stream.search.searcher import Searcher
+from pdd_stream.search.layouts import Layout, boxes_prune, lay_out
+from pdd_stream.search.traversals import Traversal, as_float64
 from pdd_stream.search.trees import aligned_empty, fill_upper_levels, frozen, narrowest
 
 SCRATCH_BYTES = 8 * 2**20
 # With fewer queries than this, building a tree takes longer than scanning.
 MIN_QUERIES_FOR_BOXES = 256
+# Beyond so many distinct neighbours, listing them is no faster than counting all their copies.
+MAX_DISTINCT = 128
 
 # A cell's shortlist has the best few of the balls that are nearest to its middle.
 SHORTLIST_LENGTH, SHORTLIST_CANDIDATES, BALLS_PER_CELL = 2 * LANES, 256, 8
@@ -26,6 +31,9 @@ MAX_SHORTLIST_WIDTH, MAX_SHORTLIST_BYTES = 32, 3 * 2**20
 QUERIES_PER_CELL = 64
 CELLS_AT_ONCE, QUERIES_AT_ONCE = 64, 8192
 
+# For each query, or for all of them, a distance beyond which nothing is looked for.
+Bounds = np.ndarray | float
+
 
 class Index:
     """Points in memory, indexed for exact neighbour queries. Ties go to the earlier point.
@@ -34,8 +42,10 @@ class Index:
 
     Args:
         points: A float32 or float64 array of shape (n, width), which must not change afterwards.
+            Its rows' numbers are their positions. A partition of a table gives a `Layout` instead.
         metric: The name of the distance.
-        threads: If given, the index is built now. Otherwise the first query builds it.
+        threads: If given, they build the index now, and serve the searches that name no others.
+            Otherwise the first search builds it.
         queries: About how many queries will come, which decides how much building is worth.
         scratch_bytes: The working memory of one call, apart from its results.
         radii: A number for each point that `min_score` adds to its distance; zero by default.
@@ -43,64 +53,133 @@ class Index:
 
     def __init__(
         self,
-        points: np.ndarray,
+        points: np.ndarray | Layout,
         metric: str = "euclidean",
         threads: Threads | None = None,
         queries: float = np.inf,
         scratch_bytes: int = SCRATCH_BYTES,
         radii: np.ndarray | None = None,
     ) -> None:
-        self.points, self.metric, self.scratch_bytes = points, metric, scratch_bytes
-        self._expected_queries = queries
+        self.metric, self.threads, self.scratch_bytes = metric, threads or Threads(1), scratch_bytes
+        self._given, self._expected_queries = points, queries
         self._radii = None if radii is None else np.array(radii, np.float64)
         # Threads may race to fill these in, at the price of doing so twice.
-        self._partition: Partition | None = None
+        self._layout = points if isinstance(points, Layout) else None
         self._slot_radii: _SlotRadii | None = None
         self._shortlists: Shortlists | None = None
         self._early_exit_queries = 0
         if threads is not None and len(points):
-            self.searcher(threads)
+            self.build(threads)
 
     def __len__(self) -> int:
-        return len(self.points)
+        return len(self._given)
 
     def __reduce__(self) -> tuple[Any, ...]:
         options = (self._expected_queries, self.scratch_bytes, self._radii)
-        return Index, (self.points, self.metric, None, *options)
+        return Index, (self._given, self.metric, None, *options)
 
-    def searcher(self, threads: Threads) -> Searcher:
-        """Return the searcher behind the queries. There must be at least one point."""
-        if self._partition is None:
+    def build(self, threads: Threads) -> Layout:
+        """Lay the points out, unless that has been done. There must be at least one."""
+        if self._layout is None:
             points = narrowest(np.ascontiguousarray(self.points))
             is_worth_a_tree = self._expected_queries >= MIN_QUERIES_FOR_BOXES
             boxes = is_worth_a_tree and boxes_prune(points, self.metric)
-            self._partition = build_partition(points, 0, self.metric, boxes, threads)
-        return Searcher(self._partition, threads, self.scratch_bytes)
+            self._layout = lay_out(points, 0, self.metric, boxes, threads)
+        return self._layout
+
+    @property
+    def layout(self) -> Layout:
+        return self.build(self.threads)
+
+    @property
+    def points(self) -> np.ndarray:
+        if isinstance(self._given, Layout):
+            return self.points_at(np.argsort(self._given.tree.row_of))
+        return self._given
+
+    def points_at(self, slots: np.ndarray, dtype: DTypeLike = np.float64) -> np.ndarray:
+        tree = self.layout.tree
+        points = np.empty((len(slots), len(tree.origin)), dtype)
+        gather(tree, np.require(slots, np.int64, ["C", "W"]), points)
+        return points
+
+    def positions_at(self, slots: np.ndarray) -> np.ndarray:
+        rows, positions = self.layout.tree.row_of[slots].astype(np.int64), self.layout.positions
+        return rows + positions if isinstance(positions, int) else positions[rows]
+
+    def find_slots(self, positions: np.ndarray) -> np.ndarray:
+        """Return the slots of the rows that have these positions."""
+        slots, own = np.empty(len(self), np.int32), self.layout.positions
+        slots[self.layout.tree.row_of] = np.arange(len(self), dtype=np.int32)
+        rows = positions - own if isinstance(own, int) else np.searchsorted(own, positions)
+        return slots[rows].astype(np.int64)
+
+    def expect(self, queries: int) -> None:
+        """Announce so many queries, so that wide rows are encoded once and in the best way."""
+        if self.layout.quantizer is not None:
+            self.layout.quantizer.expect(queries)
+
+    def prepare(self, queries: int, threads: Threads | None = None) -> Traversal:
+        """Return the traversal on which to run a kernel job for so many queries."""
+        threads = threads or self.threads
+        layout = self.build(threads)
+        if layout.quantizer is None:
+            return Traversal(layout.tree, None, threads, self.scratch_bytes)
+        coded = layout.quantizer.prepare(queries, threads, self.scratch_bytes)
+        return Traversal(coded.tree, coded, threads, self.scratch_bytes)
 
     def nearest(
-        self, queries: np.ndarray, k: int, threads: Threads, bounds: np.ndarray | float = np.inf
+        self, queries: np.ndarray, k: int, threads: Threads | None = None, bounds: Bounds = np.inf
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Return the distances and numbers, each (queries, k), of the k nearest points.
+        """Return the distances and positions, each (queries, k), of the k nearest points.
 
         Neighbours that are farther away than a query's bound are given as inf and -1.
         """
-        if k == 1 and self._radii is None and np.all(bounds == np.inf):
-            distances, numbers = self.min_score(queries, threads)  # quicker, as it keeps no lists
-            return distances[:, None], numbers[:, None]
-        searcher = self.searcher(threads)
-        distances, slots = searcher.nearest(queries, k, bounds)
-        return distances, np.where(slots < 0, -1, searcher.partition.positions_at(slots))
+        if self._is_min_score(k, bounds):
+            distances, positions = self.min_score(queries, threads)
+            return distances[:, None], positions[:, None]
+        distances, slots = self.nearest_slots(queries, k, threads, bounds)
+        return distances, np.where(slots < 0, -1, self.positions_at(slots))
+
+    def nearest_slots(
+        self, queries: np.ndarray, k: int, threads: Threads | None = None, bounds: Bounds = np.inf
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Do as `nearest` does, but give slots in place of positions."""
+        distances, slots = np.empty((len(queries), k)), np.empty((len(queries), k), np.int32)
+        traversal = self.prepare(len(queries), threads)
+        traversal.run(queries, nearest_jobs(k, bounds, distances, slots), nearest_bytes(k), k)
+        if traversal.coded is not None:
+            slots = np.where(slots < 0, slots, traversal.tree.row_of[slots])
+        return distances, slots
 
     def kth_distance(
-        self, queries: np.ndarray, k: int, threads: Threads, bounds: np.ndarray | float = np.inf
+        self, queries: np.ndarray, k: int, threads: Threads | None = None, bounds: Bounds = np.inf
     ) -> np.ndarray:
         """Return the distance to the k-th nearest point, or inf where it is beyond `bounds`."""
-        if k == 1:
-            return self.nearest(queries, k, threads, bounds)[0][:, 0]
-        return self.searcher(threads).kth_distance(queries, k, bounds)
+        if self._is_min_score(k, bounds):
+            return self.min_score(queries, threads)[0]
+        traversal = self.prepare(len(queries), threads)
+        if self.layout.distinct is None:
+            return _find_kth(traversal, queries, k, bounds)
+        # List a few distinct neighbours and add up their copies. Most queries reach k that way.
+        limits, radii = np.full(len(queries), bounds, np.float64), np.full(len(queries), np.nan)
+        each_once, counts = self.layout.distinct
+        wanted = min(2 * k * len(each_once) // len(self) + 8, k, len(each_once))
+        if wanted <= MAX_DISTINCT:
+            distinct = Index(each_once, self.metric, self.threads, scratch_bytes=self.scratch_bytes)
+            for part in slices(len(queries), self.scratch_bytes // (32 * wanted)):
+                found, slots = distinct.nearest_slots(queries[part], wanted, threads, limits[part])
+                # A place that is empty, being beyond the bound, ends the count at infinity.
+                reached = np.cumsum(np.where(slots < 0, k, counts[slots]), axis=1) >= k
+                kth = found[np.arange(len(slots)), reached.argmax(axis=1)]
+                radii[part] = np.where(reached[:, -1], kth, np.nan)
+        rest = np.flatnonzero(np.isnan(radii))
+        if len(rest):
+            radii[rest] = _find_kth(traversal, queries[rest], k, limits[rest])
+        return radii
 
     def min_score(
-        self, queries: np.ndarray, threads: Threads, enough: float = -np.inf
+        self, queries: np.ndarray, threads: Threads | None = None, enough: float = -np.inf
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return each query's smallest distance + radius, and the number of the point that has it.
 
@@ -109,28 +188,26 @@ class Index:
         """
         if not len(self):
             return np.full(len(queries), np.inf), np.full(len(queries), -1, np.int64)
-        searcher = self.searcher(threads).ready_for(len(queries))
-        shortlists = None if enough == -np.inf else self._get_shortlists(searcher, len(queries))
+        traversal = self.prepare(len(queries), threads)
+        radii = self._get_slot_radii(traversal.tree)
+        shortlists = None
+        if enough > -np.inf:
+            shortlists = self._get_shortlists(traversal, radii.exact, len(queries))
         if shortlists is None:
-            return self._search_scores(searcher, queries, enough)
-        scores, winners = _score_by_shortlists(shortlists, queries, enough, threads)
+            return _score_by_search(traversal, radii, queries, enough)
+        scores, winners = _score_by_shortlists(shortlists, queries, enough, traversal.threads)
         rest = np.flatnonzero(winners < 0)
         if len(rest):
-            scores[rest], winners[rest] = self._search_scores(searcher, queries[rest], enough)
+            scores[rest], winners[rest] = _score_by_search(traversal, radii, queries[rest], enough)
         return scores, winners
 
-    def _search_scores(
-        self, searcher: Searcher, queries: np.ndarray, enough: float
-    ) -> tuple[np.ndarray, np.ndarray]:
-        scores, winners = np.empty(len(queries)), np.empty(len(queries), np.int64)
-        radii = self._get_slot_radii(searcher.tree)
-        arrays = (radii.smallest, radii.exact, radii.floors, radii.node_floors, scores, winners)
+    def _is_min_score(self, k: int, bounds: Bounds) -> bool:
+        """Return whether `min_score` gives the same answer, and sooner, as it keeps no lists.
 
-        def make_job(query_slots: int) -> Least:
-            return Least(*arrays, np.empty(LEAF, np.float32), float(enough))
-
-        searcher.run(queries, make_job, k=1)
-        return scores, winners
+        A partition does without it, since its budget has no room for radii.
+        """
+        is_plain = self._radii is None and not isinstance(self._given, Layout)
+        return k == 1 and is_plain and bool(np.all(bounds == np.inf))
 
     def _get_slot_radii(self, tree: Tree) -> "_SlotRadii":
         slot_radii = self._slot_radii
@@ -140,15 +217,46 @@ class Index:
             slot_radii = self._slot_radii = _lay_out_radii(radii, tree)
         return slot_radii
 
-    def _get_shortlists(self, searcher: Searcher, queries: int) -> Shortlists | None:
+    def _get_shortlists(
+        self, traversal: Traversal, radii: np.ndarray, queries: int
+    ) -> Shortlists | None:
         """Return the shortlists, once enough queries have come to repay making them."""
         self._early_exit_queries += queries
-        if self._shortlists is None:
-            cells = _count_cells(searcher.partition)
+        if self._shortlists is None and traversal.coded is None:
+            cells = _count_cells(traversal.tree)
             if cells and self._early_exit_queries >= QUERIES_PER_CELL * cells:
-                radii = self._get_slot_radii(searcher.tree).exact
-                self._shortlists = _build_shortlists(searcher, radii, cells)
+                self._shortlists = _build_shortlists(self, radii, cells, traversal.threads)
         return self._shortlists
+
+
+def nearest_jobs(
+    k: int, bounds: Bounds, distances: np.ndarray, slots: np.ndarray | None = None
+) -> Callable[[int], Nearest]:
+    """Return a maker of jobs that fill `distances` and `slots`, or else only the k-th distance."""
+    limits = frozen(np.full(len(distances), bounds, np.float64))
+    length, bins = list_length(k), min(max(k, 32), 256)
+    return lambda query_slots: Nearest(
+        k,
+        limits,
+        distances,
+        np.empty((len(distances), 0), np.int32) if slots is None else slots,
+        np.empty(query_slots, TALLY),
+        np.empty((query_slots, bins), np.int32),
+        np.empty((query_slots, length), np.float32),
+        np.empty((query_slots, length), np.int32),
+        np.empty(length),
+    )
+
+
+def nearest_bytes(k: int) -> int:
+    """Return the scratch space that one query for k neighbours takes."""
+    return 16 * list_length(k) + 1100
+
+
+def _find_kth(traversal: Traversal, queries: np.ndarray, k: int, bounds: Bounds) -> np.ndarray:
+    distances = np.empty((len(queries), 1))
+    traversal.run(queries, nearest_jobs(k, bounds, distances), nearest_bytes(k), k)
+    return distances[:, 0]
 
 
 class _SlotRadii(NamedTuple):
@@ -173,32 +281,41 @@ def _lay_out_radii(radii: np.ndarray, tree: Tree) -> _SlotRadii:
     return _SlotRadii(tree.row_of, float(radii.min()), *map(frozen, arrays))
 
 
+def _score_by_search(
+    traversal: Traversal, radii: _SlotRadii, queries: np.ndarray, enough: float
+) -> tuple[np.ndarray, np.ndarray]:
+    scores, winners = np.empty(len(queries)), np.empty(len(queries), np.int64)
+    arrays = (radii.smallest, radii.exact, radii.floors, radii.node_floors, scores, winners)
+    traversal.run(queries, lambda _: Least(*arrays, np.empty(LEAF, np.float32), float(enough)), k=1)
+    return scores, winners
+
+
 # Shortlists speed up `predict`, where most rows are normal and any ball that holds a row will do.
 # Space is cut into cells, and each cell lists the balls that are most likely to hold its rows.
 
 
-def _count_cells(partition: Partition) -> int:
+def _count_cells(tree: Tree) -> int:
     """Return the number of cells, a power of two, or 0 where shortlists would not help."""
-    width = len(partition.tree.origin)
-    if partition.tree.metric != EUCLIDEAN or partition.quantizer or width > MAX_SHORTLIST_WIDTH:
+    width = len(tree.origin)
+    if tree.metric != EUCLIDEAN or width > MAX_SHORTLIST_WIDTH:
         return 0
     cell_bytes = 4 * SHORTLIST_LENGTH * (width + 1)
-    max_cells = min(len(partition) // BALLS_PER_CELL, MAX_SHORTLIST_BYTES // cell_bytes)
+    max_cells = min(tree.size // BALLS_PER_CELL, MAX_SHORTLIST_BYTES // cell_bytes)
     return 1 << (max_cells.bit_length() - 1) if max_cells >= 8 else 0
 
 
-def _build_shortlists(searcher: Searcher, radii: np.ndarray, cells: int) -> Shortlists:
-    partition, tree = searcher.partition, searcher.tree
+def _build_shortlists(index: Index, radii: np.ndarray, cells: int, threads: Threads) -> Shortlists:
+    tree, k = index.layout.tree, min(SHORTLIST_CANDIDATES, len(index))
     # Slots follow the layout of the rows, so evenly spaced ones are spread as they all are.
     spaced = np.linspace(0, tree.size - 1, cells * BALLS_PER_CELL).astype(np.int64)
-    axes, cuts, middles = _cut_into_cells(partition.points_at(spaced), cells)
+    axes, cuts, middles = _cut_into_cells(index.points_at(spaced), cells)
     listed = np.empty((cells, SHORTLIST_LENGTH), np.int64)
     for part in slices(cells, CELLS_AT_ONCE):
-        distances, near = searcher.nearest(middles[part], min(SHORTLIST_CANDIDATES, tree.size))
+        distances, near = index.nearest_slots(middles[part], k, threads)
         best = np.argsort(distances + radii[near])[:, :SHORTLIST_LENGTH]
         listed[part] = np.take_along_axis(near, best, axis=1)
     slots, members = np.unique(listed, return_inverse=True)
-    centres, members = partition.points_at(slots), members.reshape(cells, -1, LANES)
+    centres, members = index.points_at(slots), members.reshape(cells, -1, LANES)
     framed = np.column_stack([centres - tree.origin, radii[slots]]) * tree.scale
     panels = aligned_empty((*members.shape[:2], framed.shape[1], LANES))
     for column, values in enumerate(framed.T):
@@ -232,7 +349,7 @@ def _score_by_shortlists(
     scores, winners = np.empty(len(queries)), np.empty(len(queries), np.int64)
 
     def score_part(part: slice) -> None:
-        batch = frozen(np.ascontiguousarray(queries[part], np.float64))
+        batch = as_float64(queries[part])
         framed = np.empty((TOGETHER, queries.shape[1]), np.float32)
         try_shortlists(shortlists, batch, float(enough), framed, scores[part], winners[part])
 

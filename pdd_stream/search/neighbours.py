@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pdd_stream.kernels.tree import EUCLIDEAN
 from pdd_stream.runtime.defaults import DEFAULT_MEMORY
 from pdd_stream.runtime.errors import InputError, number_in, whole_number
 from pdd_stream.runtime.memory import Budget, require_memory
@@ -17,24 +16,23 @@ from pdd_stream.runtime.parallel import Threads, slices
 from pdd_stream.runtime.plan import MAX_PARTITION_ROWS, READER_PARTS, SCRATCH_PARTS, Plan
 from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.runtime.run import Run
-from pdd_stream.search.bitmaps import all_rows, clear_slots, live_slots
+from pdd_stream.search.balls import Balls, all_rows, clear_slots, draw_live, shuffle_keys
 from pdd_stream.search.building import build_index
-from pdd_stream.search.duplicates import has_many_duplicates, keep_first_copies
-from pdd_stream.search.index import MIN_QUERIES_FOR_BOXES
-from pdd_stream.search.partitioned import MERGE_BYTES, Neighbours, find_neighbours
-from pdd_stream.search.partitions import (
-    NEVER_BOXES,
-    Partition,
+from pdd_stream.search.duplicates import find_distinct, keep_first_copies
+from pdd_stream.search.index import MIN_QUERIES_FOR_BOXES, Index, nearest_bytes
+from pdd_stream.search.layouts import (
     Positions,
     boxes_prune,
-    build_partition,
+    is_always_quantized,
+    lay_out,
+    position_array,
 )
+from pdd_stream.search.partitioned import MERGE_BYTES, Neighbours
 from pdd_stream.search.quantize import rotation_pays
 from pdd_stream.search.radii import RadiusFinder
-from pdd_stream.search.rows import TrainingRows, position_array, usable_points
-from pdd_stream.search.searcher import Searcher, nearest_bytes
+from pdd_stream.search.rows import TrainingRows, usable_points
 from pdd_stream.search.transform import Transform, skip_zero_rows
-from pdd_stream.search.trees import METRIC_CODES, narrowest
+from pdd_stream.search.trees import narrowest
 from pdd_stream.tables import TableReader, as_table, no_rows_error
 from pdd_stream.tables.cache import materialize
 
@@ -126,17 +124,17 @@ def _search_table(
     with run.progress.phase("searching", table.known_rows) as reach:
         searched, done = 0, 0
         for partition, stop in _index_pieces(table, transform, count, k, plan, run.threads):
-            searcher = Searcher(partition, run.threads, plan.scratch_bytes).ready_for(count)
+            partition.expect(count)
             for batch in batches:
                 points, numbers = read_queries(batch.start, batch.stop)
                 for part in slices(len(points), plan.share(8) // (MERGE_BYTES * k)):
-                    which = numbers[part]
+                    which, wanted = numbers[part], min(k, len(partition))
                     bounds = best.distances[which, -1]
-                    best.merge(which, find_neighbours(searcher, points[part], k, bounds))
+                    best.merge(which, *partition.nearest(points[part], wanted, bounds=bounds))
                 reach(done + (stop - done) * batch.stop // count)
                 del points
             searched, done = searched + len(partition), stop
-            del partition, searcher  # before the next piece is read
+            del partition  # before the next piece is read
     _check_k(k, searched)
     return best
 
@@ -154,16 +152,17 @@ class _Piece(NamedTuple):
 
 def _index_pieces(
     table: TableReader, transform: Transform, queries: int, k: int, plan: Plan, threads: Threads
-) -> Iterator[tuple[Partition, int]]:
+) -> Iterator[tuple[Index, int]]:
     """Yield the table in pieces, each indexed for so many queries, with where the piece ends."""
     metric, many_queries = transform.metric, queries >= MIN_QUERIES_FOR_BOXES
     itemsize = transform.apply(np.ones((1, plan.width), table.dtype)).itemsize
     max_rows = plan.share(2.5) // replace(plan, itemsize=itemsize).row_bytes
     max_rows = min(max_rows, table.known_rows or MAX_PARTITION_ROWS)
     # Queries are rotated again for each piece, so where that is done the pieces are made large.
-    is_wide = METRIC_CODES[metric] == EUCLIDEAN and plan.width > NEVER_BOXES
     is_large = (
-        is_wide and max_rows > plan.block_rows and rotation_pays(max_rows, plan.width, queries)
+        max_rows > plan.block_rows
+        and is_always_quantized(metric, max_rows, plan.width)
+        and rotation_pays(max_rows, plan.width, queries)
     )
     needs_no_copy = transform.is_identity and table.dtype == np.float32 and table.keeps_every_row
     # Ties go to the earlier row, so only the first k copies of a row can be neighbours.
@@ -181,8 +180,9 @@ def _index_pieces(
         if boxes is None:
             boxes = many_queries and boxes_prune(points, metric)
         points = points if is_large else narrowest(points)
-        yield build_partition(points, positions, metric, boxes, threads), stop
-        del points, positions
+        layout = lay_out(points, positions, metric, boxes, threads)
+        yield Index(layout, metric, threads, scratch_bytes=plan.scratch_bytes), stop
+        del points, positions, layout
 
 
 def _read_pieces(
@@ -190,12 +190,13 @@ def _read_pieces(
 ) -> Iterator[_Piece]:
     for block in table.blocks(size, plan.reader_bytes):
         points, positions = usable_points(table, block, transform)
-        if max_copies and has_many_duplicates(points):
-            kept = keep_first_copies(points, max_copies)
+        distinct = find_distinct(points) if max_copies else None
+        if max_copies and distinct:
+            kept = keep_first_copies(distinct.inverse, max_copies)
             points, positions = points[kept], position_array(positions, len(points))[kept]
         if len(points):
             yield _Piece(points, positions, block.start + len(block.values))
-        del block, points, positions
+        del block, points, positions, distinct
 
 
 def _join_pieces(pieces: Iterator[_Piece], size: int) -> Iterator[_Piece]:
@@ -272,7 +273,7 @@ def distance_outliers(
         outliers, done = [], 0
         with run.progress.phase("finding outliers", index.size) as reach:
             for part in index.parts:
-                outliers += _find_outliers(part.load(run.threads), find_radii, distance)
+                outliers += _find_outliers(index.load(part), find_radii, distance)
                 done += part.size
                 reach(done)
         run.check_inputs()
@@ -285,19 +286,20 @@ def _count_share(fraction: float, rows: int) -> int:
     return max(math.ceil(Fraction(str(fraction)).limit_denominator(10**12) * rows), 1)
 
 
-def _find_outliers(
-    partition: Partition, find_radii: RadiusFinder, distance: float
-) -> list[np.ndarray]:
+def _find_outliers(partition: Index, find_radii: RadiusFinder, distance: float) -> list[np.ndarray]:
     """Return the positions of a partition's outliers, in batches."""
-    index, outliers, batch_rows = find_radii.index, [], 256
-    searcher, undecided = index.searcher(partition), all_rows(len(partition))
+    outliers, undecided, batch_rows = [], all_rows(len(partition)), 256
+    keys, cursor = shuffle_keys(0), np.zeros(1, np.int64)
+    limit = distance * TRIANGLE_SAFETY - TRIANGLE_UNDERFLOW
     while undecided.any():
-        slots = live_slots(undecided, min(batch_rows, index.plan.batch_rows))
+        slots = draw_live(
+            undecided, min(batch_rows, find_radii.index.plan.batch_rows), keys, cursor
+        )
         points = partition.points_at(slots)
         radii = find_radii(points, distance)
         outliers.append(partition.positions_at(slots[radii > distance]))
         clear_slots(undecided, slots)
         # A row in an inlier's ball is an inlier too, so most rows need no search of their own.
-        searcher.mark(points, radii, distance * TRIANGLE_SAFETY - TRIANGLE_UNDERFLOW, undecided)
+        Balls(points, radii, limit).mark(partition, undecided)
         batch_rows *= 4
     return outliers

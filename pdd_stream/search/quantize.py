@@ -93,6 +93,41 @@ class Frame:
         coding.rotate(centred, count, axes, _MEMBERS, sums, rotated)
         return rotated
 
+    def encode(
+        self, rows: np.ndarray, picks: np.ndarray, divisors: np.ndarray = NO_DIVISORS
+    ) -> Coded:
+        """Return the codes of the picked rows."""
+        ends, count = self.ends, len(picks)
+        coded = Coded(
+            self.apply(rows, divisors, picks),
+            np.empty(count * ends[-1] // 2, np.int32),
+            np.empty((len(ends) - 1, count, 2), np.float32),
+            np.empty(count, np.float32),
+        )
+        coding.encode(coded, ends, coded.words.view(np.int16))
+        return coded
+
+    def sort(
+        self, rows: np.ndarray, threads: Threads, divisors: np.ndarray = NO_DIVISORS
+    ) -> np.ndarray:
+        """Return the rows' numbers in an order that keeps them together on the leading axes."""
+        leading = np.empty((len(rows), LANES), np.float32)
+
+        def project(part: slice) -> None:
+            leading[part] = self.apply(rows, divisors, np.arange(part.start, part.stop), panels=1)
+
+        threads.map(project, slices(len(rows), _block_rows(rows.shape[1])))
+        order = sort_into_leaves(frozen(leading), threads)
+        # Each whole leaf is halved twice more on its widest axis, which sorts it into panels.
+        for part in slices(len(order) // LEAF * LEAF, 16 * LEAF):
+            for size in (LEAF, 2 * LANES):
+                groups = order[part].reshape(-1, size)
+                members = leading[groups.T]
+                widest = members.var(axis=0).argmax(axis=1)
+                ranks = members[:, np.arange(len(groups)), widest].T.argsort(axis=1)
+                groups[:] = np.take_along_axis(groups, ranks, axis=1)
+        return order
+
     def scaled_for(self, peak: float) -> "Frame":
         """Return this frame with a scale that brings `peak` well within range, if one may."""
         return replace(self, scale=max(scale_to(peak, 20), self.min_scale))
@@ -107,36 +142,36 @@ class CodedRows(NamedTuple):
 
 
 class Quantizer:
-    """Encodes a partition's rows for its first search, and again on principal axes once that pays.
+    """Encodes a tree's rows for its first search, and again on principal axes once that pays.
 
-    Threads and forked processes can share it: at worst, two of them build the same codes.
+    Threads and forked processes can share it: at worst, two of them build the same codes. Codes
+    that were made earlier can be given, and are then never replaced.
     """
 
-    def __init__(self, tree: Tree) -> None:
-        self._tree = tree
-        self._coded: CodedRows | None = None
-        self._queries, self._final = 0, False
+    def __init__(self, tree: Tree, coded: CodedRows | None = None) -> None:
+        self._tree, self._coded, self._is_final = tree, coded, coded is not None
+        self._n_queries = self._n_expected = 0
 
-    def adopt(self, coded: CodedRows) -> None:
-        """Use codes that were made earlier, and never make others."""
-        self._coded, self._final = coded, True
+    def expect(self, queries: int) -> None:
+        """Announce so many more queries, so that the first of them already gets the best codes."""
+        self._n_expected = self._n_queries + queries
 
-    def ready_for(self, queries: int, threads: Threads, memory: int) -> CodedRows:
+    def prepare(self, queries: int, threads: Threads, memory: int) -> CodedRows:
         """Return the codes for so many more queries. Making them may take `memory` for a while."""
-        self._queries += queries
+        self._n_queries += queries
         tree, coded = self._tree, self._coded
         rows, width = exact_rows(tree), len(tree.origin)
         # The plan allows four bytes for each value, of which codes take a little over two.
         rotating = (
-            not self._final
-            and rotation_pays(tree.size, width, self._queries)
+            not self._is_final
+            and rotation_pays(tree.size, width, max(self._n_queries, self._n_expected))
             and principal_bytes(width) <= 4 * rows.size + memory
         )
         if coded is None or rotating:
             coded = self._coded = None  # to make room
             frame = (fit_principal_frame if rotating else _fit_sorted_frame)(rows, tree.divisors)
             coded = encode_rows(tree, frame, threads, memory + rows.size)
-            self._coded, self._final = coded, rotating
+            self._coded, self._is_final = coded, rotating
         return coded
 
 
@@ -155,7 +190,7 @@ def rotation_pays(size: int, width: int, queries: float) -> bool:
     return queries * width * (ROTATION_SAVING * size - width) > cost + size * ORDERING_COST
 
 
-def _fit_plain_frame(rows: np.ndarray, divisors: np.ndarray = NO_DIVISORS) -> Frame:
+def _fit_plain_frame(rows: np.ndarray, divisors: np.ndarray) -> Frame:
     """Fit a frame without axes to a handful of the rows."""
     every = len(rows) // 15 + 1
     few = rows[::every] / (divisors[::every, None] if len(divisors) else np.ones(1))
@@ -164,7 +199,7 @@ def _fit_plain_frame(rows: np.ndarray, divisors: np.ndarray = NO_DIVISORS) -> Fr
     return frame.scaled_for(float(np.abs(few - origin).max()))
 
 
-def _fit_sorted_frame(rows: np.ndarray, divisors: np.ndarray = NO_DIVISORS) -> Frame:
+def _fit_sorted_frame(rows: np.ndarray, divisors: np.ndarray) -> Frame:
     """Fit a plain frame with the widest columns first, if that lets the early stages say more."""
     plain = _fit_plain_frame(rows, divisors)
     if len(plain.ends) <= 2:
@@ -247,6 +282,7 @@ def encode_rows(plain: Tree, frame: Frame, threads: Threads, memory: int) -> Cod
 def build_coded_tree(
     plain: Tree, frame: Frame, order: np.ndarray, norms: np.ndarray, boxes: np.ndarray
 ) -> Tree:
+    """Return the tree that goes with some codes: the exact rows of `plain`, in their `order`."""
     return plain._replace(
         scale=frame.scale,
         coding_error=coding_error(frame.ends, frame.axes is not None),
@@ -258,38 +294,13 @@ def build_coded_tree(
     )
 
 
-def encode_points(frame: Frame, rows: np.ndarray, divisors: np.ndarray, picks: np.ndarray) -> Coded:
-    ends, count = frame.ends, len(picks)
-    coded = Coded(
-        frame.apply(rows, divisors, picks),
-        np.empty(count * ends[-1] // 2, np.int32),
-        np.empty((len(ends) - 1, count, 2), np.float32),
-        np.empty(count, np.float32),
-    )
-    coding.encode(coded, ends, coded.words.view(np.int16))
-    return coded
-
-
-def sort_by_leading_axes(
-    frame: Frame, rows: np.ndarray, divisors: np.ndarray, threads: Threads
-) -> np.ndarray:
-    """Return the rows' numbers in an order that keeps near rows together."""
-    leading = np.empty((len(rows), LANES), np.float32)
-
-    def project(part: slice) -> None:
-        leading[part] = frame.apply(rows, divisors, np.arange(part.start, part.stop), panels=1)
-
-    threads.map(project, slices(len(rows), _block_rows(rows.shape[1])))
-    return _sort_into_panels(frozen(leading), threads)
-
-
 def _block_rows(width: int) -> int:
     return max(BLOCK_VALUES // (LEAF * width), 1) * LEAF
 
 
 def _encode(plain: Tree, frame: Frame, threads: Threads) -> CodedRows:
     rows, ends, rotated = exact_rows(plain), frame.ends, frame.axes is not None
-    order = sort_by_leading_axes(frame, rows, plain.divisors, threads) if rotated else plain.row_of
+    order = frame.sort(rows, threads, plain.divisors) if rotated else plain.row_of
     leaves = -(-plain.size // LEAF)
     nodes = -(-leaves // LANES) if rotated else 0
     codes = Codes(
@@ -303,23 +314,10 @@ def _encode(plain: Tree, frame: Frame, threads: Threads) -> CodedRows:
 
     def fill(part: slice) -> None:
         picks = order.take(np.arange(part.start, part.stop), mode="clip")
-        coded = encode_points(frame, rows, plain.divisors, picks)
+        coded = frame.encode(rows, picks, plain.divisors)
         norms[part] = coded.norms
         coding.place(coded, codes, boxes, part.start // LEAF)
 
     threads.map(fill, slices(leaves * LEAF, _block_rows(rows.shape[1])))
     tree = build_coded_tree(plain, frame, order, norms, boxes)
     return CodedRows(tree, Codes(*map(frozen, codes)), frame)
-
-
-def _sort_into_panels(points: np.ndarray, threads: Threads) -> np.ndarray:
-    """Sort the points into leaves, and then halve each whole leaf on its widest column, twice."""
-    order = sort_into_leaves(points, threads)
-    for part in slices(len(order) // LEAF * LEAF, 16 * LEAF):
-        for size in (LEAF, 2 * LANES):
-            groups = order[part].reshape(-1, size)
-            members = points[groups.T]
-            widest = members.var(axis=0).argmax(axis=1)
-            ranks = members[:, np.arange(len(groups)), widest].T.argsort(axis=1)
-            groups[:] = np.take_along_axis(groups, ranks, axis=1)
-    return order

@@ -11,7 +11,7 @@ from pdd_stream.runtime.errors import InputError
 from pdd_stream.runtime.parallel import Threads, slices
 from pdd_stream.runtime.plan import Plan
 from pdd_stream.runtime.run import Extent, Run, blocks_of, stripes_of
-from pdd_stream.search.partitions import Positions
+from pdd_stream.search.layouts import Positions, position_array
 from pdd_stream.search.transform import Transform
 from pdd_stream.search.trees import fits_float32
 from pdd_stream.tables import Block, TableReader
@@ -89,20 +89,15 @@ def usable_points(
     return transform.apply(values, lambda row: table.describe_row(positions[row])), positions
 
 
-def position_array(positions: Positions, count: int) -> np.ndarray:
-    """Return the positions of `count` rows as an array, also if only the first was given."""
-    return np.arange(positions, positions + count) if isinstance(positions, int) else positions
-
-
 def read_joined(
     spans: list[tuple[TrainingRows, range]],
     size: int,
-    itemsize: int,
+    dtype: np.dtype,
     block_rows: int,
     threads: Threads,
 ) -> tuple[np.ndarray, Positions]:
     """Read the `size` points of some spans into one array, `block_rows` at a time."""
-    (first, span), dtype = spans[0], np.dtype(f"f{itemsize}")
+    first, span = spans[0]
     is_consecutive = len(spans) == 1 and size == len(span)
     if is_consecutive and first.transform.is_identity and first.table.dtype == dtype:
         return first.read(span)  # a view of the user's array or file

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.stats import hypergeom
 
-from pdd_stream.cpdd.rounds import RISK, has_few_inliers
+from pdd_stream.cpdd.fast import RISK, has_few_inliers
 
 
 @pytest.mark.parametrize("allowed", [0, 30, 400, 5000])

@@ -46,6 +46,5 @@ def test_every_copy_is_found(dtype, rng):
     originals, which = duplicates.find_distinct(points)
     assert_array_equal(originals, np.sort(firsts))
     assert_array_equal(points[originals][which], points)
-    assert len(duplicates.keep_first_copies(points, 7)) == np.minimum(counts, 7).sum()
-    assert duplicates.has_many_duplicates(points)
-    assert not duplicates.has_many_duplicates(points[originals])
+    assert len(duplicates.keep_first_copies(which, 7)) == np.minimum(counts, 7).sum()
+    assert duplicates.find_distinct(points[originals]) is None

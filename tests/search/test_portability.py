@@ -11,7 +11,7 @@ import pytest
 @pytest.mark.slow
 def test_the_searches_on_a_generic_processor():
     # Every kernel is compiled anew, so one job stands for all on each of the three traversals.
-    files = [Path(__file__).with_name(name) for name in ("test_searcher.py", "test_quantize.py")]
+    files = [Path(__file__).with_name(name) for name in ("test_index.py", "test_quantize.py")]
     tests = [f"{file}::test_nearest_and_kth_distance" for file in files]
     command = [sys.executable, "-m", "pytest", "-q", *tests, "-k", "offset or tenths or heavy"]
     environment = os.environ | {"NUMBA_CPU_NAME": "generic"}

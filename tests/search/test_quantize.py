@@ -5,22 +5,27 @@ from functools import partial
 import numpy as np
 import oracle
 import pytest
-from least import check_least
 from numpy.testing import assert_array_equal
+from searches import (
+    check_balls,
+    check_min_score,
+    check_nearest,
+    check_shells,
+    find_members,
+    make_index,
+)
 from shapes import SHAPES
 
 import pdd_stream as ps
 from pdd_stream.runtime.parallel import Threads
 from pdd_stream.runtime.plan import Plan
 from pdd_stream.runtime.run import Run
-from pdd_stream.search import external, neighbours, partitions, quantize
-from pdd_stream.search.bitmaps import all_rows, clear_slots
+from pdd_stream.search import external, layouts, neighbours, quantize
+from pdd_stream.search.balls import BallCache, Balls, all_rows
 from pdd_stream.search.building import build_index
 from pdd_stream.search.index import Index
-from pdd_stream.search.partitions import build_partition
-from pdd_stream.search.radii import CachingSearcher, RadiusFinder
+from pdd_stream.search.radii import RadiusFinder
 from pdd_stream.search.rows import TrainingRows
-from pdd_stream.search.searcher import Searcher
 from pdd_stream.search.transform import Transform
 from pdd_stream.tables import as_table
 
@@ -59,86 +64,49 @@ def staged(request, monkeypatch):
     monkeypatch.setattr(quantize, "principal_bytes", lambda width: 0)
     monkeypatch.setattr(quantize, "MAX_SHARE_LEFT", 1)
     monkeypatch.setattr(external, "rotated_queries_pay", lambda *_: request.param == "rotated")
-    monkeypatch.setattr(partitions, "NEVER_BOXES", 0)
+    monkeypatch.setattr(layouts, "NEVER_BOXES", 0)
     for module in (quantize, neighbours):
         monkeypatch.setattr(module, "rotation_pays", lambda *_: request.param == "rotated")
     return request.param
 
 
-def bits_of(batches, queries, size):
-    found = np.zeros((queries, -(-size // 64)), np.int64)
-    for batch in batches:
-        owners = np.repeat(np.arange(queries)[batch.queries], np.diff(batch.starts))
-        found[owners, batch.leaves] = batch.words
-    return np.unpackbits(found.view(np.uint8), axis=1, bitorder="little")[:, :size]
-
-
-def check_nearest(searcher, queries, d):
-    order, ranked = np.argsort(d, axis=1, kind="stable"), np.sort(d, axis=1)
-    for k in {min(k, d.shape[1]) for k in (1, 7, 120)}:
-        found, slots = searcher.nearest(queries, k)
-        assert_array_equal(found, ranked[:, :k])
-        assert_array_equal(slots, order[:, :k])
-        kth = ranked[:, k - 1]
-        bound = np.sort(kth)[len(kth) // 2]
-        found = searcher.kth_distance(queries, k, bound)
-        assert_array_equal(found, np.where(kth <= bound, kth, np.inf))
-
-
-def check_balls(searcher, queries, d, rng):
-    size, radii = d.shape[1], rng.random(len(queries)) * np.median(d)
-    live, dead = all_rows(size), rng.random(size) < 0.3
-    clear_slots(live, np.flatnonzero(dead))
-    for limit in (0.0, (d + radii[:, None])[0, size // 3], np.median(d)):
-        found = bits_of(searcher.balls(queries, radii, limit, live), *d.shape)
-        assert_array_equal(found, (d + radii[:, None] <= limit) & ~dead)
-
-
-def check_shells(searcher, queries, d):
-    shells = np.sort(d, axis=1)[:, [d.shape[1] // 8, d.shape[1] // 4]]
-    inside = (d >= shells[:, :1]) & (d <= shells[:, 1:])
-    rooms = np.zeros(len(queries), np.int64)
-    counts, histograms, _ = searcher.count_shells(queries, shells, rooms, 16, False)
-    assert_array_equal(counts["before"], (d < shells[:, :1]).sum(axis=1))
-    assert_array_equal(histograms.sum(axis=1), inside.sum(axis=1))
-
-
-def check_own_rows(searcher, d):
-    k, slots = min(9, d.shape[1]), np.arange(len(d))
-    own, kth = CachingSearcher(searcher, k), np.sort(d, axis=1)[:, k - 1]
+def check_cached_balls(index, d):
+    """`d` holds the distances from the first rows of the index."""
+    k, slots = min(9, len(index)), np.arange(len(d))
+    cache, kth = BallCache(index, k), np.sort(d, axis=1)[:, k - 1]
     for limit in (np.sort(d + kth[:, None])[0, k // 2], 2 * kth[1], 1.7 * np.median(kth)):
-        radii = own.radii(slots, limit)
+        radii = cache.find_radii(slots, limit)
         assert_array_equal(radii, np.where(kth <= limit, kth, np.inf))
-        found = bits_of(own.balls(slots, radii, limit, all_rows(d.shape[1])), *d.shape)
+        found = find_members(Balls(slots, radii, limit, cache), index, all_rows(len(index)))
         assert_array_equal(found, d + radii[:, None] <= limit)
 
 
 @pytest.fixture(params=WIDE_SHAPES)
 def cases(request, staged, rng):
-    """For each size: a searcher, its rows, queries that start with some of those, and distances."""
-    found, threads = [], Threads(2)
+    """For each size: an index, its rows, queries that start with some of those, and distances."""
+    found = []
     for n, width in SIZES:
         table = WIDE_SHAPES[request.param](rng, n + 9, width)
         rows = np.ascontiguousarray(table[:n])
         queries = np.vstack([rows[:11], table[n:] * (1 + 1e-9), np.full((1, width), -1e60)])
-        searcher = Searcher(build_partition(rows, 0, "euclidean", False, threads), threads, 10**6)
-        assert (searcher.ready_for(1).coded.frame.axes is not None) == (staged == "rotated")
-        found.append((searcher, rows, queries, oracle.distances(queries, rows)))
+        index = make_index(rows, boxes=False)
+        assert (index.prepare(1).coded.frame.axes is not None) == (staged == "rotated")
+        found.append((index, rows, queries, oracle.distances(queries, rows)))
     return found
 
 
 def test_nearest_and_kth_distance(cases):
-    for searcher, _, queries, d in cases:
-        check_nearest(searcher, queries, d)
+    for index, _, queries, d in cases:
+        check_nearest(index, queries, d, ks=(1, 7, 120))
 
 
 def test_every_other_job_gives_the_defining_result(cases, rng):
-    for searcher, rows, queries, d in cases:
-        check_balls(searcher, queries, d, rng)
-        check_shells(searcher, queries, d)
-        check_own_rows(searcher, d[: min(len(rows), 11)])
+    for index, rows, queries, d in cases:
+        check_balls(index, queries, d, rng)
+        check_shells(index, queries, d)
+        check_cached_balls(index, d[: min(len(rows), 11)])
         radii = rng.integers(0, 4, len(rows)) * np.median(d) / 4
-        check_least(Index(rows, radii=radii), queries, d + radii)
+        check_min_score(Index(rows, radii=radii), queries, d + radii)
 
 
 @pytest.mark.parametrize(
@@ -146,8 +114,7 @@ def test_every_other_job_gives_the_defining_result(cases, rng):
 )
 def test_coding_moves_no_row_farther_than_its_margin(staged, shape, rng):
     rows = WIDE_SHAPES[shape](rng, 128, 300)
-    partition = build_partition(rows, 0, "euclidean", False, Threads(1))
-    tree, codes, frame = partition.quantizer.ready_for(1, Threads(1), 10**6)
+    tree, codes, frame = make_index(rows, boxes=False).prepare(1).coded
     exact = np.pad((rows[tree.row_of] - frame.origin) * frame.scale, [(0, 0), (0, 4)])
     if frame.axes is not None:
         exact = exact[:, :300] @ np.hstack(frame.axes)
@@ -191,7 +158,7 @@ def test_radii_beyond_memory_are_found_once(staged, tiny_partitions, rng):
     rows = sheet(rng, 1000, 50)
     expected, slots = oracle.kth_distances(rows, rows, 5), rng.permutation(1000)
     low, high = np.quantile(expected, [0.3, 0.8])
-    some = build_partition(rows, 0, "euclidean", False, Threads(1))
+    some = make_index(rows, boxes=False)
     with Run("1GB") as run:
         finder = RadiusFinder(build_index(TrainingRows(as_table(rows), Transform()), run), 5)
         for asked, limit in ((slots[:300], low), (slots[100:600], np.inf), (slots[150:500], high)):
@@ -208,8 +175,8 @@ def test_rows_are_rotated_once_their_queries_pay_and_only_if_that_prunes(rng):
     ):
         points = Index(rows, "euclidean", threads)
         first = points.nearest(rows[:70], 3, threads)
-        assert points.searcher(threads).ready_for(1).coded.frame.axes is None
-        assert (points.searcher(threads).ready_for(10**5).coded.frame.axes is not None) == prunes
+        assert points.prepare(1).coded.frame.axes is None
+        assert (points.prepare(10**5).coded.frame.axes is not None) == prunes
         assert_array_equal(points.nearest(rows[:70], 3, threads), first)
 
 

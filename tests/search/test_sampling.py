@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from pdd_stream.cpdd.coverage import sample_index
 from pdd_stream.runtime.run import Run
 from pdd_stream.runtime.sampling import BottomK
 from pdd_stream.search.building import build_index
 from pdd_stream.search.rows import TrainingRows
-from pdd_stream.search.sampling import sample_index
 from pdd_stream.search.transform import Transform
 from pdd_stream.tables import as_table
 
