@@ -69,6 +69,7 @@ class CandidateQueue:
         self._pool, self._pool_used = Pool.allocate(self._capacity), 0
         self._expected_length, self._covered_at_recount = len(live), self._count("covered")
         self._chosen = [Prototypes.empty(settings.plan)]
+        self._end = 0  # of the candidates that have been offered
         self._allocate(waiting[waiting["gain"] > 0], 0)
         self.drawn["start"] = -1
         self._find_balls(np.argsort(self.drawn["slot"]))

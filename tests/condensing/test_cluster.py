@@ -104,16 +104,16 @@ def shards(request, tmp_path_factory):
 def only_workers_decode(monkeypatch):
     """Call this to cut small tables finely, and to fail any decoding in this process."""
 
-    batches_in = Source.batches_in
+    batches = Source.batches
 
-    def only_of_a_copy(source, *arguments):
+    def only_of_a_copy(source, *arguments, **options):
         assert source.kind == "input"
-        return batches_in(source, *arguments)
+        return batches(source, *arguments, **options)
 
     def forbid():
         monkeypatch.setattr(cache, "MIN_TASK_BYTES", 200_000)
-        monkeypatch.setattr(Source, "batches_in", only_of_a_copy)
-        monkeypatch.setattr(ParquetSource, "_read_batches", None)
+        monkeypatch.setattr(Source, "batches", only_of_a_copy)
+        monkeypatch.setattr(ParquetSource, "batches", None)
 
     return forbid
 
@@ -148,7 +148,7 @@ def test_workers_decode_shards_for_condense(client, shards, tmp_path, only_worke
     assert_same(ps.condense(table, client=client, workdir=tmp_path, **options), local)
 
     options |= {"k": 50, "theta": 2, "client": client}
-    spoilt, *sound = sorted(tmp_path.rglob("values"))
+    spoilt, *sound = sorted(tmp_path.rglob("values-*"))
     spoilt.write_bytes(bytes(spoilt.stat().st_size))
     written_at = [path.stat().st_mtime_ns for path in sound]
     assert_same(ps.condense(table, workdir=tmp_path, **options), ps.condense(table, **options))

@@ -198,4 +198,4 @@ def test_damaged_checkpoints_are_ignored(data, tmp_path):
 def test_a_workdir_keeps_only_the_last_copy_of_its_input(tmp_path, rng):
     for rows in rng.standard_normal((3, 70_000, 2)):
         ps.condense(iter([rows]), k=3, theta=3, memory="8MB", workdir=tmp_path)
-    assert len(list(tmp_path.rglob("values"))) == 1
+    assert len(list(tmp_path.rglob("values-*"))) == 1
