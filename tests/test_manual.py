@@ -31,7 +31,7 @@ PUBLIC = {
     for name in module.__all__
 }
 # The library's own passes call these, and the site leaves them out.
-INTERNAL_METHODS = {"Monitor.follow", "Tally.add"}
+INTERNAL_METHODS = {"Monitor.follow"}
 METHODS = {
     method.__qualname__: method
     for kind in filter(inspect.isclass, PUBLIC.values())

@@ -24,6 +24,8 @@ _REMEDIES = {
     errno.EROFS: "choose a folder that can be written",
     errno.EMFILE: "raise the limit with ulimit -n",
 }
+# These say nothing against the file that was being read.
+_SYSTEM_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EMFILE, errno.ENFILE)
 # In a URL: a user with a password, which may hold a slash; a token in place of those; and a query.
 CREDENTIALS = re.compile(
     r"""(?<=://) [^/\s:@]* : (?!\d+/|:) [^\s@]* @ (?:[^\s/@]*@)*
@@ -150,7 +152,10 @@ def refusing_damage(what: str, remedy: str = "use a good copy") -> Iterator[None
     except (InputError, MemoryError):
         raise
     except Exception as error:  # each library has errors of its own
-        raise InputError(f"{what} cannot be read ({error}); {remedy}.") from error
+        if isinstance(error, OSError) and error.errno in _SYSTEM_FAULTS:
+            raise
+        reason = " ".join(str(error).split())
+        raise InputError(f"{what} cannot be read ({reason}); {remedy}.") from error
 
 
 def explain_failure(error: BaseException) -> str:
