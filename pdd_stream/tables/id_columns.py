@@ -136,8 +136,8 @@ def open_id_column(
     column = IdColumn(source, pick, name)
     if use in ("index", "filter", "range"):
         column.tolerant = options.tolerates_bad_rows
-    else:
-        options = ReadSpec(guesses=options.guesses) if options.text_options else options
+    elif options.time_format or options.timezone:
+        options = replace(options, time_format=None, timezone=None)
     is_text = column.dtype.kind == "U"
     is_asked = options.time_format and column.dtype.kind != "M"
     may_be_times = is_text and (source.is_untyped or options.timezone or use == "range")
@@ -146,13 +146,11 @@ def open_id_column(
         key = ("times", name, use, options.time_format, options.timezone, order, column.tolerant)
         if key not in source.memo:
             source.memo[key] = _find_spelling(column, options, use, others)
-        found: _Spelling = source.memo[key]
-        if found.note:
-            column.notes.append(found.note)
-        if found.parser:
+        column.parser, has_zoned, note = source.memo[key]
+        column.notes += [note] if note else []
+        if column.parser:
             column.field, column.number = source.as_bytes(pick)
-            column.parser, column.utc = found.parser, found.has_zoned
-            column.dtype = np.dtype(f"M8[{found.parser.unit}]")
+            column.dtype, column.utc = np.dtype(f"M8[{column.parser.unit}]"), has_zoned
     if options.timezone and column.dtype.kind == "M" and not column.field.utc:
         column.timezone, column.utc = options.timezone, True
         column.dtype = np.promote_types(column.dtype, "M8[s]")
@@ -163,20 +161,18 @@ def _find_spelling(
     column: IdColumn, options: ReadSpec, use: str, others: Sequence[Source]
 ) -> _Spelling:
     """Decide whether a column holds times, and in which order it has day, month and year."""
-    source, pick = column.source, (column.field, column.number)
-    where = f"column {column.name!r} of {source.label}"
-    known_order = options.guesses.get("date_order")
-    survey = _survey(source, pick, options.time_format, options.timezone, known_order)
-    if options.time_format and survey.cells and survey.failures == survey.cells:
-        is_inherited = options.like and options.like.time_format == options.time_format
-        if use == "index" and not is_inherited:
+    where = f"column {column.name!r} of {column.source.label}"
+    time_format, known_order = options.time_format, options.guesses.get("date_order")
+    survey = _survey(column, time_format, options.timezone, known_order)
+    if time_format and survey.cells and survey.failures == survey.cells:
+        if use == "index" and not (options.like and options.like.time_format == time_format):
             raise InputError(
                 f"The times in {where}, such as {survey.first_failure!r}, do not fit "
-                f"{options.time_format!r}; correct time_format."
+                f"{time_format!r}; correct time_format."
             )
         if column.dtype.kind != "U":
             return _Spelling()
-        survey = _survey(source, pick, None, options.timezone, known_order)
+        time_format, survey = None, _survey(column, None, options.timezone, known_order)
 
     def keep_as_text(reason: str) -> _Spelling:
         return _Spelling(note=f"The times in {where} are kept as text, since {reason}.")
@@ -184,54 +180,59 @@ def _find_spelling(
     if survey.unknown_zones:
         zone = min(survey.unknown_zones).upper()
         return keep_as_text(f"{zone} does not name one zone; set timezone")
-    if 2 * survey.failures >= survey.cells and not (survey.cells and survey.parser.time_format):
+    if not survey.cells or (2 * survey.failures >= survey.cells and not time_format):
         return _Spelling()
-    if survey.failures and not (survey.parser.time_format or (use == "index" and column.tolerant)):
+    if survey.failures and not (time_format or (use == "index" and column.tolerant)):
         return keep_as_text(f"{survey.first_failure!r} is none; repair it")
-    found = _Spelling(survey.parser, survey.has_zoned)
     if survey.has_zoned and survey.has_bare and not options.timezone:
         if use != "index":
             return _Spelling()
         raise InputError(f"Only some of the times in {where} name a zone; set timezone.")
 
-    orders = [known_order] if known_order in survey.orders else survey.likely_orders()
-    for other in others if len(orders) > 1 else ():
-        for other_pick in _find_same_column(other, source, column.name):
-            _feed(survey, other, other_pick, None)
-        orders = survey.likely_orders()
-        if len(orders) == 1:
-            break
-    if len(orders) > 1 and "ymd" in orders and not survey.is_padded:
-        # Hardly anyone writes a short year first without padding the month and the day.
-        orders.remove("ymd")
+    parser, has_zoned, note = survey.parser, survey.has_zoned, ""
+    orders = [known_order] if known_order in survey.orders else _list_orders(survey, column, others)
+    if use == "index" and len(orders) > 1 and "ymd" in orders:
+        if survey.is_padded:
+            raise InputError(
+                f"In the dates of {where} the year could come first or last; set time_format, "
+                "for instance to '%y/%m/%d %H:%M:%S' or '%d/%m/%y %H:%M:%S'."
+            )
         note = f"In the dates of {where} the year was taken to come last; if not, set time_format."
-        found = found._replace(note=note if use == "index" else "")
-    if len(orders) > 1 and "ymd" in orders and use == "index":
-        raise InputError(
-            f"In the dates of {where} the year could come first or last; set time_format, "
-            "for instance to '%y/%m/%d %H:%M:%S' or '%d/%m/%y %H:%M:%S'."
-        )
+    if len(orders) > 1 and not survey.is_padded:
+        # Hardly anyone writes a short year first without padding the month and the day.
+        orders = [order for order in orders if order != "ymd"]
     if len(orders) > 1:
         return keep_as_text("the day could be the month; set time_format")
-    assert found.parser is not None
-    return found._replace(parser=replace(found.parser, order=orders[0]))
+    return _Spelling(replace(parser, order=orders[0]), has_zoned, note)
 
 
 def _survey(
-    source: Source, pick: Pick, time_format: str | None, timezone: str | None, order: str | None
+    column: IdColumn, time_format: str | None, timezone: str | None, known_order: str | None
 ) -> TimeSurvey:
     survey = TimeSurvey(time_format, timezone)
-    _feed(survey, source, pick, order)
+    _feed(survey, column.source, (column.field, column.number), known_order)
     if survey.parser.timezone != timezone and survey.unknown_zones:
         # A later row, in summer time, has told which zone the earlier rows name.
-        return _survey(source, pick, time_format, survey.parser.timezone, order)
+        return _survey(column, time_format, survey.parser.timezone, known_order)
     return survey
+
+
+def _list_orders(survey: TimeSurvey, column: IdColumn, others: Sequence[Source]) -> list[str]:
+    """Return the likely orders. While there are several, the column is read in other sources."""
+    for other in others:
+        if len(survey.likely_orders()) > 1 and other is not column.source and other.rows != 0:
+            finder, name = ColumnFinder(other), column.name
+            same = finder.numbered[name:] if isinstance(name, int) else finder.with_name(name)
+            for field, number in other.as_ids(same[:1]):
+                if field.dtype.kind == "U":
+                    _feed(survey, other, (field, number), None)
+    return survey.likely_orders()
 
 
 def _feed(survey: TimeSurvey, source: Source, pick: Pick, known_order: str | None) -> None:
     """Show a survey the cells of a column until its spelling is clear, or it plainly has none."""
     rows = 0
-    for cells in read_column(source, source.as_bytes(pick)):
+    for cells in source.read_column(source.as_bytes(pick), SURVEY_ROWS):
         cells, rows = _as_text(cells), rows + len(cells)
         # A few cells are enough to rule out ordinary text, which is slow to survey.
         is_promising = survey.cells or survey.fits_any(cells[:1])
@@ -244,16 +245,5 @@ def _feed(survey: TimeSurvey, source: Source, pick: Pick, known_order: str | Non
             return
 
 
-def read_column(source: Source, pick: Pick) -> Iterator[np.ndarray]:
-    field, number = pick
-    for batch in source.batches([field], SURVEY_ROWS, source.min_memory([field])):
-        yield batch[field][:, number]
-
-
-def _find_same_column(other: Source, source: Source, name: Column) -> list[Pick]:
-    """Return the column of another source that has this name or place, if it holds text."""
-    if other is source or other.rows == 0:
-        return []
-    finder = ColumnFinder(other)
-    found = finder.numbered[name : name + 1] if isinstance(name, int) else finder.with_name(name)
-    return [pick for pick in other.as_ids(found[:1]) if pick[0].dtype.kind == "U"]
+def read_column(source: Source, pick: Pick) -> Iterator[np.ndarray]:  # moved
+    return source.read_column(pick, SURVEY_ROWS)

@@ -5,9 +5,10 @@ is matched once for each shape, and NumPy then reads the digits of all its cells
 """
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import cache
 from typing import Any, NamedTuple
 from zoneinfo import ZoneInfo
@@ -118,15 +119,11 @@ class TimeParser:
         times = np.full(len(cells), "NaT", f"M8[{self.unit}]")
         zoned, failed = np.zeros((2, len(cells)), bool)
         for shape, rows, digits in _group_by_shape(cells):
-            if is_missing(shape) or shape == "nat":
-                continue
             match = self.match(shape)
-            if match is None:
-                failed[rows] = True
-                continue
-            parts = _Parts(match, digits)
-            times[rows] = self._compute_times(parts)
-            zoned[rows], failed[rows] = parts.has_zone, np.isnat(times[rows])
+            if match:
+                times[rows] = self._compute_times(match, digits)
+                zoned[rows] = any(map(match.groupdict().get, ("zone", "sign", "epoch")))
+            failed[rows] = np.isnat(times[rows])
         return ParsedTimes(times, zoned & ~failed, failed)
 
     def match(self, shape: str) -> re.Match[str] | None:
@@ -134,60 +131,51 @@ class TimeParser:
         patterns = [pattern] if pattern else _PATTERNS[self.order]
         return next(filter(None, (pattern.fullmatch(shape) for pattern in patterns)), None)
 
-    def _compute_times(self, parts: "_Parts") -> np.ndarray:
-        """Return the times that the parts spell, and NaT where there is no such time."""
-        year, day, hour = parts.number("year", 1900), parts.number("day", 1), parts.number("hour")
-        minute, second = parts.number("minute"), parts.number("second")
-        if len(parts.text("year")) == 2:
+    def _compute_times(self, match: re.Match[str], digits: np.ndarray) -> np.ndarray:
+        """Return the times that cells of one shape spell, and NaT where there is no such time."""
+        text, number = defaultdict(str, match.groupdict("")), _read_numbers(match, digits)
+        year, month, day, hour = (number[name] for name in ("year", "month", "day", "hour"))
+        if len(text["year"]) == 2:
             year = year + np.where(year < 69, 2000, 1900)  # as strptime does
-        name = parts.text("month")[:3]
-        month = _MONTHS.index(name) + 1 if name in _MONTHS else parts.number("month", 1)
-        if parts.text("half"):
-            hour = np.where(hour > 24, hour, hour % 12 + 12 * (parts.text("half") == "pm"))
+        if text["month"][:3] in _MONTHS:
+            month = _MONTHS.index(text["month"][:3]) + 1
+        if text["half"]:
+            hour = np.where(hour > 24, hour, hour % 12 + 12 * (text["half"] == "pm"))
         months = np.asarray((year - 1970) * 12 + month - 1)
         first_day, next_month = (
             (months + ahead).astype("M8[M]").astype("M8[D]").astype(np.int64) for ahead in (0, 1)
         )
-        clock = hour * 3600 + minute * 60 + second
-        valid = (month >= 1) & (month <= 12) & (day >= 1) & (day <= next_month - first_day)
+        clock = hour * 3600 + number["minute"] * 60 + number["second"]
+        valid = (year > 0) & (month >= 1) & (month <= 12) & (day >= 1)
+        valid = valid & (day <= next_month - first_day) & (number["minute"] < 60)
         # Loggers stamp the day's last reading 24:00, and a leap second is the 60th.
-        valid = valid & (minute < 60) & (second <= 60) & (clock <= 86400) & (year > 0)
-        seconds = (first_day + day - 1) * 86400 + clock
-        if parts.text("epoch"):
-            seconds = parts.number("epoch")
+        valid = valid & (number["second"] <= 60) & (clock <= 86400)
+        seconds = number["epoch"] if text["epoch"] else (first_day + day - 1) * 86400 + clock
 
-        offset = parts.number("zone_hours") * 3600 + parts.number("zone_minutes") * 60
-        seconds = seconds + (offset if parts.text("sign") == "-" else -offset)
-        if parts.text("zone"):
-            named_offset = _find_offset(parts.text("zone"), self.timezone)
+        offset = number["zone_hours"] * 3600 + number["zone_minutes"] * 60
+        seconds = seconds + (offset if text["sign"] == "-" else -offset)
+        if text["zone"]:
+            named_offset = _find_offset(text["zone"], self.timezone)
             valid, seconds = valid & (named_offset is not None), seconds - (named_offset or 0)
 
         ticks = 10**9 if self.unit == "ns" else 10**6
-        nanoseconds = parts.number("fraction") * 10 ** (9 - len(parts.text("fraction")))
+        nanoseconds = number["fraction"] * 10 ** (9 - len(text["fraction"]))
         fraction, lost = np.divmod(nanoseconds, 10**9 // ticks)
         valid = valid & (lost == 0) & (np.abs(seconds) < 2**63 // ticks)
         counts = np.where(valid, seconds * ticks + fraction, np.iinfo(np.int64).min)
         return counts.astype(f"M8[{self.unit}]")
 
 
-class _Parts:
-    """The year, month and other named parts of cells that have one shape."""
-
-    def __init__(self, match: re.Match[str], digits: np.ndarray) -> None:
-        self.match, self.digits, self.texts = match, digits, match.groupdict("")
-        self.has_zone = any(map(self.text, ("zone", "sign", "epoch")))
-
-    def text(self, name: str) -> str:
-        return self.texts.get(name, "")
-
-    def number(self, name: str, default: int = 0) -> Any:
-        if not self.text(name):
-            return np.int64(default)
-        start, stop = self.match.span(name)
-        number = self.digits[:, start].astype(np.int64)
-        for place in range(start + 1, stop):
-            number = 10 * number + self.digits[:, place]
-        return number
+def _read_numbers(match: re.Match[str], digits: np.ndarray) -> dict[str, Any]:
+    """Return each part that is written in digits for all the cells, and defaults for the others."""
+    numbers: dict[str, Any] = defaultdict(int, year=1900, month=1, day=1)
+    for name, text in match.groupdict("").items():
+        if text.isdecimal():
+            first, *others = digits[:, slice(*match.span(name))].T
+            numbers[name] = first.astype(np.int64)
+            for digit in others:
+                numbers[name] = 10 * numbers[name] + digit
+    return numbers
 
 
 def _as_bytes(cells: np.ndarray) -> np.ndarray:
@@ -197,7 +185,10 @@ def _as_bytes(cells: np.ndarray) -> np.ndarray:
 
 
 def _group_by_shape(cells: np.ndarray) -> Iterator[tuple[str, Any, np.ndarray]]:
-    """Yield each shape in lower case, which rows have it, and their bytes as digits."""
+    """Yield each shape in lower case, which rows have it, and their bytes as digits.
+
+    Missing cells are passed over.
+    """
     if not len(cells):
         return
     cells = _as_bytes(cells)
@@ -210,7 +201,9 @@ def _group_by_shape(cells: np.ndarray) -> Iterator[tuple[str, Any, np.ndarray]]:
         groups = np.split(order, np.flatnonzero(shapes[order][1:] != shapes[order][:-1]) + 1)
     for rows in groups:
         # Latin-1 has one character for each byte, so a place in the text is one in the bytes.
-        yield shapes[rows][0].lower().decode("latin-1"), rows, digits[rows]
+        shape = shapes[rows][0].lower().decode("latin-1")
+        if not (is_missing(shape) or shape == "nat"):
+            yield shape, rows, digits[rows]
 
 
 @cache
@@ -250,8 +243,7 @@ def _find_offset(abbreviation: str, timezone: str | None) -> int | None:
 
 
 def offset_seconds(time: datetime) -> int:
-    offset = time.utcoffset()
-    return int(offset.total_seconds()) if offset else 0
+    return int((time.utcoffset() or timedelta()).total_seconds())
 
 
 class TimeSurvey:
@@ -263,6 +255,7 @@ class TimeSurvey:
 
     def __init__(self, time_format: str | None = None, timezone: str | None = None) -> None:
         self.parser = TimeParser("", time_format, timezone)
+        # How many cells were not missing, and whether any had a zone, none, or a time of day.
         self.cells = 0
         self.has_zoned = self.has_bare = self.has_clock = False
         # Abbreviations of zones whose offset is not known.
@@ -274,9 +267,8 @@ class TimeSurvey:
     def add(self, cells: np.ndarray) -> None:
         cells = _as_bytes(cells)
         for shape, _, digits in _group_by_shape(cells):
-            if not (is_missing(shape) or shape == "nat"):
-                self.cells += len(digits)
-                self._note_shape(shape)
+            self.cells += len(digits)
+            self._note_shape(shape)
         for order, trial in self._trials.items():
             parsed = replace(self.parser, order=order).parse(cells)
             trial.count_failures(cells, parsed)
@@ -288,11 +280,9 @@ class TimeSurvey:
                 self._trials = {order: trial}  # no other order reads a date that this one does
                 return
         # An order that reads almost nothing is not worth trying again.
-        fewest = min(trial.failures for trial in self._trials.values())
+        limit = self.failures + self.cells // 2
         self._trials = {
-            order: trial
-            for order, trial in self._trials.items()
-            if trial.failures - fewest <= self.cells // 2
+            key: trial for key, trial in self._trials.items() if trial.failures <= limit
         }
 
     def fits_any(self, cells: np.ndarray) -> bool:
@@ -327,15 +317,14 @@ class TimeSurvey:
     @property
     def orders(self) -> list[str]:
         """The orders of day, month and year that read most cells."""
-        fewest = self.failures
-        return [order for order, trial in self._trials.items() if trial.failures == fewest]
+        return [order for order, trial in self._trials.items() if trial.failures == self.failures]
 
     def likely_orders(self) -> list[str]:
         """Return `orders` without those under which the rows would leap about the calendar."""
         trials = {order: self._trials[order] for order in self.orders}
         steadiest = min(trials.values(), key=lambda trial: trial.days_jumped)
         # Bare dates in which only one part changes may as well be daily, monthly or yearly.
-        if not steadiest.days_jumped or not (self.has_clock or steadiest.changes_two_parts):
+        if not steadiest.days_jumped or not (self.has_clock or steadiest.changed.sum() >= 2):
             return list(trials)
         limit = self.MIN_JUMP_RATIO * steadiest.days_jumped
         return [order for order, trial in trials.items() if trial.days_jumped < limit]
@@ -349,11 +338,8 @@ class _Trial:
         # The sum of the steps from each row's date to the next row's.
         self.days_jumped = 0
         self._last_day = np.empty(0, "M8[D]")
-        self._changed = np.zeros(3, bool)
-
-    @property
-    def changes_two_parts(self) -> bool:
-        return self._changed.sum() >= 2
+        # Whether the year, the month and the day have ever changed.
+        self.changed = np.zeros(3, bool)
 
     def count_failures(self, cells: np.ndarray, parsed: ParsedTimes) -> None:
         if parsed.failed.any() and not self.failures:
@@ -367,7 +353,7 @@ class _Trial:
         days = np.append(days[:1], days[steps != 0])
         months = days.astype("M8[M]")
         parts = (*np.divmod(months.astype(np.int64), 12), (days - months).astype(np.int64))
-        self._changed |= [np.diff(part).any() for part in parts]
+        self.changed |= [np.diff(part).any() for part in parts]
         self._last_day = days[-1:]
 
 
@@ -380,14 +366,15 @@ def looks_like_time(text: str) -> bool:
     return any(pattern.fullmatch(text) for pattern in [*patterns, _PARTIAL_TIME])
 
 
-def list_readings(text: str) -> dict[str, np.datetime64]:
-    """Return the time that a cell spells under each order of day, month and year that fits it."""
-    readings = {}
-    for order in _DATES:
-        time = TimeParser(order).parse(np.array([text])).times[0]
-        if not np.isnat(time):
-            readings[order] = time
-    return readings
+def list_readings(
+    text: str, time_format: str | None = None
+) -> dict[str, tuple[np.datetime64, bool]]:
+    """Return what `parse_time` gives under each order of day, month and year that fits a cell."""
+    cells, survey = np.array([text]), TimeSurvey(time_format)
+    survey.add(cells)
+    orders = survey.orders if survey.cells and not survey.failures else []
+    parsed = {order: replace(survey.parser, order=order).parse(cells) for order in orders}
+    return {order: (times[0], bool(zoned[0])) for order, (times, zoned, _) in parsed.items()}
 
 
 def parse_time(
@@ -401,19 +388,14 @@ def parse_time(
         has_zone = getattr(value, "tzinfo", None) is not None
         if hasattr(value, "to_datetime64"):
             return value.to_datetime64(), has_zone
-        return np.datetime64(
-            value.astimezone(UTC).replace(tzinfo=None) if has_zone else value
-        ), has_zone
+        naive = value.astimezone(UTC).replace(tzinfo=None) if has_zone else value
+        return np.datetime64(naive), has_zone
     is_compact_date = not time_format and len(value) == 8 and value.isdecimal()
-    cells = np.array([value + "T00" if is_compact_date else value])
-    survey = TimeSurvey(time_format)
-    survey.add(cells)
-    orders = [order] if order in survey.orders else survey.orders
-    readings = [replace(survey.parser, order=str(order)).parse(cells) for order in orders]
-    times = {reading.times[0] for reading in readings}
-    if survey.failures or not survey.cells or len(times) > 1:
+    readings = list_readings(value + "T00" if is_compact_date else value, time_format)
+    found = {readings[order]} if order in readings else set(readings.values())
+    if len(found) != 1:
         raise ValueError(f"{value!r} does not spell exactly one time")
-    return times.pop(), bool(readings[0].zoned[0])
+    return found.pop()
 
 
 readings_of = list_readings  # moved

@@ -23,29 +23,25 @@ class LocalTimes(NamedTuple):
 
 def convert_local(times: np.ndarray, timezone: str) -> LocalTimes:
     """Convert the times on a zone's clocks to UTC."""
-    zone = ZoneInfo(timezone)
-    known = ~np.isnat(times)
-    seconds = times[known].astype("M8[s]").astype(np.int64)
-    # Clocks change on the quarter hour, so one look-up serves a quarter's rows.
-    quarters, which = np.unique(seconds // 900, return_inverse=True)
-    starts = (quarters * 900).astype("M8[s]").tolist()
-    before, after = np.zeros((2, len(times)), np.int64)
-    for fold, offsets in enumerate((before, after)):
-        found = [offset_seconds(start.replace(tzinfo=zone, fold=fold)) for start in starts]
-        offsets[known] = np.array(found, np.int64)[which]
+    before, after = _find_offsets(times, timezone)
     skipped = before < after
-    if skipped.any():
-        # A reading may be stamped with the very moment at which the clock jumps.
-        just_before = (times[skipped].astype("M8[us]") - np.timedelta64(1, "us")).tolist()
-        skipped[skipped] = [
-            offset_seconds(time.replace(tzinfo=zone))
-            != offset_seconds(time.replace(tzinfo=zone, fold=1))
-            for time in just_before
-        ]
-    first, second = (
-        times - offsets.astype("m8[s]") for offsets in (before, np.minimum(before, after))
-    )
-    return LocalTimes(first, second, skipped)
+    # A reading may be stamped with the very moment at which the clock jumps.
+    just_before = times[skipped].astype("M8[us]") - np.timedelta64(1, "us")
+    skipped[skipped] = np.less(*_find_offsets(just_before, timezone))
+    return LocalTimes(times - before, times - np.minimum(before, after), skipped)
+
+
+def _find_offsets(times: np.ndarray, timezone: str) -> np.ndarray:
+    """Return two offsets from UTC for each local time: before any change there, and after it."""
+    zone, known = ZoneInfo(timezone), ~np.isnat(times)
+    # Clocks change on the quarter hour, so one look-up serves a quarter's rows.
+    quarters, which = np.unique(times[known].astype("M8[15m]").view(np.int64), return_inverse=True)
+    starts = quarters.astype("M8[15m]").tolist()
+    offsets = np.zeros((2, len(times)), "m8[s]")
+    for fold in (0, 1):
+        found = [offset_seconds(start.replace(tzinfo=zone, fold=fold)) for start in starts]
+        offsets[fold, known] = np.array(found, "m8[s]")[which]
+    return offsets
 
 
 def localize(times: np.ndarray, timezone: str) -> np.ndarray:
@@ -89,7 +85,7 @@ class RepeatedHours:
         self.rows += later.rows
 
     def find_second_pass(self) -> tuple[np.ndarray, np.datetime64 | None]:
-        """Return the rows that mean the second occurrence, and any time that is left open."""
+        """Return the rows that mean the second occurrence, and a time of which that is in doubt."""
         rows, times, groups = map(np.concatenate, zip(*self._found, strict=True))
         forward, backward = self._steps
         if backward > forward:  # the newest row comes first
@@ -99,14 +95,14 @@ class RepeatedHours:
         days = times.astype("M8[D]").tolist()
         for number, key in enumerate(zip(days, groups.tolist(), strict=True)):
             passes.setdefault(key, []).append(number)
-        is_second, unsettled = np.zeros(len(rows), bool), None
+        is_second, in_doubt = np.zeros(len(rows), bool), None
         for members in passes.values():
             found = None if is_shuffled else _split_passes(times[members])
             if found is None:
-                unsettled = times[members[0]].astype("M8[s]")
+                in_doubt = times[members[0]].astype("M8[s]")
             else:
                 is_second[members] = found
-        return np.sort(rows[is_second]), unsettled
+        return np.sort(rows[is_second]), in_doubt
 
 
 def _split_passes(times: np.ndarray) -> np.ndarray | None:

@@ -177,9 +177,6 @@ class CsvSource(Source):
             narrow.convert = partial(field.convert, tolerant=True)
         return narrow, list(range(len(places)))
 
-    def tolerating_words(self, field: Field) -> Field:  # moved
-        return self.narrowed(field, list(range(field.width)), True)[0]
-
     def as_bytes(self, pick: Any) -> Pick:
         return (replace(pick[0], convert=csv_cells.to_bytes), 0) if pick[0].dtype == TEXT else pick
 

@@ -19,7 +19,7 @@ from pdd_stream.tables.readers.csv_parsing import (
     clean_lines,
 )
 from pdd_stream.tables.source import Source
-from pdd_stream.tables.spec import ReadSpec, parse_options
+from pdd_stream.tables.spec import ReadSpec
 
 NAME = "the standard input"
 # The layout is settled after this many lines, even if they do not look as the model expects.
@@ -34,7 +34,7 @@ def read_pipe(stream: Any, like: ReadSpec, **options: Any) -> Iterator[Source]:
     The layout is found as for a file, from the lines up to the first row that has the columns of
     the model's spec `like`. `options` are those of `open_table`.
     """
-    spec = parse_options(**options)[0].following(like)
+    spec = ReadSpec.from_options(**options).following(like)
     arrivals, top, first = _read_lines(stream, spec.encoding or "UTF-8"), "", None
     for lines in arrivals:
         top += lines
