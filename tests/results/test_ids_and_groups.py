@@ -54,29 +54,35 @@ def test_ids_reach_a_score_file_unaltered(tmp_path, kind, suffix):
         assert list(map(str, found)) == list(map(str, IDS[kind]))
 
 
-@pytest.mark.parametrize("seed", range(60))
-def test_runs_are_counted_within_each_group(tmp_path, seed):
+@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("group", ["pump", None])
+def test_runs_span_chunks_and_skipped_rows_within_each_group(tmp_path, group, seed):
     rng = np.random.default_rng(seed)
-    labels = rng.choice([1, -1, 0], 150, p=rng.dirichlet([1, 3, 1]))
-    groups = rng.choice(["a", "b", "c", "d"], 150, p=rng.dirichlet([0.5] * 4))
-    groups, min_run = np.sort(groups) if seed % 3 == 0 else groups, int(rng.integers(2, 7))
+    labels = rng.choice([1, -1, 0], 100, p=rng.dirichlet([1, 3, 1]))
+    groups = rng.choice(list("abcd" if group else "aaaa"), 100, p=rng.dirichlet([0.5] * 4))
+    groups = np.sort(groups) if seed % 3 == 0 else groups
+    min_run, only = int(rng.integers(1, 8)), seed % 2 == 0
     expected = []
     for name in "abcd":
         scored = np.flatnonzero((groups == name) & (labels != 0))
         runs = [list(rows) for _, rows in itertools.groupby(scored, labels.__getitem__)]
         long = [rows for rows in runs if labels[rows[0]] < 0 and len(rows) >= min_run]
         expected += itertools.chain(*long)
-    edges = np.unique([0, 150, *rng.integers(1, 150, rng.integers(0, 60))])
-    values = np.select([labels > 0, labels < 0], [0.0, 5.0], np.nan)
-    frame = pd.DataFrame({"x": values, "pump": groups})
-    chunks = (frame[start:stop] for start, stop in itertools.pairwise(edges))
-    table = ps.open_table(chunks, group="pump", missing="skip")
+    values = np.select([labels > 0, labels < 0], [0.0, 2 + np.arange(100.0)], np.nan)
+    parts = np.split(np.arange(100), np.sort(rng.integers(1, 100, rng.integers(0, 40))))
+    chunks = ({"x": values[part], "pump": groups[part]} for part in parts)
+    table = ps.open_table(chunks, columns="x", group=group, missing="skip")
 
-    write_scores(model(), table, tmp_path / "out.parquet", min_run=min_run, reasons=0)
+    path = tmp_path / "out.parquet"
+    tally = write_scores(model(), table, path, min_run=min_run, only_rejected=only)
 
-    found = pd.read_parquet(tmp_path / "out.parquet")
-    assert list(found.position) == list(range(150))
-    assert np.flatnonzero(found.alarm).tolist() == sorted(expected)
+    found = pd.read_parquet(path)
+    assert tally.alarms == len(expected)
+    if not only:
+        assert (list(found.position), list(found.label)) == (list(range(100)), list(labels))
+        found = found[found.alarm if min_run > 1 else found.label < 0]
+    assert list(found.position) == sorted(expected)
+    assert list(found.difference_1) == [2 + row for row in sorted(expected)]
 
 
 @pytest.mark.parametrize("suffix", ["csv", "parquet", "h5"])

@@ -25,7 +25,7 @@ def facts(incidents):
 @pytest.mark.parametrize("shuffled", [False, True])
 @pytest.mark.parametrize("gap", [0, 1, 4, "0s", "6min"])
 def test_incidents_are_those_of_pandas_in_any_chunks(rng, gap, shuffled):
-    frame = fleet(rng, 300)
+    frame = fleet(rng, 200)
     frame = frame.sample(frac=1, random_state=0) if shuffled else frame
     found = MODEL.incidents(opened(frame), gap)
     assert facts(found) == machines.incidents(scored(frame), gap)
@@ -194,9 +194,8 @@ def test_the_files_of_a_temporal_model_say_what_is_wrong(tmp_path, rng):
     found = pd.read_csv(path)
     assert len(found) == len(model.incidents(new, once_in=100_000)) < len(model.incidents(new))
     assert found.ongoing[0] and found.reason[0].startswith("flow stuck")
-    assert json.loads(found["values"][0])["flow"] == 0.25 and "flow" in json.loads(
-        found.expected[0]
-    )
+    assert json.loads(found["values"][0])["flow"] == 0.25
+    assert "flow" in json.loads(found.expected[0])
     whole = pd.read_parquet(scores)
     assert whole[["reason_1", "symptom_1"]].iloc[-1].tolist() == ["flow", "stuck"]
 

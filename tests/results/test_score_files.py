@@ -3,7 +3,6 @@
 import csv
 import errno
 import io
-import itertools
 import resource
 from contextlib import contextmanager
 
@@ -64,33 +63,6 @@ def test_every_input_row_gets_its_score_label_and_p_value(tmp_path, rng, suffix,
         assert list(found.reason_1[label < 0]) == [f"column {column}" for column in worst]
         assert list(found.difference_1[label < 0]) == list(gaps[np.arange(len(gaps)), worst])
         assert found.reason_1[label >= 0].isna().all()
-
-
-def alarms_by_hand(labels, min_run):
-    scored = [(row, label) for row, label in enumerate(labels) if label]
-    runs = [(label, list(run)) for label, run in itertools.groupby(scored, lambda pair: pair[1])]
-    return [row for label, run in runs if label < 0 and len(run) >= min_run for row, _ in run]
-
-
-@pytest.mark.parametrize("seed", range(40))
-def test_runs_span_chunks_and_skipped_rows(tmp_path, seed):
-    rng = np.random.default_rng(seed)
-    labels = rng.choice([1, -1, 0], 120, p=rng.dirichlet([1, 3, 2]))
-    rows = np.select([labels > 0, labels < 0], [0.0, 2 + np.arange(120.0)], np.nan)[:, None]
-    chunks = np.split(rows, np.sort(rng.integers(1, 120, rng.integers(0, 40))))
-    min_run, only = int(rng.integers(1, 9)), seed % 2 == 0
-    table = ps.open_table(iter(chunks), missing="skip")
-
-    path = tmp_path / "out.parquet"
-    tally = write_scores(line_model(), table, path, min_run=min_run, only_rejected=only)
-
-    found, expected = read_back(path), alarms_by_hand(labels, min_run)
-    assert tally.alarms == len(expected)
-    if not only:
-        assert list(found.label) == list(labels)
-        found = found[found.alarm if min_run > 1 else found.label < 0]
-    assert list(found.position) == expected
-    assert list(found.difference_1) == [2 + row for row in expected]
 
 
 def test_a_run_survives_more_skipped_rows_than_memory_holds(tmp_path):

@@ -145,6 +145,13 @@ def test_an_excluded_column_is_not_parsed(opened):
     assert values_of(table)[1].tolist() == [5, 7, 8]
 
 
+def test_leading_zeros_make_a_code_only_where_the_column_is_declared_one(opened):
+    content = "heading,a\n007,1\n090,2\n"
+    assert values_of(opened(content))[:, 0].tolist() == [7, 90]
+    assert opened(content).take([0]).heading.tolist() == ["007"]
+    assert read(opened(content, index="heading"))[2].tolist() == ["007", "090"]
+
+
 def test_a_fraction_far_down_is_not_rounded(opened):
     assert values_of(opened(LONG + "0.5,2\n"), 10_000)[-1].tolist() == [0.5, 2]
 
@@ -197,7 +204,5 @@ def test_taken_cells_keep_what_can_be_kept(tmp_path):
     (path := tmp_path / "a.csv").write_bytes(b'a,b,note\n1.5,nan,caf\xe9\n2.5,4,"open\n')
     with pytest.warns(ps.DataWarning, match="'note' .* set encoding"):
         taken = ps.open_table(path, columns="a").take([0, 1])
-    assert taken.note.tolist() == ["caf\ufffd", '"open'] and taken.b.isna().tolist() == [
-        True,
-        False,
-    ]
+    assert taken.note.tolist() == ["caf\ufffd", '"open']
+    assert taken.b.isna().tolist() == [True, False]

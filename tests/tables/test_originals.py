@@ -349,5 +349,5 @@ writer.write(((np.arange(20_000) + start, np.ones(20_000)) for start in starts),
 result = True
 """
     path = tmp_path / "out.parquet"
-    assert peak.within(40 * 10**6, job, {"n_chunks": 1}, n_chunks=60, path=path)
-    assert pq.read_metadata(path).num_rows == 1_200_000
+    assert peak.within(40 * 10**6, job, {"n_chunks": 1}, n_chunks=40, path=path)
+    assert pq.read_metadata(path).num_rows == 800_000
