@@ -196,7 +196,7 @@ def write_scores(
         # A second thread writes one chunk while the next is scored. Ctrl-C never lands on that
         # thread, and so never inside a library's write.
         second_thread = stack.enter_context(Pool(1))
-        for chunk, alarm in mark_alarms(chunks, min_run, scratch):
+        for chunk, alarm in mark_alarms(chunks, min_run, scratch, monitor):
             if writing:
                 writing.result()
             if write and is_stream:
