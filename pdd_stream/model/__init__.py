@@ -1,11 +1,15 @@
 """A finished model: its prototypes, scoring, calibration, explanations and file formats.
 
-A row travels from `scoring`, which reads blocks of a table, to a `detector`. That makes a point of
-it by `preprocessing` and `novelty`, and scores the point by one of the `rules`. The threshold comes
-from `calibration`. Rejected rows get an `explanation`, and are joined into `incidents`.
+Users hold a `model`, behind which lies a `fitted` record of detectors and their calibration.
 
-Under `rolling` and in a temporal model, `history` adds a row's past to it first, and `temporal` has
-the rule for that. A `monitor` carries the past from call to call.
+- From a row to a score: `scoring` reads the blocks of a table, and `history` makes their raw
+  `features`. A `detector` turns those into points by `preprocessing`, `conditions` and `novelty`,
+  and scores them by one of the `rules`, or by the `temporal` rule. `history_loops` is compiled.
+- The threshold: `calibration` takes it from scores, and `calibrating` scores a table for that.
+- From a score to a report: an `explanation` says why a row was rejected. Runs of such rows are
+  `alarms`, and nearby alarms are `incidents`; `intervals` joins the rows for both.
+- A `monitor` carries the histories and the incidents from call to call.
+- Files: `serialization` turns a model into named arrays, and `storage` writes those and exports.
 """
 
 from pdd_stream.model.calibration import Calibration, rows_needed

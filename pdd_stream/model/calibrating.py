@@ -27,6 +27,7 @@ from pdd_stream.runtime.parallel import Threads
 from pdd_stream.runtime.progress import Progress
 from pdd_stream.runtime.sampling import BottomK, row_keys
 from pdd_stream.tables import Block, TableReader
+from pdd_stream.tables.blocks import usable_mask
 
 # What a sampled score takes, with its key and the copies that are made while the sample is trimmed.
 BYTES_PER_SCORE = 80
@@ -50,7 +51,7 @@ def sample_scores(
     blocks: Iterable[tuple[Block, Any]],
     score: Callable[[Block, np.ndarray, Any], tuple[np.ndarray, ...]],
     size: int,
-) -> tuple[np.ndarray, ...]:
+) -> tuple[np.ndarray, ...]:  # moved
     """Score the usable rows of a pass, or a uniform sample of `size` if there are more.
 
     `score` is given a block, a mask, and what came with the block. It returns arrays with a value
@@ -72,16 +73,16 @@ class _ScoredRows(NamedTuple):
     Attributes:
         prototypes: the number of each row's deciding prototype.
         is_copy: whether each row equals that prototype.
-        novel_rows, novel_raw: the rows that have a novel cell, and their raw features.
         places: for a temporal model, keys that sort the rows by group and then by time.
+        novel_rows, novel_raw: the rows that have a novel cell, and their raw features.
     """
 
     scores: np.ndarray
     prototypes: np.ndarray
     is_copy: np.ndarray
+    places: np.ndarray
     novel_rows: np.ndarray
     novel_raw: np.ndarray
-    places: np.ndarray | None = None
 
 
 def calibrate(
@@ -100,25 +101,24 @@ def calibrate(
             "A model without prototypes cannot be calibrated; condense with a larger theta."
         )
     sample = _score_sample(fitted, table, rate, memory, threads, progress)
-    require_rows(rate, len(sample.scores))
     detectors, scores = _tolerate_novel_cells(fitted, sample, rate, threads)
     is_new, held_out = _discount_training_rows(fitted, sample, rate)
 
     def calibrate_rows(rows: np.ndarray | slice) -> Calibration:
         found = _choose_calibration(scores[rows], is_new[rows], held_out, rate)
-        if sample.places is None or found is held_out:
+        if not fitted.temporal or found is held_out:
             return found
         return replace(found, peaks=Peaks.of(scores[rows][sample.places[rows].argsort()]))
 
     if fitted.groups is None:
         calibration = calibrate_rows(slice(None))
     else:
-        own: list[Calibration | None] = [None] * len(detectors)
+        calibrations: list[Calibration | None] = [None] * len(detectors)
         for number, rows in fitted.split_by_detector(sample.prototypes):
             if len(rows) >= rows_needed(rate):
-                own[number] = calibrate_rows(rows)
-        _check_groups(fitted.groups, own, rate)
-        detectors, calibration = calibrate_groups(detectors, own, rate)
+                calibrations[number] = calibrate_rows(rows)
+        _check_groups(fitted.groups, calibrations, rate)
+        detectors, calibration = calibrate_groups(detectors, calibrations, rate)
     threshold = calibration.threshold()
     detectors = tuple(detector.with_novelty_above(threshold) for detector in detectors)
     found = replace(fitted, detectors=detectors, calibration=calibration)
@@ -138,36 +138,35 @@ def _score_sample(
     wanted = len(fitted.detectors) * MIN_ALARMS * rows_needed(rate)
     size = max(max_rows(rate), min(wanted, memory // (4 * BYTES_PER_SCORE)))
     # Rows with a novel cell are kept, to be scored again. They get a quarter of the spare memory.
-    no_raw, can_tolerate = fitted.detectors[0].raw[:0], fitted.detectors[0].can_tolerate
-    row_bytes = SAMPLE_COPIES * 8 * (no_raw.shape[1] + 2)
+    can_tolerate = fitted.detectors[0].can_tolerate
+    row_bytes = SAMPLE_COPIES * 8 * (fitted.detectors[0].raw.shape[1] + 2)
     spare = memory - Scan.min_memory(table) - BYTES_PER_SCORE * min(size, table.known_rows or size)
     novel = BottomK(max(spare // (4 * row_bytes), 2 * rows_needed(rate)))
     novel_bytes = row_bytes * min(novel.size, table.known_rows or size) if can_tolerate else 0
     scan = plan_sampling(table, size, memory, novel_bytes)
-    scorer = BlockScorer(fitted, scan, threads)
-
-    def score(block: Block, chosen: np.ndarray, raw: np.ndarray) -> tuple[np.ndarray, ...]:
+    scorer, sample = BlockScorer(fitted, scan, threads), BottomK(size)
+    for block, raw in scorer.read(progress, "calibrating"):
+        keys = row_keys(block.start, len(raw))
+        chosen = (keys < sample.cutoff) & usable_mask(block)
         raw, scores, prototypes = (values[chosen] for values in scorer.score(block, chosen, raw))
-        is_novel = np.zeros(len(raw), bool)
-        if can_tolerate:
-            for number, rows in fitted.split_by_detector(prototypes):
-                is_novel[rows[fitted.detectors[number].find_novel_rows(raw[rows])]] = True
-            novel.offer(row_keys(block.start, len(chosen))[chosen][is_novel], raw[is_novel])
         is_copy = same_rows(raw[:, : fitted.width], fitted.prototypes[prototypes])
-        places = [_place_in_time(block, chosen, raw)] if fitted.temporal else []
-        return is_novel, scores, prototypes.astype(np.int32), is_copy, *places
+        places = _place_in_time(block, chosen, raw) if fitted.temporal else np.zeros(len(raw), bool)
+        is_novel = np.zeros(len(raw), bool)
+        for number, rows in fitted.split_by_detector(prototypes) if can_tolerate else ():
+            is_novel[rows[fitted.detectors[number].find_novel_rows(raw[rows])]] = True
+        novel.offer(keys[chosen][is_novel], raw[is_novel])
+        sample.offer(keys[chosen], is_novel, scores, prototypes.astype(np.int32), is_copy, places)
+    found = sample.result()
+    require_rows(rate, len(found[0]) if found else 0)
 
-    is_novel, *columns = (
-        sample_scores(scorer.read(progress, "calibrating"), score, size) or [np.empty(0)] * 4
-    )
     # Both samples are in the order of the same random keys, so their novel rows pair up. If those
     # did not all fit, the sample ends before the first that is missing, and so stays uniform.
-    novel_rows, (_, novel_raw) = np.flatnonzero(is_novel), novel.result() or (None, no_raw)
+    (_, is_novel, *columns), (_, novel_raw) = found, novel.result()
+    novel_rows = np.flatnonzero(is_novel)
     n_kept = min(len(novel_rows), len(novel_raw))
     end = novel_rows[n_kept] if n_kept < len(novel_rows) else len(is_novel)
-    scores, prototypes, is_copy, *places = (column[:end] for column in columns)
-    novel_cells = novel_rows[:n_kept], novel_raw[:n_kept]
-    return _ScoredRows(scores, prototypes, is_copy, *novel_cells, *places)
+    scores, prototypes, is_copy, places = (column[:end] for column in columns)
+    return _ScoredRows(scores, prototypes, is_copy, places, novel_rows[:n_kept], novel_raw[:n_kept])
 
 
 def _place_in_time(block: Block, chosen: np.ndarray, raw: np.ndarray) -> np.ndarray:
@@ -189,11 +188,11 @@ def _tolerate_novel_cells(
     detectors, scores = list(fitted.detectors), sample.scores.copy()
     numbers = fitted.detector_of(sample.prototypes)
     n_rows = np.bincount(numbers)
-    for number, own in group_rows(numbers[sample.novel_rows]):
+    for number, places in group_rows(numbers[sample.novel_rows]):
         if n_rows[number] >= rows_needed(rate):
-            raw, max_novel = sample.novel_raw[own], NOVEL_SHARE_OF_RATE * rate * n_rows[number]
+            raw, max_novel = sample.novel_raw[places], NOVEL_SHARE_OF_RATE * rate * n_rows[number]
             detectors[number] = detectors[number].tolerate(raw, max_novel)
-            scores[sample.novel_rows[own]] = detectors[number].score(raw, threads)[0]
+            scores[sample.novel_rows[places]] = detectors[number].score(raw, threads)[0]
     return tuple(detectors), scores
 
 
@@ -219,9 +218,9 @@ def _discount_training_rows(
     copied_share = len(np.unique(sample.prototypes[sample.is_copy])) / len(fitted)
     if copied_share * fitted.n_training <= n_rows / 2:
         return ~sample.is_copy, None
-    own = fitted.calibration
-    if own is not None and not own.lapsed and len(own.scores) >= rows_needed(rate):
-        return ~sample.is_copy, replace(own, false_alarm_rate=rate, fixed=None)
+    stored = fitted.calibration
+    if stored is not None and not stored.lapsed and len(stored.scores) >= rows_needed(rate):
+        return ~sample.is_copy, replace(stored, false_alarm_rate=rate, fixed=None)
     warn(
         "These are mostly the rows that the model was made from, so new rows will raise more false "
         "alarms than requested; calibrate on other normal rows."

@@ -70,21 +70,12 @@ def require_rows(rate: float, count: int) -> None:
         )
 
 
-def chance_of_at_least(hits: int, trials: int, rate: float) -> float:
-    """Return the probability of `hits` or more in `trials` draws that each hit at `rate`."""
-    from scipy.special import betainc  # slow to load, and most runs do not need it
-
-    if not 0 < hits <= trials:
-        return float(hits <= 0)
-    return float(betainc(hits, trials + 1 - hits, min(rate, 1.0)))
-
-
 def order_quantile(rank: int, trials: int, level: float) -> float:
     """Return the `level` quantile of the `rank`-th smallest of `trials` uniform numbers.
 
     That is Beta(rank, trials + 1 - rank). Rank 0 stands for 0, and rank trials + 1 for 1.
     """
-    from scipy.special import betaincinv
+    from scipy.special import betaincinv  # slow to load, and most runs do not need it
 
     if not 0 < rank <= trials:
         return float(rank > 0)
@@ -233,31 +224,30 @@ def calibrate_groups(
 
     A detector whose calibration is None stays as it is. The scores are pooled for p-values.
     """
-    divided, parts, peaks = list(detectors), [], []
+    divided, scaled = list(detectors), list[tuple[Calibration, float]]()
     for number, calibration in enumerate(calibrations):
         if calibration is not None:
             old = detectors[number]
             unit = max(old.unit * calibration.threshold(), MIN_UNIT)
             divided[number] = replace(old, unit=unit)
-            parts.append(calibration.scores * (old.unit / unit))
-            if calibration.peaks is not None:
-                scores, n_rows = calibration.peaks
-                peaks.append(Peaks(scores * (old.unit / unit), n_rows))
-    if calibrations[0] is not None and len(parts) > 1:
+            scaled.append((calibration, old.unit / unit))
+    if calibrations[0] is not None and len(scaled) > 1:
         # The pooled detector serves few rows if there are others, and would distort their p-values.
-        del parts[0], peaks[: calibrations[0].peaks is not None]
-    descending = np.sort(np.concatenate(parts))[::-1]
-    step = len(descending) // max_rows(rate) + 1
-    last = next(calibration for calibration in reversed(calibrations) if calibration is not None)
+        del scaled[0]
+    scores = _sort_descending([calibration.scores * factor for calibration, factor in scaled])
+    step, last = len(scores) // max_rows(rate) + 1, scaled[-1][0]
     pooled = Calibration.nearest_to_rate(
-        descending[step // 2 :: step], rate, last.kind, last.contamination
+        scores[step // 2 :: step], rate, last.kind, last.contamination
     )
-    if peaks:
-        all_scores, counts = zip(*peaks, strict=True)
-        pooled = replace(
-            pooled, peaks=Peaks(np.sort(np.concatenate(all_scores))[::-1], sum(counts))
-        )
+    timed = [(calibration.peaks, factor) for calibration, factor in scaled if calibration.peaks]
+    if timed:
+        scores = _sort_descending([peaks.scores * factor for peaks, factor in timed])
+        pooled = replace(pooled, peaks=Peaks(scores, sum(peaks.n_rows for peaks, _ in timed)))
     return tuple(divided), replace(pooled, fixed=1.0)
+
+
+def _sort_descending(parts: list[np.ndarray]) -> np.ndarray:
+    return np.sort(np.concatenate(parts))[::-1]
 
 
 def __getattr__(name: str) -> Any:  # moved

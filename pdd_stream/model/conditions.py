@@ -78,8 +78,8 @@ class Conditions:
 
     def find_outside(self, raw: np.ndarray, width: int, n_categories: int) -> np.ndarray:
         """Return a mask of the rows with a named condition that is missing, new or out of range."""
-        own = self.inputs < width
-        values, low, high = raw[:, self.inputs[own]], self.low[own], self.high[own]
+        is_named = self.inputs < width
+        values, low, high = raw[:, self.inputs[is_named]], self.low[is_named], self.high[is_named]
         slack = CONSTANT_TOLERANCE * np.maximum(np.abs(low), np.abs(high))
         outside = ~((low - slack <= values) & (values <= high + slack)).all(axis=1)
         for feature, levels in zip(self.code_features, self.levels, strict=True):
@@ -142,10 +142,10 @@ def make_terms(
         yield "line", column
     for first, second in combinations_with_replacement(inputs.T, 2):
         yield "product", first * second
-    for own_codes, own_levels in zip(codes.T, sloped, strict=True):
-        for level in own_levels:
+    for category, levels in zip(codes.T, sloped, strict=True):
+        for level in levels:
             for column in inputs.T:
-                yield "slope", column * (own_codes == level)
-    for own_knots in knots.T:
-        for column, knot in zip(inputs.T, own_knots, strict=True):
+                yield "slope", column * (category == level)
+    for bends in knots.T:
+        for column, knot in zip(inputs.T, bends, strict=True):
             yield "bend", np.maximum(column - knot, 0)

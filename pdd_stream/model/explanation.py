@@ -8,6 +8,7 @@ import numpy as np
 from pdd_stream.model.fitted import Fitted, as_fitted
 from pdd_stream.model.temporal import SYMPTOMS, UNUSUAL
 from pdd_stream.runtime.errors import whole_number
+from pdd_stream.runtime.parallel import slices
 
 MAX_QUOTE_LENGTH = 100
 MAX_PRINTED_ROWS = 20
@@ -33,7 +34,7 @@ class Reasons(NamedTuple):
     --------
     >>> import pdd_stream as ps
     >>> model = ps.condense([[0.0], [0.1], [0.2]], k=3, theta=0.5)
-    >>> reasons = fitted.explain([[2.1]]).top(1)
+    >>> reasons = model.explain([[2.1]]).top(1)
     >>> reasons.difference.tolist(), reasons.share.tolist()
     ([[2.0]], [[1.0]])
     """
@@ -57,7 +58,8 @@ class Explanation:
         prototype, and the score is `distance + radius`. Under the blend rule it is a blend of the
         nearest prototypes, or the nearest alone for a row that lies between them.
     difference
-        The row minus `expected`.
+        The row minus `expected`. It is small for a mild alarm that resembles a few rare training
+        rows, since those are then what is expected.
     share
         Each column's part of the distance, after scaling. A row of shares sums to 1, or to 0 at
         distance 0. Categories come after the numbers, and have only a share.
@@ -80,7 +82,7 @@ class Explanation:
     --------
     >>> import pdd_stream as ps
     >>> model = ps.condense([[0.0], [0.1], [0.2]], k=3, theta=0.5)
-    >>> found = fitted.explain([[2.1]])
+    >>> found = model.explain([[2.1]])
     >>> found.expected.tolist(), found.difference.tolist(), found.position.tolist()
     ([[0.1]], [[2.0]], [1])
     """
@@ -120,7 +122,7 @@ class Explanation:
         >>> import numpy as np, pdd_stream as ps
         >>> heat, flow = np.random.default_rng(0).normal(20, 1, (2, 500))
         >>> model = ps.fit({"heat": heat, "flow": flow})
-        >>> fitted.explain({"heat": 20.0, "flow": 5.0}).top_symptoms(1).tolist()
+        >>> model.explain({"heat": 20.0, "flow": 5.0}).top_symptoms(1).tolist()
         [['too low']]
         """
         return np.take_along_axis(self.symptoms, self._rank_columns(count), axis=1)
@@ -135,7 +137,7 @@ class Explanation:
         >>> import numpy as np, pdd_stream as ps
         >>> heat, flow = np.random.default_rng(0).normal(20, 1, (2, 500))
         >>> model = ps.fit({"heat": heat, "flow": flow})
-        >>> fitted.explain({"heat": 20.0, "flow": 5.0}).top(1).name.tolist()
+        >>> model.explain({"heat": 20.0, "flow": 5.0}).top(1).name.tolist()
         [['flow']]
         """
         columns = self._rank_columns(count)
@@ -174,15 +176,14 @@ class Explanation:
         verdict = "accepted" if self.label[row] > 0 else "rejected"
         source = f"row {self.position[row]}" + ("" if self.id is None else f" ({self.id[row]})")
         parts = []
-        for name, difference, share, symptom in zip(
-            *(own[row] for own in reasons), symptoms, strict=True
-        ):
-            word = f" {symptom}" if self._is_temporal and symptom != SYMPTOMS[UNUSUAL] else ""
-            has_size = not np.isnan(difference) and symptom not in ("stuck", "noisy")
-            if share > 0:
-                parts.append(
-                    f"{name}{word}{f' {difference:+.4g}' if has_size else ''} ({share:.0%})"
-                )
+        for place in np.flatnonzero(reasons.share[row] > 0):
+            name, difference, share = (array[row, place] for array in reasons)
+            words, symptom = [name], symptoms[place]
+            if self._is_temporal and symptom != SYMPTOMS[UNUSUAL]:
+                words.append(symptom)
+            if not np.isnan(difference) and symptom not in ("stuck", "noisy"):
+                words.append(f"{difference:+.4g}")
+            parts.append(f"{' '.join(words)} ({share:.0%})")
         detail = ", ".join(parts) or "no difference"
         return f"{verdict}, score {self.score[row]:.4g}, against training {source}: {detail}"
 
@@ -200,12 +201,15 @@ def explain_rows(
     expected, difference, share = (np.full((len(score), len(names)), np.nan) for _ in range(3))
     distance, novel = np.full(len(score), np.nan), np.zeros(share.shape, bool)
     symptoms = np.full(share.shape, UNUSUAL, np.int8)
-    for number, rows in fitted.split_by_detector(prototype):
-        own_numbers = prototype[rows] - fitted.offsets[number]
-        found = fitted.detectors[number].compare(raw[rows], own_numbers)
-        expected[rows, :width], difference[rows, :width] = found.expected, found.difference
-        distance[rows], share[rows], novel[rows] = found.distance, found.share, found.novel
-        symptoms[rows, :width] = np.where(np.isnan(found.difference), UNUSUAL, found.symptoms)
+    for number, all_rows in fitted.split_by_detector(prototype):
+        detector = fitted.detectors[number]
+        for part in slices(len(all_rows), detector.slice_rows):
+            rows = all_rows[part]
+            found = detector.compare(raw[rows], prototype[rows] - fitted.offsets[number])
+            expected[rows, :width], symptoms[rows, :width] = found.expected, found.symptoms
+            distance[rows], share[rows], novel[rows] = found.distance, found.share, found.novel
+    np.subtract(raw[:, :width], expected[:, :width], out=difference[:, :width])
+    symptoms[np.isnan(difference)] = UNUSUAL
 
     # A row that could not be scored is blamed on its unusable numbers, in equal shares.
     bad = np.flatnonzero(~is_scored & np.isinf(score)) if len(fitted) else np.empty(0, np.int64)
@@ -244,9 +248,11 @@ def find_outside_conditions(
     """Return a mask of the scored rows whose conditions their detector never saw, or None."""
     if not fitted.conditions:
         return None
-    outside = np.zeros(len(raw), bool)
+    outside, n_categories = np.zeros(len(raw), bool), len(fitted.category_names)
     for number, rows in fitted.split_by_detector(prototypes):
-        outside[rows] = fitted.detectors[number].preprocessor.find_outside_conditions(raw[rows])
+        conditions = fitted.detectors[number].preprocessor.conditions
+        if conditions is not None:
+            outside[rows] = conditions.find_outside(raw[rows], fitted.width, n_categories)
     return outside
 
 

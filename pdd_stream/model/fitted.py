@@ -11,10 +11,9 @@ import numpy as np
 from pdd_stream.model.calibration import Calibration
 from pdd_stream.model.detector import Detector
 from pdd_stream.model.history import RawFeatureReader
-from pdd_stream.model.preprocessing import Preprocessor
 from pdd_stream.runtime.arrays import group_rows, unshared
 from pdd_stream.runtime.errors import InputError
-from pdd_stream.search.transform import Transform, skip_zero_rows
+from pdd_stream.search.transform import skip_zero_rows
 from pdd_stream.tables import TableReader, as_table
 from pdd_stream.tables.ids import factorize
 from pdd_stream.tables.spec import ReadSpec
@@ -23,12 +22,12 @@ if TYPE_CHECKING:
     from pdd_stream.model.model import Model
 
 
-@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+@dataclass(eq=False, kw_only=True, repr=False)
 class Fitted:
     """Detectors, their calibration, and the facts about their training.
 
-    It never changes; `dataclasses.replace` makes a variant. The attributes that users see too are
-    described in `Model`.
+    Nothing may change it, since threads share it; `dataclasses.replace` makes a variant. The
+    attributes that users see too are described in `Model`.
 
     Attributes:
         detectors: the first serves every row whose group has none of its own among the others.
@@ -37,6 +36,11 @@ class Fitted:
         ids_in_utc: whether `ids` are times that had a zone, and were converted to UTC.
         stored_spec: how the training table was read. It is None in the first release's models,
             which recorded only the names. Use `spec`, which every model has.
+        offsets: the number of each detector's first prototype, and then the count of all.
+        preprocessor, transform: those of the first detector. The others have the same raw features
+            and metric, but scales of their own.
+        width: how many numeric columns the table has.
+        column_names: the names of those and then of the categories, even if they had none.
     """
 
     detectors: tuple[Detector, ...]
@@ -58,19 +62,43 @@ class Fitted:
     exact_radii: bool = True
 
     def __post_init__(self) -> None:
-        names = self.feature_names
-        vars(self).update(
-            detectors=tuple(self.detectors),
-            rows=unshared(self.rows, np.int64),
-            ids=None if self.ids is None else unshared(self.ids),
-            gains=None if self.gains is None else unshared(self.gains, np.float64),
-            held_out=unshared(np.reshape(self.held_out, (-1, 2)), np.int64),
-            feature_names=None if names is None else [str(name) for name in names],
-            n_rows=int(self.n_rows),
-            n_training=int(self.n_training),
-        )
+        self.detectors, self.rows = tuple(self.detectors), unshared(self.rows, np.int64)
+        self.ids = None if self.ids is None else unshared(self.ids)
+        self.gains = None if self.gains is None else unshared(self.gains, np.float64)
+        self.held_out = unshared(np.reshape(self.held_out, (-1, 2)), np.int64)
+        self.n_rows, self.n_training = int(self.n_rows), int(self.n_training)
+        if self.feature_names is not None:
+            self.feature_names = [str(name) for name in self.feature_names]
+
+        self.offsets = np.cumsum([0, *map(len, self.detectors)])
         if any(len(array) != len(self) for array in (self.rows, self.ids) if array is not None):
             raise InputError("A model needs a matrix of prototypes, each with one radius and row.")
+        self.per_group = bool(self.settings.get("per_group"))
+        self._numbers = {detector.group: number for number, detector in enumerate(self.detectors)}
+        groups = [group for group in self._numbers if group is not None]
+        self.groups = groups if groups or self.per_group else None
+
+        rule, preprocessor = self.detectors[0].rule, self.detectors[0].preprocessor
+        self.rule, self.k, self.theta = rule.name, rule.k, rule.theta
+        self.preprocessor, self.transform = preprocessor, preprocessor.transform
+        self.width, self.metric = preprocessor.width, preprocessor.transform.metric
+        self.temporal = preprocessor.smoothing is not None
+        # An empty model scores inf, and must go on rejecting everything.
+        self.threshold = (
+            self.calibration.threshold() if self.calibration and len(self) else self.theta
+        )
+
+        ids_dtype = None if self.ids is None else self.ids.dtype
+        self.spec = spec = self.stored_spec or ReadSpec.of_names(
+            self.feature_names, self.width, self.index_name, ids_dtype
+        )
+        self.group_name = None if spec.group is None else str(spec.group)
+        self.category_names = _name_columns(spec.categories)
+        self.column_names = (
+            self.feature_names or _name_columns(spec.columns)
+        ) + self.category_names
+        causes = preprocessor.conditions.columns if preprocessor.conditions else np.empty(0, int)
+        self.conditions = [self.column_names[column] for column in causes]
 
     @classmethod
     def of_table(cls, table: TableReader, **fields: Any) -> Self:
@@ -91,15 +119,6 @@ class Fitted:
             raise AttributeError(name)
         return self if name == "_metadata" else getattr(self, name[1:])
 
-    # Reading a table.
-
-    @cached_property
-    def spec(self) -> ReadSpec:
-        ids_dtype = None if self.ids is None else self.ids.dtype
-        return self.stored_spec or ReadSpec.of_names(
-            self.feature_names, self.width, self.index_name, ids_dtype
-        )
-
     def open(self, data: Any, **options: Any) -> TableReader:
         """Open `data` as the training data was read, except where `options` say otherwise."""
         return skip_zero_rows(as_table(data, like=self.spec, **options), self.transform)
@@ -107,62 +126,6 @@ class Fitted:
     def new_reader(self, memory: float = math.inf) -> RawFeatureReader:
         """Return a reader of the model's raw features that has seen no row."""
         return RawFeatureReader(self.preprocessor.history, memory, self.preprocessor.with_group)
-
-    @property
-    def column_names(self) -> list[str]:
-        """The names of the numeric columns and then of the categories, even if they had none."""
-        return (self.feature_names or _name_columns(self.spec.columns)) + self.category_names
-
-    @property
-    def category_names(self) -> list[str]:
-        return _name_columns(self.spec.categories)
-
-    @property
-    def group_name(self) -> str | None:
-        return None if self.spec.group is None else str(self.spec.group)
-
-    # The kind of model, which the first detector shows.
-
-    @property
-    def preprocessor(self) -> Preprocessor:
-        """The first detector's. The others have the same raw features, but their own scales."""
-        return self.detectors[0].preprocessor
-
-    @property
-    def transform(self) -> Transform:
-        return self.preprocessor.transform
-
-    @property
-    def width(self) -> int:
-        """How many numeric columns the table has."""
-        return self.preprocessor.width
-
-    @property
-    def metric(self) -> str:
-        return self.transform.metric
-
-    @property
-    def rule(self) -> str:
-        return self.detectors[0].rule.name
-
-    @property
-    def k(self) -> int:
-        return self.detectors[0].rule.k
-
-    @property
-    def theta(self) -> float:
-        return self.detectors[0].rule.theta
-
-    @property
-    def temporal(self) -> bool:
-        return self.preprocessor.smoothing is not None
-
-    @property
-    def conditions(self) -> list[str]:
-        conditions = self.preprocessor.conditions
-        return [self.column_names[column] for column in conditions.columns] if conditions else []
-
-    # The prototypes of all the detectors, and which detector has which.
 
     @cached_property
     def raw(self) -> np.ndarray:
@@ -179,23 +142,9 @@ class Fitted:
     def radii(self) -> np.ndarray:
         return _join([detector.rule.radii for detector in self.detectors])
 
-    @cached_property
-    def offsets(self) -> np.ndarray:
-        """The number of each detector's first prototype, and then the count of all."""
-        return np.cumsum([0, *map(len, self.detectors)])
-
-    @property
-    def per_group(self) -> bool:
-        return bool(self.settings.get("per_group"))
-
-    @property
-    def groups(self) -> list[str] | None:
-        groups = [detector.group for detector in self.detectors if detector.group is not None]
-        return groups if groups or self.per_group else None
-
     def detector_for(self, group: str | None) -> int:
         """Return the number of the detector that scores a group's rows."""
-        return self._detector_numbers.get(group, 0)
+        return self._numbers.get(group, 0)
 
     def assign_detectors(
         self, group: np.ndarray | None, rows: np.ndarray
@@ -214,17 +163,6 @@ class Fitted:
     def split_by_detector(self, prototypes: np.ndarray) -> list[tuple[int, np.ndarray]]:
         """Given some rows' deciding prototypes, return each detector's number with its rows."""
         return [pair for pair in group_rows(self.detector_of(prototypes)) if pair[0] >= 0]
-
-    @cached_property
-    def _detector_numbers(self) -> dict[str | None, int]:
-        return {detector.group: number for number, detector in enumerate(self.detectors)}
-
-    # The threshold, and what the model promises.
-
-    @cached_property
-    def threshold(self) -> float:
-        # An empty model scores inf, and must go on rejecting everything.
-        return self.calibration.threshold() if self.calibration and len(self) else self.theta
 
     def label(self, score: np.ndarray) -> np.ndarray:
         """Return +1 for an accepted score, -1 for a rejected one, and 0 for NaN."""

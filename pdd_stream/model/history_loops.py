@@ -279,29 +279,29 @@ def make_views(
     """
     n_rows, width = len(raw), len(counters)
     for row in range(n_rows):
-        level, before, own = scaled[row], scaled[n_rows + row], views[row]
+        level, before, view = scaled[row], scaled[n_rows + row], views[row]
         for column in range(width):
-            own[column] = own[width + column] = level[column]
+            view[column] = view[width + column] = level[column]
         for cause in range(width):
             for column in range(width):
-                own[width + column] -= before[cause] * forecast[cause, column]
+                view[width + column] -= before[cause] * forecast[cause, column]
         for column in range(width):
-            if abs(before[column]) > USUAL_REACH and before[column] * own[width + column] < 0:
-                own[width + column] = 0.0
+            if abs(before[column]) > USUAL_REACH and before[column] * view[width + column] < 0:
+                view[width + column] = 0.0
             if counters[column]:
-                own[column] = raw[row, LEVEL * width + column]
+                view[column] = raw[row, LEVEL * width + column]
             move = raw[row, MOVE * width + column] / usual_moves[column]
-            own[ACTIVITY * width + column] = math.log((move if move == move else 1.0) + STILL)
+            view[ACTIVITY * width + column] = math.log((move if move == move else 1.0) + STILL)
         for place in range(3 * width):
-            own[place] = own[place] / units[place] if own[place] == own[place] else 0.0
-            own[place] = min(max(own[place], -MAX_VIEW), MAX_VIEW)
+            view[place] = view[place] / units[place] if view[place] == view[place] else 0.0
+            view[place] = min(max(view[place], -MAX_VIEW), MAX_VIEW)
         for column in range(width):
             overrun = raw[row, RUN * width + column] / max_runs[column]
             if overrun > 1 and not _is_among(raw[row, column], rests[column]):
                 # Distances grow with the root of the dimensions, and this must stand out of them.
-                own[ACTIVITY * width + column] -= math.sqrt(3 * width) * math.log(overrun)
+                view[ACTIVITY * width + column] -= math.sqrt(3 * width) * math.log(overrun)
         for flag in range(width, len(level)):
-            own[2 * width + flag] = level[flag]
+            view[2 * width + flag] = level[flag]
 
 
 @inline

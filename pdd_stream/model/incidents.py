@@ -84,7 +84,7 @@ class Incident:
     --------
     >>> import numpy as np, pdd_stream as ps
     >>> model = ps.fit({"heat": np.random.default_rng(0).normal(20, 1, 500)})
-    >>> [incident] = fitted.incidents({"heat": [20.0, 31.0, 35.0]})
+    >>> [incident] = model.incidents({"heat": [20.0, 31.0, 35.0]})
     >>> incident.reason, incident.values, incident.ongoing
     ('heat too high', {'heat': 35.0}, True)
     """
@@ -118,7 +118,7 @@ class Incident:
         --------
         >>> import numpy as np, pdd_stream as ps
         >>> model = ps.fit({"heat": np.random.default_rng(0).normal(20, 1, 500)})
-        >>> [incident] = fitted.incidents({"heat": [20.0, 35.0]})
+        >>> [incident] = model.incidents({"heat": [20.0, 35.0]})
         >>> incident.to_dict()["start"]
         1
         """
@@ -131,7 +131,7 @@ class Incident:
         --------
         >>> import numpy as np, pdd_stream as ps
         >>> model = ps.fit({"heat": np.random.default_rng(0).normal(20, 1, 500)})
-        >>> [incident] = fitted.incidents({"heat": [20.0, 35.0]})
+        >>> [incident] = model.incidents({"heat": [20.0, 35.0]})
         >>> import json
         >>> json.loads(incident.to_json())["symptoms"]
         {'heat': 'too high'}
@@ -305,9 +305,9 @@ class IncidentFinder:
         )
         return (Incident(*fields) for *_, fields in ranking)
 
-    def worst_first(self) -> list[Incident]:
-        """Return the incidents as users get them, with times that had a zone marked as UTC."""
-        return list(map(_mark_as_utc, self.ranked()) if self.in_utc else self.ranked())
+    def worst_first(self) -> Iterator[Incident]:
+        """Yield the incidents as users get them, with times that had a zone marked as UTC."""
+        return map(_mark_as_utc, self.ranked()) if self.in_utc else self.ranked()
 
     def get_state(self) -> tuple[Any, ...]:
         """Return all that it has gathered, as tuples of plain values. Users store this layout."""

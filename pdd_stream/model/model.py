@@ -389,7 +389,7 @@ class Model:
         )
         for chunk in chunks:
             finder.add(chunk)
-        return finder.worst_first()
+        return list(finder.worst_first())
 
     def monitor(
         self, gap: GapOption = None, min_rows: int = 1, once_in: GapOption = None

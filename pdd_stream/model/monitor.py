@@ -117,7 +117,7 @@ class Monitor:
     def incidents(self) -> list[Incident]:
         """The incidents so far, the highest peak first: the ongoing ones, and the 1,000 worst."""
         self._keep_ended(MAX_INCIDENTS)
-        return self._finder.worst_first()
+        return list(self._finder.worst_first())
 
     @property
     def n_rows(self) -> int:
@@ -162,9 +162,11 @@ class Monitor:
             "version": STATE_VERSION,
             "columns": self._fitted.column_names,
             "history": self._reader.to_dict(),
-            "incidents": _encode(self._finder.get_state()),
+            "incidents": self._finder.get_state(),
         }
-        return json.dumps(state | ({"runs": self._run_lengths} if self._run_lengths else {}))
+        if self._run_lengths:
+            state["runs"] = self._run_lengths
+        return json.dumps(state, default=_encode)
 
     def restore(self, text: str) -> None:
         """Checkpointing: go on from where the monitor that gave `to_json` was.
@@ -326,17 +328,16 @@ def _read_time(time: Any, dtype: np.dtype, zone: str | None) -> np.ndarray | Non
 
 
 def _encode(value: Any) -> Any:
-    """Return nested tuples of plain values, bytes and times in the types of JSON."""
-    if isinstance(value, tuple | list):
-        return [_encode(item) for item in value]
+    """Return what JSON has no type for in its types: bytes, a time, or another kind of id."""
     if isinstance(value, bytes):
         return {"bytes": base64.b64encode(value).decode()}
     if isinstance(value, np.datetime64 | np.timedelta64):
         return {"time": int(value.astype(np.int64)), "type": value.dtype.str}
-    return value if value is None or isinstance(value, str | int | float) else spell_id(value)
+    return spell_id(value)
 
 
 def _decode(value: Any) -> Any:
+    """Undo `_encode` throughout some JSON, and make tuples of its lists."""
     if isinstance(value, list):
         return tuple(map(_decode, value))
     if not isinstance(value, dict):

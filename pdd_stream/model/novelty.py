@@ -95,14 +95,16 @@ class Novelty:
             found.append((rows, np.full(len(rows), 2 * width + column)))
         return NovelCells(*map(np.concatenate, zip(*found, strict=True)))
 
-    def columns_of(self, cells: NovelCells) -> np.ndarray:
-        """Return the column of each novel cell, with the categories counted after the numbers."""
-        return np.where(cells.checks < self.width, cells.checks, cells.checks - self.width)
+    def columns_of(self, checks: np.ndarray) -> np.ndarray:
+        """Return the column of each check, with the categories counted after the numbers."""
+        return np.where(checks < self.width, checks, checks - self.width)
 
-    def add_distance(self, scores: np.ndarray, cells: NovelCells) -> None:
-        """Raise `scores` in place by the distance of each novel cell, in quadrature."""
-        rows, counts = np.unique(cells.rows, return_counts=True)
-        scores[rows] = np.hypot(scores[rows], self.distance * np.sqrt(counts))
+    def add_distance(self, scores: np.ndarray, values: np.ndarray, codes: np.ndarray) -> None:
+        """Raise some rows' `scores` in place by the distance of each novel cell, in quadrature."""
+        novel_rows = self.find(values, codes).rows
+        if len(novel_rows):
+            rows, counts = np.unique(novel_rows, return_counts=True)
+            scores[rows] = np.hypot(scores[rows], self.distance * np.sqrt(counts))
 
     def learn(self, values: np.ndarray, codes: np.ndarray) -> Self:
         """Return the checks for what is still novel after these training rows too."""
@@ -145,8 +147,7 @@ class Novelty:
 
     def ignore(self, columns: np.ndarray) -> Self:
         """Turn off all checks of some columns, with the categories counted after the numbers."""
-        checks = np.arange(len(self.watched))
-        return self.restrict(~np.isin(self.columns_of(NovelCells(checks, checks)), columns))
+        return self.restrict(~np.isin(self.columns_of(np.arange(len(self.watched))), columns))
 
     def select_categories(self, kept: list[int]) -> Self:
         """Drop the checks of all categories but those numbered in `kept`."""

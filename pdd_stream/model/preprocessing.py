@@ -12,7 +12,7 @@ import numpy as np
 
 from pdd_stream.model.conditions import Conditions
 from pdd_stream.model.features import MAX_SCALED_VALUE, History, Smoothing, find_codes
-from pdd_stream.model.novelty import NovelCells, Novelty
+from pdd_stream.model.novelty import Novelty
 from pdd_stream.runtime.arrays import group_rows  # noqa  # moved
 from pdd_stream.search.transform import Transform
 
@@ -162,18 +162,6 @@ class Preprocessor:
     def window_fullness(self, raw: np.ndarray) -> np.ndarray:
         """Return how full each row's rolling window is, from 0 for the row alone to 1."""
         return raw[:, self.n_scaled] if self.rolling else np.ones(len(raw))
-
-    def find_outside_conditions(self, raw: np.ndarray) -> np.ndarray | None:
-        """Return a mask of the rows whose conditions training never showed, if any were named."""
-        if self.conditions is None or not len(self.conditions.columns):
-            return None
-        return self.conditions.find_outside(raw, self.width, self.split(raw)[1].shape[1])
-
-    def find_novel(self, raw: np.ndarray) -> NovelCells:
-        """Return the cells that are unlike anything in training."""
-        if self.novelty is None:
-            return NovelCells(np.empty(0, np.int64), np.empty(0, np.int64))
-        return self.novelty.find(*self.split(raw))
 
     def find_tolerated(self, raw: np.ndarray) -> np.ndarray | None:
         """Return a mask (rows, columns) of the cells to leave out of the score, if any can be.

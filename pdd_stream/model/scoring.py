@@ -229,11 +229,11 @@ def scores_without_novelty(chunk: ScoreChunk) -> np.ndarray:
     """Return a chunk's scores without the distance that was added for novel cells."""
     fitted, scores = chunk._fitted, chunk.score.copy()
     for number, rows in fitted.split_by_detector(chunk.prototype):
-        detector = fitted.detectors[number]
-        if detector.preprocessor.novelty is not None:
-            distance = detector.preprocessor.novelty.distance / detector.unit
+        preprocessor, unit = fitted.detectors[number].preprocessor, fitted.detectors[number].unit
+        if preprocessor.novelty is not None:
+            distance = preprocessor.novelty.distance / unit
             rows = rows[scores[rows] >= distance]
-            cells = detector.preprocessor.find_novel(block_of(chunk).values[rows])
+            cells = preprocessor.novelty.find(*preprocessor.split(block_of(chunk).values[rows]))
             novel, counts = np.unique(rows[cells.rows], return_counts=True)
             scores[novel] = np.sqrt(np.maximum(scores[novel] ** 2 - counts * distance**2, 0))
     return scores

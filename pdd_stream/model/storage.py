@@ -30,7 +30,7 @@ from pdd_stream.runtime.paths import Url, as_path, exists, is_folder, open_binar
 from pdd_stream.runtime.progress import Progress
 from pdd_stream.tables.ids import spell_id
 from pdd_stream.tables.readers.files import HDF5_SIGNATURE
-from pdd_stream.tables.writers import check_format, clean_text
+from pdd_stream.tables.writers import check_format, clean_text, to_variable_text
 
 MODEL_FORMAT, EXPORT_FORMAT = "pdd-stream model", "pdd-stream export"
 # We never compress a model, but a user's tools may have. A file that declares more data than this
@@ -213,12 +213,6 @@ def _write_features(
         if fitted.groups is not None:
             groups = np.array([detector.group or "" for detector in fitted.detectors], object)
             file["groups"] = to_variable_text(np.repeat(groups, np.diff(fitted.offsets)))
-
-
-def to_variable_text(texts: np.ndarray) -> np.ndarray:
-    """Return text of any length for HDF5."""
-    cleaned = [clean_text(text) for text in texts.ravel().tolist()]
-    return np.array(cleaned, h5py.string_dtype()).reshape(texts.shape)
 
 
 def _write_ids(file: h5py.File, fitted: Fitted, ids: np.ndarray) -> None:

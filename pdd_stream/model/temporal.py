@@ -57,13 +57,14 @@ class TemporalRule:
 
         assert preprocessor.smoothing is not None
         scaled = scale_levels(preprocessor, raw)
-        if preprocessor.conditions is not None and preprocessor.smoothing.counters.any():
-            raw = _condition_increments(preprocessor, raw)
+        counters = preprocessor.smoothing.counters
+        if preprocessor.conditions is not None and counters.any():
+            raw = _condition_increments(preprocessor, raw, counters != 0)
         views = np.empty((len(raw), 2 * preprocessor.width + scaled.shape[1]))
         # Read-only arrays would have the loop compiled again.
         arrays = self.forecast, self.usual_moves, self.rests, self.max_runs, self.units
-        inputs = raw, scaled, preprocessor.smoothing.counters, *arrays
-        make_views(*(own if own.flags.carray else own.copy() for own in inputs), views)
+        inputs = raw, scaled, counters, *arrays
+        make_views(*(array if array.flags.carray else array.copy() for array in inputs), views)
         return views
 
 
@@ -75,11 +76,11 @@ def scale_levels(preprocessor: Preprocessor, raw: np.ndarray) -> np.ndarray:
     return preprocessor.to_points(both)
 
 
-def _condition_increments(preprocessor: Preprocessor, raw: np.ndarray) -> np.ndarray:
+def _condition_increments(
+    preprocessor: Preprocessor, raw: np.ndarray, is_counter: np.ndarray
+) -> np.ndarray:
     """Return raw features in which a counter's level is what the conditions leave of it."""
-    assert preprocessor.smoothing is not None
-    width, is_counter = preprocessor.width, preprocessor.smoothing.counters != 0
-    levels, raw = raw.copy(), raw.copy()
+    width, levels, raw = preprocessor.width, raw.copy(), raw.copy()
     levels[:, :width] = column_feature(raw, width, LEVEL)
     residuals = preprocessor.remove_conditions(levels)
     column_feature(raw, width, LEVEL)[:, is_counter] = residuals[:, is_counter]
@@ -112,9 +113,11 @@ class TemporalScorer:
     def __init__(self, rule: TemporalRule, preprocessor: Preprocessor, raw: np.ndarray) -> None:
         from pdd_stream.search.index import Index
 
+        assert preprocessor.smoothing is not None
         self.rule, self.preprocessor, width = rule, preprocessor, preprocessor.width
+        self._is_counter = preprocessor.smoothing.counters != 0
         # The loop checks no bounds.
-        lengths = (len(own) for own in (rule.usual_moves, rule.rests, rule.max_runs))
+        lengths = map(len, (rule.usual_moves, rule.rests, rule.max_runs))
         if {*rule.forecast.shape, *lengths, len(rule.units) / 3} != {width}:
             raise ValueError("The rule does not fit its prototypes.")
         self._points = rule.to_views(preprocessor, raw)
@@ -134,21 +137,18 @@ class TemporalScorer:
         """Compare each row's views with the mean of its nearest prototypes."""
         preprocessor, views, width = self.preprocessor, self._to_views(raw), self.preprocessor.width
         nearest = self._index.nearest(views, self._neighbours, _ONE_THREAD)[1]
-        gaps = views - sum(self._points[numbers] for numbers in nearest.T) / self._neighbours
-        level, surprise, activity, flags = np.split(gaps, width * np.arange(1, 4), axis=1)
+        offsets = views - sum(self._points[numbers] for numbers in nearest.T) / self._neighbours
+        level, surprise, activity, flags = np.split(offsets, width * np.arange(1, 4), axis=1)
         squares = np.hstack([level**2 + surprise**2 + activity**2, flags**2])
 
         units = np.nan_to_num(self.rule.units, posinf=0).reshape(3, width)
         shift = np.where(np.abs(level) >= np.abs(surprise), level * units[0], surprise * units[1])
-        expected = preprocessor.to_values(
-            scale_levels(preprocessor, raw)[: len(raw), :width] - shift, raw
-        )
-        assert preprocessor.smoothing is not None
+        values, levels = raw[:, :width], scale_levels(preprocessor, raw)[: len(raw), :width]
         # A counter would stand elsewhere by as much as its increment is off.
-        expected = np.where(preprocessor.smoothing.counters, raw[:, :width] - shift, expected)
+        is_counter = self._is_counter
+        expected = np.where(is_counter, values - shift, preprocessor.to_values(levels - shift, raw))
 
-        now, before, move = (column_feature(raw, width, own) for own in (LEVEL, BEFORE, MOVE))
-        is_counter, values = preprocessor.smoothing.counters != 0, raw[:, :width]
+        now, before, move = (column_feature(raw, width, mean) for mean in (LEVEL, BEFORE, MOVE))
         offset = np.abs(np.where(is_counter, shift, now - expected))
         stray = np.abs(now - before) + np.where(is_counter, np.inf, np.abs(values - now))
         is_largest = activity**2 > np.maximum(level**2, surprise**2)
@@ -173,11 +173,10 @@ class TemporalScorer:
     def _to_views(self, raw: np.ndarray) -> np.ndarray:
         """Return views in which a young history borrows activity from a similar prototype."""
         views, novelty = self.rule.to_views(self.preprocessor, raw), self.preprocessor.novelty
+        width = self.preprocessor.width
         if novelty is not None and novelty.tolerated is not None:
             # These columns were constant in training, and are not to be judged.
-            columns = np.flatnonzero(
-                np.tile(novelty.tolerated[novelty.width :][: novelty.width], 3)
-            )
+            columns = np.flatnonzero(np.tile(novelty.tolerated[width : 2 * width], 3))
             views[:, columns] = self._points[0, columns]
         maturity = measure_maturity(self.preprocessor, raw)
         young = (maturity < 1).nonzero()[0]
@@ -185,8 +184,8 @@ class TemporalScorer:
             others = np.delete(views[young], self._activity, axis=1)
             similar = self._index_of_others.min_score(others, _ONE_THREAD)[1]
             borrowed = self._points[similar, self._activity]
-            own = views[young, self._activity]
-            views[young, self._activity] = borrowed + maturity[young, None] * (own - borrowed)
+            measured = views[young, self._activity]
+            views[young, self._activity] = borrowed + maturity[young, None] * (measured - borrowed)
         return views
 
 

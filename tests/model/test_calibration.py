@@ -13,7 +13,7 @@ from scipy import stats
 
 import pdd_stream as ps
 from pdd_stream.model import Calibration, rows_needed
-from pdd_stream.model.calibration import chance_of_at_least, order_quantile, threshold_rank
+from pdd_stream.model.calibration import order_quantile, threshold_rank
 from pdd_stream.model.fitted import as_fitted
 
 
@@ -97,7 +97,6 @@ def test_the_beta_law_matches_scipy(rank, trials):
     for level in (0.025, 0.975):
         right = stats.beta.ppf(level, rank, trials + 1 - rank)
         assert_allclose(order_quantile(rank, trials, level), right, rtol=1e-7)
-    assert_allclose(chance_of_at_least(9, 1000, 5e-4), stats.binom.sf(8, 1000, 5e-4))
 
 
 @pytest.mark.parametrize(
