@@ -4,17 +4,17 @@ The steps that it shares with the estimators are in `training.preparation`, and 
 covering algorithms are in `cpdd`.
 """
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from pdd_stream import __version__
 from pdd_stream.cpdd.cover import Cover, announce_cost, choose_cover, cover_at_theta
 from pdd_stream.cpdd.problem import CoverOptions, Problem
 from pdd_stream.cpdd.theta import default_k
-from pdd_stream.model.calibration import calibrate
+from pdd_stream.model.calibrating import calibrate
+from pdd_stream.model.fitted import Fitted
 from pdd_stream.model.model import Model
 from pdd_stream.runtime.arrays import within
 from pdd_stream.runtime.defaults import DEFAULT_MEMORY, DEFAULT_SAMPLE_SIZE, DEFAULT_TOLERANCE
@@ -26,9 +26,10 @@ from pdd_stream.search.building import build_index
 from pdd_stream.search.index import Index
 from pdd_stream.search.radii import RadiusFinder
 from pdd_stream.tables import as_table, no_rows_error
-from pdd_stream.tables.cache import fingerprint, materialize
+from pdd_stream.tables.cache import materialize
 from pdd_stream.training.calibration import check_threshold
 from pdd_stream.training.options import CondenseOptions
+from pdd_stream.training.passes import TrainingData
 from pdd_stream.training.preparation import PointScorer, Training, prepare_training
 from pdd_stream.training.split import MAX_THETA_ROWS
 from pdd_stream.training.updating import record_filter
@@ -86,7 +87,7 @@ def condense(
         The share of new normal rows that may be rejected.
     max_prototypes : int or float, default 100,000
         A hard ceiling on the model's size, as a count or a share of the training rows. If given,
-        the model is filled up to it with distinct inliers.
+        the model is filled up to it with distinct inliers. Only `update` can exceed it.
     calibration : {"auto", "random", "blocks"} or data, default "auto"
         "random" holds out single rows, and "blocks" long runs of them, as rows in time order
         need. "auto" picks one by comparing neighbouring rows. Anything else is opened as
@@ -168,10 +169,10 @@ def condense(
     with Run(memory, threads, progress, workdir, client) as run:
         source = as_table(data)
         table = materialize(source, run)
-        if run.workdir.kept:
-            # Separate rows only set the threshold, on which no checkpoint depends.
-            run.resume(__version__, fingerprint(table), options, cover_options)
+        # Separate rows only set the threshold, on which no checkpoint depends.
+        TrainingData((table,), run).resume(options, cover_options)
 
+        # Check the columns, hold some rows out, and fit the scale on the others.
         training = prepare_training(table, options, run, calibration, for_theta=True)
         model = _choose_prototypes(training, cover_options)
         if options.theta is None and len(model):
@@ -179,10 +180,10 @@ def condense(
 
         check_threshold(model, run.progress)
         run.check_inputs()
-        return model._with_metadata(stats=model.stats | run.stats() | record_filter(source))
+        return Model(replace(model, stats=model.stats | run.stats() | record_filter(source)))
 
 
-def _choose_prototypes(training: Training, cover_options: CoverOptions) -> Model:
+def _choose_prototypes(training: Training, cover_options: CoverOptions) -> Fitted:
     """Index the training rows and cover their inliers. The model's threshold is still theta."""
     rows, options = training.rows, training.options
     radius_finder = _index_and_choose_k(training)
@@ -203,7 +204,7 @@ def _choose_prototypes(training: Training, cover_options: CoverOptions) -> Model
     if trials:
         stats["trials"] = [{"theta": tried, "prototypes": round(size)} for tried, size in trials]
     stats["held_out_as"] = training.split.order if len(rows.held_out) else None
-    return training.build_model(
+    return training.make_model(
         chosen.positions,
         chosen.radii,
         k,
@@ -242,17 +243,14 @@ def _cover(radius_finder: RadiusFinder, training: Training, cover_options: Cover
     )
 
 
-def _set_threshold(model: Model, training: Training, cover_options: CoverOptions) -> Model:
+def _set_threshold(model: Fitted, training: Training, cover_options: CoverOptions) -> Fitted:
     """Calibrate on the separate rows, on the held-out ones, or on the folds of a small table."""
     run, separate = training.run, training.calibration_rows
     if separate is not None:
         rate = training.options.rate
         return calibrate(model, separate, rate, run.memory // 2, run.threads, run.progress)
-
-    def score(points: np.ndarray) -> np.ndarray:
-        return model._detectors[0].scorer.min_score(points, run.threads)[0]
-
-    return model._with_calibration(training.calibrate(score, partial(_cover_fold, cover_options)))
+    calibration = training.calibrate(training.scorer_of(model), partial(_cover_fold, cover_options))
+    return replace(model, calibration=calibration)
 
 
 def _cover_fold(cover_options: CoverOptions, training: Training) -> PointScorer:

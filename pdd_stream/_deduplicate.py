@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from pdd_stream import __version__
 from pdd_stream.runtime.cache import Arrays
 from pdd_stream.runtime.defaults import DEFAULT_MEMORY
 from pdd_stream.runtime.errors import InputError, number_in
@@ -23,21 +22,21 @@ from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.runtime.run import Run, blocks_of
 from pdd_stream.search.transform import Transform
 from pdd_stream.tables import Block, TableReader, no_rows_error
-from pdd_stream.tables.cache import fingerprint
 from pdd_stream.tables.ids import factorize
-from pdd_stream.training.assignment import Assignment, Tally
-from pdd_stream.training.blend import name_rows
-from pdd_stream.training.census import (
-    fit_preprocessor,
-    open_input,
-    take_census,
-    weight_type,
-    weights_of,
-)
 from pdd_stream.training.checks import select_categories
 from pdd_stream.training.dependence import hash_rows
 from pdd_stream.training.options import Options
-from pdd_stream.training.passes import TrainingData, usable_rows
+from pdd_stream.training.passes import TrainingData, name_rows, usable_rows
+from pdd_stream.training.sampling import sample_few_rows
+from pdd_stream.training.subsets import (
+    Assignment,
+    Tally,
+    fit_preprocessor,
+    open_input,
+    weight_type,
+    weights_of,
+    write_output,
+)
 from pdd_stream.training.survivors import (
     KeyedRows,
     Search,
@@ -141,14 +140,10 @@ def deduplicate(
     options, distance = _check_options(distance, similarity, Options(metric=metric, scale=scale))
     with Run(memory, threads, progress, workdir, client) as run:
         table, writer = open_input(data, by, weights, output, options, run)
-        if run.workdir.kept:
-            run.resume(__version__, "deduplicate", fingerprint(table), distance, options)
-        found = run.step("deduplicate", lambda: _find_survivors(table, distance, options, run))
-        if writer is not None:
-            with run.progress.phase("writing the rows"):
-                writer.write(
-                    [(found["positions"], found["weights"])], run.memory - table.resident_bytes
-                )
+        rows = TrainingData((table,), run)
+        rows.resume("deduplicate", distance, options)
+        found = run.step("deduplicate", lambda: _find_survivors(rows, distance, options))
+        write_output(writer, found, rows)
     return found["positions"], found["weights"]
 
 
@@ -165,12 +160,10 @@ def _check_options(distance: Any, similarity: Any, options: Options) -> tuple[Op
     return replace(options, metric="angular"), math.sqrt(2 * (1 - similarity + COSINE_ROUNDING))
 
 
-def _find_survivors(table: TableReader, distance: float, options: Options, run: Run) -> Arrays:
-    reader = _make_reader(TrainingData((table,), run), distance, options)
+def _find_survivors(data: TrainingData, distance: float, options: Options) -> Arrays:
+    table, run, reader = data.table, data.run, _make_reader(data, distance, options)
     plan, n_rows = Plan(run.memory, table.width), len(reader.span)
-    search = Search(
-        "euclidean" if options.metric == "angular" else options.metric, plan.scratch_bytes
-    )
+    search = Search(options.point_metric, plan.scratch_bytes)
     # A point is held twice while rows are sorted, and an index has float32 copies of its own.
     itemsize = 4 if reader.transform.keeps_values(table.dtype) else 8
     room = plan.share(HELD_PARTS) // ((2 * itemsize + 8) * table.width + ROW_BYTES)
@@ -247,8 +240,8 @@ def _make_reader(data: TrainingData, distance: float, options: Options) -> _Read
     transform = Transform(options.metric)
     needs_scale = options.scaling and (distance or options.metric == "angular")
     if needs_scale or (distance and data.table.category_names):
-        sample, _ = take_census(data, options)
-        data = select_categories(data, sample) if distance else data
+        sample = sample_few_rows(data, options)
+        data = select_categories(data, sample, keep_periods=True) if distance else data
         transform = fit_preprocessor(data, options, sample).transform
     return _Reader(data.table, transform, not distance, range(data.known_rows or 0))
 

@@ -1,18 +1,17 @@
 """`fit`: learn normal rows as typical and rare prototypes, and score a row by their best blend."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, replace
-from functools import partial
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from pdd_stream import __version__
-from pdd_stream.model.calibration import Calibration, calibrate, calibrate_groups
+from pdd_stream.model.calibrating import calibrate
+from pdd_stream.model.calibration import Calibration, calibrate_groups
 from pdd_stream.model.detector import Detector
-from pdd_stream.model.metadata import Metadata
+from pdd_stream.model.fitted import Fitted
 from pdd_stream.model.model import Model
-from pdd_stream.model.scoring import open_for_model
 from pdd_stream.runtime.defaults import DEFAULT_MEMORY, DEFAULT_RATE
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.runtime.files import PathLike
@@ -20,30 +19,21 @@ from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.runtime.run import Run
 from pdd_stream.search.transform import skip_zero_rows
 from pdd_stream.tables import Block, TableReader, as_table
-from pdd_stream.tables.cache import fingerprint, materialize
-from pdd_stream.training.blend import (
-    Group,
-    Settings,
-    TypicalRows,
-    choose_typical_rows,
-    complete_detector,
-)
+from pdd_stream.training import blend, temporal
 from pdd_stream.training.calibration import (
     check_threshold,
     open_calibration_rows,
     report_calibrations,
-    score_held_out,
 )
-from pdd_stream.training.checks import check_columns, count_dimensions, select_categories
+from pdd_stream.training.checks import check_columns, select_categories
 from pdd_stream.training.clock import choose_history
 from pdd_stream.training.clusters import report_remote_clusters
 from pdd_stream.training.conditions import find_condition_columns
-from pdd_stream.training.groups import list_held_out, map_groups, split_by_group
+from pdd_stream.training.groups import Group, list_held_out, map_groups, split_by_group
 from pdd_stream.training.options import FitOptions
 from pdd_stream.training.passes import SEARCH_BYTES, TrainingData
-from pdd_stream.training.rare_rows import Missed, OnlyPass, find_rare_rows
-from pdd_stream.training.sampling import Sample, sample_rows
-from pdd_stream.training.temporal import Learned, learn_temporal_detector
+from pdd_stream.training.rare_rows import SinglePass, TwoPasses
+from pdd_stream.training.sampling import Sample
 
 
 def fit(
@@ -181,63 +171,63 @@ def fit_tables(
         # The pooled detector, and groups that the separate rows lack, need their own thresholds.
         first = replace(options, calibration="auto") if options.per_group else options
         model = _learn(tables, first, run)
-        separate = open_for_model(model, separate)
+        separate = model.open(separate)
         model = calibrate(model, separate, options.rate, run.memory, run.threads, run.progress)
     check_threshold(model, run.progress)
     settings = asdict(replace(options, temporal=model.temporal))
-    return model._with_metadata(settings=settings, stats=model.stats | run.stats())
+    return Model(replace(model, settings=settings, stats=model.stats | run.stats()))
 
 
 def fit_uncalibrated(tables: list[TableReader], options: FitOptions, run: Run) -> Model:
     """Learn from all the rows, and leave the threshold to the caller."""
-    return _learn(tables, replace(options, calibration="separate"), run)
+    return Model(_learn(tables, replace(options, calibration="separate"), run))
 
 
-class _Fitted(NamedTuple):
-    """One group's detector, its prototypes' positions, and what sets its threshold."""
-
-    detector: Detector
-    positions: np.ndarray
-    calibration: Calibration | None
-
-
-def _learn(tables: list[TableReader], options: FitOptions, run: Run) -> Model:
+def _learn(tables: list[TableReader], options: FitOptions, run: Run) -> Fitted:
     """The steps of `fit`. With separate calibration rows, the model has no threshold yet."""
-    # The first rows tell whether each row is to be judged with its past.
-    data = _prepare_tables(tables, options, run)
-    options = replace(options, temporal=data.history.smoothing is not None)
+    # The first rows tell whether each row is judged with its past. The steps for that have the
+    # same names as those for rows by themselves.
+    data = _open_rows(tables, options, run)
+    options = replace(options, temporal=data.is_temporal)
+    steps = temporal if data.is_temporal else blend
+    reader = SinglePass(data, options) if data.is_read_once else TwoPasses(data, options)
 
-    # Draw a sample, which for most tables is all of their rows. An iterator, and the table of a
-    # temporal model, is read only this once, so that pass also gathers what later steps need.
-    only_pass = OnlyPass(data, options) if data.is_read_once else None
-    sample = only_pass.sample_rows() if only_pass else sample_rows(data, options)
+    # Draw a sample, which for most tables is all their rows, and drop what cannot be learned.
+    sample = reader.sample_rows()
     if sample.total < 2:
         raise InputError("No threshold can be set with n_samples=1; give more normal rows.")
-
-    # Leave out the columns that cannot be learned.
     data = select_categories(data, sample)
     counters = check_columns(data, options, sample.rows)
-    dimensions = count_dimensions(data, sample)
-    settings = Settings.of(data, options, counters, sample.room)
 
     with run.progress.phase("choosing prototypes"):
-        # Each detector's rows are split into those to learn from and those to set its threshold.
-        groups = split_by_group(data, options, sample, dimensions)
-        learned, missed = _learn_detectors(data, settings, groups, only_pass, dimensions)
-        fitted = map_groups(_finish_detector, settings, groups, learned, missed)
+        # Each group gets a detector, and holds some rows out. Without per_group there is one.
+        groups = split_by_group(data, options, sample, counters)
+        # Scale the columns, and keep the typical rows of the sample.
+        typical = map_groups(steps.choose_typical_rows, groups)
+        # Add the rows that lie farthest from those, in the sample or outside it.
+        groups = reader.find_rare_rows(groups, typical)
+        detectors, by_group = zip(
+            *map_groups(steps.complete_detector, groups, typical), strict=True
+        )
+        # Set each threshold on rows that its detector has not seen.
+        calibrated = map_groups(steps.calibrate_detector, groups, detectors)
 
-    # Put the detectors under one threshold, and record where their prototypes came from.
-    ids = _fetch_ids(data, fitted, only_pass)
+    positions = np.concatenate(by_group)
+    has_ids = data.table.index_name or data.table.category_names
+    ids = reader.gather_ids(data, positions) if has_ids else None
     run.check_inputs()
-    detectors, calibration = _join_thresholds(fitted, groups, options, run)
-    origin = _describe_origin(fitted, ids, groups, sample, data.table, options)
-    model = Model(detectors, calibration, origin)
-    clusters = report_remote_clusters(settings, groups, detectors, model._column_names)
-    return model._with_metadata(stats=model.stats | {"remote_clusters": clusters})
+    detectors, calibration = _join_thresholds(groups, calibrated)
+    origin = _describe_origin(groups, sample, ids)
+    model = Fitted.of_table(
+        data.table, detectors=detectors, calibration=calibration, rows=positions, **origin
+    )
+    return replace(
+        model, stats=model.stats | {"remote_clusters": report_remote_clusters(model, groups)}
+    )
 
 
-def _prepare_tables(tables: list[TableReader], options: FitOptions, run: Run) -> TrainingData:
-    """Refuse what cannot be fitted, and take up the checkpoints of an earlier try."""
+def _open_rows(tables: list[TableReader], options: FitOptions, run: Run) -> TrainingData:
+    """Refuse what cannot be fitted, choose the history, and take up any checkpoints."""
     if options.per_group and any(table.group_name is None for table in tables):
         raise InputError("per_group needs a group column; open the table with group.")
     if options.metric == "angular" and not tables[0].width:
@@ -248,125 +238,60 @@ def _prepare_tables(tables: list[TableReader], options: FitOptions, run: Run) ->
     data = TrainingData(ready, run, per_group=options.per_group, reserved_bytes=SEARCH_BYTES)
     data.check_budget()
     data = choose_history(data, options)
-    data.check_budget()
-    # A history is carried from row to row, so workers cannot share those passes.
-    if run.cluster and not data.history.is_kept:
-        ready = tuple(map(partial(_show_to_workers, run=run), ready, ("input", "new rows")))
-    if run.workdir.kept and not ready[0].one_shot:
-        run.resume(__version__, [fingerprint(table) for table in ready], options)
-    return replace(data, tables=ready)
-
-
-def _show_to_workers(table: TableReader, role: str, run: Run) -> TableReader:
-    """Return a table that the workers can read, or an iterator, which they are not given."""
-    assert run.cluster is not None
-    if table.portable:
-        run.cluster.check_visible(table.paths)
-    return table if table.portable or table.one_shot else materialize(table, run, role)
-
-
-def _learn_detectors(
-    data: TrainingData,
-    settings: Settings,
-    groups: list[Group],
-    only_pass: OnlyPass | None,
-    dimensions: int,
-) -> tuple[list[Learned], list[Missed]]:
-    """Return each group's detector, and what the rows outside its sample have shown."""
-    if only_pass and settings.options.temporal:
-        learned = map_groups(learn_temporal_detector, settings, groups)
-        return learned, only_pass.find_rare_rows(data.table, groups)
-
-    typical = map_groups(choose_typical_rows, settings, groups)
-    if only_pass:
-        missed = only_pass.find_rare_rows(data.table, groups)
-    else:
-        # Second read, only if there are rows outside the sample: those far from typical ones.
-        missed = find_rare_rows(data, settings, groups, typical, dimensions)
-    step = partial(_learn_blend_detector, data=data)
-    return map_groups(step, settings, groups, typical, missed), missed
-
-
-def _learn_blend_detector(
-    settings: Settings, group: Group, typical: TypicalRows, missed: Missed, data: TrainingData
-) -> Learned:
-    """Add the rare prototypes, and score the rows that are to set the threshold."""
-    detector, positions = complete_detector(settings, group.rows, typical, missed.candidates)
-    if settings.options.calibration == "separate":
-        return Learned(detector, positions)
-    return Learned(detector, positions, score_held_out(settings, group, detector, data))
-
-
-def _finish_detector(settings: Settings, group: Group, learned: Learned, missed: Missed) -> _Fitted:
-    """Set the threshold, and learn which values the other rows showed."""
-    options, calibration = settings.options, None
-    detector, positions, scores, peaks = learned
-    if scores is not None and options.calibration != "separate":
-        asked = (options.rate, group.split.kind, options.contamination)
-        calibration = replace(Calibration.nearest_to_rate(scores, *asked), peaks=peaks)
-        detector = detector.with_novelty_above(calibration.threshold())
-
-    # This comes after calibration, which must see the surprises, and only lowers the false alarms.
-    preprocessor = detector.preprocessor
-    assert preprocessor.novelty is not None
-    novelty = preprocessor.novelty.learn(*preprocessor.split(group.rows.raw))
-    novelty = novelty if missed.novelty is None else novelty.merge(missed.novelty)
-    detector = replace(
-        detector, preprocessor=replace(preprocessor, novelty=novelty), group=group.name
-    )
-    return _Fitted(detector, positions, calibration)
-
-
-def _fetch_ids(
-    data: TrainingData, fitted: list[_Fitted], only_pass: OnlyPass | None
-) -> Block | None:
-    """Return the index values and the categories of the prototypes, if the table has any."""
-    if not (data.table.index_name or data.table.category_names):
-        return None
-    positions = np.concatenate([found.positions for found in fitted])
-    return only_pass.gather_ids(data.table, positions) if only_pass else data.gather(positions)
+    data.check_budget()  # a history makes the rows wider
+    data = data.share_with_workers()
+    data.resume(options)
+    return data
 
 
 def _join_thresholds(
-    fitted: list[_Fitted], groups: list[Group], options: FitOptions, run: Run
+    groups: list[Group], calibrated: Sequence[tuple[Detector, Calibration | None]]
 ) -> tuple[tuple[Detector, ...], Calibration | None]:
     """Return the detectors under one threshold. Each group's scores are divided by its own."""
-    detectors = tuple(found.detector for found in fitted)
-    by_group = {found.detector.group: found.calibration for found in fitted if found.calibration}
-    report_calibrations(by_group, options, run.progress, all(group.is_whole for group in groups))
-    if options.per_group and by_group:
-        return calibrate_groups(detectors, list(by_group.values()), options.rate)
-    return detectors, by_group.get(None)
+    detectors, calibrations = [], {}
+    for group, (detector, calibration) in zip(groups, calibrated, strict=True):
+        if calibration is not None:
+            calibrations[group.name] = calibration
+            detector = detector.with_novelty_above(calibration.threshold())
+        detectors.append(_learn_all_values(group, detector))
+    options, progress = groups[0].options, groups[0].data.run.progress
+    report_calibrations(calibrations, options, progress, all(group.is_whole for group in groups))
+    if options.per_group and calibrations:
+        return calibrate_groups(tuple(detectors), list(calibrations.values()), options.rate)
+    return tuple(detectors), calibrations.get(None)
 
 
-def _describe_origin(
-    fitted: list[_Fitted],
-    ids: Block | None,
-    groups: list[Group],
-    sample: Sample,
-    table: TableReader,
-    options: FitOptions,
-) -> Metadata:
-    held_out, n_held_out = list_held_out(groups, options.per_group)
+def _learn_all_values(group: Group, detector: Detector) -> Detector:
+    """Return a detector to which nothing is novel that a held-out or unsampled row has shown.
+
+    This comes after calibration, which must see the surprises, and only lowers the false alarms.
+    """
+    assert detector.preprocessor.novelty is not None
+    novelty = detector.preprocessor.novelty.learn(*group.data.split_raw(group.rows.raw))
+    return detector.with_novelty(novelty.merge(group.novelty) if group.novelty else novelty)
+
+
+def _describe_origin(groups: list[Group], sample: Sample, ids: Block | None) -> dict[str, Any]:
+    """Return the fields of the model that say what it was made from."""
+    table, options = groups[0].data.table, groups[0].options
+    held_out, n_held_out = list_held_out(groups)
     is_blank = np.isnan(np.fmax.reduce(sample.rows.raw[:, : table.width]))
     uses_every_row = groups[0].is_whole and groups[0].split.originals is None
-    return Metadata(
-        rows=np.concatenate([found.positions for found in fitted]),
-        ids=None if ids is None else ids.index,
-        categories=None if ids is None else ids.categories,
-        feature_names=table.feature_names,
-        index_name=table.index_name,
-        ids_in_utc=table.times_in_utc,
-        spec=replace(table.spec, blank=tuple(compress(table.spec.columns, is_blank))),
-        n_rows=sample.n_rows,
-        n_training=sample.total - n_held_out,
-        held_out=held_out,
-        settings=asdict(options),
-        stats={
+    is_plain = not (
+        options.contamination or options.rolling or options.per_group or options.temporal
+    )
+    return {
+        "ids": None if ids is None else ids.index,
+        "categories": None if ids is None else ids.categories,
+        "stored_spec": replace(table.spec, blank=tuple(compress(table.spec.columns, is_blank))),
+        "n_rows": sample.n_rows,
+        "n_training": sample.total - n_held_out,
+        "held_out": held_out,
+        "settings": asdict(options),
+        "stats": {
             "sampled_rows": sample.size,
             "held_out_as": groups[-1].split.order if len(held_out) else None,
         },
-        complete=False,
-        exact_radii=uses_every_row
-        and not (options.contamination or options.rolling or options.per_group or options.temporal),
-    )
+        "complete": False,
+        "exact_radii": uses_every_row and is_plain,
+    }

@@ -15,6 +15,7 @@ from pdd_stream._fit import fit_tables
 from pdd_stream.cpdd.cover import update_cover
 from pdd_stream.cpdd.problem import CoverOptions, Problem, Prototypes
 from pdd_stream.model.detector import Detector
+from pdd_stream.model.fitted import Fitted, as_fitted
 from pdd_stream.model.model import Model
 from pdd_stream.runtime.defaults import DEFAULT_MEMORY
 from pdd_stream.runtime.errors import InputError, warn
@@ -23,8 +24,8 @@ from pdd_stream.runtime.memory import require_memory
 from pdd_stream.runtime.parallel import slices
 from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.runtime.run import Run
+from pdd_stream.search.partitioned import PartitionedIndex
 from pdd_stream.search.radii import RadiusFinder
-from pdd_stream.search.rows import TrainingRows
 from pdd_stream.search.transform import Transform
 from pdd_stream.search.trees import narrowest
 from pdd_stream.tables import TableReader
@@ -101,29 +102,31 @@ def update(
             "A model from fit is updated by fitting again, so it needs previous: all the data that "
             "it was made from."
         )
+    fitted = as_fitted(model)
     with Run(memory, threads, progress, workdir, client) as run:
-        old = None if previous is None else updating.open_rows(model, previous)
+        # The new rows are read and filtered as the old ones were.
+        old = None if previous is None else updating.open_rows(fitted, previous)
         inherited = {} if old is None else updating.record_filter(old)
-        where = inherited.get("where") or model.stats.get("where", [])
-        table = updating.read_new_rows(model, new, where, run)
+        where = inherited.get("where") or fitted.stats.get("where", [])
+        table = updating.read_new_rows(fitted, new, where, run)
 
-        if old is None or model.rule == "ball":
-            updated = _extend(model, table, old, run)
+        if old is None or fitted.rule == "ball":
+            updated = _condense_further(fitted, table, old, run)
         else:
-            updated = _fit_again(model, table, old, run)
+            updated = _fit_again(fitted, table, old, run)
 
         updating.check_learned(updated, table, run)
         stats = updated.stats | run.stats() | ({"where": where} if where else {})
-        return updated._with_metadata(stats=stats)
+        return Model(replace(updated, stats=stats))
 
 
-def _fit_again(model: Model, new: TableReader, old: TableReader, run: Run) -> Model:
+def _fit_again(model: Fitted, new: TableReader, old: TableReader, run: Run) -> Fitted:
     """Update a model from `fit`."""
     old = materialize(old, run, "previous rows") if old.one_shot else old
     updating.check_previous_rows(model, old.shape[0] or 0, old)
     updating.check_previous_filter(model, updating.count_training_rows(old, run, model.held_out))
 
-    options, calibration = FitOptions.of(model.settings), model._calibration
+    options, calibration = FitOptions.of(model.settings), model.calibration
     if calibration is not None and calibration.kind == "separate":
         warn(
             "The threshold was set on separate rows, which update does not have, so it is set on "
@@ -131,73 +134,84 @@ def _fit_again(model: Model, new: TableReader, old: TableReader, run: Run) -> Mo
         )
         kind = "auto" if options.calibration == "separate" else options.calibration
         options = replace(options, calibration=kind, false_alarm_rate=calibration.false_alarm_rate)
-    updated = fit_tables([old, new], options, run)
+    updated = as_fitted(fit_tables([old, new], options, run))
     updating.check_scale_growth(model, updated)
-    if updated._spec.categories != model._spec.categories:
+    if updated.spec.categories != model.spec.categories:
         return updated
     # The model's own record of how it was read also knows which columns were left out.
-    return updated._with_metadata(spec=model._spec)
+    return replace(updated, stored_spec=model.spec)
 
 
-def _extend(model: Model, new: TableReader, old: TableReader | None, run: Run) -> Model:
+def _condense_further(model: Fitted, new: TableReader, old: TableReader | None, run: Run) -> Fitted:
     """Update a model from `condense`."""
     # Three copies of the prototypes come on top of a budget, and half of it must hold the rest.
-    widening = 0 if model._transform.is_identity else 8 - model.prototypes.itemsize
-    needed = 2 * len(model) * (3 * widening * model._width + PROTOTYPE_BYTES)
+    widening = 0 if model.transform.is_identity else 8 - model.prototypes.itemsize
+    needed = 2 * len(model) * (3 * widening * model.width + PROTOTYPE_BYTES)
     require_memory(run.memory, needed, f"updating {len(model):,} prototypes")
-    n_new = updating.count_training_rows(new, run)
+    n_new = n_added = updating.count_training_rows(new, run)
     if not n_new:
-        return model._with_metadata(n_rows=model.n_rows + (new.known_rows or 0))
+        return replace(model, n_rows=model.n_rows + (new.known_rows or 0))
 
-    split, transform = updating.split_and_scale(model, new, run)
-    n_new_training = n_new - (split.n_held_out or 0)
-    held_out = np.concatenate([model.held_out, split.held_out + model.n_rows])
-    new_rows = TrainingRows(new, transform, held_out, offset=model.n_rows)
-    index, segments, old = updating.index_rows(model, old, new_rows, n_new_training, run)
+    # Hold some new rows out for the threshold, and index the others with any old ones.
+    training = updating.prepare_new_rows(model, new, run)
+    rows = training.rows
+    if len(training.split.held_out):
+        n_added = updating.count_training_rows(new, run, training.split.held_out)
+    index, segments, old = updating.index_rows(model, old, rows, n_added, run)
     if run.workdir.kept:
-        inputs = (fingerprint(new), old and fingerprint(old), [part.size for part in index.parts])
-        run.resume(__version__, model.prototypes, model.radii, held_out, transform, *inputs)
-
-    n_training, max_size = model.n_training + n_new_training, model._metadata.max_prototypes
-    max_prototypes = count_for(max_size, n_training) if max_size else None
-    options, radius_finder = CoverOptions.of(model.settings), RadiusFinder(index, model.k)
-    problem = Problem(radius_finder, model.theta, options, extra_seeds=(model.n_rows,))
-    chosen, are_exact = update_cover(
-        problem,
-        _scale_prototypes(model, transform, index.plan.block_rows),
-        model.threshold,
-        max_prototypes,
-        n_old_rows=0 if old is None else model.n_training,
-    )
-    radii, positions, gains = chosen.radii, chosen.positions, chosen.gains
-    del chosen, problem, radius_finder  # these are as large as the model, or larger
-    if max_prototypes and len(positions) > max_prototypes:
-        warn(
-            f"The update keeps theta, and so has {len(positions):,} prototypes, more than the "
-            f"max_prototypes of {max_prototypes:,}; condense again to get back under it."
+        tables = fingerprint(new), old and fingerprint(old), [part.size for part in index.parts]
+        run.resume(
+            __version__, model.prototypes, model.radii, rows.held_out, rows.transform, *tables
         )
 
+    n_training, has_old_rows = model.n_training + n_added, old is not None
+    chosen, are_exact = _extend_cover(model, index, rows.transform, n_training, has_old_rows)
+    radii, positions, gains = chosen.radii, chosen.positions, chosen.gains
+    del chosen  # its points are as large as the model, or larger
     values, ids = updating.gather_originals(model, positions, old, new, index.plan.reader_bytes)
     run.check_inputs()
-    metadata = replace(
-        model._metadata,
+    updated = replace(
+        model,
+        detectors=(Detector.of_balls(values, radii, model.k, model.theta, rows.transform),),
         rows=positions,
         ids=ids,
         gains=gains,
-        n_rows=new_rows.span.stop,
+        n_rows=rows.span.stop,
         n_training=n_training,
-        held_out=held_out,
+        held_out=rows.held_out,
         stats={"partitions": len(index.parts), "segments": segments},
-        complete=old is not None and options.is_complete,
+        complete=has_old_rows and CoverOptions.of(model.settings).is_complete,
         exact_radii=are_exact,
     )
-    detector = Detector.of_balls(values, radii, model.k, model.theta, transform)
-    updated = Model([detector], None, metadata)
-    calibration = updating.recalibrate(model, updated, new_rows, split, n_new, run)
-    return updated._with_calibration(calibration)
+    return replace(updated, calibration=updating.recalibrate(model, updated, training, n_new))
 
 
-def _scale_prototypes(model: Model, transform: Transform, block_rows: int) -> Prototypes:
+def _extend_cover(
+    model: Fitted,
+    index: PartitionedIndex,
+    transform: Transform,
+    n_training: int,
+    has_old_rows: bool,
+) -> tuple[Prototypes, bool]:
+    """Cover the inliers that the model leaves uncovered. Also tell whether all radii are exact."""
+    max_size = count_for(model.max_prototypes, n_training) if model.max_prototypes else None
+    options, radius_finder = CoverOptions.of(model.settings), RadiusFinder(index, model.k)
+    chosen, are_exact = update_cover(
+        Problem(radius_finder, model.theta, options, extra_seeds=(model.n_rows,)),
+        _scale_prototypes(model, transform, index.plan.block_rows),
+        model.threshold,
+        max_size,
+        n_old_rows=model.n_training if has_old_rows else 0,
+    )
+    if max_size and len(chosen) > max_size:
+        warn(
+            f"The update keeps theta, and so has {len(chosen):,} prototypes, more than the "
+            f"max_prototypes of {max_size:,}; condense again to get back under it."
+        )
+    return chosen, are_exact
+
+
+def _scale_prototypes(model: Fitted, transform: Transform, block_rows: int) -> Prototypes:
     if transform.is_identity:
         points = transform.apply(model.prototypes)
     else:

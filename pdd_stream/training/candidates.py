@@ -1,31 +1,174 @@
-"""The passes of `coreset`, which draw the rows to choose from and weigh the rows chosen.
+"""The passes of `coreset`, and its choice among the candidates that they draw.
 
 Candidates are drawn by priority sampling. A *typical* one is drawn with odds in proportion to its
 weight, and a *remote* one to its weight times its squared distance from the rows chosen so far.
 Each then stands for its weight divided by its chance of being drawn.
+
+Dicts are keyed by the name of a class, and list the classes in the order of the quotas.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from pdd_stream.model.history import RawFeatureReader
 from pdd_stream.model.preprocessing import Preprocessor
 from pdd_stream.runtime.parallel import Threads
 from pdd_stream.runtime.sampling import BottomK, row_keys
 from pdd_stream.search.index import Index
 from pdd_stream.tables import Block
-from pdd_stream.training.assignment import Assignment, Tally, unassigned
-from pdd_stream.training.blend import name_rows
-from pdd_stream.training.census import Classes, weights_of
-from pdd_stream.training.kmeans import sketch
-from pdd_stream.training.passes import usable_rows
+from pdd_stream.training import kmeans
+from pdd_stream.training.passes import TrainingData, name_rows, split_block
+from pdd_stream.training.quotas import Quotas
+from pdd_stream.training.sampling import UNGROUPED, Rows
+from pdd_stream.training.subsets import Assignment, Tally, unassigned, weights_of
 
+MIN_CANDIDATES, CANDIDATES_PER_PICK = 20_000, 20
+# A uniform sample misses small, remote groups of rows. So this share of the first candidates is
+# drawn from the rows that lie far from a few rough centres: one for each so many picks.
+REMOTE_SHARE, PICKS_PER_CENTRE, MAX_CENTRES = 0.125, 16, 1000
+# Each round is a pass. A round's rows are better chosen from more candidates each, but to keep to
+# about this many rounds, they make do with fewer.
+ROUNDS, ENOUGH_PER_PICK, MIN_PER_PICK = 16, 3, 2
+# A classifier learns little from the fringes of a class. So within one, a row is favoured for its
+# distance only beyond this many times the usual. That is worth a point of accuracy on real tables.
+FOR_CLASSES = kmeans.MedoidMethod(iterations=10, near=15)
+# Weighted rows are mostly summaries, and the faults of each merge add up, so they get more care.
+MERGE_SEEDS_PER_PICK = 2
+# Tasks hold candidates of their own, so there is room for fewer than for the rows of a sample.
+CANDIDATES_SHARE = 2 / 3
 # A row of weight 0 is drawn and chosen as if it had this weight, and so after all others.
 TINY_WEIGHT = 1e-100
 # A sample this small is joined after every offer, or its pieces would outweigh its rows.
 SMALL_SAMPLE_ROWS = 500
+
+
+class Chosen(NamedTuple):
+    """The rows of one class that a round has chosen, by ascending position."""
+
+    positions: np.ndarray
+    held: Index
+
+
+@dataclass(frozen=True, eq=False)
+class Chooser:
+    """The steps of a round of `coreset`, and what they share."""
+
+    data: TrainingData
+    preprocessor: Preprocessor
+    metric: str
+    rng: np.random.Generator
+
+    @property
+    def room(self) -> int:
+        """The number of candidates that the budget holds."""
+        return int(CANDIDATES_SHARE * self.data.sample_room(self.preprocessor.dimensions))
+
+    def read_kept_rows(self, kept: np.ndarray) -> dict[str, Chosen]:
+        if not len(kept):
+            return {}
+        block = self.data.gather(kept)
+        points = self._to_points(RawFeatureReader(None).read(block), kept)
+        return {
+            name or UNGROUPED: Chosen(kept[rows], Index(points[rows], self.metric))
+            for name, rows in split_block(block, block.by)
+        }
+
+    def count_per_round(self, n_wanted: int) -> int:
+        """Return the most rows that one round may choose."""
+        count = max(self.room // ENOUGH_PER_PICK, -(-n_wanted // ROUNDS))
+        return min(count, self.room // MIN_PER_PICK)
+
+    def draw_first_candidates(self, sample: Rows, quotas: Quotas) -> dict[str, "Draw"]:
+        """Make a pass for typical candidates, and for some that lie far from rough centres."""
+        draws, centres = {}, None
+        for number, room in self._share_room(quotas):
+            n_remote = int(REMOTE_SHARE * room) if room < quotas.n_rows[number] else 0
+            draws[quotas.names[number]] = Draw.empty(room - n_remote, n_remote)
+        n_remote = sum(draw.remote.size for draw in draws.values() if draw.remote)
+        if n_remote:
+            count = min(quotas.n_left.sum() // PICKS_PER_CENTRE + 1, MAX_CENTRES, n_remote)
+            few = np.argsort(sample.keys)[: CANDIDATES_PER_PICK * count]
+            points = self._to_points(sample.raw[few], sample.positions[few])
+            points = kmeans.sketch(points, self.metric)
+            seeds = kmeans.draw_seeds(points, count, self.rng, self.data.run.threads, self.metric)
+            centres = Index(points[seeds], self.metric)
+        if draws:
+            self._read("drawing candidates", draws=draws, centres=centres)
+        return draws
+
+    def choose(
+        self, draws: dict[str, "Draw"], kept: dict[str, Chosen], quotas: Quotas, per_round: int
+    ) -> dict[str, Chosen]:
+        """Use up the draws, and return this round's rows together with those that are `kept`."""
+        chosen, n_left = dict(kept), quotas.n_left
+        # Rounds are of one size, so that none is left with a few rows to choose.
+        n_rounds = -(-n_left.sum() // per_round)
+        method = FOR_CLASSES if len(quotas.names) > 1 else kmeans.MedoidMethod()
+        if "weights" in self.data.table.id_names:
+            method = method._replace(seeds_per_pick=MERGE_SEEDS_PER_PICK)
+        for number in np.flatnonzero(n_left).tolist():
+            name = quotas.names[number]
+            candidates = draws.pop(name).finish()
+            wanted = int(n_left[number] if candidates.is_whole else -(-n_left[number] // n_rounds))
+            n_new = 0
+            if len(candidates.positions):
+                chosen[name], n_new = self._pick(candidates, wanted, kept.get(name), method)
+            quotas.record(number, n_new, candidates.is_whole and n_new < wanted)
+            del candidates
+        quotas.share_out()
+        return chosen
+
+    def assign_and_draw(
+        self, chosen: dict[str, Chosen], assignment: Assignment, quotas: Quotas
+    ) -> dict[str, "Draw"]:
+        """Make a pass that records each row's nearest chosen row, and draws those left far away."""
+        shares = self._share_room(quotas)
+        draws = {quotas.names[number]: Draw.empty(0, room) for number, room in shares}
+        if chosen or draws:
+            self._read("weighing the rows", draws=draws, chosen=chosen, assignment=assignment)
+        return draws
+
+    def weigh(self, chosen: dict[str, Chosen], tally: Tally) -> None:
+        """Make a pass that adds each row's weight to that of its nearest chosen row."""
+        self._read("weighing the rows", chosen=chosen, tally=tally)
+
+    def _read(self, phase: str, **targets: Any) -> None:
+        seed = int(self.rng.integers(2**62))
+        collector = _Pass(self.preprocessor, self.data.table.describe_row, seed, **targets)
+        self.data.collect(collector, phase, self.preprocessor.dimensions)
+
+    def _to_points(self, raw: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        return self.preprocessor.to_points(raw, name_rows(self.data.describe_row, positions))
+
+    def _share_room(self, quotas: Quotas) -> list[tuple[int, int]]:
+        """Return the number of each class that has rows left to choose, and of its candidates."""
+        n_left = quotas.n_left
+        shares = n_left / max(n_left.sum(), 1)
+        wanted = np.maximum(CANDIDATES_PER_PICK * n_left, np.ceil(MIN_CANDIDATES * shares))
+        if np.minimum(wanted, quotas.n_rows).sum() > self.room:
+            wanted = np.maximum(self.room * shares, MIN_PER_PICK)
+        return [(number, int(wanted[number])) for number in np.flatnonzero(n_left).tolist()]
+
+    def _pick(
+        self, candidates: "Candidates", size: int, kept: Chosen | None, method: kmeans.MedoidMethod
+    ) -> tuple[Chosen, int]:
+        """Return the `kept` rows with up to `size` candidates, and how many of those it took."""
+        positions, raw, distances, weights, _ = candidates
+        points, threads = self._to_points(raw, positions), self.data.run.threads
+        if kept is not None:
+            distances = kept.held.kth_distance(points, 1, threads)
+        picks = kmeans.choose_medoids(
+            points, size, self.rng, threads, self.metric, distances, weights, method
+        )
+        positions, points = positions[picks], points[picks]
+        if kept is not None:
+            positions = np.concatenate([positions, kept.positions])
+            points = np.concatenate([points, kept.held.points])
+        order = np.argsort(positions)
+        return Chosen(positions[order], Index(points[order], self.metric)), len(picks)
 
 
 class Candidates(NamedTuple):
@@ -63,8 +206,7 @@ class Draw:
             _offer(self.remote, keys - _log_squares(distances), *fields)
 
     def fork(self) -> Self:
-        samples = (self.typical, self.remote)
-        return type(self)(*(own and BottomK(own.size, own.cutoff) for own in samples))
+        return type(self)(self.typical and self.typical.fork(), self.remote and self.remote.fork())
 
     def merge(self, later: Self) -> None:
         for own, other in ((self.typical, later.typical), (self.remote, later.remote)):
@@ -103,15 +245,8 @@ def _log_squares(distances: np.ndarray) -> np.ndarray:
         return 2 * np.log(distances)
 
 
-class Chosen(NamedTuple):
-    """The rows of one class that a round has chosen, by ascending position."""
-
-    positions: np.ndarray
-    held: Index
-
-
 @dataclass
-class CoresetPass:
+class _Pass:
     """One pass, which measures each row's distance and offers it to the `draws` of its class.
 
     Before any row is `chosen`, distances are rough ones to the `centres`, which are sketches.
@@ -119,74 +254,71 @@ class CoresetPass:
     it, and otherwise straight into the `tally`.
     """
 
-    classes: Classes
     preprocessor: Preprocessor
     describe_row: Callable[[int], str]
     seed: int
-    draws: dict[int, Draw]
+    draws: dict[str, Draw] = field(default_factory=dict)
     centres: Index | None = None
-    chosen: dict[int, Chosen] | None = None
+    chosen: dict[str, Chosen] = field(default_factory=dict)
     assignment: Assignment | None = None
     tally: Tally | None = None
 
     def add(self, block: Block, raw: np.ndarray, threads: Threads) -> None:
-        start, rows = block.start, usable_rows(block)
+        start = block.start
         if self.assignment is None:
             records = unassigned(len(raw))
         else:
             records = self.assignment.read(start, start + len(raw))
         records["weight"] = weights_of(block)
         uniform = row_keys(start, len(raw), self.seed) if self.draws else np.empty(0)
-        for number, places in self.classes.split(block, rows):
-            own = rows[places]
-            own_raw = raw if len(own) == len(raw) else raw.take(own, axis=0)
-            self._measure(number, start + own, own_raw, records, own, threads)
-            if number in self.draws:
-                weights = np.maximum(records["weight"][own], TINY_WEIGHT)
-                fields = (start + own, own_raw, records["distance"][own], weights)
-                self.draws[number].offer(uniform[own], *fields)
+        for label, rows in split_block(block, block.by):
+            name, positions = label or UNGROUPED, start + rows
+            own_raw = raw if len(rows) == len(raw) else raw.take(rows, axis=0)
+            describe = name_rows(self.describe_row, positions)
+            if name in self.chosen:
+                points = self.preprocessor.to_points(own_raw, describe)
+                _assign(self.chosen[name], points, positions, records, rows, threads)
+            elif self.centres is not None:
+                points = self.preprocessor.to_points(own_raw, describe)
+                points = kmeans.sketch(points, self.centres.metric)
+                records["distance"][rows] = self.centres.kth_distance(points, 1, threads)
+            if name in self.draws:
+                weights = np.maximum(records["weight"][rows], TINY_WEIGHT)
+                fields = (positions, own_raw, records["distance"][rows], weights)
+                self.draws[name].offer(uniform[rows], *fields)
         if self.assignment is not None:
             self.assignment.write(start, records)
         if self.tally is not None:
             self.tally.add(start, records)
 
     def fork(self) -> Self:
-        draws = {number: draw.fork() for number, draw in self.draws.items()}
+        draws = {name: draw.fork() for name, draw in self.draws.items()}
         return replace(self, draws=draws, tally=self.tally and self.tally.fork())
 
     def merge(self, later: Self) -> None:
-        for number, draw in self.draws.items():
-            draw.merge(later.draws[number])
+        for name, draw in self.draws.items():
+            draw.merge(later.draws[name])
         if self.tally is not None and later.tally is not None:
             self.tally.merge(later.tally)
 
-    def _measure(
-        self,
-        number: int,
-        positions: np.ndarray,
-        raw: np.ndarray,
-        records: np.ndarray,
-        rows: np.ndarray,
-        threads: Threads,
-    ) -> None:
-        """Improve the `records` of those `rows` of a block that are of one class."""
-        chosen = (self.chosen or {}).get(number)
-        if chosen is None and self.centres is None:
-            return
-        points = self.preprocessor.to_points(raw, name_rows(self.describe_row, positions))
-        if chosen is None:
-            assert self.centres is not None
-            sketches = sketch(points, self.centres.metric)
-            records["distance"][rows] = self.centres.kth_distance(sketches, 1, threads)
-            return
-        old_distances, old_owners = records["distance"][rows], records["position"][rows]
-        distances, nearest = chosen.held.nearest(points, 1, threads, old_distances)
-        distances, owners = distances[:, 0], chosen.positions[nearest[:, 0]]
-        # A chosen row stands for itself, even if `keep` names a copy of it too.
-        copies = np.flatnonzero(distances == 0)
-        copies = copies[np.isin(positions[copies], chosen.positions)]
-        owners[copies] = positions[copies]
-        is_better = distances < old_distances
-        is_better |= (distances == old_distances) & (owners < old_owners)
-        records["distance"][rows[is_better]] = distances[is_better]
-        records["position"][rows[is_better]] = owners[is_better]
+
+def _assign(
+    chosen: Chosen,
+    points: np.ndarray,
+    positions: np.ndarray,
+    records: np.ndarray,
+    rows: np.ndarray,
+    threads: Threads,
+) -> None:
+    """Improve the `records` of some `rows` of a block, given their points and positions."""
+    old_distances, old_owners = records["distance"][rows], records["position"][rows]
+    distances, nearest = chosen.held.nearest(points, 1, threads, old_distances)
+    distances, owners = distances[:, 0], chosen.positions[nearest[:, 0]]
+    # A chosen row stands for itself, even if `keep` names a copy of it too.
+    copies = np.flatnonzero(distances == 0)
+    copies = copies[np.isin(positions[copies], chosen.positions)]
+    owners[copies] = positions[copies]
+    is_better = distances < old_distances
+    is_better |= (distances == old_distances) & (owners < old_owners)
+    records["distance"][rows[is_better]] = distances[is_better]
+    records["position"][rows[is_better]] = owners[is_better]

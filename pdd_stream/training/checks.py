@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from pdd_stream.model.novelty import has_spread, hash_categories
-from pdd_stream.model.preprocessing import MAX_LEVELS
+from pdd_stream.model.features import hash_categories
+from pdd_stream.model.novelty import has_spread
 from pdd_stream.runtime.errors import InputError, listing, warn
 from pdd_stream.training.conditions import find_condition_columns
 from pdd_stream.training.dependence import find_directions, is_in_time_order, order_by_group
 from pdd_stream.training.options import FitOptions, Options
-from pdd_stream.training.passes import MIN_SAMPLE_ROWS, TrainingData
+from pdd_stream.training.passes import TrainingData
 from pdd_stream.training.sampling import Rows, Sample
 from pdd_stream.training.scaling import fit_scale
 from pdd_stream.training.split import find_spans
@@ -31,12 +31,19 @@ MISLEADING_FACTOR = 10
 MAX_NAMED = 3
 
 
-def select_categories(data: TrainingData, sample: Sample) -> TrainingData:
-    """Leave out text that new rows would not repeat, from the sample too, and return the rest."""
+def select_categories(
+    data: TrainingData, sample: Sample, keep_periods: bool = False
+) -> TrainingData:
+    """Leave out text that new rows would not repeat, from the sample too, and return the rest.
+
+    That is text which is nearly unique, or which names a period, such as a month or a batch.
+    """
     table, rows = data.table, sample.rows
     labels = table.spec.categories
     first = rows.raw.shape[1] - len(labels)
-    in_time_order = bool(labels) and is_in_time_order(rows.times, np.zeros(rows.size))
+    if not labels:
+        return data
+    in_time_order = not keep_periods and is_in_time_order(rows.times, np.zeros(rows.size))
     unique, periods = [], []
     for column, label in enumerate(labels, first):
         if str(label) in table.declared_categories:
@@ -60,20 +67,7 @@ def select_categories(data: TrainingData, sample: Sample) -> TrainingData:
                 "or exclude, or in categories to use it after all."
             )
     sample.drop_features([first + labels.index(label) for label in left_out])
-    return replace(data, tables=tuple(table.with_categories(left_out) for table in data.tables))
-
-
-def count_dimensions(data: TrainingData, sample: Sample) -> int:
-    """Return how many coordinates a point may have, and trim the sample to as many as then fit."""
-    raw, width = sample.rows.raw, data.table.width
-    first = raw.shape[1] - len(data.table.category_names)
-    n_flags = sum(min(len(np.unique(codes)) + 1, MAX_LEVELS) for codes in raw[:, first:].T)
-    dimensions = first + int(np.isnan(raw[:, :width]).any(axis=0).sum()) + n_flags
-    del raw
-    data.require_room(min(sample.size, MIN_SAMPLE_ROWS), dimensions)
-    sample.room = min(sample.room, data.sample_room(dimensions))
-    sample.trim()
-    return dimensions
+    return replace(data, tables=tuple(table.without_categories(left_out) for table in data.tables))
 
 
 def check_columns(data: TrainingData, options: Options, rows: Rows) -> np.ndarray:
@@ -90,10 +84,9 @@ def check_columns(data: TrainingData, options: Options, rows: Rows) -> np.ndarra
         # Its own counters are judged by their increments, so only their levels are left out.
         counters |= data.history.smoothing.counters != 0
         directions[data.history.smoothing.counters != 0] = 0
-    if isinstance(options, FitOptions):
-        # A condition is never judged, so it may well rise for ever.
-        causes = find_condition_columns(data.table, options.conditions)
-        directions[causes[causes < data.table.width]] = 0
+    # A condition is never judged, so it may well rise for ever.
+    causes = find_condition_columns(data.table, options.conditions)
+    directions[causes[causes < data.table.width]] = 0
     for column in np.flatnonzero(directions)[:MAX_NAMED].tolist():
         trend = "rises" if directions[column] > 0 else "falls"
         consequence = (

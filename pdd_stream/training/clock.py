@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pdd_stream.model.history import History, Smoothing, is_unsorted, read_clock
+from pdd_stream.model.features import History, Smoothing
+from pdd_stream.model.history import is_unsorted, read_clock
 from pdd_stream.model.intervals import has_times
 from pdd_stream.model.novelty import has_spread
-from pdd_stream.model.preprocessing import group_rows
-from pdd_stream.model.scoring import same_rows
+from pdd_stream.runtime.arrays import group_rows, same_rows
 from pdd_stream.runtime.errors import InputError, warn
 from pdd_stream.tables import Block
 from pdd_stream.training.conditions import find_condition_columns

@@ -4,17 +4,15 @@ Nothing in the rows tells a rare normal state from a recurring fault. `fit` lear
 its false-alarm rate true, and reports them so that the user can decide.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from pdd_stream.model.detector import Detector
+from pdd_stream.model.fitted import Fitted
 from pdd_stream.model.preprocessing import Preprocessor
 from pdd_stream.runtime.errors import listing, warn
 from pdd_stream.runtime.sampling import row_keys
-from pdd_stream.training.blend import Group, Settings, to_points
-from pdd_stream.training.kmeans import find_distinct
+from pdd_stream.training.groups import Group
 
 # A smaller cluster is a few stray rows, and a larger one is plainly a state of the process.
 MIN_SHARE, MAX_SHARE, MIN_ROWS = 0.004, 0.08, 10
@@ -29,32 +27,30 @@ COMPACT_SEPARATION, SCATTERED_SEPARATION = 1.5, 4
 NAMED_SHARE, MAX_NAMED, N_EXAMPLES = 1 / 3, 5, 5
 
 
-def report_remote_clusters(
-    settings: Settings, groups: list[Group], detectors: Sequence[Detector], names: list[str]
-) -> list[dict[str, Any]]:
+def report_remote_clusters(model: Fitted, groups: list[Group]) -> list[dict[str, Any]]:
     """Warn of the remote clusters of all detectors, and describe them for the model's summary."""
     clusters = []
-    for group, detector in zip(groups, detectors, strict=True):
+    for group, detector in zip(groups, model.detectors, strict=True):
         # Among the pooled rows, a whole group may be remote.
         if group.name is not None or len(groups) == 1:
-            clusters += _find_clusters(settings, group, detector.preprocessor, names)
+            clusters += _find_clusters(group, detector.preprocessor, model.column_names)
     if clusters:
         _warn_of_clusters(clusters)
     return clusters
 
 
 def _find_clusters(
-    settings: Settings, group: Group, preprocessor: Preprocessor, names: list[str]
+    group: Group, preprocessor: Preprocessor, names: list[str]
 ) -> list[dict[str, Any]]:
     """Describe each small cluster of a group's rows that empty space parts from all the others."""
-    count = min(MAX_ROWS, MAX_VALUES // preprocessor.dimensions, settings.sample_room // 2)
-    sampled = np.argsort(row_keys(0, group.rows.size))[:count]
-    options = settings.options
-    if options.contamination or options.scaling != "auto" or MAX_SHARE * len(sampled) < MIN_ROWS:
+    count = min(MAX_ROWS, MAX_VALUES // preprocessor.dimensions, group.room // 2)
+    count, options = min(count, group.rows.size), group.options
+    if options.contamination or options.scaling != "auto" or MAX_SHARE * count < MIN_ROWS:
         return []
-    points = to_points(settings, preprocessor, group.rows, sampled)[:, : settings.width]
-    values = group.rows.raw[sampled, : settings.width]
-    columns = np.flatnonzero([len(find_distinct(own[:, None])) >= MIN_DISTINCT for own in values.T])
+    sampled = _list_lowest(row_keys(0, group.rows.size), count)
+    points = group.to_points(preprocessor, group.rows, sampled)[:, : group.width]
+    values = group.rows.raw[sampled, : group.width]
+    columns = np.flatnonzero([_has_many_values(column) for column in values.T])
     if not len(columns):
         return []
     points = points[:, columns]
@@ -100,7 +96,7 @@ def _warn_of_clusters(clusters: list[dict[str, Any]]) -> None:
 
 def _find_members(points: np.ndarray, free: np.ndarray, seed: int) -> np.ndarray | None:
     """Return those of the `free` rows that lie beyond an empty stretch, in a seed's direction."""
-    nearest = np.argsort(_measure_squares(points - points[seed])[free], kind="stable")[:SEED_ROWS]
+    nearest = _list_lowest(_measure_squares(points - points[seed])[free], SEED_ROWS)
     direction = points[free[nearest]].mean(axis=0)
     # The cube quiets the columns in which these few rows differ only by chance.
     direction = (direction / (np.abs(direction).max() or 1)) ** 3
@@ -118,6 +114,18 @@ def _find_members(points: np.ndarray, free: np.ndarray, seed: int) -> np.ndarray
     is_wide = lowest - reach > 2 * later_steps
     cuts = np.flatnonzero((lowest > separation * reach) & (reach > 0) & is_wide)
     return free[heights > (lowest + reach)[cuts[0]] / 2] if len(cuts) else None
+
+
+def _has_many_values(column: np.ndarray) -> bool:
+    # The first values nearly always tell, which spares sorting all of them.
+    parts = (column[: 5 * MIN_DISTINCT], column)
+    return any(len(np.unique(part)) >= MIN_DISTINCT for part in parts)
+
+
+def _list_lowest(values: np.ndarray, count: int) -> np.ndarray:
+    """Return the first `count` of a stable argsort, without sorting the other values."""
+    lowest = np.flatnonzero(values <= np.partition(values, count - 1)[count - 1])
+    return lowest[np.argsort(values[lowest], kind="stable")[:count]]
 
 
 def _measure_squares(points: np.ndarray) -> np.ndarray:

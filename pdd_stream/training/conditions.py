@@ -37,16 +37,18 @@ VALUES_AT_ONCE = 2**16
 
 def find_condition_columns(table: TableReader, names: Sequence[str | int] | None) -> np.ndarray:
     """Return the ascending numbers of the named columns, with categories after the numbers."""
+    if not names:
+        return np.empty(0, np.int64)
     labels = [*table.spec.columns, *table.spec.categories]
     spelt = [str(label) for label in labels]
-    for name in names or ():
+    for name in names:
         if str(name) not in spelt:
             raise InputError(
                 f"The condition {name!r} is not among the columns to learn from, which are "
                 f"{listing(labels)}. If it is text that was left out, name it in categories."
             )
-    columns = np.unique([spelt.index(str(name)) for name in names or ()]).astype(np.int64)
-    if len(columns) and np.count_nonzero(columns < table.width) == table.width:
+    columns = np.unique([spelt.index(str(name)) for name in names])
+    if np.count_nonzero(columns < table.width) == table.width:
         raise InputError("conditions leaves no numeric column to judge; name only the causes.")
     return columns
 

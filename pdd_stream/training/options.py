@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from functools import partial
 from numbers import Integral, Real
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 
@@ -28,6 +28,10 @@ class Options:
     scale: str | None = "auto"
     seed: int = 0
 
+    # Only `FitOptions` makes fields of these, but the shared steps may ask for them.
+    temporal = cast(bool | str, False)
+    conditions = cast(tuple[str | int, ...] | None, None)
+
     def __post_init__(self) -> None:
         vars(self).update({name: _CHECKS[name](value) for name, value in vars(self).items()})
 
@@ -45,6 +49,11 @@ class Options:
     def scaling(self) -> str | None:
         """The scale to fit. Directions are compared as they are, unless the user says otherwise."""
         return None if (self.scale, self.metric) == ("auto", "angular") else self.scale
+
+    @property
+    def point_metric(self) -> str:
+        """The distance between points. Under the angular metric they have unit length already."""
+        return "euclidean" if self.metric == "angular" else self.metric
 
     @property
     def unfitted_transform(self) -> Transform:

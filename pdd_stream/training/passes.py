@@ -4,23 +4,28 @@ No size here depends on the file format, the type of the values or the threads, 
 a model.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from itertools import count, repeat
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
-from pdd_stream.model.history import History, RawFeatureReader
+from pdd_stream import __version__
+from pdd_stream.model.features import History
+from pdd_stream.model.history import RawFeatureReader
 from pdd_stream.model.intervals import has_times
-from pdd_stream.model.preprocessing import MAX_LEVELS
+from pdd_stream.model.preprocessing import MAX_LEVELS, Preprocessor
+from pdd_stream.runtime.arrays import group_rows
 from pdd_stream.runtime.memory import MEGABYTE, Budget
 from pdd_stream.runtime.parallel import Threads
 from pdd_stream.runtime.plan import Plan
 from pdd_stream.runtime.run import Run, blocks_of
+from pdd_stream.search.transform import Transform
 from pdd_stream.tables import Block, TableReader
 from pdd_stream.tables.blocks import join_blocks
-from pdd_stream.tables.cache import scan_on_workers, workers_can_decode
+from pdd_stream.tables.cache import fingerprint, materialize, scan_on_workers, workers_can_decode
+from pdd_stream.tables.ids import factorize
 
 MIN_SAMPLE_ROWS = 500
 # What `fit` and `coreset` need beside the sample: scratch space for searches, and rows in scoring.
@@ -45,6 +50,27 @@ class Collector(Protocol):
 
     def merge(self, later: Self) -> None:
         """Take what a fork has gathered."""
+
+
+@dataclass
+class _Reduction:
+    """The collector behind `TrainingData.reduce`."""
+
+    step: Callable[[Block, np.ndarray, Threads], Any]
+    combine: Callable[[Any, Any], Any]
+    value: Any = None
+
+    def add(self, block: Block, raw: np.ndarray, threads: Threads) -> None:
+        self.merge(replace(self, value=self.step(block, raw, threads)))
+
+    def fork(self) -> Self:
+        return replace(self, value=None)
+
+    def merge(self, later: Self) -> None:
+        if later.value is not None:
+            self.value = (
+                later.value if self.value is None else self.combine(self.value, later.value)
+            )
 
 
 class _PlacedTable(NamedTuple):
@@ -100,9 +126,13 @@ class TrainingData:
         return self.budget.share(2 * HISTORY_PARTS) // row_bytes
 
     @property
+    def is_temporal(self) -> bool:
+        return self.history.smoothing is not None
+
+    @property
     def is_read_once(self) -> bool:
         """Whether `fit` gathers all that it needs in one pass."""
-        return self.table.one_shot or self.history.smoothing is not None
+        return self.table.one_shot or self.is_temporal
 
     @property
     def known_rows(self) -> int | None:
@@ -143,9 +173,47 @@ class TrainingData:
         row_bytes = Plan(0, dimensions).block_row_bytes + self.table.id_bytes + 100
         return max(min(self.budget.share(BLOCK_PARTS), BLOCK_BYTES) // row_bytes, 1)
 
-    def reduce(self, collector: Collector, phase: str, dimensions: int = 0) -> None:
+    def split_raw(self, raw: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the table's own numbers among some raw features, and its categories' codes."""
+        return raw[:, : self.table.width], raw[:, raw.shape[1] - len(self.table.category_names) :]
+
+    def make_preprocessor(self, metric: str) -> Preprocessor:
+        """Return a preprocessor for these raw features, with nothing fitted yet."""
+        width, history = self.table.width, self.history._asdict()
+        return Preprocessor(width, Transform(metric), with_group=self.per_group, **history)
+
+    def resume(self, *identity: object) -> None:
+        """Take up the checkpoints of an earlier try at the same call on the same rows."""
+        if self.run.workdir.kept and not self.table.one_shot:
+            self.run.resume(__version__, [fingerprint(table) for table in self.tables], *identity)
+
+    def share_with_workers(self) -> Self:
+        """Return tables that a cluster's workers can read, copied if need be."""
+        # A history is carried from row to row, and an iterator is never copied.
+        if self.run.cluster is None or self.history.is_kept or self.table.one_shot:
+            return self
+        tables = []
+        for table, role in zip(self.tables, ("input", "new rows"), strict=False):
+            if table.portable:
+                self.run.cluster.check_visible(table.paths)
+            tables.append(table if table.portable else materialize(table, self.run, role))
+        return replace(self, tables=tuple(tables))
+
+    def reduce(
+        self,
+        step: Callable[[Block, np.ndarray, Threads], Any],
+        combine: Callable[[Any, Any], Any],
+        phase: str,
+        dimensions: int = 0,
+    ) -> Any:
+        """Make one pass, and combine in order what `step` returns for each block, unless None."""
+        reduction = _Reduction(step, combine)
+        self.collect(reduction, phase, dimensions)
+        return reduction.value
+
+    def collect(self, collector: Collector, phase: str, dimensions: int = 0) -> None:
         """Make one pass into `collector`, which turns rows into points of `dimensions`."""
-        dimensions = dimensions or self.n_raw_features
+        dimensions = max(dimensions, self.n_raw_features)
         if not self.is_read_in_tasks:
             for block, raw in self.blocks(phase, dimensions):
                 collector.add(block, raw, self.run.threads)
@@ -177,6 +245,10 @@ class TrainingData:
             for block in table.blocks(rows, self._reader_bytes(table, parts=2)):
                 self.run.bytes_read += block.values.nbytes
                 yield block._replace(start=block.start + offset)
+
+    def usable_positions(self, phase: str) -> Iterator[np.ndarray]:
+        """Make one pass in order, yielding the positions of each block's usable rows."""
+        return (block.start + usable_rows(block) for block, _ in self.blocks(phase))
 
     def gather(self, positions: np.ndarray) -> Block:
         """Return the rows at some positions, in the order given."""
@@ -253,3 +325,19 @@ def _gather_part(threads: Threads, part: Any, positions: np.ndarray, memory: int
 def usable_rows(block: Block) -> np.ndarray:
     """Return the numbers of a block's rows that were neither filtered out nor skipped."""
     return np.arange(len(block.values)) if block.usable is None else np.flatnonzero(block.usable)
+
+
+def split_block(block: Block, labels: np.ndarray | None) -> list[tuple[str | None, np.ndarray]]:
+    """Return each label among a block's usable rows, with the numbers of the rows that have it."""
+    rows = usable_rows(block)
+    if not len(rows):
+        return []
+    if labels is None:
+        return [(None, rows)]
+    names, numbers = factorize(labels[rows])
+    return [(names[number], rows[places]) for number, places in group_rows(numbers)]
+
+
+def name_rows(describe_row: Callable[[int], str], positions: np.ndarray) -> Callable[[int], str]:
+    """Return a function that names a row for an error message, given its place in `positions`."""
+    return lambda row: describe_row(int(positions[row]))

@@ -10,9 +10,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from pdd_stream.model.calibration import Calibration, max_rows, plan_sampling, sample_scores
+from pdd_stream.model.calibrating import plan_sampling, sample_scores
+from pdd_stream.model.calibration import Calibration, max_rows
 from pdd_stream.model.detector import Detector
-from pdd_stream.model.metadata import Metadata
+from pdd_stream.model.fitted import Fitted
 from pdd_stream.model.model import Model
 from pdd_stream.model.scoring import describe_rows
 from pdd_stream.runtime.errors import InputError
@@ -51,7 +52,10 @@ class Training:
     def plan(self) -> Plan:
         return Plan(self.run.memory, self.rows.table.width)
 
-    def build_model(
+    def build_model(self, *arguments: Any, **facts: Any) -> Model:  # moved
+        return Model(self.make_model(*arguments, **facts))
+
+    def make_model(
         self,
         positions: np.ndarray,
         radii: np.ndarray,
@@ -59,7 +63,7 @@ class Training:
         theta: float,
         points: np.ndarray | None = None,
         **facts: Any,
-    ) -> Model:
+    ) -> Fitted:
         """Return the model of the balls around some rows, with theta for its threshold.
 
         The rows' `points` may spare reading them again. `facts` are further fields of the model.
@@ -71,18 +75,15 @@ class Training:
             originals = table.gather(positions, self.plan.reader_bytes)
             values, ids = originals.values, originals.index
             self.run.bytes_read += values.nbytes
-        metadata = Metadata(
+        return Fitted.of_table(
+            table,
+            detectors=[Detector.of_balls(values, radii, k, theta, rows.transform)],
             rows=positions,
             ids=ids,
-            feature_names=table.feature_names,
-            index_name=table.index_name,
-            ids_in_utc=table.times_in_utc,
-            spec=table.spec,
             n_rows=len(rows.span),
             held_out=rows.held_out,
-            **{"settings": asdict(self.options), "stats": {}, **facts},
+            **{"settings": asdict(self.options), **facts},
         )
-        return Model([Detector.of_balls(values, radii, k, theta, rows.transform)], None, metadata)
 
     def calibrate(self, score: PointScorer, refit: Callable[[Self], PointScorer]) -> Calibration:
         """Calibrate `score`, a detector of all the training rows, on rows that it has not seen.
@@ -111,6 +112,10 @@ class Training:
         with self.run.progress.phase("calibrating"):
             scores = [score(self.rows.points_at(positions[batch], self.run)) for batch in batches]
         return np.concatenate([np.empty(0), *scores])
+
+    def scorer_of(self, model: Fitted) -> PointScorer:
+        """Return the function by which a model of these rows scores points."""
+        return lambda points: model.detectors[0].scorer.min_score(points, self.run.threads)[0]
 
     def _score_table(self, table: TableReader, score: PointScorer) -> np.ndarray:
         """Return the scores of another table's rows, or of as many as the rate needs."""

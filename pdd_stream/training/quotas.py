@@ -1,8 +1,10 @@
-"""How many rows of a coreset each class gets."""
+"""How many rows of a coreset each class gets.
 
-from dataclasses import dataclass
+A *class* is a value of the `by` column. Without one, all rows are of a single class.
+"""
+
 from datetime import date
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -10,8 +12,8 @@ from pdd_stream.runtime.errors import InputError, listing
 from pdd_stream.tables.ids import spell_id, spell_ids
 from pdd_stream.tables.readers.lazy_arrays import is_null
 from pdd_stream.tables.times import parse_time
-from pdd_stream.training.census import Classes
 from pdd_stream.training.options import check_size, count_for
+from pdd_stream.training.sampling import Sample
 
 # A count or a share, or one for each class by name.
 Size = float | dict[str, float]
@@ -38,63 +40,74 @@ def _name_class(value: Any) -> str:
     return spell_id(value)
 
 
-@dataclass
 class Quotas:
-    """Shares `total` rows among classes by weight. Each gets from its floor to its ceiling."""
+    """Shares the size of a coreset among the classes by weight, and counts the rows chosen so far.
 
-    total: int
-    weights: np.ndarray
-    floors: np.ndarray
-    ceilings: np.ndarray
+    Attributes:
+        names: The classes, in the order of all the arrays.
+        n_rows, n_chosen: How many usable rows each class has, and how many of them are chosen.
+        n_left: How many more rows each class gets, as of the last `share_out`.
+    """
 
-    @classmethod
-    def of(cls, size: Size, classes: Classes, n_kept: np.ndarray) -> Self:
+    def __init__(self, size: Size, sample: Sample, n_kept: dict[str, int]) -> None:
         """Refuse a size that cannot give each class a row, and all those that are to be kept."""
-        floors = np.maximum(n_kept, 1)
+        self.names = sorted(sample.counts)
+        self.n_rows = np.array([sample.counts[name] for name in self.names])
+        self.n_chosen = np.array([n_kept.get(name, 0) for name in self.names])
+        self._weights = np.array([sample.weights[name] for name in self.names])
+        floors = np.maximum(self.n_chosen, 1)
         if isinstance(size, dict):
-            counts = _count_by_name(size, classes)
-            for name, count, floor in zip(classes.names, counts, floors, strict=True):
+            self._ceilings = _count_by_name(size, self.names, self.n_rows)
+            self._total = int(self._ceilings.sum())
+            for name, count, floor in zip(self.names, self._ceilings, floors, strict=True):
                 if count < floor:
                     raise InputError(
                         f"The size of {name!r} is {count:,}, but keep names {floor:,} such rows."
                     )
-            return cls(int(counts.sum()), classes.weights, floors, counts)
-        total = count_for(size, int(classes.rows.sum()))
-        if total < floors.sum():
+        else:
+            self._ceilings, self._total = self.n_rows.copy(), count_for(size, sample.total)
+        if self._total < floors.sum():
             needs = [f"each of the {len(floors):,} values of by needs a row"] * (len(floors) > 1)
-            needs += [f"keep names {n_kept.sum():,} rows"] * bool(n_kept.any())
+            needs += [f"keep names {self.n_chosen.sum():,} rows"] * bool(n_kept)
             raise InputError(
-                f"size comes to {total:,} rows, but {' and '.join(needs)}; "
+                f"size comes to {self._total:,} rows, but {' and '.join(needs)}; "
                 f"give at least {floors.sum():,}."
             )
-        return cls(total, classes.weights, floors, classes.rows.copy())
+        self.share_out()
 
-    def share_out(self) -> np.ndarray:
-        """Return each class's number of rows. What one cannot take goes to the others."""
-        total = min(self.total, int(self.ceilings.sum()))
-        shares = np.maximum(self.weights / (self.weights.sum() or 1), 1e-12)
+    def record(self, number: int, n_new: int, is_exhausted: bool) -> None:
+        """Count more rows of a class as chosen. An exhausted class has no other distinct rows."""
+        self.n_chosen[number] += n_new
+        if is_exhausted:
+            self._ceilings[number] = self.n_chosen[number]
+
+    def share_out(self) -> None:
+        """Work out how many more rows each class gets. What one cannot take goes to the others."""
+        floors, ceilings = np.maximum(self.n_chosen, 1), self._ceilings
+        total = min(self._total, int(ceilings.sum()))
+        shares = np.maximum(self._weights / (self._weights.sum() or 1), 1e-12)
         # Bisect for the number of rows that would give these shares the total, once clipped.
         low, high = 0.0, total / shares.min()
         for _ in range(100):
             middle = (low + high) / 2
-            is_short = np.clip(middle * shares, self.floors, self.ceilings).sum() < total
+            is_short = np.clip(middle * shares, floors, ceilings).sum() < total
             low, high = (middle, high) if is_short else (low, middle)
-        exact = np.clip(high * shares, self.floors, self.ceilings)
+        exact = np.clip(high * shares, floors, ceilings)
         counts = exact.astype(np.int64)
         counts[np.argsort(counts - exact, kind="stable")[: total - counts.sum()]] += 1
-        return counts
+        self.n_left: np.ndarray = counts - self.n_chosen
 
 
-def _count_by_name(sizes: dict[str, float], classes: Classes) -> np.ndarray:
-    unknown = [name for name in sizes if name not in classes.numbers]
+def _count_by_name(sizes: dict[str, float], names: list[str], n_rows: np.ndarray) -> np.ndarray:
+    unknown = sorted(sizes.keys() - names)
     if unknown:
         raise InputError(
-            f"size names {listing(unknown)}, but the values of by are {listing(classes.names)}."
+            f"size names {listing(unknown)}, but the values of by are {listing(names)}."
         )
-    absent = [name for name in classes.names if name not in sizes]
+    absent = [name for name in names if name not in sizes]
     if absent:
         raise InputError(
             f"size has no entry for {listing(absent)}; add one, or leave those rows out by where."
         )
-    pairs = zip(classes.names, classes.rows.tolist(), strict=True)
+    pairs = zip(names, n_rows.tolist(), strict=True)
     return np.array([min(count_for(sizes[name], rows), rows) for name, rows in pairs])

@@ -4,17 +4,18 @@ Each row gets a random key from its position, and the rows with the lowest keys 
 sample is the same however the input is cut into blocks, files or tasks.
 """
 
+import math
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from pdd_stream.model.calibration import MIN_ALARMS
-from pdd_stream.model.history_layout import IS_REPEAT, NUMBER, row_feature
+from pdd_stream.model.features import IS_REPEAT, NUMBER, hash_categories, row_feature
 from pdd_stream.model.intervals import number_groups
-from pdd_stream.model.novelty import hash_categories
-from pdd_stream.model.preprocessing import group_rows
+from pdd_stream.runtime.arrays import group_rows
 from pdd_stream.runtime.cache import Arrays
 from pdd_stream.runtime.parallel import Threads
 from pdd_stream.runtime.sampling import row_keys
@@ -28,12 +29,17 @@ from pdd_stream.training.passes import TrainingData, usable_rows
 MAX_SAMPLE_ROWS = 2**19
 # A temporal model samples stretches of consecutive rows, and scores them all for its threshold.
 MAX_TEMPORAL_ROWS, STRETCH_ROWS = 2**17, 32
+# `coreset` and `deduplicate` fit only a scale on their sample.
+SMALL_SAMPLE_ROWS = 20_000
+# For them, a long table with nothing to count is sampled from so many short runs, to save a pass.
+MIN_ROWS_TO_SKIM, SKIMMED_RUNS, RUN_ROWS = 2**22, 2500, 8
 # A sample is trimmed when it outgrows its room by this factor.
 OVERFLOW = 1.25
-# The first guess at the share of rows to keep is this much too high, in case some are filtered.
-GUESS_MARGIN = 1.5
+# The first guess at the share of rows to keep is this much too high if some may be filtered or
+# sampled together, and otherwise by so many standard deviations.
+GUESS_MARGIN, GUESS_DEVIATIONS = 1.5, 6
 MAX_PARTS = 1000
-# The name of the only group when rows are not sampled by group.
+# The name of the only group or class of a table that has none.
 UNGROUPED = ""
 
 
@@ -72,35 +78,35 @@ def join_rows(parts: list[Rows]) -> Rows:
 class Sample:
     """Up to `room` rows, and at most `group_room` of a group. Groups get equal shares of the room.
 
-    `counts` has the usable rows of each group, and `n_rows` counts skipped rows too. If
-    `repeating` is set, rows are keyed by their values, so that copies are sampled together. Only
-    the rows with these hashes, which repeat by nature, are still keyed by position. If
-    `in_stretches`, a group's consecutive rows share their key.
+    Attributes:
+        in_stretches: Whether a group's consecutive rows share their key.
+        repeating: If set, rows are keyed by their values, so that copies are sampled together.
+            Only the rows with these hashes, which repeat by nature, are still keyed by position.
+        cutoffs: For each group, the key from which rows are no longer kept.
+        counts, weights: The number and the weight of the usable rows of each group under
+            `per_group`, and otherwise of each value of the `by` column.
+        n_rows: The number of rows, including those that were skipped.
     """
 
     room: int
     group_room: int
     per_group: bool
     seed: int
+    in_stretches: bool
     repeating: np.ndarray | None = None
-    in_stretches: bool = False
     cutoffs: dict[str, float] = field(default_factory=dict)
     counts: Counter[str] = field(default_factory=Counter)
+    weights: Counter[str] = field(default_factory=Counter)
     n_rows: int = 0
     _parts: list[Rows] = field(default_factory=list)
 
     @classmethod
-    def empty(cls, data: TrainingData, options: Options, max_rows: int | None = None) -> Self:
-        is_temporal = data.history.smoothing is not None
-        if max_rows is None:
-            # A third of the sample may set the threshold, for which a low rate takes many rows.
-            wanted = 3 * round(MIN_ALARMS / options.rate)
-            max_rows = min(
-                max(wanted, MAX_TEMPORAL_ROWS if is_temporal else MAX_SAMPLE_ROWS),
-                2 * MAX_SAMPLE_ROWS,
-            )
+    def empty(cls, data: TrainingData, options: Options) -> Self:
+        # A third of the sample may set the threshold, for which a low rate takes many rows.
+        usual = MAX_TEMPORAL_ROWS if data.is_temporal else MAX_SAMPLE_ROWS
+        max_rows = min(max(usual, 3 * round(MIN_ALARMS / options.rate)), 2 * MAX_SAMPLE_ROWS)
         room = max(data.sample_room(data.n_raw_features), 1)
-        return cls(room, max_rows, data.per_group, options.seed, in_stretches=is_temporal)
+        return cls(room, max_rows, data.per_group, options.seed, data.is_temporal)
 
     @property
     def rows(self) -> Rows:
@@ -127,54 +133,73 @@ class Sample:
 
     def add(self, block: Block, raw: np.ndarray, threads: Threads) -> np.ndarray:
         """Consider a block's rows, and return the positions of those that were taken."""
-        keys = self._make_keys(block, raw)
-        usable = slice(None) if block.usable is None else block.usable
-        self.n_rows = block.start + len(raw)
-        if self.per_group and block.group is not None:
-            names, numbers = factorize(block.group)
-            counts = zip(names, np.bincount(numbers[usable]).tolist(), strict=False)
-            self.counts.update({name: rows for name, rows in counts if rows})
-            wanted = keys < np.array([self.cutoffs.get(name, 1.0) for name in names])[numbers]
-        else:
-            self.counts[UNGROUPED] += len(keys[usable])
-            wanted = keys < self.cutoffs.get(UNGROUPED, 1.0)
+        names, numbers = number_groups(block.group if self.per_group else block.by, len(raw))
+        self._count(block, names, numbers)
+        keys, cutoffs = self._make_keys(block, raw), self.cutoffs.get(UNGROUPED, 1.0)
+        if self.per_group:
+            cutoffs = np.array([self.cutoffs.get(name, 1.0) for name in names])[numbers]
+        wanted = keys < cutoffs
         rows = np.flatnonzero(wanted if block.usable is None else wanted & block.usable)
         if len(rows):
             self._keep([Rows.from_block(block, raw, rows, keys[rows])])
         return block.start + rows
 
     def fork(self) -> Self:
-        return replace(self, cutoffs=dict(self.cutoffs), counts=Counter(), _parts=[])
+        cutoffs = dict(self.cutoffs)
+        return replace(self, cutoffs=cutoffs, counts=Counter(), weights=Counter(), _parts=[])
 
     def merge(self, later: Self) -> None:
         self.counts.update(later.counts)
+        self.weights.update(later.weights)
         self.n_rows = later.n_rows
         self._keep(later._parts)
 
     def trim(self) -> None:
         """Keep what there is room for. The quota can only fall, so it never matters when."""
-        quota = min(_fair_share(list(self.counts.values()), self.room), self.group_room)
-        if max(self.counts.values(), default=0) <= quota or not self._parts:
+        sizes = list(self.counts.values()) if self.per_group else [self.total]
+        quota = min(_fair_share(sizes, self.room), self.group_room)
+        if max(sizes, default=0) <= quota or not self._parts:
             return
         keys, kept = self.rows.keys, np.ones(self.size, bool)
         for name, rows in self.by_group().items():
             if len(rows) > quota:
                 self.cutoffs[name] = np.partition(keys[rows], quota)[quota]
                 kept[rows] = keys[rows] < self.cutoffs[name]
-        self._parts = [self.rows.select(kept)]
+        if not kept.all():
+            self._parts = [self.rows.select(kept)]
 
     def drop_features(self, columns: list[int]) -> None:
         self._parts = [self.rows._replace(raw=np.delete(self.rows.raw, columns, axis=1))]
 
-    def to_arrays(self) -> Arrays:
-        names = pack_ids(np.array(list(self.counts), object))
-        counts = {"counts": np.array([*self.counts.values(), self.n_rows], np.int64)}
-        return names | counts | (self.rows._asdict() if self._parts else {})
+    def draw_or_resume(self, data: TrainingData, draw: Callable[[], "Sample"]) -> Self:
+        """Fill this empty sample from the workdir, or else with the rows that `draw` returns."""
 
-    def restore(self, saved: Arrays) -> None:
-        *counts, self.n_rows = saved["counts"].tolist()
-        self.counts = Counter(dict(zip(unpack_ids(saved).tolist(), counts, strict=True)))
-        self._parts = [Rows(*(saved[name] for name in Rows._fields))] if "keys" in saved else []
+        def save() -> Arrays:
+            drawn = draw()
+            if not drawn.total:
+                raise no_rows_error(data.table)
+            sums = {
+                "counts": np.array([*drawn.counts.values(), drawn.n_rows]),
+                "weights": np.array([drawn.weights[name] for name in drawn.counts], float),
+            }
+            return pack_ids(np.array(list(drawn.counts), object)) | sums | drawn.rows._asdict()
+
+        saved = data.run.step("sample", save)
+        names, (*counts, self.n_rows) = unpack_ids(saved).tolist(), saved["counts"].tolist()
+        self.counts.update(dict(zip(names, counts, strict=True)))
+        self.weights.update(dict(zip(names, saved["weights"].tolist(), strict=True)))
+        self._parts = [Rows(*(saved[name] for name in Rows._fields))]
+        return self
+
+    def _count(self, block: Block, names: list[str], numbers: np.ndarray) -> None:
+        usable = slice(None) if block.usable is None else block.usable
+        self.n_rows, numbers = block.start + len(numbers), numbers[usable]
+        counts = np.bincount(numbers) if len(names) > 1 else np.array([len(numbers)])
+        weights = counts if block.weights is None else np.bincount(numbers, block.weights[usable])
+        for name, count, weight in zip(names, counts.tolist(), weights.tolist(), strict=False):
+            if count:
+                self.counts[name] += count
+                self.weights[name] += weight
 
     def _make_keys(self, block: Block, raw: np.ndarray) -> np.ndarray:
         if self.in_stretches:
@@ -188,44 +213,43 @@ class Sample:
         if self.repeating is None:
             return keys
         hashes = hash_rows(raw, self.seed)
-        return np.where(np.isin(hashes, self.repeating), keys, (hashes >> np.uint64(11)) / 2**53)
+        return np.where(np.isin(hashes, self.repeating), keys, _to_keys(hashes))
 
     def _keep(self, parts: list[Rows]) -> None:
         self._parts += parts
         if len(self._parts) > MAX_PARTS:
             self._parts = [self.rows]
-        if self.size > OVERFLOW * min(self.room, self.group_room * len(self.counts)):
+        n_groups = len(self.counts) if self.per_group else 1
+        if self.size > OVERFLOW * min(self.room, self.group_room * n_groups):
             self.trim()
 
 
-def hash_to_keys(groups: np.ndarray, numbers: np.ndarray, seed: int) -> np.ndarray:
-    """Return a uniform number in [0, 1) for each pair of a group's code and a number."""
-    return (hash_rows(np.column_stack([groups, numbers]), seed) >> np.uint64(11)) / 2**53
+def sample_rows(data: TrainingData, options: Options) -> Sample:
+    """Draw the sample that a model is made from, or find it in the workdir.
 
-
-def sample_rows(
-    data: TrainingData, options: Options, max_rows: int | None = None, join_copies: bool = True
-) -> Sample:
-    """Draw a sample with at most `max_rows` of a group, or find it in the workdir.
-
-    If it is not all the rows and shows copies, `join_copies` draws it again in a further pass, so
-    that it holds all the copies of each of its rows, and a split can keep them on one side.
+    If it is not all the rows and shows copies, it is drawn again in a further pass, so that it
+    holds all the copies of each of its rows, and a split can keep them on one side.
     """
-    sample = Sample.empty(data, options, max_rows)
+    empty = Sample.empty(data, options)
 
-    def draw() -> Arrays:
-        drawn = _draw(data, sample, data.known_rows)
-        if join_copies and drawn.size < drawn.total:
-            repeating = _find_repeating_rows(drawn, data.table.width)
-            if repeating is not None:
-                del drawn
-                drawn = _draw(data, replace(sample, repeating=repeating), data.known_rows)
-        return drawn.to_arrays()
+    def draw() -> Sample:
+        sample = _draw(data, empty, data.known_rows)
+        repeating = _find_repeating_rows(sample, data.table.width)
+        if repeating is None:
+            return sample
+        del sample
+        return _draw(data, replace(empty, repeating=repeating), data.known_rows)
 
-    sample.restore(data.run.step("sample", draw))
-    if not sample.total:
-        raise no_rows_error(data.table)
-    return sample
+    return empty.draw_or_resume(data, draw)
+
+
+def sample_few_rows(data: TrainingData, options: Options) -> Sample:
+    """Draw a sample that is just enough to fit a scale, or find it in the workdir."""
+    empty, table = replace(Sample.empty(data, options), group_room=SMALL_SAMPLE_ROWS), data.table
+    has_only_numbers = not (table.category_names or {"by", "weights"} & set(table.id_names))
+    if has_only_numbers and table.keeps_every_row and (table.known_rows or 0) >= MIN_ROWS_TO_SKIM:
+        return empty.draw_or_resume(data, lambda: _skim(data, empty))
+    return empty.draw_or_resume(data, lambda: _draw(data, empty))
 
 
 def read_first_rows(data: TrainingData, max_values: int = 2**17) -> Rows:
@@ -243,26 +267,46 @@ def read_first_rows(data: TrainingData, max_values: int = 2**17) -> Rows:
     return join_rows(parts)
 
 
-def _draw(data: TrainingData, empty: Sample, expected_rows: int | None) -> Sample:
-    sample, room = empty.fork(), min(empty.room, empty.group_room)
+def hash_to_keys(groups: np.ndarray, numbers: np.ndarray, seed: int) -> np.ndarray:
+    """Return a uniform number in [0, 1) for each pair of a group's code and a number."""
+    return _to_keys(hash_rows(np.column_stack([groups, numbers]), seed))
+
+
+def _to_keys(hashes: np.ndarray) -> np.ndarray:
+    return (hashes >> np.uint64(11)) / 2**53
+
+
+def _draw(data: TrainingData, empty: Sample, expected_rows: int | None = None) -> Sample:
+    """Make the pass. If it took fewer rows than it should, because of a guess, make it again."""
+    sample, room, guess = empty.fork(), min(empty.room, empty.group_room), None
     # Tasks that start together learn no cutoff from each other, and would each keep a sample.
-    if not expected_rows or data.per_group or not data.is_read_in_tasks:
-        expected_rows = None
-    else:
-        sample.cutoffs[UNGROUPED] = GUESS_MARGIN * room / expected_rows
-    first_cutoff = sample.cutoffs.get(UNGROUPED)
-    data.reduce(sample, "sampling the rows")
+    if expected_rows and data.is_read_in_tasks and not data.per_group:
+        is_even = empty.repeating is None and all(table.keeps_every_row for table in data.tables)
+        margin = 1 + GUESS_DEVIATIONS / math.sqrt(room) if is_even else GUESS_MARGIN
+        sample.cutoffs[UNGROUPED] = guess = margin * room / expected_rows
+    data.collect(sample, "sampling the rows")
     sample.trim()
-    is_short = (
-        sample.size < min(room, sample.total) and sample.cutoffs.get(UNGROUPED) == first_cutoff
-    )
-    if expected_rows and is_short:
+    is_short = sample.size < min(room, sample.total)
+    if expected_rows and guess and is_short and sample.cutoffs[UNGROUPED] == guess:
         return _draw(data, empty, min(sample.total, expected_rows // 2))
     return sample
 
 
+def _skim(data: TrainingData, empty: Sample) -> Sample:
+    """Sample a table of plain numbers, all usable, without reading most of it."""
+    sample, n_rows, rng = empty.fork(), data.known_rows or 0, np.random.default_rng(empty.seed)
+    for start in np.unique(rng.integers(n_rows // RUN_ROWS, size=SKIMMED_RUNS)) * RUN_ROWS:
+        block = data.table.read(int(start), int(start) + RUN_ROWS, ids=())
+        sample.add(block, block.values, data.run.threads)
+    sample.counts[UNGROUPED] = sample.weights[UNGROUPED] = sample.n_rows = n_rows
+    sample.trim()
+    return sample
+
+
 def _find_repeating_rows(sample: Sample, width: int) -> np.ndarray | None:
-    """Return the hashes of the rows that repeat by nature, or None if no row is a mere copy."""
+    """Return the hashes of the rows that repeat by nature, or None if the sample will do as is."""
+    if sample.size == sample.total:
+        return None
     raw = sample.rows.raw
     originals = find_originals(raw, width, sample.size / sample.total)
     if originals is None:

@@ -1,12 +1,13 @@
 """Each column's centre and divisor, which bring columns in unlike units to one scale."""
 
-from dataclasses import dataclass
-from typing import NamedTuple, Self
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from pdd_stream.model.novelty import has_spread
 from pdd_stream.model.preprocessing import CONSTANT_SHARE
+from pdd_stream.runtime.arrays import within
 from pdd_stream.runtime.parallel import Threads, slices
 from pdd_stream.search.transform import Transform
 from pdd_stream.tables import Block
@@ -82,10 +83,10 @@ def fit_transform(
     if options.scaling == "auto":
         training = training[:: len(training) // MAX_AUTO_ROWS + 1]
     elif options.scaling != "robust" and sample.size < sample.total:
-        collector = _MomentsCollector(split)
-        data.reduce(collector, "fitting the scale")
-        assert collector.moments is not None
-        return Transform(options.metric, *_scale_by_moments(collector.moments, options.scaling))
+        # The budget alone fixes the blocks of a seekable table, and with them the rounding.
+        measure = partial(_measure_block, split.held_out)
+        moments = data.reduce(measure, _join_moments, "fitting the scale")
+        return Transform(options.metric, *_scale_by_moments(moments, options.scaling))
     centre, divisor = fit_scale(rows.raw[training], options.scaling, counters)
     if options.scaling == "auto":
         constant = _find_constants(rows.raw, options.rate)
@@ -200,36 +201,18 @@ def _measure(values: np.ndarray) -> Moments:
     return Moments(len(values), low, high, low + mean * unit, deviation * unit)
 
 
-@dataclass
-class _MomentsCollector:
-    """The moments of all the training rows of a seekable table, whose blocks the budget fixes."""
+def _measure_block(
+    held_out: np.ndarray, block: Block, raw: np.ndarray, threads: Threads
+) -> Moments | None:
+    rows = usable_rows(block)
+    rows = rows[~within(held_out, block.start + rows)]
+    return _measure(raw[rows]) if len(rows) else None
 
-    split: Split
-    moments: Moments | None = None
 
-    def add(self, block: Block, raw: np.ndarray, threads: Threads) -> None:
-        rows = usable_rows(block)
-        rows = rows[self.split.is_training(block.start + rows)]
-        if len(rows):
-            self._join(_measure(raw[rows]))
-
-    def fork(self) -> Self:
-        return type(self)(Split(held_out=self.split.held_out))
-
-    def merge(self, later: Self) -> None:
-        if later.moments is not None:
-            self._join(later.moments)
-
-    def _join(self, new: Moments) -> None:
-        old = self.moments
-        if old is None:
-            self.moments = new
-            return
-        n_rows, shift = old.n_rows + new.n_rows, new.mean - old.mean
-        old_root, new_root = (old.n_rows / n_rows) ** 0.5, (new.n_rows / n_rows) ** 0.5
-        inside = np.hypot(old_root * old.deviation, new_root * new.deviation)
-        low, high = np.minimum(old.low, new.low), np.maximum(old.high, new.high)
-        mean = old.mean + shift * (new.n_rows / n_rows)
-        self.moments = Moments(
-            n_rows, low, high, mean, np.hypot(inside, old_root * new_root * shift)
-        )
+def _join_moments(old: Moments, new: Moments) -> Moments:
+    n_rows, shift = old.n_rows + new.n_rows, new.mean - old.mean
+    old_root, new_root = (old.n_rows / n_rows) ** 0.5, (new.n_rows / n_rows) ** 0.5
+    inside = np.hypot(old_root * old.deviation, new_root * new.deviation)
+    low, high = np.minimum(old.low, new.low), np.maximum(old.high, new.high)
+    mean = old.mean + shift * (new.n_rows / n_rows)
+    return Moments(n_rows, low, high, mean, np.hypot(inside, old_root * new_root * shift))

@@ -12,12 +12,12 @@ from typing import NamedTuple
 import numpy as np
 
 from pdd_stream.model.calibration import MIN_ALARMS, max_rows, rows_needed, threshold_rank
-from pdd_stream.model.history_layout import IS_REPEAT, NUMBER, row_feature
+from pdd_stream.model.features import IS_REPEAT, NUMBER, row_feature
 from pdd_stream.runtime.arrays import within
 from pdd_stream.runtime.memory import require_memory
 from pdd_stream.training.dependence import find_originals, looks_ordered
 from pdd_stream.training.options import Options
-from pdd_stream.training.passes import TrainingData, usable_rows
+from pdd_stream.training.passes import TrainingData
 from pdd_stream.training.sampling import Rows, read_first_rows
 
 FOLDS = 5
@@ -88,7 +88,7 @@ def split_rows(
     A table is cut into folds instead if it has fewer than `min_rows`, or cannot spare a fifth of
     its rows for the rate. With separate calibration rows, only those `for_theta` are held out.
     """
-    if data.history.smoothing:
+    if data.is_temporal:
         return _fold_by_time(sampled, data.table.width)
     is_whole = sampled.size == total
     original_of = find_originals(sampled.raw, data.table.width, sampled.size / total)
@@ -142,14 +142,6 @@ def split_rows(
     return replace(_hold_out_unsampled(data, total, ranks), order=order, originals=originals)
 
 
-def count_held_out(data: TrainingData, split: Split) -> int:
-    """Return the number of usable rows that are held out, with a pass if it is not known."""
-    if split.n_held_out is not None:
-        return split.n_held_out
-    positions = (block.start + usable_rows(block) for block, _ in data.blocks("counting the rows"))
-    return sum(int(np.count_nonzero(within(split.held_out, part))) for part in positions)
-
-
 def merge_ranges(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
     """Return ascending ranges, with those that touch joined."""
     edges, times = np.unique(np.concatenate([starts, stops]), return_counts=True)
@@ -200,9 +192,8 @@ def _find_strata(data: TrainingData, rows: Rows) -> np.ndarray:
 
     Each such stratum gets blocks of its own, so that none is missing from training.
     """
-    n_categories = len(data.table.category_names)
     edges = [np.array([0, rows.size])]
-    for codes in (rows.groups, *rows.raw[:, rows.raw.shape[1] - n_categories :].T):
+    for codes in (rows.groups, *data.split_raw(rows.raw)[1].T):
         starts, stops, counts = find_spans(codes)
         # A value that is scattered thinly, such as a blank, does not join the others.
         density = counts / (stops - starts)
@@ -322,8 +313,7 @@ def _hold_out_unsampled(data: TrainingData, total: int, ranks: _Ranks) -> Split:
     parts = [ranks.spans[:, 0], ranks.spans[:, 1] - 1, ranks.for_theta, ranks.for_threshold]
     if total != data.known_rows:
         wanted, found, n_before = np.unique(np.concatenate(parts)), [], 0
-        for block, _ in data.blocks("counting the rows"):
-            usable = block.start + usable_rows(block)
+        for usable in data.usable_positions("counting the rows"):
             first, last = np.searchsorted(wanted, [n_before, n_before + len(usable)])
             found.append(usable[wanted[first:last] - n_before])
             n_before += len(usable)

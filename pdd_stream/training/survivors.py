@@ -15,7 +15,7 @@ import numpy as np
 
 from pdd_stream.kernels.jit import inline, kernel
 from pdd_stream.kernels.tree import EUCLIDEAN, MANHATTAN
-from pdd_stream.model.preprocessing import group_rows
+from pdd_stream.runtime.arrays import group_rows
 from pdd_stream.runtime.parallel import Threads, slices
 from pdd_stream.search.index import Index
 from pdd_stream.search.trees import METRIC_CODES, frozen

@@ -1,27 +1,22 @@
-"""One detector of a temporal model: a blend for rows by themselves, and the temporal rule."""
+"""A detector of a temporal model: a blend for rows by themselves, and the temporal rule.
+
+Its three steps have the names and the results of those in `blend`.
+"""
 
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
-from pdd_stream.model.calibration import MIN_ALARMS, Peaks
+from pdd_stream.model.calibration import MIN_ALARMS, Calibration, Peaks
 from pdd_stream.model.detector import Detector
-from pdd_stream.model.history_layout import (
-    AGE,
-    LEVEL,
-    MOVE,
-    NUMBER,
-    RUN,
-    column_feature,
-    row_feature,
-)
+from pdd_stream.model.features import AGE, LEVEL, MOVE, NUMBER, RUN, column_feature, row_feature
 from pdd_stream.model.novelty import has_spread
 from pdd_stream.model.preprocessing import Preprocessor
 from pdd_stream.model.temporal import TemporalRule, has_past, measure_maturity
 from pdd_stream.runtime.parallel import one_blas_thread, slices
-from pdd_stream.training.blend import Group, Settings, choose_typical_rows, complete_detector
-from pdd_stream.training.options import count_for
+from pdd_stream.training import blend
+from pdd_stream.training.blend import TypicalRows
+from pdd_stream.training.groups import Group
 from pdd_stream.training.sampling import Rows, hash_to_keys
 from pdd_stream.training.scaling import RANGE_SHARE
 from pdd_stream.training.split import Split
@@ -46,94 +41,99 @@ MIN_UNIT, MIN_ACTIVITY_UNIT, MIN_INCREMENT_SHARE = 1e-3, 0.05, 1e-3
 MAX_ALONE_FACTOR = 1e6
 
 
-class Learned(NamedTuple):
-    """A detector, its prototypes' positions, and the scores of rows that it was not made from."""
+def choose_typical_rows(group: Group, fold: Split | None = None) -> TypicalRows:
+    """Fit the preprocessor on some rows outside any fold, and choose evenly spaced ones.
 
-    detector: Detector
-    positions: np.ndarray
-    scores: np.ndarray | None = None
-    peaks: Peaks | None = None
-
-
-def learn_temporal_detector(settings: Settings, group: Group) -> Learned:
-    """Learn from all of a group's rows, and score each fold by a detector of the other folds."""
-    rows, preprocessor = group.rows, settings.unfitted_preprocessor
-    numbers = row_feature(rows.raw, settings.width, NUMBER)
-    in_time_order = np.lexsort((numbers, rows.groups))
+    No room is left for rare rows, since those and k-means would favour the faults in a history.
+    """
+    size = group.options.count_prototypes(group.total) or DEFAULT_SIZE
+    some = np.sort(_space_evenly(group.in_time_order, max(_max_fitted_rows(group), 2 * size)))
+    rows = group.rows.select(some)
     # The sample keeps stretches together, whereas the first rows by key should be scattered.
-    rows = rows._replace(keys=hash_to_keys(rows.groups, numbers, settings.options.seed))
-    detector, positions = _make_detector(settings, group._replace(rows=rows), in_time_order)
+    numbers = row_feature(rows.raw, group.width, NUMBER)
+    rows = rows._replace(keys=hash_to_keys(rows.groups, numbers, group.options.seed))
+    preprocessor, training, _ = blend.prepare_points(replace(group, rows=rows), fold)
+    steady, _ = _list_steady_rows(preprocessor, rows.select(training))
+    return TypicalRows(preprocessor, some[training], _space_evenly(steady, size), 0)
 
-    with_past, alone = np.zeros(rows.size), np.zeros(rows.size)
+
+def complete_detector(
+    group: Group, typical: TypicalRows, fold: Split | None = None
+) -> tuple[Detector, np.ndarray]:
+    """Fit the blend rule, and the temporal rule too if enough rows have a past."""
+    detector, positions = blend.complete_detector(group, typical)
+    rows, width, preprocessor = group.rows, group.width, typical.preprocessor
+    steady, has_enough = _list_steady_rows(preprocessor, rows.select(typical.training))
+    if not has_enough:
+        return detector, positions
+
+    is_training = (fold or group.split).is_training(rows.positions)
+    pairs = _find_consecutive(rows, group.in_time_order[is_training[group.in_time_order]], width)
+    pairs = _space_evenly(pairs, _max_fitted_rows(group))
+    earlier, later = (preprocessor.to_points(rows.raw[side])[:, :width] for side in pairs.T)
+    forecast = _fit_forecast(earlier, later)
+    del earlier, later
+    rests, max_runs = _fit_runs(rows.raw, is_training, width)
+    rule = _fit_rule(preprocessor, rows.raw[typical.training[steady]], forecast)
+    max_runs[np.isinf(rule.units[2 * width :])] = np.inf
+    rule = _allow_for_conditions(replace(rule, rests=rests, max_runs=max_runs), preprocessor)
+    return replace(detector, temporal=rule), positions
+
+
+def calibrate_detector(group: Group, detector: Detector) -> tuple[Detector, Calibration | None]:
+    """Bring the scores of rows with and without a past to one scale, and set the threshold."""
+    with_past, alone = (scores[group.in_time_order] for scores in _score_folds(group))
+    is_old_enough = has_past(detector.preprocessor, group.rows.raw)[group.in_time_order]
+    compared = with_past[is_old_enough & (with_past > 0)]
+    rule, scores = None, alone
+    if detector.temporal is not None and len(compared) >= MIN_ROWS_WITH_PAST:
+        rule = replace(detector.temporal, alone_factor=_match_thresholds(group, compared, alone))
+        scores = np.maximum(with_past, rule.alone_weight * rule.alone_factor * alone)[is_old_enough]
+    detector = replace(detector, temporal=rule)
+    if group.options.calibration == "separate":
+        return detector, None
+    return detector, replace(group.calibrate(scores), peaks=Peaks.of(scores))
+
+
+def _score_folds(group: Group) -> tuple[np.ndarray, np.ndarray]:
+    """Return each row's scores with its past and by itself, from a detector of the other folds."""
+    with_past, alone = np.zeros((2, group.rows.size))
     for fold in group.split.folds:
-        own = np.searchsorted(rows.positions, fold.for_threshold)
-        partial = _make_detector(settings, group._replace(rows=rows), in_time_order, fold)[0]
-        for part in slices(len(own), _max_fitted_rows(settings)):
-            raw = rows.raw[own[part]]
-            alone[own[part]] = replace(partial, temporal=None).score(raw, settings.threads)[0]
-            if partial.temporal is not None:
-                without_alone = replace(partial.temporal, alone_factor=0.0)
-                scorer = replace(partial, temporal=without_alone)
-                with_past[own[part]] = scorer.score(raw, settings.threads)[0]
-
-    scores = alone[in_time_order]
-    counted = in_time_order[(has_past(preprocessor, rows.raw) & (with_past > 0))[in_time_order]]
-    rule = detector.temporal if len(counted) >= MIN_ROWS_WITH_PAST else None
-    if rule is not None:
-        factor = _match_thresholds(settings, with_past[counted], alone)
-        rule = replace(rule, alone_factor=factor)
-        counted = in_time_order[has_past(preprocessor, rows.raw)[in_time_order]]
-        scores = np.maximum(with_past, rule.alone_weight * factor * alone)[counted]
-    return Learned(replace(detector, temporal=rule), positions, scores, Peaks.of(scores))
+        detector, _ = complete_detector(group, choose_typical_rows(group, fold), fold)
+        scorers = [(alone, replace(detector, temporal=None))]
+        if detector.temporal is not None:
+            only_past = replace(detector.temporal, alone_factor=0.0)
+            scorers.append((with_past, replace(detector, temporal=only_past)))
+        rows = np.searchsorted(group.rows.positions, fold.for_threshold)
+        for part in slices(len(rows), _max_fitted_rows(group)):
+            for scores, scorer in scorers:
+                scores[rows[part]] = scorer.score(group.rows.raw[rows[part]], group.threads)[0]
+    return with_past, alone
 
 
-def _match_thresholds(settings: Settings, with_past: np.ndarray, alone: np.ndarray) -> float:
+def _match_thresholds(group: Group, with_past: np.ndarray, alone: np.ndarray) -> float:
     """Return the factor that gives rows by themselves the false-alarm rate of the others."""
-    options = settings.options
+    options = group.options
     rate = max(options.rate, min(MIN_ALARMS / len(alone), 0.01)) + options.contamination
     wanted, found = (float(np.quantile(scores, 1 - rate)) for scores in (with_past, alone))
     return wanted / max(found, wanted / MAX_ALONE_FACTOR)
 
 
-def _max_fitted_rows(settings: Settings) -> int:
-    return max(min(MAX_FITTED_ROWS, settings.sample_room // ROOM_PARTS), 100)
+def _max_fitted_rows(group: Group) -> int:
+    return max(min(MAX_FITTED_ROWS, group.room // ROOM_PARTS), 100)
 
 
-def _make_detector(
-    settings: Settings, group: Group, in_time_order: np.ndarray, fold: Split | None = None
-) -> tuple[Detector, np.ndarray]:
-    """Return a detector of a group's rows outside any fold, and its prototypes' positions."""
-    options, width, rows = settings.options, settings.width, group.rows
-    size = count_for(options.max_prototypes or DEFAULT_SIZE, group.total)
-    some = _space_evenly(in_time_order, max(_max_fitted_rows(settings), 2 * size))
-    few = rows.select(np.sort(some))
-    # Only the preprocessor and the inliers are wanted of this.
-    single = replace(settings, options=replace(options, max_prototypes=1))
-    typical = choose_typical_rows(single, group._replace(rows=few, total=few.size), fold)
-    preprocessor, training = typical.preprocessor, few.raw[typical.training]
+def _list_steady_rows(preprocessor: Preprocessor, rows: Rows) -> tuple[np.ndarray, bool]:
+    """Return the numbers of the rows with a long past, in time order, and whether those suffice.
 
-    # Evenly spaced rows are kept, since k-means would spend prototypes on the faults in a history.
-    usable = np.lexsort((row_feature(training, width, NUMBER), few.groups[typical.training]))
-    is_mature = measure_maturity(preprocessor, training)[usable] >= 1
-    with_past = usable[has_past(preprocessor, training)[usable]]
-    has_enough = len(with_past) >= MIN_ROWS_WITH_PAST
-    if has_enough:
-        usable = usable[is_mature] if is_mature.mean() > 0.9 else with_past
-    chosen = _space_evenly(usable, size)
-    typical = typical._replace(prototypes=chosen, size=len(chosen))
-    detector, positions = complete_detector(settings, few, typical)
-    if not has_enough:
-        return detector, positions
-
-    is_training = (fold or group.split).is_training(rows.positions)
-    pairs = _find_consecutive(rows, in_time_order[is_training[in_time_order]], width)
-    pairs = _space_evenly(pairs, _max_fitted_rows(settings))
-    forecast = _fit_forecast(*(preprocessor.to_points(rows.raw[own])[:, :width] for own in pairs.T))
-    rests, max_runs = _fit_runs(rows.raw, is_training, width)
-    rule = _fit_rule(preprocessor, training[usable], forecast)
-    max_runs[np.isinf(rule.units[2 * width :])] = np.inf
-    rule = _allow_for_conditions(replace(rule, rests=rests, max_runs=max_runs), preprocessor)
-    return replace(detector, temporal=rule), positions
+    If they are too few for a temporal rule, return all the rows instead.
+    """
+    order = np.lexsort((row_feature(rows.raw, preprocessor.width, NUMBER), rows.groups))
+    with_past = order[has_past(preprocessor, rows.raw)[order]]
+    if len(with_past) < MIN_ROWS_WITH_PAST:
+        return order, False
+    is_mature = measure_maturity(preprocessor, rows.raw)[order] >= 1
+    return order[is_mature] if is_mature.mean() > 0.9 else with_past, True
 
 
 def _allow_for_conditions(rule: TemporalRule, preprocessor: Preprocessor) -> TemporalRule:

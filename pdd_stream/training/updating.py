@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from pdd_stream.model.calibration import Calibration, rows_needed
-from pdd_stream.model.model import Model
+from pdd_stream.model.fitted import Fitted
 from pdd_stream.model.novelty import has_spread
-from pdd_stream.model.scoring import BlockScorer, Scan, open_for_model, same_rows
-from pdd_stream.runtime.arrays import within
+from pdd_stream.model.scoring import BlockScorer, Scan
+from pdd_stream.runtime.arrays import same_rows, within
 from pdd_stream.runtime.defaults import HOLD_OUTS
 from pdd_stream.runtime.errors import InputError, listing, warn
 from pdd_stream.runtime.run import Run
@@ -20,14 +20,13 @@ from pdd_stream.search.transform import Transform
 from pdd_stream.tables import TableReader
 from pdd_stream.tables.cache import materialize
 from pdd_stream.tables.ids import join_ids
-from pdd_stream.tables.schema import ColumnFinder
 from pdd_stream.tables.spec import Condition
-from pdd_stream.training.calibration import score_held_out_rows
 from pdd_stream.training.options import CondenseOptions
-from pdd_stream.training.passes import TrainingData, usable_rows
+from pdd_stream.training.passes import TrainingData
+from pdd_stream.training.preparation import Training
 from pdd_stream.training.sampling import sample_rows
 from pdd_stream.training.scaling import fit_scale
-from pdd_stream.training.split import Split, count_held_out, merge_ranges, split_rows
+from pdd_stream.training.split import Split, merge_ranges, split_rows
 
 NO_RANGES = np.empty((0, 2), np.int64)
 # So many prototypes are looked up in `previous`.
@@ -47,9 +46,9 @@ def record_filter(table: TableReader) -> dict[str, Any]:
     return {"where": where} if where else {}
 
 
-def open_rows(model: Model, data: Any) -> TableReader:
+def open_rows(model: Fitted, data: Any) -> TableReader:
     """Open rows as the model's were opened."""
-    table = open_for_model(model, data)
+    table = model.open(data)
     if model.ids is not None and table.index_name is None:
         raise InputError(
             f"The model identifies its prototypes by the column {model.index_name!r}; "
@@ -58,13 +57,15 @@ def open_rows(model: Model, data: Any) -> TableReader:
     return table
 
 
-def read_new_rows(model: Model, data: Any, where: list[Any], run: Run) -> TableReader:
+def read_new_rows(model: Fitted, data: Any, where: list[Any], run: Run) -> TableReader:
     """Open the new rows, and filter them as the old ones were unless they have their own filter."""
     table = open_rows(model, data)
     conditions = tuple(
-        Condition.from_json(stored) for stored in where if _has_column(model, table, stored[0])
+        Condition.from_json(stored)
+        for stored in where
+        if table.has_column(stored[0], model.spec.file_width)
     )
-    if not conditions or table.options.where or table.has_mask:
+    if not conditions or table.options.where or table.options.mask is not None:
         return materialize(table, run, "new rows")
     table = materialize(table.reopened(replace(table.options, where=conditions)), run, "new rows")
     if table.known_rows and not count_training_rows(table, run):
@@ -75,26 +76,15 @@ def read_new_rows(model: Model, data: Any, where: list[Any], run: Run) -> TableR
     return table
 
 
-def _has_column(model: Model, table: TableReader, column: str | int) -> bool:
-    """Return whether any file has a column. A number counts only in a file as wide as the old."""
-    is_number = str(column).removeprefix("-").isdecimal()
-    return any(
-        finder.with_name(column) or (is_number and len(finder.numbered) == model._spec.file_width)
-        for finder in (ColumnFinder(shard.source) for shard in table.shards)
-    )
-
-
 def count_training_rows(table: TableReader, run: Run, held_out: np.ndarray = NO_RANGES) -> int:
     """Count the usable rows outside some ranges. That takes a pass if any row may be left out."""
     if table.keeps_every_row:
         return (table.shape[0] or 0) - int(np.diff(held_out).sum())
-    count = 0
-    for block, _ in TrainingData((table,), run).blocks("counting the rows"):
-        count += int(np.count_nonzero(~within(held_out, block.start + usable_rows(block))))
-    return count
+    blocks = TrainingData((table,), run).usable_positions("counting the rows")
+    return sum(int(np.count_nonzero(~within(held_out, positions))) for positions in blocks)
 
 
-def check_previous_rows(model: Model, n_rows: int, table: TableReader | None) -> None:
+def check_previous_rows(model: Fitted, n_rows: int, table: TableReader | None) -> None:
     """Check the number of old rows, and if there is a table to look into, some prototypes."""
     if n_rows != model.n_rows:
         raise _wrong_previous(
@@ -105,7 +95,7 @@ def check_previous_rows(model: Model, n_rows: int, table: TableReader | None) ->
         raise _wrong_previous("the prototypes are not at their positions in it")
 
 
-def check_previous_filter(model: Model, n_training: int) -> None:
+def check_previous_filter(model: Fitted, n_training: int) -> None:
     """Refuse old rows of which another number passes the filters."""
     if n_training != model.n_training:
         counts = f"it has {n_training:,} training rows, and the model had {model.n_training:,}"
@@ -119,50 +109,50 @@ def _wrong_previous(reason: str) -> InputError:
     )
 
 
-def split_and_scale(model: Model, new: TableReader, run: Run) -> tuple[Split, Transform]:
-    """Choose the new rows to hold out, and scale the constant columns that vary among them."""
-    calibration, transform = model._calibration, model._transform
-    scale = model.settings.get("scale")
-    if calibration is None and scale != "auto":
-        return Split(), transform
+def prepare_new_rows(model: Fitted, new: TableReader, run: Run) -> Training:
+    """Choose the new rows to hold out, and scale the constant columns that vary among them.
+
+    The rows are numbered after the old ones, but the split counts from the first new row.
+    """
+    calibration, transform, split = model.calibration, model.transform, Split()
     options = CondenseOptions(
         false_alarm_rate=calibration.false_alarm_rate if calibration else None,
         calibration=calibration.kind if calibration and calibration.kind in HOLD_OUTS else "auto",
         metric=model.metric,
-        scale=scale,
+        scale=model.settings.get("scale"),
         seed=model.settings.get("seed", 0),
     )
-    data = TrainingData((new,), run)
-    sample = sample_rows(data, options)
-    if scale == "auto":
-        transform = _rescale_constants(model, sample.rows.raw)
-    n_needed = rows_needed(options.rate)
-    if calibration is None or sample.total < 2 * n_needed:
-        return Split(), transform
+    if calibration or options.scale == "auto":
+        data = TrainingData((new,), run)
+        sample = sample_rows(data, options)
+        if options.scale == "auto":
+            transform = _rescale_constants(model, sample.rows.raw)
+        if calibration and sample.total >= 2 * rows_needed(options.rate):
+            split = _hold_out_enough(split_rows(data, options, sample.rows, sample.total), options)
+    held_out = np.concatenate([model.held_out, split.held_out + model.n_rows])
+    return Training(TrainingRows(new, transform, held_out, model.n_rows), options, split, None, run)
 
-    split = split_rows(data, options, sample.rows, sample.total)
-    if split.folds:
-        # Extending the cover once for each fold is too costly, so enough folds are held out.
+
+def _hold_out_enough(split: Split, options: CondenseOptions) -> Split:
+    """Return a split without folds that has enough rows for the rate, or else one that has none."""
+    n_needed = rows_needed(options.rate)
+    if len(split.folds) > 1:
+        # Extending the cover once for each fold is too costly, so some folds are held out.
         sizes = np.cumsum([len(fold.for_threshold) for fold in split.folds])
         folds = split.folds[:-1][: np.searchsorted(sizes, n_needed) + 1]
-        if not folds:
-            return Split(), transform
         held_out = merge_ranges(*np.concatenate([fold.held_out for fold in folds]).T)
         positions = np.sort(np.concatenate([fold.for_threshold for fold in folds]))
-        n_held_out = sum(count_held_out(data, fold) for fold in folds)
-        split = Split(split.order, held_out, n_held_out, for_threshold=positions)
-    if len(split.for_threshold) < n_needed:
-        return Split(), transform
-    return replace(split, n_held_out=count_held_out(data, split)), transform
+        split = Split(split.order, held_out, None, for_threshold=positions)
+    return split if len(split.for_threshold) >= n_needed else Split()
 
 
-def _rescale_constants(model: Model, new_values: np.ndarray) -> Transform:
+def _rescale_constants(model: Fitted, new_values: np.ndarray) -> Transform:
     """Return the model's transform, with a divisor for each constant that has begun to vary.
 
     Its tiny divisor would keep all the new rows apart. A larger one only shrinks distances, so the
     old radii stay upper bounds.
     """
-    transform = model._transform
+    transform = model.transform
     if transform.centre is None or transform.divisor is None or not len(model):
         return transform
     low = np.minimum(model.prototypes.min(axis=0), transform.centre)
@@ -175,7 +165,7 @@ def _rescale_constants(model: Model, new_values: np.ndarray) -> Transform:
 
 
 def index_rows(
-    model: Model, old: TableReader | None, new_rows: TrainingRows, n_new_training: int, run: Run
+    model: Fitted, old: TableReader | None, new_rows: TrainingRows, n_new_training: int, run: Run
 ) -> tuple[PartitionedIndex, list[int], TableReader | None]:
     """Index the new rows with any old ones.
 
@@ -198,7 +188,7 @@ def index_rows(
 
 
 def gather_originals(
-    model: Model, positions: np.ndarray, old: TableReader | None, new: TableReader, memory: int
+    model: Fitted, positions: np.ndarray, old: TableReader | None, new: TableReader, memory: int
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """Return the rows at `positions` in their own units, and their ids if the model has any."""
     in_model, in_new = np.isin(positions, model.rows), positions >= model.n_rows
@@ -214,7 +204,7 @@ def gather_originals(
             if block.index is not None:
                 ids.append(block.index)
 
-    gathered = np.empty((len(positions), model._width), np.result_type(*values))
+    gathered = np.empty((len(positions), model.width), np.result_type(*values))
     for mask, rows in zip(masks, values, strict=True):
         gathered[mask] = rows
     if model.ids is None:
@@ -224,10 +214,10 @@ def gather_originals(
 
 
 def recalibrate(
-    model: Model, updated: Model, new_rows: TrainingRows, split: Split, n_new: int, run: Run
+    model: Fitted, updated: Fitted, training: Training, n_new: int
 ) -> Calibration | None:
     """Pool the held-out new rows' scores with the old ones, or else let the rate lapse."""
-    old = model._calibration
+    old, split = model.calibration, training.split
     if old is None:
         return None
     rate = old.false_alarm_rate
@@ -238,7 +228,7 @@ def recalibrate(
             "calibrated."
         )
         return replace(old, lapsed=True)
-    scores = score_held_out_rows(updated, new_rows, split.for_threshold + model.n_rows, run)
+    scores = training.score_at(split.for_threshold + model.n_rows, training.scorer_of(updated))
     # The old scores are of the old prototypes, which the new ones can only have helped.
     n_new_training = updated.n_training - model.n_training
     pooled = old.pool(model.n_training, Calibration(scores, rate, split.order), n_new_training)
@@ -253,34 +243,34 @@ def recalibrate(
     return pooled
 
 
-def check_scale_growth(model: Model, updated: Model) -> None:
+def check_scale_growth(model: Fitted, updated: Fitted) -> None:
     """Warn of the first column that the new rows have stretched far more than the others."""
-    for new in updated._detectors:
-        old = model._detectors[model._detector_for(new.group)]
+    for new in updated.detectors:
+        old = model.detectors[model.detector_for(new.group)]
         before, after = old.preprocessor.transform.divisor, new.preprocessor.transform.divisor
-        if old.group != new.group or before is None or after is None or not model._width:
+        if old.group != new.group or before is None or after is None or not model.width:
             continue
-        growth = after[: model._width] / before[: model._width]
+        growth = after[: model.width] / before[: model.width]
         if growth.max() > MAX_SCALE_GROWTH * growth.min():
             warn(
-                f"The new rows stretch column {model._column_names[growth.argmax()]!r} "
+                f"The new rows stretch column {model.column_names[growth.argmax()]!r} "
                 f"{growth.max():,.0f} times, so a fault in it must now be that much larger to be "
                 "caught; leave them out if they are not normal, or fit the two states per_group."
             )
             return
 
 
-def check_learned(model: Model, new: TableReader, run: Run) -> None:
+def check_learned(model: Fitted, new: TableReader, run: Run) -> None:
     """Score a few runs of the new rows, and warn if many of them are still rejected."""
     scan, n_rows = Scan.within(new, run.memory, "updating"), new.known_rows or 0
     scorer, length = BlockScorer(model, scan, run.threads, quiet=True), min(RUN_ROWS, scan.rows)
     n_rejected = n_tried = 0
     for start in range(0, n_rows, max(n_rows // TRIED_RUNS, length)):
         block = new.read(start, min(start + length, n_rows))
-        labels = model._label(scorer.score(block, block.usable)[1])
+        labels = model.label(scorer.score(block, block.usable)[1])
         n_rejected += int(np.count_nonzero(labels < 0))
         n_tried += int(np.count_nonzero(labels))
-    rate = model._calibration.false_alarm_rate if model._calibration else 0
+    rate = model.calibration.false_alarm_rate if model.calibration else 0
     if n_rejected > n_tried * max(MAX_REJECTED_SHARE, MAX_REJECTED_RATES * rate):
         is_ball = model.rule == "ball"
         need = f"{model.k:,} rows within theta of each other" if is_ball else "more rows"

@@ -8,7 +8,7 @@ from distributed import Client, LocalCluster
 from numpy.testing import assert_allclose, assert_array_equal
 
 import pdd_stream as ps
-from pdd_stream.training import assignment
+from pdd_stream.training import subsets
 from pdd_stream.training.passes import TrainingData
 
 
@@ -19,7 +19,7 @@ def room(request, monkeypatch):
         monkeypatch.setattr(TrainingData, "sample_room", lambda self, dimensions: 200)
         monkeypatch.setattr(TrainingData, "block_rows", lambda self, dimensions: 450)
     if request.param == "sampled on disk":
-        monkeypatch.setattr(assignment, "RESIDENT_SHARE", 0)
+        monkeypatch.setattr(subsets, "RESIDENT_SHARE", 0)
 
 
 def nearest_counts(rows, positions, metric="euclidean"):
@@ -217,8 +217,8 @@ def test_a_file_with_every_kind_of_column_gives_what_its_frame_gives(rng, tmp_pa
 
 
 def test_a_long_table_is_read_twice(rng, monkeypatch):
-    monkeypatch.setattr("pdd_stream.training.census.MIN_ROWS_TO_SKIM", 1000)
-    monkeypatch.setattr("pdd_stream.training.census.SKIMMED_RUNS", 20)
+    monkeypatch.setattr("pdd_stream.training.sampling.MIN_ROWS_TO_SKIM", 1000)
+    monkeypatch.setattr("pdd_stream.training.sampling.SKIMMED_RUNS", 20)
     rows, events = rng.standard_normal((30_000, 2)), []
     rows[12_345] = 1000
     positions, weights = ps.coreset(rows, 0.001, scale=None, progress=events.append)

@@ -11,7 +11,7 @@ from shapes import SHAPES
 
 import pdd_stream as ps
 from pdd_stream import _deduplicate
-from pdd_stream.training import assignment
+from pdd_stream.training import subsets
 
 
 @pytest.fixture(params=["in memory", "beyond memory"])
@@ -20,7 +20,7 @@ def room(request, monkeypatch):
     if request.param == "beyond memory":
         monkeypatch.setattr(_deduplicate, "HELD_PARTS", 20_000)
         monkeypatch.setattr(_deduplicate, "BLOCK_PARTS", 10_000)
-        monkeypatch.setattr(assignment, "RESIDENT_SHARE", 0)
+        monkeypatch.setattr(subsets, "RESIDENT_SHARE", 0)
 
 
 def by_hand(rows, distance, metric="euclidean", keys=None, weights=None):

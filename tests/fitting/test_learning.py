@@ -117,7 +117,7 @@ def test_a_run_resumes_from_its_workdir(rng, tmp_path, small_sample, monkeypatch
     options = {"max_prototypes": 100, "false_alarm_rate": 0.02}
     right = ps.fit(path, **options)
     with monkeypatch.context() as patch:
-        patch.setattr(_fit, "_finish_detector", lambda *_: 1 / 0)
+        patch.setattr(_fit, "_join_thresholds", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             ps.fit(path, workdir=tmp_path / "work", **options)
     resumed = ps.fit(path, workdir=tmp_path / "work", **options)

@@ -11,7 +11,8 @@ from fitting import plain
 from numpy.testing import assert_allclose, assert_array_equal
 
 import pdd_stream as ps
-from pdd_stream.model.history import History, RawFeatureReader
+from pdd_stream.model.features import History
+from pdd_stream.model.history import RawFeatureReader
 from pdd_stream.tables import as_table
 from pdd_stream.training import sampling
 
