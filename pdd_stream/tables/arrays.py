@@ -1,8 +1,8 @@
 """Arrays that are read by ranges of rows, within a memory budget.
 
 A `RowArray` hides where the values are kept. Those in memory, in a flat file or in a memory map
-are seekable: any rows can be read at any time. A `ChunkedArray` is decoded by a library a chunk
-at a time, and is read from front to back.
+are seekable: any rows can be read at any time. The others are read from front to back through a
+`reader`, which loads a `WholeArray` at once and decodes a `ChunkedArray` a few chunks at a time.
 """
 
 import itertools
@@ -60,9 +60,7 @@ class RowArray:
     portable = False
     # The bytes that its reader needs.
     min_memory = 0
-    # Scattered rows are gathered by reading ranges of at most this many rows.
-    gather_rows = 4096
-    # How many bytes lie between neighbouring rows, if skipping some saves reading a file.
+    # The bytes from one row to the next in its file, or 0 if it is not read from one.
     stride = 0
     file_stats: Sequence[FileStat] = ()
     # These become warnings, and `problem` is raised, only if one of its columns is used.
@@ -83,6 +81,17 @@ class RowArray:
         """Reading may begin at any multiple of this without decoding a row in vain."""
         return 1
 
+    @property
+    def gather_rows(self) -> int:
+        """Scattered rows are gathered by reading ranges of at most this many rows."""
+        return max(1, WINDOW // self.row_bytes) if self.stride else 4096
+
+    def derive_from(self, *parts: "RowArray") -> None:
+        """Take over the files, notes and problems of the arrays that this one is made of."""
+        self.file_stats = [stat for part in parts for stat in part.file_stats]
+        self.notes = [note for part in parts for note in part.notes]
+        self.problem = next((part.problem for part in parts if part.problem), None)
+
     def read(self, start: int, stop: int) -> np.ndarray:
         """Return a range of rows. Only seekable arrays can."""
         raise NotImplementedError
@@ -91,14 +100,14 @@ class RowArray:
         """Return the rows with these ascending numbers. Only seekable arrays can."""
         if not len(rows):
             return self.read(0, 0)
-        ranges = rows // min(self.gather_rows, max(1, WINDOW // self.row_bytes))
+        ranges = rows // self.gather_rows
         apart = (np.diff(ranges) > 0) | (np.diff(rows) * self.stride > MAX_SKIPPED_BYTES)
         runs = np.split(rows, np.flatnonzero(apart) + 1)
         with self.reader(0) as read:
             pieces = [read(int(run[0]), int(run[-1]) + 1)[run - run[0]] for run in runs]
         if any(map(np.ma.isMaskedArray, pieces)):
             return np.ma.concatenate(pieces)
-        return np.concatenate(pieces)
+        return np.concatenate(pieces, dtype=pieces[0].dtype)
 
     def reader(self, memory: int) -> AbstractContextManager[Reader]:
         """Open the array for reading consecutive ranges, holding at most `memory` bytes."""
@@ -288,7 +297,7 @@ def _release_pages(mapping: mmap.mmap, low: int, high: int, private: bool) -> No
 
 
 class WholeArray(RowArray):
-    """An array that can only be loaded in one piece. It is, once the budget is known to hold it."""
+    """An array that comes in one piece. It is loaded only when the budget is known to hold it."""
 
     access = "loaded whole"
 

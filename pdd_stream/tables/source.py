@@ -1,4 +1,8 @@
-"""What every format is opened as: a `Source` of typed fields, read in batches of rows."""
+"""What every format is opened as: a `Source` of typed fields, read in batches of rows.
+
+The functions at the end make the fields of an array, and treat names and cells alike for all
+readers.
+"""
 
 import math
 import sys
@@ -22,7 +26,8 @@ STRINGS = np.dtypes.StringDType()
 OTHER = np.dtype(object)
 # How many values from the top of a column show what it holds.
 SAMPLE = 1000
-# So many lists from the top of a column show whether they are vectors. Fewer than half cannot.
+# How many lists from the top of a column show whether they are vectors. If a column has fewer
+# than half as many, its lists are taken for vectors.
 LISTS_SAMPLED = 16
 
 
@@ -56,7 +61,7 @@ class Field:
     mask: RowArray | None = None
     # What the file says the column means, beyond its type: an enum, a coordinate, encoded times.
     hint: Role | None = None
-    # Why the field, though not numeric, may not be left out without the user's word.
+    # The error for leaving out text that looks like numbers with a stray word among them.
     parse_error: str | None = None
     # Times that had a zone, and are given as the same instants in UTC.
     utc: bool = False
@@ -82,15 +87,19 @@ Pick = tuple[Field, int]
 
 
 class Source:
-    """One file or object. This class reads fields that have arrays; streams override it."""
+    """One file or object, as fields of equal length. `rows` is None if only a pass can count them.
+
+    This class reads fields that have arrays. A format that is a stream, such as CSV or Parquet,
+    overrides `batches`, `min_memory` and `access`.
+    """
 
     path: str | None = None
     dataset: str | None = None
     file_stats: Sequence[FileStat] = ()
     notes: Sequence[str] = ()
-    # Why some of its names are unreadable, to be said if they turn out to matter.
+    # The error for column names that could not be decoded, if such a column turns out to be used.
     garbled = ""
-    # Of feature maps: the side field that is the group by default, its images and its axes.
+    # For feature maps: the side field that is the default group, and how many images and axes.
     group: str | None = None
     images = 0
     map_axes: int | None = None
@@ -146,7 +155,7 @@ class Source:
 
     def sample(self, field: Field) -> list[str]:
         """Return the first cells of a text field."""
-        if any(array.problem for array in arrays_of([field])):
+        if any(array.problem for array in list_arrays([field])):
             return []
         return next((cells.tolist() for cells in self.read_column((field, 0), SAMPLE)), [])
 
@@ -158,14 +167,15 @@ class Source:
 
     def access(self, fields: Sequence[Field]) -> str:
         """Say how `fields` are read."""
-        return ", ".join(dict.fromkeys(array.access for array in arrays_of(fields)))
+        return ", ".join(dict.fromkeys(array.access for array in list_arrays(fields)))
 
     def min_memory(self, fields: Sequence[Field]) -> int:
-        return sum(array.min_memory for array in arrays_of(fields))
+        """Return the fewest bytes in which `batches` can read `fields`."""
+        return sum(array.min_memory for array in list_arrays(fields))
 
     def entries(self, fields: Sequence[Field]) -> Sequence[int]:
         """Return the rows where another process can begin to read `fields`; none if it cannot."""
-        arrays = arrays_of(fields)
+        arrays = list_arrays(fields)
         if not arrays or not all(array.portable for array in arrays):
             return ()
         return range(0, self.rows or 1, max(array.chunk_rows for array in arrays))
@@ -181,42 +191,73 @@ class Source:
         A `span` leads from one of the `entries` to another, or to the end.
         """
         span = span or range(self.rows or 0)
-        arrays = arrays_of(fields)
+        arrays = list_arrays(fields)
         spare = memory - self.min_memory(fields)
         row_bytes = sum(array.row_bytes for array in arrays) or 1
         with ExitStack() as stack:
-            readers = {
-                array: stack.enter_context(
-                    array.reader(array.min_memory + spare * 3 // 4 * array.row_bytes // row_bytes)
-                )
-                for array in arrays
-            }
+            readers = {}
+            for array in arrays:
+                share = array.min_memory + spare * 3 // 4 * array.row_bytes // row_bytes
+                readers[array] = stack.enter_context(array.reader(share))
             for start in span[::rows]:
                 stop = min(start + rows, span.stop)
-                yield decoded(fields, {array: read(start, stop) for array, read in readers.items()})
+                stored = {array: read(start, stop) for array, read in readers.items()}
+                yield decode_batch(fields, stored)
+                del stored  # freed before the next rows are read
 
 
-def arrays_of(fields: Sequence[Field]) -> list[RowArray]:
+def list_arrays(fields: Sequence[Field]) -> list[RowArray]:
     """Return the arrays behind `fields`, each once: the fields of a record share theirs."""
     return list({array: None for field in fields for array in (field.array, field.mask) if array})
 
 
-def decoded(fields: Sequence[Field], stored: dict[Any, np.ndarray]) -> Batch:
+def decode_batch(fields: Sequence[Field], stored: dict[Any, np.ndarray]) -> Batch:
     """Turn the rows read from each array into (rows, width) values for each field."""
     return {field: field.to_values(stored[field.array], stored.get(field.mask)) for field in fields}
 
 
-def fields_of(array: RowArray, names: Sequence[str] | None = None) -> list[Field]:
+def make_fields(array: RowArray, names: Sequence[str] | None = None) -> list[Field]:
     """Return the fields of a plain array (one) or of an array of records (one per member)."""
     if array.dtype.names is None:
         return [_build_field(array, array.dtype, names, ())]
-    return [
-        _build_field(array, dtype, spread(".".join(path), array.shape[1:] + dtype.shape), path)
-        for path, dtype in _list_members(array.dtype, ())
-    ]
+    fields = []
+    for path, dtype in _list_members(array.dtype, ()):
+        names = name_members(".".join(path), array.shape[1:] + dtype.shape)
+        fields.append(_build_field(array, dtype, names, path))
+    return fields
 
 
-def spread(name: str, shape: tuple[int, ...]) -> list[str]:
+def _take_member(path: tuple[str, ...], is_text: bool, values: np.ndarray) -> np.ndarray:
+    """Take one member, perhaps nested, out of records."""
+    for name in path:
+        values = values[name]
+    return as_text(values) if is_text else values
+
+
+def _list_members(
+    dtype: np.dtype, path: tuple[str, ...]
+) -> Iterator[tuple[tuple[str, ...], np.dtype]]:
+    if dtype.names is None:
+        yield path, dtype
+    for name in dtype.names or ():
+        yield from _list_members(dtype[name], (*path, name))
+
+
+def _build_field(
+    array: RowArray, dtype: np.dtype, names: Sequence[str] | None, path: tuple[str, ...]
+) -> Field:
+    width = math.prod(array.shape[1:] + dtype.shape)
+    dtype = dtype.base
+    if dtype.kind in "biufMm":
+        decode = partial(_take_member, path, False) if path else None
+        return Field(names, width, dtype if dtype.isnative else dtype.newbyteorder(), array, decode)
+    # h5py marks references and ragged arrays, which are objects too, in the metadata.
+    plain = not dtype.metadata or dtype.metadata.get("vlen") in (str, bytes)
+    text = dtype.kind in "SUT" or (dtype.kind == "O" and plain)
+    return Field(names, width, TEXT if text else OTHER, array, partial(_take_member, path, text))
+
+
+def name_members(name: str, shape: tuple[int, ...]) -> list[str]:
     """Name the columns of a member that holds an array of this shape in each row."""
     width = math.prod(shape)
     return [name] if width == 1 else [f"{name}[{number}]" for number in range(width)]
@@ -257,36 +298,6 @@ def as_text(values: Any) -> np.ndarray:
         return as_text(np.array(encoded, object)).reshape(values.shape)
 
 
-def _take_member(path: tuple[str, ...], is_text: bool, values: np.ndarray) -> np.ndarray:
-    """Take one member, perhaps nested, out of records."""
-    for name in path:
-        values = values[name]
-    return as_text(values) if is_text else values
-
-
-def _list_members(
-    dtype: np.dtype, path: tuple[str, ...]
-) -> Iterator[tuple[tuple[str, ...], np.dtype]]:
-    if dtype.names is None:
-        yield path, dtype
-    for name in dtype.names or ():
-        yield from _list_members(dtype[name], (*path, name))
-
-
-def _build_field(
-    array: RowArray, dtype: np.dtype, names: Sequence[str] | None, path: tuple[str, ...]
-) -> Field:
-    width = math.prod(array.shape[1:] + dtype.shape)
-    dtype = dtype.base
-    if dtype.kind in "biufMm":
-        decode = partial(_take_member, path, False) if path else None
-        return Field(names, width, dtype if dtype.isnative else dtype.newbyteorder(), array, decode)
-    # h5py marks references and ragged arrays, which are objects too, in the metadata.
-    plain = not dtype.metadata or dtype.metadata.get("vlen") in (str, bytes)
-    text = dtype.kind in "SUT" or (dtype.kind == "O" and plain)
-    return Field(names, width, TEXT if text else OTHER, array, partial(_take_member, path, text))
-
-
 def find_vector_length(lengths: Sequence[int]) -> int:
     """Return the length of a column's vectors, given those of its first lists, or 0 for none.
 
@@ -298,5 +309,10 @@ def find_vector_length(lengths: Sequence[int]) -> int:
     return lengths[0] if lengths and not is_ragged else 0
 
 
-def uneven_lists(name: str | int) -> InputError:
+def uneven_lists_error(name: str | int) -> InputError:
     return InputError(f"The lists in column {name!r} differ in length; repair or exclude it.")
+
+
+fields_of = make_fields  # moved
+arrays_of = list_arrays  # moved
+decoded = decode_batch  # moved

@@ -1,4 +1,4 @@
-"""MATLAB v5, .npz, safetensors and Excel, and the files that are only named."""
+"""MATLAB v5, .npz, safetensors and Excel."""
 
 import json
 import pickle
@@ -80,22 +80,6 @@ def test_a_sheet_is_read_as_its_csv_would_be(tmp_path, write_only):
     assert index.tolist() == times
     table = ps.open_table(path, dataset="log", index="id", columns="a")
     assert read(table)[2].tolist() == ["007", "a,\nb"]
-
-
-@pytest.mark.parametrize(
-    ("content", "name"),
-    [
-        (b"% iris\n\n@RELATION iris\n@ATTRIBUTE a REAL\n@DATA\n1\n", "ARFF"),
-        (b'{"a": 1, "b": 2}\n', "JSON"),
-        (b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1", "spreadsheet other than .xlsx"),
-        (b"ARROW1\0\0", "Feather"),
-        (b"<!DOCTYPE html>\n", "HTML"),
-    ],
-)
-def test_a_format_that_is_not_read_is_named(tmp_path, content, name):
-    (tmp_path / "data").write_bytes(content)
-    with pytest.raises(ps.InputError, match=name):
-        ps.open_table(tmp_path / "data")
 
 
 def test_the_parts_of_a_sparse_matrix_are_not_taken_for_columns(tmp_path):

@@ -112,3 +112,14 @@ def test_columns_that_arrow_refuses_are_taken_all_the_same():
     assert taken.to_numpy().tolist() == [[2.5, "a", "y", 3], [1.5, "1", "x", 0]]
     swapped = {"a": np.array([1.5, 2.5], ">f8")}
     assert ps.open_table(swapped).take([1]).a.tolist() == [2.5]
+
+
+def test_an_arrow_table_may_have_an_empty_chunk():
+    chunked = pa.chunked_array([[1, 2], [], [None, 4]], pa.int64())
+    table = ps.open_table(pa.table({"a": np.arange(4.0), "b": chunked}), missing="skip")
+    assert_array_equal(values_of(table).T, [[0, 1, 2, 3], [1, 2, np.nan, 4]])
+
+
+def test_a_list_of_numpy_booleans_can_be_ids():
+    table = ps.open_table({"a": [1.0, 2], "on": list(np.array([True, False]))}, index="on")
+    assert read(table)[2].tolist() == [True, False]

@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
+import tables as pytables
 import zarr
 from numpy.testing import assert_array_equal
 from saving import hdf5, matlab, read, saved, values_of
@@ -106,6 +107,33 @@ def test_the_callers_own_handle_is_read_as_it_stands(path, tmp_path):
         assert_array_equal(values_of(ps.open_table(file["X"]))[1:], ROWS[1:])
     with pytest.raises(ps.InputError, match="closed"):
         ps.open_table(file)
+
+
+def test_a_data_set_that_shrinks_under_its_handle_is_refused(path):
+    with h5py.File(hdf5(path, ROWS, maxshape=ROWS.shape), "r+") as file:
+        table = ps.open_table(file["X"])
+        file["X"].resize(50, axis=0)
+        with pytest.raises(ps.InputError, match="changed"):
+            values_of(table)
+
+
+def test_pytables_booleans_are_read_beside_its_times(path):
+    kinds = [pytables.Time64Col(pos=0), pytables.BoolCol(pos=1), pytables.Float32Col(pos=2)]
+    with pytables.open_file(path, "w") as file:
+        log = file.create_table("/", "log", dict(zip(["t", "on", "a"], kinds, strict=True)))
+        log.append([(1e9, True, 1.5), (2e9, False, 2.5)])
+    assert values_of(ps.open_table(path)).tolist() == [[1, 1.5], [0, 2.5]]
+
+
+@pytest.mark.filterwarnings("ignore::pandas.errors.PerformanceWarning")
+def test_a_pickled_array_of_pandas_can_be_excluded(path):
+    pd.DataFrame({"a": [1.0, 2], "s": pd.Series(["x", 1], dtype=object)}).to_hdf(path, key="d")
+    with h5py.File(path, "r+") as file:
+        pickled = pickle.dumps(pd.arrays.SparseArray(["x", None]))
+        file["d/block1_values"][0] = np.frombuffer(pickled, np.uint8)
+    assert values_of(ps.open_table(path, exclude="s")).tolist() == [[1], [2]]
+    with pytest.raises(ps.InputError, match="never loaded; exclude it"):
+        read(ps.open_table(path, index="s"))
 
 
 def test_a_file_held_by_a_writer_is_refused_and_intact(path):

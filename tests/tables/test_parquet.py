@@ -1,5 +1,6 @@
 """Parquet as its writers leave it: folders, notes from pandas, long footers and giant pages."""
 
+import errno
 import json
 from datetime import datetime
 
@@ -15,7 +16,7 @@ from saving import read, values_of
 
 import pdd_stream as ps
 from pdd_stream.tables import as_table, describe
-from pdd_stream.tables.readers import parquet_layout
+from pdd_stream.tables.readers import parquet, parquet_layout
 
 pytestmark = pytest.mark.filterwarnings("ignore::pdd_stream.runtime.errors.DataWarning")
 
@@ -93,10 +94,11 @@ def test_a_page_that_fails_its_checksum_is_refused(path):
         values_of(ps.open_table(path))
 
 
-@pytest.mark.parametrize("piece", [1, 3000, 40_000])
+# The last case has so many row groups in a piece that their number takes two bytes.
+@pytest.mark.parametrize(("piece", "count"), [(1, 20), (3000, 70), (40_000, 400)])
 @pytest.mark.parametrize("writer", ["arrow", "polars"])
-def test_a_footer_read_in_pieces_gives_the_same_rows(path, rng, monkeypatch, piece, writer):
-    rows, names = rng.random((400, 3)), [f"r{at}" for at in range(400)]
+def test_a_footer_read_in_pieces_gives_the_same_rows(path, rng, monkeypatch, piece, count, writer):
+    rows, names = rng.random((count, 3)), [f"r{at}" for at in range(count)]
     table = pa.table({"a": rows[:, 0], "id": names, "v": rows[:, 1:].tolist()})
     if writer == "arrow":
         pq.write_table(table, path, row_group_size=2)
@@ -152,6 +154,18 @@ def test_columns_that_do_not_fit_side_by_side_read_alike(path, rng, spare):
         values, usable, index = read(table, 64, as_table(table).min_memory + spare)
         assert_array_equal(values, frame[table.feature_names].to_numpy(float, na_value=np.nan))
         assert usable.sum() == 499 and index[-1] == last
+
+
+def test_a_full_disk_is_not_blamed_on_the_file(path, monkeypatch):
+    def fail():
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    FRAME.to_parquet(path)
+    monkeypatch.setattr(parquet, "TemporaryFile", fail)
+    table = as_table(path)
+    with pytest.raises(OSError, match="No space") as caught:
+        read(table, memory=table.min_memory)
+    assert not isinstance(caught.value, ps.InputError)
 
 
 @pytest.mark.parametrize(

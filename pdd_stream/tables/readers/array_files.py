@@ -22,7 +22,7 @@ from pdd_stream.runtime.files import FileStat
 from pdd_stream.runtime.parallel import PYTHON_PARSER
 from pdd_stream.runtime.paths import open_binary
 from pdd_stream.tables.arrays import FileArray, Reader, RowArray, WholeArray
-from pdd_stream.tables.source import Source, fields_of
+from pdd_stream.tables.source import Source, make_fields
 
 MATLAB_NUMBERS = ("double", "single", "int", "uint", "logical", "sparse")
 MATLAB_HEADER_BYTES = 128
@@ -43,7 +43,7 @@ def open_npy(path: str) -> Source:
             raise ValueError("it is cut short or holds pickled objects")
     if not shape:
         raise InputError(f"{path} holds a single value; give an array of rows.")
-    return Source("NumPy file", fields_of(array), shape[0])
+    return Source("NumPy file", make_fields(array), shape[0])
 
 
 def _read_npy_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:

@@ -26,8 +26,8 @@ from pdd_stream.tables.source import (
     find_vector_length,
     is_a,
     is_null,
-    spread,
-    uneven_lists,
+    name_members,
+    uneven_lists_error,
 )
 
 TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view())
@@ -47,7 +47,7 @@ def make_field(name: str, arrow_type: pa.DataType, list_length: int) -> Field:
     """
     plain = get_plain_type(arrow_type)
     if list_length and _find_dtype(plain.value_type).kind in "biuf":
-        names, dtype = spread(name, (list_length,)), _find_dtype(plain.value_type)
+        names, dtype = name_members(name, (list_length,)), _find_dtype(plain.value_type)
         return Field(names, list_length, dtype, decode=partial(_to_vectors, list_length, name))
     field = Field([name], 1, _find_dtype(plain), decode=_to_numpy)
     if types.is_null(plain):
@@ -138,7 +138,7 @@ def _to_text(column: Any) -> np.ndarray:
 def _to_vectors(width: int, name: str, column: Any) -> np.ndarray:
     column = _to_plain_array(column)
     if pc.any(pc.not_equal(pc.list_value_length(column), width)).as_py():
-        raise uneven_lists(name)
+        raise uneven_lists_error(name)
     values = _to_numpy(column.flatten()).reshape(-1, width)
     if not column.null_count:
         return values

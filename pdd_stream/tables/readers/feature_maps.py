@@ -19,21 +19,21 @@ IMAGE = "image"
 
 def split_positions(source: Source, options: ReadSpec, first_image: int) -> Source:
     """Return the source with a row for each position, if `channel_axis` asks for that."""
-    axis, model = options.channel_axis, options.like
+    axis, like = options.channel_axis, options.like
     if axis is None or source.group or source.rows == 0:
         return source
     maps, *others = sorted(source.fields, key=lambda field: field.side)
     shape = maps.array.shape if maps.array and all(field.side for field in others) else ()
-    if len(shape) < 3 and model:
+    if len(shape) < 3 and like:
         return source  # these are rows of channels already
-    if model and model.channel_axis == axis and model.map_axes:
-        if len(shape) == model.map_axes - 1 and type(maps.array) is MemoryArray and not others:
+    if like and like.channel_axis == axis and like.map_axes:
+        if len(shape) == like.map_axes - 1 and type(maps.array) is MemoryArray and not others:
             # A single image gets the axis that counts images.
             maps = replace(maps, array=MemoryArray(maps.array.array[None]))
             shape = (1, *shape)
-        if len(shape) != model.map_axes or (maps.mask and maps.mask.shape != shape):
+        if len(shape) != like.map_axes or (maps.mask and maps.mask.shape != shape):
             raise InputError(
-                f"Feature maps of {model.map_axes} axes are expected, with the images along the "
+                f"Feature maps of {like.map_axes} axes are expected, with the images along the "
                 f"first, but {source.label} has another shape; give one image as image[None]."
             )
     if len(shape) < 3 or not 0 < abs(axis) < len(shape):
@@ -83,16 +83,19 @@ class _PositionArray(RowArray):
 
     def __init__(self, images: RowArray, positions: int, axis: int | None) -> None:
         self.images, self.positions, self.axis = images, positions, axis
-        self.gather_rows = positions
         row_shape = images.shape[1:] if axis is None else (images.shape[axis],)
         self.shape, self.dtype = (images.shape[0] * positions, *row_shape), images.dtype
-        for name in ("access", "seekable", "portable", "file_stats", "notes", "problem"):
-            setattr(self, name, getattr(images, name))
+        self.access, self.seekable, self.portable = images.access, images.seekable, images.portable
+        self.derive_from(images)
         self.min_memory = images.min_memory + 4 * images.row_bytes
 
     @property
     def chunk_rows(self) -> int:
         return self.images.chunk_rows * self.positions
+
+    @property
+    def gather_rows(self) -> int:
+        return self.positions
 
     def read(self, start: int, stop: int) -> np.ndarray:
         return self._read_with(self.images.read, start, stop)

@@ -30,12 +30,12 @@ from pdd_stream.tables.source import (
     Source,
     as_text,
     column_name,
-    fields_of,
     find_vector_length,
     is_a,
     is_null,
-    spread,
-    uneven_lists,
+    make_fields,
+    name_members,
+    uneven_lists_error,
 )
 from pdd_stream.tables.spec import ReadSpec
 from pdd_stream.tables.times import parse_time
@@ -96,7 +96,7 @@ def open_pandas_columns(frame: Any) -> list[Field]:
     if len(dtypes) == 1:
         dtype = dtypes.pop()
         if isinstance(dtype, np.dtype) and dtype.kind in "biuf":
-            return fields_of(MemoryArray(frame.to_numpy()), labels if is_named else None)
+            return make_fields(MemoryArray(frame.to_numpy()), labels if is_named else None)
     fields = []
     columns = zip((column for _, column in frame.items()), labels, strict=True)
     for sparse_type, run in groupby(columns, lambda pair: _get_sparse_type(pair[0].dtype)):
@@ -105,7 +105,7 @@ def open_pandas_columns(frame: Any) -> list[Field]:
         else:
             sparse, names = zip(*run, strict=True)
             array = _SparseColumns([column.array for column in sparse])
-            fields += fields_of(array, list(names) if is_named else None)
+            fields += make_fields(array, list(names) if is_named else None)
     return fields
 
 
@@ -194,7 +194,7 @@ def open_records(
             fields.append(open_column(cells, label, side=place < index_fields))
     if plain_names:
         # A model's plain numbers share one field, since a field costs more than scoring a row.
-        fields[:0] = fields_of(MemoryArray(np.array(plain_columns, float).T), plain_names)
+        fields[:0] = make_fields(MemoryArray(np.array(plain_columns, float).T), plain_names)
     return FrameSource("event" if len(rows) == 1 else "list of events", fields, len(rows), columns)
 
 
@@ -205,7 +205,7 @@ def _are_plain(cells: Sequence[Any]) -> bool:
 def open_column(column: Any, label: Label, side: bool = False) -> Field:
     """Return a pandas series or index, an Arrow column, a NumPy array or a list as a field."""
     if isinstance(column, range) or type(column).__name__ == "RangeIndex":
-        (field,) = fields_of(RangeArray(range(column.start, column.stop, column.step)))
+        (field,) = make_fields(RangeArray(range(column.start, column.stop, column.step)))
     elif isinstance(column, list | tuple):
         field = _open_list(column, label)
     elif is_a(column, "pandas", "Series", "Index"):
@@ -215,7 +215,7 @@ def open_column(column: Any, label: Label, side: bool = False) -> Field:
     else:
         field = _open_numpy(np.asanyarray(column), label)
     is_named = isinstance(label, str) or field.width > 1
-    field.names, field.side = spread(str(label), (field.width,)) if is_named else None, side
+    field.names, field.side = name_members(str(label), (field.width,)) if is_named else None, side
     return field
 
 
@@ -249,7 +249,7 @@ def _open_numpy(values: np.ndarray, label: Label) -> Field:
         return _open_objects(values, label)
     if values.dtype.names:
         raise InputError(f"Column {label!r} holds records; give each of their members as a column.")
-    (field,) = fields_of(MemoryArray(values))
+    (field,) = make_fields(MemoryArray(values))
     field.nullable = np.ma.isMaskedArray(values)
     return field
 
@@ -391,6 +391,6 @@ def _to_vectors(width: int, label: Label, part: np.ndarray) -> np.ndarray:
     for row, cell in enumerate(part):
         if not is_null(cell):
             if np.shape(cell) != (width,):
-                raise uneven_lists(label)
+                raise uneven_lists_error(label)
             rows[row] = cell
     return rows

@@ -120,9 +120,7 @@ class SparseArray(ChunkedArray):
         self.parts, self.by_column = parts, by_column
         self.shape, self.dtype = shape, parts[0].dtype.newbyteorder("=")
         self.access = f"expanded from sparse {'columns' if by_column else 'rows'}"
-        self.file_stats = [stat for part in parts for stat in part.file_stats]
-        self.notes = [note for part in parts for note in part.notes]
-        self.problem = next((part.problem for part in parts if part.problem), None)
+        self.derive_from(*parts)
         self.overhead = 2 * WINDOW + sum(map(_part_memory, parts)) + 16 * shape[1] * by_column
         self.min_memory = self.overhead + max(WINDOW, self.row_bytes)
 

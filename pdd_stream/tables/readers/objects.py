@@ -13,7 +13,7 @@ from pdd_stream.tables.readers import frames
 from pdd_stream.tables.readers.encodings import default_netcdf_fill
 from pdd_stream.tables.readers.lazy_arrays import as_row_array
 from pdd_stream.tables.readers.trees import Node, Tree
-from pdd_stream.tables.source import Field, Source, fields_of, is_a
+from pdd_stream.tables.source import Field, Source, is_a, make_fields
 from pdd_stream.tables.spec import ReadSpec
 
 _LIMITS = ("valid_range", "valid_min", "valid_max")
@@ -34,7 +34,7 @@ def open_object(data: Any, options: ReadSpec) -> Source:
     """Open an array, a frame, a library's open file, or events: rows as dicts or named tuples."""
     model = options.like
     data = _as_single_row(data, model) if model else data
-    if type(data) is np.ndarray:
+    if type(data) is np.ndarray:  # scoring a few rows at a time must not pay for the other tests
         return _open_array(data)
     if _is_event(data, model):
         return _open_events([data], options)
@@ -119,7 +119,7 @@ def _stack_tensors(tensors: Any) -> Any:
 
 
 def _open_rows(array: RowArray) -> Source:
-    return Source("array", fields_of(array), array.shape[0])
+    return Source("array", make_fields(array), array.shape[0])
 
 
 def _open_array(data: Any) -> Source:
@@ -217,5 +217,5 @@ def _open_anndata(data: Any, dataset: str | None) -> Source:
         source.fields[:0] = frames.open_pandas_columns(matrix)
     else:
         genes = None if group == "obsm" else list(map(str, owner.var_names))
-        source.fields[:0] = fields_of(as_row_array(matrix), genes)
+        source.fields[:0] = make_fields(as_row_array(matrix), genes)
     return source

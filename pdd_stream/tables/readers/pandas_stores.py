@@ -109,7 +109,7 @@ def _open_pickled(node: Any, shape: tuple[int, int]) -> WholeArray:
     """Open the text columns of a fixed store, which are one pickle and so are loaded together."""
     stored = node.open_array()
     array = WholeArray(partial(_load_pickled, stored, shape), shape, OTHER)
-    array.file_stats = stored.file_stats
+    array.derive_from(stored)
     # A Python string takes some 60 bytes beyond its text.
     array.min_memory = 5 * _measure_pickle(node.item) + 200 * math.prod(shape)
     return array

@@ -5,11 +5,9 @@ keep the budget, a long footer is handed over in pieces, and columns that do not
 are decoded in several passes, which meet in a temporary file.
 """
 
-import errno
 import os
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 from tempfile import TemporaryFile
@@ -18,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pdd_stream.runtime.errors import InputError
+from pdd_stream.runtime.errors import InputError, refusing_damage
 from pdd_stream.runtime.files import FileStat
 from pdd_stream.runtime.paths import Url, open_binary
 from pdd_stream.tables.arrays import WINDOW, RangeArray
@@ -85,7 +83,7 @@ class ParquetSource(Source):
         self.path, self.file_stats = path, [FileStat.of(path)]
         self.group_starts: list[int] = []
         self.columns: dict[Field, _Column] = {}
-        with self._explain_errors():
+        with refusing_damage(self.label):
             schema, columns = self._read_footer()
             self.fields = list(map(self._open_column, columns, schema.types))
             ranges = arrow.apply_pandas_metadata(self.fields, schema, self.rows)
@@ -190,10 +188,19 @@ class ParquetSource(Source):
 
     def min_memory(self, fields: Sequence[Field]) -> int:
         """Return the memory for reading the numbers one column at a time, and the rest together."""
-        stored = [field for field in fields if field in self.columns]
-        numbers = max((self.columns[field].memory for field in stored if field.numeric), default=0)
-        others = sum(self.columns[field].memory for field in stored if not field.numeric)
-        return BASE_MEMORY + FOOTER_COPIES * self.footer.size + numbers + others
+        numbers, others = self._split_columns(fields)
+        largest = max((column.memory for column in numbers), default=0)
+        columns = largest + sum(column.memory for column in others)
+        return BASE_MEMORY + FOOTER_COPIES * self.footer.size + columns
+
+    def _split_columns(self, fields: Sequence[Field]) -> tuple[list[_Column], set[_Column]]:
+        """Return the stored columns that can wait in a temporary file, and those that cannot.
+
+        Only numbers can, since text may come with a dictionary that would stay in memory.
+        """
+        stored = [(field, self.columns[field]) for field in fields if field in self.columns]
+        others = {column for field, column in stored if not field.numeric}
+        return [column for _, column in stored if column not in others], others
 
     def batches(
         self, fields: Sequence[Field], rows: int, memory: int, span: range | None = None
@@ -201,7 +208,7 @@ class ParquetSource(Source):
         start, rows = span.start if span else 0, min(rows, self._count_batch_rows(fields))
         for stored in self._read_batches(self._plan_passes(fields, memory), rows, span):
             batch, numbers = {}, np.arange(start, start + len(stored))
-            with self._explain_errors():
+            with refusing_damage(self.label):
                 for field in fields:
                     column = self.columns.get(field)
                     batch[field] = field.to_values(stored[column.name] if column else numbers)
@@ -217,7 +224,7 @@ class ParquetSource(Source):
             for field in self.fields[len(names) :]
             if (not field.side if isinstance(field, Key) else field.names != ["index"])
         ]
-        with self._explain_errors():
+        with refusing_damage(self.label):
             (metadata,) = [file.schema_arrow.metadata for file, _ in self._open_pieces(0, 1)]
         passes, start = self._plan_passes(self.fields, memory), 0
         for batch in self._read_batches(passes, self._count_batch_rows(self.fields)):
@@ -238,18 +245,15 @@ class ParquetSource(Source):
 
     def _plan_passes(self, fields: Sequence[Field], memory: int) -> list[list[str]]:
         """Divide the columns into passes that each fit in memory. Usually there is only one."""
-        # Only numbers go through the temporary file, so the first pass has all other columns.
-        stored = [field for field in fields if field in self.columns]
-        others = {self.columns[field] for field in stored if not field.numeric}
+        numbers, others = self._split_columns(fields)
         passes = [[column.name for column in others]]
         room, used = memory - self.min_memory([]), sum(column.memory for column in others)
-        for column in (self.columns[field] for field in stored):
-            if column not in others:
-                if used + column.memory > room:
-                    passes.append([])
-                    used = 0
-                passes[-1].append(column.name)
-                used += column.memory
+        for column in numbers:
+            if used + column.memory > room:
+                passes.append([])
+                used = 0
+            passes[-1].append(column.name)
+            used += column.memory
         return passes
 
     def _read_batches(
@@ -257,7 +261,7 @@ class ParquetSource(Source):
     ) -> Iterator[pa.RecordBatch]:
         span = span or range(self.rows)
         low, high = (bisect_left(self.group_starts, row) for row in (span.start, span.stop))
-        with self._explain_errors():
+        with refusing_damage(self.label):
             for file, groups in self._open_pieces(low, high, int96_unit or self.int96_unit):
                 # Small row groups are read several at a time.
                 largest = max([1, *(file.metadata.row_group(group).num_rows for group in groups)])
@@ -281,20 +285,6 @@ class ParquetSource(Source):
                     coerce_int96_timestamp_unit=int96_unit or "us",
                 )
                 yield file, range(max(low - first, 0), min(high - first, file.num_row_groups))
-
-    @contextmanager
-    def _explain_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except (InputError, MemoryError):
-            raise
-        except (pa.ArrowException, OSError, LookupError, ValueError, RecursionError) as error:
-            if getattr(error, "errno", None) not in (None, errno.EINVAL):
-                raise  # the system's own complaint, such as a full disk
-            reason = " ".join(str(error).split())
-            raise InputError(
-                f"{self.path} cannot be read as Parquet ({reason}); use a good copy."
-            ) from error
 
 
 def _open_stream(path: str) -> pa.NativeFile:

@@ -18,7 +18,7 @@ from pdd_stream.runtime.errors import InputError, listing
 from pdd_stream.tables.arrays import RowArray
 from pdd_stream.tables.readers import encodings
 from pdd_stream.tables.readers.lazy_arrays import SparseArray, as_row_array
-from pdd_stream.tables.source import OTHER, Field, Role, Source, as_text, fields_of
+from pdd_stream.tables.source import OTHER, Field, Role, Source, as_text, make_fields
 
 
 class SeveralTablesError(InputError):
@@ -140,7 +140,7 @@ class Node:
 
     def open_column(self) -> list[Field]:
         """Return a single column as a field, or as several if it holds records."""
-        fields = fields_of(self.stored.open_vector(), None if self.dtype.shape else [self.name])
+        fields = make_fields(self.stored.open_vector(), None if self.dtype.shape else [self.name])
         # Early AnnData keeps the categories in a group of their own.
         early = self.parent and self.parent.get(f"__categories/{self.name}")
         categories = self.get("categories") or early
@@ -263,7 +263,7 @@ def _find_tables(node: Node, visited: set[object]) -> Iterator[Candidate]:
 
 
 def _open_matrix(node: Node, array: RowArray) -> Source:
-    fields, rows = fields_of(array), array.shape[0]
+    fields, rows = make_fields(array), array.shape[0]
     if node.dtype.names:
         for field in fields:
             encodings.decode_enum(field)
