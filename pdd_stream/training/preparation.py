@@ -10,23 +10,24 @@ from typing import Any, Self
 
 import numpy as np
 
-from pdd_stream.model.calibrating import plan_sampling, sample_scores
+from pdd_stream.model.calibrating import plan_sampling
 from pdd_stream.model.calibration import Calibration, max_rows
 from pdd_stream.model.detector import Detector
 from pdd_stream.model.fitted import Fitted
 from pdd_stream.model.model import Model
-from pdd_stream.model.scoring import describe_rows
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.runtime.parallel import slices
 from pdd_stream.runtime.plan import Plan
 from pdd_stream.runtime.run import Run
+from pdd_stream.runtime.sampling import BottomK, row_keys
 from pdd_stream.search.rows import TrainingRows
 from pdd_stream.search.transform import Transform, skip_zero_rows
-from pdd_stream.tables import Block, TableReader
+from pdd_stream.tables import TableReader
+from pdd_stream.tables.blocks import usable_mask
 from pdd_stream.training.calibration import open_calibration_rows, report_calibrations
 from pdd_stream.training.checks import check_columns
 from pdd_stream.training.options import CondenseOptions
-from pdd_stream.training.passes import TrainingData
+from pdd_stream.training.passes import TrainingData, name_rows
 from pdd_stream.training.sampling import read_first_rows, sample_rows
 from pdd_stream.training.scaling import fit_transform
 from pdd_stream.training.split import Split, split_rows
@@ -119,16 +120,17 @@ class Training:
 
     def _score_table(self, table: TableReader, score: PointScorer) -> np.ndarray:
         """Return the scores of another table's rows, or of as many as the rate needs."""
-
-        def score_block(block: Block, chosen: np.ndarray, _: None) -> tuple[np.ndarray]:
-            describe = describe_rows(table, block, np.flatnonzero(chosen))
-            points = self.rows.transform.apply(block.values[chosen], describe)
-            return (score(points) if len(points) else np.empty(0),)
-
-        size = max_rows(self.options.rate)
-        scan = plan_sampling(table, size, self.run.memory // 2)
-        blocks = ((block, None) for block in scan.blocks(self.run.progress, "calibrating"))
-        return sample_scores(blocks, score_block, size)[0]
+        sample = BottomK(max_rows(self.options.rate))
+        scan = plan_sampling(table, sample.size, self.run.memory // 2)
+        for block in scan.blocks(self.run.progress, "calibrating"):
+            keys = row_keys(block.start, len(block.values))
+            rows = np.flatnonzero((keys < sample.cutoff) & usable_mask(block))
+            if len(rows):
+                describe = name_rows(table.describe_row, block.start + rows)
+                sample.offer(
+                    keys[rows], score(self.rows.transform.apply(block.values[rows], describe))
+                )
+        return sample.result()[1]
 
 
 def prepare_training(

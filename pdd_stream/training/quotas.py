@@ -10,7 +10,7 @@ import numpy as np
 
 from pdd_stream.runtime.errors import InputError, listing
 from pdd_stream.tables.ids import spell_id, spell_ids
-from pdd_stream.tables.readers.lazy_arrays import is_null
+from pdd_stream.tables.source import is_null
 from pdd_stream.tables.times import parse_time
 from pdd_stream.training.options import check_size, count_for
 from pdd_stream.training.sampling import Sample
