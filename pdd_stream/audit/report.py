@@ -5,8 +5,7 @@ People pass the page on, so it names input files but never the folders that they
 
 import os
 from collections.abc import Iterable
-from functools import partial
-from importlib.resources import files
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -134,8 +133,7 @@ def write_report(
     elif fitted.calibration:
         overview.count_scores(fitted.calibration.scores)
 
-    page = _fill_template(
-        fractions=summary is None or summary.step < SECOND,
+    page = _load_template(fractions=summary is None or summary.step < SECOND).render(
         model=model.summary(),
         table=table,
         overview=overview,
@@ -184,15 +182,14 @@ def _label_files(paths: list[str]) -> dict[str, str]:
     return {path: f"{full[path].name} (file {number})" for number, path in enumerate(full, 1)}
 
 
-def _fill_template(fractions: bool, **facts: Any) -> str:
-    """Return the page, with all text escaped. Times keep parts of a second if `fractions`."""
+@cache
+def _load_template(fractions: bool) -> Any:
+    """Return the page, which escapes all text. Times keep parts of a second if `fractions`."""
     import jinja2
 
-    environment = jinja2.Environment(
-        loader=jinja2.FunctionLoader(lambda name: (files(__package__) / name).read_text("utf-8")),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-    )
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+    environment.loader = jinja2.PackageLoader("pdd_stream", "audit")
+    environment.globals.update(version=__version__, bins=BINS, severe=SEVERE, levels=PEAK_LEVELS)
     environment.filters.update(
         count="{:,}".format,
         number=_format_number,
@@ -203,9 +200,7 @@ def _fill_template(fractions: bool, **facts: Any) -> str:
         duration=format_duration,
         group=name_group,
     )
-    template = environment.get_template("report.html")
-    constants = {"version": __version__, "bins": BINS, "severe": SEVERE, "levels": PEAK_LEVELS}
-    return template.render(constants | facts)
+    return environment.get_template("report.html")
 
 
 def _format_number(value: float, sign: str = "") -> str:

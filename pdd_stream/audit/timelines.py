@@ -28,6 +28,7 @@ from pdd_stream.runtime.parallel import slices
 from pdd_stream.runtime.run import Run
 from pdd_stream.runtime.sampling import BottomK, row_keys
 from pdd_stream.tables import Block
+from pdd_stream.tables.blocks import usable_mask
 
 # An incident is drawn taller and darker above each of these peaks.
 PEAK_LEVELS = (SEVERE, 2 * SEVERE)
@@ -193,8 +194,7 @@ class IncidentSummary:
         times = read_clock(block.index)
         if self.axis is None or times is None:
             return []
-        usable = np.ones(len(times), bool) if block.usable is None else block.usable
-        places, names, codes, _ = GroupedRows.of(usable, block.group, None)
+        places, names, codes, _ = GroupedRows.of(usable_mask(block), block.group, None)
         times = times[places]
         drawn = self.axis.contains(times)
         self.off_axis += int(np.count_nonzero(~drawn))

@@ -26,7 +26,7 @@ from pdd_stream.audit.brute_force import Points
 from pdd_stream.model import Model
 from pdd_stream.model.fitted import Fitted, as_fitted
 from pdd_stream.model.history import read_clock
-from pdd_stream.model.intervals import number_groups
+from pdd_stream.model.intervals import GroupedRows
 from pdd_stream.model.scoring import Scan, describe_rows
 from pdd_stream.runtime.arrays import group_rows, same_rows, within
 from pdd_stream.runtime.defaults import DEFAULT_MEMORY
@@ -37,6 +37,7 @@ from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.runtime.run import Run
 from pdd_stream.runtime.sampling import BottomK, row_keys
 from pdd_stream.tables import Block, TableReader
+from pdd_stream.tables.blocks import usable_mask
 from pdd_stream.tables.cache import copy_table
 
 CONFIDENCE = 0.99
@@ -389,7 +390,8 @@ class _Passes:
                 to_points = fitted.detectors[number].preprocessor.to_points
                 describe = describe_rows(self.scan.table, block, rows)
                 points = Points(to_points(raw[rows], describe), fitted.metric)
-                within_theta += points.count_within(rejected, theta, threads)
+                if len(rejected):
+                    within_theta += points.count_within(rejected, theta, threads)
                 for part in slices(len(own), self.max_prototypes):
                     chosen = prototypes[own[part]]
                     centres, radii = to_points(fitted.raw[chosen]), fitted.radii[chosen]
@@ -430,10 +432,9 @@ class _Passes:
         """Yield each block with its raw features, a mask of its training rows, and their keys."""
         reader = self.fitted.new_reader(self.scan.spare)
         for block, raw in reader.read_all(self.scan.blocks(self.run.progress, phase)):
-            training = ~within(self.fitted.held_out, block.start + np.arange(len(raw)))
-            if block.usable is not None:
-                training &= block.usable
-            yield block, raw, training, row_keys(block.start, len(raw), self.seed)
+            is_held_out = within(self.fitted.held_out, block.start + np.arange(len(raw)))
+            keys = row_keys(block.start, len(raw), self.seed)
+            yield block, raw, usable_mask(block) & ~is_held_out, keys
 
 
 class _PrototypeMatcher:
@@ -467,9 +468,8 @@ class _PrototypeMatcher:
         times = read_clock(block.index)
         if times is None:
             return
-        rows = np.arange(len(times)) if block.usable is None else np.flatnonzero(block.usable)
-        names, codes = number_groups(block.group, len(times))
-        for code, own in group_rows(codes[rows]):
+        rows, names, codes, _ = GroupedRows.of(usable_mask(block), block.group, None)
+        for code, own in group_rows(codes):
             own_times = np.append(self._latest_times.get(names[code], -np.inf), times[rows[own]])
             self._is_in_order &= bool((np.diff(own_times) >= 0).all())
             self._latest_times[names[code]] = own_times[-1]

@@ -5,7 +5,6 @@ prototypes   the detectors that hold a `Model`: BlendDetector, CPDD, FastCPDD an
 neighbours   NNDD and CNNDD
 subset       their score, and the rows that CNNDD keeps
 ensemble     FS-EOCC
-clusters     its two rounds of clusters
 training     the start of a fit that no verb makes, and the allowances for small tables
 sampler      `coreset` as a step of a pipeline
 old_pickles  opening the estimators that earlier releases pickled

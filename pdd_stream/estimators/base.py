@@ -24,7 +24,8 @@ from pdd_stream.runtime.run import Run
 from pdd_stream.search.rows import usable_points
 from pdd_stream.search.transform import Transform, skip_zero_rows
 from pdd_stream.tables import TableReader, as_table
-from pdd_stream.tables.readers.lazy_arrays import is_a
+from pdd_stream.tables.blocks import usable_mask
+from pdd_stream.tables.source import is_a
 from pdd_stream.tables.spec import ReadSpec
 
 
@@ -253,7 +254,7 @@ def score_blocks(
         points, _ = usable_points(table, block, transform)
         scores = np.full(len(block.values), np.nan)
         if len(points):
-            scores[slice(None) if block.usable is None else block.usable] = score(points)
+            scores[usable_mask(block)] = score(points)
         pieces.append(scores)
     return np.concatenate(pieces)
 

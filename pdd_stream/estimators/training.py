@@ -18,6 +18,7 @@ from pdd_stream.runtime.run import Run, blocks_of
 from pdd_stream.search.rows import position_array
 from pdd_stream.search.transform import skip_zero_rows
 from pdd_stream.tables import TableReader, no_rows_error
+from pdd_stream.tables.blocks import usable_mask
 from pdd_stream.tables.cache import materialize
 from pdd_stream.training.options import CondenseOptions
 from pdd_stream.training.preparation import PointScorer, Training, prepare_training
@@ -112,7 +113,7 @@ def count_first_rows(table: TableReader, enough: int, memory: int) -> int:
     reader_bytes = max(plan.reader_bytes, table.min_memory)
     # Tiny blocks would be slow where many rows are filtered out.
     for block in table.blocks(max(min(max(enough, 1000), plan.block_rows), 1), reader_bytes):
-        rows += len(block.values) if block.usable is None else int(block.usable.sum())
+        rows += int(usable_mask(block).sum())
         if rows >= enough:
             break
     if not rows:

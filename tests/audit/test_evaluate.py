@@ -123,10 +123,10 @@ def test_the_command(rng, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("share", [0.01, 0.99])
 def test_any_number_of_scores_stays_within_memory(rng, share):
-    rows, fault = rng.normal(0, 0.6, (3_000_000, 3)), np.arange(3_000_000) % 1000 < 1000 * share
+    rows, fault = rng.normal(0, 0.6, (1_500_000, 3)), np.arange(1_500_000) % 1000 < 1000 * share
     rows[fault] *= 1.2
     job = "result = ps.evaluate(model, rows, fault, memory=memory)"
     small = {"rows": rows[:999], "fault": fault[:999]}
-    found = peak.within(60 * 10**6, job, small, model=MODEL, rows=rows, fault=fault)
+    found = peak.within(36 * 10**6, job, small, model=MODEL, rows=rows, fault=fault)
     exact = roc_auc_score(fault, np.linalg.norm(rows, axis=1))
     assert abs(found.auroc - exact) <= found.ranking_error < 1e-3

@@ -1,8 +1,6 @@
 """scikit-learn's conventions, and input beyond arrays, for every detector."""
 
 import pickle
-import subprocess
-import sys
 
 import h5py
 import numpy as np
@@ -33,12 +31,6 @@ def test_scikit_learns_own_checks_pass(detector):
     estimator = detector(threads=1, **({"k": 3, "theta": 1.0} if detector is CPDD else {}))
     check_estimator(estimator, on_skip=None)
     check_dataframe_column_names_consistency(detector.__name__, estimator)
-
-
-@pytest.mark.slow
-def test_the_package_does_not_import_scikit_learn():
-    code = "import sys, pdd_stream; pdd_stream.condense; assert 'sklearn' not in sys.modules"
-    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 @each_single
@@ -262,15 +254,17 @@ def test_the_blend_takes_conditions(rng):
         assert_array_equal(scores, ps.fit(data, conditions=conditions).anomaly_score(data))
 
 
+@pytest.mark.filterwarnings("ignore::pdd_stream.DataWarning")
 def test_the_blend_scores_each_row_alone_unless_it_is_told_to_use_the_past(rng):
-    waves = np.sin(np.arange(1500)[:, None] / [20, 31]) + rng.normal(0, 0.01, (1500, 2))
-    frame = pd.DataFrame(waves, pd.date_range("2026-01-01", periods=1500, freq="min", name="time"))
-    frame = frame.add_prefix("x").drop(frame.index[700:900])
+    waves = np.sin(np.arange(700)[:, None] / [20, 31]) + rng.normal(0, 0.01, (700, 2))
+    frame = pd.DataFrame(waves, pd.date_range("2026-01-01", periods=700, freq="min", name="time"))
+    frame = frame.add_prefix("x").drop(frame.index[300:400])
     table = ps.open_table(frame, index="time")
     assert not BlendDetector().fit(table).model_.temporal
+    detector = BlendDetector(temporal=True, anomaly_share=0)
     for data in (table, frame, waves):
         expected = ps.fit(data, temporal=True).anomaly_score(data)
-        assert_array_equal(-BlendDetector(temporal=True).fit(data).score_samples(data), expected)
+        assert_array_equal(-detector.fit(data).score_samples(data), expected)
 
 
 def test_the_blend_finds_the_outliers_of_a_small_table(rng):

@@ -15,7 +15,7 @@ from sklearn.svm import SVC, OneClassSVM
 
 import pdd_stream as ps
 from pdd_stream.estimators import FSEOCC, NNDD, BlendDetector, FastCPDD
-from pdd_stream.estimators.clusters import count_clusters
+from pdd_stream.estimators.ensemble import count_clusters
 
 
 class Recorder(BaseEstimator):
@@ -43,7 +43,7 @@ class OtherSigns(Recorder):
 
 
 @pytest.mark.parametrize(
-    ("rows", "complexity", "least", "count"),
+    ("rows", "complexity", "min_rows", "count"),
     [
         (10_000, 2, 1, 100),
         (10_000, 3, 1, 100),  # 585, but for the cap at the square root
@@ -53,8 +53,8 @@ class OtherSigns(Recorder):
         (30, 2, 50, 1),
     ],
 )
-def test_the_count_follows_the_cost_of_the_base_learner(rows, complexity, least, count):
-    assert count_clusters(rows, complexity, least) == count
+def test_the_count_follows_the_cost_of_the_base_learner(rows, complexity, min_rows, count):
+    assert count_clusters(rows, complexity, min_rows) == count
 
 
 @pytest.mark.parametrize("unit", [1, 1e-12])

@@ -32,9 +32,12 @@ def test_an_estimator_scores_as_it_did_and_can_be_pickled_again(name):
         assert_array_equal(opened.decision_function(rows), EXPECTED[name], strict=True)
 
 
-def test_an_estimator_that_had_scored_before_it_was_pickled_opens_in_a_fresh_process():
-    """Scoring made its record of the columns name one more class."""
-    code = "import pickle, sys; print(pickle.load(open(sys.argv[1], 'rb')).n_features_in_)"
+def test_a_fresh_process_loads_scikit_learn_only_when_it_opens_an_estimator():
+    """This one had scored before it was pickled, which made it name one more class."""
+    code = (
+        "import pickle, sys, pdd_stream; pdd_stream.condense; assert 'sklearn' not in sys.modules;"
+        "print(pickle.load(open(sys.argv[1], 'rb')).n_features_in_)"
+    )
     assert subprocess.check_output([sys.executable, "-c", code, STORED / "used.pickle"]) == b"3\n"
 
 
