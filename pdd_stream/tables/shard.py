@@ -5,13 +5,14 @@ from bisect import bisect_left
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from pdd_stream.runtime.errors import InputError
-from pdd_stream.tables.arrays import WINDOW
+from pdd_stream.runtime.parallel import slices
+from pdd_stream.tables.arrays import WINDOW, RowArray
 from pdd_stream.tables.blocks import ALL_IDS, ID_ROLES, Block, join_blocks
 from pdd_stream.tables.filters import Filter, RangeFilter, build_filter
 from pdd_stream.tables.id_columns import IdColumn, open_id_column
@@ -226,34 +227,43 @@ class Shard:
 
     def stream(self, rows: int, memory: int) -> Iterator[Block]:
         """Yield the rows in order, at most `rows` at a time."""
-        span = self.span or range(self.rows or 0)
         if self.seekable:
-            for start in range(0, len(span), rows):
-                yield self.read(span[start : start + rows])
-            return
-        start = span.start
+            span = self.span or range(self.rows or 0)
+            return (self.read(span[start : start + rows]) for start in range(0, len(span), rows))
+        step = self._limit_rows(rows, self.arrays)
+        pieces = self._decode(step, memory)
+        return map(join_blocks, iter(lambda: list(islice(pieces, rows // step)), []))
+
+    def _decode(self, rows: int, memory: int) -> Iterator[Block]:
+        start = self.span.start if self.span else 0
         for batch in self.source.batches(self.fields, rows, memory, self.span):
             stop = start + len(batch[self.fields[0]])
             yield self._assemble(batch, range(start, stop))
             start = stop
 
-    def read(self, span: range, ids: Collection[str] = ALL_IDS) -> Block:
-        """Return a range of the rows of a seekable shard, with only those `ids`."""
+    def read(self, rows: Rows, ids: Collection[str] = ALL_IDS) -> Block:
+        """Return a range of a seekable shard, or the rows with some ascending numbers."""
         fields = self._list_fields(ids)
         arrays = arrays_of(fields)
-        # Blocks are sized for the columns in use, which may be few of those that are read.
-        row_bytes = sum(array.row_bytes for array in arrays if not array.dtype.hasobject)
-        step = max(WINDOW // max(row_bytes, 1), 2)
-        if len(span) > step and row_bytes > 2 * self.spec.width * self.dtype.itemsize + ID_BYTES:
-            starts = range(0, len(span), step)
-            return join_blocks([self.read(span[start : start + step], ids) for start in starts])
-        stored = {array: array.read(span.start, span.stop) for array in arrays}
-        return self._assemble(decoded(fields, stored), span, ids)
+        step = self._limit_rows(len(rows), arrays)
+        if step < len(rows):
+            return join_blocks([self.read(rows[part], ids) for part in slices(len(rows), step)])
+        stored = {
+            array: array.read(rows.start, rows.stop)
+            if isinstance(rows, range)
+            else array.gather(rows)
+            for array in arrays
+        }
+        return self._assemble(decoded(fields, stored), rows, ids)
 
-    def gather(self, rows: np.ndarray) -> Block:
-        """Return the rows of a seekable shard that have these ascending numbers."""
-        stored = {array: array.gather(rows) for array in self.arrays}
-        return self._assemble(decoded(self.fields, stored), rows)
+    def _limit_rows(self, rows: int, arrays: Sequence[RowArray]) -> int:
+        """Return how many of so many rows may be read at once.
+
+        Blocks are sized for the columns in use, which may be few of those that the arrays hold.
+        """
+        row_bytes = sum(array.row_bytes for array in arrays if not array.dtype.hasobject)
+        is_wasteful = row_bytes > 2 * self.spec.width * self.dtype.itemsize + ID_BYTES
+        return min(rows, max(WINDOW // row_bytes, 2)) if is_wasteful else rows
 
     def _assemble(self, batch: Batch, rows: Rows, wanted: Collection[str] = ALL_IDS) -> Block:
         for field in self.absent:

@@ -221,7 +221,7 @@ class TableReader:
             for shard, first in zip(self.shards, self._extents.starts, strict=False):
                 low, high = np.searchsorted(positions, [first, first + (shard.rows or 0)])
                 for start in range(low, high, step):
-                    yield shard.gather(positions[start : min(start + step, high)] - first)
+                    yield shard.read(positions[start : min(start + step, high)] - first)
             return
         for block in self._read_all(step, memory):
             low, high = np.searchsorted(positions, [block.start, block.start + len(block.values)])

@@ -5,6 +5,7 @@ import pickle
 import sqlite3
 import subprocess
 import sys
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -148,6 +149,20 @@ def test_any_range_and_any_positions_can_be_read_from_threads(shards, rng):
     block = table.gather(positions)
     assert_array_equal(block.values, ROWS[positions])
     assert_array_equal(block.index - 2**60, positions)
+
+
+@pytest.mark.parametrize("layout", [{}, {"chunks": (100, 500)}], ids=["flat", "chunked"])
+def test_a_few_columns_of_wide_rows_are_read_without_holding_the_others(tmp_path, layout):
+    rows = np.arange(4000 * 500.0).reshape(4000, 500)
+    table = as_table(hdf5(tmp_path / "wide.h5", rows, **layout), columns=[7, 3])
+    tracemalloc.start()
+    try:
+        streamed, gathered = read(table, 4000, 8 * 10**6)[0], table.gather(range(4000)).values
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < rows.nbytes / 2
+    assert_array_equal([streamed, gathered], [rows[:, [7, 3]]] * 2)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="replaces a file that is mapped")
