@@ -2,9 +2,10 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from tempfile import gettempdir
@@ -43,6 +44,7 @@ ARROW_BYTES = 46 * MEGABYTE
 BATCH_BYTES = 8 * MEGABYTE
 INCIDENT_BATCH_ROWS = 1024
 _TEXT, _FLOAT, _FLAG, _COUNT = (OutputColumn(np.dtype(kind)) for kind in (str, float, bool, "i8"))
+_REASON_PARTS = {"reason": _TEXT, "difference": _FLOAT, "share": _FLOAT}
 # How the attributes of an incident that are no single values become text.
 _SPELLERS: dict[str, Callable[[Any], str]] = {
     "columns": ", ".join,
@@ -124,8 +126,8 @@ def write_scores(
     gap, min_rows, once_in
         These shape the incidents, as in `Model.incidents`.
     monitor : Monitor, optional
-        A temporal model then goes on from the recent past that this monitor remembers, and the
-        monitor remembers these rows in turn. Its list of incidents does not change.
+        A temporal model and `min_run` then go on from the recent past that this monitor remembers,
+        and the monitor remembers these rows in turn. Its list of incidents does not change.
     observe : callable, optional
         It is shown every chunk with the mask of its alarms.
     memory, threads, progress
@@ -149,22 +151,14 @@ def write_scores(
     1
     """
     name = path if isinstance(path, str | os.PathLike) else None
-    is_stream = name is None and path is not None
     kind = check_format("scores.csv" if name is None else name)
+    is_stream = name is None and path is not None
     fitted, tally = as_fitted(model), Tally()
     table = fitted.open(data)
     min_run, reasons = whole_number("min_run", min_run), whole_number("reasons", reasons, 0)
     n_reasons = 0 if kind == "hdf5" else min(reasons, len(fitted.column_names))
-    wanted = {
-        # HDF5 is read by row number, so it needs positions only when rows are left out.
-        "position": only_rejected or kind != "hdf5",
-        "file": locate,
-        "row": locate,
-        "alarm": min_run > 1 and not only_rejected,
-    }
-    columns = _list_score_columns(fitted, table, wanted, n_reasons, is_stream)
-    batches = _ScoreBatches(fitted, table, columns, n_reasons, only_rejected)
-    kinds, reserved = ([], 0) if path is None else ([kind], batches.reserved)
+    scores = _ScoreFile(fitted, table, kind, is_stream, only_rejected, min_run, n_reasons, locate)
+    kinds, reserved = ([], 0) if path is None else ([kind], scores.reserved)
     finder, scratch = None, Path(gettempdir())
     if incidents is not None:
         finder = IncidentFinder(fitted, table, gap, min_rows, once_in)
@@ -184,32 +178,17 @@ def write_scores(
         fitted, scan, Threads(threads), Progress(progress), labels_only, monitor, is_stream
     )
 
-    with ExitStack() as stack:
-        write: Write | None = None
-        writing: Call | None = None
-        if name:
-            path = stack.enter_context(atomic_path(name, table.paths))
-            scratch = path.parent
-        if path is not None:
-            writer = open_writer(kind, path, columns, "scores", threshold=fitted.threshold)
-            write = stack.enter_context(writer)
-        # A second thread writes one chunk while the next is scored. Ctrl-C never lands on that
-        # thread, and so never inside a library's write.
-        second_thread = stack.enter_context(Pool(1))
-        for chunk, alarm in mark_alarms(chunks, min_run, scratch, monitor):
-            if writing:
-                writing.result()
-            if write and is_stream:
-                batches.append(write, chunk, alarm)  # a pipe's next rows may be long in coming
-            elif write:
-                writing = second_thread.submit(batches.append, write, chunk, alarm)
-            _count_rows(tally, chunk.label, alarm)
-            if finder:
-                finder.add(chunk, alarm)
-            if observe:
-                observe(chunk, alarm)
-        if writing:
-            writing.result()
+    with atomic_path(name, table.paths) if name else nullcontext(path) as output:
+        scratch = output.parent if isinstance(output, Path) else scratch
+        with scores.open(output) if output is not None else nullcontext() as append:
+            for chunk, alarm in mark_alarms(chunks, min_run, scratch, monitor):
+                if append:
+                    append(chunk, alarm)
+                _count_rows(tally, chunk.label, alarm)
+                if finder:
+                    finder.add(chunk, alarm)
+                if observe:
+                    observe(chunk, alarm)
         if finder and incidents:
             tally.incidents = write_incidents(finder, incidents)
     return tally
@@ -224,44 +203,129 @@ def _count_rows(tally: Tally, label: np.ndarray, alarm: np.ndarray) -> None:
 
 
 def _writer_bytes(kinds: list[str]) -> int:
+    """Return the memory that writing files in these formats takes."""
     loads_arrow = kinds != ["hdf5"] and "pyarrow.compute" not in sys.modules
     return sum(WRITER_BYTES[kind] for kind in kinds) + (ARROW_BYTES if loads_arrow else 0)
 
 
-def _list_score_columns(
-    fitted: Fitted, table: TableReader, wanted: dict[str, bool], n_reasons: int, is_stream: bool
-) -> dict[str, OutputColumn]:
-    """Return the columns of a score file in order, less those that are not `wanted`."""
-    results = {
-        "file": _TEXT,
-        "row": _COUNT,
-        "score": _FLOAT,
-        "label": OutputColumn(np.dtype(np.int8)),
-        "alarm": _FLAG,
-        "p_value": _FLOAT,
-        "prototype": OutputColumn(np.dtype(np.int32)),
-        "pooled": _FLAG,
-        "outside_conditions": _FLAG,
-    }
-    for number in range(1, n_reasons + 1):
-        results |= {f"reason_{number}": _TEXT, f"difference_{number}": _FLOAT}
-        results[f"share_{number}"] = _FLOAT
-        if fitted.temporal:  # a difference does not show that a column is stuck or noisy
-            results[f"symptom_{number}"] = _TEXT
-    columns = {"position": _COUNT}
-    for role in filter(table.id_names.__contains__, ("index", "group")):
-        name, column = table.id_names[role], _describe_ids(table, role)
-        while name.lower() in (*results, *map(str.lower, columns)):
-            name = f"{role}_{name}"
-        # In a pipe, a later line may have words for ids where the first had numbers.
-        may_change = table.one_shot and is_stream and column.dtype.kind not in "Mm"
-        columns[name] = column._replace(dtype=_TEXT.dtype) if may_change else column
-    wanted = wanted | {
-        "p_value": fitted.calibration is not None,
-        "pooled": fitted.per_group,
-        "outside_conditions": bool(fitted.conditions),
-    }
-    return {name: column for name, column in (columns | results).items() if wanted.get(name, True)}
+@dataclass
+class _ScoreFile:
+    """The columns of a score file, and how chunks fill them within `reserved` bytes."""
+
+    fitted: Fitted
+    table: TableReader
+    kind: str
+    is_stream: bool
+    only_alarms: bool
+    min_run: int
+    n_reasons: int
+    locate: bool
+
+    def __post_init__(self) -> None:
+        self.columns = self._list_columns()
+        paths = [os.fsencode(path or "") for path in self.table.origins.paths]
+        self._files = np.array([path.decode(errors="backslashreplace") for path in paths], str)
+        # These estimate what writing any row takes, and what explaining a rejected one adds.
+        n_texts = sum(column.dtype.kind == "U" for column in self.columns.values() if column.role)
+        self._row_bytes = 16 * len(self.columns) + 144 * (n_texts + bool(self.locate))
+        name_bytes = 4 * max(map(len, self.fitted.feature_names or ["column 1000000"]))
+        reason_bytes = 64 * self.fitted.width + self.n_reasons * (160 + 3 * name_bytes)
+        self._reason_bytes = reason_bytes if self.n_reasons else 0
+        self.reserved = 2 * max(BATCH_BYTES, self._reason_bytes)
+
+    def _list_columns(self) -> dict[str, OutputColumn]:
+        # Each column of results, and whether this file has it. No id may take any of their names.
+        results = {
+            "file": (_TEXT, self.locate),
+            "row": (_COUNT, self.locate),
+            "score": (_FLOAT, True),
+            "label": (OutputColumn(np.dtype(np.int8)), True),
+            "alarm": (_FLAG, self.min_run > 1 and not self.only_alarms),
+            "p_value": (_FLOAT, self.fitted.calibration is not None),
+            "prototype": (OutputColumn(np.dtype(np.int32)), True),
+            "pooled": (_FLAG, self.fitted.per_group),
+            "outside_conditions": (_FLAG, bool(self.fitted.conditions)),
+        }
+        # A difference does not show that a column is stuck or noisy.
+        parts = _REASON_PARTS | ({"symptom": _TEXT} if self.fitted.temporal else {})
+        for number in range(1, self.n_reasons + 1):
+            results |= {f"{part}_{number}": (column, True) for part, column in parts.items()}
+        # HDF5 is read by row number, so it needs positions only when rows are left out.
+        ids = {"position": (_COUNT, self.only_alarms or self.kind != "hdf5")}
+        for role in [role for role in ("index", "group") if role in self.table.id_names]:
+            name, column = self.table.id_names[role], _describe_ids(self.table, role)
+            while name.lower() in (*results, *map(str.lower, ids)):
+                name = f"{role}_{name}"
+            # In a pipe, a later line may have words for ids where the first had numbers.
+            may_change = self.table.one_shot and self.is_stream and column.dtype.kind not in "Mm"
+            ids[name] = column._replace(dtype=_TEXT.dtype) if may_change else column, True
+        return {name: column for name, (column, is_used) in (ids | results).items() if is_used}
+
+    @contextmanager
+    def open(self, target: Any) -> Iterator[Callable[[ScoreChunk, np.ndarray], None]]:
+        """Give a function that appends a chunk, given the mask of its alarms.
+
+        A second thread writes one chunk while the next is scored. Ctrl-C never lands on that
+        thread, and so never inside a library's write.
+        """
+        threshold, pending = self.fitted.threshold, list[Call]()
+        writer = open_writer(self.kind, target, self.columns, "scores", threshold=threshold)
+        with writer as write, Pool(1) as second_thread:
+
+            def append(chunk: ScoreChunk, alarm: np.ndarray) -> None:
+                if pending:
+                    pending.pop().result()
+                pending.append(second_thread.submit(self._write, write, chunk, alarm))
+
+            # A pipe's next rows may be long in coming, so a stream is written at once.
+            yield partial(self._write, write) if self.is_stream else append
+            if pending:
+                pending.pop().result()
+
+    def _write(self, write: Write, chunk: ScoreChunk, alarm: np.ndarray) -> None:
+        """Write a chunk, in halves if its batch would be too large."""
+        n_written = np.count_nonzero(alarm) if self.only_alarms else len(chunk)
+        size = n_written * self._row_bytes + np.count_nonzero(chunk.label < 0) * self._reason_bytes
+        if size > BATCH_BYTES and len(chunk) > 1:
+            middle = (len(chunk) + 1) // 2
+            self._write(write, slice_chunk(chunk, 0, middle), alarm[:middle])
+            self._write(write, slice_chunk(chunk, middle, len(chunk)), alarm[middle:])
+        elif n_written:
+            write(self._make_batch(chunk, alarm))
+
+    def _make_batch(self, chunk: ScoreChunk, alarm: np.ndarray) -> dict[str, Values]:
+        rows = np.flatnonzero(alarm) if self.only_alarms else slice(None)
+        position = np.arange(chunk.start, chunk.start + len(chunk))[rows]
+        batch: dict[str, Values] = {"position": position, "alarm": alarm[rows]}
+        for name, column in self.columns.items():
+            if column.role:
+                batch[name] = _convert_ids(getattr(chunk, column.role)[rows], column)
+            elif name in ("score", "label", "prototype", "pooled", "outside_conditions"):
+                batch[name] = getattr(chunk, name)[rows].astype(column.dtype, copy=False)
+        if self.fitted.calibration is not None:
+            batch["p_value"] = self.fitted.calibration.p_value(chunk.score[rows])
+        if self.locate:
+            starts = np.array(self.table.origins.starts[: len(self._files)])
+            file = np.searchsorted(starts, position, side="right") - 1
+            batch |= {"file": CodedValues(self._files, file), "row": position - starts[file]}
+        if self.n_reasons:
+            batch |= self._explain(chunk, position - chunk.start)
+        return batch
+
+    def _explain(self, chunk: ScoreChunk, rows: np.ndarray) -> dict[str, Values]:
+        """Return the reasons for some rows of a chunk, which only the rejected ones have."""
+        rejected = chunk.label[rows] < 0
+        explanation = chunk.explain(rows[rejected])
+        parts = dict(zip(_REASON_PARTS, explanation.top(self.n_reasons), strict=True))
+        if self.fitted.temporal:
+            symptoms = explanation.top_symptoms(self.n_reasons)
+            parts["symptom"] = np.where(parts["reason"] == "", "", symptoms)
+        codes = CodedValues.of_present(parts["reason"], rejected).codes
+        return {
+            f"{part}_{number + 1}": CodedValues(values[:, number], codes)
+            for part, values in parts.items()
+            for number in range(self.n_reasons)
+        }
 
 
 def _describe_ids(table: TableReader, role: str) -> OutputColumn:
@@ -271,74 +335,6 @@ def _describe_ids(table: TableReader, role: str) -> OutputColumn:
         dtype = np.promote_types(dtype, f"{dtype.kind}8[s]")
     dtype = np.dtype(np.float32) if dtype == np.float16 else dtype
     return OutputColumn(dtype, role, table.id_names[role], role in table.in_utc)
-
-
-class _ScoreBatches:
-    """Turns chunks into batches of a score file's `columns`, within `reserved` bytes."""
-
-    def __init__(
-        self,
-        fitted: Fitted,
-        table: TableReader,
-        columns: dict[str, OutputColumn],
-        n_reasons: int,
-        only_alarms: bool,
-    ) -> None:
-        self._fitted, self._origins, self._columns = fitted, table.origins, columns
-        self._n_reasons, self._only_alarms = n_reasons, only_alarms
-        paths = [os.fsencode(path or "") for path in table.origins.paths]
-        self._files = np.array([path.decode(errors="backslashreplace") for path in paths], str)
-        # These estimate what writing any row takes, and what explaining a rejected one adds.
-        n_texts = sum(column.dtype.kind == "U" for column in columns.values() if column.role)
-        self._row_bytes = 16 * len(columns) + 144 * (n_texts + ("file" in columns))
-        name_bytes = 4 * max(map(len, fitted.feature_names or ["column 1000000"]))
-        self._reason_bytes = n_reasons and 64 * fitted.width + n_reasons * (160 + 3 * name_bytes)
-        self.reserved = 2 * max(BATCH_BYTES, self._reason_bytes)
-
-    def append(self, write: Write, chunk: ScoreChunk, alarm: np.ndarray) -> None:
-        """Write a chunk, in halves if its batch would be too large."""
-        n_written = np.count_nonzero(alarm) if self._only_alarms else len(chunk)
-        size = n_written * self._row_bytes + np.count_nonzero(chunk.label < 0) * self._reason_bytes
-        if size > BATCH_BYTES and len(chunk) > 1:
-            middle = (len(chunk) + 1) // 2
-            self.append(write, slice_chunk(chunk, 0, middle), alarm[:middle])
-            self.append(write, slice_chunk(chunk, middle, len(chunk)), alarm[middle:])
-        elif n_written:
-            write(self._make_batch(chunk, alarm))
-
-    def _make_batch(self, chunk: ScoreChunk, alarm: np.ndarray) -> dict[str, Values]:
-        rows = np.flatnonzero(alarm) if self._only_alarms else slice(None)
-        position = np.arange(chunk.start, chunk.start + len(chunk))[rows]
-        batch: dict[str, Values] = {"position": position, "alarm": alarm[rows]}
-        for name, column in self._columns.items():
-            if column.role:
-                batch[name] = _convert_ids(getattr(chunk, column.role)[rows], column)
-            elif name in ("score", "label", "prototype", "pooled", "outside_conditions"):
-                batch[name] = getattr(chunk, name)[rows].astype(column.dtype, copy=False)
-        if self._fitted.calibration is not None:
-            batch["p_value"] = self._fitted.calibration.p_value(chunk.score[rows])
-        if "file" in self._columns:
-            starts = np.array(self._origins.starts[: len(self._files)])
-            file = np.searchsorted(starts, position, side="right") - 1
-            batch |= {"file": CodedValues(self._files, file), "row": position - starts[file]}
-        if self._n_reasons:
-            batch |= self._explain(chunk, position - chunk.start)
-        return batch
-
-    def _explain(self, chunk: ScoreChunk, rows: np.ndarray) -> dict[str, Values]:
-        """Return the reasons for some rows of a chunk, which only the rejected ones have."""
-        rejected = chunk.label[rows] < 0
-        explanation = chunk.explain(rows[rejected])
-        names, differences, shares = explanation.top(self._n_reasons)
-        parts = {"reason": names, "difference": differences, "share": shares}
-        if self._fitted.temporal:
-            parts["symptom"] = np.where(names == "", "", explanation.top_symptoms(self._n_reasons))
-        codes = CodedValues.of_present(names, rejected).codes
-        return {
-            f"{part}_{number + 1}": CodedValues(values[:, number], codes)
-            for part, values in parts.items()
-            for number in range(self._n_reasons)
-        }
 
 
 def _convert_ids(ids: np.ndarray, column: OutputColumn) -> Values:

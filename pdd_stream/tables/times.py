@@ -127,6 +127,7 @@ class TimeParser:
         return ParsedTimes(times, zoned & ~failed, failed)
 
     def match(self, shape: str) -> re.Match[str] | None:
+        """Find the named parts of a shape, or return None if it is that of no time."""
         pattern = _compile_format(self.time_format) if self.time_format else None
         patterns = [pattern] if pattern else _PATTERNS[self.order]
         return next(filter(None, (pattern.fullmatch(shape) for pattern in patterns)), None)
@@ -243,6 +244,7 @@ def _find_offset(abbreviation: str, timezone: str | None) -> int | None:
 
 
 def offset_seconds(time: datetime) -> int:
+    """Return the seconds by which a time's zone is ahead of UTC."""
     return int((time.utcoffset() or timedelta()).total_seconds())
 
 
@@ -265,6 +267,7 @@ class TimeSurvey:
         self._trials = {order: _Trial() for order in ([""] if time_format else _DATES)}
 
     def add(self, cells: np.ndarray) -> None:
+        """Try the next cells under each order that is still possible."""
         cells = _as_bytes(cells)
         for shape, _, digits in _group_by_shape(cells):
             self.cells += len(digits)

@@ -1,4 +1,4 @@
-"""Checks and conversions of single values: missing, finite, exact, and number or word."""
+"""What a value is, decided alike for every format: missing, number or word, finite, and exact."""
 
 import math
 import re
@@ -13,7 +13,8 @@ SLICE = 1 << 17
 FLOAT64 = np.dtype(np.float64)
 TRUTHS = {"true": 1, "false": 0}
 MISSING = ("", "na", "n/a", "nan", "-nan", "null", "none", "#n/a", "<na>", "?")
-# These Unicode non-characters stand for damage, which is a fault only in a cell that is used.
+# These Unicode non-characters stand for damage, which is a fault only in a cell that is used:
+# bytes that could not be decoded, and a quote that never closes.
 UNREADABLE, STRAY_QUOTE = "\uffff", "\ufffe"
 
 # Wide on purpose: what a person would call a number, whether or not it can be read as it stands.
@@ -74,6 +75,7 @@ def finite_rows(values: np.ndarray, gaps: bool = False) -> np.ndarray | None:
 
 
 def may_round(dtype: np.dtype) -> bool:
+    """Whether the type has values that float64 cannot hold."""
     return dtype.itemsize > (8 if dtype.kind == "f" else 4)
 
 

@@ -61,6 +61,7 @@ class CsvSource(Source):
     With `is_padded`, the lines may end in any number of empty cells that are no columns.
     """
 
+    # Every field here is a `CsvField`. The methods of `Source` do not say so, hence `Any`.
     fields: list[Any]
     is_untyped = True
     # The bytes that are held beside a block.
@@ -204,7 +205,7 @@ class CsvSource(Source):
         return found
 
     def _is_integer(self, place: int) -> bool:
-        """Whether every line has a plain integer here. This is five times quicker than parsing."""
+        """Whether every line has a plain integer here. It is much quicker than parsing."""
         delimiter, quote, escape, aligned = self.layout.dialect
         if self.rows == 0 or aligned or escape or not delimiter or place > 100:
             return False

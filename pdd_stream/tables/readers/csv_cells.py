@@ -18,10 +18,10 @@ ID_TYPES: list[type] = [np.int64, np.float64]
 # More cells than this that look like numbers but cannot be read are no typing errors. The file
 # then needs an option such as `decimal`, and is refused even where words are tolerated.
 MAX_MISSPELT_NUMBERS = 5
-_PLAIN_NUMBER = r"^[-+]?((\d+[%s]?\d*|[%s]\d+)(e[-+]?\d+)?|inf|infinity)$"
 
 
 def matches(cells: pa.Array, pattern: str) -> np.ndarray:
+    """Return a mask of the cells in which a regular expression is found."""
     return np.asarray(pc.match_substring_regex(cells, pattern))
 
 
@@ -60,17 +60,21 @@ def to_numbers(
     except ValueError:
         cells = _respell_numbers(cells, decimal, fillers)
         if tolerant:
-            mark = decimal or "."
-            is_plain = pc.match_substring_regex(cells, _PLAIN_NUMBER % (mark, mark))
-            misfits = cells.filter(pc.invert(is_plain))
-            if matches(misfits, NUMBER).sum() <= MAX_MISSPELT_NUMBERS:
+            is_plain = _is_plain_number(cells, decimal)
+            if matches(cells.filter(pc.invert(is_plain)), NUMBER).sum() <= MAX_MISSPELT_NUMBERS:
                 cells = pc.if_else(is_plain, cells, "inf")
         values = _cast_to_float(cells, decimal)
-    for number in np.flatnonzero(np.abs(values) >= 2**53):
+    for number in np.flatnonzero(np.abs(values) >= 2**53):  # whole numbers that may be rounded
         text = cells[number].as_py().lstrip("+-")
         if text.isdecimal() and (len(text) > 308 or int(text) != abs(float(values[number]))):
             raise ValueError(text)
     return values
+
+
+def _is_plain_number(cells: pa.Array, decimal: str | None) -> pa.Array:
+    mark = f"[{decimal or '.'}]"
+    pattern = rf"^[-+]?((\d+{mark}?\d*|{mark}\d+)(e[-+]?\d+)?|inf|infinity)$"
+    return pc.match_substring_regex(cells, pattern)
 
 
 def _cast_to_float(cells: pa.Array, decimal: str | None) -> np.ndarray:
@@ -102,12 +106,12 @@ def to_plain_numbers(cells: pa.Array, decimal: str | None, fillers: Sequence[str
         if decimal != "," and not pc.any(pc.is_nan(present.cast(pa.float64()))).as_py():
             return present
     cells = pc.utf8_trim_whitespace(cells)
-    plain, mark = _respell_numbers(cells, decimal, fillers), decimal or "."
-    is_number = pc.match_substring_regex(plain, _PLAIN_NUMBER % (mark, mark))
-    is_word = pc.match_substring_regex(cells, "^(?i:true|false)$")
-    plain = pc.replace_substring(plain, mark, ".")
+    plain = _respell_numbers(cells, decimal, fillers)
+    is_truth = pc.match_substring_regex(cells, "^(?i:true|false)$")
+    is_number = pc.and_not(_is_plain_number(plain, decimal), is_truth)
+    plain = pc.replace_substring(plain, decimal or ".", ".")
     # What is written plainly keeps its very spelling, such as the E of a code like 12E3.
-    is_respelt = pc.and_(pc.and_not(is_number, is_word), pc.not_equal(plain, pc.utf8_lower(cells)))
+    is_respelt = pc.and_(is_number, pc.not_equal(plain, pc.utf8_lower(cells)))
     return pc.if_else(is_respelt, plain, cells)
 
 

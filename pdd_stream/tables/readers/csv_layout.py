@@ -1,4 +1,9 @@
-"""Guessing a text file's layout from its first lines. No line of numbers is passed over unsaid."""
+"""Guessing a text file's layout from its first lines.
+
+The lower half of those lines, the *body*, shows what a row is like. The lines above the first row
+are *headings*: titles, comments, the header and its units. A line of numbers is never skipped
+without a warning.
+"""
 
 import re
 import sys
@@ -27,7 +32,7 @@ is_comment = re.compile("# |##|#$").match
 MAX_STATION_LINES = 3
 # A number that lies this many times a column's range outside of it is no reading of that column.
 MIN_CODE_DISTANCE = 10
-# Numbers in which the first mark is for decimals, since it cannot be for thousands.
+# Numbers whose mark must be for decimals, given the decimal mark, the other one, and the first.
 _FRACTION = r"^[-+]?(\d*[%s](\d\d?|\d{4,})|(0|\d{4,}|\d+([%s]\d{3})+)[%s]\d+)([eE][-+]?\d+)?$"
 
 
@@ -239,7 +244,7 @@ class TextLayout:
 
 
 def _split_top(dialect: Dialect, text: str, line: int = 1) -> tuple[Records, Records]:
-    """Return the records, and the last of the usual width. The lower half is clear of titles."""
+    """Return the filled records, and the body: the last of those that have the usual width."""
     records = dialect.split(text, line)[0]
     records = records.select(records.filled)
     lower = records.select(slice(len(records.widths) // 2, None))
@@ -248,7 +253,8 @@ def _split_top(dialect: Dialect, text: str, line: int = 1) -> tuple[Records, Rec
 
 
 def guess_dialect(top: str, options: ReadSpec) -> Dialect:
-    """Take the delimiter that leaves most of the text in numbers."""
+    """Return the dialect whose delimiter leaves most of the text in numbers."""
+    # Apostrophes are quotes only if they all enclose cells, and no other quote is in sight.
     unquoted = re.sub(r"(?<![^,;|\s])'[^'\n]*'(?![^,;|\s])", "", top) if "'" in top else top
     quote = "'" if unquoted != top and "'" not in unquoted and '"' not in unquoted else '"'
     escape = '\\"' in top and bool(re.search(r'\\"[^",;|\t\n]', top)) and "\\"

@@ -89,6 +89,7 @@ class Records(NamedTuple):
 
     @classmethod
     def empty(cls, count: int, width: int) -> "Records":
+        """Return records that all share one line of empty cells."""
         zeros = np.zeros(count, int)
         return cls(pa.repeat("", width), zeros, zeros, zeros, zeros, zeros)
 
@@ -179,4 +180,5 @@ class Dialect(NamedTuple):
 
 
 def _offsets(cells: pa.Array) -> np.ndarray:
+    """Return the byte at which each cell starts, and that at which the last one ends."""
     return np.frombuffer(cells.buffers()[1], np.int32, len(cells) + 1)
