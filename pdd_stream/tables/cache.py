@@ -30,8 +30,8 @@ from pdd_stream.tables.arrays import WINDOW, FileArray, MemoryArray, RowArray
 from pdd_stream.tables.blocks import Block, Extents, usable_mask
 from pdd_stream.tables.ids import join_ids, pack_ids, spell_id, to_ids, unpack_ids
 from pdd_stream.tables.shard import Shard
-from pdd_stream.tables.source import TEXT, Field, Source, fields_of
-from pdd_stream.tables.spec import Column, Condition, ReadSpec
+from pdd_stream.tables.source import TEXT, Field, Source, make_fields
+from pdd_stream.tables.spec import INHERITED_OPTIONS, Column, Condition, ReadSpec
 from pdd_stream.tables.table import TableReader
 
 # Less than this is decoded in the time that it takes to send a task to a worker.
@@ -130,17 +130,17 @@ def _fingerprint_files(table: TableReader) -> list[str]:
     masks = [np.ones(0, bool)] * len(table.shards)
     if options.mask is not None and table.shape[0]:
         masks = np.split(options.mask, table.origins.starts[1:-1])
-    rows = (options.where, options.missing == "skip", options.bad_rows, options.skips_zeros)
+    is_skipping = options.missing == "skip"
+    rows = (options.where, is_skipping, options.takes_gaps, options.bad_rows, options.skips_zeros)
     for shard, mask in zip(table.shards, masks, strict=True):
         spec, source = shard.spec, shard.source
         ids = {role: column.name for role, column in shard.ids.items()}
-        columns = (list(shard.labels), spec.categories, ids, options.channel_axis)
-        cells = (spec.na_values, spec.text_options, source.guesses(), dict(spec.guesses))
-        how = (columns, cells, rows, spec.with_categories, options.takes_gaps, bool(shard.absent))
+        columns = ([*shard.labels], spec.categories, spec.with_categories, ids, len(shard.absent))
+        cells = (spec.na_values, options.given(INHERITED_OPTIONS), source.guesses(), spec.guesses)
         files = [file.identity() for file in shard.file_stats]
         arrays = [array.identity() for array in shard.arrays]
         kept = None if mask.all() else np.packbits(mask)
-        reading = digest(ascii((how, source.dataset, files, arrays)), kept)
+        reading = digest(ascii((columns, cells, rows, source.dataset, files, arrays)), kept)
         tokens.append(f"{shard.file_stats[0].path}:{reading}")
     return tokens
 
@@ -346,7 +346,7 @@ def _open_copy(
 
     def open_segment(arrays: dict[str, RowArray], segment: int) -> Shard:
         values = arrays[f"values-{segment}"]
-        source = Source("input", fields_of(values, table.feature_names), values.shape[0])
+        source = Source("input", make_fields(values, table.feature_names), values.shape[0])
         source.path = table.origins.paths[0]
         for number, (name, dtype) in enumerate(zip(names, types, strict=True)):
             data, pages = arrays[f"ids-{number}-{segment}"], arrays[f"pages-{number}-{segment}"]

@@ -22,50 +22,46 @@ _PADDED_NUMBER = re.compile(r"-?(0\d.*|\d*\.\d*0)")
 
 @dataclass(frozen=True, eq=False)
 class Filter:
-    """One condition of `where`: a column, and the values that it may have."""
+    """One condition of `where`, which no missing value passes.
 
-    column: IdColumn
-    wanted: np.ndarray
-
-    def keeps(self, batch: Batch, rows: range | np.ndarray) -> np.ndarray:
-        column = self.column.read(batch, rows)
-        present, values = ~np.ma.getmaskarray(column), np.asarray(column)
-        if values.dtype.kind not in "UT":
-            return np.isin(values, self.wanted) & present
-        cells, wanted = values.tolist(), set(self.wanted.tolist())
-        return np.fromiter(map(wanted.__contains__, cells), bool, len(cells)) & present
-
-
-@dataclass(frozen=True, eq=False)
-class RangeFilter:
-    """A comparison of `where`, which no missing value passes. Times are compared as counts."""
+    Under "=", a cell must be among the `values`. Otherwise it must compare so with all of them, and
+    times are then given as counts of the column's unit.
+    """
 
     column: IdColumn
     operator: str
-    bounds: list[Any]
-    fillers: tuple[float | str, ...]
+    values: Any
+    fillers: tuple[float | str, ...] = ()
 
     def keeps(self, batch: Batch, rows: range | np.ndarray) -> np.ndarray:
-        column = self.column.read(batch, rows)
-        kept, values = np.ones(len(column), bool), np.asarray(column)
-        if not self.bounds:
-            return kept
-        if self.column.field.blank:
-            return ~kept
-        kept &= ~np.ma.getmaskarray(column) & (values == values)
-        if values.dtype.kind in "Mm":
-            values = values.astype(_in_fixed_unit(self.column.dtype)).view(np.int64)
+        cells = self.column.read(batch, rows)
+        if self.operator == "=":
+            return self._equal(np.asarray(cells)) & ~np.ma.getmaskarray(cells)
+        if not self.values or self.column.field.blank:
+            return np.full(len(cells), not self.values)  # the open end of a slice keeps every row
+        return self._compare(np.asarray(cells)) & ~np.ma.getmaskarray(cells)
+
+    def _equal(self, cells: np.ndarray) -> np.ndarray:
+        if cells.dtype.kind not in "UT":
+            return np.isin(cells, self.values)
+        wanted = set(self.values.tolist())
+        return np.fromiter(map(wanted.__contains__, cells.tolist()), bool, len(cells))
+
+    def _compare(self, cells: np.ndarray) -> np.ndarray:
+        kept = cells == cells  # false for NaN and NaT
+        if cells.dtype.kind in "Mm":
+            cells = cells.astype(_in_fixed_unit(self.column.dtype)).view(np.int64)
         else:
-            kept &= ~find_fillers(values, self.fillers)
+            kept &= ~find_fillers(cells, self.fillers)
         with np.errstate(over="ignore"):
-            for bound in self.bounds:
-                kept &= COMPARISONS[self.operator](values, bound)
+            for bound in self.values:
+                kept &= COMPARISONS[self.operator](cells, bound)
         return kept
 
 
 def build_filter(
     column: IdColumn, stored: Pick, condition: Condition, options: ReadSpec, fillers: Any
-) -> Filter | RangeFilter:
+) -> Filter:
     """Read a condition's values as `column` is read. `stored` is the column in its source."""
     wanted = [value.decode() if isinstance(value, bytes) else value for value in condition.values]
     field, source = stored[0], column.source
@@ -79,16 +75,13 @@ def build_filter(
             narrow, (number,) = source.narrowed(field, [stored[1]])
             column = IdColumn(source, (narrow, number), column.name)
         bounds = [_read_bound(value, condition.operator, column, options) for value in wanted]
-        return RangeFilter(column, condition.operator, bounds, fillers)
+        return Filter(column, condition.operator, bounds, fillers)
     if column.dtype.kind == "U" and field.numeric:
-        return Filter(column, np.array(_find_spellings(column, set(map(spell_id, wanted))), str))
-    found = []
-    for value in wanted:
-        try:
-            found.append(_coerce(value, column, options))
-        except (ValueError, TypeError, ArithmeticError):
-            raise _wrong_kind(value, column) from None
-    return Filter(column, np.array([value for value in found if value is not None], column.dtype))
+        found = _find_spellings(column, set(map(spell_id, wanted)))
+    else:
+        found = [_coerce(value, column, options) for value in wanted]
+    values = np.array([value for value in found if value is not None], column.dtype)
+    return Filter(column, "=", values)
 
 
 def _wrong_kind(value: Any, column: IdColumn) -> InputError:
@@ -104,10 +97,13 @@ def _coerce(value: Any, column: IdColumn, options: ReadSpec) -> Any:
     dtype = column.dtype
     if dtype.kind == "U":
         return str(value)
-    if dtype.kind not in "Mm":
-        return coerce_number(value, dtype)
-    time, _ = _read_time(value, column, options)
-    return time.astype(dtype) if time.astype(dtype).astype(time.dtype) == time else None
+    try:
+        if dtype.kind not in "Mm":
+            return coerce_number(value, dtype)
+        time, _ = _read_time(value, column, options)
+        return time.astype(dtype) if time.astype(dtype).astype(time.dtype) == time else None
+    except (ValueError, TypeError, ArithmeticError):
+        raise _wrong_kind(value, column) from None
 
 
 def _read_time(value: Any, column: IdColumn, options: ReadSpec) -> tuple[Any, bool]:

@@ -21,8 +21,8 @@ from pdd_stream.tables.source import (
     Pick,
     Role,
     Source,
-    arrays_of,
     column_name,
+    list_arrays,
 )
 from pdd_stream.tables.spec import Column, ReadSpec
 from pdd_stream.tables.times import looks_like_time
@@ -465,7 +465,7 @@ class Schema(ColumnFinder):
 def _holds_positions(source: Source, pick: Pick) -> bool:
     """Whether a column starts with whole numbers that ascend."""
     field, number = pick
-    if any(array.problem for array in arrays_of([field])):
+    if any(array.problem for array in list_arrays([field])):
         return False
     field, (number,) = source.narrowed(field, [number])
     with suppress(InputError):  # a word, which no summary has there

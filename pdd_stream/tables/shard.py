@@ -14,12 +14,12 @@ from pdd_stream.runtime.errors import InputError
 from pdd_stream.runtime.parallel import slices
 from pdd_stream.tables.arrays import WINDOW, RowArray
 from pdd_stream.tables.blocks import ALL_IDS, ID_ROLES, Block, join_blocks
-from pdd_stream.tables.filters import Filter, RangeFilter, build_filter
+from pdd_stream.tables.filters import Filter, build_filter
 from pdd_stream.tables.id_columns import IdColumn, open_id_column
 from pdd_stream.tables.ids import spell_id, spell_ids, to_ids
 from pdd_stream.tables.readers.feature_maps import split_positions
 from pdd_stream.tables.schema import ColumnFinder, Schema, build_schema, check_width, find_roles
-from pdd_stream.tables.source import TEXT, Batch, Field, Pick, Source, arrays_of, decoded
+from pdd_stream.tables.source import TEXT, Batch, Field, Pick, Source, decode_batch, list_arrays
 from pdd_stream.tables.spec import Column, ReadSpec
 from pdd_stream.tables.timezones import RepeatedHours
 from pdd_stream.tables.values import (
@@ -77,7 +77,7 @@ class Shard:
         self.spec = options.like or _NO_COLUMNS
         self.names = options.like.names if options.like and self.rows == 0 else None
         self.runs: list[FeatureRun] = []
-        self.filters: list[Filter | RangeFilter] = []
+        self.filters: list[Filter] = []
         # Each category's column, and the spellings that stand for a blank in it.
         self.categories: list[tuple[IdColumn, list[str]]] = []
         self.ids: dict[str, IdColumn] = {}
@@ -88,7 +88,7 @@ class Shard:
             else:
                 schema = build_schema(source, options)
                 self._open_columns(schema, others)
-                self._describe_columns(schema)
+                self._record_findings(schema)
         except InputError:
             if not _may_lack_columns(source, options):
                 raise
@@ -150,7 +150,7 @@ class Shard:
             if not is_numeric and (kinds == {"f"} or kinds <= set("biu")):
                 self.ids["index"] = _open_numbers(schema, ids["index"])
 
-    def _describe_columns(self, schema: Schema) -> None:
+    def _record_findings(self, schema: Schema) -> None:
         """Record what was found in the columns, for the model and for the user."""
         options, columns = self.options, self._list_id_columns(ALL_IDS)
         orders = [column.parser.order for column in columns if column.parser]
@@ -176,7 +176,7 @@ class Shard:
         """Find out how the chosen columns can be read, and which files hold them."""
         source = self.source
         self.fields = self._list_fields(ALL_IDS)
-        self.arrays = arrays_of(self.fields)
+        self.arrays = list_arrays(self.fields)
         self.notes, self.file_stats = [*source.notes, *self.notes], list(source.file_stats)
         for array in self.arrays:
             if array.problem:
@@ -244,7 +244,7 @@ class Shard:
     def read(self, rows: Rows, ids: Collection[str] = ALL_IDS) -> Block:
         """Return a range of a seekable shard, or the rows with some ascending numbers."""
         fields = self._list_fields(ids)
-        arrays = arrays_of(fields)
+        arrays = list_arrays(fields)
         step = self._limit_rows(len(rows), arrays)
         if step < len(rows):
             return join_blocks([self.read(rows[part], ids) for part in slices(len(rows), step)])
@@ -254,7 +254,7 @@ class Shard:
             else array.gather(rows)
             for array in arrays
         }
-        return self._assemble(decoded(fields, stored), rows, ids)
+        return self._assemble(decode_batch(fields, stored), rows, ids)
 
     def _limit_rows(self, rows: int, arrays: Sequence[RowArray]) -> int:
         """Return how many of so many rows may be read at once.

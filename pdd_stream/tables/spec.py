@@ -274,11 +274,6 @@ class ReadSpec:
         )
 
     @property
-    def text_options(self) -> dict[str, Any]:
-        """The options that were set for reading text and times."""
-        return self.given((*LAYOUT_OPTIONS, *TIME_OPTIONS))
-
-    @property
     def changes_values(self) -> bool:
         """Whether a reader that ignored this spec could give other scores without noticing."""
         return self.with_categories or bool(self.na_values) or self.channel_axis is not None

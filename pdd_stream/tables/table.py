@@ -142,10 +142,6 @@ class TableReader:
         return list({name: None for field in fields for name in field.names or ()})
 
     @property
-    def has_mask(self) -> bool:  # moved
-        return self.options.mask is not None
-
-    @property
     def paths(self) -> list[str]:
         return [stat.path for stat in self.file_stats]
 
@@ -338,9 +334,6 @@ class TableReader:
     def without_categories(self, labels: Sequence[Column]) -> Self:
         """Return the table without some of the categories in its `spec`."""
         return self.reopened(self.options.for_fit(without=labels))
-
-    def with_categories(self, without: Sequence[Column]) -> Self:  # moved
-        return self.without_categories(without)
 
     def matched(self, names: Sequence[str] | None, width: int) -> Self:
         """Return the table with a model's columns and no others, by name if both have names."""
