@@ -102,9 +102,11 @@ class RowArray:
             return self.read(0, 0)
         ranges = rows // self.gather_rows
         apart = (np.diff(ranges) > 0) | (np.diff(rows) * self.stride > MAX_SKIPPED_BYTES)
-        runs = np.split(rows, np.flatnonzero(apart) + 1)
+        pieces = []
         with self.reader(0) as read:
-            pieces = [read(int(run[0]), int(run[-1]) + 1)[run - run[0]] for run in runs]
+            for low, high in itertools.pairwise([0, *(np.flatnonzero(apart) + 1), len(rows)]):
+                first, last = int(rows[low]), int(rows[high - 1])
+                pieces.append(read(first, last + 1)[rows[low:high] - first])
         if any(map(np.ma.isMaskedArray, pieces)):
             return np.ma.concatenate(pieces)
         return np.concatenate(pieces, dtype=pieces[0].dtype)

@@ -105,7 +105,7 @@ def _to_plain_array(column: Any) -> pa.Array:
     """Return a column in one piece, without its extension type or its dictionary."""
     if isinstance(column, pa.ChunkedArray):
         # Arrow fails to join an empty chunk that has come through its C interface.
-        column = pa.chunked_array(filter(len, column.chunks), column.type).combine_chunks()
+        column = pa.concat_arrays(list(filter(len, column.chunks)) or [pa.nulls(0, column.type)])
     if isinstance(column, pa.ExtensionArray) and get_plain_type(column.type) != column.type:
         column = column.storage.cast(get_plain_type(column.type))
     if not types.is_dictionary(column.type):
