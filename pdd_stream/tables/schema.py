@@ -359,9 +359,8 @@ class Schema(ColumnFinder):
 
     def _match(self, like: ReadSpec) -> tuple[list[Pick], list[Pick]]:
         """Find a resolved spec's columns: by name if both have names, else by place or count."""
-        remembered = {
-            role: getattr(like, role) for role in ("index", "group") if role not in self.ids
-        }
+        # The model's index and group are used where they are found, but new data may lack them.
+        remembered = like.given(role for role in ("index", "group") if role not in self.ids)
         for role, name in remembered.items():
             found = self.with_name(name)
             if len(found) == 1 and found[0][0].dtype != OTHER:
@@ -386,6 +385,7 @@ class Schema(ColumnFinder):
         return picks[: like.width], picks[like.width :]
 
     def _match_by_name(self, like: ReadSpec, wanted: list[Column]) -> list[Pick]:
+        """Find each name. One that is wanted twice takes the next column of that name."""
         candidates = self._list_candidates()
         listed = None if self.options.columns is None else set(candidates)
         picks, lacking, seen = [], [], Counter[Column]()
@@ -401,13 +401,12 @@ class Schema(ColumnFinder):
             else:
                 lacking.append(name)
             seen[name] += 1
-        if len(self.absent) == len(wanted):
-            lacking = wanted
+
         known = {*picks, *(pick for name in like.left_out for pick in self.with_name(name))}
         new = {pick: self.role(pick) for pick in candidates if pick not in known}
         new_numbers = [self.label(pick) for pick, role in new.items() if role is Role.NUMBER]
-        if lacking or (new_numbers and self.options.owner and not self.own_columns):
-            raise self._mismatch_error(lacking, new_numbers)
+        self._refuse_mismatch(wanted if len(self.absent) == len(wanted) else lacking, new_numbers)
+        # Only their order tells columns of one name apart.
         if len(seen) < len(wanted) or any(name in seen for name in new_numbers):
             numbers = [pick for pick in candidates if self.role(pick) is Role.NUMBER]
             if picks[: like.width] != numbers:
@@ -421,11 +420,15 @@ class Schema(ColumnFinder):
             )
         return picks
 
-    def _mismatch_error(self, lacking: Sequence[Column], extra: Sequence[Column]) -> InputError:
-        lists = {"lacks": lacking, "also has": extra}
-        faults = " and ".join(f"{verb} {listing(names)}" for verb, names in lists.items() if names)
-        remedy = "give the same columns" if lacking else "name those in exclude or index"
-        return InputError(f"Compared with {self._owner}, {self.source.label} {faults}; {remedy}.")
+    def _refuse_mismatch(self, lacking: Sequence[Column], extra: Sequence[Column]) -> None:
+        """Refuse a source that lacks columns, or that has more numbers than an `owner` allows."""
+        if lacking or (extra and self.options.owner and not self.own_columns):
+            lists = {"lacks": lacking, "also has": extra}
+            faults = [f"{verb} {listing(names)}" for verb, names in lists.items() if names]
+            remedy = "give the same columns" if lacking else "name those in exclude or index"
+            raise InputError(
+                f"Compared with {self._owner}, {self.source.label} {' and '.join(faults)}; {remedy}."
+            )
 
     def _match_by_place(self, like: ReadSpec, wanted: list[Column]) -> list[Pick]:
         """Take the same places in a file as wide, unless the options ask for something else."""
@@ -435,6 +438,7 @@ class Schema(ColumnFinder):
         return picks if self.options.columns is None and self._barred.isdisjoint(picks) else []
 
     def _match_by_count(self, like: ReadSpec) -> list[Pick]:
+        """Take the columns that the source would give by itself, if they are as many."""
         picks, wanted = self._list_candidates(), like.width + len(like.categories)
         if like.categories and len(picks) == wanted:
             picks = sorted(picks, key=lambda pick: self.places.get(pick, 0))

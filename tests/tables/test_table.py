@@ -263,7 +263,7 @@ def test_a_column_that_starts_empty_in_a_stream_is_what_it_later_holds():
 
 @pytest.mark.filterwarnings("ignore:Columns .* left out")
 def test_a_column_that_stays_empty_for_long_is_not_dropped_unsaid():
-    empty = pd.DataFrame({"a": np.ones(270_000), "b": None})
+    empty = frame_of(np.ones((10_000, 54))).assign(a=1.0, b=None)
     chunks = [empty, empty, empty[:1].assign(b=2.0)]
     with refuses("'b' was left out .* name it in columns"):
         values_of(ps.open_table(iter(chunks)), 10**6)
