@@ -426,9 +426,8 @@ class Schema(ColumnFinder):
             lists = {"lacks": lacking, "also has": extra}
             faults = [f"{verb} {listing(names)}" for verb, names in lists.items() if names]
             remedy = "give the same columns" if lacking else "name those in exclude or index"
-            raise InputError(
-                f"Compared with {self._owner}, {self.source.label} {' and '.join(faults)}; {remedy}."
-            )
+            subject = f"Compared with {self._owner}, {self.source.label}"
+            raise InputError(f"{subject} {' and '.join(faults)}; {remedy}.")
 
     def _match_by_place(self, like: ReadSpec, wanted: list[Column]) -> list[Pick]:
         """Take the same places in a file as wide, unless the options ask for something else."""
