@@ -217,20 +217,28 @@ class _RowCounter:
         # For each group, the numbers of its last row and of its last flagged row.
         self.groups: dict[str, tuple[int, int]] = {}
 
-    def count(self, rows: GroupedRows, flagged: np.ndarray) -> np.ndarray:
-        """Return the numbers of the next rows."""
-        if self._gap >= MAX_GAP:
+    def count(self, rows: GroupedRows, flagged: np.ndarray, known: np.ndarray | None) -> np.ndarray:
+        """Return the numbers of the next rows, which may be `known` for their whole chunk.
+
+        Chunks with known numbers may come in any order, so their groups are never forgotten.
+        """
+        if known is None and self._gap >= MAX_GAP:
             return np.zeros(len(flagged), np.int64)
-        for name in rows.names:
-            self.groups.setdefault(name, (self.n_rows, -MAX_GAP - 1))
-        sizes, order = np.bincount(rows.codes), np.argsort(rows.codes, kind="stable")
-        shifts = [self.groups[name][0] for name in rows.names] - (sizes.cumsum() - sizes)
-        numbers = np.empty(len(order), np.int64)
-        numbers[order] = np.arange(1, len(order) + 1) + shifts.repeat(sizes)
-        self.n_rows += len(order)
-        self.note(rows, flagged, numbers)
-        for name in rows.names:
-            self._forget_if_ended(name)
+        start = (self.n_rows, -MAX_GAP - 1) if known is None else (0, 0)
+        states = np.array([self.groups.pop(name, start) for name in rows.names], np.int64)
+        last_rows, last_flagged = states.T.copy()
+        if known is None:
+            sizes, order = np.bincount(rows.codes), np.argsort(rows.codes, kind="stable")
+            numbers = np.empty(len(order), np.int64)
+            shifts = last_rows - (sizes.cumsum() - sizes)
+            numbers[order] = np.arange(1, len(order) + 1) + shifts.repeat(sizes)
+            self.n_rows += len(order)
+        else:
+            numbers = known[rows.places].astype(np.int64)
+        np.maximum.at(last_rows, rows.codes, numbers)
+        np.maximum.at(last_flagged, rows.codes[flagged], numbers[flagged])
+        for code in np.flatnonzero((last_rows - last_flagged < self._gap) | (known is not None)):
+            self.groups[rows.names[code]] = int(last_rows[code]), int(last_flagged[code])
         return numbers
 
     def count_unflagged_row(self, name: str) -> None:
@@ -238,26 +246,13 @@ class _RowCounter:
         self.n_rows += 1
         if name in self.groups:
             last_row, last_flagged = self.groups.pop(name)
-            self.groups[name] = last_row + 1, last_flagged
-            self._forget_if_ended(name)
-
-    def note(self, rows: GroupedRows, flagged: np.ndarray, numbers: np.ndarray) -> None:
-        """Take rows that have numbers. They may come in any order, so no group is forgotten."""
-        lasts = np.array([self.groups.pop(name, (0, 0)) for name in rows.names], np.int64)
-        last_rows, last_flagged = lasts.T.copy()
-        np.maximum.at(last_rows, rows.codes, numbers)
-        np.maximum.at(last_flagged, rows.codes[flagged], numbers[flagged])
-        pairs = zip(last_rows.tolist(), last_flagged.tolist(), strict=True)
-        self.groups.update(zip(rows.names, pairs, strict=True))
+            if last_row + 1 - last_flagged < self._gap:
+                self.groups[name] = last_row + 1, last_flagged
 
     def is_open(self, name: str, number: int) -> bool:
         """Tell whether a group's next row could join the interval that ends at this number."""
         last_row, last_flagged = self.groups.get(name, (0, None))
         return last_flagged == number and last_row - number < self._gap
-
-    def _forget_if_ended(self, name: str) -> None:
-        if not self.is_open(name, self.groups[name][1]):
-            del self.groups[name]
 
 
 class Interval(NamedTuple):
@@ -309,7 +304,9 @@ class IntervalJoiner:
         if not len(rows.places):
             return
         flags = flagged[rows.places]
-        ticks = self._find_ticks(rows, flags, numbers)
+        ticks = rows.times if self.gap.timed else self.counter.count(rows, flags, numbers)
+        if ticks is None:
+            raise InputError("The gap is a time, but some rows have none; give the gap in rows.")
         pieces = cut_pieces(rows, flags, ticks, self.gap.size, self._keep_unflagged)
         for part in slices(len(pieces.places), max_rows):
             places, codes, ticks = pieces.places[part], pieces.codes[part], pieces.ticks[part]
@@ -344,21 +341,6 @@ class IntervalJoiner:
         """Hold only these intervals from now on."""
         self._pieces, self.n_pieces = [] if in_memory else DiskSorter(keys=3), 0
         self._store(intervals, [True] * len(intervals))
-
-    def _find_ticks(
-        self, rows: GroupedRows, flagged: np.ndarray, numbers: np.ndarray | None
-    ) -> np.ndarray:
-        if self.gap.timed:
-            if rows.times is None:
-                raise InputError(
-                    "The gap is a time, but some rows have none; give the gap in rows."
-                )
-            return rows.times
-        if numbers is None:
-            return self.counter.count(rows, flagged)
-        ticks = numbers[rows.places].astype(np.int64)
-        self.counter.note(rows, flagged, ticks)
-        return ticks
 
     def _store(self, pieces: Iterable[tuple[str, int, int, Any]], flags: list[bool]) -> None:
         # Pieces that start at the same tick keep the order in which they came.
