@@ -84,9 +84,8 @@ class Fitted:
         self.width, self.metric = preprocessor.width, preprocessor.transform.metric
         self.temporal = preprocessor.smoothing is not None
         # An empty model scores inf, and must go on rejecting everything.
-        self.threshold = (
-            self.calibration.threshold() if self.calibration and len(self) else self.theta
-        )
+        calibration = self.calibration if len(self) else None
+        self.threshold = calibration.threshold() if calibration else self.theta
 
         ids_dtype = None if self.ids is None else self.ids.dtype
         self.spec = spec = self.stored_spec or ReadSpec.of_names(
@@ -94,9 +93,8 @@ class Fitted:
         )
         self.group_name = None if spec.group is None else str(spec.group)
         self.category_names = _name_columns(spec.categories)
-        self.column_names = (
-            self.feature_names or _name_columns(spec.columns)
-        ) + self.category_names
+        numeric_names = self.feature_names or _name_columns(spec.columns)
+        self.column_names = numeric_names + self.category_names
         causes = preprocessor.conditions.columns if preprocessor.conditions else np.empty(0, int)
         self.conditions = [self.column_names[column] for column in causes]
 

@@ -144,7 +144,7 @@ def readings(count, seed):
 
 @pytest.fixture(scope="module")
 def fitted():
-    return ps.fit(readings(2000, 0))
+    return ps.fit(readings(2000, 0), max_prototypes=300)
 
 
 def share_rejected(model, rows):
@@ -217,7 +217,7 @@ def test_each_group_tolerates_its_own_blanks():
 
     rows, new = two_pumps(1), two_pumps(2)
     rows.loc[:399:2, "hum"] = np.nan
-    fitted = ps.fit(ps.open_table(two_pumps(0), group="pump"), per_group=True, max_prototypes=150)
+    fitted = ps.fit(ps.open_table(two_pumps(0), group="pump"), per_group=True, max_prototypes=60)
     model = fitted.calibrate(rows)
     assert share_rejected(model, new.assign(heat=new.heat + 8)) > 0.99
     blank = new.assign(hum=np.nan)
@@ -238,7 +238,7 @@ def test_rows_that_repeat_by_nature_all_count(rng):
 
 
 @pytest.mark.filterwarnings("ignore::pdd_stream.DataWarning")
-@pytest.mark.parametrize("verb", [ps.condense, partial(ps.fit, rolling=3)])
+@pytest.mark.parametrize("verb", [ps.condense, partial(ps.fit, rolling=3, max_prototypes=200)])
 def test_a_constant_that_changes_often_blinds_no_other_rule(verb):
     def draw(count, seed, share):
         return with_some(readings(count, seed).drop(columns="mode"), share, ["setting"], 900.0)

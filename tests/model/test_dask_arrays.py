@@ -19,7 +19,9 @@ def model(rng):
 @pytest.fixture(params=["threads", "processes", "distributed"])
 def scheduler(request):
     if request.param != "distributed":
-        with dask.config.set(scheduler=request.param, num_workers=2):
+        with dask.config.set(
+            scheduler=request.param, num_workers=2 if request.param == "threads" else 1
+        ):
             yield
         return
     distributed = pytest.importorskip("distributed")

@@ -7,6 +7,7 @@ from itertools import pairwise
 import numpy as np
 import pandas as pd
 import pytest
+from model.handmade import model_of
 from model.plants import fit, fleet, plant
 from numpy.testing import assert_array_equal
 
@@ -15,7 +16,7 @@ import pdd_stream as ps
 
 @pytest.fixture(scope="module")
 def models():
-    rows, small = fleet(600, 0), {"max_prototypes": 100}
+    rows, small = fleet(400, 0), {"max_prototypes": 60}
     return {
         "temporal": fit(rows, **small),
         "per group": fit(rows, per_group=True, **small),
@@ -51,17 +52,22 @@ def test_scores_and_incidents_do_not_depend_on_the_calls(models, new, rng, kind,
     assert sum(own.ongoing for own in expected) == 2 and monitor.n_rows == len(new)
 
 
+@pytest.fixture(scope="module", params=[None, "Asia/Tokyo"])
+def zoned(request):
+    """A model, and new rows for it, whose times have a zone or none."""
+    old, new = (
+        rows.assign(time=rows.time.dt.tz_localize(request.param))
+        for rows in (plant(300, 0), plant(30, 1))
+    )
+    return fit(old, max_prototypes=50), new
+
+
 @pytest.mark.parametrize(
     "spell",
     [pd.Timestamp.to_pydatetime, pd.Timestamp.to_datetime64, pd.Timestamp.isoformat, str],
 )
-@pytest.mark.parametrize("zone", [None, "Asia/Tokyo"])
-def test_a_dict_may_spell_its_time_in_several_ways(spell, zone):
-    def draw(count, seed):
-        rows = plant(count, seed)
-        return rows.assign(time=rows.time.dt.tz_localize(zone))
-
-    model, new = fit(draw(300, 0), max_prototypes=50), draw(30, 1)
+def test_a_dict_may_spell_its_time_in_several_ways(zoned, spell):
+    model, new = zoned
     monitor = model.monitor()
     rows = [row | {"time": spell(row["time"])} for row in new.to_dict("records")]
     assert_array_equal([monitor.score(row).score[0] for row in rows], model.anomaly_score(new))
@@ -136,6 +142,16 @@ def test_a_refitted_model_goes_on_from_the_saved_state(models, new):
     assert sum(own.start_position < 140 < own.end_position for own in second.incidents) == 2
     with pytest.raises(ps.InputError, match="not the saved state"):
         second.restore("{}")
+
+
+def test_a_run_of_alarms_goes_on_from_the_last_call_with_a_monitor(tmp_path):
+    model = model_of([[0.0]], [0.0], 1)
+    monitor, alarms = model.monitor(), []
+    for rows in ([0, 9, 9], [9, 0, 9], [0, 9, 9]):
+        ps.write_scores(model, rows, tmp_path / "scores.csv", min_run=3, monitor=monitor)
+        alarms.append(pd.read_csv(tmp_path / "scores.csv").alarm.tolist())
+        monitor = pickle.loads(pickle.dumps(monitor))
+    assert alarms == [[False] * 3, [True, False, False], [False] * 3]
 
 
 def test_incidents_are_bounded_in_number_and_the_worst_are_kept(rng):

@@ -101,7 +101,8 @@ def test_the_wrong_width_is_refused(model, shape):
 def test_no_rows_give_no_results(model):
     for nothing in (np.empty((0, 3)), iter([])):
         assert model.predict(nothing).shape == (0,)
-    assert len(model.explain(np.empty((0, 3)))) == 0
+    for nothing in (np.empty((0, 3)), iter([])):
+        assert len(model.explain(nothing)) == 0
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])

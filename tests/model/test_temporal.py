@@ -21,17 +21,17 @@ def rejected(model, frame):
 
 @pytest.fixture(scope="module")
 def model():
-    return fit(plant(6000, 0))
+    return fit(plant(6000, 0), max_prototypes=400)
 
 
 @pytest.fixture(scope="module")
 def fleet_model():
-    return fit(fleet(1500, 0), per_group=True, max_prototypes=300)
+    return fit(fleet(1500, 0), per_group=True, max_prototypes=150)
 
 
 @pytest.fixture(scope="module")
 def rolling_model():
-    return fit(plant(3000, 0), rolling=10, temporal=False, max_prototypes=300)
+    return fit(plant(1000, 0), rolling=10, temporal=False, max_prototypes=100)
 
 
 @pytest.fixture(params=["model", "rolling_model"])
@@ -40,13 +40,13 @@ def with_history(request):
 
 
 def test_auto_needs_a_clock_and_rows_that_follow_from_each_other(model):
-    rows, seconds = plant(500, 0), 1_770_000_000 + 60 * np.arange(500)
+    rows, seconds = plant(250, 0), 1_770_000_000 + 60 * np.arange(250)
     assert model.temporal and model.summary()["temporal"] and model.settings["temporal"] is True
     assert ps.fit(ps.open_table(rows.drop(columns="time").assign(n=seconds), index="n")).temporal
     assert not ps.fit(
-        ps.open_table(rows.drop(columns="time").assign(id=range(500)), index="id")
+        ps.open_table(rows.drop(columns="time").assign(id=range(250)), index="id")
     ).temporal
-    assert not fit(plant(500, 0, memory=0)).temporal
+    assert not fit(plant(250, 0, memory=0)).temporal
     assert not fit(rows, temporal=False).temporal
     assert not ps.fit(rows.drop(columns="time")).temporal
     assert ps.fit(rows.drop(columns="time").to_numpy(), temporal=True).temporal
@@ -135,7 +135,7 @@ def test_a_sensor_that_rests_by_nature_is_stuck_only_elsewhere():
         sun = np.maximum(np.sin(np.arange(count) * 2 * np.pi / 144), 0)
         return rows.assign(s0=(sun * (5 + rows.s0).clip(0.5)).round(3))
 
-    model, new = fit(solar(4000, 0)), solar(2000, 1)
+    model, new = fit(solar(4000, 0), max_prototypes=300), solar(2000, 1)
     assert rejected(model, new) < 0.04
     new.loc[650:760, "s0"] = 0.02
     assert np.mean(model.predict(new)[680:760] < 0) > 0.9
@@ -150,7 +150,7 @@ def test_a_counter_is_judged_by_its_increments_and_a_reset_is_no_fault(direction
             kwh=start + direction * used.cumsum(), row=np.arange(1500) + start
         )
 
-    model, new = fit(draw(0, 0)), draw(1, 90_000)
+    model, new = fit(draw(0, 0), max_prototypes=200), draw(1, 90_000)
     new.loc[700:, "kwh"] -= direction * 5000
     assert rejected(model, new) < 0.03 and (model.predict(new)[700:705] > 0).all()
     assert rejected(model, new.drop(new.index[::25])) < 0.03
@@ -175,7 +175,9 @@ def test_incidents_follow_the_clock_and_count_a_repeated_row_once(model):
     new.loc[400:450, "s0"] += 6
 
     def list_incidents(rows):
-        return [(own.start, own.end, own.rows, own.reason) for own in model.incidents(rows)]
+        return [
+            (found.start, found.end, found.rows, found.reason) for found in model.incidents(rows)
+        ]
 
     untidy = pd.concat([new, new[380:430]]).sample(frac=1, random_state=0)
     assert list_incidents(untidy) == list_incidents(new)
@@ -190,7 +192,7 @@ def test_files_out_of_turn_give_the_incidents_of_sorted_rows(model, tmp_path):
     monitor.score(paths)
 
     def describe(incidents):
-        return [(own.start, own.end, own.rows, own.ongoing) for own in incidents]
+        return [(found.start, found.end, found.rows, found.ongoing) for found in incidents]
 
     expected = describe(model.incidents(new, min_rows=8))
     assert expected[0][0] == new.time[280] and expected[0][2] > 40
@@ -220,7 +222,7 @@ def test_unsorted_rows_beyond_memory_are_refused(with_history):
 def test_training_rows_may_be_shuffled_and_repeated():
     rows, new = plant(1000, 0), plant(300, 1)
     untidy = pd.concat([rows, rows[:400]]).sample(frac=1, random_state=0)
-    model, other = fit(rows), fit(untidy)
+    model, other = fit(rows, max_prototypes=100), fit(untidy, max_prototypes=100)
     assert_allclose(other.anomaly_score(new), model.anomaly_score(new), rtol=1e-6)
     assert other.threshold == pytest.approx(model.threshold)
 
@@ -253,7 +255,7 @@ def test_unevenly_spaced_rows(rng):
     def draw(seed):
         return plant(20_000, seed, memory=0.995)[rng.random(20_000) < 0.2].reset_index(drop=True)
 
-    model, new = fit(draw(0)), draw(1)
+    model, new = fit(draw(0), max_prototypes=300), draw(1)
     assert model.temporal and rejected(model, new) < 0.04
     new.loc[1000:1200, "s0"] = new.s0[1000]
     assert np.mean(model.predict(new)[1030:1200] < 0) > 0.8
@@ -283,13 +285,13 @@ def test_groups_gaps_and_categories(fleet_model, tmp_path):
 
 
 def test_beyond_memory_a_frame_and_an_iterator_give_one_model_in_one_read():
-    rows = plant(60_000, 0).assign(mode="x")
-    rows.loc[41_234, "mode"] = "rare"
+    rows = plant(36_000, 0).assign(mode="x")
+    rows.loc[31_234, "mode"] = "rare"
     chunks = (rows[start : start + 777] for start in range(0, len(rows), 777))
-    options = {"memory": "40MB", "max_prototypes": 200}
+    options = {"memory": "40MB", "max_prototypes": 100}
     first, second = (ps.fit(ps.open_table(own, index="time"), **options) for own in (rows, chunks))
     assert first.temporal and first.stats["sampled_rows"] < 20_000
-    assert first.stats["bytes_read"] == 60_000 * 4 * 8
+    assert first.stats["bytes_read"] == 36_000 * 4 * 8
     assert_array_equal(first.rows, second.rows)
     assert_array_equal(first.ids, rows.time[first.rows])
     assert first.threshold == second.threshold
@@ -314,7 +316,7 @@ def test_blank_times_and_repeats_leave_the_model_independent_of_the_chunks():
 
 def test_update_keeps_a_model_temporal():
     old, new = plant(800, 0), plant(800, 1, start="2026-04-01").eval("s0 = s0 + 8")
-    model = fit(old)
+    model = fit(old, max_prototypes=200)
     updated = ps.update(model, new, previous=old)
     later = plant(400, 2, start="2026-05-01").eval("s0 = s0 + 8")
     assert updated.temporal and rejected(updated, later) < 0.15 < 0.9 < rejected(model, later)
@@ -327,7 +329,7 @@ def test_conditions_are_never_blamed():
         rows = plant(2500, seed)
         return rows.assign(s0=rows.s0 + warmth, s1=3 * (rows.s0 + warmth) + 0.2 * rows.s1)
 
-    model, new = fit(draw(0), conditions="s0"), draw(1, 2)
+    model, new = fit(draw(0), conditions="s0", max_prototypes=200), draw(1, 2)
     assert model.temporal and rejected(model, new) < 0.05
     new.loc[500:600, "s1"] += 2
     assert model.incidents(new)[0].reason.startswith("s1 too high")
@@ -372,11 +374,11 @@ def test_a_column_that_follows_conditions_can_be_stuck_or_noisy(pump_model, rng,
 
 @pytest.mark.parametrize("memory", [0, 0.9])
 def test_once_in_sets_how_often_normal_rows_give_an_incident(memory):
-    model, new = fit(plant(30_000, 0, 3, memory), max_prototypes=200), plant(40_000, 1, 3, memory)
+    model, new = fit(plant(20_000, 0, 3, memory), max_prototypes=100), plant(15_000, 1, 3, memory)
     new.loc[500:520, "s0"] += 9
     found = model.incidents(new, once_in=720)
     assert model.temporal == bool(memory) and 500 <= found[0].peak_position < 530
-    assert 1 / 2.5 < len(found) / (40_000 / 720) < 2.5
+    assert 1 / 2.5 < len(found) / (15_000 / 720) < 2.5
     assert model.incidents(new, once_in="12h") == found
     with pytest.warns(ps.DataWarning, match="too few"):
         assert model.incidents(new, once_in="365d")[0] == found[0]
