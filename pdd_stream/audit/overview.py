@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 
 from pdd_stream.model import ScoreChunk
+from pdd_stream.model.explanation import explain_rows
 from pdd_stream.model.fitted import Fitted
 from pdd_stream.model.scoring import block_of
 from pdd_stream.runtime.memory import MEGABYTE
 from pdd_stream.runtime.parallel import Threads, slices
 from pdd_stream.runtime.sampling import BottomK, row_keys
 from pdd_stream.search.index import Index
+from pdd_stream.tables.blocks import Block, join_blocks
 from pdd_stream.tables.ids import spell_id
 
 WORST_ROWS = 20
@@ -33,7 +35,7 @@ class Overview:
         edges, counts: the histogram of the scores. The last count is of all beyond the last edge.
         axes: the two directions on which points are drawn, or None if the rows have at most two
             columns, and are drawn as they are.
-        worst: the rows with the highest scores, the highest first, as the page's table has them.
+        worst: the score, position, prototype and cells of the highest-scoring rows, in order.
     """
 
     def __init__(self, fitted: Fitted) -> None:
@@ -45,7 +47,7 @@ class Overview:
         self.axes: np.ndarray | None = None
         if dimensions > min(fitted.width, 2) or fitted.groups is not None:
             self._centre, self.axes = _find_principal_axes(fitted)
-        self.worst: list[dict[str, Any]] = []
+        self.worst: list[tuple[float, int, int, Block]] = []
         self._drawn = BottomK(ROWS_DRAWN)
         self._sampled = BottomK(min(ROWS_DRAWN, CURVE_VALUES // dimensions + 1))
 
@@ -72,12 +74,45 @@ class Overview:
 
     def keep_worst(self, chunk: ScoreChunk, chosen: np.ndarray) -> None:
         """Add to `worst` those of the rows in a mask that belong there. Ties go to the earlier."""
-        min_score = self.worst[-1]["score"] if len(self.worst) == WORST_ROWS else -np.inf
+        min_score = self.worst[-1][0] if len(self.worst) == WORST_ROWS else -np.inf
         rows = np.flatnonzero(chosen & (chunk.score > min_score))
-        rows = rows[np.argsort(-chunk.score[rows], kind="stable")[:WORST_ROWS]]
-        if len(rows):
-            described = self.worst + self._describe(chunk, rows)
-            self.worst = sorted(described, key=lambda row: -row["score"])[:WORST_ROWS]
+        for row in rows[np.argsort(-chunk.score[rows], kind="stable")[:WORST_ROWS]]:
+            cells = block_of(chunk).picked([row])
+            self.worst.append((chunk.score[row], chunk.start + row, chunk.prototype[row], cells))
+        self.worst = sorted(self.worst, key=lambda row: -row[0])[:WORST_ROWS]
+
+    def describe_worst(self) -> list[dict[str, Any]]:
+        """Return the `worst` rows with their reasons, as the page's table has them."""
+        if not self.worst:
+            return []
+        scores, positions, prototypes, cells = zip(*self.worst, strict=True)
+        fitted, block = self.fitted, join_blocks(cells)
+        found = explain_rows(
+            fitted, block.values, np.array(scores), np.array(prototypes), block.categories
+        )
+        reasons, symptoms = found.top(), found.top_symptoms()
+        places = self.place(block.values, found.score)
+        return [
+            {
+                "position": position,
+                "id": None if block.index is None else block.index[at],
+                "group": "" if block.group is None else spell_id(block.group[at]),
+                "place": places[at],
+                "score": found.score[at],
+                "p_value": fitted.calibration and fitted.calibration.p_value(found.score)[at],
+                "rejected": found.label[at] < 0,
+                "prototype": None if found.prototype[at] < 0 else found.position[at],
+                "prototype_id": None if found.id is None else found.id[at],
+                "reasons": [
+                    (name, symptom, None if np.isnan(difference) else difference, share)
+                    for name, difference, share, symptom in zip(
+                        *(part[at] for part in (*reasons, symptoms)), strict=True
+                    )
+                    if share >= MIN_REASON_SHARE * reasons.share[at, 0]
+                ],
+            }
+            for at, position in enumerate(positions)
+        ]
 
     def place(self, raw: np.ndarray, scores: np.ndarray) -> np.ndarray:
         """Return (rows, 2) coordinates to draw rows at. A single column goes against the scores."""
@@ -124,32 +159,6 @@ class Overview:
     def _has_point(self, scores: np.ndarray) -> np.ndarray:
         """Return a mask of the rows that were measured, not rejected for a value like infinity."""
         return np.isfinite(scores) if len(self.fitted) else ~np.isnan(scores)
-
-    def _describe(self, chunk: ScoreChunk, rows: np.ndarray) -> list[dict[str, Any]]:
-        found, calibration = chunk.explain(rows), self.fitted.calibration
-        reasons, symptoms = found.top(), found.top_symptoms()
-        places = self.place(block_of(chunk).values[rows], found.score)
-        return [
-            {
-                "position": chunk.start + row,
-                "id": None if chunk.index is None else chunk.index[row],
-                "group": "" if chunk.group is None else spell_id(chunk.group[row]),
-                "place": places[at],
-                "score": found.score[at],
-                "p_value": calibration and calibration.p_value(found.score[at]),
-                "rejected": found.label[at] < 0,
-                "prototype": None if found.prototype[at] < 0 else found.position[at],
-                "prototype_id": None if found.id is None else found.id[at],
-                "reasons": [
-                    (name, symptom, None if np.isnan(difference) else difference, share)
-                    for name, difference, share, symptom in zip(
-                        *(part[at] for part in (*reasons, symptoms)), strict=True
-                    )
-                    if share >= MIN_REASON_SHARE * reasons.share[at, 0]
-                ],
-            }
-            for at, row in enumerate(rows)
-        ]
 
 
 def _choose_edges(fitted: Fitted) -> np.ndarray:

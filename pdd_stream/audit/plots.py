@@ -84,7 +84,7 @@ def _draw_rows(overview: Overview, threads: Threads) -> tuple[str, int]:
     axes, is_projected = _new_axes(5.5), overview.axes is not None
     shown = slice(None, None, len(fitted) // ROWS_DRAWN + 1)
     centres = overview.place(fitted.raw[shown], fitted.radii[shown])
-    worst = np.reshape([row["place"] for row in overview.worst], (-1, 2))
+    worst = np.reshape([row["place"] for row in overview.describe_worst()], (-1, 2))
     rows = np.unique(np.vstack([places, worst]), axis=0)
     low, high = _find_limits(np.vstack([centres, places[labels > 0]]), rows)
     if fitted.width == 1 and not is_projected:

@@ -114,7 +114,8 @@ def write_report(
     if suffix.lower() in {*TABLE_SUFFIXES, ".h5", ".hdf5"}:
         raise InputError(f"A report is a web page, but the name {path} says {suffix}; use .html.")
 
-    overview, summary, labels = Overview(fitted), None, _label_files(inputs)
+    overview, labels = Overview(fitted), _label_files(inputs)
+    summary, worst = None, []
     if table is not None:
         is_asked = (gap, min_rows, min_run, once_in, incidents) != (None, 1, 1, None, None)
         is_asked |= table.spec.channel_axis is not None
@@ -127,8 +128,9 @@ def write_report(
             if survey and (is_asked or survey.has_clock):
                 summary = IncidentSummary(survey, incidents)
                 summary.read_again(scan, overview, run)
-        places = table.locate(np.array([row["position"] for row in overview.worst], np.int64))
-        for row, (file, number) in zip(overview.worst, places, strict=True):
+        worst = overview.describe_worst()
+        places = table.locate(np.array([row["position"] for row in worst], np.int64))
+        for row, (file, number) in zip(worst, places, strict=True):
             row.update(row=number, file=file and labels.get(file, os.path.basename(file)))
     elif fitted.calibration:
         overview.count_scores(fitted.calibration.scores)
@@ -137,6 +139,7 @@ def write_report(
         model=model.summary(),
         table=table,
         overview=overview,
+        worst=worst,
         incidents=summary,
         trends=trends,
         min_run=min_run,

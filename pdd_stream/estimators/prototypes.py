@@ -9,25 +9,18 @@ from pdd_stream._condense import condense
 from pdd_stream._fit import fit
 from pdd_stream.cpdd.theta import default_k
 from pdd_stream.estimators.base import BaseDetector, get_options
-from pdd_stream.estimators.training import (
-    count_first_rows,
-    count_points,
-    limit_k,
-    read_points,
-    start_training,
-)
-from pdd_stream.model.fitted import as_fitted
+from pdd_stream.estimators.training import count_first_rows, limit_k, read_points, start_training
+from pdd_stream.model.fitted import Fitted, as_fitted
 from pdd_stream.model.model import Model
 from pdd_stream.runtime.defaults import DEFAULT_RATE, DEFAULT_SAMPLE_SIZE, DEFAULT_TOLERANCE
 from pdd_stream.runtime.errors import InputError, warn
 from pdd_stream.runtime.memory import parse_memory
 from pdd_stream.search.building import build_index
-from pdd_stream.search.index import Index
 from pdd_stream.search.radii import RadiusFinder
 from pdd_stream.tables import TableReader
 from pdd_stream.training.blend import MIN_DEFAULT_SIZE
 from pdd_stream.training.options import CondenseOptions
-from pdd_stream.training.preparation import PointScorer, Training
+from pdd_stream.training.preparation import Training
 
 # `fit` keeps every row of a small table. A prototype accepts itself, so `fit_predict` could
 # reject none of them unless some were taken for anomalies.
@@ -235,12 +228,11 @@ class PDD(_ModelDetector):
         >>> PDD(theta=3).fit([[0.0]], radii=[1.0]).predict([[1.5], [2.5]]).tolist()
         [1, -1]
         """
-        if radii is not None and (
-            self.theta is None or self.k or self.scale not in (None, "default")
-        ):
+        has_k_or_scale = self.k or self.scale not in (None, "default")
+        if radii is not None and (self.theta is None or has_k_or_scale):
             raise InputError("Given radii need theta, and neither k nor scale; set them so.")
         with start_training(self._open_for_training(X), get_options(self)) as training:
-            model = _keep_inliers(training) if radii is None else _keep_all(training, radii)
+            model = Model(_fit_pdd(training) if radii is None else _keep_all(training, radii))
         self._keep_model(model)
         if radii is not None:
             self.k_ = None
@@ -249,38 +241,36 @@ class PDD(_ModelDetector):
         return self
 
 
-def _keep_inliers(training: Training) -> Model:
+def _fit_pdd(training: Training) -> Fitted:
     """Return the model of all the inliers. Unless theta is given, it is the threshold."""
-    options, threads, size = training.options, training.run.threads, count_points(training)
-    k, theta, calibration = options.k or default_k(size, None), options.theta, None
-
-    def make_scorer(points: np.ndarray, radii: np.ndarray) -> PointScorer:
-        index = Index(points, options.metric, radii=radii)
-        return lambda queries: index.min_score(queries, threads)[0]
-
-    points, radii, positions = _measure_radii(training, k, np.inf if theta is None else theta)
-    if theta is None:
-        calibration = training.calibrate(
-            make_scorer(points, radii), lambda fold: make_scorer(*_measure_radii(fold, k)[:2])
-        )
-        theta = calibration.threshold()
+    if training.options.theta is not None:
+        return _keep_inliers(training, training.options.k, training.options.theta)
+    whole = _keep_inliers(training, training.options.k, np.inf)
+    k, positions, radii = whole.k, whole.rows, whole.radii
+    calibration = training.calibrate(
+        training.scorer_of(whole), lambda fold: fold.scorer_of(_keep_inliers(fold, k, np.inf))
+    )
     # A row with a radius above theta accepts nothing, so dropping it changes no verdict.
-    inliers = radii <= theta
-    model = training.build_model(positions[inliers], radii[inliers], k, theta, n_training=size)
-    return model._with_calibration(calibration)
+    theta = calibration.threshold()
+    kept = radii <= theta
+    return training.make_model(
+        positions[kept], radii[kept], k, theta, n_training=len(kept), calibration=calibration
+    )
 
 
-def _measure_radii(training: Training, k: int, bound: float = np.inf) -> list[np.ndarray]:
-    """Return the points, radii and positions of the rows whose radius is at most `bound`."""
+def _keep_inliers(training: Training, k: int | None, theta: float) -> Fitted:
+    """Return the model of the rows whose radius is at most theta."""
     index = build_index(training.rows, training.run)
+    k = k or default_k(index.size, None)
     find_radii, pieces = RadiusFinder(index, min(k, index.size)), []
     for points, positions in read_points(training, "measuring radii"):
-        radii = find_radii(points, bound)
-        pieces.append([array[radii <= bound] for array in (points, radii, positions)])
-    return [np.concatenate(arrays) for arrays in zip(*pieces, strict=True)]
+        radii = find_radii(points, theta)
+        pieces.append((positions[radii <= theta], radii[radii <= theta]))
+    positions, radii = map(np.concatenate, zip(*pieces, strict=True))
+    return training.make_model(positions, radii, k, theta, n_training=index.size)
 
 
-def _keep_all(training: Training, radii: Any) -> Model:
+def _keep_all(training: Training, radii: Any) -> Fitted:
     """Return the model of all the usable rows, with the radii that the user gave."""
     radii, n_rows = np.asarray(radii), len(training.rows.span)
     if radii.shape != (n_rows,) or radii.dtype.kind not in "iuf":
@@ -290,6 +280,6 @@ def _keep_all(training: Training, radii: Any) -> Model:
     if not (np.isfinite(radii) & (radii >= 0)).all():
         raise InputError("Some radii are negative or not finite; a radius is a distance.")
     theta = training.options.theta or 0
-    return training.build_model(
+    return training.make_model(
         positions, radii, 1, theta, n_training=len(positions), complete=False, exact_radii=False
     )

@@ -92,7 +92,7 @@ def test_the_overview_is_exact_and_the_same_under_any_budget(rng):
     assert (small.scored, small.rejected, small.skipped) == (39_960, sum(scores > 4), 40)
     assert small.counts[:30].sum() == sum(scores <= 4)
     assert small.counts[-1] == sum(scores > 12) > 0
-    worst = [row["position"] for row in small.worst]
+    worst = [row["position"] for row in small.describe_worst()]
     assert_array_equal(worst, np.argsort(-scores, kind="stable")[:20])
     assert_array_equal(small.drawn[1], large.drawn[1])
     assert np.isfinite(small.sample).all() and small.sample.shape == (4000, 3)
