@@ -20,13 +20,14 @@ def right(frame, gap):
     return pytest.approx(measures(rows, gap) | {"skipped": len(frame) - len(rows)}, rel=1e-12)
 
 
-@pytest.mark.parametrize("chunk", [None, 11])
 @pytest.mark.parametrize("gap", [1, 5, "8min"])
-def test_the_measures_are_those_of_pandas_and_scikit_learn(rng, gap, chunk):
-    frame = fleet(rng, 400)
-    by_column = ps.evaluate(MODEL, opened(frame, chunk), gap=gap)
-    assert asdict(by_column) == right(frame, gap)
-    assert ps.evaluate(MODEL, opened(frame, chunk), -2.5 * frame.fault, gap=gap) == by_column
+def test_the_measures_are_those_of_pandas_and_scikit_learn(rng, gap):
+    frame = fleet(rng, 250)
+    expected = right(frame, gap)
+    for chunk in (None, 11):
+        by_column = ps.evaluate(MODEL, opened(frame, chunk), gap=gap)
+        assert asdict(by_column) == expected
+        assert ps.evaluate(MODEL, opened(frame, chunk), -2.5 * frame.fault, gap=gap) == by_column
 
 
 def test_faults_are_counted_in_time_whatever_the_order_of_the_rows(rng):

@@ -100,8 +100,14 @@ def test_columns_are_scaled_unless_a_distance_is_given(detector, rng):
     rows, fault = rng.standard_normal((700, 2)) * [1, 1000], [[9, 0]]
     assert detector().fit(rows).predict(fault) == -1
     assert detector(scale=None).fit(rows).predict(fault) == 1
-    given = [detector(theta=20, **scale).fit(rows) for scale in ({}, {"scale": None})]
+    given = [detector(theta=20, **scale).fit(rows[:200]) for scale in ({}, {"scale": None})]
     assert_array_equal(*(fitted.score_samples(rows) for fitted in given))
+
+
+@each_of_the_papers
+def test_a_counter_among_the_columns_gets_a_warning_even_with_theta(detector, rng):
+    with pytest.warns(ps.DataWarning, match="only rises"):
+        detector(theta=9.0).fit(np.column_stack([rng.normal(0, 50, 200), np.arange(200)]))
 
 
 @each_single
@@ -247,10 +253,11 @@ def test_the_blend_takes_other_input_that_scikit_learn_would_refuse(rng, form):
 
 
 def test_the_blend_takes_conditions(rng):
-    frame = pd.DataFrame(rng.standard_normal((1200, 2)), columns=["ambient", "heat"])
+    frame = pd.DataFrame(rng.standard_normal((500, 2)), columns=["ambient", "heat"])
     frame["heat"] += 5 * frame.ambient
     for data, conditions in ((frame, ["ambient"]), (frame.to_numpy(), [0])):
-        scores = -BlendDetector(conditions=conditions).fit(data).score_samples(data)
+        detector = BlendDetector(conditions=conditions, anomaly_share=0)
+        scores = -detector.fit(data).score_samples(data)
         assert_array_equal(scores, ps.fit(data, conditions=conditions).anomaly_score(data))
 
 

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+from functools import cache
 
 import h5py
 import numpy as np
@@ -27,6 +28,7 @@ def nndd_scores(points, rows, k, norm, metric):
     return norms_of(oracle.knn(points, rows, k, metric)[0], norm)
 
 
+@cache
 def draw_case(shape, norm, seed=0):
     """Rows and options. Theta is some row's own score, so a tie at the boundary is certain."""
     rng = np.random.default_rng([seed, list(SHAPES).index(shape), NORMS.index(norm)])
@@ -131,14 +133,22 @@ def subset_by_hand(rows, k, theta, norm, metric):
     return np.union1d(kept, np.argsort(distances[wronged], kind="stable")[:, :k])
 
 
+@cache
+def solve_by_hand(shape, norm):
+    """The verdicts of NNDD on a case's rows, and the subset of CNNDD."""
+    rows, options = draw_case(shape, norm)
+    scores = nndd_scores(rows, rows, options["k"], norm, options["metric"])
+    return np.where(scores <= options["theta"], 1, -1), subset_by_hand(rows, norm=norm, **options)
+
+
 @pytest.mark.parametrize("shape", ["normal", "grid", "tenths", "duplicates", "vanishing"])
 @pytest.mark.parametrize("norm", NORMS)
 def test_cnndd_is_consistent_and_keeps_the_rows_of_its_two_passes(shape, norm, anywhere):
     rows, options = draw_case(shape, norm)
     fitted = CNNDD(norm=norm, **options).fit(rows)
-    scores = nndd_scores(rows, rows, options["k"], norm, options["metric"])
-    assert_array_equal(fitted.predict(rows), np.where(scores <= options["theta"], 1, -1))
-    assert_array_equal(fitted.support_, subset_by_hand(rows, norm=norm, **options))
+    verdicts, subset = solve_by_hand(shape, norm)
+    assert_array_equal(fitted.predict(rows), verdicts)
+    assert_array_equal(fitted.support_, subset)
 
 
 @pytest.mark.parametrize(("norm", "theta"), [(1, 24.0), (2, 4.0), (np.inf, 0.8)])
