@@ -124,10 +124,3 @@ def unpack_ids(packed: Mapping[str, np.ndarray]) -> np.ndarray:
     listed = kind in ("T", "O")
     ids = np.array(json.loads(data), kind) if listed else np.frombuffer(data, kind).copy()
     return ids.reshape(shape)
-
-
-coded = factorize  # moved
-spelled = spell_ids  # moved
-spelling = spell_id  # moved
-ids_of = to_ids  # moved
-joined_ids = join_ids  # moved

@@ -26,7 +26,7 @@ from pdd_stream.tables.opening import as_table
 from pdd_stream.tables.readers.arrow import name_original
 from pdd_stream.tables.schema import HDF5_SLASH, OWN_PREFIX, ColumnFinder, restore_name
 from pdd_stream.tables.shard import Shard
-from pdd_stream.tables.source import OTHER, Batch, Field, Role, Source, arrays_of, decoded
+from pdd_stream.tables.source import OTHER, Batch, Field, Role, Source, decode_batch, list_arrays
 from pdd_stream.tables.spool import CellTypes, RowSpool, convert, take_rows
 from pdd_stream.tables.table import READER_MEMORY, TableReader
 from pdd_stream.tables.writers import check_format, clean_text, open_arrow, open_hdf5
@@ -216,14 +216,14 @@ def _read_fields(source: Source, memory: int, rename: Rename) -> Iterator[_Part]
     for field in source.fields:
         numbers = [] if field.side else [next(places) for _ in range(field.width)]
         labels = field.names or list(map(name_original, numbers))
-        if field.dtype == OTHER or any(array.problem for array in arrays_of([field])):
+        if field.dtype == OTHER or any(array.problem for array in list_arrays([field])):
             lost += labels
         elif labels:
             fields.append(field.exact or field)
             names += labels
     if lost:
         warn(f"Columns of {source.label} that cannot be loaded were left out: {listing(lost)}.")
-    arrays = arrays_of(fields)
+    arrays = list_arrays(fields)
     if not arrays or source.rows is None:
         raise InputError(f"The rows of {source.label} cannot be copied; save it as Parquet first.")
     row_bytes = sum(8 * field.width if field.numeric else 256 * field.width for field in fields)
@@ -236,7 +236,7 @@ def _read_fields(source: Source, memory: int, rename: Rename) -> Iterator[_Part]
         return rename(pa.record_batch(columns, names))
 
     def gather(rows: np.ndarray) -> pa.RecordBatch:
-        return take_from(decoded(fields, {array: array.gather(rows) for array in arrays}), ...)
+        return take_from(decode_batch(fields, {array: array.gather(rows) for array in arrays}), ...)
 
     if all(array.seekable for array in arrays):
         yield _Part(source.rows, gather, step)

@@ -38,7 +38,10 @@ class CellTypes:
     def learn(
         self, batch: pa.RecordBatch, text_ids: Collection[str], is_escaped: bool
     ) -> pa.RecordBatch:
-        """Rule out the types that these cells do not fit, and return them marked as cells."""
+        """Rule out the types that these cells do not fit, and return them marked as cells.
+
+        The `text_ids` stay text. If `is_escaped`, the cells lose the apostrophes that we added.
+        """
         columns = batch.columns
         for place, (name, cells) in enumerate(zip(batch.schema.names, columns, strict=True)):
             if cells.null_count < len(cells):
@@ -50,6 +53,7 @@ class CellTypes:
         return pa.record_batch(columns, pa.schema(f.with_metadata(_CELLS) for f in batch.schema))
 
     def get(self, name: str) -> pa.DataType:
+        """Return the best type for a column, which is null if it has had no value."""
         return next(iter(self._possible.get(name, [pa.null()])), pa.string())
 
 
@@ -69,7 +73,7 @@ class RowSpool:
         self._close = weakref.finalize(self, self._file.close)
         self._n_batches = 0
         # The types that each column has had, where None stands for the cells of a text file.
-        self._types: dict[str, dict[pa.DataType | None, None]] = {}
+        self._types: dict[str, set[pa.DataType | None]] = {}
         self._last_schema = pa.schema([])
         # What pandas has noted about the frames that the rows came from.
         self._pandas_columns: dict[str, tuple[pa.DataType, Any]] = {}
@@ -93,7 +97,7 @@ class RowSpool:
         self._last_schema, noted = schema, schema.pandas_metadata or {}
         for field in schema:
             kind = None if field.metadata == _CELLS else field.type
-            self._types.setdefault(field.name, {})[kind] = None
+            self._types.setdefault(field.name, set()).add(kind)
         for column in noted.get("columns", ()):
             name = column.get("field_name")
             # pandas cannot read back its own names for Arrow's types that have parameters.
@@ -131,12 +135,9 @@ class RowSpool:
         """Return the types that a column may be given instead of text, best first."""
         kinds = {kind or self.cell_types.get(name) for kind in self._types[name]} - {pa.null()}
         # Short codes may not be enough for the categories of all batches together.
-        kinds = {
-            pa.dictionary(pa.int32(), kind.value_type, kind.ordered)
-            if types.is_dictionary(kind)
-            else kind
-            for kind in kinds
-        }
+        coded = set(filter(types.is_dictionary, kinds))
+        kinds -= coded
+        kinds |= {pa.dictionary(pa.int32(), kind.value_type, kind.ordered) for kind in coded}
         if len(kinds) <= 1:
             return [*kinds] or [pa.null()]
         kinds = {kind.value_type if types.is_dictionary(kind) else kind for kind in kinds}
@@ -183,6 +184,7 @@ class RowSpool:
 
 
 def _converts(column: pa.Array, kind: pa.DataType, is_spelt: bool) -> bool:
+    """Whether a column can be converted and, if `is_spelt`, is then printed as it was written."""
     with suppress(pa.ArrowException):
         converted = convert(column, kind)
         return not is_spelt or converted.cast(column.type).equals(column)

@@ -399,6 +399,3 @@ def parse_time(
     if len(found) != 1:
         raise ValueError(f"{value!r} does not spell exactly one time")
     return found.pop()
-
-
-readings_of = list_readings  # moved

@@ -137,6 +137,3 @@ def find_fillers(values: np.ndarray, fillers: tuple[float | str, ...]) -> np.nda
             if filler is not None:
                 found |= np.asarray(values) == np.array(filler, values.dtype)
     return found
-
-
-number_of = parse_number  # moved
