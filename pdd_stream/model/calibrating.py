@@ -1,8 +1,7 @@
 """The pass that sets a model's threshold on a table of normal rows: `Model.calibrate`."""
 
-from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,7 +17,7 @@ from pdd_stream.model.calibration import (
 )
 from pdd_stream.model.detector import Detector
 from pdd_stream.model.features import NUMBER, hash_categories, row_feature
-from pdd_stream.model.fitted import Fitted, as_fitted
+from pdd_stream.model.fitted import Fitted
 from pdd_stream.model.intervals import number_groups
 from pdd_stream.model.scoring import BlockScorer, Scan
 from pdd_stream.runtime.arrays import group_rows, same_rows
@@ -47,26 +46,6 @@ def plan_sampling(table: TableReader, size: int, memory: int, reserved: int = 0)
     return Scan.within(table, memory, "calibrating", reserved)
 
 
-def sample_scores(
-    blocks: Iterable[tuple[Block, Any]],
-    score: Callable[[Block, np.ndarray, Any], tuple[np.ndarray, ...]],
-    size: int,
-) -> tuple[np.ndarray, ...]:  # moved
-    """Score the usable rows of a pass, or a uniform sample of `size` if there are more.
-
-    `score` is given a block, a mask, and what came with the block. It returns arrays with a value
-    for each row in the mask.
-    """
-    sample = BottomK(size)
-    for block, raw in blocks:
-        keys = row_keys(block.start, len(block.values))
-        chosen = keys < sample.cutoff
-        if block.usable is not None:
-            chosen &= block.usable
-        sample.offer(keys[chosen], *score(block, chosen, raw))
-    return sample.result()[1:]
-
-
 class _ScoredRows(NamedTuple):
     """A uniform sample of the calibration rows.
 
@@ -92,9 +71,8 @@ def calibrate(
     memory: int,
     threads: Threads,
     progress: Progress,
-) -> Any:
+) -> Fitted:
     """Return the model with its threshold, or those of its groups, set on the rows of `table`."""
-    given, fitted = fitted, as_fitted(fitted)  # moved
     rate = check_rate(rate)
     if not len(fitted):
         raise InputError(
@@ -121,8 +99,7 @@ def calibrate(
         detectors, calibration = calibrate_groups(detectors, calibrations, rate)
     threshold = calibration.threshold()
     detectors = tuple(detector.with_novelty_above(threshold) for detector in detectors)
-    found = replace(fitted, detectors=detectors, calibration=calibration)
-    return found if given is fitted else type(given)(found)  # type: ignore  # moved
+    return replace(fitted, detectors=detectors, calibration=calibration)
 
 
 def _score_sample(
@@ -148,7 +125,8 @@ def _score_sample(
     for block, raw in scorer.read(progress, "calibrating"):
         keys = row_keys(block.start, len(raw))
         chosen = (keys < sample.cutoff) & usable_mask(block)
-        raw, scores, prototypes = (values[chosen] for values in scorer.score(block, chosen, raw))
+        chunk = scorer.make_chunk(block._replace(usable=chosen), raw)
+        raw, scores, prototypes = raw[chosen], chunk.score[chosen], chunk.prototype[chosen]
         is_copy = same_rows(raw[:, : fitted.width], fitted.prototypes[prototypes])
         places = _place_in_time(block, chosen, raw) if fitted.temporal else np.zeros(len(raw), bool)
         is_novel = np.zeros(len(raw), bool)

@@ -6,16 +6,13 @@ by at most `rate` of new normal rows, on average. Every verb sets its threshold 
 
 import math
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from pdd_stream.model.detector import Detector
 from pdd_stream.model.intervals import DEFAULT_GAP_ROWS
 from pdd_stream.runtime.errors import InputError, number_in
-
-if TYPE_CHECKING:
-    from pdd_stream.model.calibrating import calibrate, plan_sampling, sample_scores  # noqa  # moved
 
 INTERVAL_CONFIDENCE = 0.95
 # With this many rows a 1% rate is known to within a tenth of itself; more only swell the model.
@@ -248,9 +245,3 @@ def calibrate_groups(
 
 def _sort_descending(parts: list[np.ndarray]) -> np.ndarray:
     return np.sort(np.concatenate(parts))[::-1]
-
-
-def __getattr__(name: str) -> Any:  # moved
-    if name not in ("calibrate", "plan_sampling", "sample_scores"):
-        raise AttributeError(name)
-    return getattr(__import__("pdd_stream.model.calibrating", fromlist=[name]), name)

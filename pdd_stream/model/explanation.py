@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pdd_stream.model.fitted import Fitted, as_fitted
+from pdd_stream.model.fitted import Fitted
 from pdd_stream.model.temporal import SYMPTOMS, UNUSUAL
 from pdd_stream.runtime.errors import whole_number
 from pdd_stream.runtime.parallel import slices
@@ -196,7 +196,6 @@ def explain_rows(
     categories: np.ndarray | None = None,
 ) -> Explanation:
     """Explain scored rows from their raw features. Reasons quote the text in `categories`."""
-    fitted = as_fitted(fitted)  # moved
     names, width, is_scored = fitted.column_names, fitted.width, prototype >= 0
     expected, difference, share = (np.full((len(score), len(names)), np.nan) for _ in range(3))
     distance, novel = np.full(len(score), np.nan), np.zeros(share.shape, bool)

@@ -13,12 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from pdd_stream.model.features import (  # noqa  # moved
+from pdd_stream.model.features import (
     IS_REPEAT,
-    RUN,
     TIME_PASSED,
     History,
-    Smoothing,
     hash_categories,
 )
 from pdd_stream.model.intervals import NO_TIME, OrderChecker, number_groups, to_microseconds

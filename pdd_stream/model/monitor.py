@@ -104,7 +104,7 @@ class Monitor:
         start, found = self.n_rows, self._dicts.read(rows) if type(rows) is dict else None
         if found and self._dict_scorer:
             block, group = found
-            chunk = self._dict_scorer.make_chunk(block, self._reader.read(block))
+            chunk = self._dict_scorer.make_chunk(block)
             self._finder.add_row(chunk, group)
         else:
             chunk = self._score_table(rows, parse_memory(memory), Threads(threads))

@@ -13,14 +13,13 @@ from pdd_stream.model.explanation import Explanation, explain_rows, find_outside
 from pdd_stream.model.fitted import Fitted, as_fitted
 from pdd_stream.model.history import RawFeatureReader, read_clock
 from pdd_stream.model.preprocessing import Describe
-from pdd_stream.runtime.arrays import same_rows  # noqa  # moved
 from pdd_stream.runtime.defaults import DEFAULT_MEMORY
 from pdd_stream.runtime.errors import InputError, warn
 from pdd_stream.runtime.memory import MEGABYTE, Budget, parse_memory
 from pdd_stream.runtime.parallel import Threads
 from pdd_stream.runtime.progress import Progress, ProgressOption
 from pdd_stream.tables import Block, TableReader
-from pdd_stream.tables.blocks import join_blocks
+from pdd_stream.tables.blocks import join_blocks, usable_mask
 from pdd_stream.tables.ids import factorize
 
 if TYPE_CHECKING:
@@ -44,10 +43,6 @@ _FLOAT32 = np.dtype(np.float32)
 
 def open_for_model(model: Any, data: Any, **options: Any) -> TableReader:  # moved
     return as_fitted(model).open(data, **options)
-
-
-def new_reader(model: Any, memory: float = math.inf) -> RawFeatureReader:  # moved
-    return as_fitted(model).new_reader(memory)
 
 
 class Scan(NamedTuple):
@@ -274,27 +269,23 @@ class BlockScorer:
         may_wait = not (is_live and self.scan.table.one_shot)
         return self._reader.read_all(self.scan.blocks(progress, phase), may_wait)
 
-    def score(
-        self, block: Block, chosen: np.ndarray | None, raw: np.ndarray | None = None
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return the raw features, the scores and the deciding prototypes of a block's rows.
+    def score(self, block: Block, chosen: Any) -> Any:  # moved
+        return None, self.make_chunk(block._replace(usable=chosen)).score
 
-        Rows outside the mask `chosen` get NaN and -1; None chooses all. If the table keeps its bad
-        rows instead of refusing them, those get infinity and -1.
+    def make_chunk(self, block: Block, raw: np.ndarray | None = None) -> ScoreChunk:
+        """Score the usable rows of a block. Without `raw`, it is read as the next block.
+
+        The other rows get NaN and prototype -1. If the table keeps its bad rows instead of refusing
+        them, those get infinity and -1.
         """
         raw = self._reader.read(block) if raw is None else raw
         self._check_ids(block)
-        if self.scan.table.options.bad_rows != "keep":
-            return raw, *self._score_rows(block, chosen, raw)
-        is_bad = np.asarray(self.fitted.preprocessor.find_unscorable(block.values).any(axis=1))
-        chosen = np.ones(len(is_bad), bool) if chosen is None else chosen
-        score, prototype = self._score_rows(block, chosen & ~is_bad, raw)
-        score[chosen & is_bad] = np.inf
-        return raw, score, prototype
-
-    def make_chunk(self, block: Block, raw: np.ndarray) -> ScoreChunk:
-        """Score the usable rows of a block."""
-        _, score, prototype = self.score(block, block.usable, raw)
+        if self.scan.table.options.bad_rows == "keep":
+            is_bad = self.fitted.preprocessor.find_unscorable(block.values).any(axis=1)
+            score, prototype = self._score_rows(block, usable_mask(block) & ~is_bad, raw)
+            score[usable_mask(block) & is_bad] = np.inf
+        else:
+            score, prototype = self._score_rows(block, block.usable, raw)
         # The ids can be views of a mapped file too, and must outlast it.
         ids = block.index, block.group, block.label
         index, group, label = (None if column is None else column.copy() for column in ids)
@@ -308,8 +299,7 @@ class BlockScorer:
             for block, raw in self.read(Progress(), "scoring")
         ]
         if not chunks:
-            nothing = self.scan.table.gather([])
-            return self.make_chunk(nothing, self._reader.read(nothing))
+            return self.make_chunk(self.scan.table.gather([]))
         score = np.concatenate([chunk.score for chunk in chunks])
         prototype = np.concatenate([chunk.prototype for chunk in chunks])
         return new_chunk(self.fitted, join_blocks(list(map(block_of, chunks))), score, prototype)
