@@ -86,7 +86,8 @@ def choose_cover(
     saved = run.step(f"target-{fold}", measure_probes)
     if fold is None:
         check_remote_rows(radius_finder, rows, positions, saved["radii"])
-    target, seeds = SizeTarget(*saved["target"].tolist()), () if fold is None else (fold,)
+    target = SizeTarget(*saved["target"].tolist())
+    seeds = () if fold is None else (fold,)
     problem = Problem(radius_finder, target.floor, options, extra_seeds=seeds)
     cover = _cover_within_size(problem, target, will_fill=max_prototypes is not None)
     if max_prototypes is None:
@@ -115,7 +116,7 @@ def update_cover(
     else:  # there is no telling which old prototypes are redundant
         n_protected, are_exact = len(chosen), False
     chosen = _extend_cover(problem, chosen)
-    # Under a ceiling the redundant prototypes are its fill, so they go only to make room.
+    # Under `max_prototypes`, redundant ones were added on purpose, and go only to make room.
     if problem.options.prune and (not max_prototypes or len(chosen) > max_prototypes):
         # A threshold below theta rests on old scores, so the rows that it accepts must stay so.
         limits = sorted({*problem.options.limits(problem.theta), min(threshold, problem.theta)})

@@ -189,6 +189,7 @@ class Coverage:
         for _, draws in self.index.sweep(_mark_and_draw, arguments, positions=True):
             for sampler, drawn in zip(samplers, draws, strict=True):
                 sampler.add(drawn)
+            del draws, drawn  # the samplers hold copies
         self.clear_pending()
         return [sampler.take_sample() for sampler in samplers]
 

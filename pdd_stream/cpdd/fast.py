@@ -25,6 +25,7 @@ from pdd_stream.cpdd.coverage import MIN_KEY, Coverage, PendingMarks, RowSampler
 from pdd_stream.cpdd.greedy import NO_CANDIDATES, CandidateQueue, new_counters
 from pdd_stream.cpdd.problem import Problem, Prototypes, RoundSettings, TooManyPrototypes
 from pdd_stream.runtime.cache import Arrays
+from pdd_stream.runtime.plan import Plan
 from pdd_stream.search.balls import (
     BallCache,
     all_rows,
@@ -60,6 +61,14 @@ class BatchSizes(NamedTuple):
     growth: int
     max_waste: float
 
+    def adapt(self, size: int, n_wasted: int) -> int:
+        if n_wasted / size < self.max_waste:
+            return size * self.growth
+        return size // 2 if n_wasted / size > 2 * self.max_waste else size
+
+    def clip(self, size: float, plan: Plan) -> int:
+        return int(min(max(size, self.smallest), self.largest, plan.batch_rows))
+
 
 IN_MEMORY = BatchSizes(128, 4096, 2, 0.15)
 # On disk every round costs sweeps, so more waste is worth fewer rounds; less so without boxes.
@@ -90,8 +99,14 @@ class RoundState:
         for name in vars(self):
             setattr(self, name, saved[name] if saved[name].ndim else saved[name].item())
 
-    def count_inliers_to_cover(self, max_uncovered: float) -> float:
-        return 0 if self.done else max(self.inliers_left - max_uncovered, 0)
+    def forecast(self, chosen: Prototypes, n_candidates: int, n_inliers: float) -> None:
+        """Learn from a round that began with about `n_inliers` uncovered."""
+        n_covered = max(float(chosen.gains.sum()), 1.0)
+        # Gains chosen as the best of a sample are too high, so they are not trusted fully.
+        self.inliers_left = max(n_inliers - n_covered, n_inliers / 16)
+        self.gain_per_candidate = n_covered / n_candidates
+        if len(chosen):
+            self.gain_per_prototype = n_covered / len(chosen)
 
     def restart_after_regions(self) -> None:
         """Empty the queue and start on a new order, in which its rows can be drawn again."""
@@ -127,15 +142,15 @@ def cover_fast(problem: Problem, coverage: Coverage, start: Prototypes, stage: i
         for new in rounds:
             pieces.append(new)
             n_chosen += len(new)
-            _check_size(problem, state, n_chosen, len(new))
-            n_to_draw = (
-                state.count_inliers_to_cover(problem.max_uncovered) / state.gain_per_candidate
-            )
+            n_left = 0 if state.done else max(state.inliers_left - problem.max_uncovered, 0)
+            n_to_choose = n_left / state.gain_per_prototype
+            n_to_draw = n_left / state.gain_per_candidate
+            _check_size(problem, n_chosen, len(new), n_to_choose)
             report(state.n_measured, state.n_measured + int(n_to_draw))
             if n_to_draw > index.plan.batch_rows and _regions_pay(problem, state):
                 pieces.append(_cover_regions(problem, coverage, settings, n_chosen, stage))
                 n_chosen += len(pieces[-1])
-                _check_size(problem, state, n_chosen, len(pieces[-1]))
+                _check_size(problem, n_chosen, len(pieces[-1]), n_to_choose)
                 state.restart_after_regions()
             run.save_if_due(name, make_checkpoint)
     run.candidates += state.n_drawn
@@ -143,11 +158,9 @@ def cover_fast(problem: Problem, coverage: Coverage, start: Prototypes, stage: i
     return Prototypes.concatenate(pieces)
 
 
-def _check_size(problem: Problem, state: RoundState, n_chosen: int, n_new: int) -> None:
+def _check_size(problem: Problem, n_chosen: int, n_new: int, n_to_choose: float) -> None:
     """Give up on a cover that is too large already, or that is sure to become so."""
-    n_left = state.count_inliers_to_cover(problem.max_uncovered)
-    expected = n_chosen + n_left / state.gain_per_prototype
-    is_trusted = n_new >= MIN_PROTOTYPES_TO_FORECAST
+    expected, is_trusted = n_chosen + n_to_choose, n_new >= MIN_PROTOTYPES_TO_FORECAST
     if n_chosen > problem.max_size or (is_trusted and expected > MAX_OVERSHOOT * problem.max_size):
         raise TooManyPrototypes(problem.theta, expected)
 
@@ -165,7 +178,7 @@ def run_in_memory(
     keys = shuffle_keys(*settings.seeds)
     while not state.done:
         state.waiting = NO_CANDIDATES  # or it would keep an array that the queue has outgrown
-        size = _choose_batch_size(state, IN_MEMORY, settings)
+        size = IN_MEMORY.clip(state.wanted_size, settings.plan)
         slots = draw_live(live, size, keys, state.cursor)
         # Rounding can cover an outlier, so the difference may fall a little short.
         n_undrawn = max(count_live(live) - state.n_outliers, size + 1)
@@ -180,7 +193,7 @@ def _run_on_disk(
     """Yield each round's prototypes. Gains are counted on a new sample of the uncovered rows."""
     sizes = REGROUPED if coverage.index.is_regrouped else IN_PLACE
     while not state.done:
-        size = _choose_batch_size(state, sizes, settings)
+        size = sizes.clip(state.wanted_size, settings.plan)
         queue, slots, n_undrawn = _draw_from_disk(coverage, size, settings, state)
         chosen = _run_round(queue, slots, n_undrawn, find_radii, state, sizes)
         coverage.add(chosen)
@@ -219,10 +232,6 @@ def _draw_from_disk(
     return queue, rows.find_slots(drawn.positions), drawn.population
 
 
-def _choose_batch_size(state: RoundState, sizes: BatchSizes, settings: RoundSettings) -> int:
-    return int(min(max(state.wanted_size, sizes.smallest), sizes.largest, settings.plan.batch_rows))
-
-
 def _run_round(
     queue: CandidateQueue,
     slots: np.ndarray,
@@ -233,8 +242,7 @@ def _run_round(
 ) -> Prototypes:
     """Choose among the candidates in `slots`, a uniform sample of `n_undrawn` undecided rows.
 
-    The rounds are done when at most `max_uncovered` inliers can be left. Without a tolerance they
-    stop as the paper's do, at the first iteration without gain.
+    The rounds are done when at most `max_uncovered` inliers can be left, or no row is.
     """
     limit, max_uncovered = queue.settings.limit, queue.settings.max_uncovered
     # In leaf order, consecutive searches read the same rows while they are in the cache.
@@ -251,7 +259,7 @@ def _run_round(
     state.done, skipped_before = within_tolerance or len(slots) == n_undrawn, queue.n_skipped
     # The first batch is always used, so that a loose tolerance does not give an empty model.
     if not within_tolerance or state.rounds == 1:
-        state.done |= queue.iterate(stop_early=queue.settings.options.tolerance is None)
+        state.done |= queue.iterate()
     n_wasted = queue.n_skipped - skipped_before
     state.n_drawn += len(slots) - n_wasted - queue.n_undrawn
     if state.done:
@@ -259,23 +267,12 @@ def _run_round(
     else:
         queue.shrink()
     chosen, state.waiting = queue.take_chosen(), queue.drawn
-    if state.done:
-        return chosen
-
-    n_covered, n_inliers = max(float(chosen.gains.sum()), 1.0), n_undrawn * n_useful / len(slots)
-    # Gains chosen as the best of a sample are too high, so they are not trusted fully.
-    state.inliers_left = max(n_inliers - n_covered, n_inliers / 16)
-    state.gain_per_candidate = n_covered / len(slots)
-    if len(chosen):
-        state.gain_per_prototype = n_covered / len(chosen)
-    waste, state.wanted_size = n_wasted / len(slots), len(slots)
-    if waste < sizes.max_waste:
-        state.wanted_size *= sizes.growth
-    elif waste > 2 * sizes.max_waste:
-        state.wanted_size //= 2
-    if max_uncovered:  # going far beyond the tolerance would only add prototypes
-        surplus = 1 - 0.6 * max_uncovered / max(state.inliers_left, 1)
-        state.wanted_size = min(state.wanted_size, max(0.8 * surplus * n_undrawn, 4096))
+    if not state.done:
+        state.forecast(chosen, len(slots), n_undrawn * n_useful / len(slots))
+        state.wanted_size = sizes.adapt(len(slots), n_wasted)
+        if max_uncovered:  # going far beyond the tolerance would only add prototypes
+            surplus = 1 - 0.6 * max_uncovered / max(state.inliers_left, 1)
+            state.wanted_size = min(state.wanted_size, max(0.8 * surplus * n_undrawn, 4096))
     return chosen
 
 

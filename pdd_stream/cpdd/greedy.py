@@ -65,8 +65,8 @@ class CandidateQueue:
         # A gain must be above this many rows. It is rounded since (1 - 0.9) * 10 is just below 1.
         min_gain = round((1 - settings.options.eta) * settings.k, 9)
         self._min_gain = float(min(min_gain, 1 + (min_gain - 1) / weight))
-        self._capacity = max(2 * settings.plan.scratch_bytes // PAIR_BYTES, 4 * len(live))
-        self._pool, self._pool_used = Pool.allocate(self._capacity), 0
+        self._pool_size = max(2 * settings.plan.scratch_bytes // PAIR_BYTES, 4 * len(live))
+        self._pool, self._pool_used = Pool.allocate(self._pool_size), 0
         self._expected_length, self._covered_at_recount = len(live), self._count("covered")
         self._chosen = [Prototypes.empty(settings.plan)]
         self._end = 0  # of the candidates that have been offered
@@ -117,18 +117,18 @@ class CandidateQueue:
         self._find_balls(first + search_order[radii[search_order] <= self.settings.limit])
         return int(np.count_nonzero(new["gain"]))
 
-    def iterate(self, stop_early: bool) -> bool:
+    def iterate(self) -> bool:
         """Run the paper's iterations on all that was offered.
 
-        With `stop_early` they end at the first one without gain, and the result is then True.
+        Without a tolerance they stop at the first one without gain, and the result is then True.
         """
-        end, size, weight = self._end, self.settings.options.sample_size, self._weight
-        status = self._choose(lambda queue: kernels.iterate(queue, end, size, weight, stop_early))
-        return status == NO_GAIN
+        options = self.settings.options
+        arguments = self._end, options.sample_size, self._weight, options.tolerance is None
+        return self._choose(kernels.iterate, *arguments) == NO_GAIN
 
     def drain(self, max_chosen: int = NO_LIMIT) -> None:
         """Choose from the drawn candidates until none has a gain, or `max_chosen` are chosen."""
-        self._choose(lambda queue: kernels.drain(queue, NO_RIVAL, max_chosen, np.inf))
+        self._choose(kernels.drain, NO_RIVAL, max_chosen, np.inf)
 
     def shrink(self) -> None:
         """Keep the queue within the budget, by choosing early if too many have a gain."""
@@ -154,9 +154,9 @@ class CandidateQueue:
         candidates = self._candidates, self._heap, self._counters
         return Queue(*candidates, *self._pool, self.live, self._picks, self._min_gain)
 
-    def _choose(self, run_kernel: Callable[[Queue], int]) -> int:
+    def _choose(self, kernel: Callable[..., int], *arguments: object) -> int:
         """Run a kernel to its end, fetching the balls that it asks for, and collect its picks."""
-        while (status := run_kernel(self._queue)) == NEEDS_BALL:
+        while (status := kernel(self._queue, *arguments)) == NEEDS_BALL:
             self._fetch_best_balls()
         numbers, sampled_gains = self._picks[: self._count("chosen")].T
         self._counters["chosen"] = 0
@@ -186,7 +186,7 @@ class CandidateQueue:
         top = self._heap[0, kernels.NUMBER]
         numbers = np.concatenate([[top], numbers[numbers != top]])
         lengths = self._candidates["length"][numbers]
-        fits = np.cumsum(lengths) <= self._capacity // 2
+        fits = np.cumsum(lengths) <= self._pool_size // 2
         self._write_balls(numbers[fits], lengths[fits])
         kernels.requeue(self._queue, False)
 
@@ -195,7 +195,7 @@ class CandidateQueue:
 
         It is quickest with `numbers` in the order of their slots.
         """
-        span = min(self._capacity // 2, MAX_SPAN_PAIRS)
+        span = min(self._pool_size // 2, MAX_SPAN_PAIRS)
         while len(numbers):
             count = max(span // self._expected_length, 256)
             batch, numbers = numbers[:count], numbers[count:]
@@ -205,7 +205,7 @@ class CandidateQueue:
             self._expected_length = min(2 * longest + 16, len(self.live))
 
     def _write_balls(self, numbers: np.ndarray, capacities: np.ndarray) -> None:
-        if self._pool_used + capacities.sum() > self._capacity:
+        if self._pool_used + capacities.sum() > self._pool_size:
             self._evict_balls()
         candidates = self._candidates
         starts = self._pool_used + np.concatenate([[0], np.cumsum(capacities)])
@@ -222,7 +222,7 @@ class CandidateQueue:
         candidates = self._candidates[: self._end]
         cached = np.flatnonzero((candidates["gain"] > 0) & (candidates["start"] >= 0))
         cached = cached[np.argsort(-candidates["gain"][cached], kind="stable")]
-        stays = np.cumsum(candidates["length"][cached]) <= self._capacity // 3
+        stays = np.cumsum(candidates["length"][cached]) <= self._pool_size // 3
         candidates["start"][cached[~stays]] = -1
         kept = cached[stays][np.argsort(candidates["start"][cached[stays]])]
         self._pack_balls(kept, candidates["start"][kept], candidates["length"][kept], 0)

@@ -138,11 +138,13 @@ def test_no_rows_are_refused():
 
 @pytest.mark.slow
 def test_the_least_budget_named_is_enough(rng):
-    rows = rng.standard_normal((3000, 300))
+    rows = rng.standard_normal((2000, 300))
     with pytest.raises(ps.InputError) as refusal:
         ps.condense(rows, k=3, theta=24, memory="1MB")
     least = str(refusal.value).split()[-1].rstrip(".")
-    assert ps.verify(ps.condense(rows, k=3, theta=24, memory=least), rows).ok
+    model = ps.condense(rows, k=3, theta=24, memory=least)
+    assert model.stats["partitions"] > 1
+    assert ps.verify(model, rows).ok
 
 
 def test_positions_count_skipped_and_filtered_rows(rng, anywhere, route):

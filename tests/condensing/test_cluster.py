@@ -44,11 +44,11 @@ def written(path, rows):
 @pytest.mark.parametrize(
     ("shape", "options"),
     [
-        ((120_000, 3), {"k": 4, "theta": 0.12}),
-        ((120_000, 3), {"k": 200, "theta": 0.9}),
-        ((120_000, 3), {"max_prototypes": 200}),
-        ((9000, 100), {"k": 3, "theta": 26}),
-        ((60_000, 3), {"k": 3, "theta": 50, "method": "cpdd", "eta": 0.5}),
+        ((64_000, 3), {"k": 4, "theta": 0.15}),
+        ((64_000, 3), {"k": 200, "theta": 1.2}),
+        ((66_000, 3), {"max_prototypes": 100}),
+        ((4400, 100), {"k": 3, "theta": 26}),
+        ((60_000, 3), {"k": 3, "theta": 0.02, "method": "cpdd", "eta": 0.5}),
     ],
     ids=["regions", "counting", "theta chosen", "in place", "cpdd"],
 )
@@ -59,6 +59,7 @@ def test_the_model_is_the_local_one(client, tmp_path, rng, shape, options):
     remote = ps.condense(data, client=client, memory=MEMORY, **options)
     after = sum(client.run(lambda dask_worker: dask_worker.state.executed_count).values())
     local = ps.condense(data, memory=MEMORY, **options)
+    assert remote.stats["partitions"] > 1
     assert after - before == remote.stats["tasks"] > 10
     assert_array_equal(remote.rows, local.rows)
     assert_array_equal(remote.radii, local.radii)
@@ -157,7 +158,7 @@ def test_workers_decode_shards_for_condense(client, shards, tmp_path, only_worke
 
 @pytest.mark.slow
 def test_an_array_is_copied_for_the_workers(client, rng):
-    rows, options = rng.standard_normal((80_000, 3)), {"k": 4, "theta": 0.8, "memory": MEMORY}
+    rows, options = rng.standard_normal((50_000, 3)), {"k": 4, "theta": 0.8, "memory": MEMORY}
     assert_array_equal(
         ps.condense(rows, client=client, **options).rows, ps.condense(rows, **options).rows
     )
@@ -180,11 +181,9 @@ def test_a_path_that_workers_cannot_see_is_reported_first(client, tmp_path, rng)
 
 @pytest.mark.slow
 def test_a_worker_is_killed_mid_run(client, tmp_path, rng):
-    data = written(tmp_path / "data.h5", rng.standard_normal((120_000, 3)))
-    options, victims = (
-        {"k": 4, "theta": 0.12, "memory": MEMORY},
-        [min(client.run(os.getpid).values())],
-    )
+    data = written(tmp_path / "data.h5", rng.standard_normal((64_000, 3)))
+    options = {"k": 4, "theta": 0.15, "memory": MEMORY}
+    victims = [min(client.run(os.getpid).values())]
 
     def kill(event):
         if event.phase == "building partitions" and event.done and victims:

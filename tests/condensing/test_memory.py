@@ -21,11 +21,12 @@ def write(path, rows):
     return path
 
 
-def condensed(path, few, **options):
+def condensed(path, few, warm_theta=None, **options):
     """Warm up on a file of a `few` rows, so that the code of its reader is loaded too."""
     few = write(path.with_name("few.h5"), few)
     job = "result = ps.condense(data, memory=memory, **options)"
-    return peak.within(BUDGET, job, {"data": few}, data=path, options=options)
+    warm = {"data": few, "options": options | ({"theta": warm_theta} if warm_theta else {})}
+    return peak.within(BUDGET, job, warm, data=path, options=options)
 
 
 def sheet(folder, n, width):
@@ -56,7 +57,7 @@ def test_narrow_rows(narrow, k, theta):
 
 @pytest.mark.parametrize(("k", "theta"), [(5, 0.5), (300, 2.0)])
 def test_a_file_and_an_array_give_one_model(tmp_path, k, theta):
-    rows, path = sheet(tmp_path, 300_000, 10)
+    rows, path = sheet(tmp_path, 100_000, 10)
     options = {"k": k, "theta": theta, "tolerance": 0, "memory": BUDGET}
     from_file, from_array = ps.condense(path, **options), ps.condense(rows, threads=3, **options)
     assert from_file.stats["partitions"] > 1
@@ -101,4 +102,5 @@ def test_coded_rows(tmp_path, job, n, width, memory):
 
 def test_cpdd_with_wide_balls(tmp_path):
     rows, path = sheet(tmp_path, 60_000, 10)
-    assert condensed(path, rows[:45_000], k=5, theta=40, method="cpdd").stats["partitions"] > 1
+    model = condensed(path, rows[:45_000], warm_theta=0.01, k=5, theta=40, method="cpdd")
+    assert model.stats["partitions"] > 1

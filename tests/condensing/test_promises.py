@@ -1,5 +1,7 @@
 """Promises 1, 2 and 4 against the oracle: on both kernels, in memory and beyond it."""
 
+from functools import cache
+
 import numpy as np
 import oracle
 import pytest
@@ -11,6 +13,7 @@ import pdd_stream as ps
 pytestmark = pytest.mark.usefixtures("route", "anywhere")
 
 
+@cache
 def draw_case(seed, shape):
     rng = np.random.default_rng([seed, list(SHAPES).index(shape)])
     rows = SHAPES[shape](rng, int(rng.integers(500, 1100)), int(rng.choice([1, 2, 3, 6, 20])))
@@ -22,6 +25,12 @@ def draw_case(seed, shape):
     theta = float(np.quantile(farther, rng.choice([0.5, 0.9, 1.0]), method="lower"))
     options = {"k": k, "theta": theta, "metric": metric, "rho": float(rng.choice([1, 1, 0.7]))}
     return rows, radii, options
+
+
+@cache
+def oracles_choices(shape, eta):
+    rows, _, options = draw_case(2, shape)
+    return oracle.cpdd(rows[:500], eta=eta, **options)
 
 
 def scores_of(rows, model, metric):
@@ -47,7 +56,7 @@ def test_fast_cpdd_is_sound_and_complete(shape, prune):
 def test_cpdd_makes_the_oracles_choices(shape, eta):
     rows, _, options = draw_case(2, shape)
     model = ps.condense(rows[:500], method="cpdd", prune=False, eta=eta, **options)
-    assert_array_equal(model.rows, oracle.cpdd(rows[:500], eta=eta, **options))
+    assert_array_equal(model.rows, oracles_choices(shape, eta))
 
 
 def test_angular_is_euclidean_between_unit_rows(rng):

@@ -1,7 +1,6 @@
 """Promise 6: a run that is cut short anywhere resumes to the identical model."""
 
 import os
-import signal
 import subprocess
 import sys
 import tempfile
@@ -71,15 +70,22 @@ def test_cut_short_again_and_again(data, tmp_path, options, anywhere, monkeypatc
     assert not seen["choosing prototypes"]
 
 
+# Each run is forked from one process, which saves loading the library again and again.
 KILLED = """
 import os, signal, sys
 import pdd_stream as ps
 
 def kill(event):
-    if event.phase == sys.argv[3] and event.done:
+    if event.phase == phase and event.done:
         os.kill(os.getpid(), signal.SIGKILL)
 
-ps.condense(sys.argv[1], k=4, theta=0.1, memory="8MB", workdir=sys.argv[2], progress=kill)
+data, workdir, *phases = sys.argv[1:]
+ps.condense([[0.0]], k=1, theta=1, threads=1)
+for phase in phases:
+    if (child := os.fork()) == 0:
+        ps.condense(data, k=4, theta=0.1, memory="8MB", workdir=workdir, progress=kill)
+        os._exit(0)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL, phase
 """
 PHASES = [
     "checking the rows",
@@ -96,9 +102,7 @@ def test_killed_in_each_phase(tmp_path, rng):
     data = write(tmp_path / "data.h5", rng.standard_normal((150_000, 3)).astype(np.float32))
     options = {"k": 4, "theta": 0.1, "memory": "8MB"}
     whole = ps.condense(data, **options)
-    for phase in PHASES:
-        run = subprocess.run([sys.executable, "-c", KILLED, data, tmp_path, phase], check=False)
-        assert run.returncode == -signal.SIGKILL, phase
+    subprocess.run([sys.executable, "-c", KILLED, data, tmp_path, *PHASES], check=True)
     resumed = ps.condense(data, workdir=tmp_path, **options)
     assert_same(resumed, whole)
     assert resumed.stats["bytes_read"] < whole.stats["bytes_read"] / 2
@@ -119,7 +123,7 @@ except OSError:
 
 @pytest.mark.slow
 def test_a_failed_write_is_an_error_and_the_run_resumes(tmp_path, rng):
-    data = write(tmp_path / "data.h5", rng.standard_normal((100_000, 3)))
+    data = write(tmp_path / "data.h5", rng.standard_normal((50_000, 3)))
     assert subprocess.run([sys.executable, "-c", FULL_DISK, data, tmp_path]).returncode == 7
     options = {"k": 4, "theta": 0.5, "memory": "8MB"}
     assert_same(ps.condense(data, workdir=tmp_path, **options), ps.condense(data, **options))

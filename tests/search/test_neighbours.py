@@ -1,5 +1,7 @@
 """`knn`, and the k-th distance over an index."""
 
+from itertools import product
+
 import numpy as np
 import oracle
 import pytest
@@ -41,21 +43,20 @@ def test_knn_keeps_positions_and_results_aligned_around_skipped_rows():
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("deviations", [3.5, 0.0], ids=["good brackets", "brackets that miss"])
 @pytest.mark.slow
-def test_kth_distance_by_counting(rng, shape, deviations, route, tiny_partitions, monkeypatch):
-    monkeypatch.setattr(radii, "DEVIATIONS", deviations)
+def test_kth_distance_by_counting(rng, shape, route, tiny_partitions, monkeypatch):
     rows = SHAPES[shape](rng, 2500, 3)
-    with Run("1GB") as run:
+    queries = rows[:20]
+    with Run("1GB", threads=1) as run:
         index = build_index(TrainingRows(as_table(rows), Transform()), run)
+        assert_array_equal(index.nearest(queries, 5)[1], oracle.knn(queries, rows, 5)[1])
         for k in (500, 2500):
-            expected, find = oracle.kth_distances(rows[:40], rows, k), radii.RadiusFinder(index, k)
-            bound = np.sort(expected)[20]
-            assert_array_equal(find(rows[:40]), expected)
-            assert_array_equal(
-                find(rows[:40], bound), np.where(expected <= bound, expected, np.inf)
-            )
-        assert_array_equal(index.nearest(rows[:40], 5)[1], oracle.knn(rows[:40], rows, 5)[1])
+            expected, find = oracle.kth_distances(queries, rows, k), radii.RadiusFinder(index, k)
+            # Without any allowance for chance, many of the first shells miss.
+            for deviations, bound in product((3.5, 0.0), (np.inf, np.sort(expected)[10])):
+                monkeypatch.setattr(radii, "DEVIATIONS", deviations)
+                within = np.where(expected <= bound, expected, np.inf)
+                assert_array_equal(find(queries, bound), within)
 
 
 def test_a_million_neighbours_are_counted_in_a_small_budget(rng):

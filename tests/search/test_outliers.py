@@ -20,14 +20,14 @@ def by_counting(rows, far_rows, distance, metric="euclidean"):
 @pytest.mark.slow
 def test_outliers_are_those_of_the_definition(shape, route, anywhere):
     rng = np.random.default_rng(list(SHAPES).index(shape))
-    rows = SHAPES[shape](rng, 800, int(rng.choice([1, 2, 3, 12])))
+    rows = SHAPES[shape](rng, 400, int(rng.choice([1, 2, 3, 12])))
     metric = str(rng.choice(["euclidean", "manhattan", "chebyshev"]))
-    for far_rows in (100, 700, 796):
+    d = oracle.distances(rows, rows, metric)
+    for far_rows in (50, 320, 396):
         # Some row's own radius, so that a tie at the boundary is certain.
-        radii = oracle.kth_distances(rows, rows, 800 - far_rows + 1, metric)
-        distance = float(np.quantile(radii, 0.8, method="lower"))
-        found = ps.distance_outliers(rows, far_rows / 800, distance, metric=metric)
-        assert_array_equal(found, by_counting(rows, far_rows, distance, metric))
+        distance = float(np.quantile(np.sort(d)[:, 400 - far_rows], 0.8, method="lower"))
+        found = ps.distance_outliers(rows, far_rows / 400, distance, metric=metric)
+        assert_array_equal(found, np.flatnonzero((d > distance).sum(axis=1) >= far_rows))
 
 
 def test_angular_outliers(rng, anywhere):
