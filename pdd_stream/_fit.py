@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -25,7 +24,7 @@ from pdd_stream.training.calibration import (
     open_calibration_rows,
     report_calibrations,
 )
-from pdd_stream.training.checks import check_columns, select_categories
+from pdd_stream.training.checks import check_columns, find_blank_columns, select_categories
 from pdd_stream.training.clock import choose_history
 from pdd_stream.training.clusters import report_remote_clusters
 from pdd_stream.training.conditions import find_condition_columns
@@ -275,7 +274,7 @@ def _describe_origin(groups: list[Group], sample: Sample, ids: Block | None) -> 
     """Return the fields of the model that say what it was made from."""
     table, options = groups[0].data.table, groups[0].options
     held_out, n_held_out = list_held_out(groups)
-    is_blank = np.isnan(np.fmax.reduce(sample.rows.raw[:, : table.width]))
+    blank = find_blank_columns(sample.rows.raw[:, : table.width])
     uses_every_row = groups[0].is_whole and groups[0].split.originals is None
     is_plain = not (
         options.contamination or options.rolling or options.per_group or options.temporal
@@ -283,7 +282,7 @@ def _describe_origin(groups: list[Group], sample: Sample, ids: Block | None) -> 
     return {
         "ids": None if ids is None else ids.index,
         "categories": None if ids is None else ids.categories,
-        "stored_spec": replace(table.spec, blank=tuple(compress(table.spec.columns, is_blank))),
+        "stored_spec": replace(table.spec, blank=tuple(table.spec.columns[at] for at in blank)),
         "n_rows": sample.n_rows,
         "n_training": sample.total - n_held_out,
         "held_out": held_out,

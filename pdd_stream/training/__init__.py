@@ -1,21 +1,37 @@
-"""The steps that `fit`, `condense`, `update` and `coreset` share. Each returns data.
+"""The steps of the verbs. Each returns data, and the verb's own file says in what order they run.
 
-options      the checked options of each verb
+For every verb:
+
+options      the checked options
 passes       passes over the input, and how they share the memory budget
-clock        whether `fit` is temporal, and what it keeps of a row's past
-sampling     the first pass: a uniform sample of the rows
+sampling     the one sampler: a uniform sample of the rows, and their counts
 checks       columns that cannot be learned, and warnings about the data
 dependence   copies of rows, and rows in an order such as time
-split        rows to learn from, and rows to set the threshold
+split        the one split: rows to learn from, and rows to set the threshold
 scaling      each column's centre and divisor
-calibration  the scores of held-out rows, and the threshold that they give
+calibration  separate calibration rows, and what the user is told about a threshold
 kmeans       typical rows by k-means, and rare ones farthest first
-blend        a detector of `fit` from its rows
-temporal     a detector of a temporal model
-rare_rows    the second pass of `fit`, for what the sample missed
-census       the first steps of `coreset` and `deduplicate`: their input, its classes and its scale
+
+For `fit`:
+
+clock        whether the model is temporal, and what it keeps of a row's past
+rare_rows    reading the rows, once or twice, for the sample and for what it misses
+groups       the rows of each detector
+blend        a detector that judges each row alone
+conditions   its regression on the columns that are causes
+rule         the constants of its blend rule
+temporal     a detector that also judges each row's past
+clusters     remote clusters among the training rows, which are reported
+
+For `condense`, `update` and the estimators:
+
+preparation  from a table to scaled training rows, and from prototypes to a calibrated model
+updating     opening, checking and scoring the old and the new rows of `update`
+
+For `coreset` and `deduplicate`:
+
+subsets      their input, each row's nearest chosen row, the weights and the output
 quotas       how many rows of a coreset each class gets
-candidates   the passes of `coreset`, which draw the rows to choose from and weigh those chosen
+candidates   the passes of `coreset`, and its choice among the rows that they draw
 survivors    near-duplicates among rows in memory, dropped in order
-assignment   each row's nearest chosen row, and the weights that those receive
 """

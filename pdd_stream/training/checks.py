@@ -13,7 +13,7 @@ from pdd_stream.training.dependence import find_directions, is_in_time_order, or
 from pdd_stream.training.options import FitOptions, Options
 from pdd_stream.training.passes import TrainingData
 from pdd_stream.training.sampling import Rows, Sample
-from pdd_stream.training.scaling import fit_scale
+from pdd_stream.training.scaling import find_ranges, fit_scale
 from pdd_stream.training.split import find_spans
 
 MIN_ROWS = 30
@@ -28,7 +28,7 @@ TREND_ROWS, SCALE_VALUES = 96, 2**17
 MIN_COUNTER_STEPS, MAX_STEP_VARIATION = 100, 0.75
 # A column dominates, or its scale is stretched, from this factor on.
 MISLEADING_FACTOR = 10
-MAX_NAMED = 3
+FEW_COLUMNS, MAX_NAMED = 16, 3
 
 
 def select_categories(
@@ -73,7 +73,7 @@ def select_categories(
 def check_columns(data: TrainingData, options: Options, rows: Rows) -> np.ndarray:
     """Warn of numeric columns that may mislead, and return a mask of the counters to leave out."""
     labels, values = data.table.column_labels, rows.raw[:, : data.table.width]
-    blank = np.flatnonzero(np.isnan(np.fmax.reduce(values, axis=0))).tolist()
+    blank = find_blank_columns(values)
     if blank:
         names = listing(labels[column] for column in blank)
         warn(f"These columns are blank in every row, so any value in them will be novel: {names}.")
@@ -103,8 +103,18 @@ def check_columns(data: TrainingData, options: Options, rows: Rows) -> np.ndarra
 
     is_checked = options.scaling != "auto" and options.metric != "angular"
     if is_checked and not directions.any() and rows.size >= MIN_ROWS and values.size:
-        _check_scale(values[:: values.size // SCALE_VALUES + 1], labels, options)
+        values = values[:: values.size // SCALE_VALUES + 1]
+        if options.scaling is None:
+            _check_units(values, labels)
+        else:
+            _check_scale(values, labels, options)
     return counters
+
+
+def find_blank_columns(values: np.ndarray) -> list[int]:
+    """Return the numbers of the columns that have no value in any row."""
+    columns = np.flatnonzero(np.isnan(values[0])).tolist()
+    return [column for column in columns if np.isnan(values[:, column]).all()]
 
 
 def find_counters(rows: Rows, width: int) -> tuple[np.ndarray, np.ndarray]:
@@ -132,23 +142,32 @@ def find_counters(rows: Rows, width: int) -> tuple[np.ndarray, np.ndarray]:
     return directions, counters & (not counters.all())
 
 
+def _check_units(values: np.ndarray, labels: Sequence[object]) -> None:
+    """Warn if, without any scale, one column dominates the distance."""
+    low, high = find_ranges(values)
+    varying = np.flatnonzero(has_spread(low, high))
+    if len(varying) > 2 * FEW_COLUMNS:
+        # Among many columns, a few mostly spread so widely that no other could dominate.
+        spread = fit_scale(values[:, varying[:: len(varying) // FEW_COLUMNS]], "auto")[1]
+        if MISLEADING_FACTOR * np.hypot.reduce(np.sort(spread)[:-1]) > np.nanmax(high - low):
+            return
+    spread = np.where(has_spread(low, high), fit_scale(values, "auto")[1], 0)
+    column = int(spread.argmax())
+    others = np.hypot.reduce(np.delete(spread, column), initial=0)
+    if 0 < MISLEADING_FACTOR * others < spread[column]:
+        warn(
+            f"Column {labels[column]!r} dominates the distance, spreading "
+            f"{spread[column] / others:,.0f} times wider than all others together, so faults "
+            "in those will go unseen; set scale to 'auto'."
+        )
+
+
 def _check_scale(values: np.ndarray, labels: Sequence[object], options: Options) -> None:
     """Warn where the scale that the user chose hides faults that "auto" would show."""
     centre, spread = fit_scale(values, "auto")
-    low, high = (fold.reduce(values, axis=0).astype(float) for fold in (np.fmin, np.fmax))
+    low, high = find_ranges(values)
     varies = has_spread(low, high)
-    if options.scaling is None:
-        spread = np.where(varies, spread, 0)
-        column = int(spread.argmax())
-        others = np.hypot.reduce(np.delete(spread, column), initial=0)
-        if 0 < MISLEADING_FACTOR * others < spread[column]:
-            warn(
-                f"Column {labels[column]!r} dominates the distance, spreading "
-                f"{spread[column] / others:,.0f} times wider than all others together, so faults "
-                "in those will go unseen; set scale to 'auto'."
-            )
-        return
-    stretch = np.where(varies, fit_scale(values, options.scaling)[1] / spread, 0)
+    stretch = np.where(varies, fit_scale(values, str(options.scaling))[1] / spread, 0)
     for column in np.flatnonzero(stretch > MISLEADING_FACTOR)[:MAX_NAMED].tolist():
         farthest = max(low[column], high[column], key=lambda end: abs(end - centre[column]))
         warn(

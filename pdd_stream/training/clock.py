@@ -22,6 +22,7 @@ from pdd_stream.training.conditions import find_condition_columns
 from pdd_stream.training.options import FitOptions
 from pdd_stream.training.passes import TrainingData, usable_rows
 from pdd_stream.training.sampling import Rows, join_rows
+from pdd_stream.training.scaling import find_ranges
 
 # A short memory lifts a step out of the noise and keeps a spike. A spread needs more rows.
 LEVEL_ROWS, MOVE_ROWS = 4.0, 32.0
@@ -47,6 +48,9 @@ CLOCK_NAME = re.compile(
     r"time|epoch|cycle|clock|(^|[\W_])(t|ts|step|tick|sec|second|minute|hour|day)s?($|[\W_])"
 )
 
+# The shortest, the usual and the longest regular step from one row to the next.
+Clock = tuple[float, float, float]
+
 
 class _Steps(NamedTuple):
     """Pairs of a group's consecutive rows: the numbers of both rows, and the time between them."""
@@ -70,21 +74,15 @@ def choose_history(data: TrainingData, options: FitOptions) -> TrainingData:
         return replace(data, history=History(options.rolling))
 
     widest = History(smoothing=Smoothing(LEVEL_ROWS, MOVE_ROWS, *np.zeros((2, table.width))))
-    rows, is_all, replay = _read_first_rows(
-        replace(data, history=widest), is_forced or options.rolling
-    )
+    is_needed = bool(is_forced or options.rolling)
+    rows, is_all, replay = _read_first_rows(replace(data, history=widest), is_needed)
     is_clock = _is_clock(data, rows.times)
-    # Other numbers, such as ids, may count the rows too, but only if they are in order already.
-    has_clock = is_clock or not (np.isnan(rows.times).all() or is_unsorted(rows.times, rows.groups))
-    steps = _pair_rows(rows if has_clock else rows._replace(times=rows.positions))
-    clock = _fit_clock(steps, rows.groups) if has_clock else None
-    if clock:
-        steps = steps.select((clock[0] <= steps.passed) & (steps.passed <= clock[2]))
-
+    clock, steps = _find_regular_steps(rows, is_clock)
     counters = _find_counters(rows.raw, steps) * (options.scaling == "auto")
     # A condition acts by its value, even one that only rises, such as the hours in service.
     causes = find_condition_columns(table, options.conditions)
     counters[causes[causes < table.width]] = 0
+
     is_temporal = is_forced
     if may_be_temporal and is_clock and clock and not is_forced:
         is_temporal = _is_predictable(rows, steps, counters)
@@ -96,15 +94,16 @@ def choose_history(data: TrainingData, options: FitOptions) -> TrainingData:
             )
     history = History(options.rolling, clock if options.rolling else None)
     if is_temporal:
-        # A running mean with this memory is as steady as the mean of a window.
-        level_rows = (options.rolling + 1) / 2 if options.rolling else LEVEL_ROWS
-        low, high = (
-            own.reduce(rows.raw.astype(np.float64), initial=np.nan) for own in (np.fmin, np.fmax)
-        )
-        max_moves = np.where(has_spread(low, high), MAX_MOVE_RANGES * (high - low), np.inf)
-        smoothing = Smoothing(level_rows, max(level_rows, MOVE_ROWS), counters, max_moves)
-        history = History(None, clock, smoothing)
+        history = History(None, clock, _choose_smoothing(rows.raw, counters, options.rolling))
     return replace(data, history=history, begun=replay if is_temporal or table.one_shot else None)
+
+
+def _choose_smoothing(values: np.ndarray, counters: np.ndarray, rolling: int | None) -> Smoothing:
+    # A running mean with this memory is as steady as the mean of a window.
+    level_rows = (rolling + 1) / 2 if rolling else LEVEL_ROWS
+    low, high = find_ranges(values) if len(values) else np.full((2, len(counters)), np.nan)
+    max_moves = np.where(has_spread(low, high), MAX_MOVE_RANGES * (high - low), np.inf)
+    return Smoothing(level_rows, max(level_rows, MOVE_ROWS), counters, max_moves)
 
 
 def _suits_auto(data: TrainingData, options: FitOptions) -> bool:
@@ -113,36 +112,37 @@ def _suits_auto(data: TrainingData, options: FitOptions) -> bool:
     return bool(is_plain and data.table.width and data.table.spec.channel_axis is None)
 
 
-def _read_first_rows(data: TrainingData, is_needed: object) -> tuple[Rows, bool, Iterator[Block]]:
+def _read_first_rows(data: TrainingData, is_needed: bool) -> tuple[Rows, bool, Iterator[Block]]:
     """Return the first usable rows, with their clock, and whether they are all that there are.
 
     Also return all the blocks from the start, since an iterator cannot give them again.
     """
-    table, blocks, held = data.table, data.read_blocks(data.max_dimensions), list[Block]()
-    parts: list[Rows] = []
+    blocks, held = data.read_blocks(data.max_dimensions), list[Block]()
 
     def read_up_to(n_rows: int) -> tuple[Rows, bool]:
-        while not held or held[-1].start + len(held[-1].values) <= n_rows:
-            block = next(blocks, None)
-            if block is None:
-                break
+        n_held = sum(len(block.values) for block in held)
+        while n_held <= n_rows and (block := next(blocks, None)) is not None:
+            # The copy outlasts a buffer that is filled again, and a mapped file.
             held.append(block.picked(np.arange(len(block.values))))
-            usable, times = usable_rows(block), read_clock(block.index)
-            rows = Rows.from_block(block, block.values, usable, np.zeros(len(usable)))
-            parts.append(rows if times is None else rows._replace(times=times[usable]))
-        parts[:] = [join_rows(parts or [Rows(np.empty((0, table.width)), *np.empty((4, 0)))])]
-        is_all = not held or held[-1].start + len(held[-1].values) <= n_rows
-        return parts[0].select(slice(np.searchsorted(parts[0].positions, n_rows))), is_all
+            n_held += len(block.values)
+        parts = [_to_rows(block, n_rows) for block in held or [data.table.gather([])]]
+        return join_rows(parts), n_held <= n_rows
 
-    max_rows = data.max_sorted_rows
-    rows, is_all = read_up_to(
-        min(max(FIRST_VALUES // max(table.width, 1), MIN_FIRST_ROWS), max_rows)
-    )
+    max_rows, usual = data.max_sorted_rows, FIRST_VALUES // max(data.table.width, 1)
+    rows, is_all = read_up_to(min(max(usual, MIN_FIRST_ROWS), max_rows))
     is_thin = rows.size < max(ROWS_PER_GROUP * len(np.unique(rows.groups)), MIN_FIRST_ROWS)
     is_wanted = is_needed or _is_clock(data, rows.times) or not rows.size
     if is_wanted and not is_all and (is_thin or is_unsorted(rows.times, rows.groups)):
         rows, is_all = read_up_to(max_rows)
     return rows, is_all, chain((held.pop(0) for _ in range(len(held))), blocks)
+
+
+def _to_rows(block: Block, stop: int) -> Rows:
+    """Return a block's usable rows before a position, with times in the units of the clock."""
+    usable, times = usable_rows(block), read_clock(block.index)
+    usable = usable[block.start + usable < stop]
+    rows = Rows.from_block(block, block.values, usable, np.zeros(len(usable)))
+    return rows if times is None else rows._replace(times=times[usable])
 
 
 def _is_clock(data: TrainingData, times: np.ndarray) -> bool:
@@ -155,6 +155,18 @@ def _is_clock(data: TrainingData, times: np.ndarray) -> bool:
     return bool(np.any((EPOCH_SECONDS[0] < seconds) & (seconds < EPOCH_SECONDS[1])))
 
 
+def _find_regular_steps(rows: Rows, is_clock: bool) -> tuple[Clock | None, _Steps]:
+    """Return the clock, if the index can serve as one, and the steps that keep to it."""
+    # Other numbers, such as ids, may count the rows too, but only if they are in order already.
+    if not is_clock and (np.isnan(rows.times).all() or is_unsorted(rows.times, rows.groups)):
+        return None, _pair_rows(rows._replace(times=rows.positions))
+    steps = _pair_rows(rows)
+    if not steps.passed.any():
+        return None, steps
+    shortest, _, longest = clock = _fit_clock(steps, rows.groups)
+    return clock, steps.select((shortest <= steps.passed) & (steps.passed <= longest))
+
+
 def _pair_rows(rows: Rows) -> _Steps:
     order = np.lexsort((rows.times, rows.groups))
     steps = _Steps(order[:-1], order[1:], np.diff(rows.times[order]))
@@ -164,10 +176,7 @@ def _pair_rows(rows: Rows) -> _Steps:
     return steps.select(np.delete(np.arange(len(steps.passed)), repeats))
 
 
-def _fit_clock(steps: _Steps, groups: np.ndarray) -> tuple[float, float, float] | None:
-    """Return the shortest, usual and longest regular step, or None if time stands still."""
-    if not steps.passed.any():
-        return None
+def _fit_clock(steps: _Steps, groups: np.ndarray) -> Clock:
     own_steps = [steps.passed[own] for _, own in group_rows(groups[steps.later])]
     enough = [own for own in own_steps if np.count_nonzero(own) >= MIN_STEPS] or [steps.passed]
     shortest = min(np.quantile(own, STEP_QUANTILES[0], method="lower") for own in enough)

@@ -50,11 +50,17 @@ def find_originals(raw: np.ndarray, width: int, sampled_share: float = 1.0) -> n
     exports repeat even the unlikely rows. If those come m times, then each m equal rows are one
     observation. The first `width` features are the table's numbers.
     """
+    copied_share = COPIED_SHARE * sampled_share
+    if raw.shape[1] > 2 * CHANCE_COLUMNS:
+        # A few columns are enough to tell most wide rows apart.
+        ascending = np.sort(hash_rows(raw[:, :: raw.shape[1] // CHANCE_COLUMNS]))
+        n_repeats = np.count_nonzero(ascending[1:] == ascending[:-1])
+        if n_repeats / (len(raw) - n_repeats) < copied_share / 2:
+            return None
     hashes = hash_rows(raw)
     ascending = np.sort(hashes)
     starts = np.flatnonzero(np.concatenate([[True], ascending[1:] != ascending[:-1]]))
     counts = np.diff(starts, append=len(raw))
-    copied_share = COPIED_SHARE * sampled_share
     if len(counts) < MIN_DISTINCT_ROWS or np.mean(counts > 1) < copied_share / 2:
         return None
     order = np.argsort(hashes, kind="stable")
@@ -125,12 +131,15 @@ def looks_ordered(
     centre, factors = _fit_rough_scale(values[order[anchors]], groups[order[anchors]], scaled)
 
     def read_points(rows: np.ndarray) -> np.ndarray:
-        points = np.nan_to_num((values[rows] - centre) * factors)
-        return points.clip(-MAX_DEVIATIONS, MAX_DEVIATIONS)
+        points = values[rows] - centre
+        points *= factors
+        points[np.isnan(points)] = 0
+        return points.clip(-MAX_DEVIATIONS, MAX_DEVIATIONS, out=points)
+
+    anchor_points = read_points(order[anchors])
 
     def measure_to(others: np.ndarray) -> np.ndarray:
-        offsets = read_points(order[anchors]) - read_points(order[others % n_rows])
-        return np.linalg.norm(offsets, axis=1)
+        return np.linalg.norm(anchor_points - read_points(order[others % n_rows]), axis=1)
 
     to_neighbours = measure_to(anchors + 1)
     if _is_nearer(to_neighbours, measure_to(rng.permutation(anchors))):

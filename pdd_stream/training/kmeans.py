@@ -15,6 +15,8 @@ from pdd_stream.search.trees import frozen
 SEEDING_BATCHES, SEEDS_PER_REMOTE = 12, 20
 # Farthest-first selection looks at this many of the worst served points for each that it picks.
 CANDIDATES_PER_PICK = 20
+# They are sought among this many times as many, as judged by so many points.
+TRIAL_MARGIN, TRIAL_POINTS = 1.5, 2000
 PICKS_PER_CALL = 64
 SKETCH_WIDTH, VALUES_AT_ONCE = 32, 2**16
 
@@ -179,8 +181,8 @@ def pick_rare_points(
     """
     if not count:
         return chosen[:0]
-    distances = measure_kth_distances(points, points[chosen], 1, threads)
     wanted = CANDIDATES_PER_PICK * count
+    distances = _measure_largest_distances(points, points[chosen], wanted, threads)
     floor = np.partition(distances, -wanted)[-wanted] if wanted < len(distances) else 0
     worst = np.flatnonzero((distances >= floor) & (distances > 0))
     worst = worst[np.argsort(-distances[worst], kind="stable")[:wanted]]
@@ -197,6 +199,21 @@ def pick_rare_points(
         stop = min(done + PICKS_PER_CALL, count)
         done = pick_farthest(candidates, *state, picked, picked_points, done, stop)
     return worst[picked[:done]]
+
+
+def _measure_largest_distances(
+    points: np.ndarray, centres: np.ndarray, count: int, threads: Threads
+) -> np.ndarray:
+    """Return each point's distance to the nearest centre. Only the `count` largest are exact."""
+    index = Index(centres, "euclidean", threads, len(points))
+    share = TRIAL_MARGIN * count / len(points)
+    if len(points) > 10 * TRIAL_POINTS and share < 0.5:
+        # The first points show from what distance on a search must not stop early.
+        enough = np.quantile(index.min_score(points[:TRIAL_POINTS], threads)[0], 1 - share)
+        distances = index.min_score(points, threads, enough)[0]
+        if np.count_nonzero(distances > enough) >= count:
+            return distances
+    return index.min_score(points, threads)[0]
 
 
 def find_distinct(points: np.ndarray) -> np.ndarray:
@@ -218,9 +235,9 @@ def sketch(points: np.ndarray, metric: str) -> np.ndarray:
     rng = np.random.default_rng(0)
     # Factors of unequal size keep flags and counts from cancelling.
     factors = rng.choice([-1, 1], width) * rng.uniform(0.9, 1.1, width)
-    sums = np.zeros((len(points), SKETCH_WIDTH))
+    sums, whole = np.empty((len(points), SKETCH_WIDTH)), width - width % SKETCH_WIDTH
     for part in slices(len(points), VALUES_AT_ONCE // width):
         terms = points[part] * factors
-        for columns in slices(width, SKETCH_WIDTH):
-            sums[part, : columns.stop - columns.start] += terms[:, columns]
+        sums[part] = terms[:, :whole].reshape(len(terms), -1, SKETCH_WIDTH).sum(axis=1)
+        sums[part, : width - whole] += terms[:, whole:]
     return sums

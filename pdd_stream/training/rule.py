@@ -94,7 +94,9 @@ def _find_gaps(points: np.ndarray) -> tuple[np.ndarray, float]:
     for part in slices(points.shape[1], VALUES_AT_ONCE // len(points)):
         ordered = np.sort(np.ascontiguousarray(points[:, part].T), axis=1)
         # A run is a stretch of one coordinate's values without a gap.
-        firsts = np.flatnonzero(np.diff(ordered, prepend=-np.inf) > MIN_GAP)
+        is_first = np.ones(ordered.shape, bool)
+        is_first[:, 1:] = np.diff(ordered) > MIN_GAP
+        firsts = np.flatnonzero(is_first)
         lasts, values = np.append(firsts[1:], ordered.size) - 1, ordered.ravel()
         low = 2 * values[firsts] - values[np.minimum(firsts + MARGIN_ROWS, lasts)]
         high = 2 * values[lasts] - values[np.maximum(lasts - MARGIN_ROWS, firsts)]
@@ -105,10 +107,8 @@ def _find_gaps(points: np.ndarray) -> tuple[np.ndarray, float]:
         # Scattered spikes would each have a gap, and say nothing of where the next will lie.
         is_kept = (above[1] < above[2]) & (is_highest | is_long | np.roll(is_long, -1))
         found += [below[:, is_lowest], above[:, is_kept]]
-        for outermost in (-ordered, ordered[:, ::-1]):
-            first, second, later = outermost[
-                :, np.minimum([0, 1, 1 + MARGIN_ROWS], len(points) - 1)
-            ].T
+        ranks = np.minimum([0, 1, 1 + MARGIN_ROWS], len(points) - 1)
+        for first, second, later in (-ordered[:, ranks].T, ordered[:, -1 - ranks].T):
             depths += np.square(np.clip(first - (2 * second - later), 0, 1)).sum()
     return np.hstack(found), float(depths) / len(points)
 

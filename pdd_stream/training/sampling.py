@@ -127,7 +127,8 @@ class Sample:
         """Return the numbers of each group's rows, by name."""
         if not self.per_group:
             return {UNGROUPED: np.arange(self.size)}
-        rows_by_hash, names = dict(group_rows(self.rows.groups)), sorted(self.counts)
+        groups = np.concatenate([part.groups for part in self._parts])
+        rows_by_hash, names = dict(group_rows(groups)), sorted(self.counts)
         found = (rows_by_hash.get(code, np.empty(0, np.int64)) for code in hash_categories(names))
         return dict(zip(names, found, strict=True))
 
@@ -160,13 +161,16 @@ class Sample:
         quota = min(_fair_share(sizes, self.room), self.group_room)
         if max(sizes, default=0) <= quota or not self._parts:
             return
-        keys, kept = self.rows.keys, np.ones(self.size, bool)
+        keys, kept = np.concatenate([part.keys for part in self._parts]), np.ones(self.size, bool)
         for name, rows in self.by_group().items():
             if len(rows) > quota:
                 self.cutoffs[name] = np.partition(keys[rows], quota)[quota]
                 kept[rows] = keys[rows] < self.cutoffs[name]
-        if not kept.all():
-            self._parts = [self.rows.select(kept)]
+        # Part by part, each copy can take the memory that the one before it has freed.
+        ends = np.cumsum([part.size for part in self._parts])
+        for number, mask in enumerate(np.split(kept, ends[:-1])):
+            if not mask.all():
+                self._parts[number] = self._parts[number].select(np.flatnonzero(mask))
 
     def drop_features(self, columns: list[int]) -> None:
         self._parts = [self.rows._replace(raw=np.delete(self.rows.raw, columns, axis=1))]

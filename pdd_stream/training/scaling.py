@@ -95,13 +95,19 @@ def fit_transform(
     return Transform(options.metric, centre, divisor)
 
 
+def find_ranges(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return each column's lowest and highest value as float64, or NaN if it has none."""
+    low, high = (end.reduce(values, axis=0).astype(np.float64) for end in (np.fmin, np.fmax))
+    return low, high
+
+
 def _find_constants(values: np.ndarray, rate: float) -> np.ndarray:
     """Return a mask of the columns in which any change should be an alarm.
 
     Where many columns differ in just one row, as an image's border does, new rows will often
     differ in the constant ones too, and so none is.
     """
-    is_constant = ~has_spread(*(fold(values, axis=0).astype(float) for fold in (np.min, np.max)))
+    is_constant = ~has_spread(*find_ranges(values))
     if not is_constant.any() or is_constant.all():
         return np.zeros(len(is_constant), bool)
     n_changes = np.minimum(*(np.count_nonzero(values != row, axis=0) for row in values[:2]))

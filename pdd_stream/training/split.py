@@ -69,6 +69,8 @@ class Split:
 
 
 class _Ranks(NamedTuple):
+    """The [start, stop) spans of ranks to hold out, and the ranks of the two sets in them."""
+
     spans: np.ndarray
     for_theta: np.ndarray
     for_threshold: np.ndarray
@@ -90,56 +92,121 @@ def split_rows(
     """
     if data.is_temporal:
         return _fold_by_time(sampled, data.table.width)
-    is_whole = sampled.size == total
-    original_of = find_originals(sampled.raw, data.table.width, sampled.size / total)
-    originals = None if original_of is None else np.unique(original_of)
-    rows = sampled if originals is None else sampled.select(originals)
-    order = _choose_order(data, options, rows, for_theta and not is_whole)
-    edges = _find_strata(data, rows) if order == "blocks" else np.array([0, rows.size])
-    has_images = data.table.spec.channel_axis is not None and len(edges) > FOLDS
-    rng = np.random.default_rng([options.seed, rows.size])
-
-    def hold_out(is_held: np.ndarray, for_theta: np.ndarray, for_threshold: np.ndarray) -> Split:
-        if original_of is not None and originals is not None:
-            is_held = is_held[np.searchsorted(originals, original_of)]
-        ranges = _to_ranges(sampled.positions, is_held)
-        n_held = int(is_held.sum()) if is_whole else None
-        if not is_whole and total == data.known_rows:
-            n_held = int(np.diff(ranges).sum())
-        sets = rows.positions[for_theta], rows.positions[for_threshold]
-        return Split(order, ranges, n_held, *sets, originals=originals)
-
-    is_separate = options.calibration == "separate"
-    is_small = is_whole and rows.size < max(min_rows, FOLDS * rows_needed(options.rate))
-    if is_separate or is_small:
-        sizes = (_count_theta_rows(rows.size, order) if for_theta else 0, 0)
-        ranks = _pick_ranks(edges, sizes, 0, order, has_images, rng)
-        # A single row can be left out of its own score and still be trained on; a block cannot.
-        is_held = within(ranks.spans, np.arange(rows.size)) & (order == "blocks") & (not is_small)
-        numbers = _assign_folds(edges, order, has_images, rng)
-        masks = [numbers == number for number in np.unique(numbers)]
-        folds = (hold_out(mask, _no_positions(), mask) for mask in masks)
-        return replace(hold_out(is_held, *ranks[1:]), folds=tuple(folds))
+    splitter = _Splitter(data, options, sampled, total, for_theta)
+    n_ranks, is_whole = splitter.rows.size, sampled.size == total
+    is_small = is_whole and n_ranks < max(min_rows, FOLDS * rows_needed(options.rate))
+    if is_small or options.calibration == "separate":
+        return splitter.cut_into_folds(is_small)
 
     rate = max(options.rate, FOLDS / total)
-    can_read_again = not (data.per_group or data.table.one_shot)
     # Only the sample tells copies apart, so for those it must do as long as it can set the rate.
-    needed = MIN_ALARMS / rate if originals is None else rows_needed(rate)
-    if is_whole or not can_read_again or 3 * needed <= rows.size:
-        population = total * rows.size // sampled.size
-        sizes = _size_sets(population, rows.size, rate, order, for_theta, rows.size // 3)
-        ranks = _pick_ranks(edges, sizes, max_rows(rate), order, has_images, rng)
-        return hold_out(within(ranks.spans, np.arange(rows.size)), *ranks[1:])
+    needed = MIN_ALARMS / rate if splitter.originals is None else rows_needed(rate)
+    can_read_again = not (data.per_group or data.table.one_shot)
+    if is_whole or 3 * needed <= n_ranks or not can_read_again:
+        return splitter.hold_out_sampled(rate)
+    return splitter.hold_out_unsampled(rate)
 
-    memory = data.run.memory
-    require_memory(
-        memory, rows_needed(rate) * HELD_OUT_ROW_BYTES, f"a false-alarm rate of {rate:g}"
-    )
-    affordable = memory // HELD_OUT_ROW_BYTES
-    sizes = _size_sets(total, total, rate, order, for_theta, affordable)
-    edges = edges * total // rows.size
-    ranks = _pick_ranks(edges, sizes, min(max_rows(rate), affordable), order, has_images, rng)
-    return replace(_hold_out_unsampled(data, total, ranks), order=order, originals=originals)
+
+class _Splitter:
+    """The three ways to split, and what they need to know of the rows.
+
+    Attributes:
+        rows: The sampled rows without copies, which are those numbered `originals`.
+        edges: The ranks among `rows` at which one stratum or image ends and the next begins.
+    """
+
+    def __init__(
+        self, data: TrainingData, options: Options, sampled: Rows, total: int, for_theta: bool
+    ) -> None:
+        self.data, self.sampled, self.total, self.for_theta = data, sampled, total, for_theta
+        self.rows, self.originals = sampled, None
+        # For each sampled row, the rank of the row that it is a copy of.
+        self.rank_of: np.ndarray | slice = slice(None)
+        original_of = find_originals(sampled.raw, data.table.width, sampled.size / total)
+        if original_of is not None:
+            self.originals, self.rank_of = np.unique(original_of, return_inverse=True)
+            self.rows = sampled.select(self.originals)
+        self.order = _choose_order(data, options, self.rows, for_theta and sampled.size < total)
+        self.edges = np.array([0, self.rows.size])
+        if self.order == "blocks":
+            self.edges = _find_strata(data, self.rows)
+        self.has_images = data.table.spec.channel_axis is not None and len(self.edges) > FOLDS
+        self.rng = np.random.default_rng([options.seed, self.rows.size])
+
+    def cut_into_folds(self, is_small: bool) -> Split:
+        """Hold out no rows for the threshold, but make folds that hold out each row once."""
+        ranks = self._pick_ranks(self.edges, (self._count_theta_rows(self.rows.size), 0), 0)
+        # A single row can be left out of its own score and still be trained on; a block cannot.
+        is_held = within(ranks.spans, np.arange(self.rows.size))
+        is_held &= self.order == "blocks" and not is_small
+        numbers = _assign_folds(self.edges, self.order, self.has_images, self.rng)
+        masks = [numbers == number for number in np.unique(numbers)]
+        folds = tuple(self._make_split(mask, _no_positions(), mask) for mask in masks)
+        return replace(self._make_split(is_held, ranks.for_theta, ranks.for_threshold), folds=folds)
+
+    def hold_out_sampled(self, rate: float) -> Split:
+        """Take both sets from the sample, of which the threshold gets at most a third."""
+        n_ranks = self.rows.size
+        population = self.total * n_ranks // self.sampled.size
+        sizes = self._size_sets(population, n_ranks, rate, n_ranks // 3)
+        ranks = self._pick_ranks(self.edges, sizes, max_rows(rate))
+        is_held = within(ranks.spans, np.arange(n_ranks))
+        return self._make_split(is_held, ranks.for_theta, ranks.for_threshold)
+
+    def hold_out_unsampled(self, rate: float) -> Split:
+        """Take both sets from all the usable rows, for a rate that is too low for the sample."""
+        memory, total = self.data.run.memory, self.total
+        needed = rows_needed(rate) * HELD_OUT_ROW_BYTES
+        require_memory(memory, needed, f"a false-alarm rate of {rate:g}")
+        affordable = memory // HELD_OUT_ROW_BYTES
+        sizes = self._size_sets(total, total, rate, affordable)
+        edges = self.edges * total // self.rows.size
+        spans, *sets = self._pick_ranks(edges, sizes, min(max_rows(rate), affordable))
+        parts = [spans[:, 0], spans[:, 1] - 1, *sets]
+        if total != self.data.known_rows:
+            parts = _find_positions(self.data, parts)
+        starts, lasts, for_theta, for_threshold = parts
+        ranges, n_held = merge_ranges(starts, lasts + 1), int(np.diff(spans).sum())
+        return Split(self.order, ranges, n_held, for_theta, for_threshold, (), self.originals)
+
+    def _make_split(
+        self, is_held: np.ndarray, for_theta: np.ndarray, for_threshold: np.ndarray
+    ) -> Split:
+        """Turn a mask and two sets of ranks into positions. Copies are held out together."""
+        is_held = is_held[self.rank_of]
+        ranges, n_held = _to_ranges(self.sampled.positions, is_held), None
+        if self.sampled.size == self.total:
+            n_held = int(is_held.sum())
+        elif self.total == self.data.known_rows:
+            n_held = int(np.diff(ranges).sum())
+        sets = self.rows.positions[for_theta], self.rows.positions[for_threshold]
+        return Split(self.order, ranges, n_held, *sets, originals=self.originals)
+
+    def _size_sets(self, population: int, n_ranks: int, rate: float, limit: int) -> tuple[int, int]:
+        """Return how many of `n_ranks`, which stand for `population` rows, each set takes."""
+        wanted = max(MIN_ALARMS / rate, min(population / 20, MAX_ALARMS / rate, max_rows(1)))
+        # Rows beyond a whole number of alarms would only push the rate below the one asked for.
+        alarms = max(threshold_rank(rate, int(min(wanted, population / 5, limit))), 1)
+        for_threshold = min(max(math.ceil(round(alarms / rate, 6)) - 1, rows_needed(rate)), limit)
+        if self.order == "blocks":
+            for_threshold = max(for_threshold, int(THRESHOLD_SHARE * n_ranks))
+        return self._count_theta_rows(n_ranks), for_threshold
+
+    def _count_theta_rows(self, n_ranks: int) -> int:
+        if not self.for_theta:
+            return 0
+        size = min(max(n_ranks // 10, 1), MAX_THETA_ROWS)
+        return max(size, int(THETA_SHARE * n_ranks)) if self.order == "blocks" else size
+
+    def _pick_ranks(self, edges: np.ndarray, sizes: tuple[int, int], max_scored: int) -> _Ranks:
+        """Pick the two sets as single ranks, as whole images, or as blocks within each stratum."""
+        if self.order != "blocks":
+            ranks = _draw_ranks(int(edges[-1]), sum(sizes), self.rng)
+            first, second = np.split(ranks, sizes[:1])
+            return _Ranks(np.sort(ranks)[:, None] + [0, 1], np.sort(first), np.sort(second))
+        pick = _pick_images if self.has_images else _pick_blocks
+        spans, first, second = pick(edges, sizes, self.rng)
+        return _Ranks(spans, _spread_over(first, MAX_THETA_ROWS), _spread_over(second, max_scored))
 
 
 def merge_ranges(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
@@ -211,50 +278,26 @@ def find_spans(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return starts[order], stops[order], counts[order]
 
 
-def _size_sets(
-    population: int, n_ranks: int, rate: float, order: str, for_theta: bool, limit: int
-) -> tuple[int, int]:
-    """Return how many of `n_ranks`, which stand for `population` rows, each set takes."""
-    wanted = max(MIN_ALARMS / rate, min(population / 20, MAX_ALARMS / rate, max_rows(1)))
-    # Rows beyond a whole number of alarms would only push the rate below the one asked for.
-    alarms = max(threshold_rank(rate, int(min(wanted, population / 5, limit))), 1)
-    for_threshold = min(max(math.ceil(round(alarms / rate, 6)) - 1, rows_needed(rate)), limit)
-    if order == "blocks":
-        for_threshold = max(for_threshold, int(THRESHOLD_SHARE * n_ranks))
-    return _count_theta_rows(n_ranks, order) if for_theta else 0, for_threshold
+def _pick_images(
+    edges: np.ndarray, sizes: tuple[int, int], rng: np.random.Generator
+) -> list[np.ndarray]:
+    """Return the spans of random images for both sets together, and for each of them."""
+    images = rng.permutation(np.column_stack([edges[:-1], edges[1:]]))
+    counts = [math.ceil(size * len(images) / int(edges[-1])) for size in sizes]
+    first, second, _ = np.split(images, np.cumsum(counts))
+    return [np.sort(spans, axis=0) for spans in (images[: sum(counts)], first, second)]
 
 
-def _count_theta_rows(n_ranks: int, order: str) -> int:
-    size = min(max(n_ranks // 10, 1), MAX_THETA_ROWS)
-    return max(size, int(THETA_SHARE * n_ranks)) if order == "blocks" else size
-
-
-def _pick_ranks(
-    edges: np.ndarray,
-    sizes: tuple[int, int],
-    max_scored: int,
-    order: str,
-    has_images: bool,
-    rng: np.random.Generator,
-) -> _Ranks:
-    """Pick the two sets as single ranks, as whole images, or as blocks within each stratum."""
-    n_ranks = int(edges[-1])
-    if order != "blocks":
-        ranks = _draw_ranks(n_ranks, sum(sizes), rng)
-        return _Ranks(np.sort(ranks)[:, None] + [0, 1], *map(np.sort, np.split(ranks, sizes[:1])))
-    if has_images:
-        images = rng.permutation(np.column_stack([edges[:-1], edges[1:]]))
-        counts = [math.ceil(size * len(images) / n_ranks) for size in sizes]
-        first, second, _ = (np.sort(part, axis=0) for part in np.split(images, np.cumsum(counts)))
-        spans = np.sort(np.concatenate([first, second]), axis=0)
-    else:
-        shares = [np.diff([edge * size // n_ranks for edge in edges.tolist()]) for size in sizes]
-        blocks = []
-        for (start, stop), *own in zip(pairwise(edges.tolist()), *shares, strict=True):
-            count = BLOCKS if len(edges) == 2 else min((stop - start) // ROWS_PER_BLOCK + 1, BLOCKS)
-            blocks.append([start + part for part in _place_blocks(stop - start, own, count, rng)])
-        spans, first, second = map(np.concatenate, zip(*blocks, strict=True))
-    return _Ranks(spans, _spread_over(first, MAX_THETA_ROWS), _spread_over(second, max_scored))
+def _pick_blocks(
+    edges: np.ndarray, sizes: tuple[int, int], rng: np.random.Generator
+) -> list[np.ndarray]:
+    """Return the spans of blocks in every stratum for both sets together, and for each of them."""
+    n_ranks, blocks = int(edges[-1]), []
+    shares = [np.diff([edge * size // n_ranks for edge in edges.tolist()]) for size in sizes]
+    for (start, stop), *own_sizes in zip(pairwise(edges.tolist()), *shares, strict=True):
+        count = BLOCKS if len(edges) == 2 else min((stop - start) // ROWS_PER_BLOCK + 1, BLOCKS)
+        blocks.append([start + part for part in _place_blocks(stop - start, own_sizes, count, rng)])
+    return [np.concatenate(parts) for parts in zip(*blocks, strict=True)]
 
 
 def _draw_ranks(n_ranks: int, count: int, rng: np.random.Generator) -> np.ndarray:
@@ -308,17 +351,12 @@ def _assign_folds(
     return ranks_in_stratum * FOLDS // np.repeat(lengths, lengths)
 
 
-def _hold_out_unsampled(data: TrainingData, total: int, ranks: _Ranks) -> Split:
-    """Turn ranks among all the usable rows into positions. Skipped rows make that take a pass."""
-    parts = [ranks.spans[:, 0], ranks.spans[:, 1] - 1, ranks.for_theta, ranks.for_threshold]
-    if total != data.known_rows:
-        wanted, found, n_before = np.unique(np.concatenate(parts)), [], 0
-        for usable in data.usable_positions("counting the rows"):
-            first, last = np.searchsorted(wanted, [n_before, n_before + len(usable)])
-            found.append(usable[wanted[first:last] - n_before])
-            n_before += len(usable)
-        positions = np.concatenate(found)
-        parts = [positions[np.searchsorted(wanted, part)] for part in parts]
-    starts, lasts, for_theta, for_threshold = parts
-    n_held_out = int(np.diff(ranks.spans).sum())
-    return Split("", merge_ranges(starts, lasts + 1), n_held_out, for_theta, for_threshold)
+def _find_positions(data: TrainingData, parts: list[np.ndarray]) -> list[np.ndarray]:
+    """Make a pass to turn arrays of ranks among all the usable rows into positions."""
+    wanted, found, n_before = np.unique(np.concatenate(parts)), [], 0
+    for usable in data.usable_positions("counting the rows"):
+        first, last = np.searchsorted(wanted, [n_before, n_before + len(usable)])
+        found.append(usable[wanted[first:last] - n_before])
+        n_before += len(usable)
+    positions = np.concatenate(found)
+    return [positions[np.searchsorted(wanted, part)] for part in parts]

@@ -18,7 +18,7 @@ from pdd_stream.training import blend
 from pdd_stream.training.blend import TypicalRows
 from pdd_stream.training.groups import Group
 from pdd_stream.training.sampling import Rows, hash_to_keys
-from pdd_stream.training.scaling import RANGE_SHARE
+from pdd_stream.training.scaling import RANGE_SHARE, find_ranges
 from pdd_stream.training.split import Split
 
 # More prototypes detected no better on real machines, and make each row slower to score.
@@ -205,7 +205,7 @@ def _fit_rule(preprocessor: Preprocessor, raw: np.ndarray, forecast: np.ndarray)
     width, is_counter = preprocessor.width, preprocessor.smoothing.counters != 0
     levels, moves = (column_feature(raw, width, feature) for feature in (LEVEL, MOVE))
     usual_moves = np.nansum(moves, axis=0) / np.maximum(np.sum(moves >= 0, axis=0), 1)
-    low, high = np.fmin.reduce(levels, axis=0), np.fmax.reduce(levels, axis=0)
+    low, high = find_ranges(levels)
     increments = np.nan_to_num(np.maximum(np.abs(low), np.abs(high))) * is_counter
     varies = has_spread(low, high) & (usual_moves > MIN_INCREMENT_SHARE * increments)
     forecast = forecast * np.outer(~is_counter, ~is_counter)

@@ -25,7 +25,7 @@ from pdd_stream.training.options import CondenseOptions
 from pdd_stream.training.passes import TrainingData
 from pdd_stream.training.preparation import Training
 from pdd_stream.training.sampling import sample_rows
-from pdd_stream.training.scaling import fit_scale
+from pdd_stream.training.scaling import find_ranges, fit_scale
 from pdd_stream.training.split import Split, merge_ranges, split_rows
 
 NO_RANGES = np.empty((0, 2), np.int64)
@@ -157,8 +157,7 @@ def _rescale_constants(model: Fitted, new_values: np.ndarray) -> Transform:
         return transform
     low = np.minimum(model.prototypes.min(axis=0), transform.centre)
     high = np.maximum(model.prototypes.max(axis=0), transform.centre)
-    new_low, new_high = new_values.min(axis=0).astype(float), new_values.max(axis=0).astype(float)
-    columns = np.flatnonzero(~has_spread(low, high) & has_spread(new_low, new_high))
+    columns = np.flatnonzero(~has_spread(low, high) & has_spread(*find_ranges(new_values)))
     divisor = transform.divisor.copy()
     divisor[columns] = np.maximum(divisor[columns], fit_scale(new_values[:, columns], "auto")[1])
     return replace(transform, divisor=divisor)
