@@ -10,10 +10,11 @@ import numpy as np
 from msgspec.structs import replace
 
 from pdd_stream.audit.evaluate import MIN_EVALUATOR_BYTES, Evaluation, Evaluator, find_faults
-from pdd_stream.model import Model, ScoreChunk
+from pdd_stream.model import ScoreChunk
+from pdd_stream.model.fitted import Fitted
 from pdd_stream.model.incidents import relative_scores
 from pdd_stream.model.intervals import NO_TIME, Gap, GapOption, to_microseconds
-from pdd_stream.model.preprocessing import group_rows
+from pdd_stream.model.scoring import block_of
 from pdd_stream.nightly.config import Job
 from pdd_stream.nightly.inputs import FileTracker, find_inputs
 from pdd_stream.nightly.policy import Observer
@@ -22,6 +23,7 @@ from pdd_stream.nightly.record import Log
 from pdd_stream.nightly.run import Orders, run_job
 from pdd_stream.nightly.state import EMPTY, GOOD, UNREADABLE, new_state
 from pdd_stream.nightly.timeline import DAY
+from pdd_stream.runtime.arrays import group_rows
 from pdd_stream.runtime.errors import InputError, warn
 from pdd_stream.runtime.memory import require_memory
 from pdd_stream.tables import Block, TableReader
@@ -38,16 +40,17 @@ class _NightlyEvaluator:
         self.label, self.memory = label, memory
         self.evaluator: Evaluator | None = None
 
-    def observe(self, model: Model, table: TableReader, gap: GapOption) -> Observer:
+    def observe(self, model: Fitted, table: TableReader, gap: GapOption) -> Observer:
         if self.evaluator is None:
             are_images = table.spec.channel_axis is not None
             self.evaluator = Evaluator(Gap.for_table(gap, table), self.memory, are_images)
         evaluator = self.evaluator
 
         def add(chunk: ScoreChunk, alarm: np.ndarray) -> None:
-            assert chunk._truth is not None
+            truth = block_of(chunk).label
+            assert truth is not None
             is_fault = find_faults(
-                chunk._truth, chunk.label != 0, lambda row: table.describe_row(chunk.start + row)
+                truth, chunk.label != 0, lambda row: table.describe_row(chunk.start + row)
             )
             scores = relative_scores(chunk.score, model.threshold)
             evaluator.add(scores, alarm, is_fault, chunk.group, chunk.index)

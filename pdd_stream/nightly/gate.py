@@ -11,6 +11,7 @@ import numpy as np
 
 import pdd_stream as ps
 from pdd_stream.model import Model
+from pdd_stream.model.fitted import Fitted, as_fitted
 from pdd_stream.nightly.outputs import count_files
 from pdd_stream.nightly.policy import Candidate, ModelPolicy, Observer
 from pdd_stream.nightly.state import HELD, InputFile
@@ -32,11 +33,13 @@ class GatePolicy(ModelPolicy):
     def settings(self) -> dict[str, Any]:
         return self.job.settings | {"learn_alarms": self.job.learn_alarms}
 
-    def score(self, model: Model, names: list[str], table: TableReader, observer: Observer) -> None:
-        scored_rows = self.write_alarms(model.monitor(), names, table, [observer])
+    def score(
+        self, model: Fitted, names: list[str], table: TableReader, observer: Observer
+    ) -> None:
+        scored_rows = self.write_alarms(Model(model).monitor(), names, table, [observer])
         limit = self.job.drift_limit
-        if limit is None and model._calibration is not None:
-            rate = model._calibration.false_alarm_rate
+        if limit is None and model.calibration is not None:
+            rate = model.calibration.false_alarm_rate
             limit = min(DRIFT_FACTOR * rate, (1 + rate) / 2)
         for entry, rows in zip(self.files.entries(names), scored_rows, strict=True):
             entry.excluded_bits = entry.alarm_bits
@@ -48,7 +51,7 @@ class GatePolicy(ModelPolicy):
                     "run with --accept and its path."
                 )
 
-    def train(self, names: list[str], current: Model | None) -> Candidate | None:
+    def train(self, names: list[str], current: Fitted | None) -> Candidate | None:
         published, old = self.state.published, self._learned_files(names)
         new = sorted(set(names) - set(old))
         masks = self._learned_rows(old + new) if new else {}
@@ -58,7 +61,7 @@ class GatePolicy(ModelPolicy):
         if current is not None and updates is not None and updates < self.job.max_updates:
             model = self._make_model(new, masks, current, old)
             # An update keeps theta, so it can stay under a ceiling only by luck.
-            ceiling = model._metadata.max_prototypes
+            ceiling = model.max_prototypes
             if not ceiling or len(model) <= count_for(ceiling, model.n_training):
                 table = self._open(old + new, masks)
                 return Candidate(model, table, old + new, model, updates + 1, len(old))
@@ -92,8 +95,8 @@ class GatePolicy(ModelPolicy):
         return self.files.open(names, mask, bad_rows="skip")
 
     def _make_model(
-        self, new: list[str], masks: dict[str, np.ndarray], previous: Model | None, old: list[str]
-    ) -> Model:
+        self, new: list[str], masks: dict[str, np.ndarray], previous: Fitted | None, old: list[str]
+    ) -> Fitted:
         """Condense the files `new`, or add them to a `previous` model of the files `old`."""
         job, record = self.job, self.record
         self.night.begin()
@@ -102,32 +105,32 @@ class GatePolicy(ModelPolicy):
         with connected(job.scheduler) as client:
             options = {"workdir": job.workdir, "client": client, "progress": record.progress}
             options |= job.resources
+            table = self._open(new, masks)
             if previous is None:
-                model = ps.condense(self._open(new, masks), **job.settings, **options)
+                model = as_fitted(ps.condense(table, **job.settings, **options))
             else:
-                model = ps.update(
-                    previous, self._open(new, masks), self._open(old, masks), **options
-                )
-        if job.learn_alarms or model._calibration is None or model._calibration.lapsed:
+                old_rows = self._open(old, masks)
+                model = as_fitted(ps.update(Model(previous), table, old_rows, **options))
+        if job.learn_alarms or model.calibration is None or model.calibration.lapsed:
             return model
         model = self._count_false_alarms_back_in(model, self.files.entries(new))
         # An updated model is so like the last that the rows which it may learn from all but stop
         # at the old threshold. A threshold that could only fall would sink with every quiet day.
         if previous is not None and model.threshold < previous.threshold:
-            assert previous._calibration is not None
-            return model._with_calibration(replace(previous._calibration, lapsed=False))
+            assert previous.calibration is not None
+            return replace(model, calibration=replace(previous.calibration, lapsed=False))
         return model
 
-    def _count_false_alarms_back_in(self, model: Model, entries: list[InputFile]) -> Model:
+    def _count_false_alarms_back_in(self, model: Fitted, entries: list[InputFile]) -> Fitted:
         """Correct a calibration whose rows came from files that had their alarms taken out.
 
         Those alarms include the false ones, the very tail that sets the threshold. Without them,
         each night would cut off another 1%, and the false-alarm rate would climb for ever. So they
         are counted back in, up to the number that is expected in each file.
         """
-        assert model._calibration is not None
-        rate = model._calibration.false_alarm_rate
+        assert model.calibration is not None
+        rate = model.calibration.false_alarm_rate
         false_alarms = sum(min(self.excluded_rows(e).sum(), rate * e.usable) for e in entries)
         # After an update the scores stand for the old rows too, whose alarms they already count.
         kept = model.n_training + int(np.diff(model.held_out).sum())
-        return model._with_calibration(model._calibration.add_alarms(float(false_alarms / kept)))
+        return replace(model, calibration=model.calibration.add_alarms(float(false_alarms / kept)))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pdd_stream.model import Model
+from pdd_stream.model.fitted import Fitted
 from pdd_stream.nightly.inputs import DELIVERY_DAYS, FileTracker
 from pdd_stream.nightly.outputs import count_files
 from pdd_stream.nightly.record import RunRecord
@@ -167,7 +167,7 @@ def warn_of_forgotten_files(files: FileTracker, names: list[str]) -> None:
         )
 
 
-def warn_of_higher_thresholds(current: Model, model: Model) -> None:
+def warn_of_higher_thresholds(current: Fitted, model: Fitted) -> None:
     if model.rule != current.rule:
         return
     before = _measure_thresholds(current)
@@ -181,10 +181,10 @@ def warn_of_higher_thresholds(current: Model, model: Model) -> None:
             )
 
 
-def _measure_thresholds(model: Model) -> dict[str | None, float]:
+def _measure_thresholds(model: Fitted) -> dict[str | None, float]:
     """Return each group's threshold in the units of the data, as scaling hides a wider spread."""
     thresholds = {}
-    for detector in model._detectors[1:] if model.groups else model._detectors:
+    for detector in model.detectors[1:] if model.groups else model.detectors:
         divisor = detector.preprocessor.transform.divisor
         scale = 1.0 if divisor is None else float(np.sqrt(np.mean(np.square(divisor))))
         thresholds[detector.group] = model.threshold * detector.unit * scale

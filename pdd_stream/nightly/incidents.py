@@ -9,8 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from pdd_stream.model import Model, ScoreChunk
+from pdd_stream.model.fitted import Fitted
 from pdd_stream.model.incidents import Incident, IncidentFinder
 from pdd_stream.model.intervals import NO_TIME, GapOption, has_times, to_microseconds
+from pdd_stream.model.scoring import scores_without_novelty
 from pdd_stream.nightly.feedback import Period, Periods
 from pdd_stream.nightly.policy import Night
 from pdd_stream.nightly.reading import read_blocks
@@ -51,7 +53,7 @@ class NightIncidents:
     """
 
     def __init__(
-        self, night: Night, model: Model, table: TableReader, entries: list[InputFile]
+        self, night: Night, model: Fitted, table: TableReader, entries: list[InputFile]
     ) -> None:
         self.night, self.table, job = night, table, night.job
         steps = [stats.step for entry in entries for stats in entry.groups.values() if stats.step]
@@ -61,7 +63,7 @@ class NightIncidents:
         if job.gap is None and has_times(table) and steps:
             length = np.clip(DEFAULT_GAP, MIN_GAP_ROWS * self._step, MAX_GAP_ROWS * self._step)
             self.gap = np.timedelta64(int(length), "us")
-        self.monitor = model.monitor(self.gap, job.min_rows, job.once_in)
+        self.monitor = Model(model).monitor(self.gap, job.min_rows, job.once_in)
         if night.state.monitor:
             self.monitor.restore(night.state.monitor)
         if table.index_name is None:
@@ -79,7 +81,7 @@ class NightIncidents:
 
     def add(self, chunk: ScoreChunk, alarm: np.ndarray) -> None:
         self.finder.add(chunk, alarm)
-        is_far = chunk._without_novelty() > self.monitor.model.threshold
+        is_far = scores_without_novelty(chunk) > self.monitor.model.threshold
         self._is_far[chunk.start : chunk.start + len(chunk)] = alarm & is_far
         if self.table.spec.channel_axis is not None:
             return  # an image has no past or future

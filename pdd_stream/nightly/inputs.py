@@ -12,7 +12,7 @@ from warnings import catch_warnings
 import numpy as np
 from msgspec.structs import replace
 
-from pdd_stream.model import Model
+from pdd_stream.model.fitted import Fitted
 from pdd_stream.nightly.config import Job
 from pdd_stream.nightly.reading import choose_spec, open_inputs, survey_file
 from pdd_stream.nightly.repeats import HASH_BYTES, Repeats
@@ -117,7 +117,7 @@ class FileTracker:
         self._fits = job.model != "condense"
         self._max_files = len(self.present) if self._fits else job.window_files or len(self.present)
 
-    def scan(self, current: Model | None) -> Model | None:
+    def scan(self, current: Fitted | None) -> Fitted | None:
         """Read the new and changed files, and try again those that could not be read.
 
         Return the current model, or None if the job has since been told to read other columns.
@@ -222,19 +222,19 @@ class FileTracker:
             self.job, self.paths(names), self.spec, mask, weights=self.weights, **options
         )
 
-    def _choose_columns(self, model: Model | None) -> Model | None:
+    def _choose_columns(self, model: Fitted | None) -> Fitted | None:
         """Keep the model's columns while the keys stand. Return the model if it can score."""
         published = self.state.published
         if self.spec is not None:
             return model  # a summary has set them
         if model is not None and published and published.reading == self.state.reading:
-            self.spec = model._spec
+            self.spec = model.spec
             if self.spec.with_categories == self._fits:
                 return model
         self.spec = spec = choose_spec(self.job, self.paths(self.present[: self._max_files]))
         if model is None or spec is None:
             return model
-        own = model._spec
+        own = model.spec
         if own.names is None or spec.names is None:
             return model if own.width == spec.width else None
         has_all = {*own.columns, *own.categories} <= {*spec.columns, *spec.categories}

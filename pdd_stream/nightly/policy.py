@@ -11,9 +11,11 @@ import numpy as np
 from pdd_stream.audit.report import write_report
 from pdd_stream.audit.trends import Trends
 from pdd_stream.audit.verify import verify
-from pdd_stream.model import Model, ScoreChunk, load
+from pdd_stream.model import Model, ScoreChunk
+from pdd_stream.model.fitted import Fitted, as_fitted
 from pdd_stream.model.intervals import GapOption
 from pdd_stream.model.monitor import Monitor
+from pdd_stream.model.storage import read_model
 from pdd_stream.nightly.config import Job
 from pdd_stream.nightly.health import warn_of_forgotten_files, warn_of_higher_thresholds
 from pdd_stream.nightly.inputs import FileTracker, grew_error
@@ -38,7 +40,7 @@ class Backtest(Protocol):
 
     label: str
 
-    def observe(self, model: Model, table: TableReader, gap: GapOption) -> Observer: ...
+    def observe(self, model: Fitted, table: TableReader, gap: GapOption) -> Observer: ...
 
 
 @dataclass
@@ -64,15 +66,15 @@ class Night:
     def commit(self) -> None:
         self.state.save(self.folder.state)
 
-    def write_report(self, model: Model, table: TableReader) -> None:
+    def write_report(self, model: Fitted, table: TableReader) -> None:
         """Show how a model scores some rows, alarms and all. A failure here stops nothing."""
         if not self.job.report:
             return
         path, record = self.folder.run_file("reports", self.begin()), self.record
         try:
             trends = Trends(self.folder.read_history(), record.creep)
-            options = self.job.resources | self.report_options
-            write_report(model, path, table, trends=trends, progress=record.progress, **options)
+            options = self.job.resources | self.report_options | {"trends": trends}
+            write_report(Model(model), path, table, progress=record.progress, **options)
             replace_with_copy(self.folder.report, path)
         except (ValueError, KeyError, OSError) as error:  # the history may have been edited
             warn(f"There is no report. {explain_failure(error)}")
@@ -94,11 +96,11 @@ class Policy(ABC):
         self.folder, self.record = night.folder, night.record
 
     @abstractmethod
-    def restore(self) -> Model | None:
+    def restore(self) -> Fitted | None:
         """Publish again what the state names. Return the model that scores tonight, if any."""
 
     @abstractmethod
-    def learn(self, current: Model | None) -> Outcome:
+    def learn(self, current: Fitted | None) -> Outcome:
         """Make what is to be published next, commit the state, and publish it."""
 
     def check_health(self) -> list[str]:
@@ -113,12 +115,12 @@ class Policy(ABC):
 class Candidate(NamedTuple):
     """A new model, which is published if it passes verification on `table`."""
 
-    model: Model
+    model: Fitted
     table: TableReader
     # The files of that table, in order.
     names: list[str]
     # What to publish: the same model, or that with parts of the last one added.
-    to_publish: Model
+    to_publish: Fitted
     # How many updates have been made since a model was last made afresh.
     updates: int = 0
     # How many of the files the last model had learned, if this one is an update of it.
@@ -134,7 +136,7 @@ class ModelPolicy(Policy):
 
     @abstractmethod
     def score(
-        self, model: Model, names: list[str], table: TableReader, observer: Observer
+        self, model: Fitted, names: list[str], table: TableReader, observer: Observer
     ) -> Counter[str] | None:
         """Write the alarms of the new files, and mark what is not to be learned.
 
@@ -142,15 +144,15 @@ class ModelPolicy(Policy):
         """
 
     @abstractmethod
-    def train(self, names: list[str], current: Model | None) -> Candidate | None:
+    def train(self, names: list[str], current: Fitted | None) -> Candidate | None:
         """Make a model of the window's files, newest first, or None if the current one will do."""
 
-    def restore(self) -> Model | None:
+    def restore(self) -> Fitted | None:
         if self.state.published is None:
             return None
         path = self.folder.run_file("models", self.state.published.run)
         try:
-            model = load(path)
+            model = read_model(path)
         except InputError as error:
             if "upgrade pdd-stream" in str(error):
                 raise
@@ -161,7 +163,7 @@ class ModelPolicy(Policy):
         self.folder.restore(self.folder.model, path)
         return model
 
-    def learn(self, current: Model | None) -> Outcome:
+    def learn(self, current: Fitted | None) -> Outcome:
         files, names = self.files, self.files.good(self.files.window())
         if not names and not files.unsettled:
             raise InputError("No input file has rows to learn from; see the warnings for each.")
@@ -201,7 +203,7 @@ class ModelPolicy(Policy):
 
     def _verify(self, candidate: Candidate) -> list[str]:
         """Check a candidate against its rows by brute force, and return what is wrong with it."""
-        record, model = self.record, candidate.model
+        record, model = self.record, Model(candidate.model)
         record.training_files = list(map(self.folder.path_of, candidate.names))
         record.model = model.summary()
         result = verify(model, candidate.table, progress=record.progress, **self.job.resources)
@@ -212,7 +214,7 @@ class ModelPolicy(Policy):
     def _publish(self, candidate: Candidate) -> None:
         run = self.night.begin()
         path = self.folder.run_file("models", run)
-        candidate.to_publish.save(path)
+        Model(candidate.to_publish).save(path)
         self.state.published = Published(
             run=run,
             files=[(name, self.state.files[name].fingerprint()) for name in candidate.names],
@@ -257,7 +259,7 @@ class ModelPolicy(Policy):
         model, entries = monitor.model, self.files.entries(names)
         labels = np.zeros(sum(entry.rows for entry in entries), np.int8)
         if self.night.backtest:
-            observers = [*observers, self.night.backtest.observe(model, table, gap)]
+            observers = [*observers, self.night.backtest.observe(as_fitted(model), table, gap)]
 
         def observe(chunk: ScoreChunk, alarm: np.ndarray) -> None:
             if chunk.start + len(chunk) > len(labels):

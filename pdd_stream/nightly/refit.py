@@ -15,8 +15,9 @@ import numpy as np
 
 from pdd_stream._fit import fit_tables, fit_uncalibrated
 from pdd_stream.model import Model, ScoreChunk
+from pdd_stream.model.fitted import Fitted, as_fitted
 from pdd_stream.model.intervals import NO_TIME, has_times, to_microseconds
-from pdd_stream.model.scoring import Scan, open_for_model
+from pdd_stream.model.scoring import Scan
 from pdd_stream.nightly.feedback import Feedback, Periods, read_feedback
 from pdd_stream.nightly.health import check_machines
 from pdd_stream.nightly.incidents import NightIncidents
@@ -75,12 +76,12 @@ class RefitPolicy(ModelPolicy):
         return []
 
     def score(
-        self, model: Model, names: list[str], table: TableReader, observer: Observer
+        self, model: Fitted, names: list[str], table: TableReader, observer: Observer
     ) -> Counter[str]:
         files, state, record = self.files, self.state, self.record
         if files.has_folder_returned and model.groups is None and not state.pinned:
             model = self._refit_with_returned_folder(model)
-        table = open_for_model(model, table)
+        table = model.open(table)
         incidents = NightIncidents(self.night, model, table, files.entries(names))
         counter = ScoreCounter(model)
 
@@ -111,7 +112,7 @@ class RefitPolicy(ModelPolicy):
             self.history.add(counter)
         return found.counts
 
-    def train(self, names: list[str], current: Model | None) -> Candidate | None:
+    def train(self, names: list[str], current: Fitted | None) -> Candidate | None:
         if not self._needs_training(names):
             return None
         files, state, record = self.files, self.state, self.record
@@ -211,8 +212,8 @@ class RefitPolicy(ModelPolicy):
     # Fitting and thresholds
 
     def _fit_and_calibrate(
-        self, table: TableReader, names: list[str], current: Model | None
-    ) -> Model:
+        self, table: TableReader, names: list[str], current: Fitted | None
+    ) -> Fitted:
         """Fit a model. Rows are held out only while some threshold has too few past days."""
         job, history = self.job, self.history
         history.forget(self._known_groups(), self.files.timeline.end)
@@ -228,7 +229,7 @@ class RefitPolicy(ModelPolicy):
             if has_days and current is not None and self._is_comparable(current):
                 model = self._fit_without_holding_out(table, run, current, len(groups))
             if model is None:
-                model = fit_tables([table], self.options, run)
+                model = as_fitted(fit_tables([table], self.options, run))
         if not self._is_comparable(model):
             # The past scores are of another kind of model, or there are none.
             history.days.clear()
@@ -237,23 +238,23 @@ class RefitPolicy(ModelPolicy):
         return history.calibrate(model, faults)
 
     def _fit_without_holding_out(
-        self, table: TableReader, run: Run, current: Model, n_groups: int
-    ) -> Model | None:
+        self, table: TableReader, run: Run, current: Fitted, n_groups: int
+    ) -> Fitted | None:
         """Return a model without thresholds, or None if the past days cannot give them all."""
-        model = fit_uncalibrated([table], self.options, run)
+        model = as_fitted(fit_uncalibrated([table], self.options, run))
         settings = model.settings | {"calibration": self.options.calibration}
-        model = model._with_metadata(settings=settings, stats=model.stats | run.stats())
-        pooled, *own = model._detectors
+        model = replace(model, settings=settings, stats=model.stats | run.stats())
+        pooled, *own = model.detectors
         # If a group is too small for a detector, the pooled one has to be measured anew.
         if not self._is_comparable(model) or (self.options.per_group and len(own) < n_groups):
             return None
-        return model._with_detectors((replace(pooled, unit=current._detectors[0].unit), *own))
+        return replace(model, detectors=(replace(pooled, unit=current.detectors[0].unit), *own))
 
-    def _is_comparable(self, model: Model) -> bool:
+    def _is_comparable(self, model: Fitted) -> bool:
         """Say whether a model scores as those did whose scores the state holds."""
         return self.state.scores_digest == _digest(model)
 
-    def _refit_with_returned_folder(self, model: Model) -> Model:
+    def _refit_with_returned_folder(self, model: Fitted) -> Fitted:
         """Fit the model again, since it was made while a folder was away and lacks its rows."""
         files = self.files
         names = [name for name in files.good(files.window()) if name not in files.new]
@@ -262,9 +263,9 @@ class RefitPolicy(ModelPolicy):
         table = self._open_learned(names[::-1], files.spec, files.window_start())
         return self._fit_and_calibrate(table, names, model)
 
-    def _replay_last_days(self, like: Model) -> None:
+    def _replay_last_days(self, like: Fitted) -> None:
         """Add to the history how models of one kind would have scored the last days."""
-        job, spec, options = self.job, like._spec, FitOptions.of(like.settings)
+        job, spec, options = self.job, like.spec, FitOptions.of(like.settings)
         # Days without times are numbered by their runs, and these come before the first.
         for number, (before, names, start, stop) in enumerate(self._list_last_days(), -RECENT_DAYS):
             window_start = None if job.window_time is None else start - job.window_time
@@ -273,9 +274,9 @@ class RefitPolicy(ModelPolicy):
                     window = self._open_learned(before, spec, window_start, start)
                     day = self._open_learned(names, spec, start, stop)
                     with Run(job.memory, job.threads, None, None, None) as run:
-                        model = fit_uncalibrated([window], options, run)
+                        model = as_fitted(fit_uncalibrated([window], options, run))
                     counter = ScoreCounter(model)
-                    for chunk in model.iter_scores(day, **job.resources):
+                    for chunk in Model(model).iter_scores(day, **job.resources):
                         counter.add(chunk, self.files.timeline.find_days(names, chunk, number))
             except InputError:
                 continue  # too few rows, or an old file that has other columns
@@ -305,28 +306,28 @@ class RefitPolicy(ModelPolicy):
                 yield before[-count:], own, day, day + DAY
 
 
-def _digest(model: Model) -> str:
+def _digest(model: Fitted) -> str:
     """Return a digest of all that makes the scores of two models comparable."""
-    spec, options = model._spec, asdict(FitOptions.of(model.settings))
+    spec, options = model.spec, asdict(FitOptions.of(model.settings))
     columns = [list(spec.columns), list(spec.categories), spec.index, spec.group]
     # Options that are not set are left out, so that a new one changes no digest.
     return digest([SCORE_FORMULA, columns, {key: value for key, value in options.items() if value}])
 
 
-def _add_absent_groups(model: Model, last: Model) -> Model:
+def _add_absent_groups(model: Fitted, last: Fitted) -> Fitted:
     """Add the last model's detectors for the groups whose rows are away, and so have none now."""
     absent = [
         number
-        for number, detector in enumerate(last._detectors)
-        if number and not model._detector_for(detector.group or "")
+        for number, detector in enumerate(last.detectors)
+        if number and not model.detector_for(detector.group or "")
     ]
     if not absent:
         return model
-    prototypes = np.concatenate([np.arange(*last._offsets[at : at + 2]) for at in absent])
+    prototypes = np.concatenate([np.arange(*last.offsets[at : at + 2]) for at in absent])
     joined: dict[str, Any] = {
-        name: join_ids([getattr(model._metadata, name), getattr(last._metadata, name)[prototypes]])
+        name: join_ids([getattr(model, name), getattr(last, name)[prototypes]])
         for name in ("rows", "ids", "categories")
-        if getattr(model._metadata, name) is not None
+        if getattr(model, name) is not None
     }
-    detectors = (*model._detectors, *(last._detectors[number] for number in absent))
-    return Model(detectors, model._calibration, replace(model._metadata, **joined))
+    detectors = (*model.detectors, *(last.detectors[number] for number in absent))
+    return replace(model, detectors=detectors, **joined)

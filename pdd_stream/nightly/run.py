@@ -26,7 +26,8 @@ import numpy as np
 from filelock import Timeout
 from msgspec.structs import replace
 
-from pdd_stream.model import Model, load
+from pdd_stream.model.fitted import Fitted
+from pdd_stream.model.storage import read_model
 from pdd_stream.nightly import health, wear
 from pdd_stream.nightly.config import Job
 from pdd_stream.nightly.gate import GatePolicy
@@ -227,7 +228,7 @@ def run_night(night: Night, orders: Orders) -> Outcome:
     return status, " ".join([*causes, *problems, *shorten(record.health), message])
 
 
-def _score_new_files(night: Night, policy: ModelPolicy, current: Model) -> TableReader:
+def _score_new_files(night: Night, policy: ModelPolicy, current: Fitted) -> TableReader:
     """Score the rows that no earlier file had, and return their table."""
     files, record = night.files, night.record
     names = files.good(files.new)
@@ -260,7 +261,7 @@ def _roll_back(night: Night, run: str) -> None:
     state, path = night.state, night.folder.run_file("models", run)
     if state.published is None:
         raise InputError("The job has published no model yet, so there is none to roll back.")
-    load(path)  # a damaged model must not become the current one
+    read_model(path)  # a damaged model must not become the current one
     # Without settings, it counts as made with other keys, and the next model is made afresh.
     state.published = replace(state.published, run=run, settings={}, updates=None)
     state.pinned = True

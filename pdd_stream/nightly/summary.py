@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from pdd_stream._coreset import coreset
-from pdd_stream.model import Model
+from pdd_stream.model.fitted import Fitted
 from pdd_stream.nightly.outputs import count_files, replace_with_copy
 from pdd_stream.nightly.policy import NOTHING_NEW, Outcome, Policy
 from pdd_stream.nightly.reading import open_inputs, read_blocks
@@ -60,7 +60,7 @@ class SummaryPolicy(Policy):
         exclude = (*table.options.exclude, *sorted(unused, key=str))
         files.spec = table.reopened(replace(table.options, exclude=exclude)).spec
 
-    def learn(self, current: Model | None) -> Outcome:
+    def learn(self, current: Fitted | None) -> Outcome:
         job, files, state, record = self.job, self.files, self.state, self.record
         merged = {entry.fingerprint() for entry in state.merged_files}
         names = [

@@ -7,10 +7,11 @@ bins, so that any number of them fits in the state.
 
 from collections import Counter, defaultdict
 from collections.abc import Collection
+from dataclasses import replace
 
 import numpy as np
 
-from pdd_stream.model import Calibration, Model, ScoreChunk
+from pdd_stream.model import Calibration, ScoreChunk
 from pdd_stream.model.calibration import (
     Peaks,
     calibrate_groups,
@@ -18,7 +19,9 @@ from pdd_stream.model.calibration import (
     rows_needed,
     threshold_rank,
 )
+from pdd_stream.model.fitted import Fitted
 from pdd_stream.model.intervals import NO_TIME
+from pdd_stream.model.scoring import scores_without_novelty
 from pdd_stream.nightly.feedback import Periods
 from pdd_stream.nightly.state import DayScores, State, pack_array, unpack_array
 from pdd_stream.nightly.timeline import DAY
@@ -42,17 +45,17 @@ Histogram = Counter[int]
 class ScoreCounter:
     """Counts one pass's scores by group and day."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Fitted) -> None:
         self.model = model
         self.histograms: dict[tuple[str, int], Histogram] = defaultdict(Counter)
         # A group's scores are divided by its unit, which changes from one model to the next.
-        self._units = np.array([detector.unit for detector in model._detectors])
+        self._units = np.array([detector.unit for detector in model.detectors])
 
     def add(self, chunk: ScoreChunk, days: np.ndarray) -> None:
-        detectors = self.model._detector_of(chunk.prototype)
+        detectors = self.model.detector_of(chunk.prototype)
         counted = np.isfinite(chunk.score) & (days != NO_TIME)
         # A novel row is an alarm under any threshold, and says nothing of where that should lie.
-        counted &= chunk._without_novelty() == chunk.score
+        counted &= scores_without_novelty(chunk) == chunk.score
         if self.model.groups is not None:
             counted &= detectors > 0
         rows = np.flatnonzero(counted)
@@ -60,7 +63,7 @@ class ScoreCounter:
         keys = np.column_stack([detectors[rows], days[rows], bins])
         keys, counts = np.unique(keys, axis=0, return_counts=True)
         for (detector, day, number), count in zip(keys.tolist(), counts.tolist(), strict=True):
-            self.histograms[self.model._detectors[detector].group or "", day][number] += count
+            self.histograms[self.model.detectors[detector].group or "", day][number] += count
 
     def cap(self, max_thresholds: float, spared_groups: Collection[str]) -> None:
         """Count no score as more than so many thresholds, except in some groups.
@@ -71,7 +74,7 @@ class ScoreCounter:
             # One detector for all groups is spared if any group is.
             if group in spared_groups or (spared_groups and not group):
                 continue
-            threshold = self.model.threshold * self._units[self.model._detector_for(group)]
+            threshold = self.model.threshold * self._units[self.model.detector_for(group)]
             top = to_bins(np.array([max_thresholds * threshold])).item()
             for number in [number for number in histogram if number > top]:
                 histogram[top] += histogram.pop(number)
@@ -113,22 +116,22 @@ class ScoreHistory:
                     clean.append(histogram)
         return (clean if len(clean) >= MIN_DAYS else full)[-RECENT_DAYS:]
 
-    def calibrate(self, model: Model, faults: Periods) -> Model:
+    def calibrate(self, model: Fitted, faults: Periods) -> Fitted:
         """Set the threshold of every detector that has past days. The others keep theirs."""
         options, calibrations = self.options, list[Calibration | None]()
-        for detector in model._detectors:
+        for detector in model.detectors:
             is_pooled = options.per_group and detector.group is None
             days = [] if is_pooled else self.recent(detector.group or "", faults)
             calibrations.append(self._calibrate_on(days, model, detector.unit) if days else None)
         if not any(calibrations):
             return model
-        detectors, calibration = model._detectors, calibrations[0]
+        detectors, calibration = model.detectors, calibrations[0]
         if options.per_group:
             detectors, calibration = calibrate_groups(detectors, calibrations, options.rate)
         assert calibration is not None
         threshold = calibration.threshold()
         detectors = tuple(detector.with_novelty_above(threshold) for detector in detectors)
-        return Model(detectors, calibration, model._metadata)
+        return replace(model, detectors=detectors, calibration=calibration)
 
     def _threshold(self, days: list[Histogram]) -> float:
         # For each day, the threshold that would have given the rate.
@@ -142,15 +145,15 @@ class ScoreHistory:
         lower, upper = np.quantile(daily, QUARTILES)
         return MARGIN * float(upper + min(upper - lower, MAX_ALLOWANCE * upper))
 
-    def _calibrate_on(self, days: list[Histogram], model: Model, unit: float) -> Calibration:
+    def _calibrate_on(self, days: list[Histogram], model: Fitted, unit: float) -> Calibration:
         rate, contamination = self.options.rate, self.options.contamination
         threshold = self._threshold(days) / unit
-        if len(days) < MIN_DAYS and model._calibration is not None:
+        if len(days) < MIN_DAYS and model.calibration is not None:
             threshold = max(threshold, model.threshold)
         # Evenly spaced scores of all those days serve for p-values.
         together = sum(days, Histogram())
         rows = together.total()
-        count = min(rows, max(max_rows(rate) // len(model._detectors), self.min_rows))
+        count = min(rows, max(max_rows(rate) // len(model.detectors), self.min_rows))
         scores = scores_at(together, ((np.arange(count) + 0.5) * (rows / count)).astype(np.int64))
         # For `once_in`, each of the highest scores is taken for the peak of an incident.
         highest = scores_at(together, rows - 1 - np.arange(min(rows // 10 + 1, MAX_PEAKS)))

@@ -16,17 +16,20 @@ from warnings import catch_warnings
 
 import numpy as np
 
-from pdd_stream.model import Model, ScoreChunk, load
+from pdd_stream.model import Model, ScoreChunk
 from pdd_stream.model.detector import Detector
+from pdd_stream.model.fitted import Fitted
 from pdd_stream.model.incidents import relative_scores
 from pdd_stream.model.intervals import NO_TIME, has_times
-from pdd_stream.model.preprocessing import group_rows
+from pdd_stream.model.scoring import block_of
+from pdd_stream.model.storage import read_model
 from pdd_stream.nightly.outputs import replace_with_copy
 from pdd_stream.nightly.policy import Night
 from pdd_stream.nightly.record import name_machine
 from pdd_stream.nightly.state import Reference, State, pack_array, unpack_array
 from pdd_stream.nightly.thresholds import Histogram, scores_at, to_bins
 from pdd_stream.nightly.timeline import DAY, split_by_group
+from pdd_stream.runtime.arrays import group_rows
 from pdd_stream.runtime.errors import InputError, explain_failure, warn
 
 WEEK, MIN_DAYS_AWAY, FIRST_DAYS = 7, 5, 3
@@ -50,7 +53,7 @@ class GroupTally:
     this holds two bytes for each, to tell afterwards which rows belong to a group.
     """
 
-    def __init__(self, model: Model, groups: Collection[str], n_rows: int = 0) -> None:
+    def __init__(self, model: Fitted, groups: Collection[str], n_rows: int = 0) -> None:
         self.model, self._numbers = model, {group: number for number, group in enumerate(groups)}
         self._row_groups = np.full(n_rows, -1, np.min_scalar_type(-len(groups) - 1))
         # Of the groups that had a row.
@@ -90,7 +93,7 @@ class GroupTally:
 
 def follow_machines(
     night: Night,
-    current: Model,
+    current: Fitted,
     names: list[str],
     tally: GroupTally,
     incident_counts: Counter[str] | None,
@@ -146,7 +149,7 @@ def delete_old_references(night: Night) -> None:
 
 
 def _compare_with_references(
-    night: Night, current: Model, names: list[str], tonight: GroupTally
+    night: Night, current: Fitted, names: list[str], tonight: GroupTally
 ) -> dict[str, float]:
     """Judge tonight's rows by the references, and return each group's median score."""
     references = night.state.references
@@ -156,7 +159,7 @@ def _compare_with_references(
         groups_of[references[group].run].append(group)
     for run, groups in sorted(groups_of.items()):
         try:
-            model = load(night.folder.run_file("references", run))
+            model = read_model(night.folder.run_file("references", run))
             if _describe_columns(model) != _describe_columns(current):
                 raise InputError("The job now has other columns or conditions.")
         except InputError as error:
@@ -174,10 +177,10 @@ def _compare_with_references(
     return medians
 
 
-def _describe_columns(model: Model) -> tuple[Any, ...]:
+def _describe_columns(model: Fitted) -> tuple[Any, ...]:
     """Return what must be as in its reference. Without an index, days are counted by runs."""
-    spec = model._spec
-    columns = set(model._column_names), set(spec.categories), set(model.conditions)
+    spec = model.spec
+    columns = set(model.column_names), set(spec.categories), set(model.conditions)
     return *columns, model.group_name, spec.index is None
 
 
@@ -189,7 +192,7 @@ def _start_references(night: Night, groups: Collection[str]) -> None:
     night.state.references |= {group: Reference(run=run) for group in sorted(groups)}
 
 
-def _add_new_machines(night: Night, current: Model, groups: set[str]) -> None:
+def _add_new_machines(night: Night, current: Fitted, groups: set[str]) -> None:
     """Give a reference to those of the groups that the current model has learned.
 
     It starts with the last week of the model's files, as far as those are still there.
@@ -219,7 +222,7 @@ def _add_new_machines(night: Night, current: Model, groups: set[str]) -> None:
 
 def _add_rows(
     night: Night,
-    model: Model,
+    model: Fitted,
     names: list[str],
     mask: np.ndarray | None,
     groups: Collection[str],
@@ -232,10 +235,10 @@ def _add_rows(
     # The warnings were given when these rows were scored, or are of columns that are always blank.
     with catch_warnings(action="ignore"):
         table = night.files.open(names, mask)
-        for chunk in model.iter_scores(table, **night.job.resources):
+        for chunk in Model(model).iter_scores(table, **night.job.resources):
             tally.add(chunk, chunk.label < 0)
             row_days = night.files.timeline.find_days(names, chunk, run)
-            for group, rows in tally.split(chunk) if model._width <= MAX_COLUMNS else ():
+            for group, rows in tally.split(chunk) if model.width <= MAX_COLUMNS else ():
                 sums.add(chunk, group, rows, row_days)
         for group, new_days in sums.days.items():
             reference = night.state.references[group]
@@ -243,7 +246,7 @@ def _add_rows(
                 new_days = dict(sorted(new_days.items())[-WEEK:])
             columns, day = _find_creep(_merge_days(reference, new_days), sums.scale(group).noise)
             since = str(np.datetime64(day, "D")) if has_times(table) else f"run {day}"
-            reference.columns = [model._column_names[column] for column in columns]
+            reference.columns = [model.column_names[column] for column in columns]
             reference.since = (reference.since or since) if columns else ""
     return tally.medians()
 
@@ -262,18 +265,18 @@ class _Scale(NamedTuple):
 class _DailySums:
     """Sums the points of one pass by group and day."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Fitted) -> None:
         self.model = model
         self.days: dict[str, dict[int, np.ndarray]] = defaultdict(dict)
         self._scales: dict[int, _Scale] = {}
         self._last_points: dict[str, np.ndarray] = {}
 
     def scale(self, group: str) -> _Scale:
-        number = self.model._detector_for(group)
+        number = self.model.detector_for(group)
         if number not in self._scales:
             # Among several machines' prototypes, a tail may be all that there is of one.
             tail = CLIP_TAIL if number > 0 or not group else 0
-            self._scales[number] = _measure_scale(self.model._detectors[number], tail)
+            self._scales[number] = _measure_scale(self.model.detectors[number], tail)
         return self._scales[number]
 
     def add(self, chunk: ScoreChunk, group: str, rows: np.ndarray, days: np.ndarray) -> None:
@@ -281,9 +284,12 @@ class _DailySums:
         rows = rows[np.isfinite(chunk.score[rows]) & (days[rows] != NO_TIME)]
         if not len(rows):
             return
-        detector = self.model._detectors[self.model._detector_for(group)]
+        detector = self.model.detectors[self.model.detector_for(group)]
         low, high, _ = self.scale(group)
-        points = np.clip(_to_points(detector, chunk._raw[rows]), low, high) - (low + high) / 2
+        points = (
+            np.clip(_to_points(detector, block_of(chunk).values[rows]), low, high)
+            - (low + high) / 2
+        )
         steps = np.diff(points, axis=0, prepend=self._last_points.get(group, points[:1]))
         self._last_points[group] = points[-1:].copy()
         for day, own in group_rows(days[rows]):
