@@ -110,18 +110,20 @@ _READING_KEYS = list(inspect.signature(open_table).parameters)[1:]
 _OPTIONS: dict[str, tuple[Any, ...]] = {
     "condense": (CondenseOptions, CoverOptions),
     "fit": (FitOptions,),
+    "coreset": (Options,),
 }
-_SCORING_KEYS = ["window", "min_run", "learn_alarms"]
-_ONLY_FOR = {
-    "condense": [*_SCORING_KEYS, "drift_limit", "max_updates"],
-    "fit": [*_SCORING_KEYS, "feedback", "gap", "min_rows", "once_in"],
-}
-_MODEL_KEYS = {
-    model: [field.name for kind in kinds for field in dataclasses.fields(kind)] + _ONLY_FOR[model]
+_SETTINGS = {
+    model: [field.name for kind in kinds for field in dataclasses.fields(kind)]
     for model, kinds in _OPTIONS.items()
 } | {"coreset": ["size", "by", "metric", "scale", "seed"]}
-_ANY_MODEL_KEYS = {key for keys in _MODEL_KEYS.values() for key in keys}
-KEYS = sorted({"memory", *_OWN_KEYS, *_READING_KEYS, *_ANY_MODEL_KEYS})
+# The keys that only some kinds of job take.
+_SCORING_KEYS = ["window", "min_run", "learn_alarms"]
+_MODEL_KEYS = {
+    "condense": [*_SETTINGS["condense"], *_SCORING_KEYS, "drift_limit", "max_updates"],
+    "fit": [*_SETTINGS["fit"], *_SCORING_KEYS, "feedback", "gap", "min_rows", "once_in"],
+    "coreset": _SETTINGS["coreset"],
+}
+KEYS = sorted({"memory", *_OWN_KEYS, *_READING_KEYS}.union(*_MODEL_KEYS.values()))
 
 
 def read_config(path: PathLike, names: Sequence[str] = ()) -> list[Job]:
@@ -202,14 +204,12 @@ def _check_key_names(keys: dict[str, Any], model: str) -> None:
             close = difflib.get_close_matches(key, KEYS, 1)
             remedy = f"did you mean {close[0]!r}?" if close else f"use only {', '.join(KEYS)}."
             raise InputError(f"the key {key!r} is unknown; {remedy}")
-        if key in _ANY_MODEL_KEYS and key not in _MODEL_KEYS[model]:
-            other = next(name for name, own in _MODEL_KEYS.items() if key in own)
-            wants = (
-                f'needs model = "{other}"'
-                if model == "condense"
-                else f'is not for model = "{model}"'
+        models = [name for name, own in _MODEL_KEYS.items() if key in own]
+        if models and model not in models:
+            raise InputError(
+                f'the key {key!r} is not for model = "{model}", and needs model = "{models[0]}"; '
+                "remove it, or change the model."
             )
-            raise InputError(f"the key {key!r} {wants}; remove it, or change the model.")
     for key in ["input", "output"] + ["size"] * (model == "coreset"):
         if key not in keys:
             raise InputError(f"the key {key!r} is missing; add it.")
@@ -217,32 +217,20 @@ def _check_key_names(keys: dict[str, Any], model: str) -> None:
 
 def _read_settings(keys: dict[str, Any], model: str) -> dict[str, Any]:
     """Return the options that shape the model. TOML has no None, so that is spelt "none"."""
-    if model == "coreset":
-        return _read_coreset_settings(keys)
     # To the library, any other value would name separate rows to calibrate on.
     one_of("calibration", keys.get("calibration", "auto"), HOLD_OUTS)
-    settings: dict[str, Any] = {}
+    settings = {key: keys[key] for key in _SETTINGS[model] if key in keys}
+    settings |= {key: None for key, value in settings.items() if value == "none" and key != "by"}
     for kind in _OPTIONS[model]:
-        given = {}
-        for field in dataclasses.fields(kind):
-            if field.name in keys:
-                value = None if keys[field.name] == "none" else keys[field.name]
-                is_flag = field.type is bool
-                given[field.name] = flag(field.name, value) if is_flag else value
-        kind(**given)  # refuses bad values
-        settings |= given
-    return settings
-
-
-def _read_coreset_settings(keys: dict[str, Any]) -> dict[str, Any]:
-    settings = {key: keys[key] for key in _MODEL_KEYS["coreset"] if key in keys}
-    if settings.get("scale") == "none":
-        settings["scale"] = None
-    Options.of(settings)  # refuses bad values
-    parse_options(by=settings.get("by"))
-    size = check_sizes(settings["size"], "by" in settings, 0)
-    if isinstance(size, dict) and min(size.values(), default=0) < 1:
-        raise InputError("a size for each value must give counts, as in { ok = 500, bad = 50 }.")
+        given = [field for field in dataclasses.fields(kind) if field.name in settings]
+        for field in given:
+            if field.type is bool:
+                flag(field.name, settings[field.name])
+        kind(**{field.name: settings[field.name] for field in given})  # refuses bad values
+    if model == "coreset":
+        size = check_sizes(settings["size"], "by" in settings, 0)
+        if isinstance(size, dict) and min(size.values(), default=0) < 1:
+            raise InputError("each value's size must be a count, as in { ok = 500, bad = 50 }.")
     return settings
 
 
@@ -250,7 +238,7 @@ def _check_job(job: Job) -> None:
     """Refuse the values that a type cannot rule out, and keys that do not go together."""
     if not isinstance(job.reading.get("where", {}), dict):
         raise InputError('where must be a table, such as { state = "running" }.')
-    parse_options(**job.reading)
+    parse_options(**job.reading, by=job.settings.get("by"))
     Gap.parse(job.gap)
     parse_once_in(job.once_in)
     if job.settings.get("per_group") and not {"group", "channel_axis"} & set(job.reading):

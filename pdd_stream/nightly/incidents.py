@@ -99,10 +99,8 @@ class NightIncidents:
 
     def write_list(self) -> None:
         """Write the incidents to the run's list, and the worst of them to its record."""
-        path, record = (
-            self.night.folder.run_file("incidents", self.night.begin()),
-            self.night.record,
-        )
+        record = self.night.record
+        path = self.night.folder.run_file("incidents", self.night.begin())
         record.incidents = write_incidents(self.finder, path, self.ranked())
         record.incident_list = str(path)
         record.worst_incidents = list(map(str, islice(self.ranked(), MAX_SENTENCES)))

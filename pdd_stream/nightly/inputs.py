@@ -1,5 +1,6 @@
 """A job's input files: which there are, which are new, and how they are opened."""
 
+import errno
 import glob
 import os
 import re
@@ -43,6 +44,7 @@ from pdd_stream.tables import ReadSpec, TableReader
 
 # How far back the rhythm of deliveries is judged. This takes in weekends and monthly files.
 DELIVERY_DAYS = 35
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _YEAR = re.compile(r"(19|20)\d\d")
 
 
@@ -112,10 +114,10 @@ class FileTracker:
         self._owners: dict[str, tuple[str, InputFile]] = {}
         for name, entry in self.known.items():
             self._claim_bytes(name, entry)
-        # A job that fits orders its files by their contents, so it has to read them all. One that
-        # condenses goes by modification times, and need not look beyond its window.
-        self._fits = job.model != "condense"
-        self._max_files = len(self.present) if self._fits else job.window_files or len(self.present)
+        # A job that condenses goes by modification times, and need not look beyond its window. The
+        # others order their files by their contents, so they read them all, and with categories.
+        self._condenses = job.model == "condense"
+        self._max_files = (self._condenses and job.window_files) or len(self.present)
 
     def scan(self, current: Fitted | None) -> Fitted | None:
         """Read the new and changed files, and try again those that could not be read.
@@ -131,21 +133,7 @@ class FileTracker:
             warn("The job now reads other columns, so new files cannot be scored.")
         to_rescore = set(self.with_status(state.to_rescore if model is not None else (), HELD))
 
-        state.files, room = {}, self._max_files
-        for name in self.present:
-            if self._is_too_fresh(name):
-                self.unsettled.append(name)
-                entry = self.known.get(name)
-            elif room <= 0 and not self.known:
-                entry = InputFile(status=UNREAD, file_stats={name: self._stat(name)})
-            elif name in to_rescore and self.is_unchanged(self.known[name]):
-                self.rescored.add(name)
-                entry = self._revise(name, None)
-            else:
-                entry = self._revise(name, self._recognise(name), room > 0, have_keys_changed)
-            if entry is not None:
-                state.files[name] = entry
-                room -= entry.status == GOOD
+        self._revise_entries(to_rescore, have_keys_changed)
         state.to_rescore = [name for name in state.to_rescore if name not in self.new]
         self._remember_absent_folders()
         self._sort()
@@ -229,7 +217,7 @@ class FileTracker:
             return model  # a summary has set them
         if model is not None and published and published.reading == self.state.reading:
             self.spec = model.spec
-            if self.spec.with_categories == self._fits:
+            if self.spec.with_categories != self._condenses:
                 return model
         self.spec = spec = choose_spec(self.job, self.paths(self.present[: self._max_files]))
         if model is None or spec is None:
@@ -287,6 +275,24 @@ class FileTracker:
 
     # Telling which files are new
 
+    def _revise_entries(self, to_rescore: set[str], have_keys_changed: bool) -> None:
+        """Give the state an entry for each file that is present."""
+        self.state.files, room = {}, self._max_files
+        for name in self.present:
+            if self._is_too_fresh(name):
+                self.unsettled.append(name)
+                entry = self.known.get(name)
+            elif room <= 0 and not self.known:
+                entry = InputFile(status=UNREAD, file_stats={name: self._stat(name)})
+            elif name in to_rescore and self.is_unchanged(self.known[name]):
+                self.rescored.add(name)
+                entry = self._revise(name, None)
+            else:
+                entry = self._revise(name, self._recognise(name), room > 0, have_keys_changed)
+            if entry is not None:
+                self.state.files[name] = entry
+                room -= entry.status == GOOD
+
     def _is_too_fresh(self, name: str) -> bool:
         if name in self.known and self.is_unchanged(self.known[name]):
             return False
@@ -323,7 +329,7 @@ class FileTracker:
             if not is_wanted:
                 return old
         elif old is not None:
-            lacks_times = self._fits and not old.checksum  # format 1 had neither
+            lacks_times = not (self._condenses or old.checksum)  # format 1 had neither
             if old.status == DUPLICATE or not (is_outdated or lacks_times):
                 return old
         entry = self._read(name)
@@ -355,9 +361,9 @@ class FileTracker:
                 if not Path(other).is_relative_to(path):
                     stats[self.folder.name_of(other)] = stat
             entry = survey_file(self.job, table, self._hash_path(checksum))
-        except RemoteError:
-            raise
         except Exception as error:  # a damaged file can make its format's library raise anything
+            if isinstance(error, RemoteError) or getattr(error, "errno", None) in _DISK_FULL:
+                raise  # that says nothing of the file
             return InputFile(status=UNREADABLE, file_stats=stats, problem=explain_failure(error))
         if table.absent_columns:
             self.incomplete.add(name)
@@ -390,7 +396,7 @@ class FileTracker:
         }
 
     def _sort(self) -> None:
-        if not self._fits:
+        if self._condenses:
             self.new.sort()
             return
         files = self.state.files

@@ -1,5 +1,6 @@
 """Files that come twice, late or not at all, and data that goes wrong, under `model = "fit"`."""
 
+import errno
 import os
 import shutil
 
@@ -115,6 +116,19 @@ def test_a_corrupt_file_fails_the_run_but_the_rest_is_published(fleet):
     fleet.log(6, cut=True), fleet.log(7)
     record = fleet.night()
     assert (record["status"], days(record)) == ("bad_file", [2, 3, 4, 5, 7])
+
+
+def test_a_full_disk_does_not_condemn_the_file_that_is_being_read(fleet, monkeypatch):
+    def rename_unless_hashes(source, target, rename=os.replace):
+        if target.parent.name == "row-hashes":
+            raise OSError(errno.ENOSPC, "")
+        rename(source, target)
+
+    before = fleet.state
+    fleet.log(6)
+    monkeypatch.setattr(os, "replace", rename_unless_hashes)
+    record = fleet.night()
+    assert (record["status"], record["left_out"], fleet.state) == ("error", [], before)
 
 
 def test_a_machine_keeps_its_detector_while_its_folder_is_away(tmp_path):
