@@ -9,12 +9,11 @@ from warnings import catch_warnings
 import numpy as np
 from msgspec.structs import replace
 
-from pdd_stream.audit.evaluate import MIN_EVALUATOR_BYTES, Evaluation, Evaluator, find_faults
+from pdd_stream.audit.evaluate import MIN_EVALUATOR_BYTES, Evaluation, Evaluator, mark_faults
 from pdd_stream.model import ScoreChunk
 from pdd_stream.model.fitted import Fitted
 from pdd_stream.model.incidents import relative_scores
 from pdd_stream.model.intervals import NO_TIME, Gap, GapOption, to_microseconds
-from pdd_stream.model.scoring import block_of
 from pdd_stream.nightly.config import Job
 from pdd_stream.nightly.inputs import FileTracker, find_inputs
 from pdd_stream.nightly.policy import Observer
@@ -26,8 +25,8 @@ from pdd_stream.nightly.timeline import DAY
 from pdd_stream.runtime.arrays import group_rows
 from pdd_stream.runtime.errors import InputError, warn
 from pdd_stream.runtime.memory import require_memory
-from pdd_stream.tables import Block, TableReader
-from pdd_stream.tables.spec import parse_options
+from pdd_stream.tables import Block, ReadSpec, TableReader
+from pdd_stream.tables.blocks import usable_mask
 
 # Without a window, the first run gets a week. It never gets more than this share of the nights.
 DEFAULT_HISTORY, MAX_HISTORY_SHARE = 7, 2 / 3
@@ -47,13 +46,8 @@ class _NightlyEvaluator:
         evaluator = self.evaluator
 
         def add(chunk: ScoreChunk, alarm: np.ndarray) -> None:
-            truth = block_of(chunk).label
-            assert truth is not None
-            is_fault = find_faults(
-                truth, chunk.label != 0, lambda row: table.describe_row(chunk.start + row)
-            )
             scores = relative_scores(chunk.score, model.threshold)
-            evaluator.add(scores, alarm, is_fault, chunk.group, chunk.index)
+            evaluator.add(scores, alarm, mark_faults(table, chunk), chunk.group, chunk.index)
 
         return add
 
@@ -84,10 +78,8 @@ def run_backtest(
         )
         job, nights = _split_into_nights(job, label, scratch)
         if history is None:
-            history = min(
-                _count_nights_in_window(job, nights), int(MAX_HISTORY_SHARE * len(nights))
-            )
-            history = max(history, 1)
+            max_history = int(MAX_HISTORY_SHARE * len(nights))
+            history = max(min(_count_nights_in_window(job, nights), max_history), 1)
         if history >= len(nights):
             raise InputError(
                 f"The inputs make {len(nights):,} nights, which leaves none to score after the "
@@ -105,7 +97,7 @@ def run_backtest(
 
 def _exclude_label(job: Job, label: str) -> dict[str, object]:
     """Return the job's reading keys, with the label kept out of the features."""
-    options, _ = parse_options(**job.reading)
+    options = ReadSpec.from_options(**job.reading)
     if label in (*(options.columns or ()), *options.categories, options.index, options.group):
         raise InputError(f"The job reads the column {label!r}, so that cannot judge it.")
     if options.columns is None and label not in options.exclude:
@@ -158,8 +150,7 @@ def _cut_into_days(job: Job, table: TableReader, folder: Path) -> tuple[Job, lis
     for block in read_blocks(replace(job, memory=job.memory // 2), table):
         times = to_microseconds(block.index)
         assert times is not None
-        has_time = times != NO_TIME
-        usable = np.flatnonzero(has_time if block.usable is None else has_time & block.usable)
+        usable = np.flatnonzero(usable_mask(block) & (times != NO_TIME))
         days, numbers = np.unique(times[usable] // DAY, return_inverse=True)
         for number, rows in group_rows(numbers) if len(usable) else ():
             day = folder / str(np.datetime64(days[number].item(), "D"))

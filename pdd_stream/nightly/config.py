@@ -21,7 +21,7 @@ from pdd_stream.runtime.files import PathLike, local_path
 from pdd_stream.runtime.memory import parse_memory
 from pdd_stream.runtime.paths import as_path
 from pdd_stream.tables.api import open_table
-from pdd_stream.tables.spec import parse_options
+from pdd_stream.tables.spec import ReadSpec
 from pdd_stream.training.options import CondenseOptions, FitOptions, Options
 from pdd_stream.training.quotas import check_sizes
 
@@ -238,7 +238,7 @@ def _check_job(job: Job) -> None:
     """Refuse the values that a type cannot rule out, and keys that do not go together."""
     if not isinstance(job.reading.get("where", {}), dict):
         raise InputError('where must be a table, such as { state = "running" }.')
-    parse_options(**job.reading, by=job.settings.get("by"))
+    ReadSpec.from_options(**job.reading, by=job.settings.get("by"))
     Gap.parse(job.gap)
     parse_once_in(job.once_in)
     if job.settings.get("per_group") and not {"group", "channel_axis"} & set(job.reading):

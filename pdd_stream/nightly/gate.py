@@ -36,7 +36,9 @@ class GatePolicy(ModelPolicy):
     def score(
         self, model: Fitted, names: list[str], table: TableReader, observer: Observer
     ) -> None:
-        scored_rows = self.write_alarms(Model(model).monitor(), names, table, [observer])
+        monitor = self.night.resume_monitor(model)
+        scored_rows = self.write_alarms(monitor, names, table, [observer])
+        self.night.save_monitor(monitor)
         limit = self.job.drift_limit
         if limit is None and model.calibration is not None:
             rate = model.calibration.false_alarm_rate

@@ -1,17 +1,16 @@
 """Listing a night's incidents, and sorting them into faults and changes."""
 
-import json
 from collections import Counter
-from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
-from pdd_stream.model import Model, ScoreChunk
+from pdd_stream.model import ScoreChunk
 from pdd_stream.model.fitted import Fitted
-from pdd_stream.model.incidents import Incident, IncidentFinder
+from pdd_stream.model.incidents import Incident
 from pdd_stream.model.intervals import NO_TIME, GapOption, has_times, to_microseconds
+from pdd_stream.model.monitor import resume_incidents
 from pdd_stream.model.scoring import scores_without_novelty
 from pdd_stream.nightly.feedback import Period, Periods
 from pdd_stream.nightly.policy import Night
@@ -30,8 +29,6 @@ LASTING_SHARE, MIN_LASTING_ROWS = 0.25, 5
 DEFAULT_GAP, MIN_GAP_ROWS, MAX_GAP_ROWS = DAY // 48, 5, 30
 # The record has a sentence on so many incidents, and on so many changes.
 MAX_SENTENCES = 20
-# Groups beyond this many are batches or the like, which a monitor must not gather for ever.
-MAX_MONITORED_GROUPS = 10_000
 
 
 class Classification(NamedTuple):
@@ -63,17 +60,8 @@ class NightIncidents:
         if job.gap is None and has_times(table) and steps:
             length = np.clip(DEFAULT_GAP, MIN_GAP_ROWS * self._step, MAX_GAP_ROWS * self._step)
             self.gap = np.timedelta64(int(length), "us")
-        self.monitor = Model(model).monitor(self.gap, job.min_rows, job.once_in)
-        if night.state.monitor:
-            self.monitor.restore(night.state.monitor)
-        if table.index_name is None:
-            # Such incidents are placed by their positions in tonight's files, so none can go on.
-            self.finder = IncidentFinder(model, table, self.gap, job.min_rows, job.once_in)
-        else:
-            self.finder = self.monitor.follow(table)
-            self.finder.begin_batch()
-        # The positions in incidents count the rows of earlier nights too.
-        self._offset = self.finder.n_rows
+        self.monitor = night.resume_monitor(model, self.gap)
+        self.finder = resume_incidents(self.monitor, table)
         # The alarms that lie far from the prototypes. One that is an alarm only for being new, such
         # as a category, is reported once and then learned.
         self._is_far = np.zeros(sum(entry.rows for entry in entries), bool)
@@ -88,29 +76,14 @@ class NightIncidents:
         for group, rows in split_by_group(chunk.group, np.flatnonzero(chunk.label)):
             self._group_rows[group] += len(rows)
 
-    def ranked(self) -> Iterator[Incident]:
-        """Return the incidents that have an alarm tonight, worst first."""
-        return (
-            incident
-            for incident in self.finder.ranked()
-            # The rows of a late file may come before those of an ongoing incident.
-            if max(incident.start_position, incident.end_position) >= self._offset
-        )
-
     def write_list(self) -> None:
         """Write the incidents to the run's list, and the worst of them to its record."""
         record = self.night.record
         path = self.night.folder.run_file("incidents", self.night.begin())
-        record.incidents = write_incidents(self.finder, path, self.ranked())
+        record.incidents = write_incidents(self.finder, path)
         record.incident_list = str(path)
-        record.worst_incidents = list(map(str, islice(self.ranked(), MAX_SENTENCES)))
+        record.worst_incidents = list(map(str, islice(self.finder.ranked(), MAX_SENTENCES)))
         record.say(f"{record.incidents:,} incident{'' if record.incidents == 1 else 's'}: {path}")
-
-    def save_monitor(self) -> str:
-        """Return what the next run goes on from. The incidents that have ended are let go."""
-        self.monitor.forget_ended()
-        text = self.monitor.to_json()
-        return text if len(json.loads(text)["history"]["groups"]) <= MAX_MONITORED_GROUPS else ""
 
     def classify(self, faults: Periods) -> Classification:
         """Sort the incidents. One that operators have marked among the `faults` is no change.
@@ -120,7 +93,7 @@ class NightIncidents:
         """
         severe, changes, changed_groups = [], [], set()
         counts: Counter[str] = Counter()
-        for incident in self.ranked():
+        for incident in self.finder.ranked():
             counts[spell_id(incident.group)] += 1
             period = self._period(incident)
             # The pooled detector knows too little of a new group to rule on its rows.
@@ -149,11 +122,13 @@ class NightIncidents:
         return inside & self._is_far
 
     def _period(self, incident: Incident) -> Period:
-        positions = sorted(
-            at - self._offset for at in (incident.start_position, incident.end_position)
+        if self.finder.gap.timed:
+            return Period(spell_id(incident.group), *_times_of(incident))
+        # The positions in incidents count the rows of earlier nights too.
+        first, last = sorted([incident.start_position, incident.end_position])
+        return Period(
+            spell_id(incident.group), first - self.finder.offset, last - self.finder.offset
         )
-        ends = _times_of(incident) if self.finder.gap.timed else positions
-        return Period(spell_id(incident.group), *ends)
 
     def _has_lasted(self, incident: Incident) -> bool:
         rows = self._group_rows.get(spell_id(incident.group))

@@ -14,7 +14,7 @@ from pdd_stream.audit.verify import verify
 from pdd_stream.model import Model, ScoreChunk
 from pdd_stream.model.fitted import Fitted, as_fitted
 from pdd_stream.model.intervals import GapOption
-from pdd_stream.model.monitor import Monitor
+from pdd_stream.model.monitor import Monitor, count_groups
 from pdd_stream.model.storage import read_model
 from pdd_stream.nightly.config import Job
 from pdd_stream.nightly.health import warn_of_forgotten_files, warn_of_higher_thresholds
@@ -33,6 +33,8 @@ NOTHING_NEW = "unchanged", "There is nothing new."
 Observer = Callable[[ScoreChunk, np.ndarray], None]
 # A row's label is 1, 0 or -1. This stands in its place if the row is also an alarm.
 _ALARM = -2
+# Groups beyond this many are batches or the like, which a monitor must not gather for ever.
+MAX_MONITORED_GROUPS = 10_000
 
 
 class Backtest(Protocol):
@@ -66,6 +68,19 @@ class Night:
     def commit(self) -> None:
         self.state.save(self.folder.state)
 
+    def resume_monitor(self, model: Fitted, gap: GapOption = None) -> Monitor:
+        """Return a monitor with each group's recent rows, open run and ongoing incident."""
+        monitor = Model(model).monitor(gap, self.job.min_rows, self.job.once_in)
+        if self.state.monitor:
+            monitor.restore(self.state.monitor)
+        return monitor
+
+    def save_monitor(self, monitor: Monitor) -> None:
+        """Keep a monitor for the next run, without the incidents that have ended."""
+        monitor.forget_ended()
+        is_small = count_groups(monitor) <= MAX_MONITORED_GROUPS
+        self.state.monitor = monitor.to_json() if is_small else ""
+
     def write_report(self, model: Fitted, table: TableReader) -> None:
         """Show how a model scores some rows, alarms and all. A failure here stops nothing."""
         if not self.job.report:
@@ -73,8 +88,10 @@ class Night:
         path, record = self.folder.run_file("reports", self.begin()), self.record
         try:
             trends = Trends(self.folder.read_history(), record.creep)
-            options = self.job.resources | self.report_options | {"trends": trends}
-            write_report(Model(model), path, table, progress=record.progress, **options)
+            options = self.job.resources | self.report_options
+            write_report(
+                Model(model), path, table, trends=trends, progress=record.progress, **options
+            )
             replace_with_copy(self.folder.report, path)
         except (ValueError, KeyError, OSError) as error:  # the history may have been edited
             warn(f"There is no report. {explain_failure(error)}")

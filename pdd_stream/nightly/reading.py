@@ -20,9 +20,8 @@ from pdd_stream.runtime.errors import InputError, listing, warn
 from pdd_stream.runtime.files import atomic_path
 from pdd_stream.runtime.progress import Progress
 from pdd_stream.search.transform import MAX_VALUE, Transform, skip_zero_rows
-from pdd_stream.tables import Block, ReadSpec, TableReader, no_rows_error
-from pdd_stream.tables.opening import open_reader
-from pdd_stream.tables.spec import parse_options
+from pdd_stream.tables import Block, ReadSpec, TableReader, as_table, no_rows_error
+from pdd_stream.tables.blocks import usable_mask
 from pdd_stream.training.options import Options
 
 # Groups beyond this many in a file are not machines, and are followed as one.
@@ -46,22 +45,15 @@ def open_inputs(
 
     A row with a bad cell is kept, to be scored as an alarm, unless `bad_rows` is "skip".
     """
-    options, _ = parse_options(
-        label=label,
-        by=job.settings.get("by"),
-        weights=weights,
-        **job.reading,
-    )
-    options = replace(
-        options, with_categories=job.model != "condense", bad_rows=bad_rows, fills_absent=True
-    )
+    options = job.reading | {"label": label, "by": job.settings.get("by"), "weights": weights}
+    options |= {"with_categories": job.model != "condense", "bad_rows": bad_rows}
     if spec is not None and spec.names is not None:
         # The spec names its columns, so a file need not have those that are excluded.
-        excluded = [column for column in options.exclude if isinstance(column, str)]
-        spec = replace(spec, left_out=tuple(dict.fromkeys([*spec.left_out, *excluded])))
-        options = replace(options, exclude=())
+        excluded = ReadSpec.from_options(exclude=options.pop("exclude", None)).exclude
+        left_out = [*spec.left_out, *(column for column in excluded if isinstance(column, str))]
+        spec = replace(spec, left_out=tuple(dict.fromkeys(left_out)))
     mask = None if mask is None or mask.all() else mask
-    return open_reader(paths, options if spec is None else options.following(spec), mask)
+    return as_table(paths, like=spec, mask=mask, fills_absent=True, announce=False, **options)
 
 
 def read_blocks(job: Job, table: TableReader) -> Iterator[Block]:
@@ -102,7 +94,7 @@ def survey_file(job: Job, table: TableReader, hash_path: Path) -> InputFile:
             f"The window is a time, but the index {table.index_name!r} does not hold times; "
             "set time_format, or give the window as a count of files."
         )
-    options = Options.of({key: job.settings[key] for key in {"metric", "scale"} & {*job.settings}})
+    options = Options.of(job.settings)
     # A row of zeros has no direction, unless scaling moves the origin.
     needs_direction = options.metric == "angular" and not options.scaling
     if needs_direction:
@@ -119,7 +111,7 @@ def survey_file(job: Job, table: TableReader, hash_path: Path) -> InputFile:
     if survey.rows and not survey.usable and job.model == "condense":
         # A day that `where` leaves empty is fine, but not one that is lost to missing values.
         with_gaps = table.reopened(replace(table.options, missing=None))
-        if any(block.usable is None or block.usable.any() for block in read_blocks(job, with_gaps)):
+        if any(usable_mask(block).any() for block in read_blocks(job, with_gaps)):
             raise no_rows_error(table)
     return survey.result()
 
@@ -139,7 +131,7 @@ class _Survey:
     def add(self, block: Block) -> None:
         count = len(block.values)
         self.rows += count
-        self.usable += count if block.usable is None else int(block.usable.sum())
+        self.usable += int(usable_mask(block).sum())
         self._find_bad_rows(block)
         times = to_microseconds(block.index)
         are_images = self.table.spec.channel_axis is not None
@@ -188,8 +180,7 @@ class _Survey:
         is_bad = bad_cells.any(axis=1)
         if self.needs_direction:
             is_bad |= ~block.values.any(axis=1)
-        if block.usable is not None:
-            is_bad &= block.usable
+        is_bad &= usable_mask(block)
         self._bad_rows.append(is_bad)
         if is_bad.any() and not self._first_flaw:
             row = int(is_bad.argmax())

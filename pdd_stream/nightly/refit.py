@@ -104,8 +104,8 @@ class RefitPolicy(ModelPolicy):
             record.say(change)
         self._exclude_alarms(names, table, incidents.find_alarms_in(found.severe))
         # The incidents are ranked now, since saving the monitor drops those that have ended.
-        self.night.report_options |= {"gap": incidents.gap, "incidents": incidents.ranked()}
-        state.monitor = incidents.save_monitor()
+        self.night.report_options |= {"gap": incidents.gap, "incidents": incidents.finder.ranked()}
+        self.night.save_monitor(incidents.monitor)
         # An old model's scores of today's rows say little of how the next will score tomorrow's.
         if self._is_comparable(model) and not state.pinned:
             counter.cap(SEVERE, found.changed_groups)

@@ -18,6 +18,7 @@ from pdd_stream.model.intervals import NO_TIME
 from pdd_stream.nightly.state import InputFile, Span, pack_mask, unpack_mask
 from pdd_stream.runtime.files import checksum_pieces
 from pdd_stream.tables import Block
+from pdd_stream.tables.blocks import usable_mask
 from pdd_stream.tables.ids import factorize
 
 HASH_BYTES = 8
@@ -49,7 +50,7 @@ def hash_rows(block: Block) -> np.ndarray:
     hashes = words @ (_hash_texts(list(map(str, range(words.shape[1])))) | np.uint64(1))
     if times is not None:
         hashes[np.isnat(times)] = 0
-    return hashes if block.usable is None else hashes * block.usable
+    return hashes * usable_mask(block)
 
 
 def _hash_texts(texts: list[str]) -> np.ndarray:

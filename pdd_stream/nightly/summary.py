@@ -21,10 +21,10 @@ from pdd_stream.nightly.state import InputFile, Summary
 from pdd_stream.runtime.cluster import connected
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.tables import TableReader
+from pdd_stream.tables.blocks import usable_mask
 from pdd_stream.tables.ids import factorize, spell_id
 from pdd_stream.tables.source import Field
 from pdd_stream.training.options import count_for
-from pdd_stream.training.passes import usable_rows
 
 
 class SummaryPolicy(Policy):
@@ -122,7 +122,7 @@ class SummaryPolicy(Policy):
         """Return the number of new rows in the table to merge, and the options for `coreset`."""
         size, n_new, values = self.job.settings["size"], 0, set()
         for block in read_blocks(self.job, table):
-            rows = usable_rows(block)
+            rows = np.flatnonzero(usable_mask(block))
             n_new += int(np.count_nonzero(block.start + rows >= last.rows))
             if isinstance(size, dict) and block.by is not None:
                 values.update(factorize(block.by[rows])[0])

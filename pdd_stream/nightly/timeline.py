@@ -16,8 +16,8 @@ from msgspec.structs import replace
 
 from pdd_stream.model import ScoreChunk
 from pdd_stream.model.intervals import NO_TIME, to_microseconds
-from pdd_stream.model.preprocessing import group_rows
 from pdd_stream.nightly.state import GOOD, GroupStats, InputFile, Span
+from pdd_stream.runtime.arrays import group_rows
 from pdd_stream.tables.ids import factorize
 
 DAY = 86_400 * 10**6

@@ -51,6 +51,15 @@ def test_an_incident_that_ends_with_its_file_is_not_listed_again(fleet):
     assert (len(incidents(fleet)), fleet.knows_the_fault) == (1, False)
 
 
+@pytest.mark.parametrize("keys", [{}, {"model": None, "per_group": None}], ids=["fit", "condense"])
+def test_a_run_of_rejected_rows_goes_on_past_midnight(fleet, keys):
+    fleet.configure(min_run=5, **keys), fleet.night()
+    fleet.log(6, slice(ROWS - 6, None)), fleet.night()
+    fleet.log(7, [0, 1, 50, 51])
+    alarms = pd.read_csv(fleet.night()["alarm_list"], parse_dates=["time"])
+    assert list(alarms.time) == list(pd.date_range("2024-03-07", periods=2, freq="10min"))
+
+
 def test_a_change_is_learned_once_it_has_lasted_six_hours_over_several_runs(fleet):
     changed = fleet.frame(6, slice(None))
     for number, hours in enumerate([(0, 4), (4, 8)]):
