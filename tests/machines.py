@@ -47,18 +47,26 @@ def spells(rows, flags, gap):
 
 def incidents(rows, gap, min_rows=1):
     """(group, start, end, rows, peak), worst first."""
-    found = [one.sort_index() for one in spells(rows, rows.alarm, gap) if len(one) >= min_rows]
-    found.sort(key=lambda one: (-one.score.max(), one.score.idxmax()))
+    found = [
+        spell.sort_index() for spell in spells(rows, rows.alarm, gap) if len(spell) >= min_rows
+    ]
+    found.sort(key=lambda spell: (-spell.score.max(), spell.score.idxmax()))
     return [
-        (one.machine.iloc[0], one.time.min(), one.time.max(), len(one), one.score.max() / THRESHOLD)
-        for one in found
+        (
+            spell.machine.iloc[0],
+            spell.time.min(),
+            spell.time.max(),
+            len(spell),
+            spell.score.max() / THRESHOLD,
+        )
+        for spell in found
     ]
 
 
 def measures(rows, gap):
     fault = rows.fault != 0
-    caught = [one.alarm.any() for one in spells(rows, fault, "1min")]
-    real = [one.fault.any() for one in spells(rows, rows.alarm, gap)]
+    caught = [spell.alarm.any() for spell in spells(rows, fault, "1min")]
+    real = [spell.fault.any() for spell in spells(rows, rows.alarm, gap)]
     return {
         "auroc": roc_auc_score(fault, rows.score),
         "average_precision": average_precision_score(fault, rows.score),

@@ -82,7 +82,7 @@ class NightIncidents:
         path = self.night.folder.run_file("incidents", self.night.begin())
         record.incidents = write_incidents(self.finder, path)
         record.incident_list = str(path)
-        record.worst_incidents = list(map(str, islice(self.finder.ranked(), MAX_SENTENCES)))
+        record.worst_incidents = list(map(str, islice(self.finder.worst_first(), MAX_SENTENCES)))
         record.say(f"{record.incidents:,} incident{'' if record.incidents == 1 else 's'}: {path}")
 
     def classify(self, faults: Periods) -> Classification:

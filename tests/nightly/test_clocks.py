@@ -1,6 +1,7 @@
 """Machines whose clocks are wrong, and fleets that fall silent, under `model = "fit"`."""
 
 import os
+import shutil
 import time
 
 import pandas as pd
@@ -26,16 +27,24 @@ def learned_days(fleet):
     return [sorted(int(name[2:-8]) for name in names if name[0] == own) for own in MACHINES]
 
 
+@pytest.fixture(scope="module")
+def two_days(tmp_path_factory):
+    fleet = Fleet(tmp_path_factory.mktemp("clocks"), window=9)
+    for day in (1, 2):
+        log_by_machine(fleet, day, fleet.frame(day))
+    fleet.night()
+    return fleet.root
+
+
 @pytest.mark.parametrize(
     ("offset", "window"),
     [(3, "3d"), (36_500, "3d"), (-19_000, "3d"), (20, 9), (-20, 9)],
 )
 @pytest.mark.slow
-def test_a_wrong_clock_changes_neither_the_window_nor_the_health(tmp_path, offset, window):
-    fleet = Fleet(tmp_path, window=window)
-    for day in (1, 2):
-        log_by_machine(fleet, day, fleet.frame(day))
-    fleet.night()
+def test_a_wrong_clock_changes_neither_the_window_nor_the_health(
+    two_days, tmp_path, offset, window
+):
+    fleet = Fleet(shutil.copytree(two_days, tmp_path / "fleet"), window=window)
     # The clock is wrong on three nights, and then right again.
     for day in (3, 4, 5, 6):
         log_by_machine(fleet, day, misdated(fleet.frame(day), offset * (day < 6)))

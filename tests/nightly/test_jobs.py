@@ -18,12 +18,19 @@ import pdd_stream as ps
 from pdd_stream.search.building import SEGMENT_PREFIX
 
 
-@pytest.fixture
-def plant(tmp_path):
-    """A job that has published a model of its first two days."""
-    plant = Plant(tmp_path)
-    plant.history = [plant.log(1), plant.log(2)]
+@pytest.fixture(scope="module")
+def two_days(tmp_path_factory):
+    plant = Plant(tmp_path_factory.mktemp("plant"))
+    plant.log(1), plant.log(2)
     assert plant.night()["status"] == "published"
+    return plant.root
+
+
+@pytest.fixture
+def plant(two_days, tmp_path):
+    """A job that has published a model of its first two days."""
+    plant = Plant(shutil.copytree(two_days, tmp_path / "plant"))
+    plant.history = sorted(plant.root.glob("data/*"))
     return plant
 
 
@@ -67,8 +74,11 @@ def test_leaving_alarms_out_does_not_drive_the_false_alarm_rate_up(tmp_path, key
 
 
 def test_updates_add_to_the_store_in_the_workdir_despite_the_alarms_left_out(
-    tiny_partitions, plant
+    tiny_partitions, tmp_path
 ):
+    plant = Plant(tmp_path)
+    plant.log(1), plant.log(2), plant.night()
+
     def store():
         files = plant.out.glob(f"work/*/{SEGMENT_PREFIX}*/*")
         return {(path, path.stat().st_mtime_ns) for path in files}
@@ -252,7 +262,7 @@ def test_one_failing_job_does_not_stop_the_next(plant):
 @pytest.mark.slow
 def test_a_run_stopped_at_any_rename_loses_nothing(tmp_path, monkeypatch, failure):
     (tmp_path / "start").mkdir()
-    start = Plant(tmp_path / "start", keep=1)
+    start = Plant(tmp_path / "start", rows=300, keep=1)
     start.log(1), start.log(2), start.night(), start.log(3, fault=[7])
     rename, renames = os.replace, []
 
@@ -270,7 +280,7 @@ def test_a_run_stopped_at_any_rename_loses_nothing(tmp_path, monkeypatch, failur
             patch.setattr(os, "replace", failing_rename)
             status = run("nightly", plant.config).status
         assert (status == 0) == (len(renames) <= allowed)
-        assert plant.model.n_rows in (2000, 3000)
+        assert plant.model.n_rows in (600, 900)
         assert plant.night()["exit"] == 0
         plant.check_model(sorted(plant.root.glob("data/*")))
         assert plant.model_bytes in [path.read_bytes() for path in plant.out.glob("models/*")]

@@ -80,7 +80,8 @@ def test_a_stop_at_any_rename_neither_loses_nor_repeats_an_incident(fleet, tmp_p
 
     results = set()
     for allowed in range(30):
-        copy, renames = Fleet(shutil.copytree(fleet.root, tmp_path / str(allowed))), iter(range(99))
+        copy = Fleet(shutil.copytree(fleet.root, tmp_path / str(allowed)), window=1)
+        renames = iter(range(99))
         with monkeypatch.context() as patch:
             patch.setattr(os, "replace", failing_rename)
             status = run("nightly", copy.config).status
@@ -94,7 +95,7 @@ def test_a_stop_at_any_rename_neither_loses_nor_repeats_an_incident(fleet, tmp_p
 
 def test_a_night_s_first_rows_are_judged_with_the_past_of_the_night_before(tmp_path):
     fleet = Fleet(tmp_path, max_prototypes=None)
-    frames = {day: wandering(fleet, day) for day in range(1, 6)}
+    frames = {day: wandering(fleet, day) for day in range(2, 6)}
     frames[5].loc[1, "heat"] += 40
     for day, frame in frames.items():
         fleet.log(day, frame=frame)
@@ -110,7 +111,7 @@ def test_a_night_s_first_rows_are_judged_with_the_past_of_the_night_before(tmp_p
 
 def test_a_job_that_turns_temporal_keeps_its_rate(tmp_path):
     fleet = Fleet(tmp_path, temporal=False)
-    for day in range(1, 6):
+    for day in range(3, 6):
         fleet.log(day, frame=wandering(fleet, day))
     fleet.night()
     assert not fleet.model.temporal

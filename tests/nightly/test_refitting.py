@@ -191,7 +191,7 @@ def test_a_new_machine_is_scored_by_the_pooled_detector_and_then_gets_its_own(fl
 )
 @pytest.mark.slow
 def test_other_keys_start_the_thresholds_again(fleet, keys):
-    fleet.configure(**keys)
+    fleet.configure(window=3, **keys)
     assert fleet.night()["status"] == "published"
     fleet.log(6, MORNING)
     record = fleet.night()

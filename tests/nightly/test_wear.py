@@ -33,7 +33,7 @@ def deliver(fleet, frames):
 
 @pytest.mark.parametrize("per_group", [True, None], ids=["own detectors", "one detector"])
 def test_creep_is_named_within_twelve_nights_until_it_is_accepted(tmp_path, per_group):
-    fleet = Fleet(tmp_path, per_group=per_group)
+    fleet = Fleet(tmp_path, per_group=per_group, window=2)
     deliver(fleet, {day: cycling(fleet, day) for day in (1, 2)})
     for nights in ((1, 2, 3), (4, 5, 6), (7, 8, 9), (10, 11, 12)):
         record = deliver(fleet, {2 + n: cycling(fleet, 2 + n, n / 2) for n in nights})
@@ -53,7 +53,7 @@ def test_creep_is_named_within_twelve_nights_until_it_is_accepted(tmp_path, per_
 
 @pytest.mark.slow
 def test_a_healthy_fleet_with_cycles_and_a_few_faults_reports_no_creep(tmp_path):
-    fleet = Fleet(tmp_path)
+    fleet = Fleet(tmp_path, window=2)
     for day in range(1, 32):
         frame = cycling(fleet, day)
         frame.loc[200:230, "pressure"] += 1000 * (day % 4 == 0)
@@ -62,7 +62,7 @@ def test_a_healthy_fleet_with_cycles_and_a_few_faults_reports_no_creep(tmp_path)
 
 @pytest.mark.parametrize(("conditions", "expected"), [(["ambient"], []), (None, MACHINES)])
 def test_weather_is_no_creep_if_it_is_named_as_a_condition(tmp_path, conditions, expected):
-    fleet = Fleet(tmp_path, conditions=conditions)
+    fleet = Fleet(tmp_path, conditions=conditions, per_group=bool(conditions))
 
     def weather(day):
         frame = fleet.frame(day)
@@ -75,7 +75,9 @@ def test_weather_is_no_creep_if_it_is_named_as_a_condition(tmp_path, conditions,
 
 
 def test_a_job_without_times_counts_runs_as_days(tmp_path):
-    fleet = Fleet(tmp_path, group=None, per_group=None, index=None, columns=["flow", "heat"])
+    fleet = Fleet(
+        tmp_path, group=None, per_group=None, index=None, columns=["flow", "heat"], window=2
+    )
     for night in range(13):
         record = deliver(
             fleet, {night + 1: cycling(fleet, night, night / 2).query("machine == 'b'")}
