@@ -180,9 +180,6 @@ class Source:
             return ()
         return range(0, self.rows or 1, max(array.chunk_rows for array in arrays))
 
-    def batches_in(self, span: range, *arguments: Any) -> Iterator[Batch]:  # moved
-        return self.batches(*arguments, span=span)  # type: ignore[misc]
-
     def batches(
         self, fields: Sequence[Field], rows: int, memory: int, span: range | None = None
     ) -> Iterator[Batch]:
@@ -311,8 +308,3 @@ def find_vector_length(lengths: Sequence[int]) -> int:
 
 def uneven_lists_error(name: str | int) -> InputError:
     return InputError(f"The lists in column {name!r} differ in length; repair or exclude it.")
-
-
-fields_of = make_fields  # moved
-arrays_of = list_arrays  # moved
-decoded = decode_batch  # moved

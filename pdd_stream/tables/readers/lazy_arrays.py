@@ -20,7 +20,7 @@ from pdd_stream.tables.arrays import (
     Reader,
     RowArray,
 )
-from pdd_stream.tables.source import is_a, is_null  # noqa: F401  # moved
+from pdd_stream.tables.source import is_a
 
 # The stored entries of a sparse matrix that are handled at a time. Each takes about 50 bytes.
 SPARSE_ENTRIES = 1 << 15
