@@ -12,6 +12,7 @@ from distributed import Client, LocalCluster
 from numpy.testing import assert_array_equal
 
 import pdd_stream as ps
+from pdd_stream.model.fitted import as_fitted
 from pdd_stream.runtime.run import Run
 from pdd_stream.search.rows import TrainingRows, summarise_rows
 from pdd_stream.search.transform import Transform
@@ -134,7 +135,7 @@ def test_workers_decode_shards_for_fit(client, shards, tmp_path, only_workers_de
     only_workers_decode()
     remote = ps.fit(table, client=client, workdir=tmp_path, **options)
     assert_same(remote, local)
-    assert_array_equal(remote._calibration.scores, local._calibration.scores)
+    assert_array_equal(as_fitted(remote).calibration.scores, as_fitted(local).calibration.scores)
     assert remote.stats["tasks"] > 10
     assert not list(tmp_path.rglob("table-*"))
 
