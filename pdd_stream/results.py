@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -355,16 +355,11 @@ def _convert_ids(ids: np.ndarray, column: OutputColumn) -> Values:
     )
 
 
-def write_incidents(
-    finder: IncidentFinder, path: PathLike, incidents: Iterable[Incident] | None = None
-) -> int:
-    """Write a finder's incidents, worst first, whole or not at all, and return their number.
-
-    `incidents` are some of `finder.ranked()`, to write instead of all.
-    """
+def write_incidents(finder: IncidentFinder, path: PathLike) -> int:
+    """Write a finder's incidents, worst first, whole or not at all, and return their number."""
     kind, count = _check_incident_format(path), 0
     columns = _list_incident_columns(finder, kind)
-    remaining = iter(finder.ranked() if incidents is None else incidents)
+    remaining = finder.ranked()
     with (
         atomic_path(path, finder.table.paths) as unfinished,
         open_writer(kind, unfinished, columns, "incidents") as write,

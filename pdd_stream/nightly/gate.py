@@ -57,7 +57,7 @@ class GatePolicy(ModelPolicy):
         published, old = self.state.published, self._learned_files(names)
         new = sorted(set(names) - set(old))
         masks = self._learned_rows(old + new) if new else {}
-        if not any(self.state.files[n].usable > np.sum(~masks[n]) for n in new):
+        if all(self.state.files[name].usable <= np.sum(~masks[name]) for name in new):
             return None
         updates = published.updates if published and old else None
         if current is not None and updates is not None and updates < self.job.max_updates:
@@ -116,8 +116,8 @@ class GatePolicy(ModelPolicy):
         if job.learn_alarms or model.calibration is None or model.calibration.lapsed:
             return model
         model = self._count_false_alarms_back_in(model, self.files.entries(new))
-        # An updated model is so like the last that the rows which it may learn from all but stop
-        # at the old threshold. A threshold that could only fall would sink with every quiet day.
+        # The last model's alarms are left out, so the new rows hardly score above its threshold.
+        # A threshold that is set on them could only fall, and would sink with every quiet day.
         if previous is not None and model.threshold < previous.threshold:
             assert previous.calibration is not None
             return replace(model, calibration=replace(previous.calibration, lapsed=False))

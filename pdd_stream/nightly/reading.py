@@ -154,9 +154,9 @@ class _Survey:
                 blank_rows >= max(MIN_BLANK_ROWS, MIN_BLANK_SHARE * stats.rows)
             )
             stats.blank = [str(self.table.column_labels[column]) for column in columns.tolist()]
+        bad_rows = np.concatenate(self._bad_rows)
         entry = InputFile(status=GOOD if self.usable else EMPTY, file_stats={})
         entry.rows, entry.usable, entry.groups = self.rows, self.usable, dict(self._groups)
-        bad_rows = np.concatenate(self._bad_rows)
         entry.bad_bits = pack_mask(bad_rows)
         if self.table.absent_columns:
             entry.problem = (

@@ -183,7 +183,7 @@ def run_night(night: Night, orders: Orders) -> Outcome:
     record.health = health.check_deliveries(files) + policy.check_health()
     record.health += health.check_folders(files)
 
-    # 3. Score them with the current model. Alarms and report stand, whatever training may bring.
+    # 3. Score them with the current model, and commit, so that the alarms stand if training fails.
     scored = None
     if current is not None and files.good(files.new):
         assert isinstance(policy, ModelPolicy)
@@ -199,16 +199,15 @@ def run_night(night: Night, orders: Orders) -> Outcome:
         night.commit()
         files.delete_old_hashes()
         wear.delete_old_references(night)
+    # A bad file cannot be read in full. A held one has so many alarms that it is not learned.
     bad, held = health.check_files(files, record, is_strict=policy.stops_at_bad_input)
-    if (
-        current is not None
-        and scored is not None
-        and (held or state.pinned or record.incident_list)
-    ):
+    if scored is not None and (held or state.pinned or record.incident_list):
+        assert current is not None
         # Only the model that found the incidents can show them: the next has learned those rows.
         night.write_report(current, files.open(held) if held else scored)
 
-    # 4. Learn from the window, verify the new model, and publish it.
+    # 4. Learn from the window: the newest good files. `ModelPolicy.learn` trains a model on them,
+    # verifies it by brute force, saves it, commits the state again, and then replaces `model.h5`.
     must_stop = policy.stops_at_bad_input or not files.good(files.present)
     if record.pinned:
         status = "published" if orders.rollback else "scored" if files.new else "unchanged"

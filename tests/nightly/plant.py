@@ -10,6 +10,7 @@ import pandas as pd
 from cli.running import run
 
 import pdd_stream as ps
+from pdd_stream.model.fitted import as_fitted
 
 SENSORS = ["flow", "pressure", "heat"]
 FIRST_DAY = pd.Timestamp("2024-03-01")
@@ -77,7 +78,7 @@ class Plant:
         assert (model.n_rows, model.n_training) == (len(rows), training.sum())
         assert training[model.rows].all()
         np.testing.assert_array_equal(model.prototypes, rows[model.rows])
-        points = model._transform.apply(rows)
+        points = as_fitted(model).transform.apply(rows)
         rows, prototypes = points[training], points[model.rows]
         assert (model.radii >= oracle.kth_distances(prototypes, rows, model.k)).all()
         rejected = rows[oracle.scores(rows, prototypes, model.radii) > model.theta]
