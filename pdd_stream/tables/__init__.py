@@ -8,7 +8,8 @@ was found, so that other data can be read alike.
 
 `filters` tests the conditions of `where`. `id_columns` reads the columns that are no features, with
 `ids`, `times` and `timezones`, and `values` checks single cells. `cache` copies a table that is
-slow to read, and `description` reports on a file. `originals` and `writers` write rows out again.
+slow to read, and `description` reports on a file. `originals`, `spool` and `writers` write the
+input's own rows out again.
 """
 
 from pdd_stream.tables.blocks import Block

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from pdd_stream.runtime.errors import InputError, listing
-from pdd_stream.tables.id_columns import IdColumn, read_column
+from pdd_stream.tables.id_columns import SURVEY_ROWS, IdColumn
 from pdd_stream.tables.ids import spell_id
 from pdd_stream.tables.source import Batch, Pick, Role
 from pdd_stream.tables.spec import COMPARISONS, Condition, ReadSpec
@@ -171,7 +171,7 @@ def _find_spellings(column: IdColumn, wanted: set[str]) -> list[str]:
     """
     numbers = {parse_number(text) for text in wanted if not _PADDED_NUMBER.fullmatch(text)} - {None}
     exact, equal = set(), set()
-    for cells in read_column(column.source, (column.field, column.number)):
+    for cells in column.source.read_column((column.field, column.number), SURVEY_ROWS):
         for cell in set(cells.tolist()):
             if spell_id(cell) in wanted:
                 exact.add(cell)

@@ -3,7 +3,7 @@
 Their values are never altered, except that times are parsed and those with a zone are given in UTC.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -243,7 +243,3 @@ def _feed(survey: TimeSurvey, source: Source, pick: Pick, known_order: str | Non
         is_clear = known_order in survey.orders or len(survey.likely_orders()) == 1
         if rows > SURVEY_ROWS and survey.cells and is_clear and not survey.unknown_zones:
             return
-
-
-def read_column(source: Source, pick: Pick) -> Iterator[np.ndarray]:  # moved
-    return source.read_column(pick, SURVEY_ROWS)

@@ -53,10 +53,6 @@ def as_table(
     return table
 
 
-def open_reader(data: Any, options: ReadSpec, mask: Any = None) -> TableReader:  # moved
-    return _open(data, replace(options, mask=mask))
-
-
 def _open(data: Any, options: ReadSpec) -> TableReader:
     if type(data) is np.ndarray:  # scoring a few rows at a time must not pay for the rest
         return TableReader(open_shards([open_object(data, options)], options), options)

@@ -307,11 +307,6 @@ def _to_lists(value: Any) -> Any:
     return list(map(_to_lists, value)) if isinstance(value, tuple | range) else value
 
 
-def parse_options(**given: Any) -> tuple[ReadSpec, np.ndarray | None]:  # moved
-    spec = ReadSpec.from_options(**given)
-    return spec, spec.mask
-
-
 # Checking the options
 
 
