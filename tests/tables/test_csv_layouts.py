@@ -136,6 +136,13 @@ def test_a_total_under_numbered_rows_is_no_id(opened):
         values_of(opened("id,a\n1,2\n2,3\n3,9\nTotal,14\n", index="id"))
 
 
+def test_a_total_and_a_mean_are_seen_on_either_side_of_a_block_s_end(opened):
+    rows = "".join(f"row {number},2,\n" for number in range(2000))
+    content = f"name,a,note\n{rows}Total,4000,{'x' * 600_000}\nMean,2,\n"
+    with pytest.raises(ps.InputError, match=r"Line 2002 .* summary"):
+        values_of(opened(content))
+
+
 def test_declared_words_are_gaps(opened):
     table = opened("a,b\n1,--\n2,--\n3,4\n", na_values=["--"], missing="skip")
     assert read(table)[1].tolist() == [False, False, True]

@@ -7,12 +7,13 @@
 import copy
 import re
 from bisect import bisect_left
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -43,6 +44,12 @@ MIN_VALUES = 10
 # So many lines at the end of a file are checked for being a total or a mean.
 MAX_SUMMARY_LINES = 3
 _is_summary = re.compile(r"(?i)((grand |sub)?totals?|sum|mean|average):?").fullmatch
+
+
+class _ClosingRow(NamedTuple):
+    line: int
+    is_called_summary: bool
+    numbers: np.ndarray
 
 
 @dataclass(slots=True, eq=False)
@@ -228,19 +235,21 @@ class CsvSource(Source):
         features = [field for field in fields if field.is_feature]
         # Stray quotes and closing totals can go unnoticed only in a column of text.
         has_text = any(field.dtype == TEXT for field in (*self.fields, *self._id_fields.values()))
-        sums, count, last = 0.0, 0, None
+        sums, count, last_rows = 0.0, 0, deque[_ClosingRow](maxlen=MAX_SUMMARY_LINES)
         for records in self._read_rows(size, min(MAX_LINE, 2 * memory // BYTES_PER_CHARACTER)):
             batch = {field: self._convert(records, field, is_top=not count) for field in fields}
             count += len(records.starts)
             if features and has_text:
                 self._check_quotes(records)
-                last = records, np.hstack([batch[field] for field in features])
+                numbers = np.hstack([batch[field] for field in features])
                 with np.errstate(invalid="ignore", over="ignore"):
-                    sums = sums + np.nansum(last[1], axis=0)
+                    sums = sums + np.nansum(numbers, axis=0)
+                for row in range(len(numbers))[-MAX_SUMMARY_LINES:]:
+                    is_named = any(map(_is_summary, records.row(row)))
+                    last_rows.append(_ClosingRow(records.lines[row], is_named, numbers[row].copy()))
             for start in range(0, len(records.starts), rows):
                 yield {field: values[start : start + rows] for field, values in batch.items()}
-        if last:
-            self._check_summary(*last, sums, count)
+        self._check_summary(last_rows, sums, count)
 
     def _convert(self, records: Records, field: CsvField, is_top: bool) -> np.ndarray:
         """Return a field's values, or name the first cell that does not fit."""
@@ -276,18 +285,17 @@ class CsvSource(Source):
                 fault = "opens a quote that runs into other rows; repair it"
                 raise self._line_error(records.lines[row], fault)
 
-    def _check_summary(self, records: Records, values: np.ndarray, sums: Any, count: int) -> None:
+    def _check_summary(self, last_rows: Sequence[_ClosingRow], sums: Any, count: int) -> None:
         """Refuse a closing line that is called a total or a mean, and whose numbers are that.
 
-        `values` are the features of the last `records`, and `sums` those of all `count` rows.
+        `sums` are those of the features of all `count` rows.
         """
-        for back in range(1, min(MAX_SUMMARY_LINES, len(values), count - 2) + 1):
+        for n_above, last in zip(range(count - 1, 1, -1), reversed(last_rows), strict=False):
             with np.errstate(invalid="ignore", over="ignore"):
-                row, sums = values[-back], sums - np.nan_to_num(values[-back])
-                agrees = np.isclose(row, [sums, sums / (count - back)], 1e-3, 5e-3).any(axis=0)
-            is_called = any(map(_is_summary, records.row(-back)))
-            if is_called and agrees.any() and all(agrees | np.isnan(row)):
-                raise self._line_error(records.lines[-back], "is a summary; delete that line")
+                sums = sums - np.nan_to_num(last.numbers)
+                agrees = np.isclose(last.numbers, [sums, sums / n_above], 1e-3, 5e-3).any(axis=0)
+            if last.is_called_summary and agrees.any() and all(agrees | np.isnan(last.numbers)):
+                raise self._line_error(last.line, "is a summary; delete that line")
 
     def read_originals(self, memory: int) -> Iterator[pa.RecordBatch]:
         """Yield the cells as text. Numbers lose their thousands marks and decimal commas."""
