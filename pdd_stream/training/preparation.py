@@ -14,7 +14,6 @@ from pdd_stream.model.calibrating import plan_sampling
 from pdd_stream.model.calibration import Calibration, max_rows
 from pdd_stream.model.detector import Detector
 from pdd_stream.model.fitted import Fitted
-from pdd_stream.model.model import Model
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.runtime.parallel import slices
 from pdd_stream.runtime.plan import Plan
@@ -52,9 +51,6 @@ class Training:
     @property
     def plan(self) -> Plan:
         return Plan(self.run.memory, self.rows.table.width)
-
-    def build_model(self, *arguments: Any, **facts: Any) -> Model:  # moved
-        return Model(self.make_model(*arguments, **facts))
 
     def make_model(
         self,

@@ -266,7 +266,7 @@ def check_learned(model: Fitted, new: TableReader, run: Run) -> None:
     n_rejected = n_tried = 0
     for start in range(0, n_rows, max(n_rows // TRIED_RUNS, length)):
         block = new.read(start, min(start + length, n_rows))
-        labels = model.label(scorer.score(block, block.usable)[1])
+        labels = scorer.make_chunk(block).label
         n_rejected += int(np.count_nonzero(labels < 0))
         n_tried += int(np.count_nonzero(labels))
     rate = model.calibration.false_alarm_rate if model.calibration else 0

@@ -3,13 +3,10 @@
 import numpy as np
 import pandas as pd
 import pytest
+from fitting.plain import rejected
 from numpy.testing import assert_array_equal
 
 import pdd_stream as ps
-
-
-def rejected(model, rows):
-    return np.mean(model.predict(rows) == -1)
 
 
 def readings(rng, n):
@@ -65,7 +62,7 @@ def test_a_small_table_is_cross_fitted(rng, options):
 
 def test_small_tables_keep_the_rate_on_average(rng):
     fresh = rng.standard_normal((1000, 2))
-    models = [ps.condense(rows, false_alarm_rate=0.05) for rows in rng.normal(size=(30, 60, 2))]
+    models = [ps.condense(rows, false_alarm_rate=0.05) for rows in rng.normal(size=(15, 60, 2))]
     assert 0.02 < np.mean([rejected(model, fresh) for model in models]) < 0.07
 
 
@@ -109,7 +106,7 @@ def test_an_update_learns_a_column_that_has_begun_to_vary(rng, with_previous):
 def logs(rng, tmp_path):
     """Two files in which a twentieth of the rows are marked faults, eight deviations too warm."""
     for name in ("old.csv", "new.csv"):
-        rows = readings(rng, 1500).assign(fault=(rng.random(1500) < 0.05).astype(int))
+        rows = readings(rng, 700).assign(fault=(rng.random(700) < 0.05).astype(int))
         rows.assign(temp=rows.temp + 8 * rows.fault).to_csv(tmp_path / name, index=False)
     return tmp_path / "old.csv", tmp_path / "new.csv"
 

@@ -11,6 +11,7 @@ from numpy.testing import assert_array_equal
 
 import pdd_stream as ps
 from pdd_stream.cpdd import cover
+from pdd_stream.model.fitted import as_fitted
 from pdd_stream.search import building
 
 
@@ -98,7 +99,7 @@ def test_scaling_and_ids_carry_over(rng):
     updated = ps.update(model, ps.open_table(new, index=0), ps.open_table(old, index=0))
     assert_array_equal(updated.ids, updated.rows)
     assert_array_equal(updated.prototypes, np.vstack([old, new])[updated.rows, 1:])
-    assert_array_equal(updated._transform.divisor, model._transform.divisor)
+    assert_array_equal(as_fitted(updated).transform.divisor, as_fitted(model).transform.divisor)
     assert updated.rows.max() >= 400
 
 
@@ -118,8 +119,8 @@ def test_held_out_new_rows_join_the_old_calibration(rng, calibration):
     updated = ps.update(model, new, previous=old)
     held = np.concatenate([np.arange(*span) for span in updated.held_out if span[0] >= 3000])
     assert not np.isin(updated.rows, held).any()
-    scores = updated._calibration.scores
-    from_old = np.isin(scores, model._calibration.scores)
+    scores = as_fitted(updated).calibration.scores
+    from_old = np.isin(scores, as_fitted(model).calibration.scores)
     assert np.isin(scores[~from_old], updated.anomaly_score(new[held - 3000])).all()
     assert from_old.mean() == pytest.approx(model.n_training / updated.n_training, abs=0.002)
     assert updated.false_alarm_rate == 0.05

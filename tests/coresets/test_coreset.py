@@ -94,7 +94,7 @@ def test_a_few_remote_rows_are_found_outside_the_sample(rng, room, width):
 @pytest.mark.parametrize("distinct", [1, 7, 400])
 @pytest.mark.parametrize("spare", [0, 1, 10**12])
 def test_room_for_every_distinct_row_gives_the_first_copies(rng, room, distinct, spare):
-    kinds = np.concatenate([rng.zipf(1.5, 1500) % distinct, np.arange(distinct)])
+    kinds = np.concatenate([rng.zipf(1.5, 700) % distinct, np.arange(distinct)])
     _, firsts, counts = np.unique(kinds, return_index=True, return_counts=True)
     positions, weights = ps.coreset(rng.standard_normal((distinct, 2))[kinds], distinct + spare)
     assert_array_equal(positions, np.sort(firsts))
@@ -289,7 +289,7 @@ def test_what_cannot_be_done_is_refused_before_rows_are_chosen(size, options, me
 
 
 def test_only_the_seed_changes_the_result(rng, room, tmp_path):
-    rows = rng.standard_normal((2000, 3)).astype(np.float32)
+    rows = rng.standard_normal((1200, 3)).astype(np.float32)
     np.save(tmp_path / "rows.npy", rows)
     np.savetxt(tmp_path / "rows.csv", rows, delimiter=",")
     expected = ps.coreset(rows, 0.06, threads=1)

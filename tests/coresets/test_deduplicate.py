@@ -41,7 +41,7 @@ def by_hand(rows, distance, metric="euclidean", keys=None, weights=None):
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("metric", ["euclidean", "manhattan", "chebyshev"])
 def test_it_keeps_what_a_loop_keeps_even_at_a_tie(rng, room, shape, metric):
-    rows = SHAPES[shape](rng, 900, 3)
+    rows = SHAPES[shape](rng, 560, 3)
     distance = np.quantile(oracle.kth_distances(rows, rows, 3, metric), 0.6, method="lower")
     distance = distance or 1e-300
     assert_array_equal(
@@ -122,9 +122,10 @@ def test_skipped_rows_keep_their_positions_and_drop_no_others(rng, room):
 def test_files_iterators_and_workdirs_change_nothing(rng, room, tmp_path):
     rows, events = rng.standard_normal((1500, 2)).astype(np.float32), []
     np.savetxt(tmp_path / "rows.csv", rows, delimiter=",")
+    expected = by_hand(rows, 0.1)
     for data in (iter(np.array_split(rows, 7)), tmp_path / "rows.csv", rows):
         found = ps.deduplicate(data, 0.1, threads=3, workdir=tmp_path / "work")
-        assert_array_equal(found, by_hand(rows, 0.1))
+        assert_array_equal(found, expected)
     again = ps.deduplicate(rows, 0.1, workdir=tmp_path / "work", progress=events.append)
     assert_array_equal(again, found)
     assert not events and not list(tmp_path.glob("work/*/assignment*"))

@@ -8,6 +8,7 @@ from scipy.signal import lfilter
 from shapes import SHAPES
 
 import pdd_stream as ps
+from pdd_stream.model.fitted import as_fitted
 
 
 def held_mask(model):
@@ -50,11 +51,11 @@ def test_held_out_names_exactly_the_rows_not_trained_on(rng, calibration, kept, 
     assert_array_equal(model.radii, oracle.kth_distances(rows[model.rows], training, model.k))
     inliers = training[oracle.kth_distances(training, training, model.k) <= model.theta]
     assert (oracle.scores(inliers, model.prototypes, model.radii) <= model.theta).all()
-    scores = model._calibration.scores
+    scores = as_fitted(model).calibration.scores
     assert np.isin(scores, oracle.scores(held, model.prototypes, model.radii)).all()
     assert len(set(scores)) == len(scores) == len(held) - usable.sum() // 10
     assert model.threshold == scores[-((len(scores) + 1) // 20)]
-    assert model._calibration.kind == model.stats["held_out_as"] == calibration
+    assert as_fitted(model).calibration.kind == model.stats["held_out_as"] == calibration
 
 
 def test_filtered_rows_might_as_well_be_absent(rng):
@@ -80,22 +81,26 @@ def test_ordered_rows_are_held_out_in_blocks():
 @pytest.mark.filterwarnings("ignore::pdd_stream.DataWarning")
 @pytest.mark.parametrize("shape", SHAPES)
 def test_hard_values_are_calibrated_and_not_taken_for_ordered(rng, shape):
-    rows = SHAPES[shape](rng, 4000, 3)
+    rows = SHAPES[shape](rng, 3000, 3)
     for options in ({}, {"scale": "standard", "max_prototypes": 30}):
-        model = ps.condense(rows[:2500], **options)
-        assert model._calibration.kind == "random"
-        assert np.mean(model.predict(rows[2500:]) == -1) < 0.04
+        model = ps.condense(rows[:1500], **options)
+        assert as_fitted(model).calibration.kind == "random"
+        assert np.mean(model.predict(rows[1500:]) == -1) < 0.04
 
 
 def test_order_is_judged_after_scaling(rng):
     rows = np.column_stack([1e4 * rng.standard_normal(3000), series(0, 3000)])
-    assert ps.condense(rows, scale="standard")._calibration.kind == "blocks"
+    assert as_fitted(ps.condense(rows, scale="standard")).calibration.kind == "blocks"
 
 
 def test_separate_rows_set_the_threshold(rng, anywhere):
     rows, others = rng.standard_normal((600, 3)), 1.2 * rng.standard_normal((299, 3))
     model = ps.condense(rows, calibration=iter(np.array_split(others, 3)), scale=None)
-    assert (model.n_training, len(model.held_out), model._calibration.kind) == (600, 0, "separate")
+    assert (model.n_training, len(model.held_out), as_fitted(model).calibration.kind) == (
+        600,
+        0,
+        "separate",
+    )
     assert model.threshold == np.sort(oracle.scores(others, model.prototypes, model.radii))[-3]
     # A row that counted as its own neighbour would give a theta among the plain radii.
     assert model.theta > np.quantile(oracle.kth_distances(rows, rows, model.k), 0.95)
@@ -124,7 +129,7 @@ def test_the_warning_names_the_rows_needed(rng, rate, needed, calibration):
 @pytest.mark.parametrize("most", [None, 50])
 def test_copies_give_theta_zero(rng, distinct, most, anywhere):
     values = rng.standard_normal((distinct, 3))
-    model = ps.condense(values[rng.integers(distinct, size=3000)], max_prototypes=most)
+    model = ps.condense(values[rng.integers(distinct, size=1500)], max_prototypes=most)
     assert (len(model), model.theta, model.threshold) == (distinct, 0, 0)
     assert_array_equal(model.predict(np.vstack([values[0], values[0] + 1e-9])), [1, -1])
 

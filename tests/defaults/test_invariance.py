@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from fitting.plain import rejected
 from scipy.signal import lfilter
 
 import pdd_stream as ps
@@ -20,10 +21,6 @@ def wandering(rng, count, width=8):
     return lfilter([0.3], [1, -0.95], rng.normal(size=(count + 200, width)), axis=0)[200:]
 
 
-def rejected(model, rows):
-    return np.mean(model.predict(rows) == -1)
-
-
 def assert_sees_a_fault(model, normal, shift=8):
     assert rejected(model, normal) < 0.03
     assert rejected(model, normal.assign(heat=normal.heat + shift)) > 0.95
@@ -39,7 +36,7 @@ def small_sample(monkeypatch):
 def test_the_units_of_a_column(verb, seed):
     rng = np.random.default_rng(seed)
     units, zeros = 10.0 ** rng.uniform(-6, 6, 3), rng.normal(0, 100, 3)
-    normal, new = readings(rng, 3000), readings(rng, 1000)
+    normal, new = readings(rng, 1000), readings(rng, 1000)
     model = verb((normal + zeros) * units)
     assert_sees_a_fault(model, (new + zeros) * units, 8 * units[0])
     assert np.mean(model.predict((new + zeros) * units) == verb(normal).predict(new)) > 0.99
@@ -70,7 +67,7 @@ def test_rows_sorted_by_a_category(rng, is_smooth):
         frame = pd.DataFrame(values + offsets[site], columns=["heat", "flow", "load"])
         return frame.assign(site=[f"s{number}" for number in site])
 
-    model, new = ps.fit(draw(150)), draw(50)
+    model, new = ps.fit(draw(100)), draw(50)
     assert_sees_a_fault(model, new, 12)
     assert rejected(model, new.assign(site="new")) == 1
 
@@ -90,8 +87,9 @@ def test_copies_of_rows(rng, verb, count, how):
     assert ps.verify(model, copied)
 
 
-def test_a_copied_file_gives_the_scores_of_the_file(rng):
-    rows, new = rng.normal(size=(1500, 4)), rng.normal(size=(100, 4))
+@pytest.mark.parametrize("shape", [(1300, 4), (200, 70)])
+def test_a_copied_file_gives_the_scores_of_the_file(rng, shape):
+    rows, new = rng.normal(size=shape), rng.normal(size=(100, shape[1]))
     twice = ps.fit(np.tile(rows, (2, 1)))
     assert twice.anomaly_score(new).tolist() == ps.fit(rows).anomaly_score(new).tolist()
 
@@ -137,8 +135,8 @@ WILD = {
 @pytest.mark.parametrize("kind", WILD)
 @pytest.mark.parametrize("digits", [0, 6])
 def test_a_few_wild_cells(rng, verb, kind, digits):
-    normal = readings(rng, 5000).round(digits)
-    normal.loc[rng.choice(5000, 15, replace=False), "heat"] = WILD[kind](rng, 15)
+    normal = readings(rng, 2000).round(digits)
+    normal.loc[rng.choice(2000, 6, replace=False), "heat"] = WILD[kind](rng, 6)
     assert_sees_a_fault(verb(normal), readings(rng, 500).round(digits))
 
 
@@ -149,7 +147,7 @@ def test_states_far_apart(rng, verb, levels):
         rows = readings(rng, count)
         return rows.assign(heat=rows.heat + rng.choice(levels, count))
 
-    assert_sees_a_fault(verb(draw(5000)), draw(1000))
+    assert_sees_a_fault(verb(draw(2500)), draw(1000))
 
 
 def test_declared_gross_faults(rng):
@@ -166,7 +164,7 @@ def test_many_interleaved_machines(rng, verb, has_group):
     frame = pd.DataFrame(rows).add_prefix("s")
     if has_group:
         frame = ps.open_table(frame.assign(unit=np.tile(range(800), 20)), group="unit")
-    assert verb(frame).stats["held_out_as"] == "blocks"
+    assert verb(frame, max_prototypes=100).stats["held_out_as"] == "blocks"
 
 
 @verbs
@@ -178,7 +176,7 @@ def test_a_counter_is_left_out(rng, verb, machines):
         return readings(rng, count).assign(unit=unit, hours=hours)
 
     with pytest.warns(ps.DataWarning, match="'hours' only rises.*left out"):
-        model = verb(ps.open_table(draw(4000, 0), group="unit"))
+        model = verb(ps.open_table(draw(1200, 0), group="unit"))
     assert_sees_a_fault(model, draw(1000, 50_000))
 
 

@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import pdd_stream as ps
+from pdd_stream.model.fitted import as_fitted
 
 OPTIONS = [
     {"scale": "standard"},
@@ -23,7 +24,7 @@ class Cut(BaseException):
 def assert_same(model, other):
     for name in ("rows", "radii", "held_out", "theta", "threshold"):
         assert_array_equal(getattr(model, name), getattr(other, name))
-    assert_array_equal(model._calibration.scores, other._calibration.scores)
+    assert_array_equal(as_fitted(model).calibration.scores, as_fitted(other).calibration.scores)
 
 
 @pytest.fixture

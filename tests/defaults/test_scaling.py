@@ -6,6 +6,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import pdd_stream as ps
+from pdd_stream.model.fitted import as_fitted
 
 
 def expected(rows, scale):
@@ -27,8 +28,8 @@ def test_against_numpy(rng, scale, theta, anywhere):
     for start, stop in model.held_out:
         trained[start:stop] = False
     centre, divisor = expected(rows[trained], scale)
-    assert_allclose(model._transform.centre, centre, rtol=1e-9)
-    assert_allclose(model._transform.divisor, divisor, rtol=1e-9)
+    assert_allclose(as_fitted(model).transform.centre, centre, rtol=1e-9)
+    assert_allclose(as_fitted(model).transform.divisor, divisor, rtol=1e-9)
     assert_array_equal(model.prototypes, rows[model.rows])
     points = (rows - centre) / divisor
     radii = oracle.kth_distances(points[model.rows], points[trained], model.k)
@@ -38,22 +39,24 @@ def test_against_numpy(rng, scale, theta, anywhere):
 @pytest.mark.parametrize("scale", ["standard", "robust", "minmax"])
 def test_a_constant_column_is_left_unscaled(rng, scale, anywhere):
     rows = np.column_stack([np.full(900, 0.1), rng.standard_normal(900)])
-    assert ps.condense(rows, scale=scale, theta=1)._transform.divisor[0] == 1
+    assert as_fitted(ps.condense(rows, scale=scale, theta=1)).transform.divisor[0] == 1
 
 
 def test_a_zero_quartile_range_falls_back_to_the_deviation(rng):
     rows = (rng.random((900, 1)) < 0.1) * 7.0
-    assert_allclose(ps.condense(rows, scale="robust", theta=1)._transform.divisor, rows.std())
+    assert_allclose(
+        as_fitted(ps.condense(rows, scale="robust", theta=1)).transform.divisor, rows.std()
+    )
 
 
 @pytest.mark.parametrize("unit", [1e-200, 1e140])
 def test_squares_neither_vanish_nor_overflow(rng, unit, anywhere):
     rows = rng.standard_normal((900, 2))
     model = ps.condense(rows * unit, scale="standard", theta=1)
-    assert_allclose(model._transform.divisor / unit, rows.std(axis=0))
+    assert_allclose(as_fitted(model).transform.divisor / unit, rows.std(axis=0))
 
 
 def test_quartiles_of_more_rows_than_fit(rng):
     rows = np.sort(rng.standard_normal((300_000, 1)), axis=0)
     model = ps.condense(rows, scale="robust", theta=1, k=4, memory="8MB")
-    assert_allclose(model._transform.divisor, expected(rows, "robust")[1], rtol=0.01)
+    assert_allclose(as_fitted(model).transform.divisor, expected(rows, "robust")[1], rtol=0.01)

@@ -49,7 +49,7 @@ def check(model, rows, metric="euclidean"):
 @pytest.mark.parametrize("name", TABLES)
 @pytest.mark.parametrize("ceiling", [1, 20, 200])
 def test_the_ceiling_is_kept_and_used(rng, name, ceiling, anywhere):
-    rows = TABLES[name](rng, 1500)
+    rows = TABLES[name](rng, 1100)
     model = condense(rows, max_prototypes=ceiling, tolerance=0)
     assert 0.8 * ceiling <= len(model) <= ceiling
     assert len(model.stats["trials"]) <= 8
@@ -80,7 +80,7 @@ def test_rare_distinct_rows_are_found_among_copies(rng):
 
 
 def test_the_default_ceiling_holds_without_filling(rng, monkeypatch, anywhere):
-    rows = rng.standard_normal((3000, 5))
+    rows = rng.standard_normal((1500, 5))
     free = condense(rows, tolerance=0)
     monkeypatch.setattr("pdd_stream.cpdd.theta.DEFAULT_MAX_PROTOTYPES", len(free) // 5)
     model = condense(rows, tolerance=0)

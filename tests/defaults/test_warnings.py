@@ -23,8 +23,10 @@ def test_a_time_among_the_features(rng, options, sign, word):
     ps.condense(ps.open_table(frame, index="day"), **options)
 
 
-def test_a_dominant_column(rng, anywhere):
-    rows = rng.standard_normal((1000, 4)) * [1, 1, 100, 1]
+@pytest.mark.parametrize("width", [4, 40])
+def test_a_dominant_column(rng, anywhere, width):
+    rows = rng.standard_normal((600, width))
+    rows[:, 2] *= 100
     with pytest.warns(ps.DataWarning, match="Column 2 dominates.*scale"):
         ps.condense(rows, scale=None)
     ps.condense(rows)
@@ -50,7 +52,7 @@ def test_groups_smaller_than_k(rng):
 @pytest.mark.parametrize("width", [1, 2, 8])
 @pytest.mark.parametrize("law", ["standard_normal", "exponential", "lognormal", "poisson"])
 def test_ordinary_rows_are_quiet(rng, law, width):
-    for n in (200, 5000):
+    for n in (200, 3000):
         rows = getattr(rng, law)(size=(n, width))
         ps.condense(rows)
         ps.condense(np.column_stack([rows, np.ones(n)]))

@@ -1,6 +1,8 @@
-"""The blend score from its definition, in NumPy alone."""
+"""The blend score from its definition, in NumPy alone, and helpers for any model."""
 
 import numpy as np
+
+from pdd_stream.model.fitted import as_fitted
 
 
 def blend(points, prototypes, rule):
@@ -35,8 +37,12 @@ def blend(points, prototypes, rule):
     return np.array(scores), np.array(expected)
 
 
+def rejected(model, rows):
+    return np.mean(model.predict(rows) == -1)
+
+
 def scaled(model, rows):
-    transform = model._transform
+    transform = as_fitted(model).transform
     rows = np.asarray(rows, float)
     return rows if transform.divisor is None else (rows - transform.centre) / transform.divisor
 
@@ -44,4 +50,6 @@ def scaled(model, rows):
 def assert_same_model(found, right):
     for name in ("prototypes", "radii", "rows", "held_out", "threshold", "n_training"):
         np.testing.assert_array_equal(getattr(found, name), getattr(right, name), err_msg=name)
-    np.testing.assert_array_equal(found._calibration.scores, right._calibration.scores)
+    np.testing.assert_array_equal(
+        as_fitted(found).calibration.scores, as_fitted(right).calibration.scores
+    )

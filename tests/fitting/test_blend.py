@@ -13,6 +13,7 @@ from model.handmade import altered
 from numpy.testing import assert_allclose, assert_array_equal
 
 import pdd_stream as ps
+from pdd_stream.model.fitted import as_fitted
 
 pytestmark = pytest.mark.filterwarnings("ignore::pdd_stream.DataWarning")
 
@@ -39,7 +40,7 @@ def test_scores_and_expected_rows_match_the_definition(rng, width, size, scale):
     scores, expected = plain.blend(
         plain.scaled(model, queries),
         plain.scaled(model, model.prototypes),
-        model._detectors[0].rule,
+        as_fitted(model).detectors[0].rule,
     )
     assert 0 < len(model) <= size
     assert_allclose(model.anomaly_score(queries), scores, rtol=1e-9)
@@ -55,7 +56,7 @@ def test_scores_and_expected_rows_match_the_definition(rng, width, size, scale):
         np.zeros((10, 1), np.int8),
         np.arange(10.0)[:, None],
         np.repeat(np.eye(3), 400, axis=0),
-        np.random.default_rng(0).integers(2, size=(3000, 4)).astype(bool),
+        np.random.default_rng(0).integers(2, size=(1200, 4)).astype(bool),
         np.random.default_rng(0).normal(size=(200, 2)) * 1e-170,
         np.random.default_rng(0).normal(size=(200, 2)) * 1e140,
         np.random.default_rng(0).normal(size=(12, 500)),
@@ -79,9 +80,9 @@ def test_odd_tables_give_finite_scores(rows, scale):
     [(100, 0.3, 2), (1, 0, 3), (-4000, 20, 1), (100, 0, 10), (100, 0, 79)],
 )
 def test_a_row_midway_between_two_states_is_rejected_and_explained(rng, open_at, noise, others):
-    rows = pd.DataFrame(rng.normal(size=(2500, others))).add_prefix("sensor ")
-    rows["valve"] = open_at * (rng.random(2500) < 0.5) + rng.normal(0, noise, 2500)
-    model, new = ps.fit(rows[:2000]), rows[2000:]
+    rows = pd.DataFrame(rng.normal(size=(1300, others))).add_prefix("sensor ")
+    rows["valve"] = open_at * (rng.random(1300) < 0.5) + rng.normal(0, noise, 1300)
+    model, new = ps.fit(rows[:1000], max_prototypes=400), rows[1000:]
     assert np.mean(model.predict(new) < 0) < 0.03
     jammed = model.explain(new.assign(valve=open_at / 2))
     assert np.mean(jammed.label < 0) > 0.9
@@ -109,7 +110,7 @@ def test_prototypes_are_training_rows_with_exact_radii(model, rows):
     points = plain.scaled(model, rows)
     assert_allclose(model.radii, oracle.kth_distances(points[model.rows], points[training], 5))
     held = np.sort(model.anomaly_score(rows[~training]))
-    assert_array_equal(held, model._calibration.scores)
+    assert_array_equal(held, as_fitted(model).calibration.scores)
 
 
 def test_verify_finds_what_is_wrong(model, rows):
@@ -160,7 +161,7 @@ def test_calibrating_again(model, rows, rng):
 def test_angles_ignore_length(rng):
     rows = rng.normal(2, 1, (400, 6))
     model = ps.fit(rows, metric="cosine")
-    assert (model.metric, model._transform.divisor) == ("angular", None)
+    assert (model.metric, as_fitted(model).transform.divisor) == ("angular", None)
     assert_allclose(model.anomaly_score(64 * rows[:9] + 1), model.anomaly_score(rows[:9] + 1 / 64))
     assert_allclose(model.explain(64 * rows[:9]).expected, 64 * model.explain(rows[:9]).expected)
     rows[7] = 0

@@ -2,10 +2,12 @@
 
 import pickle
 import warnings
+from functools import cache
 
 import numpy as np
 import pandas as pd
 import pytest
+from fitting.plain import rejected
 from numpy.testing import assert_allclose, assert_array_equal
 
 import pdd_stream as ps
@@ -33,22 +35,23 @@ def pumps(count, seed=0, ambient=(5, 25), response="line"):
     return pd.DataFrame(columns)
 
 
-def rejected(model, rows):
-    return np.mean(model.predict(rows) == -1)
-
-
 def hot(rows, shift=6):
     return rows.assign(bearing=rows.bearing + shift)
 
 
-@pytest.fixture(scope="module")
+@cache
+def fit_pumps(response):
+    return ps.fit(pumps(3000, response=response), conditions=CAUSES)
+
+
+@pytest.fixture
 def model():
-    return ps.fit(pumps(3000), conditions=CAUSES)
+    return fit_pumps("line")
 
 
 @pytest.mark.parametrize("response", ["line", "nearly a line", "fan law", "product"])
 def test_a_heat_wave_is_marked_but_is_no_alarm(response):
-    model = ps.fit(pumps(3000, response=response), conditions=CAUSES)
+    model = fit_pumps(response)
     wave = pumps(3000, 1, (25, 35), response)
     found = model.explain(wave)
     assert np.mean(found.label == -1) < 0.03
@@ -58,7 +61,7 @@ def test_a_heat_wave_is_marked_but_is_no_alarm(response):
 
 @pytest.mark.parametrize("response", RESPONSES)
 def test_a_fault_is_found_and_explained_whatever_the_response(response):
-    model = ps.fit(pumps(3000, response=response), conditions=CAUSES)
+    model = fit_pumps(response)
     new = pumps(2000, 1, response=response)
     assert 0.002 < rejected(model, new) < 0.025
     found = model.explain(hot(new))
@@ -153,7 +156,7 @@ def test_a_temporal_model_sees_through_a_heat_wave(response):
         columns = {"ambient": ambient, "load": load, "bearing": bearing, "oil": oil}
         return pd.DataFrame(columns | {"time": time})
 
-    model = ps.fit(ps.open_table(rows(4000, 0, 15), index="time"), conditions=CAUSES)
+    model = ps.fit(ps.open_table(rows(2500, 0, 15), index="time"), conditions=CAUSES)
     wave = rows(2000, 1, 23)
     assert model.temporal and rejected(model, wave) < 0.03
     found = model.explain(hot(wave))

@@ -3,15 +3,12 @@
 import numpy as np
 import pandas as pd
 import pytest
+from fitting.plain import rejected
 from numpy.testing import assert_array_equal
 
 import pdd_stream as ps
 
 pytestmark = pytest.mark.filterwarnings("error::pdd_stream.DataWarning")
-
-
-def rejected(model, rows):
-    return np.mean(model.predict(rows) == -1)
 
 
 @pytest.mark.parametrize(

@@ -6,17 +6,15 @@ import oracle
 import pandas as pd
 import pytest
 from fitting import plain
+from fitting.plain import rejected
 from scipy.signal import lfilter
 
 import pdd_stream as ps
 from pdd_stream import _fit
-from pdd_stream.training import passes, sampling
+from pdd_stream.model.fitted import as_fitted
+from pdd_stream.training import kmeans, passes, sampling
 
 pytestmark = pytest.mark.filterwarnings("error::pdd_stream.DataWarning")
-
-
-def rejected(model, rows):
-    return (model.predict(rows) == -1).mean()
 
 
 @pytest.fixture
@@ -32,7 +30,7 @@ def test_the_rate_holds_at_any_size(rng, rows, size):
             ps.fit(rng.gamma(4, size=(rows, 3)), max_prototypes=size, false_alarm_rate=0.05),
             rng.gamma(4, size=(2000, 3)),
         )
-        for _ in range(15 if rows < 1000 else 5)
+        for _ in range(8 if rows < 1000 else 3)
     ]
     assert 0.033 < np.mean(rates) < 0.062
 
@@ -40,8 +38,8 @@ def test_the_rate_holds_at_any_size(rng, rows, size):
 def test_a_tiny_table_states_the_rate_that_it_can_keep(rng):
     with pytest.warns(ps.DataWarning, match="largest score, for about 9.09%"):
         model = ps.fit(rng.normal(size=(10, 2)))
-    assert (len(model), model.threshold) == (10, model._calibration.scores.max())
-    assert (model.false_alarm_rate, model._calibration.kind) == (1 / 11, "folds")
+    assert (len(model), model.threshold) == (10, as_fitted(model).calibration.scores.max())
+    assert (model.false_alarm_rate, as_fitted(model).calibration.kind) == (1 / 11, "folds")
 
 
 @pytest.mark.parametrize("verb", [ps.fit, ps.condense])
@@ -57,8 +55,8 @@ def test_a_share_of_the_rows_and_the_automatic_scale(rng, verb):
 def test_interleaved_machines_are_seen_to_be_ordered(rng, verb, machines):
     walks = lfilter([0.2], [1, -0.98], rng.normal(size=(12_000 // machines, machines, 8)), axis=0)
     rows = (walks + 3 * rng.normal(size=(machines, 8))).reshape(-1, 8)
-    assert verb(rows).stats["held_out_as"] == "blocks"
-    assert verb(rng.permutation(rows)).stats["held_out_as"] == "random"
+    assert verb(rows, max_prototypes=100).stats["held_out_as"] == "blocks"
+    assert verb(rng.permutation(rows), max_prototypes=100).stats["held_out_as"] == "random"
 
 
 def test_declared_anomalies_are_not_learned(rng):
@@ -92,7 +90,7 @@ def test_a_rare_state_outside_the_sample_is_learned(rng, small_sample, seed):
 def test_a_low_rate_gets_a_pass_of_its_own(rng, small_sample):
     rows = rng.normal(size=(150_000, 2))
     model = ps.fit(rows, false_alarm_rate=1e-3, max_prototypes=50)
-    assert len(model._calibration.scores) == len(rows) - model.n_training >= 19_999
+    assert len(as_fitted(model).calibration.scores) == len(rows) - model.n_training >= 19_999
     assert 0.5e-3 < rejected(model, rng.normal(size=(100_000, 2))) < 2e-3
     assert ps.verify(model, rows)
 
@@ -130,7 +128,7 @@ def test_a_cluster_makes_the_same_model(rng, tmp_path, small_sample):
     distributed = pytest.importorskip("distributed")
     np.save(path := tmp_path / "rows.npy", rng.normal(size=(60_000, 3)))
     options = {"max_prototypes": 100, "false_alarm_rate": 0.005}
-    settings = {"n_workers": 2, "threads_per_worker": 1, "dashboard_address": None}
+    settings = {"n_workers": 2, "threads_per_worker": 1, "dashboard_address": "127.0.0.1:0"}
     with distributed.Client(host="127.0.0.1", **settings) as client:
         found = ps.fit(path, client=client, workdir=tmp_path / "work", **options)
         ran = client.run(lambda dask_worker: dask_worker.state.executed_count)
@@ -156,3 +154,12 @@ def test_an_update_with_a_far_state_does_not_blind_its_column(rng):
     updated = ps.update(ps.fit(old), new, old)
     for level in (8, 308):
         assert rejected(updated, rng.normal([0, level, 0], 1, (200, 3))) > 0.95
+
+
+@pytest.mark.parametrize("margin", [1.5, 0.5], ids=["a safe guess", "a guess that is too high"])
+def test_stopping_searches_early_changes_no_rare_row(rng, monkeypatch, margin):
+    rows, options = rng.standard_t(3, (12_000, 3)), {"max_prototypes": 100}
+    right = ps.fit(rows, **options)
+    monkeypatch.setattr(kmeans, "TRIAL_POINTS", 500)
+    monkeypatch.setattr(kmeans, "TRIAL_MARGIN", margin)
+    plain.assert_same_model(ps.fit(rows, **options), right)

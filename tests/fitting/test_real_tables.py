@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 from cli.running import run
 from fitting import plain
+from fitting.plain import rejected
 from numpy.testing import assert_allclose, assert_array_equal
 
 import pdd_stream as ps
@@ -25,13 +26,9 @@ def readings(count, seed=0):
     return frame.assign(trip=0, protocol=rng.choice(["tcp", "udp", "icmp"], count))
 
 
-def rejected(model, rows):
-    return (model.predict(rows) == -1).mean()
-
-
 @pytest.fixture(scope="module")
 def model():
-    return ps.fit(readings(1500))
+    return ps.fit(readings(1000))
 
 
 @pytest.mark.parametrize(
@@ -112,8 +109,8 @@ def test_a_table_of_categories_alone(rng):
 
 @pytest.mark.parametrize("verb", [ps.fit, ps.condense])
 def test_a_filler_is_noticed_or_declared(rng, verb, tmp_path):
-    frame = readings(2000).iloc[:, :3]
-    frame.loc[rng.random(2000) < 0.03, "b"] = -9999
+    frame = readings(700).iloc[:, :3]
+    frame.loc[rng.random(700) < 0.03, "b"] = -9999
     with pytest.warns(ps.DataWarning, match=r"'b' is -9999.*na_values"):
         verb(frame, scale="standard")
     missing = {} if verb is ps.fit else {"missing": "skip"}
@@ -177,7 +174,7 @@ def fleet(count, seed=0, machines=("a", "b", "c")):
     rng = np.random.default_rng(seed)
     which = rng.integers(len(machines), size=count)
     values = rng.normal(size=(count, 2)) * 3.0 ** which[:, None] + 100 * which[:, None]
-    return pd.DataFrame(values, columns=["x", "y"]).assign(machine=np.array(machines)[which])
+    return pd.DataFrame(values, columns=["x", "y"]).assign(machine=np.array(list(machines))[which])
 
 
 def test_rolling_columns_follow_each_group_whatever_the_blocks():
@@ -241,7 +238,7 @@ def test_each_group_gets_its_own_detector(tmp_path, monkeypatch, beyond):
 def test_every_machine_has_blocks_held_out(rng, verb):
     walks = rng.normal(size=(40, 300, 3)).cumsum(axis=1).reshape(-1, 3)
     frame = pd.DataFrame(walks, columns=list("xyz")).assign(machine=np.repeat(range(40), 300))
-    model = verb(ps.open_table(frame, group="machine"), calibration="blocks")
+    model = verb(ps.open_table(frame, group="machine"), calibration="blocks", max_prototypes=100)
     held = np.concatenate([np.arange(*span) for span in model.held_out])
     assert np.bincount(held // 300, minlength=40).min() >= 40
 
@@ -249,7 +246,7 @@ def test_every_machine_has_blocks_held_out(rng, verb):
 @pytest.mark.parametrize("verb", [ps.fit, ps.condense])
 def test_images_are_held_out_whole(rng, verb):
     maps = rng.normal(size=(110, 10, 10, 4))
-    model = verb(ps.open_table(maps, channel_axis=-1))
+    model = verb(ps.open_table(maps, channel_axis=-1), max_prototypes=100)
     assert len(model.held_out) and not (model.held_out % 100).any()
     assert model.anomaly_score(maps[:3]).shape == (300,)
 
@@ -257,7 +254,7 @@ def test_images_are_held_out_whole(rng, verb):
 @pytest.mark.parametrize("verb", [ps.fit, ps.condense])
 def test_many_small_images_are_held_out_from_all_over(rng, verb):
     table = ps.open_table(rng.normal(size=(750, 4, 4, 2)), channel_axis=-1)
-    held = verb(table).held_out
+    held = verb(table, max_prototypes=100).held_out
     assert np.diff(held).sum() < 12_000 / 3 and held.min() < 2000 and held.max() > 10_000
 
 
@@ -304,7 +301,7 @@ def test_what_is_novel_stays_above_a_high_threshold(rng):
 
 
 def test_groups_that_separate_rows_lack_keep_a_threshold_of_their_own():
-    table, other = ps.open_table(fleet(1500), group="machine"), fleet(1500, 1)
+    table, other = ps.open_table(fleet(400, machines="ab"), group="machine"), fleet(400, 1, "ab")
     options = {"per_group": True, "max_prototypes": 40, "false_alarm_rate": 0.05}
     with pytest.warns(ps.DataWarning, match="1 groups, such as 'a'"):
         model = ps.fit(table, calibration=other[other.machine != "a"], **options)

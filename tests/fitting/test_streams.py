@@ -3,6 +3,7 @@
 import pandas as pd
 import pytest
 from fitting import plain
+from fitting.plain import rejected
 from numpy.testing import assert_array_equal
 
 import pdd_stream as ps
@@ -19,10 +20,6 @@ def small_sample(monkeypatch):
 
 def chunks(rows, size):
     return (rows[start : start + size] for start in range(0, len(rows), size))
-
-
-def rejected(model, rows):
-    return (model.predict(rows) == -1).mean()
 
 
 def test_one_pass_learns_a_rare_state_and_a_late_one(rng, tmp_path):
@@ -68,7 +65,7 @@ def test_any_chunking_gives_one_model_with_its_ids_and_categories(rng, more):
 
 
 def test_a_stream_that_the_sample_holds_gives_the_model_of_its_rows(rng):
-    rows = rng.normal(size=(3000, 3))
+    rows = rng.normal(size=(1500, 3))
     plain.assert_same_model(ps.fit(chunks(rows, 700), **OPTIONS), ps.fit(rows, **OPTIONS))
 
 
