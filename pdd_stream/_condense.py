@@ -27,7 +27,7 @@ from pdd_stream.search.index import Index
 from pdd_stream.search.radii import RadiusFinder
 from pdd_stream.tables import as_table, no_rows_error
 from pdd_stream.tables.cache import materialize
-from pdd_stream.training.calibration import check_threshold
+from pdd_stream.training.checks import check_threshold
 from pdd_stream.training.options import CondenseOptions
 from pdd_stream.training.passes import TrainingData
 from pdd_stream.training.preparation import PointScorer, Training, prepare_training

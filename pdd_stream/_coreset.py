@@ -1,9 +1,7 @@
 """`coreset`: rows that stand for all the others, chosen by k-means on samples.
 
-A first read counts the classes and fits the scale. A second draws candidates, among which k-means
-chooses. A third gives each row to its nearest chosen row, which yields the weights, and a last one
-copies the chosen rows to the output. If the budget cannot hold the candidates for all the rows to
-choose, the third read also draws new ones among the rows left far away, and is repeated.
+It reads the input three times, and once more to copy the chosen rows to the output. The passes are
+in `training.candidates`, and the steps that it shares with `deduplicate` in `training.subsets`.
 """
 
 from collections.abc import Mapping
@@ -18,7 +16,7 @@ from pdd_stream.runtime.files import PathLike
 from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.runtime.run import Run
 from pdd_stream.tables.blocks import check_positions
-from pdd_stream.training.candidates import Chooser
+from pdd_stream.training.candidates import Chooser, list_positions
 from pdd_stream.training.checks import select_categories
 from pdd_stream.training.options import Options
 from pdd_stream.training.passes import SEARCH_BYTES, TrainingData
@@ -29,7 +27,6 @@ from pdd_stream.training.subsets import (
     Tally,
     fit_preprocessor,
     open_input,
-    weight_type,
     write_output,
 )
 
@@ -144,35 +141,26 @@ def _choose_rows(data: TrainingData, size: Size, kept: np.ndarray, options: Opti
     # Share the size among the classes. The rows to keep count towards it.
     chosen = chooser.read_kept_rows(kept)
     quotas = Quotas(size, sample, {name: len(rows.positions) for name, rows in chosen.items()})
-    per_round = chooser.count_per_round(quotas.n_left.sum())
 
-    # Second read: draw typical and remote candidates of each class.
+    # Second read: draw typical and remote candidates of each class. k-means chooses among them.
     draws = chooser.draw_first_candidates(sample.rows, quotas)
     del sample
+    chosen = chooser.choose(draws, chosen, quotas)
 
-    positions, assignment = np.empty(0, np.int64), None
-    while True:
-        with data.run.progress.phase("choosing rows"):
-            chosen = chooser.choose(draws, chosen, quotas, per_round)
-        positions = np.concatenate([positions, *(rows.positions for rows in chosen.values())])
-        if assignment is None and not quotas.n_left.any():
-            break
-        # A read for each round: note each row's nearest chosen row, and draw those left far away.
-        assignment = assignment or Assignment.create(data.known_rows or 0, data.run)
-        draws, chosen = chooser.assign_and_draw(chosen, assignment, quotas), {}
-        if not draws:
-            break
+    # Third read: give each row's weight to its nearest chosen row.
+    if not quotas.n_left.any():
+        return _summarise(chooser.weigh(chosen), kept)
 
-    # Add up the weights. After a single round, that is the third read.
-    positions.sort()
-    tally = Tally(positions, np.zeros(len(positions), weight_type(data.table)), positions.copy())
-    if assignment is None:
-        chooser.weigh(chosen, tally)
-    else:
-        for start, records in assignment:
-            tally.add(start, records)
-        assignment.discard(data.run)
-    return _summarise(tally, kept)
+    # But if the budget held too few candidates, that read notes each row's nearest chosen row, and
+    # draws new candidates among the rows left far away, round after round.
+    assignment = Assignment.create(data.known_rows or 0, data.run)
+    positions = list_positions(chosen)
+    while draws := chooser.assign_and_draw(chosen, assignment, quotas):
+        del chosen
+        chosen = chooser.choose(draws, {}, quotas)
+        positions = np.concatenate([positions, list_positions(chosen)])
+    tally = Tally.empty(positions, data.table, follows_copies=True)
+    return _summarise(assignment.add_up(tally, data.run), kept)
 
 
 def _check_kept_rows(data: TrainingData, kept: np.ndarray) -> None:

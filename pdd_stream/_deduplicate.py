@@ -33,7 +33,6 @@ from pdd_stream.training.subsets import (
     Tally,
     fit_preprocessor,
     open_input,
-    weight_type,
     weights_of,
     write_output,
 )
@@ -171,12 +170,13 @@ def _find_survivors(data: TrainingData, distance: float, options: Options) -> Ar
 
     assignment = Assignment.create(n_rows, run, distance)
     held: list[KeyedRows] = []  # the survivors that later rows have not yet been compared with
-    done = n_survivors = 0
+    kept, done = [np.empty(0, np.int64)], 0
     with run.progress.phase("comparing rows", n_rows) as reach:
         while done < n_rows:
             span = reader.span[done : done + room - sum(part.size for part in held)]
             held.append(_decide_rows(reader, span, block_rows, held, assignment, search, run))
-            done, n_survivors = span.stop, n_survivors + held[-1].size
+            kept.append(held[-1].positions)
+            done = span.stop
             if done < n_rows:
                 held.append(join_by_key(held))
                 if held[0].size > room // 2:
@@ -186,12 +186,12 @@ def _find_survivors(data: TrainingData, distance: float, options: Options) -> Ar
                     del shared
             reach(done)
     held.clear()
-    if not n_survivors:
+    positions = np.concatenate(kept)
+    del kept
+    if not len(positions):
         raise no_rows_error(table)
-
-    found = _weigh_survivors(assignment, n_survivors, weight_type(table))
-    assignment.discard(run)
-    return found
+    tally = assignment.add_up(Tally.empty(positions, table), run)
+    return {"positions": tally.positions, "weights": tally.weights}
 
 
 @dataclass(frozen=True, eq=False)
@@ -303,16 +303,3 @@ def _claim_stripe(
         if (records["position"][places] != rows.owners).any():
             records["distance"][places], records["position"][places] = rows.distances, rows.owners
             assignment.write(span.start, records)
-
-
-def _weigh_survivors(assignment: Assignment, n_survivors: int, dtype: type) -> Arrays:
-    # Positions that are not yet known sort last, and an owner never comes after its rows.
-    tally = Tally(np.full(n_survivors, assignment.n_rows), np.zeros(n_survivors, dtype))
-    done = 0
-    for start, records in assignment:
-        positions = np.arange(start, start + len(records))
-        own = positions[records["position"] == positions]
-        tally.positions[done : done + len(own)] = own
-        done += len(own)
-        tally.add(start, records)
-    return {"positions": tally.positions, "weights": tally.weights}

@@ -1,6 +1,5 @@
 """`fit`: learn normal rows as typical and rare prototypes, and score a row by their best blend."""
 
-from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -19,12 +18,13 @@ from pdd_stream.runtime.run import Run
 from pdd_stream.search.transform import skip_zero_rows
 from pdd_stream.tables import Block, TableReader, as_table
 from pdd_stream.training import blend, temporal
-from pdd_stream.training.calibration import (
+from pdd_stream.training.checks import (
+    check_columns,
     check_threshold,
-    open_calibration_rows,
+    find_blank_columns,
     report_calibrations,
+    select_categories,
 )
-from pdd_stream.training.checks import check_columns, find_blank_columns, select_categories
 from pdd_stream.training.clock import choose_history
 from pdd_stream.training.clusters import report_remote_clusters
 from pdd_stream.training.conditions import find_condition_columns
@@ -33,6 +33,7 @@ from pdd_stream.training.options import FitOptions
 from pdd_stream.training.passes import SEARCH_BYTES, TrainingData
 from pdd_stream.training.rare_rows import SinglePass, TwoPasses
 from pdd_stream.training.sampling import Sample
+from pdd_stream.training.split import open_calibration_rows
 
 
 def fit(
@@ -184,8 +185,8 @@ def fit_uncalibrated(tables: list[TableReader], options: FitOptions, run: Run) -
 
 def _learn(tables: list[TableReader], options: FitOptions, run: Run) -> Fitted:
     """The steps of `fit`. With separate calibration rows, the model has no threshold yet."""
-    # The first rows tell whether each row is judged with its past. The steps for that have the
-    # same names as those for rows by themselves.
+    # The first rows tell whether each row is to be judged with its past. That decides which of
+    # two modules has the steps below, and whether the rows can be read more than once.
     data = _open_rows(tables, options, run)
     options = replace(options, temporal=data.is_temporal)
     steps = temporal if data.is_temporal else blend
@@ -205,13 +206,11 @@ def _learn(tables: list[TableReader], options: FitOptions, run: Run) -> Fitted:
         typical = map_groups(steps.choose_typical_rows, groups)
         # Add the rows that lie farthest from those, in the sample or outside it.
         groups = reader.find_rare_rows(groups, typical)
-        detectors, by_group = zip(
-            *map_groups(steps.complete_detector, groups, typical), strict=True
-        )
+        completed = map_groups(steps.complete_detector, groups, typical)
         # Set each threshold on rows that its detector has not seen.
-        calibrated = map_groups(steps.calibrate_detector, groups, detectors)
+        calibrated = map_groups(steps.calibrate_detector, groups, [pair[0] for pair in completed])
 
-    positions = np.concatenate(by_group)
+    positions = np.concatenate([chosen for _, chosen in completed])
     has_ids = data.table.index_name or data.table.category_names
     ids = reader.gather_ids(data, positions) if has_ids else None
     run.check_inputs()
@@ -220,9 +219,8 @@ def _learn(tables: list[TableReader], options: FitOptions, run: Run) -> Fitted:
     model = Fitted.of_table(
         data.table, detectors=detectors, calibration=calibration, rows=positions, **origin
     )
-    return replace(
-        model, stats=model.stats | {"remote_clusters": report_remote_clusters(model, groups)}
-    )
+    clusters = report_remote_clusters(model, groups)
+    return replace(model, stats=model.stats | {"remote_clusters": clusters})
 
 
 def _open_rows(tables: list[TableReader], options: FitOptions, run: Run) -> TrainingData:
@@ -244,7 +242,7 @@ def _open_rows(tables: list[TableReader], options: FitOptions, run: Run) -> Trai
 
 
 def _join_thresholds(
-    groups: list[Group], calibrated: Sequence[tuple[Detector, Calibration | None]]
+    groups: list[Group], calibrated: list[tuple[Detector, Calibration | None]]
 ) -> tuple[tuple[Detector, ...], Calibration | None]:
     """Return the detectors under one threshold. Each group's scores are divided by its own."""
     detectors, calibrations = [], {}
@@ -252,22 +250,13 @@ def _join_thresholds(
         if calibration is not None:
             calibrations[group.name] = calibration
             detector = detector.with_novelty_above(calibration.threshold())
-        detectors.append(_learn_all_values(group, detector))
+        # This comes after calibration, which must see the surprises, and only lowers the alarms.
+        detectors.append(group.learn_all_values(detector))
     options, progress = groups[0].options, groups[0].data.run.progress
     report_calibrations(calibrations, options, progress, all(group.is_whole for group in groups))
     if options.per_group and calibrations:
         return calibrate_groups(tuple(detectors), list(calibrations.values()), options.rate)
     return tuple(detectors), calibrations.get(None)
-
-
-def _learn_all_values(group: Group, detector: Detector) -> Detector:
-    """Return a detector to which nothing is novel that a held-out or unsampled row has shown.
-
-    This comes after calibration, which must see the surprises, and only lowers the false alarms.
-    """
-    assert detector.preprocessor.novelty is not None
-    novelty = detector.preprocessor.novelty.learn(*group.data.split_raw(group.rows.raw))
-    return detector.with_novelty(novelty.merge(group.novelty) if group.novelty else novelty)
 
 
 def _describe_origin(groups: list[Group], sample: Sample, ids: Block | None) -> dict[str, Any]:
@@ -276,9 +265,7 @@ def _describe_origin(groups: list[Group], sample: Sample, ids: Block | None) -> 
     held_out, n_held_out = list_held_out(groups)
     blank = find_blank_columns(sample.rows.raw[:, : table.width])
     uses_every_row = groups[0].is_whole and groups[0].split.originals is None
-    is_plain = not (
-        options.contamination or options.rolling or options.per_group or options.temporal
-    )
+    is_special = options.contamination or options.rolling or options.per_group or options.temporal
     return {
         "ids": None if ids is None else ids.index,
         "categories": None if ids is None else ids.categories,
@@ -292,5 +279,5 @@ def _describe_origin(groups: list[Group], sample: Sample, ids: Block | None) -> 
             "held_out_as": groups[-1].split.order if len(held_out) else None,
         },
         "complete": False,
-        "exact_radii": uses_every_row and is_plain,
+        "exact_radii": uses_every_row and not is_special,
     }

@@ -4,7 +4,7 @@ Candidates are drawn by priority sampling. A *typical* one is drawn with odds in
 weight, and a *remote* one to its weight times its squared distance from the rows chosen so far.
 Each then stands for its weight divided by its chance of being drawn.
 
-Dicts are keyed by the name of a class, and list the classes in the order of the quotas.
+Every dict here is keyed by the name of a class.
 """
 
 from collections.abc import Callable
@@ -52,6 +52,11 @@ class Chosen(NamedTuple):
     held: Index
 
 
+def list_positions(chosen: dict[str, Chosen]) -> np.ndarray:
+    """Return the positions of the chosen rows of all the classes."""
+    return np.concatenate([np.empty(0, np.int64), *(rows.positions for rows in chosen.values())])
+
+
 @dataclass(frozen=True, eq=False)
 class Chooser:
     """The steps of a round of `coreset`, and what they share."""
@@ -76,11 +81,6 @@ class Chooser:
             for name, rows in split_block(block, block.by)
         }
 
-    def count_per_round(self, n_wanted: int) -> int:
-        """Return the most rows that one round may choose."""
-        count = max(self.room // ENOUGH_PER_PICK, -(-n_wanted // ROUNDS))
-        return min(count, self.room // MIN_PER_PICK)
-
     def draw_first_candidates(self, sample: Rows, quotas: Quotas) -> dict[str, "Draw"]:
         """Make a pass for typical candidates, and for some that lie far from rough centres."""
         draws, centres = {}, None
@@ -100,24 +100,25 @@ class Chooser:
         return draws
 
     def choose(
-        self, draws: dict[str, "Draw"], kept: dict[str, Chosen], quotas: Quotas, per_round: int
+        self, draws: dict[str, "Draw"], kept: dict[str, Chosen], quotas: Quotas
     ) -> dict[str, Chosen]:
         """Use up the draws, and return this round's rows together with those that are `kept`."""
-        chosen, n_left = dict(kept), quotas.n_left
+        per_round = max(self.room // ENOUGH_PER_PICK, -(-quotas.n_wanted // ROUNDS))
         # Rounds are of one size, so that none is left with a few rows to choose.
-        n_rounds = -(-n_left.sum() // per_round)
+        n_rounds = -(-quotas.n_left.sum() // min(per_round, self.room // MIN_PER_PICK))
         method = FOR_CLASSES if len(quotas.names) > 1 else kmeans.MedoidMethod()
         if "weights" in self.data.table.id_names:
             method = method._replace(seeds_per_pick=MERGE_SEEDS_PER_PICK)
-        for number in np.flatnonzero(n_left).tolist():
-            name = quotas.names[number]
-            candidates = draws.pop(name).finish()
-            wanted = int(n_left[number] if candidates.is_whole else -(-n_left[number] // n_rounds))
-            n_new = 0
-            if len(candidates.positions):
-                chosen[name], n_new = self._pick(candidates, wanted, kept.get(name), method)
-            quotas.record(number, n_new, candidates.is_whole and n_new < wanted)
-            del candidates
+        chosen = dict(kept)
+        with self.data.run.progress.phase("choosing rows"):
+            for number in np.flatnonzero(quotas.n_left).tolist():
+                name, n_left, n_new = quotas.names[number], int(quotas.n_left[number]), 0
+                candidates = draws.pop(name).finish()
+                wanted = n_left if candidates.is_whole else int(-(-n_left // n_rounds))
+                if len(candidates.positions):
+                    chosen[name], n_new = self._pick(candidates, wanted, kept.get(name), method)
+                quotas.record(number, n_new, candidates.is_whole and n_new < wanted)
+                del candidates
         quotas.share_out()
         return chosen
 
@@ -131,9 +132,11 @@ class Chooser:
             self._read("weighing the rows", draws=draws, chosen=chosen, assignment=assignment)
         return draws
 
-    def weigh(self, chosen: dict[str, Chosen], tally: Tally) -> None:
+    def weigh(self, chosen: dict[str, Chosen]) -> Tally:
         """Make a pass that adds each row's weight to that of its nearest chosen row."""
+        tally = Tally.empty(list_positions(chosen), self.data.table, follows_copies=True)
         self._read("weighing the rows", chosen=chosen, tally=tally)
+        return tally
 
     def _read(self, phase: str, **targets: Any) -> None:
         seed = int(self.rng.integers(2**62))

@@ -1,13 +1,16 @@
-"""Looking the sample over: leaving out what cannot be learned, and warning of what may mislead."""
+"""Leaving out what cannot be learned, and warning of columns and thresholds that may mislead."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from pdd_stream.model.calibration import Calibration, rows_needed
 from pdd_stream.model.features import hash_categories
+from pdd_stream.model.fitted import Fitted
 from pdd_stream.model.novelty import has_spread
 from pdd_stream.runtime.errors import InputError, listing, warn
+from pdd_stream.runtime.progress import Progress
 from pdd_stream.training.conditions import find_condition_columns
 from pdd_stream.training.dependence import find_directions, is_in_time_order, order_by_group
 from pdd_stream.training.options import FitOptions, Options
@@ -181,4 +184,49 @@ def _check_scale(values: np.ndarray, labels: Sequence[object], options: Options)
         warn(
             "These columns never change, so they have no scale, and a change in one may be too "
             f"small to notice: {names}. fit, and the scale 'auto', catch any such change."
+        )
+
+
+def report_calibrations(
+    calibrations: dict[str | None, Calibration],
+    options: Options,
+    progress: Progress,
+    is_whole: bool = True,
+) -> None:
+    """Say how the groups' rows were held out, and warn of those with too few for the rate."""
+    kinds = {calibration.kind for calibration in calibrations.values()}
+    if "blocks" in kinds and options.calibration == "auto":
+        progress.say(
+            "Neighbouring rows are much closer than random pairs, so the rows seem ordered; "
+            "long blocks were held out, since single rows would understate the false alarms."
+        )
+    if options.temporal:
+        progress.say(
+            "The rows follow each other, so each is judged with its recent past, and the threshold "
+            "comes from five stretches of time; the false-alarm rate is measured, not proven."
+        )
+    elif "folds" in kinds:
+        progress.say(
+            "There are too few rows to hold any out, so the threshold comes from five folds; the "
+            "false-alarm rate is then measured, not proven."
+        )
+    short = [name for name, found in calibrations.items() if found.false_alarm_rate > options.rate]
+    if short:
+        name, found = short[-1], calibrations[short[-1]]
+        whose = "" if name is None else f" in {len(short):,} groups, such as {name!r}"
+        warn(
+            f"A false-alarm rate of {options.rate:g} takes {rows_needed(options.rate):,} rows to "
+            f"calibrate on, but there are {len(found.scores):,}{whose}; the threshold is their "
+            f"largest score, for about {found.false_alarm_rate:.2%} false alarms. "
+            f"Give more {'rows' if is_whole else 'memory or rows'}."
+        )
+
+
+def check_threshold(model: Fitted, progress: Progress) -> None:
+    """Tell of a threshold of 0. For counts that is a remark, but measurements should vary."""
+    if model.threshold == 0 and model.false_alarm_rate is not None:
+        are_counts = not np.any(model.prototypes.astype(np.float64) % 1 > 0)
+        (progress.say if are_counts else warn)(
+            "Nearly every calibration row is a copy of a prototype, so the threshold is 0 and any "
+            "change at all is an alarm; give rows with their normal variation if they have any."
         )

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from pdd_stream.model.calibration import Calibration
+from pdd_stream.model.detector import Detector
 from pdd_stream.model.features import NUMBER, row_feature
 from pdd_stream.model.novelty import Novelty
 from pdd_stream.model.preprocessing import MAX_LEVELS, Preprocessor
@@ -94,6 +95,16 @@ class Group:
     def fit_novelty(self, raw: np.ndarray) -> Novelty:
         """Return checks for all that some rows do not show. A condition is never novel."""
         return Novelty.fit(*self.data.split_raw(raw)).ignore(self.causes)
+
+    def learn_all_values(self, detector: Detector) -> Detector:
+        """Return a detector to which nothing is novel that any of the group's rows has shown."""
+        values, codes = self.data.split_raw(self.rows.raw)
+        assert detector.preprocessor.novelty is not None
+        novelty = detector.preprocessor.novelty.learn(values, codes)
+        if self.novelty is not None:
+            # The other rows may have shown a constant in a column that is blank in the sample.
+            novelty = novelty.learn(self.novelty.constants[None], codes[:1]).merge(self.novelty)
+        return detector.with_novelty(novelty)
 
     def to_points(
         self,

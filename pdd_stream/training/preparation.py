@@ -23,13 +23,12 @@ from pdd_stream.search.rows import TrainingRows
 from pdd_stream.search.transform import Transform, skip_zero_rows
 from pdd_stream.tables import TableReader
 from pdd_stream.tables.blocks import usable_mask
-from pdd_stream.training.calibration import open_calibration_rows, report_calibrations
-from pdd_stream.training.checks import check_columns
+from pdd_stream.training.checks import check_columns, report_calibrations
 from pdd_stream.training.options import CondenseOptions
 from pdd_stream.training.passes import TrainingData, name_rows
 from pdd_stream.training.sampling import read_first_rows, sample_rows
 from pdd_stream.training.scaling import fit_transform
-from pdd_stream.training.split import Split, split_rows
+from pdd_stream.training.split import Split, open_calibration_rows, split_rows
 
 PointScorer = Callable[[np.ndarray], np.ndarray]
 

@@ -47,6 +47,7 @@ class Quotas:
         names: The classes, in the order of all the arrays.
         n_rows, n_chosen: How many usable rows each class has, and how many of them are chosen.
         n_left: How many more rows each class gets, as of the last `share_out`.
+        n_wanted: How many rows were left to choose at the start.
     """
 
     def __init__(self, size: Size, sample: Sample, n_kept: dict[str, int]) -> None:
@@ -74,6 +75,7 @@ class Quotas:
                 f"give at least {floors.sum():,}."
             )
         self.share_out()
+        self.n_wanted = int(self.n_left.sum())
 
     def record(self, number: int, n_new: int, is_exhausted: bool) -> None:
         """Count more rows of a class as chosen. An exhausted class has no other distinct rows."""

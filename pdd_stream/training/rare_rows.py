@@ -27,6 +27,7 @@ from pdd_stream.training.kmeans import CANDIDATES_PER_PICK
 from pdd_stream.training.options import FitOptions
 from pdd_stream.training.passes import TrainingData, name_rows, split_block
 from pdd_stream.training.sampling import MAX_PARTS, Rows, Sample, sample_rows
+from pdd_stream.training.scaling import find_ranges
 
 # The candidates for rare prototypes take at most one of so many parts of the sample's memory.
 CANDIDATE_PARTS = 8
@@ -193,6 +194,17 @@ class SinglePass:
         return raw[order], positions[order]
 
 
+def _start_or_extend(novelty: Novelty | None, values: np.ndarray, codes: np.ndarray) -> Novelty:
+    """Learn more rows of a temporal model, which has no detector yet whose checks could do so."""
+    if novelty is None:
+        return Novelty.fit(values, codes)
+    is_blank = np.isnan(novelty.constants)
+    if is_blank.any():  # a column's first value is no change, in whichever block it comes
+        constants = np.where(is_blank, find_ranges(values)[0], novelty.constants)
+        novelty = replace(novelty, constants=constants)
+    return novelty.learn(values, codes)
+
+
 def _add_findings(group: Group, novelty: Novelty, raw: np.ndarray, positions: np.ndarray) -> Group:
     """Give a group those of some far rows that are new to it, and that it may be trained on."""
     if not len(positions):
@@ -255,10 +267,11 @@ class _Findings:
         taken = []
         for name, rows in split_block(block, block.group if self.unfitted.with_group else None):
             own_raw = raw if len(rows) == len(raw) else raw[rows]
-            if name in self.novelties:
-                self.novelties[name] = self.novelties[name].learn(*self.unfitted.split(own_raw))
-            elif self.unfitted.smoothing:  # a temporal model has no detector yet to start from
-                self.novelties[name] = Novelty.fit(*self.unfitted.split(own_raw))
+            values, codes = self.unfitted.split(own_raw)
+            if self.unfitted.smoothing:
+                self.novelties[name] = _start_or_extend(self.novelties.get(name), values, codes)
+            elif name in self.novelties:
+                self.novelties[name] = self.novelties[name].learn(values, codes)
             if name in self.farthest:
                 taken.append(self.farthest[name].add(own_raw, block.start + rows, threads))
         return taken

@@ -7,14 +7,27 @@ however many rows are skipped or filtered.
 import math
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import NamedTuple
+from numbers import Number
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from pdd_stream.model.calibration import MIN_ALARMS, max_rows, rows_needed, threshold_rank
+from pdd_stream.model.calibration import (
+    MIN_ALARMS,
+    max_rows,
+    require_rows,
+    rows_needed,
+    threshold_rank,
+)
 from pdd_stream.model.features import IS_REPEAT, NUMBER, row_feature
 from pdd_stream.runtime.arrays import within
+from pdd_stream.runtime.defaults import HOLD_OUTS
+from pdd_stream.runtime.errors import InputError, MissingFileError
 from pdd_stream.runtime.memory import require_memory
+from pdd_stream.runtime.run import Run
+from pdd_stream.search.transform import skip_zero_rows
+from pdd_stream.tables import TableReader, as_table
+from pdd_stream.tables.cache import materialize
 from pdd_stream.training.dependence import find_originals, looks_ordered
 from pdd_stream.training.options import Options
 from pdd_stream.training.passes import TrainingData
@@ -74,6 +87,29 @@ class _Ranks(NamedTuple):
     spans: np.ndarray
     for_theta: np.ndarray
     for_threshold: np.ndarray
+
+
+def open_calibration_rows(
+    calibration: Any, table: TableReader, options: Options, run: Run | None = None
+) -> TableReader | None:
+    """Open separate calibration rows as `table` was read; None if rows are to be held out.
+
+    With a `run`, they are read at once, so that unfit ones are refused before the long work.
+    """
+    if options.calibration != "separate":
+        return None
+    choices = f"calibration must be {', '.join(HOLD_OUTS)} or normal data"
+    if calibration is None or isinstance(calibration, Number):
+        raise InputError(f"{choices}, not {calibration!r}.")
+    try:
+        rows = skip_zero_rows(as_table(calibration, like=table.spec), options.unfitted_transform)
+    except MissingFileError as error:
+        raise MissingFileError(f"{choices}: {error}") from None
+    if run is not None:
+        rows = materialize(rows, run, "calibration rows")
+        positions = TrainingData((rows,), run).usable_positions("checking the rows")
+        require_rows(options.rate, sum(map(len, positions)))
+    return rows
 
 
 def split_rows(

@@ -4,7 +4,6 @@ First the input is opened and a scale is fitted. In the end each row is assigned
 chosen row, the weights that those receive are added up, and the rows are written.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
@@ -65,11 +64,6 @@ def weights_of(block: Block) -> np.ndarray:
     return np.ones(len(block.values)) if block.weights is None else block.weights
 
 
-def weight_type(table: TableReader) -> type:
-    """Return the type of the weights of a result. Without a column of weights they are counts."""
-    return np.float64 if "weights" in table.id_names else np.int64
-
-
 def fit_preprocessor(data: TrainingData, options: Options, sample: Sample) -> Preprocessor:
     """Fit the scale and the encoding of missing values and categories, as `fit` does."""
     table = data.table
@@ -128,13 +122,13 @@ class Assignment:
         else:
             self.records[start : start + len(records)] = records
 
-    def __iter__(self) -> Iterator[tuple[int, np.ndarray]]:
+    def add_up(self, tally: "Tally", run: Run) -> "Tally":
+        """Add all the records to a tally, and delete their file."""
         for span in blocks_of(range(self.n_rows), ROWS_AT_ONCE):
-            yield span.start, self.read(span.start, span.stop)
-
-    def discard(self, run: Run) -> None:
+            tally.add(span.start, self.read(span.start, span.stop))
         if isinstance(self.records, ArrayFile):
             run.workdir.keep_only(FOLDER, [])
+        return tally
 
 
 @dataclass
@@ -148,6 +142,13 @@ class Tally:
     positions: np.ndarray
     weights: np.ndarray
     firsts: np.ndarray | None = None
+
+    @classmethod
+    def empty(cls, positions: np.ndarray, table: TableReader, follows_copies: bool = False) -> Self:
+        """Start a tally, and sort `positions` in place. Without a column of weights it counts."""
+        positions.sort()
+        weights = np.zeros(len(positions), np.float64 if "weights" in table.id_names else np.int64)
+        return cls(positions, weights, positions.copy() if follows_copies else None)
 
     def add(self, start: int, records: np.ndarray) -> None:
         rows = np.flatnonzero(records["position"] >= 0)

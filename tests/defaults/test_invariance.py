@@ -67,7 +67,7 @@ def test_rows_sorted_by_a_category(rng, is_smooth):
         frame = pd.DataFrame(values + offsets[site], columns=["heat", "flow", "load"])
         return frame.assign(site=[f"s{number}" for number in site])
 
-    model, new = ps.fit(draw(100)), draw(50)
+    model, new = ps.fit(draw(150)), draw(50)
     assert_sees_a_fault(model, new, 12)
     assert rejected(model, new.assign(site="new")) == 1
 
@@ -135,8 +135,8 @@ WILD = {
 @pytest.mark.parametrize("kind", WILD)
 @pytest.mark.parametrize("digits", [0, 6])
 def test_a_few_wild_cells(rng, verb, kind, digits):
-    normal = readings(rng, 2000).round(digits)
-    normal.loc[rng.choice(2000, 6, replace=False), "heat"] = WILD[kind](rng, 6)
+    normal = readings(rng, 5000).round(digits)
+    normal.loc[rng.choice(5000, 15, replace=False), "heat"] = WILD[kind](rng, 15)
     assert_sees_a_fault(verb(normal), readings(rng, 500).round(digits))
 
 

@@ -85,3 +85,20 @@ def test_rows_that_the_flags_of_a_category_push_out_are_seen(rng, monkeypatch):
     model = ps.fit(chunks(frame, 1000), **OPTIONS)
     assert model.stats["sampled_rows"] == 600
     assert (model.anomaly_score(frame[:10].assign(kind=rare)) < 5).all()
+
+
+@pytest.mark.parametrize("first_chunk", [2, 500, 5999])
+def test_a_constant_that_starts_blank_is_judged_alike_in_any_chunks(rng, monkeypatch, first_chunk):
+    monkeypatch.setattr(sampling, "MAX_TEMPORAL_ROWS", 600)
+    frame = pd.DataFrame({"level": rng.normal(size=6000).cumsum(), "late": 7.0, "once": None})
+    frame.loc[:499, "late"], frame["once"] = None, frame.level.where(frame.index == 3)
+    source = iter([frame[:first_chunk], frame[first_chunk:]])
+    table = ps.open_table(source, columns=list(frame))
+    with pytest.warns(ps.DataWarning, match="blank in every row"):
+        model = ps.fit(table, temporal=True, false_alarm_rate=0.1, max_prototypes=50)
+    recent, shown = frame[-50:], frame.level[3]
+    assert model.explain(recent.assign(late=7.5)).top(1).name[-1] == "late=7.5"
+    known, novel = (
+        model.anomaly_score(recent.assign(**cell))[-1] for cell in ({"once": shown}, {"late": 7.5})
+    )
+    assert known < 0.7 * novel
