@@ -112,11 +112,6 @@ class Fitted:
     def __len__(self) -> int:
         return int(self.offsets[-1])
 
-    def __getattr__(self, name: str) -> Any:  # moved
-        if name[0] != "_" or name[1] == "_":
-            raise AttributeError(name)
-        return self if name == "_metadata" else getattr(self, name[1:])
-
     def open(self, data: Any, **options: Any) -> TableReader:
         """Open `data` as the training data was read, except where `options` say otherwise."""
         return skip_zero_rows(as_table(data, like=self.spec, **options), self.transform)

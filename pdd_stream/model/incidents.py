@@ -12,7 +12,7 @@ import numpy as np
 
 from pdd_stream.model.explanation import Explanation
 from pdd_stream.model.features import IS_REPEAT, NUMBER, row_feature
-from pdd_stream.model.fitted import Fitted, as_fitted
+from pdd_stream.model.fitted import Fitted
 from pdd_stream.model.intervals import (
     NO_TIME,
     Gap,
@@ -212,8 +212,6 @@ class IncidentFinder:
         min_rows: int = 1,
         once_in: GapOption = None,
     ) -> None:
-        self.model: Any = fitted  # moved
-        fitted = as_fitted(fitted)  # moved
         self.fitted, self.min_rows = fitted, whole_number("min_rows", min_rows)
         spec = fitted.spec if table is None else table.spec
         self.gap = Gap.parse(gap, for_images=spec.channel_axis is not None)

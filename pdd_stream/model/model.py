@@ -7,7 +7,6 @@ this module, so it must stay where it is.
 import json
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -139,11 +138,8 @@ class Model:
     settings: dict[str, Any]
     stats: dict[str, Any]
 
-    def __init__(self, fitted: Any, *old: Any) -> None:
-        if old:  # moved
-            facts = {"stored_spec" if k == "spec" else k: v for k, v in vars(old[1]).items()}
-            fitted = Fitted(detectors=fitted, calibration=old[0], **facts)
-        self._fitted: Fitted = fitted
+    def __init__(self, fitted: Fitted) -> None:
+        self._fitted = fitted
         self._lone_calls = Counter[str]()
         vars(self).update({name: getattr(fitted, name) for name in Model.__annotations__})
 
@@ -583,25 +579,6 @@ class Model:
             Model.__init__(self, unpack_model(state["format_version"], state["arrays"]))
         else:
             Model.__init__(self, unpack_first_pickle(state))
-
-    def __getattr__(self, name: str) -> Any:  # moved
-        if name[0] != "_" or name[1] == "_" or name == "_fitted":
-            raise AttributeError(name)
-        if name == "_metadata":
-            from pdd_stream.model.metadata import Metadata
-
-            names = {k: "stored_spec" if k == "spec" else k for k in Metadata.__annotations__}
-            return Metadata(**{k: getattr(self._fitted, v) for k, v in names.items()})
-        return getattr(self._fitted, name[1:])
-
-    def _with_detectors(self, detectors: Any) -> "Model":  # moved
-        return Model(replace(self._fitted, detectors=detectors))
-
-    def _with_calibration(self, calibration: Any) -> "Model":  # moved
-        return Model(replace(self._fitted, calibration=calibration))
-
-    def _with_metadata(self, **fields: Any) -> "Model":  # moved
-        return Model(self._detectors, self._calibration, replace(self._metadata, **fields))
 
     def _score(
         self,

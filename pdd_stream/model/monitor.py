@@ -143,9 +143,6 @@ class Monitor:
         """
         self._keep_ended(0)
 
-    def follow(self, table: TableReader) -> IncidentFinder:  # moved
-        return resume_incidents(self, table)
-
     def to_json(self) -> str:
         """Checkpointing: return the histories and the incidents as JSON text, for `restore`.
 

@@ -8,10 +8,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from pdd_stream.model.features import (
-    find_codes,
-    hash_categories,  # noqa  # moved
-)
+from pdd_stream.model.features import find_codes
 
 # A new value is no surprise in a category that already has more values than this.
 MAX_KNOWN_VALUES = 2**14

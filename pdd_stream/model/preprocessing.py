@@ -13,7 +13,6 @@ import numpy as np
 from pdd_stream.model.conditions import Conditions
 from pdd_stream.model.features import MAX_SCALED_VALUE, History, Smoothing, find_codes
 from pdd_stream.model.novelty import Novelty
-from pdd_stream.runtime.arrays import group_rows  # noqa  # moved
 from pdd_stream.search.transform import Transform
 
 # Names a row for an error message, given its number among the rows at hand.

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import numpy as np
 
 from pdd_stream.model.explanation import Explanation, explain_rows, find_outside_conditions
-from pdd_stream.model.fitted import Fitted, as_fitted
+from pdd_stream.model.fitted import Fitted
 from pdd_stream.model.history import RawFeatureReader, read_clock
 from pdd_stream.model.preprocessing import Describe
 from pdd_stream.runtime.defaults import DEFAULT_MEMORY
@@ -39,10 +39,6 @@ MAX_SMALL_ARRAY = 2**15
 MAX_SERIAL_DETECTORS = 4
 _ONE_THREAD = Threads(1)
 _FLOAT32 = np.dtype(np.float32)
-
-
-def open_for_model(model: Any, data: Any, **options: Any) -> TableReader:  # moved
-    return as_fitted(model).open(data, **options)
 
 
 class Scan(NamedTuple):
@@ -176,17 +172,6 @@ class ScoreChunk:
         texts = None if block.categories is None else block.categories[rows]
         return explain_rows(self._fitted, block.values[rows], score, prototype, texts)
 
-    _raw = property(lambda self: block_of(self).values)  # moved
-    _categories = property(lambda self: block_of(self).categories)  # moved
-    _truth = property(lambda self: block_of(self).label)  # moved
-    _model = property(lambda self: self._fitted)  # moved
-
-    def _slice(self, start: int, stop: int) -> "ScoreChunk":  # moved
-        return slice_chunk(self, start, stop)
-
-    def _without_novelty(self) -> np.ndarray:  # moved
-        return scores_without_novelty(self)
-
 
 def new_chunk(fitted: Fitted, block: Block, score: np.ndarray, prototype: np.ndarray) -> ScoreChunk:
     """Return the results for a block whose values are raw features."""
@@ -253,7 +238,6 @@ class BlockScorer:
         labels_only: bool = False,
         reader: RawFeatureReader | None = None,
     ) -> None:
-        fitted = as_fitted(fitted)  # moved
         self.fitted, self.scan, self.threads, self.quiet = fitted, scan, threads, quiet
         self._enough = fitted.threshold if labels_only else -np.inf
         self._reader = reader or fitted.new_reader()
@@ -268,9 +252,6 @@ class BlockScorer:
         """
         may_wait = not (is_live and self.scan.table.one_shot)
         return self._reader.read_all(self.scan.blocks(progress, phase), may_wait)
-
-    def score(self, block: Block, chosen: Any) -> Any:  # moved
-        return None, self.make_chunk(block._replace(usable=chosen)).score
 
     def make_chunk(self, block: Block, raw: np.ndarray | None = None) -> ScoreChunk:
         """Score the usable rows of a block. Without `raw`, it is read as the next block.
