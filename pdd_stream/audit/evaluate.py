@@ -362,9 +362,3 @@ class Ranking:
             firsts = np.flatnonzero(np.append(True, differs))
             self._keys[kind] = keys[firsts]
             self._counts[kind] = np.add.reduceat(self._counts[kind], firsts)
-
-
-def find_faults(labels: np.ndarray, scored: np.ndarray, describe: Any) -> np.ndarray:  # moved
-    table: Any = type("Table", (), {"describe_row": staticmethod(describe)})
-    chunk: Any = type("Chunk", (), {"start": 0, "label": scored, "__len__": lambda _: len(scored)})
-    return mark_faults(table, chunk(), labels)

@@ -208,19 +208,18 @@ class BaseDetector(OutlierMixin, BaseEstimator):
             self.feature_names_in_ = np.array(names, object)
 
     def _is_plain(self, X: Any) -> bool:
-        if is_a(X, "pandas", "DataFrame"):
-            # scikit-learn refuses a frame in which only some of the labels are text.
-            has_like_labels = len({isinstance(label, str) for label in X.columns}) < 2
-            may_be_plain = has_like_labels and all(dtype.kind in "biuf" for dtype in X.dtypes)
-        elif _is_in_memory(X) and _has_text(X):
-            may_be_plain = False
-        else:
+        is_frame = is_a(X, "pandas", "DataFrame")
+        if not is_frame and not _has_text(X):
             return _is_in_memory(X)
         try:
             width = self._open(X, announce=False).width
         except InputError:
             return True  # scikit-learn converts numbers that are held as text, and refuses the rest
-        return may_be_plain and width == X.shape[1]
+        if not is_frame or width != X.shape[1]:
+            return False
+        # scikit-learn refuses a frame in which only some of the labels are text.
+        has_like_labels = len({isinstance(label, str) for label in X.columns}) < 2
+        return has_like_labels and all(dtype.kind in "biuf" for dtype in X.dtypes)
 
     def _open_plain(self, X: Any, reset: bool) -> TableReader:
         finite = "allow-nan" if self._with_categories else True
@@ -272,5 +271,5 @@ def _is_in_memory(X: Any) -> bool:
 
 
 def _has_text(X: Any) -> bool:
-    has_objects = isinstance(X, np.ndarray) and X.dtype == object
+    has_objects = type(X) is np.ndarray and X.dtype == object
     return has_objects and any(isinstance(cell, str) for cell in X.flat)

@@ -48,11 +48,12 @@ class _ModelDetector(BaseDetector):
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class BlendDetector(_ModelDetector):
-    """Novelty detection as `pdd_stream.fit` does it, with gaps and categories. Start with this one.
+    """Novelty detection as `pdd_stream.fit` does it. Start with this one.
 
-    The parameters are those of `fit`, with `random_state` for `seed`, and without `rolling`,
-    `per_group` and `client`. Like `fit`, it learns a fault that recurs among the training rows,
-    unless `anomaly_share` allows for it.
+    It is the only detector here that takes categories and missing values. The parameters are those
+    of `fit`, with `random_state` for `seed`, and without `rolling`, `per_group` and `client`. Like
+    `fit`, it learns a fault that recurs among the training rows, unless `anomaly_share` allows for
+    it.
 
     Parameters
     ----------
