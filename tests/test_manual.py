@@ -30,14 +30,11 @@ PUBLIC = {
     for module in (ps, estimators)
     for name in module.__all__
 }
-# The library's own passes call these, and the site leaves them out.
-INTERNAL_METHODS = {"Monitor.follow"}
 METHODS = {
     method.__qualname__: method
     for kind in filter(inspect.isclass, PUBLIC.values())
     for name, method in inspect.getmembers(kind, inspect.isfunction)
     if method.__module__.startswith("pdd_stream") and not name.startswith("_")
-    if method.__qualname__ not in INTERNAL_METHODS
 }
 
 

@@ -298,10 +298,11 @@ class IncidentFinder:
         """Yield the incidents so far, the highest peak first, with times as the table has them."""
         ranking = DiskSorter(keys=3)
         ranking.extend(
-            (*interval.summary.rank, self._incident_fields(interval))
+            (*interval.summary.rank, (interval.summary, self._is_ongoing(interval)))
             for interval in filter(self._is_listed, self.joiner.intervals())
         )
-        return (Incident(*fields) for *_, fields in ranking)
+        # They are built after sorting, so that all of them share one copy of each column's name.
+        return (_build_incident(*found, self._names) for *_, found in ranking)
 
     def worst_first(self) -> Iterator[Incident]:
         """Yield the incidents as users get them, with times that had a zone marked as UTC."""
@@ -416,20 +417,19 @@ class IncidentFinder:
                 )
         return list(map(_Summary, starts, ends, worst, sizes.tolist(), totals, onsets))
 
-    def _incident_fields(self, interval: Interval) -> tuple[Any, ...]:
-        """Return the fields of an `Incident`, which pickle faster than the incident would."""
-        summary, names = interval.summary, self._names
-        negated_peak, _, peak_position, group, pooled, readings = summary.worst
-        (_, start_position, start), (_, end_position, end) = summary.start, summary.end
-        blamed = _blame_columns(summary)
-        symptoms = {names[column]: SYMPTOMS[symptom] for column, symptom in blamed}
-        values, expected = (
-            {names[column]: numbers[column] for column, _ in blamed if column < len(numbers)}
-            for numbers in np.frombuffer(readings).reshape(2, -1).tolist()
-        )
-        head = group, start, end, summary.rows, -negated_peak, list(symptoms), pooled
-        positions = start_position, end_position, peak_position
-        return *head, *positions, self._is_ongoing(interval), values, expected, symptoms
+
+def _build_incident(summary: _Summary, ongoing: bool, names: list[str]) -> Incident:
+    negated_peak, _, peak_position, group, pooled, readings = summary.worst
+    (_, start_position, start), (_, end_position, end) = summary.start, summary.end
+    blamed = _blame_columns(summary)
+    symptoms = {names[column]: SYMPTOMS[symptom] for column, symptom in blamed}
+    values, expected = (
+        {names[column]: numbers[column] for column, _ in blamed if column < len(numbers)}
+        for numbers in np.frombuffer(readings).reshape(2, -1).tolist()
+    )
+    head = group, start, end, summary.rows, -negated_peak, list(symptoms), pooled
+    positions = start_position, end_position, peak_position
+    return Incident(*head, *positions, ongoing, values, expected, symptoms)
 
 
 def _count_blame(explanation: Explanation, relative: np.ndarray) -> np.ndarray:

@@ -28,8 +28,7 @@ JOBS = {
     "anomaly_score": (12, "model.anomaly_score(data, memory=memory, threads=16)"),
     "iter_scores": (8, "[len(part.explain()) for part in model.iter_scores(data, memory=memory)]"),
     "calibrate": (16, "model.calibrate(data, 0.01, memory=memory)"),
-    # Thousands of lone alarms would make the result, which no budget covers, most of the peak.
-    "incidents": (16, "model.incidents(data, min_rows=2, memory=memory)"),
+    "incidents": (16, "model.incidents(data, memory=memory)"),
     "evaluate": (24, "ps.evaluate(model, data, label=faults, memory=memory)"),
     "verify": (12, "ps.verify(model, data, max_distances=1e7, memory=memory, threads=2)"),
     "coreset": (24, "ps.coreset(data, 500, scale='standard', memory=memory, threads=16)"),
