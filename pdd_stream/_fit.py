@@ -15,7 +15,6 @@ from pdd_stream.runtime.errors import InputError
 from pdd_stream.runtime.files import PathLike
 from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.runtime.run import Run
-from pdd_stream.search.transform import skip_zero_rows
 from pdd_stream.tables import Block, TableReader, as_table
 from pdd_stream.training import blend, temporal
 from pdd_stream.training.checks import (
@@ -227,10 +226,8 @@ def _open_rows(tables: list[TableReader], options: FitOptions, run: Run) -> Trai
     """Refuse what cannot be fitted, choose the history, and take up any checkpoints."""
     if options.per_group and any(table.group_name is None for table in tables):
         raise InputError("per_group needs a group column; open the table with group.")
-    if options.metric == "angular" and not tables[0].width:
-        raise InputError("The angular metric needs numeric columns; choose the euclidean one.")
-    find_condition_columns(tables[0], options.conditions)
-    ready = tuple(skip_zero_rows(table, options.unfitted_transform) for table in tables)
+    ready = tuple(map(options.select_rows, tables))
+    find_condition_columns(tables[0], options.conditions)  # which refuses unknown ones
     run.guards += [table.check_unchanged for table in ready]
     data = TrainingData(ready, run, per_group=options.per_group, reserved_bytes=SEARCH_BYTES)
     data.check_budget()

@@ -195,7 +195,7 @@ def _take_increments(preprocessor: Preprocessor, raw: np.ndarray) -> np.ndarray:
         return raw
     counters, raw = np.flatnonzero(preprocessor.smoothing.counters), raw.copy()
     now, before = (
-        column_feature(raw, preprocessor.width, own)[:, counters] for own in (LEVEL, BEFORE)
+        column_feature(raw, preprocessor.width, kind)[:, counters] for kind in (LEVEL, BEFORE)
     )
     # The latest increment is what has moved their running mean.
     raw[:, counters] = before + preprocessor.smoothing.level_rows * (now - before)

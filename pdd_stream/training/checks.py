@@ -31,7 +31,9 @@ TREND_ROWS, SCALE_VALUES = 96, 2**17
 MIN_COUNTER_STEPS, MAX_STEP_VARIATION = 100, 0.75
 # A column dominates, or its scale is stretched, from this factor on.
 MISLEADING_FACTOR = 10
-FEW_COLUMNS, MAX_NAMED = 16, 3
+# About so many columns of a wide table are tried first, to rule out that any dominates.
+FEW_COLUMNS = 16
+MAX_NAMED = 3
 
 
 def select_categories(

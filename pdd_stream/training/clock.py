@@ -177,10 +177,11 @@ def _pair_rows(rows: Rows) -> _Steps:
 
 
 def _fit_clock(steps: _Steps, groups: np.ndarray) -> Clock:
-    own_steps = [steps.passed[own] for _, own in group_rows(groups[steps.later])]
-    enough = [own for own in own_steps if np.count_nonzero(own) >= MIN_STEPS] or [steps.passed]
-    shortest = min(np.quantile(own, STEP_QUANTILES[0], method="lower") for own in enough)
-    longest = max(np.quantile(own[own > 0], STEP_QUANTILES[1], method="lower") for own in enough)
+    by_group = [steps.passed[rows] for _, rows in group_rows(groups[steps.later])]
+    enough = [times for times in by_group if np.count_nonzero(times) >= MIN_STEPS] or [steps.passed]
+    low, high = STEP_QUANTILES
+    shortest = min(np.quantile(times, low, method="lower") for times in enough)
+    longest = max(np.quantile(times[times > 0], high, method="lower") for times in enough)
     usual = np.median(steps.passed[steps.passed > 0])
     return float(shortest / STEP_TOLERANCE), float(usual), float(longest * STEP_TOLERANCE)
 
@@ -233,6 +234,6 @@ def _correlate_ranks(pairs: np.ndarray, groups: np.ndarray) -> float:
     ascending = np.sort(pairs[1])
     ranks = np.searchsorted(ascending, pairs) + np.searchsorted(ascending, pairs, "right")
     sizes = np.bincount(groups)[groups]
-    earlier, later = (own - np.bincount(groups, own)[groups] / sizes for own in ranks)
+    earlier, later = (side - np.bincount(groups, side)[groups] / sizes for side in ranks)
     spread = np.sqrt(np.sum(earlier**2) * np.sum(later**2))
     return float(np.sum(earlier * later) / spread) if spread else 0.0

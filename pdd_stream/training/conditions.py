@@ -144,26 +144,30 @@ def _is_tame(residuals: np.ndarray, factor: float = WILD_FACTOR) -> np.ndarray:
 
 
 def _number_levels(conditions: Conditions, raw: np.ndarray, rows: np.ndarray) -> list[np.ndarray]:
+    """Return, for each category, the number of each row's level."""
     pairs = zip(conditions.levels, conditions.code_features, strict=True)
     return [np.searchsorted(levels, raw[rows, feature]) for levels, feature in pairs]
 
 
 def _subtract_medians(values: np.ndarray, numbers: list[np.ndarray]) -> np.ndarray:
-    """Return values less the median of their level in each category, which wild ones leave be."""
-    for own in numbers or [np.zeros(len(values), np.int64)]:
-        sizes, n_present = np.bincount(own), np.bincount(own, ~np.isnan(values)).astype(np.int64)
+    """Return values less the median of their level in each category, which resists wild ones."""
+    for levels in numbers or [np.zeros(len(values), np.int64)]:
+        sizes, n_present = (
+            np.bincount(levels),
+            np.bincount(levels, ~np.isnan(values)).astype(np.int64),
+        )
         middles = np.cumsum(sizes) - sizes + np.maximum(n_present - 1, 0) // 2
-        values = values - values[np.lexsort((values, own))][middles[own]]
+        values = values - values[np.lexsort((values, levels))][middles[levels]]
     return values
 
 
 def _subtract_means(values: np.ndarray, numbers: list[np.ndarray]) -> None:
     """Take the means of each category's levels out of the columns of `values`, in place."""
     values -= values.mean(axis=0)
-    for own in numbers * (BACKFITTING_ROUNDS if len(numbers) > 1 else 1):
-        sizes = np.maximum(np.bincount(own), 1)
+    for levels in numbers * (BACKFITTING_ROUNDS if len(numbers) > 1 else 1):
+        sizes = np.maximum(np.bincount(levels), 1)
         for column in values.T:
-            column -= (np.bincount(own, column) / sizes)[own]
+            column -= (np.bincount(levels, column) / sizes)[levels]
 
 
 def _fit_responses(
@@ -192,7 +196,7 @@ def _fit_responses(
             continue
         for _ in range(2):
             centred = np.asfortranarray(terms[kept])
-            _subtract_means(centred, [own[kept] for own in numbers])
+            _subtract_means(centred, [levels[kept] for levels in numbers])
             weights, trend, curve_sizes = _choose_response(centred, kinds, n_inputs)
             residuals = _subtract_medians(values - terms[:, :-1] @ weights, numbers)
             before, kept = kept, _is_tame(residuals)
@@ -246,21 +250,21 @@ def _choose_response(
     straight = chosen
     bends = numbers[kinds == "bend"].reshape(-1, n_inputs)
     # The bends that one condition needs may only show once those of another are there.
-    for pieces, own in itertools.product(PIECES * min(n_inputs, 2), bends.T):
-        chosen = choose(chosen, chosen | np.isin(numbers, own[: pieces - 1]))
+    for pieces, its_bends in itertools.product(PIECES * min(n_inputs, 2), bends.T):
+        chosen = choose(chosen, chosen | np.isin(numbers, its_bends[: pieces - 1]))
     if (chosen == is_line).all():
         for line in numbers[is_line]:
             chosen = straight = choose(chosen & (numbers != line), chosen)
 
     weights = solve(chosen)[0]
     trend, curve_sizes = weights.copy(), np.zeros(n_inputs)
-    for number, own in enumerate(bends.T):
-        if chosen[own].any():
+    for number, its_bends in enumerate(bends.T):
+        if chosen[its_bends].any():
             # What this condition's bends have in common with the other terms goes on as a trend.
-            curve = terms[:, own] @ weights[own]
+            curve = terms[:, its_bends] @ weights[its_bends]
             common = np.linalg.lstsq(terms[:, straight], curve)[0]
             trend[straight] += common
-            trend[own] = 0
+            trend[its_bends] = 0
             curve_sizes[number] = _measure_size(curve - terms[:, straight] @ common)
     return unit * weights, unit * trend, unit * curve_sizes
 
@@ -280,20 +284,22 @@ def _fit_offsets(
             continue
         centre = values[kept].mean()
         left = values[kept] - centre
-        offsets = [own[:, target] for own in conditions.offsets]
+        offsets = [by_level[:, target] for by_level in conditions.offsets]
         for _ in range(BACKFITTING_ROUNDS if len(numbers) > 1 else 1):
-            for number, own in enumerate(numbers):
-                left += offsets[number][own[kept]]
+            for number, levels in enumerate(numbers):
+                left += offsets[number][levels[kept]]
                 min_explained = 0 if number < n_named else MIN_EXPLAINED
-                offsets[number][:] = _shrink_means(left, own[kept], offsets[number], min_explained)
-                left -= offsets[number][own[kept]]
-        if not n_inputs and not any(own.any() for own in offsets):
+                offsets[number][:] = _shrink_means(
+                    left, levels[kept], offsets[number], min_explained
+                )
+                left -= offsets[number][levels[kept]]
+        if not n_inputs and not any(by_level.any() for by_level in offsets):
             continue
         conditions.weights[0, target] = centre
         size = _measure_size(raw[rows[kept], target] - raw[rows[kept], target].mean())
         conditions.noise[target] = max(_measure_size(left), MIN_NOISE_SHARE * size)
-        for number, own in enumerate(numbers):
-            error = UNKNOWN_FACTOR * _measure_size(offsets[number][own])
+        for number, levels in enumerate(numbers):
+            error = UNKNOWN_FACTOR * _measure_size(offsets[number][levels])
             conditions.unknown_errors[n_inputs + number, target] = error
 
 

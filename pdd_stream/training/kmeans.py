@@ -15,7 +15,7 @@ from pdd_stream.search.trees import frozen
 SEEDING_BATCHES, SEEDS_PER_REMOTE = 12, 20
 # Farthest-first selection looks at this many of the worst served points for each that it picks.
 CANDIDATES_PER_PICK = 20
-# They are sought among this many times as many, as judged by so many points.
+# To find those, this many times as many get exact distances. So many points estimate which.
 TRIAL_MARGIN, TRIAL_POINTS = 1.5, 2000
 PICKS_PER_CALL = 64
 SKETCH_WIDTH, VALUES_AT_ONCE = 32, 2**16

@@ -12,7 +12,8 @@ import numpy as np
 from pdd_stream.model.calibration import check_rate
 from pdd_stream.runtime.defaults import DEFAULT_RATE, FIT_METRICS, HOLD_OUTS, SCALES
 from pdd_stream.runtime.errors import InputError, flag, number_in, one_of, whole_number
-from pdd_stream.search.transform import Transform, check_metric
+from pdd_stream.search.transform import Transform, check_metric, skip_zero_rows
+from pdd_stream.tables import TableReader
 
 MAX_ROLLING = 10_000
 
@@ -59,6 +60,12 @@ class Options:
     def unfitted_transform(self) -> Transform:
         """A transform of the kind that will be fitted."""
         return Transform(self.metric, *(2 * [np.ones(1)] if self.scaling else []))
+
+    def select_rows(self, table: TableReader) -> TableReader:
+        """Return the table without any rows to skip for having no direction."""
+        if self.metric == "angular" and not table.width:
+            raise InputError("The angular metric needs numeric columns; choose the euclidean one.")
+        return skip_zero_rows(table, self.unfitted_transform)
 
     def count_prototypes(self, n_rows: int) -> int | None:
         """Return `max_prototypes` as a count, for so many training rows."""

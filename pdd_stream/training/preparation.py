@@ -20,7 +20,7 @@ from pdd_stream.runtime.plan import Plan
 from pdd_stream.runtime.run import Run
 from pdd_stream.runtime.sampling import BottomK, row_keys
 from pdd_stream.search.rows import TrainingRows
-from pdd_stream.search.transform import Transform, skip_zero_rows
+from pdd_stream.search.transform import Transform
 from pdd_stream.tables import TableReader
 from pdd_stream.tables.blocks import usable_mask
 from pdd_stream.training.checks import check_columns, report_calibrations
@@ -139,7 +139,7 @@ def prepare_training(
 
     Unless theta is given, rows are held out for the threshold, and perhaps also `for_theta`.
     """
-    table = skip_zero_rows(table, options.unfitted_transform)
+    table = options.select_rows(table)
     separate = open_calibration_rows(calibration, table, options, run)
     data, split = TrainingData((table,), run), Split()
     if options.theta is not None and not options.scaling:

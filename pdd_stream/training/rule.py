@@ -61,7 +61,7 @@ def fit_rule(
     found = scorer.index.nearest(reference, min(rule.neighbours + 1, len(prototypes)), threads)
     # A row that is a prototype may not explain itself.
     is_prototype = found[0][:, :1] == 0
-    distances, nearest = (np.where(is_prototype, own[:, 1:], own[:, :-1]) for own in found)
+    distances, nearest = (np.where(is_prototype, array[:, 1:], array[:, :-1]) for array in found)
     scores, residuals = scorer.solve(reference, nearest)
     is_tame = scores <= (WILD_RESIDUAL * np.quantile(scores, WILD_QUANTILE) or np.inf)
     # LAPACK's last digits depend on its threads, and a model must not.

@@ -25,7 +25,6 @@ from pdd_stream.runtime.defaults import HOLD_OUTS
 from pdd_stream.runtime.errors import InputError, MissingFileError
 from pdd_stream.runtime.memory import require_memory
 from pdd_stream.runtime.run import Run
-from pdd_stream.search.transform import skip_zero_rows
 from pdd_stream.tables import TableReader, as_table
 from pdd_stream.tables.cache import materialize
 from pdd_stream.training.dependence import find_originals, looks_ordered
@@ -102,7 +101,7 @@ def open_calibration_rows(
     if calibration is None or isinstance(calibration, Number):
         raise InputError(f"{choices}, not {calibration!r}.")
     try:
-        rows = skip_zero_rows(as_table(calibration, like=table.spec), options.unfitted_transform)
+        rows = options.select_rows(as_table(calibration, like=table.spec))
     except MissingFileError as error:
         raise MissingFileError(f"{choices}: {error}") from None
     if run is not None:

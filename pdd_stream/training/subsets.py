@@ -12,11 +12,11 @@ import numpy as np
 
 from pdd_stream.model.preprocessing import Encoding, Preprocessor
 from pdd_stream.runtime.cache import ArrayCache, ArrayFile, Arrays
-from pdd_stream.runtime.errors import InputError, optional_module
+from pdd_stream.runtime.errors import optional_module
 from pdd_stream.runtime.files import PathLike
 from pdd_stream.runtime.memory import require_memory
 from pdd_stream.runtime.run import Run, blocks_of
-from pdd_stream.search.transform import Transform, skip_zero_rows
+from pdd_stream.search.transform import Transform
 from pdd_stream.tables import Block, TableReader, as_table
 from pdd_stream.tables.cache import materialize
 from pdd_stream.training.options import Options
@@ -40,15 +40,13 @@ def open_input(
 ) -> tuple[TableReader, "RowWriter | None"]:
     """Return a table that can be read at any row, and the writer of its rows to `output`."""
     table, writer = as_table(data, with_categories=True, by=by, weights=weights), None
-    if options.metric == "angular" and not table.width:
-        raise InputError("The angular metric needs numeric columns; choose the euclidean one.")
     if output is not None:
         optional_module("pyarrow", "parquet", "Writing the chosen rows")
         from pdd_stream.tables.originals import RowWriter
 
         writer = RowWriter(table, output, partial(run.workdir.folder, "output"))
         require_memory(run.memory, writer.min_memory, "writing these rows")
-    return materialize(skip_zero_rows(table, options.unfitted_transform), run), writer
+    return materialize(options.select_rows(table), run), writer
 
 
 def write_output(writer: "RowWriter | None", found: Arrays, data: TrainingData) -> None:

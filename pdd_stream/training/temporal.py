@@ -163,7 +163,7 @@ def _space_evenly(items: np.ndarray, max_count: int) -> np.ndarray:
 
 def _find_consecutive(rows: Rows, in_time_order: np.ndarray, width: int) -> np.ndarray:
     """Return (pairs, 2), the numbers of rows that follow each other in a history."""
-    ages, numbers = (row_feature(rows.raw, width, own)[in_time_order] for own in (AGE, NUMBER))
+    ages, numbers = (row_feature(rows.raw, width, kind)[in_time_order] for kind in (AGE, NUMBER))
     follows = (np.diff(numbers) == 1) & (ages[1:] > 0) & (np.diff(rows.groups[in_time_order]) == 0)
     return np.column_stack([in_time_order[:-1], in_time_order[1:]])[follows]
 
@@ -174,7 +174,7 @@ def _fit_forecast(earlier: np.ndarray, later: np.ndarray) -> np.ndarray:
     if not n_rows:
         return np.zeros((width, width))
     low, high = np.quantile(earlier, TAME_QUANTILES, axis=0)
-    earlier, later = (np.clip(own, low, high) for own in (earlier, later))
+    earlier, later = (np.clip(rows, low, high) for rows in (earlier, later))
     earlier -= earlier.mean(axis=0)
     # LAPACK's last digits depend on its threads, and a model must not.
     with one_blas_thread():

@@ -31,7 +31,7 @@ from pdd_stream.training.split import Split, merge_ranges, split_rows
 NO_RANGES = np.empty((0, 2), np.int64)
 # So many prototypes are looked up in `previous`.
 SPOT_CHECKS = 200
-# Under this share of the rows may not multiply the threshold by more than this factor.
+# New rows that make up less than this share may raise the threshold by at most this factor.
 FEW_ROWS_SHARE, MAX_THRESHOLD_RISE = 0.1, 3
 # The user is told of a column whose divisor grows so many times more than another's.
 MAX_SCALE_GROWTH = 10
