@@ -7,6 +7,7 @@ this module, so it must stay where it is.
 import json
 from collections import Counter
 from collections.abc import Iterator
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -113,6 +114,7 @@ class Model:
     0.01
     """
 
+    # Each of these is made a `_FittedAttribute` below the class.
     threshold: float
     false_alarm_rate: float | None
     rule: str
@@ -141,7 +143,6 @@ class Model:
     def __init__(self, fitted: Fitted) -> None:
         self._fitted = fitted
         self._lone_calls = Counter[str]()
-        vars(self).update({name: getattr(fitted, name) for name in Model.__annotations__})
 
     @property
     def prototypes(self) -> np.ndarray:
@@ -564,11 +565,6 @@ class Model:
         lapsed = " (lapsed)" if calibration.lapsed else ""
         return f"{text}, threshold={self.threshold:.6g} for {rate} false alarms{lapsed}>"
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in Model.__annotations__:
-            raise AttributeError(f"A model never changes, so its {name} cannot be set.")
-        super().__setattr__(name, value)
-
     def __getstate__(self) -> dict[str, Any]:
         # A pickle holds what a file does, and so names no class but this one.
         version, arrays = pack_model(self._fitted)
@@ -597,6 +593,27 @@ class Model:
                     "a past; to score rows as they come, use model.monitor()."
                 )
         return results
+
+
+class _FittedAttribute:
+    """Shows an attribute of a model's `Fitted`, without letting the user change it."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, model: Model | None, owner: type | None = None) -> Any:
+        if model is None:
+            return self
+        value = getattr(model._fitted, self._name)
+        # The arrays are read-only, but a list could be sorted in place.
+        return copy(value) if isinstance(value, list | dict) else value
+
+    def __set__(self, model: Model, value: Any) -> None:
+        raise AttributeError(f"A model never changes, so its {self._name} cannot be set.")
+
+
+for _name in Model.__annotations__:
+    setattr(Model, _name, _FittedAttribute(_name))
 
 
 def load(path: PathLike) -> Model:
