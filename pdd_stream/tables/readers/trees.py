@@ -86,6 +86,8 @@ class Node:
     def load(self) -> np.ndarray:
         """Load a short list, such as names or categories."""
         values = np.asarray(self.stored.item[:])
+        if "categories" in self.members:  # these are codes, of which -1 stands for a blank
+            return np.append(as_text(self.members["categories"].load()), "")[values]
         return encodings.join_characters(values) if self.holds_characters else values
 
     def get(self, path: str) -> "Node | None":
