@@ -77,7 +77,8 @@ def write_report(
         Which rejected rows are alarms, and which incidents they form, as in `write_scores`.
     incidents : iterable of Incident, optional
         Incidents to list, the worst first, in place of those found in `data` alone. Give a
-        monitor's, so that an incident which began before these rows is shown whole.
+        monitor's, so that an incident which began before these rows is shown whole. The table of
+        highest scores still has the peaks of the incidents in `data` alone.
     trends : Trends, optional
         Each machine's earlier nights. The nightly job passes its history here.
     memory, threads, progress

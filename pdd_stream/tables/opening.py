@@ -139,10 +139,10 @@ def _check_weights(table: TableReader, asked: ReadSpec) -> list[str]:
         if asked.weights != "weight" or not table.paths:
             ColumnFinder(table.shards[0].source).find(asked.weights)  # raises, and lists columns
         return ["No file has a column 'weight', so each row weighs 1."]
-    for shard in table.shards if asked.with_categories and table.options.weights is None else ():
-        if shard.own_columns:
-            return [
-                f"Each row of {shard.source.label} counts once, whatever its "
-                f"{shard.own_columns[1]!r}; to merge summaries, name that column as weights."
-            ]
+    summary = next((shard for shard in table.shards if shard.own_columns), None)
+    if summary and asked.with_categories and table.options.weights is None:
+        return [
+            f"Each row of {summary.source.label} counts once, whatever its "
+            f"{summary.own_columns[1]!r}; to merge summaries, name that column as weights."
+        ]
     return []
