@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pdd_stream.model.fitted import Fitted
-from pdd_stream.model.temporal import SYMPTOMS, UNUSUAL
+from pdd_stream.model.temporal import SYMPTOMS, UNUSUAL, goes_against
 from pdd_stream.runtime.errors import whole_number
 from pdd_stream.runtime.parallel import slices
 
@@ -64,7 +64,8 @@ class Explanation:
         Each column's part of the distance, after scaling. A row of shares sums to 1, or to 0 at
         distance 0. Categories come after the numbers, and have only a share.
     symptoms
-        (rows, columns), "too high", "too low", "stuck", "noisy" or "unusual".
+        (rows, columns), "too high", "too low", "stuck", "noisy" or "unusual". The first two never
+        go against the sign of `difference`.
     score, label
         As from `Model.anomaly_score` and `Model.predict`.
     distance, radius
@@ -110,7 +111,8 @@ class Explanation:
     @property
     def symptoms(self) -> np.ndarray:
         """What is wrong with each row's columns, in words; "" where a column has no share."""
-        return np.where(self.share > 0, np.array(SYMPTOMS)[self._symptoms], "")
+        symptoms = np.where(goes_against(self._symptoms, self.difference), UNUSUAL, self._symptoms)
+        return np.where(self.share > 0, np.array(SYMPTOMS)[symptoms], "")
 
     def top_symptoms(self, count: int = 3) -> np.ndarray:
         """Top symptoms: return the `symptoms` of the columns that `top` names.

@@ -189,6 +189,14 @@ class TemporalScorer:
         return views
 
 
+def goes_against(symptoms: np.ndarray | int, differences: np.ndarray | float) -> np.ndarray | bool:
+    """Tell whether differences from the expected values have the other sign than their symptoms.
+
+    That can happen because a symptom sums up several rows.
+    """
+    return (symptoms == TOO_HIGH) & (differences < 0) | (symptoms == TOO_LOW) & (differences > 0)
+
+
 def name_directions(differences: np.ndarray) -> np.ndarray:
     """Return the symptom that the sign of each difference stands for."""
     return np.select([differences > 0, differences < 0], [TOO_HIGH, TOO_LOW], UNUSUAL)
