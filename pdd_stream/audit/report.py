@@ -23,6 +23,7 @@ from pdd_stream.model.incidents import IncidentFinder
 from pdd_stream.model.intervals import GapOption
 from pdd_stream.model.scoring import Scan, score_chunks
 from pdd_stream.model.storage import TABLE_SUFFIXES
+from pdd_stream.model.temporal import SYMPTOMS, UNUSUAL, goes_against
 from pdd_stream.runtime.defaults import DEFAULT_MEMORY, SEVERE
 from pdd_stream.runtime.errors import InputError, optional_module, whole_number
 from pdd_stream.runtime.files import PathLike, atomic_path, check_output
@@ -194,6 +195,7 @@ def _load_template(fractions: bool) -> Any:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.loader = jinja2.PackageLoader("pdd_stream", "audit")
     environment.globals.update(version=__version__, bins=BINS, severe=SEVERE, levels=PEAK_LEVELS)
+    environment.globals.update(peak_shows_symptom=_peak_shows_symptom)
     environment.filters.update(
         count="{:,}".format,
         number=_format_number,
@@ -227,3 +229,11 @@ def _format_factor(factor: float) -> str:
 
 def _shorten(text: str) -> str:
     return text if len(text) <= MAX_TEXT_LENGTH else f"{text[:MAX_TEXT_LENGTH]}…"
+
+
+def _peak_shows_symptom(incident: Incident, column: str) -> bool:
+    """Tell whether a column has readings at the peak that do not contradict its symptom."""
+    if column not in incident.values:
+        return False
+    symptom = SYMPTOMS.index(incident.symptoms.get(column, SYMPTOMS[UNUSUAL]))
+    return not goes_against(symptom, incident.values[column] - incident.expected[column])

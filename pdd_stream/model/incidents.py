@@ -26,15 +26,7 @@ from pdd_stream.model.intervals import (
     to_microseconds,
 )
 from pdd_stream.model.scoring import ScoreChunk, block_of
-from pdd_stream.model.temporal import (
-    NOISY,
-    STUCK,
-    SYMPTOMS,
-    TOO_HIGH,
-    TOO_LOW,
-    UNUSUAL,
-    goes_against,
-)
+from pdd_stream.model.temporal import NOISY, STUCK, SYMPTOMS, TOO_HIGH, TOO_LOW, UNUSUAL
 from pdd_stream.runtime.errors import InputError, warn, whole_number
 from pdd_stream.runtime.memory import MEGABYTE
 from pdd_stream.runtime.sorting import SORTER_BYTES, DiskSorter
@@ -83,9 +75,9 @@ class Incident:
     ongoing : bool
         Whether the group's next row could still join it.
     values, expected : dict
-        For the numeric ones among `columns`, the reading at the peak, and a normal one. The
-        latter is NaN where the two would contradict the symptom, which is that of the whole
-        incident. That happens when the peak is the row at which a column recovers.
+        For the numeric ones among `columns`, the reading at the peak, and a normal one. They can
+        go against the symptom, which is that of the whole incident, if the peak is the row at
+        which a column recovers.
     symptoms : dict
         For each of `columns`: "too high", "too low", "stuck", "noisy", or else "unusual". Only a
         temporal model finds a column stuck or noisy.
@@ -312,9 +304,7 @@ class IncidentFinder:
             for interval in filter(self._is_listed, self.joiner.intervals())
         )
         # They are built after sorting, so that all of them share one copy of each column's name.
-        return (
-            _build_incident(summary, ongoing, self._names) for *_, (summary, ongoing) in ranking
-        )
+        return (_build_incident(*found, self._names) for *_, found in ranking)
 
     def worst_first(self) -> Iterator[Incident]:
         """Yield the incidents as users get them, with times that had a zone marked as UTC."""
@@ -433,14 +423,12 @@ class IncidentFinder:
 def _build_incident(summary: _Summary, ongoing: bool, names: list[str]) -> Incident:
     negated_peak, _, peak_position, group, pooled, readings = summary.worst
     (_, start_position, start), (_, end_position, end) = summary.start, summary.end
-    at_peak, normal = np.frombuffer(readings).reshape(2, -1).tolist()
-    values, expected, symptoms = {}, {}, {}
-    for column, symptom in _blame_columns(summary):
-        name = names[column]
-        symptoms[name] = SYMPTOMS[symptom]
-        if column < len(at_peak):  # a category has no reading
-            misleads = goes_against(symptom, at_peak[column] - normal[column])
-            values[name], expected[name] = at_peak[column], math.nan if misleads else normal[column]
+    blamed = _blame_columns(summary)
+    symptoms = {names[column]: SYMPTOMS[symptom] for column, symptom in blamed}
+    values, expected = (
+        {names[column]: numbers[column] for column, _ in blamed if column < len(numbers)}
+        for numbers in np.frombuffer(readings).reshape(2, -1).tolist()
+    )
     head = group, start, end, summary.rows, -negated_peak, list(symptoms), pooled
     positions = start_position, end_position, peak_position
     return Incident(*head, *positions, ongoing, values, expected, symptoms)

@@ -11,11 +11,11 @@ import pdd_stream as ps
 
 
 @pytest.mark.parametrize(("sign", "symptom"), [(1, "too high"), (-1, "too low")])
-def test_a_peak_on_the_other_side_is_not_set_against_what_was_expected(sign, symptom, tmp_path):
+def test_a_peak_on_the_other_side_is_not_shown_in_the_report(sign, symptom, tmp_path):
     model, rows = model_of([[0.0]], [0.0], 1), sign * np.array([[3.0], [3], [3], [-4]])
     [mixed] = model.incidents(rows)
     assert (mixed.reason, mixed.values) == (f"column 0 {symptom}", {"column 0": -4 * sign})
-    assert mixed.to_dict()["expected"] == {"column 0": None}
+    assert mixed.expected == {"column 0": 0}
     [steady] = model.incidents(rows[:3])
     assert (steady.reason, steady.expected) == (mixed.reason, {"column 0": 0})
 
