@@ -80,6 +80,11 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
         return list(map(as_path, [self.input] if isinstance(self.input, str) else self.input))
 
     @property
+    def options(self) -> Options:
+        """The settings as the job's verb reads them, with its defaults."""
+        return _OPTIONS[self.model][0].of(self.settings)
+
+    @property
     def window_files(self) -> int | None:
         """The window, if it is a count of files."""
         return self.window if isinstance(self.window, int) else None

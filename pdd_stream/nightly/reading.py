@@ -22,7 +22,6 @@ from pdd_stream.runtime.progress import Progress
 from pdd_stream.search.transform import MAX_VALUE, Transform, skip_zero_rows
 from pdd_stream.tables import Block, ReadSpec, TableReader, as_table, no_rows_error
 from pdd_stream.tables.blocks import usable_mask
-from pdd_stream.training.options import Options
 
 # Groups beyond this many in a file are not machines, and are followed as one.
 MAX_GROUPS = 5000
@@ -94,9 +93,8 @@ def survey_file(job: Job, table: TableReader, hash_path: Path) -> InputFile:
             f"The window is a time, but the index {table.index_name!r} does not hold times; "
             "set time_format, or give the window as a count of files."
         )
-    options = Options.of(job.settings)
     # A row of zeros has no direction, unless scaling moves the origin.
-    needs_direction = options.metric == "angular" and not options.scaling
+    needs_direction = job.options.metric == "angular" and not job.options.scaling
     if needs_direction:
         table = skip_zero_rows(table, Transform("angular"))
     fate = "are left out" if job.model == "coreset" else "are alarms and are not learned"
