@@ -210,11 +210,8 @@ class UncoveredSample:
     def add_inliers(self, picks: Prototypes, theta: float) -> Bracketed:
         """Return the `chosen`, followed by the picks that one sweep proves to be inliers."""
         # In leaf order, consecutive searches read the same rows while they are in the cache.
-        search_order, n_chosen = (
-            np.argsort(self._rows.find_slots(picks.positions)),
-            len(self.chosen),
-        )
-        finder = self.problem.radius_finder
+        search_order = np.argsort(self._rows.find_slots(picks.positions))
+        finder, n_chosen = self.problem.radius_finder, len(self.chosen)
         both = self.chosen.narrow_with(finder, picks[search_order], theta, max_undecided=math.inf)
         order = np.append(np.arange(n_chosen), n_chosen + np.argsort(search_order))
         return both[order[both.radii[order] <= theta]]

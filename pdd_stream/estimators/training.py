@@ -15,7 +15,7 @@ from pdd_stream.runtime.defaults import DEFAULT_RATE
 from pdd_stream.runtime.errors import warn
 from pdd_stream.runtime.plan import Plan
 from pdd_stream.runtime.run import Run, blocks_of
-from pdd_stream.search.rows import position_array
+from pdd_stream.search.layouts import position_array
 from pdd_stream.search.transform import skip_zero_rows
 from pdd_stream.tables import TableReader, no_rows_error
 from pdd_stream.tables.blocks import usable_mask
