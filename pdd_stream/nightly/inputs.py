@@ -231,7 +231,7 @@ class FileTracker:
     # Rows that are delivered twice
 
     def find_repeats(self, entries: list[InputFile], only_overlapping: bool = True) -> Repeats:
-        return Repeats(entries, self._find_hashes, self.job.memory // 2, only_overlapping)
+        return Repeats(entries, self.find_hashes, self.job.memory // 2, only_overlapping)
 
     def _note_delivery(self) -> None:
         """Find which rows of the new files came before. If some did not, note the time."""
@@ -261,7 +261,7 @@ class FileTracker:
         columns = [*self.spec.columns, *self.spec.categories] if self.spec else None
         return self.folder.row_hashes / digest([checksum, columns, self.state.reading])
 
-    def _find_hashes(self, entry: InputFile) -> Path | None:
+    def find_hashes(self, entry: InputFile) -> Path | None:
         """Return the path of a file's row hashes, or None if they are lost and so is the file."""
         path = self._hash_path(entry.checksum)
 

@@ -3,12 +3,12 @@
 A row is a repeat if an earlier file has a row with its time, group and values. The output folder
 keeps a hash of each row, so that this also works when the earlier file has been overwritten.
 
-Rows without an index may be equal by chance. `find_new_rows_without_ids` allows for that.
+Without an index, new rows may equal old ones, as whole degrees do from one day to the next. So
+`count_repeated_starts` recognises only whole files, and the start of one.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -23,10 +23,7 @@ from pdd_stream.tables.ids import factorize
 
 HASH_BYTES = 8
 # The memory that comparing takes for each hash, and how many are read from a file at a time.
-BYTES_PER_HASH, PIECE_ROWS = 128, 2**16
-# A row is *common* if some file has it twice. For each common row, a new file shares about two
-# others with the earlier files by chance. Only many more than that are taken for repeats.
-MIN_REPEATS_PER_COMMON_ROW = 10
+BYTES_PER_HASH, PIECE_ROWS = 80, 2**16
 
 
 def hash_rows(block: Block) -> np.ndarray:
@@ -61,9 +58,8 @@ def _hash_texts(texts: list[str]) -> np.ndarray:
 class Repeats:
     """Finds the rows of some files that have the hash of an earlier file's row.
 
-    As a rule, only files whose times overlap are compared, and `files` keeps just those. Their rows
-    are numbered through, from the `edges` of each. `find_hashes` gives the path of a file's hashes,
-    or None if they are lost. Beside `memory`, this holds a byte for each of their rows.
+    As a rule, only files whose times overlap are compared. `find_hashes` gives the path of a file's
+    hashes, or None if they are lost. Beside `memory`, this holds a byte for each of their rows.
     """
 
     def __init__(
@@ -73,10 +69,14 @@ class Repeats:
         memory: int,
         only_overlapping: bool,
     ) -> None:
-        self.files = _find_overlapping(files) if only_overlapping else files
-        self.paths, self._memory = list(map(find_hashes, self.files)), memory
-        self.edges = np.cumsum([0, *(entry.rows for entry in self.files)])
-        self._rows = {id(e): slice(*self.edges[at : at + 2]) for at, e in enumerate(self.files)}
+        self._files = _find_overlapping(files) if only_overlapping else files
+        self._paths, self._memory = list(map(find_hashes, self._files)), memory
+        # The rows of those files are numbered through, in order.
+        self._edges = np.cumsum([0, *(entry.rows for entry in self._files)])
+        self._rows = {id(e): slice(*self._edges[at : at + 2]) for at, e in enumerate(self._files)}
+        self._is_repeat = np.zeros(self._edges[-1], bool)
+        for repeats, _ in self._find_pairs():
+            self._is_repeat[repeats] = True
 
     def repeated(self, entry: InputFile) -> np.ndarray:
         """Return the mask of the rows of one of the files that an earlier one has."""
@@ -92,49 +92,37 @@ class Repeats:
         entries = [entry for entry in entries if id(entry) in self._rows]
         if not entries:
             return
-        mask = np.concatenate([unpack_mask(e.excluded_bits, e.rows) for e in self.files])
-        for rows, originals in self.match_rows() if mask.any() else ():
-            mask[rows] |= mask[originals] & self._is_repeat[rows]
+        mask = np.concatenate([unpack_mask(e.excluded_bits, e.rows) for e in self._files])
+        for repeats, originals in self._find_pairs() if mask.any() else ():
+            mask[repeats] |= mask[originals]
         for entry in entries:
             entry.excluded_bits = pack_mask(mask[self._rows[id(entry)]])
 
-    @cached_property
-    def _is_repeat(self) -> np.ndarray:
-        mask = np.zeros(self.edges[-1], bool)
-        for rows, originals in self.match_rows():
-            # Equal rows within one file are not repeats.
-            mask[rows] = self.file_of(originals) < self.file_of(rows)
-        return mask
+    def _find_pairs(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield the numbers of repeated rows, and of the first row that equals each.
 
-    def file_of(self, rows: np.ndarray) -> np.ndarray:
-        return np.searchsorted(self.edges, rows, "right") - 1
-
-    def match_rows(self, is_thinned: bool = False) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Yield ascending row numbers, and for each the number of the first row that equals it.
-
-        Equal hashes leave the same remainder, so the remainders are compared one by one. Where very
-        many rows may be equal, `is_thinned` keeps just two of them from each piece of a file.
+        Equal hashes leave the same remainder, so the remainders are compared one by one.
         """
-        parts = -(-int(self.edges[-1]) * BYTES_PER_HASH // self._memory)
+        parts = -(-int(self._edges[-1]) * BYTES_PER_HASH // self._memory)
         for part in range(parts):
             hashes, rows = [np.empty(0, np.uint64)], [np.empty(0, np.int64)]
             for start, piece in self._read_pieces():
                 chosen = np.flatnonzero((piece % np.uint64(parts) == part) & (piece != 0))
-                if is_thinned:
-                    _, firsts = np.unique(piece[chosen], return_index=True)
-                    _, lasts = np.unique(piece[chosen[::-1]], return_index=True)
-                    chosen = chosen[np.union1d(firsts, len(chosen) - 1 - lasts)]
                 hashes.append(piece[chosen])
                 rows.append(start + chosen)
             numbers = np.concatenate(rows)
             _, firsts, kinds = np.unique(
                 np.concatenate(hashes), return_index=True, return_inverse=True
             )
-            yield numbers, numbers[firsts[kinds]]
+            originals = numbers[firsts[kinds]]
+            # Equal rows within one file are not repeats.
+            file_starts = self._edges[np.searchsorted(self._edges, numbers, "right") - 1]
+            is_repeat = originals < file_starts
+            yield numbers[is_repeat], originals[is_repeat]
 
     def _read_pieces(self) -> Iterator[tuple[int, np.ndarray]]:
         """Yield the hashes in pieces, each with the number of its first row."""
-        for entry, path, start in zip(self.files, self.paths, self.edges, strict=False):
+        for entry, path, start in zip(self._files, self._paths, self._edges, strict=False):
             if path is not None:
                 for row in range(0, entry.rows, PIECE_ROWS):
                     yield start + row, _read_hashes(path, row, PIECE_ROWS)
@@ -161,43 +149,20 @@ def _find_overlapping(files: Sequence[InputFile]) -> list[InputFile]:
     return [files[number] for number in sorted(found)]
 
 
-def find_new_rows_without_ids(repeats: Repeats, n_old_files: int) -> list[np.ndarray]:
-    """Return for each file after the old ones the mask of its rows that are sound and new.
+def count_repeated_starts(paths: Sequence[Path | None], n_old: int) -> list[int]:
+    """Return for each file after the first `n_old` how many of its first rows came before.
 
-    A row came before if its file starts as others do, as when it has grown, was saved again, or was
-    joined of several. It also did if an earlier file has its values, unless chance explains that.
+    They did if the file has grown, was saved again, or was joined of earlier ones. `paths` are
+    those of the files' hashes, or None where they are lost.
     """
-    is_shared, n_common = _find_shared_values(repeats)
     starting_with: defaultdict[bytes, list[Path]] = defaultdict(list)
-    masks = []
-    for number, (entry, path) in enumerate(zip(repeats.files, repeats.paths, strict=True)):
-        if number >= n_old_files:
-            start = 0 if path is None else _count_repeated_start(path, starting_with)
-            shared = is_shared[repeats.edges[number] : repeats.edges[number + 1]]
-            is_new = ~unpack_mask(entry.bad_bits, entry.rows)
-            is_new[:start] = False
-            if np.count_nonzero(shared[start:]) > MIN_REPEATS_PER_COMMON_ROW * n_common:
-                is_new[shared] = False
-            masks.append(is_new)
+    counts = []
+    for number, path in enumerate(paths):
+        if number >= n_old:
+            counts.append(0 if path is None else _count_repeated_start(path, starting_with))
         if path is not None:
             starting_with[_read_hashes(path, 0, 1).tobytes()].append(path)
-    return masks
-
-
-def _find_shared_values(repeats: Repeats) -> tuple[np.ndarray, int]:
-    """Return the mask of the rows that an earlier file has, and the number of common rows.
-
-    Common rows are not in the mask.
-    """
-    is_shared, n_common = np.zeros(repeats.edges[-1], bool), 0
-    for rows, originals in repeats.match_rows(is_thinned=True):
-        order = np.argsort(originals, kind="stable")
-        rows, originals = rows[order], originals[order]
-        is_twice = (np.diff(originals) == 0) & (np.diff(repeats.file_of(rows)) == 0)
-        common = np.unique(originals[1:][is_twice])
-        is_shared[rows] = (originals < rows) & ~np.isin(originals, common)
-        n_common += len(common)
-    return is_shared, n_common
+    return counts
 
 
 def _count_repeated_start(path: Path, starting_with: Mapping[bytes, list[Path]]) -> int:

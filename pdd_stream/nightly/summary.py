@@ -16,8 +16,8 @@ from pdd_stream.model.fitted import Fitted
 from pdd_stream.nightly.outputs import count_files, replace_with_copy
 from pdd_stream.nightly.policy import NOTHING_NEW, Outcome, Policy
 from pdd_stream.nightly.reading import open_inputs, read_blocks
-from pdd_stream.nightly.repeats import find_new_rows_without_ids
-from pdd_stream.nightly.state import InputFile, Summary
+from pdd_stream.nightly.repeats import count_repeated_starts
+from pdd_stream.nightly.state import InputFile, Summary, unpack_mask
 from pdd_stream.runtime.cluster import connected
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.tables import TableReader
@@ -111,12 +111,16 @@ class SummaryPolicy(Policy):
     def _find_new_rows(self, entries: list[InputFile]) -> list[np.ndarray]:
         """Return for each file the mask of its rows that are sound, and in no earlier file."""
         merged = self.state.merged_files
-        # Ids other than times do not say which files could overlap.
-        has_times = any(entry.spans for entry in entries)
-        repeats = self.files.find_repeats(merged + entries, only_overlapping=has_times)
-        if "index" not in self.job.reading:
-            return find_new_rows_without_ids(repeats, len(merged))
-        return list(map(repeats.learnable, entries))
+        if "index" in self.job.reading:
+            # Ids other than times do not say which files could overlap.
+            has_times = any(entry.spans for entry in entries)
+            repeats = self.files.find_repeats(merged + entries, only_overlapping=has_times)
+            return list(map(repeats.learnable, entries))
+        masks = [~unpack_mask(entry.bad_bits, entry.rows) for entry in entries]
+        paths = list(map(self.files.find_hashes, merged + entries))
+        for mask, count in zip(masks, count_repeated_starts(paths, len(merged)), strict=True):
+            mask[:count] = False
+        return masks
 
     def _choose_settings(self, table: TableReader, last: Summary) -> tuple[int, dict[str, Any]]:
         """Return the number of new rows in the table to merge, and the options for `coreset`."""
