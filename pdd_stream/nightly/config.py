@@ -85,6 +85,12 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
         return _OPTIONS[self.model][0].of(self.settings)
 
     @property
+    def survey_keys(self) -> dict[str, Any]:
+        """The keys on which a file's entry and hashes depend. If they change, it is read again."""
+        keys = {"by", "metric", "scale"} if self.model == "coreset" else set()
+        return self.reading | {key: value for key, value in self.settings.items() if key in keys}
+
+    @property
     def window_files(self) -> int | None:
         """The window, if it is a count of files."""
         return self.window if isinstance(self.window, int) else None

@@ -124,7 +124,7 @@ class FileTracker:
 
         Return the current model, or None if the job has since been told to read other columns.
         """
-        state, reading = self.state, as_stored(self.job.reading)
+        state, reading = self.state, as_stored(self.job.survey_keys)
         have_keys_changed, state.reading = state.reading != reading, reading
         if have_keys_changed:
             state.to_rescore = [name for name, entry in self.known.items() if entry.status == HELD]
