@@ -1,7 +1,11 @@
 """`condense`: cover the normal rows with balls around a few of them, and set a threshold.
 
 The steps that it shares with the estimators are in `training.preparation`, and the paper's
-covering algorithms are in `cpdd`.
+covering algorithms are in `cpdd`, where `theta.choose_target` chooses theta.
+
+Every search is made on the index that `search.building.build_index` returns. Rows that fit in
+memory stay there. Others are sorted into partitions on disk, so that a search reads only those near
+it. If no spatial index would speed them up, as with wide rows, they are scanned again and again.
 """
 
 from dataclasses import asdict, replace
@@ -64,9 +68,11 @@ def condense(
     is an inlier if that is at most theta. The model scores a row by the least distance + radius
     over its prototypes, where higher is more anomalous. Every inlier scores at most theta.
 
-    Unless theta is given, two sets of rows are kept out of training. The first chooses theta. The
-    second sets the threshold, so that new rows like them raise at most `false_alarm_rate` alarms.
-    A table too small to spare them is cross-fitted in five folds.
+    Unless theta is given, up to 1,000 rows choose it, so that about 95% of new rows would score
+    at most theta. It is raised if the model would be too large. Other rows set the threshold, so
+    that new rows like them raise at most `false_alarm_rate` alarms. Both sets are kept out of
+    training, unless separate `calibration` rows make that needless. A table of fewer than about
+    5 / `false_alarm_rate` rows cannot spare them, and is cross-fitted in five folds.
 
     The prototypes describe where the normal rows end, and are no sample of them; for that, use
     `coreset`. Any k anomalies that lie together are learned as normal. For categories and missing
@@ -85,9 +91,10 @@ def condense(
         no row is held out, and the next three options are refused.
     false_alarm_rate : float, default 0.01
         The share of new normal rows that may be rejected.
-    max_prototypes : int or float, default 100,000
-        A hard ceiling on the model's size, as a count or a share of the training rows. If given,
-        the model is filled up to it with distinct inliers. Only `update` can exceed it.
+    max_prototypes : int or float, optional
+        The model's size, as a count or a share of the training rows. It also decides k and theta,
+        and the model is filled up to it with distinct inliers. Only `update` can exceed it.
+        Without it, the model is as small as the cover allows, and at most 100,000 rows.
     calibration : {"auto", "random", "blocks"} or data, default "auto"
         "random" holds out single rows, and "blocks" long runs of them, as rows in time order
         need. "auto" picks one by comparing neighbouring rows. Anything else is opened as
@@ -247,6 +254,7 @@ def _set_threshold(model: Fitted, training: Training, cover_options: CoverOption
     """Calibrate on the separate rows, on the held-out ones, or on the folds of a small table."""
     run, separate = training.run, training.calibration_rows
     if separate is not None:
+        # Unlike a bare scoring function, a model can tell its own training rows among these.
         rate = training.options.rate
         return calibrate(model, separate, rate, run.memory // 2, run.threads, run.progress)
     calibration = training.calibrate(training.scorer_of(model), partial(_cover_fold, cover_options))

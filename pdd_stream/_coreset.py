@@ -1,6 +1,7 @@
 """`coreset`: rows that stand for all the others, chosen by k-means on samples.
 
-It reads the input three times, and once more to copy the chosen rows to the output. The passes are
+It usually reads the input three times: for the scale, for the candidates and for the weights. A
+result too large for one round in `memory` takes more, and `output` may take another. The passes are
 in `training.candidates`, and the steps that it shares with `deduplicate` in `training.subsets`.
 """
 

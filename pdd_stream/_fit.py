@@ -1,4 +1,13 @@
-"""`fit`: learn normal rows as typical and rare prototypes, and score a row by their best blend."""
+"""`fit`: learn normal rows as typical and rare prototypes, and score a row by their best blend.
+
+`_learn` has the steps. An iterator, and the table of a temporal model, is read once. Other tables
+are read for a sample, and again for rare rows if the sample does not hold them all. A sample that
+comes out short or full of copies, a very low false-alarm rate, and fetching the prototypes' ids
+from a file that cannot seek may each take a further pass.
+
+The threshold is a quantile of the scores of rows that the detector has not seen, as
+`model.calibration` explains.
+"""
 
 from dataclasses import asdict, replace
 from typing import Any
@@ -16,7 +25,8 @@ from pdd_stream.runtime.files import PathLike
 from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.runtime.run import Run
 from pdd_stream.tables import Block, TableReader, as_table
-from pdd_stream.training import blend, temporal
+from pdd_stream.training import blend as blend_steps
+from pdd_stream.training import temporal as temporal_steps
 from pdd_stream.training.checks import (
     check_columns,
     check_threshold,
@@ -30,7 +40,7 @@ from pdd_stream.training.conditions import find_condition_columns
 from pdd_stream.training.groups import Group, list_held_out, map_groups, split_by_group
 from pdd_stream.training.options import FitOptions
 from pdd_stream.training.passes import SEARCH_BYTES, TrainingData
-from pdd_stream.training.rare_rows import SinglePass, TwoPasses
+from pdd_stream.training.rare_rows import OnePassReader, RereadingReader
 from pdd_stream.training.sampling import Sample
 from pdd_stream.training.split import open_calibration_rows
 
@@ -63,7 +73,8 @@ def fit(
     is novel by itself.
 
     If the index is a clock and each row says much about the next, the model is temporal: it judges
-    a row together with its group's recent rows, and so also finds stuck and noisy sensors.
+    a row together with its group's recent rows, and so also finds stuck and noisy sensors. Such a
+    model keeps evenly spaced rows instead of typical and rare ones.
 
     It takes every training row for normal, so a fault that recurs among them is learned unless
     `contamination` allows for it. A small cluster of remote rows is named in a warning and in the
@@ -96,16 +107,17 @@ def fit(
     per_group : bool, default False
         Give each of the table's groups a detector and a threshold of its own. Scores are divided
         by that threshold. Small groups share a pooled detector, each about its own centre, and
-        unseen groups use it too.
+        unseen groups use it too. From an iterator, only the sampled rows can then be prototypes.
     conditions : column or list of columns, optional
         Columns that are causes, such as the weather, the load or a mode. The other numeric columns
         are judged by what a regression on these leaves, and these are never blamed. The response
         may be curved; beyond the range of training only a trend goes on.
     calibration : {"auto", "random", "blocks"} or source, default "auto"
         "random" holds out single rows, and "blocks" long runs of them, as rows in time order need.
-        "auto" picks one by comparing neighbouring rows. A temporal model, and a table of under
-        10,000 rows, is cross-fitted in five folds instead. Anything else is opened as separate
-        normal data, on which the threshold is then set.
+        "auto" picks one by comparing neighbouring rows. A temporal model is cross-fitted in five
+        folds instead. So is a table of under 10,000 rows, or under about 5 / `false_alarm_rate`,
+        if it fits in memory. Anything else is opened as separate normal data, on which the
+        threshold is then set.
     seed : int, default 0
         The same rows, options, seed and `memory` always give the same model.
     memory : str or int, default "1GB"
@@ -115,8 +127,8 @@ def fit(
     workdir : str or path, optional
         A folder for checkpoints. The same call resumes from it.
     client : dask.distributed.Client, optional
-        Its workers must see the input and the workdir. Rows that have a past are read in order, in
-        this process.
+        Its workers must see the input and the workdir. With `rolling`, and for a temporal model,
+        the rows are read in order, in this process.
     progress : bool or callable, optional
         True to report on stderr, or a function that receives each event.
 
@@ -177,9 +189,12 @@ def fit_tables(
     return Model(replace(model, settings=settings, stats=model.stats | run.stats()))
 
 
-def fit_uncalibrated(tables: list[TableReader], options: FitOptions, run: Run) -> Model:
+def fit_uncalibrated(tables: list[TableReader], options: FitOptions, run: Run) -> Fitted:
     """Learn from all the rows, and leave the threshold to the caller."""
-    return Model(_learn(tables, replace(options, calibration="separate"), run))
+    # To the steps this is like separate calibration rows: they hold out none of the table's own.
+    model = _learn(tables, replace(options, calibration="separate"), run)
+    settings = model.settings | {"calibration": options.calibration}
+    return replace(model, settings=settings, stats=model.stats | run.stats())
 
 
 def _learn(tables: list[TableReader], options: FitOptions, run: Run) -> Fitted:
@@ -188,8 +203,8 @@ def _learn(tables: list[TableReader], options: FitOptions, run: Run) -> Fitted:
     # two modules has the steps below, and whether the rows can be read more than once.
     data = _open_rows(tables, options, run)
     options = replace(options, temporal=data.is_temporal)
-    steps = temporal if data.is_temporal else blend
-    reader = SinglePass(data, options) if data.is_read_once else TwoPasses(data, options)
+    steps = temporal_steps if data.is_temporal else blend_steps
+    reader = OnePassReader(data, options) if data.is_read_once else RereadingReader(data, options)
 
     # Draw a sample, which for most tables is all their rows, and drop what cannot be learned.
     sample = reader.sample_rows()
@@ -203,8 +218,9 @@ def _learn(tables: list[TableReader], options: FitOptions, run: Run) -> Fitted:
         groups = split_by_group(data, options, sample, counters)
         # Scale the columns, and keep the typical rows of the sample.
         typical = map_groups(steps.choose_typical_rows, groups)
-        # Add the rows that lie farthest from those, in the sample or outside it.
-        groups = reader.find_rare_rows(groups, typical)
+        # Collect the rows outside the sample that lie farthest from those.
+        groups = reader.collect_far_rows(groups, typical)
+        # Add the farthest of all, sampled or not, as rare prototypes, and fit the scoring rule.
         completed = map_groups(steps.complete_detector, groups, typical)
         # Set each threshold on rows that its detector has not seen.
         calibrated = map_groups(steps.calibrate_detector, groups, [pair[0] for pair in completed])
@@ -247,10 +263,13 @@ def _join_thresholds(
         if calibration is not None:
             calibrations[group.name] = calibration
             detector = detector.with_novelty_above(calibration.threshold())
-        # This comes after calibration, which must see the surprises, and only lowers the alarms.
+        # The categories and blanks of held-out rows are learned only now, so that they counted as
+        # novel when the threshold was set. Learning them can only remove alarms.
         detectors.append(group.learn_all_values(detector))
     options, progress = groups[0].options, groups[0].data.run.progress
-    report_calibrations(calibrations, options, progress, all(group.is_whole for group in groups))
+    report_calibrations(
+        calibrations, options, progress, all(group.is_fully_sampled for group in groups)
+    )
     if options.per_group and calibrations:
         return calibrate_groups(tuple(detectors), list(calibrations.values()), options.rate)
     return tuple(detectors), calibrations.get(None)
@@ -261,8 +280,10 @@ def _describe_origin(groups: list[Group], sample: Sample, ids: Block | None) -> 
     table, options = groups[0].data.table, groups[0].options
     held_out, n_held_out = list_held_out(groups)
     blank = find_blank_columns(sample.rows.raw[:, : table.width])
-    uses_every_row = groups[0].is_whole and groups[0].split.originals is None
-    is_special = options.contamination or options.rolling or options.per_group or options.temporal
+    # A radius is exact only if it was measured among all the training rows, each as it stands.
+    uses_every_row = groups[0].is_fully_sampled and groups[0].split.originals is None
+    drops_or_splits_rows = options.contamination or options.per_group
+    adds_the_past = options.rolling or options.temporal
     return {
         "ids": None if ids is None else ids.index,
         "categories": None if ids is None else ids.categories,
@@ -275,6 +296,6 @@ def _describe_origin(groups: list[Group], sample: Sample, ids: Block | None) -> 
             "sampled_rows": sample.size,
             "held_out_as": groups[-1].split.order if len(held_out) else None,
         },
-        "complete": False,
-        "exact_radii": uses_every_row and not is_special,
+        "complete": False,  # only `condense` promises to accept every inlier
+        "exact_radii": uses_every_row and not (drops_or_splits_rows or adds_the_past),
     }

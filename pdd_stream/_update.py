@@ -51,9 +51,10 @@ def update(
     """Incremental learning: return a model that also describes the rows of `new`.
 
     A model from `fit` is fitted again with its own options. A model from `condense` keeps k, theta
-    and the scaling. Added rows only shrink radii, so it stays sound, but it stays complete only
-    with `previous`. If it is calibrated, it holds out some new rows and pools their scores with
-    the old ones. No row is ever forgotten, and a new state with too few rows is not learned.
+    and the scaling. Added rows only shrink radii, so the stored ones remain upper bounds, and no
+    outlier scores at most theta. But only with `previous` is every inlier among the old rows sure
+    to be covered. If the model is calibrated, it holds out some new rows and pools their scores
+    with the old ones. No row is ever forgotten, and a new state with too few rows is not learned.
 
     Parameters
     ----------
@@ -97,7 +98,8 @@ def update(
     """
     if not isinstance(model, Model):
         raise InputError("update needs a Model first; open a model file with load().")
-    if model.rule != "ball" and previous is None:
+    is_from_fit = model.rule != "ball"
+    if is_from_fit and previous is None:
         raise InputError(
             "A model from fit is updated by fitting again, so it needs previous: all the data that "
             "it was made from."
@@ -110,10 +112,11 @@ def update(
         where = inherited.get("where") or fitted.stats.get("where", [])
         table = updating.read_new_rows(fitted, new, where, run)
 
-        if old is None or fitted.rule == "ball":
-            updated = _condense_further(fitted, table, old, run)
-        else:
+        if is_from_fit:
+            assert old is not None
             updated = _fit_again(fitted, table, old, run)
+        else:
+            updated = _condense_further(fitted, table, old, run)
 
         updating.check_learned(updated, table, run)
         stats = updated.stats | run.stats() | ({"where": where} if where else {})

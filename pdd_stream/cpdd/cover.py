@@ -25,7 +25,7 @@ from pdd_stream.runtime.cache import Arrays
 from pdd_stream.search.radii import RadiusFinder
 from pdd_stream.search.rows import TrainingRows
 
-# A whole cover is aimed at this share of the largest size, and is good enough from that share up.
+# The search for theta aims at 80% of the size limit, and accepts a cover of 55% or more.
 TARGET_SHARE, MIN_SHARE = 0.8, 0.55
 # With each trial beyond this many, half as much is good enough.
 PATIENT_TRIALS = 3
@@ -218,10 +218,10 @@ def announce_cost(
     seconds = 2 * index.size * index.plan.width / (PRODUCTS_PER_SECOND * run.threads.count)
     if not index.has_boxes and seconds * index.size > LONG_SECONDS:
         run.progress.say(
-            f"No boxes prune these rows, so each candidate is compared with all {index.size:,}: "
-            f"at most about {_format_duration(1000 * seconds)} for 1,000 candidates, and "
-            f"{_format_duration(seconds * index.size)} if every row is tried. A small model needs "
-            "the fewest."
+            "A spatial index does not speed up these rows, so each candidate is compared with all "
+            f"{index.size:,}: at most about {_format_duration(1000 * seconds)} for 1,000 "
+            f"candidates, and {_format_duration(seconds * index.size)} if every row is tried. A "
+            "small model needs the fewest."
         )
     if index.resident is not None or options.method == "cpdd":
         return

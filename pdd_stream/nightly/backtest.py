@@ -19,7 +19,7 @@ from pdd_stream.nightly.inputs import FileTracker, find_inputs
 from pdd_stream.nightly.policy import Observer
 from pdd_stream.nightly.reading import read_blocks
 from pdd_stream.nightly.record import Log
-from pdd_stream.nightly.run import Orders, run_job
+from pdd_stream.nightly.run import Flags, run_job
 from pdd_stream.nightly.state import EMPTY, GOOD, UNREADABLE, new_state
 from pdd_stream.nightly.timeline import DAY
 from pdd_stream.runtime.arrays import group_rows
@@ -87,7 +87,7 @@ def run_backtest(
             )
         for last in range(history, len(nights) + 1):
             arrived = tuple(path for night in nights[:last] for path in night)
-            record = run_job(replace(job, arrived=arrived), log, Orders(), observer)
+            record = run_job(replace(job, arrived=arrived), log, Flags(), observer)
             if record.status == "error":
                 raise InputError(f"Night {last:,} of the backtest failed: {record.message}")
     if observer.evaluator is None:

@@ -78,7 +78,7 @@ class GatePolicy(ModelPolicy):
         An update cannot forget, so it will not do once a file or a key has changed.
         """
         state, published = self.state, self.state.published
-        if published is None or not self.has_same_keys():
+        if published is None or not self.has_same_config():
             return []
         window = {(name, state.files[name].fingerprint()) for name in names}
         return [name for name, _ in published.files] if window >= set(published.files) else []

@@ -110,7 +110,7 @@ def _find_blank(history: dict[str, list[_Appearance]]) -> list[str]:
 def check_folders(files: FileTracker) -> list[str]:
     return [
         f"The folder {files.folder.path_of(name)} has vanished; restore it, or change input."
-        for name in files.state.away
+        for name in files.state.missing_folders
     ]
 
 

@@ -387,12 +387,16 @@ class FileTracker:
             was_moved = _identity(name, self.known[name]) in arrived
             # Clearing away the oldest of some dated folders is housekeeping.
             has_expired = at > oldest_kept and _YEAR.search(folder)
-            if folder in state.away or (name in learned and not (was_moved or has_expired)):
-                away[folder] = state.away.get(folder, 0) + bool(self.new)
-        self.has_folder_returned = not folders.isdisjoint(state.away)
-        state.away = {folder: runs for folder, runs in away.items() if runs <= PATIENCE}
+            if folder in state.missing_folders or (
+                name in learned and not (was_moved or has_expired)
+            ):
+                away[folder] = state.missing_folders.get(folder, 0) + bool(self.new)
+        self.has_folder_returned = not folders.isdisjoint(state.missing_folders)
+        state.missing_folders = {folder: runs for folder, runs in away.items() if runs <= PATIENCE}
         state.files |= {
-            name: entry for name, entry in self.known.items() if os.path.dirname(name) in state.away
+            name: entry
+            for name, entry in self.known.items()
+            if os.path.dirname(name) in state.missing_folders
         }
 
     def _sort(self) -> None:

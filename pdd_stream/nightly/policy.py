@@ -120,6 +120,12 @@ class Policy(ABC):
     def learn(self, current: Fitted | None) -> Outcome:
         """Make what is to be published next, commit the state, and publish it."""
 
+    def may_learn(self, has_unfit_files: bool) -> bool:
+        """Say whether to learn tonight, given whether some file is bad or held."""
+        if self.stops_at_bad_input:
+            return not (has_unfit_files or self.state.missing_folders)
+        return not has_unfit_files or bool(self.files.good(self.files.present))
+
     def check_health(self) -> list[str]:
         """Return a sentence on each thing that has gone wrong with the machines."""
         return []
@@ -251,8 +257,8 @@ class ModelPolicy(Policy):
 
     # For subclasses
 
-    def has_same_keys(self) -> bool:
-        """Say whether there is a published model, and it was made with the job's present keys."""
+    def has_same_config(self) -> bool:
+        """Say whether there is a published model, and it was made with the present options."""
         last, now = self.state.published, (self.state.reading, as_stored(self.settings()))
         return last is not None and (last.reading, last.settings) == now
 

@@ -122,7 +122,7 @@ class RefitPolicy(ModelPolicy):
         spec, names = choose_spec(self.job, files.paths(names), files.spec), names[::-1]
         table = self._open_learned(names, spec, files.window_start())
         model = to_publish = self._fit_and_calibrate(table, names, current)
-        if state.away and current is not None and _digest(current) == _digest(model):
+        if state.missing_folders and current is not None and _digest(current) == _digest(model):
             to_publish = _add_absent_groups(model, current) if model.groups else model
         return Candidate(model, table, names, to_publish)
 
@@ -148,9 +148,9 @@ class RefitPolicy(ModelPolicy):
             return True
         if not self._feedback.is_readable:
             return False  # the next model would learn every marked fault
-        if not self.has_same_keys():
+        if not self.has_same_config():
             return True
-        if self.state.away and not self.files.new:
+        if self.state.missing_folders and not self.files.new:
             return False
         fingerprints = sorted(entry.fingerprint() for entry in self.files.entries(names))
         return fingerprints != sorted(fingerprint for _, fingerprint in published.files)
@@ -241,9 +241,7 @@ class RefitPolicy(ModelPolicy):
         self, table: TableReader, run: Run, current: Fitted, n_groups: int
     ) -> Fitted | None:
         """Return a model without thresholds, or None if the past days cannot give them all."""
-        model = as_fitted(fit_uncalibrated([table], self.options, run))
-        settings = model.settings | {"calibration": self.options.calibration}
-        model = replace(model, settings=settings, stats=model.stats | run.stats())
+        model = fit_uncalibrated([table], self.options, run)
         pooled, *own = model.detectors
         # If a group is too small for a detector, the pooled one has to be measured anew.
         if not self._is_comparable(model) or (self.options.per_group and len(own) < n_groups):

@@ -2,17 +2,21 @@
 
 `run_night` has the steps, which are the same for every job. The job's policy decides the rest:
 
-- "condense" holds back files with too many alarms, and adds the others to its model (`gate`).
+- "condense" adds the new rows to its model (`gate`). A file with too many rejected rows is *held*:
+  nothing is published that night, and later runs learn without it.
 - "fit" lists incidents, and fits its window again without the brief, severe ones (`refit`).
 - "coreset" scores nothing, and merges the new rows into a running summary (`summary`).
 
-A run may be killed at any moment, so every file is replaced whole, and the state is committed
-twice: once the alarms are written, and once the new model is saved. The next run goes on from the
-last commit, and restores `model.h5` from the model that the state names.
+A run may be killed at any moment, so every file is replaced whole. A usual night commits the state
+twice, once the alarms are written and once the new model is saved. If it is killed
 
-The first of those commits raises `State.runs` to the run's number. The lists and the history of a
-run with a higher number are withdrawn, since its files will be scored again. So an operator's
-orders, which are committed before anything is scored, must not give the run its number yet.
+- before the first commit, the next run withdraws its lists and history, and scores its files again;
+- between the two, its alarms stand, and the next run only trains again;
+- after the second, the next run copies the model that the state names to `model.h5`.
+
+`OutputFolder.recover` tells the first case by a run number above `State.runs`. A run takes its
+number in `Night.begin`, and the next commit stores it. So `--rollback` and `--accept-creep`, which
+are committed before anything is scored, come before `begin`.
 """
 
 import os
@@ -56,8 +60,8 @@ POLICIES: dict[str, type[Policy]] = {
 }
 
 
-class Orders(NamedTuple):
-    """Those options of `run_jobs` that concern one job."""
+class Flags(NamedTuple):
+    """The operator's flags, such as --accept, as far as they concern one job."""
 
     accept: Sequence[str] = ()
     rollback: str | None = None
@@ -101,19 +105,19 @@ def run_jobs(
     files, groups = _match_inputs(jobs, accept), _match_groups(jobs, accept_creep)
     runs = _match_run(jobs, rollback)
     return [
-        run_job(job, log, Orders(files[job.name], runs.get(job.name), resume, groups[job.name]))
+        run_job(job, log, Flags(files[job.name], runs.get(job.name), resume, groups[job.name]))
         for job in jobs
     ]
 
 
-def run_job(job: Job, log: Log, orders: Orders, backtest: Backtest | None = None) -> RunRecord:
+def run_job(job: Job, log: Log, flags: Flags, backtest: Backtest | None = None) -> RunRecord:
     """Run one job under its lock, and give any news to its `notify` command."""
     record, holds_lock = RunRecord(job, log), False
     with ExitStack() as stack:
         try:
             stack.enter_context(job.folder.locked())
             holds_lock = True
-            _run_and_record(job, record, orders, backtest)
+            _run_and_record(job, record, flags, backtest)
         except Timeout:
             record.finish("busy", f"Another run is at work in {job.output}; let it finish.")
         except (OSError, InputError) as error:
@@ -124,7 +128,7 @@ def run_job(job: Job, log: Log, orders: Orders, backtest: Backtest | None = None
     return record
 
 
-def _run_and_record(job: Job, record: RunRecord, orders: Orders, backtest: Backtest | None) -> None:
+def _run_and_record(job: Job, record: RunRecord, flags: Flags, backtest: Backtest | None) -> None:
     """Run a night, and keep its record unless there was nothing to do."""
     with warnings.catch_warnings():
         # Every warning, the library's as well as ours, goes into the record.
@@ -139,7 +143,7 @@ def _run_and_record(job: Job, record: RunRecord, orders: Orders, backtest: Backt
             committed_runs = state.runs
             job.folder.recover(committed_runs)
             night = Night(job, job.folder, state, record, FileTracker(job, state), backtest)
-            record.finish(*run_night(night, orders))
+            record.finish(*run_night(night, flags))
         except Exception as error:
             record.finish("error", explain_failure(error))
         except KeyboardInterrupt:
@@ -152,17 +156,17 @@ def _run_and_record(job: Job, record: RunRecord, orders: Orders, backtest: Backt
                 record.save()
 
 
-def run_night(night: Night, orders: Orders) -> Outcome:
+def run_night(night: Night, flags: Flags) -> Outcome:
     """Take in the new files, score them, and publish the next model if there should be one."""
     files, record, state = night.files, night.record, night.state
     policy = POLICIES[night.job.model](night)
 
-    # 1. Go on from the last commit, with what the operator has ordered.
-    if orders.rollback is not None:
-        _roll_back(night, orders.rollback)
+    # 1. Go on from the last commit, and carry out --rollback and --accept-creep.
+    if flags.rollback is not None:
+        _roll_back(night, flags.rollback)
     current = policy.restore()
-    if orders.accept_creep:
-        wear.accept_creep(night, orders.accept_creep)
+    if flags.accept_creep:
+        wear.accept_creep(night, flags.accept_creep)
         night.commit()
     if current is not None and state.published is not None:
         record.creep = wear.list_creep(state)
@@ -176,9 +180,9 @@ def run_night(night: Night, orders: Orders) -> Outcome:
     # 2. Read the files that are new, and look for machines and folders that have gone missing.
     committed = deepcopy(state)
     current = files.scan(current)
-    if files.new or orders.accept or orders.rollback or orders.accept_creep:
+    if files.new or flags.accept or flags.rollback or flags.accept_creep:
         night.begin()
-    if orders.resume:
+    if flags.resume:
         record.pinned = None  # tonight's rows are scored by the pinned model, but will be learned
     record.health = health.check_deliveries(files) + policy.check_health()
     record.health += health.check_folders(files)
@@ -188,18 +192,18 @@ def run_night(night: Night, orders: Orders) -> Outcome:
     if current is not None and files.good(files.new):
         assert isinstance(policy, ModelPolicy)
         scored = _score_new_files(night, policy, current)
-    for path in orders.accept:
+    for path in flags.accept:
         files.accept(path)
     if files.new:
         record.new_files = [health.describe_file(files, name) for name in files.new]
         record.save()
-    if orders.resume:
+    if flags.resume:
         state.pinned = False
     if state != committed:
         night.commit()
         files.delete_old_hashes()
         wear.delete_old_references(night)
-    # A bad file cannot be read in full. A held one has so many alarms that it is not learned.
+    # A bad file cannot be read in full. A held one has too many rejected rows to be learned.
     bad, held = health.check_files(files, record, is_strict=policy.stops_at_bad_input)
     if scored is not None and (held or state.pinned or record.incident_list):
         assert current is not None
@@ -208,11 +212,10 @@ def run_night(night: Night, orders: Orders) -> Outcome:
 
     # 4. Learn from the window: the newest good files. `ModelPolicy.learn` trains a model on them,
     # verifies it by brute force, saves it, commits the state again, and then replaces `model.h5`.
-    must_stop = policy.stops_at_bad_input or not files.good(files.present)
     if record.pinned:
-        status = "published" if orders.rollback else "scored" if files.new else "unchanged"
+        status = "published" if flags.rollback else "scored" if files.new else "unchanged"
         message = "Nothing is learned until you run with --resume."
-    elif (must_stop and (bad or held)) or (policy.stops_at_bad_input and state.away):
+    elif not policy.may_learn(has_unfit_files=bool(bad or held)):
         status, message = "scored", "Nothing was published."
     else:
         status, message = policy.learn(current)
@@ -253,7 +256,7 @@ def _require_extras(job: Job) -> None:
             optional_module(package, "report", "The report, unless a job sets report = false,")
 
 
-# The operator's orders. Each `_match` function goes by job name, and refuses what no job has.
+# The operator's flags. Each `_match` function goes by job name, and refuses what no job has.
 
 
 def _roll_back(night: Night, run: str) -> None:
@@ -261,7 +264,7 @@ def _roll_back(night: Night, run: str) -> None:
     if state.published is None:
         raise InputError("The job has published no model yet, so there is none to roll back.")
     read_model(path)  # a damaged model must not become the current one
-    # Without settings, it counts as made with other keys, and the next model is made afresh.
+    # Without settings, it counts as made with other options, so the next is made afresh.
     state.published = replace(state.published, run=run, settings={}, updates=None)
     state.pinned = True
     night.commit()

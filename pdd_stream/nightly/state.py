@@ -152,12 +152,12 @@ class State(Struct, kw_only=True, forbid_unknown_fields=True):
     # Files are named by their paths from the output folder, so that both can be moved together.
     files: dict[str, InputFile]
     published: Published | None
-    # The reading keys with which the files were read.
+    # The reading options with which the files were read.
     reading: dict[str, Any] | None = None
-    # Held files that are to be scored again, because those keys have changed.
+    # Held files that are to be scored again, because those options have changed.
     to_rescore: list[str] = field(name="to_judge", default=[])
     # For each input folder that has vanished, the runs that have had to do without it.
-    away: dict[str, int] = {}
+    missing_folders: dict[str, int] = field(name="away", default={})
     # When recent runs found new rows, in seconds since 1970. About one a day is kept.
     deliveries: list[float] = []
     # Each group's recent scores, oldest first, and a digest of the options that they depend on.

@@ -123,7 +123,7 @@ def plan_segments(
         return SegmentPlan(stops, [], bool(recorded))
     files = fingerprint(old_rows.table)
     kept = _find_segments(old_rows, files, stops, run)
-    # Without a record, only a segment that `condense` wrote shows that boxes prune these rows.
+    # Without a record, only a segment that `condense` wrote shows that a spatial index helps.
     if kept and kept[0].from_update and not recorded:
         kept = []
     is_short = len(kept) < len(stops) or sum(len(segment.files) for segment in kept) < len(files)
@@ -173,7 +173,7 @@ def grow_index(
 def _index_without_segments(
     sources: list[TrainingRows], summaries: list[RowSummary], run: Run
 ) -> PartitionedIndex | None:
-    """Index an update's rows in memory if they fit, or in the input if no boxes prune them."""
+    """Index an update's rows in memory if they fit, or in the input if no tree helps."""
     total, metric = RowSummary.join(summaries), sources[0].transform.metric
     plan = Plan(run.memory, sources[0].table.width, total.itemsize)
     if _surely_fit(total.size, sources, run):
@@ -213,7 +213,7 @@ def _summarise(rows: TrainingRows, run: Run, alone: bool) -> RowSummary:
 def _index_in_place(
     sources: list[TrainingRows], summaries: list[RowSummary], name: str, plan: Plan, run: Run
 ) -> PartitionedIndex:
-    """Leave the rows in the input. A workdir keeps any codes of theirs under `name`."""
+    """Leave the rows in the input. A workdir keeps any quantized copy under `name`."""
     parts = [
         part
         for rows, summary in zip(sources, summaries, strict=True)

@@ -1,6 +1,6 @@
 """Partitions of rows that do not fit in memory.
 
-If boxes prune the rows, they are *regrouped*: sorted by region into partition files, so that a
+If bounding boxes help, the rows are *regrouped*: sorted by region into partition files, so that a
 query visits only the files near it. Otherwise they stay in the input and are read again for each
 visit, and if they are wide their codes are written to disk once.
 """

@@ -1,15 +1,15 @@
 """The steps of the verbs. Each returns data, and the verb's own file says in what order they run.
 
-Every verb searches with `search.Index`, and turns scores into a threshold with `model.calibration`.
+Every verb searches with `search.Index`, and `model.calibration` turns any scores into a threshold.
 
-For every verb:
+For several verbs:
 
 options      the checked options
 passes       passes over the input, and how they share the memory budget
-sampling     the one sampler: a uniform sample of the rows, and their counts
+sampling     a uniform sample of the input's rows, and their counts
 checks       columns that cannot be learned, and warnings about the data and the threshold
 dependence   copies of rows, and rows in an order such as time
-split        the one split: rows to learn from, and rows to set the threshold
+split        rows to learn from, and rows to set the threshold
 scaling      each column's centre and divisor
 kmeans       typical rows by k-means, and rare ones farthest first
 

@@ -35,14 +35,14 @@ DEFAULT_SHARE, MIN_DEFAULT_SIZE, MAX_DEFAULT_SIZE = 0.02, 1000, 16_384
 # Rare rows are what a subsample lacks. They keep rare normal states from using up the alarms.
 RARE_SHARE = 0.25
 MIN_KMEANS_ROWS, KMEANS_ROWS_PER_PROTOTYPE, LLOYD_ITERATIONS = 20_000, 10, 2
-# A clump of anomalies must not vouch for itself, so the inlier rule's k exceeds their number. It
-# leaves out more rows than are anomalies, since it cannot tell those from remote normal ones.
+# The inlier rule's k exceeds the number of anomalies, so that no cluster of them counts as inliers.
+# It leaves out more rows than are anomalies, since it cannot tell those from remote normal ones.
 MIN_INLIER_SHARE, INLIERS_PER_ANOMALY, TRIMMED_PER_ANOMALY = 0.05, 1.5, 3
 SUPPORTED_QUANTILE = 0.99
 # What training never showed lies this many times as far away as rows do from their mean.
 NOVEL_SPREADS = 10
-# So many surprises among held-out rows never make a kind of novelty common.
-FEW_SURPRISES = 2
+# So many novel cells among held-out rows never make their kind of novelty count as common.
+FEW_NOVELTIES = 2
 # A prototype's radius reaches this many rows.
 K = 5
 
@@ -65,7 +65,7 @@ def choose_typical_rows(group: Group, fold: Split | None = None) -> TypicalRows:
     preprocessor, training, points = prepare_points(group, fold)
     size = _choose_size(group)
     chosen = _choose_by_kmeans(points, size, group.options.seed, group.threads)
-    if not group.is_whole and not group.options.contamination:
+    if not group.is_fully_sampled and not group.options.contamination:
         chosen = _drop_unsupported(points, chosen, group)
     return TypicalRows(preprocessor, training, chosen, size - len(chosen))
 
@@ -214,15 +214,15 @@ def _drop_flags(encoding: Encoding, conditions: Conditions, width: int) -> Encod
 
 
 def _select_novelty_checks(group: Group, is_lenient: bool) -> np.ndarray:
-    """Return what may count as novel, judging by how often it surprises on held-out rows.
+    """Return what may count as novel, judging by how often held-out rows are novel.
 
     A lenient answer forgives a surprise or two, which in a small table would be the whole rate.
     """
-    surprises, n_tried = group.surprises
+    checks, n_tried = group.held_out_novelties
     # Novel rows are alarms whatever the threshold, so they may use only part of the rate.
     allowed = (group.options.rate / 2 + group.options.contamination) * n_tried
-    allowed = max(allowed, FEW_SURPRISES) if is_lenient else allowed
-    return select_rare_checks(surprises, group.width, len(group.data.table.category_names), allowed)
+    allowed = max(allowed, FEW_NOVELTIES) if is_lenient else allowed
+    return select_rare_checks(checks, group.width, len(group.data.table.category_names), allowed)
 
 
 def _find_inliers(points: np.ndarray, group: Group) -> np.ndarray:
@@ -241,7 +241,7 @@ def _choose_size(group: Group) -> int:
     if given is not None:
         return min(given, n_rows, 2 * n_sampled)
     size = min(max(round(DEFAULT_SHARE * n_rows), MIN_DEFAULT_SIZE), MAX_DEFAULT_SIZE)
-    return size if group.is_whole else min(size, n_sampled // 2)
+    return size if group.is_fully_sampled else min(size, n_sampled // 2)
 
 
 def _choose_by_kmeans(points: np.ndarray, size: int, seed: int, threads: Threads) -> np.ndarray:

@@ -59,7 +59,7 @@ class Group:
     novelty: Novelty | None = None
 
     @property
-    def is_whole(self) -> bool:
+    def is_fully_sampled(self) -> bool:
         return self.total == self.rows.size
 
     @property
@@ -82,7 +82,7 @@ class Group:
         return np.lexsort((row_feature(self.rows.raw, self.width, NUMBER), self.rows.groups))
 
     @cached_property
-    def surprises(self) -> tuple[np.ndarray, int]:
+    def held_out_novelties(self) -> tuple[np.ndarray, int]:
         """The check behind each novel cell of the held-out rows, and the number of those rows."""
         raw, checks, n_tried = self.rows.raw, [], 0
         for split in self.split.folds or [self.split]:

@@ -1,8 +1,8 @@
 """How `fit` reads its rows: for a sample, and for what that sample misses.
 
 It may miss rows that lie far from the typical ones, and values that would otherwise be novel.
-`TwoPasses` reads the table again for those. `SinglePass` looks for them while it samples, and has
-the same three methods.
+`RereadingReader` reads the table again for those. `OnePassReader` looks for them while it samples,
+and has the same three methods.
 """
 
 from dataclasses import dataclass, field, replace
@@ -35,7 +35,7 @@ CANDIDATE_PARTS = 8
 MIN_ROUGH_ROWS, MAX_ROUGH_ROWS, ROUGH_PROTOTYPES = 40, 40_000, 4000
 
 
-class TwoPasses:
+class RereadingReader:
     """Reads a table once for the sample, and again if the sample does not hold all its rows."""
 
     def __init__(self, data: TrainingData, options: FitOptions) -> None:
@@ -44,12 +44,12 @@ class TwoPasses:
     def sample_rows(self) -> Sample:
         return sample_rows(self._data, self._options)
 
-    def find_rare_rows(self, groups: list[Group], typical_rows: list[TypicalRows]) -> list[Group]:
+    def collect_far_rows(self, groups: list[Group], typical_rows: list[TypicalRows]) -> list[Group]:
         """Return the groups with what their samples missed, from one pass or from the workdir."""
         data = groups[0].data
         findings = _Findings(data.make_preprocessor(self._options.metric))
         for group, typical in zip(groups, typical_rows, strict=True):
-            if not group.is_whole:
+            if not group.is_fully_sampled:
                 size = min(CANDIDATES_PER_PICK * typical.n_rare, group.rows.size // CANDIDATE_PARTS)
                 assert typical.preprocessor.novelty is not None
                 findings.novelties[group.name] = typical.preprocessor.novelty
@@ -73,7 +73,7 @@ class TwoPasses:
         return data.gather(positions)
 
 
-class SinglePass:
+class OnePassReader:
     """Reads an iterator, or the table of a temporal model, only once.
 
     An iterator's rows are judged by a rough detector. That is made afresh each time that the rows
@@ -86,7 +86,7 @@ class SinglePass:
         self._data, self._options, self._sample = data, options, Sample.empty(data, options)
         self._room = min(self._sample.room, self._sample.group_room)
         self._findings = _Findings(data.make_preprocessor(options.metric))
-        # A change of state floods the current finds, so earlier ones are kept apart.
+        # The rows of a new state would displace all earlier candidates, so those are kept apart.
         self._earlier = BottomK(0)
         self._ids: list[Block] = []  # their values are their rows' positions
 
@@ -110,7 +110,7 @@ class SinglePass:
             self._refit_rough_detector()
         return sample
 
-    def find_rare_rows(self, groups: list[Group], typical_rows: list[TypicalRows]) -> list[Group]:
+    def collect_far_rows(self, groups: list[Group], typical_rows: list[TypicalRows]) -> list[Group]:
         """Return the groups with what the pass has found outside their samples."""
         kept, novelties = self._find_kept_categories(groups[0].data), self._findings.novelties
         raw, positions = self._list_finds()
@@ -118,7 +118,7 @@ class SinglePass:
         raw = raw[:, [*range(first_code), *(first_code + column for column in kept)]]
         return [
             _add_findings(group, novelties[group.name].select_categories(kept), raw, positions)
-            if group.name in novelties and not group.is_whole
+            if group.name in novelties and not group.is_fully_sampled
             else group
             for group in groups
         ]

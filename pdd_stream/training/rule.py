@@ -12,7 +12,8 @@ from pdd_stream.runtime.parallel import Threads, one_blas_thread, slices
 from pdd_stream.training.kmeans import measure_kth_distances
 from pdd_stream.training.options import FitOptions
 
-# A prototype is penalised by this share of its squared radius, so a lone row vouches for little.
+# A prototype is penalised by this share of its squared radius, so an isolated one raises the scores
+# of the rows near it.
 RADIUS_WEIGHT = 0.03
 # The floor, in mean variances, keeps an axis that never missed from counting without limit.
 RESIDUAL_AXES, VARIANCE_FLOOR = 32, 0.5

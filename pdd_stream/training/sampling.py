@@ -1,4 +1,4 @@
-"""The first pass of every verb: count the usable rows, and keep a uniform sample of them.
+"""The pass that counts the usable rows of an input, and keeps a uniform sample of them.
 
 Each row gets a random key from its position, and the rows with the lowest keys are kept. So the
 sample is the same however the input is cut into blocks, files or tasks.

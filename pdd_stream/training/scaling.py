@@ -111,8 +111,8 @@ def _find_constants(values: np.ndarray, rate: float) -> np.ndarray:
     if not is_constant.any() or is_constant.all():
         return np.zeros(len(is_constant), bool)
     n_changes = np.minimum(*(np.count_nonzero(values != row, axis=0) for row in values[:2]))
-    n_surprises = np.count_nonzero(n_changes == 1)
-    return is_constant & (n_surprises <= rate * len(values) / 10)
+    n_lone_changes = np.count_nonzero(n_changes == 1)
+    return is_constant & (n_lone_changes <= rate * len(values) / 10)
 
 
 def _fit_auto(columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

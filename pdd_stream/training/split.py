@@ -34,7 +34,7 @@ from pdd_stream.training.sampling import Rows, read_first_rows
 
 FOLDS = 5
 MAX_THETA_ROWS = 1000
-# The threshold rests on up to this many alarms among its rows, as far as the data can spare them.
+# As far as the data can spare them, enough rows are held out that so many lie above the threshold.
 MAX_ALARMS = 100
 # Ordered rows say less each, so their blocks take these shares of them.
 THETA_SHARE, THRESHOLD_SHARE = 0.05, 0.15
@@ -123,7 +123,8 @@ def split_rows(
     """Choose the rows to hold out, given a uniform sample of the `total` usable rows.
 
     A table is cut into folds instead if it has fewer than `min_rows`, or cannot spare a fifth of
-    its rows for the rate. With separate calibration rows, only those `for_theta` are held out.
+    its rows for the rate. With separate calibration rows, none are held out for the threshold,
+    and those `for_theta` only if they are blocks of a large table.
     """
     if data.is_temporal:
         return _fold_by_time(sampled, data.table.width)
@@ -169,7 +170,11 @@ class _Splitter:
         self.rng = np.random.default_rng([options.seed, self.rows.size])
 
     def cut_into_folds(self, is_small: bool) -> Split:
-        """Hold out no rows for the threshold, but make folds that hold out each row once."""
+        """Hold out no rows for the threshold, but make folds that hold out each row once.
+
+        A table with separate calibration rows is split like this whatever its size. Its folds set
+        no threshold, but show `fit` which kinds of novelty are common.
+        """
         ranks = self._pick_ranks(self.edges, (self._count_theta_rows(self.rows.size), 0), 0)
         # A single row can be left out of its own score and still be trained on; a block cannot.
         is_held = within(ranks.spans, np.arange(self.rows.size))

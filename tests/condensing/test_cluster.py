@@ -49,7 +49,7 @@ def written(path, rows):
         ((64_000, 3), {"k": 200, "theta": 1.2}),
         ((66_000, 3), {"max_prototypes": 100}),
         ((4400, 100), {"k": 3, "theta": 26}),
-        ((60_000, 3), {"k": 3, "theta": 0.02, "method": "cpdd", "eta": 0.5}),
+        ((60_000, 3), {"k": 3, "theta": 50, "method": "cpdd", "eta": 0.5}),
     ],
     ids=["regions", "counting", "theta chosen", "in place", "cpdd"],
 )
