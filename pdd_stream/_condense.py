@@ -21,9 +21,9 @@ from pdd_stream.model.calibrating import calibrate
 from pdd_stream.model.fitted import Fitted
 from pdd_stream.model.model import Model
 from pdd_stream.runtime.arrays import within
-from pdd_stream.runtime.defaults import DEFAULT_MEMORY, DEFAULT_SAMPLE_SIZE, DEFAULT_TOLERANCE
 from pdd_stream.runtime.errors import InputError, warn
 from pdd_stream.runtime.files import PathLike
+from pdd_stream.runtime.parameters import DEFAULT_MEMORY, DEFAULT_SAMPLE_SIZE, DEFAULT_TOLERANCE
 from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.runtime.run import Run
 from pdd_stream.search.building import build_index

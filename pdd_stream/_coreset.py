@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from pdd_stream.runtime.cache import Arrays
-from pdd_stream.runtime.defaults import DEFAULT_MEMORY
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.runtime.files import PathLike
+from pdd_stream.runtime.parameters import DEFAULT_MEMORY
 from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.runtime.run import Run
 from pdd_stream.tables.blocks import check_positions

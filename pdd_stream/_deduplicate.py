@@ -13,10 +13,10 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from pdd_stream.runtime.cache import Arrays
-from pdd_stream.runtime.defaults import DEFAULT_MEMORY
-from pdd_stream.runtime.errors import InputError, number_in
+from pdd_stream.runtime.errors import InputError
 from pdd_stream.runtime.files import PathLike
 from pdd_stream.runtime.parallel import Threads
+from pdd_stream.runtime.parameters import DEFAULT_MEMORY, number_in
 from pdd_stream.runtime.plan import Plan
 from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.runtime.run import Run, blocks_of

@@ -19,9 +19,9 @@ from pdd_stream.model.calibration import Calibration, calibrate_groups
 from pdd_stream.model.detector import Detector
 from pdd_stream.model.fitted import Fitted
 from pdd_stream.model.model import Model
-from pdd_stream.runtime.defaults import DEFAULT_MEMORY, DEFAULT_RATE
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.runtime.files import PathLike
+from pdd_stream.runtime.parameters import DEFAULT_MEMORY, DEFAULT_RATE
 from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.runtime.run import Run
 from pdd_stream.tables import Block, TableReader, as_table

@@ -17,11 +17,11 @@ from pdd_stream.cpdd.problem import CoverOptions, Problem, Prototypes
 from pdd_stream.model.detector import Detector
 from pdd_stream.model.fitted import Fitted, as_fitted
 from pdd_stream.model.model import Model
-from pdd_stream.runtime.defaults import DEFAULT_MEMORY
 from pdd_stream.runtime.errors import InputError, warn
 from pdd_stream.runtime.files import PathLike
 from pdd_stream.runtime.memory import require_memory
 from pdd_stream.runtime.parallel import slices
+from pdd_stream.runtime.parameters import DEFAULT_MEMORY
 from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.runtime.run import Run
 from pdd_stream.search.partitioned import PartitionedIndex

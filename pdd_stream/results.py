@@ -20,11 +20,11 @@ from pdd_stream.model.incidents import IncidentFinder
 from pdd_stream.model.intervals import GapOption
 from pdd_stream.model.monitor import Monitor
 from pdd_stream.model.scoring import Scan, score_chunks, slice_chunk
-from pdd_stream.runtime.defaults import DEFAULT_MEMORY
-from pdd_stream.runtime.errors import InputError, strict_json, whole_number
+from pdd_stream.runtime.errors import InputError, strict_json
 from pdd_stream.runtime.files import PathLike, atomic_path, check_output
 from pdd_stream.runtime.memory import MEGABYTE, parse_memory
 from pdd_stream.runtime.parallel import Call, Pool, Threads
+from pdd_stream.runtime.parameters import DEFAULT_MEMORY, whole_number
 from pdd_stream.runtime.paths import same_file
 from pdd_stream.runtime.progress import Progress, ProgressOption
 from pdd_stream.tables import TableReader

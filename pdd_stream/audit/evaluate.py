@@ -19,9 +19,9 @@ from pdd_stream.model.intervals import (
     Summarise,
 )
 from pdd_stream.model.scoring import Scan, block_of, score_chunks
-from pdd_stream.runtime.defaults import DEFAULT_MEMORY
 from pdd_stream.runtime.errors import InputError, warn
 from pdd_stream.runtime.memory import MEGABYTE
+from pdd_stream.runtime.parameters import DEFAULT_MEMORY
 from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.runtime.run import Run
 from pdd_stream.runtime.sorting import SORTER_BYTES

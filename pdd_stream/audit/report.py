@@ -24,9 +24,9 @@ from pdd_stream.model.intervals import GapOption
 from pdd_stream.model.scoring import Scan, score_chunks
 from pdd_stream.model.storage import TABLE_SUFFIXES
 from pdd_stream.model.temporal import SYMPTOMS, UNUSUAL, goes_against
-from pdd_stream.runtime.defaults import DEFAULT_MEMORY, SEVERE
-from pdd_stream.runtime.errors import InputError, optional_module, whole_number
+from pdd_stream.runtime.errors import InputError, optional_module
 from pdd_stream.runtime.files import PathLike, atomic_path, check_output
+from pdd_stream.runtime.parameters import DEFAULT_MEMORY, SEVERE, whole_number
 from pdd_stream.runtime.paths import as_path
 from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.runtime.run import Run

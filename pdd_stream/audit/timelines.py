@@ -22,9 +22,9 @@ from pdd_stream.model.incidents import IncidentFinder
 from pdd_stream.model.intervals import GroupedRows, number_groups
 from pdd_stream.model.scoring import BlockScorer, Scan
 from pdd_stream.runtime.arrays import group_rows
-from pdd_stream.runtime.defaults import SEVERE
 from pdd_stream.runtime.memory import MEGABYTE
 from pdd_stream.runtime.parallel import slices
+from pdd_stream.runtime.parameters import SEVERE
 from pdd_stream.runtime.run import Run
 from pdd_stream.runtime.sampling import BottomK, row_keys
 from pdd_stream.tables import Block

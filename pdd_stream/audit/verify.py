@@ -29,10 +29,10 @@ from pdd_stream.model.history import read_clock
 from pdd_stream.model.intervals import GroupedRows
 from pdd_stream.model.scoring import Scan, describe_rows
 from pdd_stream.runtime.arrays import group_rows, same_rows, within
-from pdd_stream.runtime.defaults import DEFAULT_MEMORY
-from pdd_stream.runtime.errors import InputError, number_in, whole_number
+from pdd_stream.runtime.errors import InputError
 from pdd_stream.runtime.memory import MEGABYTE, require_memory
 from pdd_stream.runtime.parallel import slices
+from pdd_stream.runtime.parameters import DEFAULT_MEMORY, number_in, whole_number
 from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.runtime.run import Run
 from pdd_stream.runtime.sampling import BottomK, row_keys

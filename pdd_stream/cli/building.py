@@ -27,7 +27,7 @@ from pdd_stream.cli.options import (
     parse_size,
 )
 from pdd_stream.cli.printing import count_of, describe_model
-from pdd_stream.runtime.defaults import (
+from pdd_stream.runtime.parameters import (
     DEFAULT_RATE,
     DEFAULT_SAMPLE_SIZE,
     DEFAULT_TOLERANCE,

@@ -12,7 +12,7 @@ from typing import Any
 import click
 from click import Argument, Option
 
-from pdd_stream.runtime.defaults import DEFAULT_MEMORY, METRIC_ALIASES, SCALES
+from pdd_stream.runtime.parameters import DEFAULT_MEMORY, METRIC_ALIASES, SCALES
 
 
 def split_commas(text: str) -> list[str]:

@@ -24,7 +24,7 @@ from pdd_stream.cli.options import (
     split_commas,
 )
 from pdd_stream.cli.printing import count_of
-from pdd_stream.runtime.defaults import METRICS
+from pdd_stream.runtime.parameters import METRICS
 
 
 def _parse_sizes(context: click.Context, option: click.Parameter, texts: Sequence[str]) -> Any:

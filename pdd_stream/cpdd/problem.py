@@ -8,8 +8,14 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from pdd_stream.runtime.cache import Arrays, digest
-from pdd_stream.runtime.defaults import DEFAULT_SAMPLE_SIZE, DEFAULT_TOLERANCE, METHODS
-from pdd_stream.runtime.errors import number_in, one_of, whole_number
+from pdd_stream.runtime.parameters import (
+    DEFAULT_SAMPLE_SIZE,
+    DEFAULT_TOLERANCE,
+    METHODS,
+    number_in,
+    one_of,
+    whole_number,
+)
 from pdd_stream.runtime.plan import Plan
 from pdd_stream.search.balls import Balls
 from pdd_stream.search.partitioned import PartitionedIndex

@@ -14,10 +14,10 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from pdd_stream.estimators.old_pickles import upgrade_state
 from pdd_stream.model.scoring import Scan
-from pdd_stream.runtime.defaults import DEFAULT_MEMORY
-from pdd_stream.runtime.errors import InputError, whole_number
+from pdd_stream.runtime.errors import InputError
 from pdd_stream.runtime.files import PathLike
 from pdd_stream.runtime.memory import require_memory
+from pdd_stream.runtime.parameters import DEFAULT_MEMORY, whole_number
 from pdd_stream.runtime.plan import Plan
 from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.runtime.run import Run

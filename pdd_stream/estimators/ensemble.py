@@ -29,9 +29,10 @@ from pdd_stream.estimators.training import (
 )
 from pdd_stream.model.calibration import check_rate, rows_needed
 from pdd_stream.runtime.arrays import group_rows
-from pdd_stream.runtime.errors import DataWarning, InputError, number_in, whole_number
+from pdd_stream.runtime.errors import DataWarning, InputError
 from pdd_stream.runtime.memory import MEGABYTE
 from pdd_stream.runtime.parallel import PYTHON_PARSER, Threads
+from pdd_stream.runtime.parameters import number_in, whole_number
 from pdd_stream.runtime.plan import Plan
 from pdd_stream.runtime.run import Run
 from pdd_stream.runtime.sampling import BottomK, row_keys

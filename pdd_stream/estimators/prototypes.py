@@ -12,9 +12,9 @@ from pdd_stream.estimators.base import BaseDetector, get_options
 from pdd_stream.estimators.training import count_first_rows, limit_k, read_points, start_training
 from pdd_stream.model.fitted import Fitted, as_fitted
 from pdd_stream.model.model import Model
-from pdd_stream.runtime.defaults import DEFAULT_RATE, DEFAULT_SAMPLE_SIZE, DEFAULT_TOLERANCE
 from pdd_stream.runtime.errors import InputError, warn
 from pdd_stream.runtime.memory import parse_memory
+from pdd_stream.runtime.parameters import DEFAULT_RATE, DEFAULT_SAMPLE_SIZE, DEFAULT_TOLERANCE
 from pdd_stream.search.building import build_index
 from pdd_stream.search.radii import RadiusFinder
 from pdd_stream.tables import TableReader

@@ -10,7 +10,7 @@ from sklearn.utils import _safe_indexing, check_consistent_length, column_or_1d
 
 from pdd_stream._coreset import coreset
 from pdd_stream.estimators.base import get_options
-from pdd_stream.runtime.defaults import DEFAULT_MEMORY
+from pdd_stream.runtime.parameters import DEFAULT_MEMORY
 from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.tables import as_table
 from pdd_stream.tables.readers.frames import open_dict

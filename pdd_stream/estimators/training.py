@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from pdd_stream.runtime.defaults import DEFAULT_RATE
 from pdd_stream.runtime.errors import warn
+from pdd_stream.runtime.parameters import DEFAULT_RATE
 from pdd_stream.runtime.plan import Plan
 from pdd_stream.runtime.run import Run, blocks_of
 from pdd_stream.search.layouts import position_array

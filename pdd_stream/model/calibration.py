@@ -12,7 +12,8 @@ import numpy as np
 
 from pdd_stream.model.detector import Detector
 from pdd_stream.model.intervals import DEFAULT_GAP_ROWS
-from pdd_stream.runtime.errors import InputError, number_in
+from pdd_stream.runtime.errors import InputError
+from pdd_stream.runtime.parameters import number_in
 
 INTERVAL_CONFIDENCE = 0.95
 # With this many rows a 1% rate is known to within a tenth of itself; more only swell the model.

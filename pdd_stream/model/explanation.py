@@ -7,8 +7,8 @@ import numpy as np
 
 from pdd_stream.model.fitted import Fitted
 from pdd_stream.model.temporal import SYMPTOMS, UNUSUAL, goes_against
-from pdd_stream.runtime.errors import whole_number
 from pdd_stream.runtime.parallel import slices
+from pdd_stream.runtime.parameters import whole_number
 
 MAX_QUOTE_LENGTH = 100
 MAX_PRINTED_ROWS = 20

@@ -27,8 +27,9 @@ from pdd_stream.model.intervals import (
 )
 from pdd_stream.model.scoring import ScoreChunk, block_of
 from pdd_stream.model.temporal import NOISY, STUCK, SYMPTOMS, TOO_HIGH, TOO_LOW, UNUSUAL
-from pdd_stream.runtime.errors import InputError, warn, whole_number
+from pdd_stream.runtime.errors import InputError, warn
 from pdd_stream.runtime.memory import MEGABYTE
+from pdd_stream.runtime.parameters import whole_number
 from pdd_stream.runtime.sorting import SORTER_BYTES, DiskSorter
 from pdd_stream.tables import TableReader
 from pdd_stream.tables.ids import spell_id
@@ -304,7 +305,7 @@ class IncidentFinder:
             for interval in filter(self._is_listed, self.joiner.intervals())
         )
         # They are built after sorting, so that all of them share one copy of each column's name.
-        return (_build_incident(*found, self._names) for *_, found in ranking)
+        return (_build_incident(self._names, *found) for *_, found in ranking)
 
     def worst_first(self) -> Iterator[Incident]:
         """Yield the incidents as users get them, with times that had a zone marked as UTC."""
@@ -420,7 +421,7 @@ class IncidentFinder:
         return list(map(_Summary, starts, ends, worst, sizes.tolist(), totals, onsets))
 
 
-def _build_incident(summary: _Summary, ongoing: bool, names: list[str]) -> Incident:
+def _build_incident(names: list[str], summary: _Summary, ongoing: bool) -> Incident:
     negated_peak, _, peak_position, group, pooled, readings = summary.worst
     (_, start_position, start), (_, end_position, end) = summary.start, summary.end
     blamed = _blame_columns(summary)

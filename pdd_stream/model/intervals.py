@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pdd_stream.runtime.errors import InputError, warn, whole_number
+from pdd_stream.runtime.errors import InputError, warn
 from pdd_stream.runtime.parallel import slices
+from pdd_stream.runtime.parameters import whole_number
 from pdd_stream.runtime.sorting import DiskSorter
 from pdd_stream.tables import TableReader
 from pdd_stream.tables.ids import factorize

@@ -20,11 +20,11 @@ from pdd_stream.model.intervals import GapOption
 from pdd_stream.model.monitor import Monitor
 from pdd_stream.model.scoring import BlockScorer, Convert, Scan, ScoreChunk, score_all, score_chunks
 from pdd_stream.model.serialization import pack_model, to_json, unpack_first_pickle, unpack_model
-from pdd_stream.runtime.defaults import DEFAULT_MEMORY, DEFAULT_RATE
 from pdd_stream.runtime.errors import InputError, warn
 from pdd_stream.runtime.files import PathLike
 from pdd_stream.runtime.memory import parse_memory
 from pdd_stream.runtime.parallel import Threads
+from pdd_stream.runtime.parameters import DEFAULT_MEMORY, DEFAULT_RATE
 from pdd_stream.runtime.progress import Progress, ProgressOption
 
 _SUMMARY_ATTRIBUTES = (

@@ -12,10 +12,10 @@ from pdd_stream.model.fitted import as_fitted
 from pdd_stream.model.incidents import Incident, IncidentFinder
 from pdd_stream.model.intervals import GapOption, number_groups
 from pdd_stream.model.scoring import BlockScorer, Scan, ScoreChunk, block_of
-from pdd_stream.runtime.defaults import DEFAULT_MEMORY
 from pdd_stream.runtime.errors import InputError
 from pdd_stream.runtime.memory import parse_memory
 from pdd_stream.runtime.parallel import Threads
+from pdd_stream.runtime.parameters import DEFAULT_MEMORY
 from pdd_stream.tables import Block, TableReader
 from pdd_stream.tables.ids import spell_id
 from pdd_stream.tables.spec import ReadSpec

@@ -13,10 +13,10 @@ from pdd_stream.model.explanation import Explanation, explain_rows, find_outside
 from pdd_stream.model.fitted import Fitted
 from pdd_stream.model.history import RawFeatureReader, read_clock
 from pdd_stream.model.preprocessing import Describe
-from pdd_stream.runtime.defaults import DEFAULT_MEMORY
 from pdd_stream.runtime.errors import InputError, warn
 from pdd_stream.runtime.memory import MEGABYTE, Budget, parse_memory
 from pdd_stream.runtime.parallel import Threads
+from pdd_stream.runtime.parameters import DEFAULT_MEMORY
 from pdd_stream.runtime.progress import Progress, ProgressOption
 from pdd_stream.tables import Block, TableReader
 from pdd_stream.tables.blocks import join_blocks, usable_mask

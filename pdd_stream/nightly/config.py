@@ -15,10 +15,10 @@ from msgspec import Meta
 from pdd_stream.cpdd.problem import CoverOptions
 from pdd_stream.model.intervals import Gap, parse_duration, parse_once_in
 from pdd_stream.nightly.outputs import OutputFolder
-from pdd_stream.runtime.defaults import DEFAULT_MEMORY, HOLD_OUTS
-from pdd_stream.runtime.errors import InputError, MissingFileError, flag, one_of
+from pdd_stream.runtime.errors import InputError, MissingFileError
 from pdd_stream.runtime.files import PathLike, local_path
 from pdd_stream.runtime.memory import parse_memory
+from pdd_stream.runtime.parameters import DEFAULT_MEMORY, HOLD_OUTS, flag, one_of
 from pdd_stream.runtime.paths import as_path
 from pdd_stream.tables.api import open_table
 from pdd_stream.tables.spec import ReadSpec

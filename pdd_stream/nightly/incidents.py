@@ -18,7 +18,7 @@ from pdd_stream.nightly.reading import read_blocks
 from pdd_stream.nightly.state import InputFile
 from pdd_stream.nightly.timeline import DAY, split_by_group
 from pdd_stream.results import write_incidents
-from pdd_stream.runtime.defaults import SEVERE
+from pdd_stream.runtime.parameters import SEVERE
 from pdd_stream.tables import TableReader
 from pdd_stream.tables.ids import spell_id
 

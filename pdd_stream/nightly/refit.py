@@ -29,9 +29,9 @@ from pdd_stream.nightly.state import digest, pack_mask, unpack_mask
 from pdd_stream.nightly.thresholds import MIN_DAYS, RECENT_DAYS, ScoreCounter, ScoreHistory
 from pdd_stream.nightly.timeline import DAY
 from pdd_stream.runtime.cluster import connected
-from pdd_stream.runtime.defaults import SEVERE
 from pdd_stream.runtime.errors import InputError, warn
 from pdd_stream.runtime.memory import require_memory
+from pdd_stream.runtime.parameters import SEVERE
 from pdd_stream.runtime.run import Run
 from pdd_stream.tables import ReadSpec, TableReader
 from pdd_stream.tables.ids import join_ids

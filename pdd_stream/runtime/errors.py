@@ -1,4 +1,4 @@
-"""The errors and warnings that users see, checks of parameters, and the wording of failures."""
+"""What users are told: errors and warnings, and the helpers that word them or write JSON."""
 
 import errno
 import json
@@ -7,10 +7,9 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
-from numbers import Integral, Real
 from types import ModuleType
 from typing import Any
 
@@ -103,38 +102,6 @@ def optional_module(name: str, extra: str, purpose: str) -> ModuleType:
             f"{purpose} needs the package {name.partition('.')[0]}; "
             f"install pdd-stream with its [{extra}] extra."
         ) from error
-
-
-def whole_number(name: str, value: object, minimum: int = 1) -> int:
-    """Return `value` as an int, refusing other types and anything below `minimum`."""
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
-        raise InputError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
-    return int(value)
-
-
-def number_in(name: str, value: object, interval: str) -> float:
-    """Return `value` as a float, refusing it outside an interval written like "(0, 1]"."""
-    low, high = (float(end) for end in interval[1:-1].split(","))
-    number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
-    above = number >= low if interval[0] == "[" else number > low
-    below = number <= high if interval[-1] == "]" else number < high
-    if not (above and below):
-        raise InputError(f"{name} must be a number in {interval}, not {value!r}.")
-    return number
-
-
-def flag(name: str, value: object) -> bool:
-    """Return `value` if it is a bool, Python's or NumPy's."""
-    if not isinstance(value, bool) and getattr(value, "dtype", None) != "bool":
-        raise InputError(f"{name} must be true or false, not {value!r}.")
-    return bool(value)
-
-
-def one_of(name: str, value: object, choices: Collection[str]) -> str:
-    """Return `value` if it is among `choices`."""
-    if not isinstance(value, str) or value not in choices:
-        raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
-    return value
 
 
 def listing(names: Iterable[Any], max_names: int = 12) -> str:

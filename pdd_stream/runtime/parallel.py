@@ -21,7 +21,7 @@ from typing import Any, Self, TypeVar
 from threadpoolctl import ThreadpoolController
 
 from pdd_stream.runtime.allocator import return_freed_memory, return_threads_memory
-from pdd_stream.runtime.errors import whole_number
+from pdd_stream.runtime.parameters import whole_number
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

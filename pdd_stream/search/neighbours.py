@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pdd_stream.runtime.defaults import DEFAULT_MEMORY
-from pdd_stream.runtime.errors import InputError, number_in, whole_number
+from pdd_stream.runtime.errors import InputError
 from pdd_stream.runtime.memory import Budget, require_memory
 from pdd_stream.runtime.parallel import Threads, slices
+from pdd_stream.runtime.parameters import DEFAULT_MEMORY, number_in, whole_number
 from pdd_stream.runtime.plan import MAX_PARTITION_ROWS, READER_PARTS, SCRATCH_PARTS, Plan
 from pdd_stream.runtime.progress import ProgressOption
 from pdd_stream.runtime.run import Run

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pdd_stream.runtime.defaults import METRIC_ALIASES, METRICS
-from pdd_stream.runtime.errors import InputError, one_of
+from pdd_stream.runtime.errors import InputError
+from pdd_stream.runtime.parameters import METRIC_ALIASES, METRICS, one_of
 from pdd_stream.tables import TableReader
 
 # Beyond this a sum of squared differences can overflow float64.

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from pdd_stream.runtime.errors import optional_module, whole_number
+from pdd_stream.runtime.errors import optional_module
 from pdd_stream.runtime.memory import parse_memory
+from pdd_stream.runtime.parameters import whole_number
 from pdd_stream.tables.blocks import Block
 from pdd_stream.tables.opening import as_table
 from pdd_stream.tables.table import TableReader

@@ -12,7 +12,8 @@ from zoneinfo import ZoneInfo
 
 import numpy as np
 
-from pdd_stream.runtime.errors import InputError, one_of, whole_number
+from pdd_stream.runtime.errors import InputError
+from pdd_stream.runtime.parameters import one_of, whole_number
 from pdd_stream.tables.source import Role
 from pdd_stream.tables.values import parse_number
 

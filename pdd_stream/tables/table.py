@@ -8,8 +8,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from pdd_stream.runtime.errors import InputError, listing, warn, whole_number
+from pdd_stream.runtime.errors import InputError, listing, warn
 from pdd_stream.runtime.memory import require_memory
+from pdd_stream.runtime.parameters import whole_number
 from pdd_stream.tables.arrays import WINDOW
 from pdd_stream.tables.blocks import ALL_IDS, ID_ROLES, Block, Extents, check_positions, join_blocks
 from pdd_stream.tables.ids import shared_type, to_ids

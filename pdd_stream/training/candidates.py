@@ -114,10 +114,10 @@ class Chooser:
             for number in np.flatnonzero(quotas.n_left).tolist():
                 name, n_left, n_new = quotas.names[number], int(quotas.n_left[number]), 0
                 candidates = draws.pop(name).finish()
-                wanted = n_left if candidates.is_fully_sampled else int(-(-n_left // n_rounds))
+                wanted = n_left if candidates.is_whole else int(-(-n_left // n_rounds))
                 if len(candidates.positions):
                     chosen[name], n_new = self._pick(candidates, wanted, kept.get(name), method)
-                quotas.record(number, n_new, candidates.is_fully_sampled and n_new < wanted)
+                quotas.record(number, n_new, candidates.is_whole and n_new < wanted)
                 del candidates
         quotas.share_out()
         return chosen

@@ -10,8 +10,17 @@ from typing import Any, Self, cast
 import numpy as np
 
 from pdd_stream.model.calibration import check_rate
-from pdd_stream.runtime.defaults import DEFAULT_RATE, FIT_METRICS, HOLD_OUTS, SCALES
-from pdd_stream.runtime.errors import InputError, flag, number_in, one_of, whole_number
+from pdd_stream.runtime.errors import InputError
+from pdd_stream.runtime.parameters import (
+    DEFAULT_RATE,
+    FIT_METRICS,
+    HOLD_OUTS,
+    SCALES,
+    flag,
+    number_in,
+    one_of,
+    whole_number,
+)
 from pdd_stream.search.transform import Transform, check_metric, skip_zero_rows
 from pdd_stream.tables import TableReader
 

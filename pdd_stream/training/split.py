@@ -21,9 +21,9 @@ from pdd_stream.model.calibration import (
 )
 from pdd_stream.model.features import IS_REPEAT, NUMBER, row_feature
 from pdd_stream.runtime.arrays import within
-from pdd_stream.runtime.defaults import HOLD_OUTS
 from pdd_stream.runtime.errors import InputError, MissingFileError
 from pdd_stream.runtime.memory import require_memory
+from pdd_stream.runtime.parameters import HOLD_OUTS
 from pdd_stream.runtime.run import Run
 from pdd_stream.tables import TableReader, as_table
 from pdd_stream.tables.cache import materialize

@@ -10,8 +10,8 @@ from pdd_stream.model.fitted import Fitted
 from pdd_stream.model.novelty import has_spread
 from pdd_stream.model.scoring import BlockScorer, Scan
 from pdd_stream.runtime.arrays import same_rows, within
-from pdd_stream.runtime.defaults import HOLD_OUTS
 from pdd_stream.runtime.errors import InputError, listing, warn
+from pdd_stream.runtime.parameters import HOLD_OUTS
 from pdd_stream.runtime.run import Run
 from pdd_stream.search.building import grow_index, plan_segments
 from pdd_stream.search.partitioned import PartitionedIndex

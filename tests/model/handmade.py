@@ -9,7 +9,7 @@ import oracle
 from pdd_stream.model import Model
 from pdd_stream.model.detector import Detector
 from pdd_stream.model.fitted import Fitted, as_fitted
-from pdd_stream.runtime.defaults import METRICS
+from pdd_stream.runtime.parameters import METRICS
 from pdd_stream.search.transform import Transform
 
 __all__ = ["METRICS", "altered", "cover", "model_of", "write_table"]
