@@ -33,7 +33,7 @@ from pdd_stream.runtime.parallel import Threads
 Arrays = dict[str, np.ndarray]
 
 # This is part of every checksum, so files of another layout count as damaged and are rebuilt.
-LAYOUT_VERSION = 1
+LAYOUT_VERSION = 2
 INDEX = "index"
 ALIGNMENT = 64
 READ_AHEAD_BYTES = 2**20  # Linux cuts a longer request short

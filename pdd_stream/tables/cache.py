@@ -36,8 +36,9 @@ from pdd_stream.tables.table import TableReader
 
 # Less than this is decoded in the time that it takes to send a task to a worker.
 MIN_TASK_BYTES = 2**22
-# Ids are kept in pages of this many rows, each in its own type, so a long id widens no others.
-PAGE_ROWS = 2048
+# Ids are kept in pages, each in its own type, so a long id widens no others. A page is packed and
+# unpacked whole, so long ids get fewer rows.
+MAX_PAGE_ROWS, PAGE_BYTES = 2048, 2**21
 MAX_PENDING_BLOCKS = 64
 COPY_PREFIX = "copy-"
 # What a copy takes over from its original, since it cannot be told from the rows.
@@ -219,10 +220,11 @@ def _flatten(table: TableReader, blocks: Iterator[Block]) -> Iterator[Piece]:
 
     A new segment begins where the values change their type, as those of an iterator may.
     """
+    page_rows = min(PAGE_BYTES // (table.id_bytes + 1) + 1, MAX_PAGE_ROWS)
     blocks = chain([table.gather([])], blocks)  # even a table without rows has its arrays
     for segment, (_, alike) in enumerate(groupby(blocks, lambda block: block.values.dtype)):
         n_columns = len(table.id_types) + len(table.category_names)
-        pagers = [_IdPager(f"{number}-{segment}") for number in range(n_columns)]
+        pagers = [_IdPager(f"{number}-{segment}", page_rows) for number in range(n_columns)]
         for block in alike:
             yield f"values-{segment}", block.values
             yield f"usable-{segment}", usable_mask(block)
@@ -275,18 +277,20 @@ def _remove_if_empty(folder: Path) -> None:
 class _IdPager:
     """Packs a column of ids into pages of bytes, which make the array "ids".
 
-    A row of "pages" holds a page's start in "ids", the length of its type's name, and its end.
+    A row of "pages" holds a page's start in "ids", the length of its type's name, its end, and
+    its number of rows. Only the last page may have fewer than `page_rows`.
     """
 
-    def __init__(self, suffix: str) -> None:
-        self._suffix, self._n_bytes = suffix, 0
+    def __init__(self, suffix: str, page_rows: int) -> None:
+        self._suffix, self._page_rows, self._n_bytes = suffix, page_rows, 0
         self._pending: list[np.ndarray] = []
 
     def add(self, ids: np.ndarray) -> Iterator[Piece]:
         self._pending.append(ids)
-        if sum(map(len, self._pending)) >= PAGE_ROWS or len(self._pending) > MAX_PENDING_BLOCKS:
+        size = self._page_rows
+        if sum(map(len, self._pending)) >= size or len(self._pending) > MAX_PENDING_BLOCKS:
             ids = join_ids(self._pending)
-            *pages, rest = np.split(ids, range(PAGE_ROWS, len(ids) + 1, PAGE_ROWS))
+            *pages, rest = np.split(ids, range(size, len(ids) + 1, size))
             self._pending = [rest.copy()]
             for page in pages:
                 yield from self._pack(page)
@@ -298,7 +302,8 @@ class _IdPager:
         packed, start = pack_ids(to_ids(ids)), self._n_bytes
         self._n_bytes += len(packed["type"]) + len(packed["data"])
         yield f"ids-{self._suffix}", np.concatenate([packed["type"], packed["data"]])
-        yield f"pages-{self._suffix}", np.array([[start, len(packed["type"]), self._n_bytes]])
+        page = [start, len(packed["type"]), self._n_bytes, len(ids)]
+        yield f"pages-{self._suffix}", np.array([page])
 
 
 # Reading a copy
@@ -386,21 +391,22 @@ class _PagedIds(RowArray):
     def __init__(self, data: RowArray, pages: RowArray, rows: int, dtype: np.dtype) -> None:
         self.data, self.pages, self.shape, self.dtype = data, pages, (rows,), dtype
         self.portable, self.file_stats = data.portable, data.file_stats
+        self.page_rows = max(int(pages.read(0, 1)[0, -1]), 1)
 
     def read(self, start: int, stop: int) -> np.ndarray:
         if start == stop:
             return np.empty(0, self.dtype)
-        pages = self.pages.read(start // PAGE_ROWS, -(-stop // PAGE_ROWS)).tolist()
+        pages = self.pages.read(start // self.page_rows, -(-stop // self.page_rows)).tolist()
         offset = pages[0][0]
         data, pieces = self.data.read(offset, pages[-1][2]), []
-        for first, type_length, end in pages:
+        for first, type_length, end, _ in pages:
             page = data[first - offset : end - offset]
             pieces.append(unpack_ids({"type": page[:type_length], "data": page[type_length:]}))
-        skipped = start % PAGE_ROWS
+        skipped = start % self.page_rows
         return join_ids(pieces)[skipped : skipped + stop - start]
 
     def gather(self, rows: np.ndarray) -> np.ndarray:
-        by_page = np.split(rows, np.flatnonzero(np.diff(rows // PAGE_ROWS)) + 1)
+        by_page = np.split(rows, np.flatnonzero(np.diff(rows // self.page_rows)) + 1)
         return join_ids(
             [self.read(int(some[0]), int(some[-1]) + 1)[some - some[0]] for some in by_page]
         )

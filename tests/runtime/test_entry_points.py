@@ -122,7 +122,7 @@ def with_ids(path, rows, length):
 
 @pytest.mark.parametrize(
     ("name", "budget", "rows", "length"),
-    [("a.h5", 24, 300_000, 60), ("a.h5", 32, 30_000, 1500), ("a.parquet", 128, 100_000, 1000)],
+    [("a.h5", 24, 300_000, 60), ("a.h5", 24, 30_000, 1500), ("a.parquet", 128, 100_000, 1000)],
 )
 def test_many_long_ids(tmp_path, name, budget, rows, length):
     job = """
