@@ -95,6 +95,15 @@ def test_a_low_rate_gets_a_pass_of_its_own(rng, small_sample):
     assert ps.verify(model, rows)
 
 
+def test_a_low_rate_holds_out_only_rows_that_pass_the_filter(rng, small_sample):
+    rows, keep = rng.normal(size=(200_000, 2)), rng.random(200_000) < 0.75
+    rows[~keep] += 50
+    model = ps.fit(ps.open_table(rows, where=keep), false_alarm_rate=1e-3, max_prototypes=50)
+    n_held_out = sum(keep[start:stop].sum() for start, stop in model.held_out)
+    assert n_held_out == keep.sum() - model.n_training >= 19_999
+    assert 0.5e-3 < rejected(model, rng.normal(size=(100_000, 2))) < 2e-3
+
+
 @pytest.mark.parametrize("beyond", [False, True])
 def test_one_model_whatever_the_threads_format_or_chunks(rng, tmp_path, request, beyond):
     if beyond:

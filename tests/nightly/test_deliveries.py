@@ -131,8 +131,9 @@ def test_a_full_disk_does_not_condemn_the_file_that_is_being_read(fleet, monkeyp
     assert (record["status"], record["left_out"], fleet.state) == ("error", [], before)
 
 
-def test_a_machine_keeps_its_detector_while_its_folder_is_away(tmp_path):
-    fleet = Fleet(tmp_path, input="data/*/*.parquet", window="5d")
+@pytest.mark.parametrize("per_group", [True, False])
+def test_a_machine_is_still_known_when_its_folder_comes_back(tmp_path, per_group):
+    fleet = Fleet(tmp_path, input="data/*/*.parquet", window="5d", per_group=per_group)
 
     def log(day, machines):
         for machine in machines:
@@ -144,13 +145,17 @@ def test_a_machine_keeps_its_detector_while_its_folder_is_away(tmp_path):
     (tmp_path / "data/c").rename(tmp_path / "away")
     log(3, "ab")
     record = fleet.night()
-    assert (record["exit"], days(record)[-1], fleet.model.groups) == (1, 3, MACHINES)
+    assert (record["exit"], days(record)[-1]) == (1, 3)
+    assert fleet.model.groups == (MACHINES if per_group else None)
     assert "has vanished" in record["message"]
     (tmp_path / "away").rename(tmp_path / "data/c")
     log(4, MACHINES)
     record = fleet.night()
     assert (record["exit"], len(record["new_files"])) == (0, 3)
-    assert not pd.read_csv(record["incident_list"]).pooled.any()
+    assert (
+        record["alarms"] < 20
+    )  # without its earlier rows, all 144 of that machine would be alarms
+    assert not (per_group and pd.read_csv(record["incident_list"]).pooled.any())
 
 
 def test_with_every_input_away_the_model_stays(fleet):

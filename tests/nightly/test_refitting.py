@@ -116,6 +116,18 @@ def test_feedback_that_cannot_be_read_at_all_keeps_the_model(fleet, text):
     assert (record["exit"], fleet.model_bytes, record["alarms"] > 50) == (2, before, True)
 
 
+def test_feedback_names_rows_by_an_index_of_numbers(tmp_path):
+    fleet = Fleet(tmp_path, index="cycle")
+    for day in (1, 2):
+        frame = fleet.frame(day, FROM_NOON if day == 2 else None).drop(columns="time")
+        fleet.log(day, frame=frame.assign(cycle=frame.index // 3 + 144 * (day - 1)))
+    assert fleet.night()["exit"] == 0 and fleet.knows_the_fault
+    fleet.say("b,144,287,fault")
+    assert fleet.night()["exit"] == 0 and not fleet.knows_the_fault
+    fleet.say("b,144,noon,fault")
+    assert "'noon' where a number" in fleet.night()["message"]
+
+
 def test_a_stray_time_or_a_few_rows_after_a_pause_do_not_empty_the_window(fleet):
     fleet.configure(window="3d")
     frame = fleet.frame(6)
