@@ -23,7 +23,8 @@ import numpy as np
 import pandas as pd
 import workloads
 
-MAX_PAIRS, ENOUGH_SECONDS = 15, 4
+# A single pair of a long job can be off by a tenth or more.
+MIN_PAIRS, MAX_PAIRS, ENOUGH_SECONDS = 5, 41, 8
 
 
 def gaussian(n, width, seed=0):
@@ -147,7 +148,9 @@ def main():
     for name in list_jobs(None, options.folder):
         if any(word in name for word in options.words or [""]):
             pairs = []
-            while len(pairs) < MAX_PAIRS and sum(map(sum, pairs)) < ENOUGH_SECONDS:
+            while len(pairs) < MIN_PAIRS or (
+                len(pairs) < MAX_PAIRS and sum(map(sum, pairs)) < ENOUGH_SECONDS
+            ):
                 calls = (pool.submit(time_job, path, options.folder, name) for path, pool in sides)
                 pairs.append([call.result() for call in calls])
             ours, theirs = map(statistics.median, zip(*pairs, strict=True))
