@@ -119,7 +119,7 @@ def calibrate_detector(group: Group, detector: Detector) -> tuple[Detector, Cali
             score(complete_detector(group, choose_typical_rows(group, fold))[0], fold.for_threshold)
             for fold in split.folds
         ]
-    elif np.isin(split.for_threshold, rows.positions).all():
+    elif rows.has(split.for_threshold).all():
         scores = [score(detector, split.for_threshold)]
     else:
         # A low rate takes more rows than the sample holds.

@@ -209,7 +209,7 @@ def _add_findings(group: Group, novelty: Novelty, raw: np.ndarray, positions: np
     """Give a group those of some far rows that are new to it, and that it may be trained on."""
     if not len(positions):
         return replace(group, novelty=novelty)
-    is_new = ~np.isin(positions, group.rows.positions) & group.split.is_training(positions)
+    is_new = ~group.rows.has(positions) & group.split.is_training(positions)
     if group.split.originals is not None:
         hashes = hash_rows(raw)
         is_first = np.isin(np.arange(len(raw)), np.unique(hashes, return_index=True)[1])

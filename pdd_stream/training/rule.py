@@ -118,11 +118,12 @@ def _measure_remoteness(
     prototypes: np.ndarray, reference: np.ndarray, threads: Threads
 ) -> np.ndarray:
     remoteness = np.zeros(len(prototypes))
-    for share in REMOTE_SHARES:
+    radii, reference_radii = np.full(len(prototypes), np.inf), np.full(len(reference), np.inf)
+    for share in sorted(REMOTE_SHARES, reverse=True):  # so that each search bounds the next
         k = max(round(share * len(reference)) + 1, MIN_REMOTE_NEIGHBOURS)
-        usual = np.quantile(measure_kth_distances(reference, reference, k, threads), USUAL_QUANTILE)
-        radii = measure_kth_distances(prototypes, reference, k, threads)
-        remoteness += np.maximum(radii**2 - usual**2, 0)
+        reference_radii = measure_kth_distances(reference, reference, k, threads, reference_radii)
+        radii = measure_kth_distances(prototypes, reference, k, threads, radii)
+        remoteness += np.maximum(radii**2 - np.quantile(reference_radii, USUAL_QUANTILE) ** 2, 0)
     return REMOTE_WEIGHT * remoteness / len(REMOTE_SHARES)
 
 

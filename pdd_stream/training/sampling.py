@@ -66,6 +66,11 @@ class Rows(NamedTuple):
     def size(self) -> int:
         return len(self.positions)
 
+    def has(self, positions: np.ndarray) -> np.ndarray:
+        """Tell whether each position is among these rows. `np.isin` would sort them all again."""
+        find = self.positions.searchsorted
+        return find(positions, "right") > find(positions, "left")
+
     def select(self, which: np.ndarray | slice) -> "Rows":
         return Rows(*(array[which] for array in self))
 
