@@ -19,6 +19,7 @@ from functools import cache, partial
 from pathlib import Path
 from unittest.mock import patch
 
+import h5py
 import numpy as np
 import pandas as pd
 import workloads
@@ -62,6 +63,14 @@ def list_jobs(ps, folder):
         path = written(folder, suffix)
         return lambda: sum(map(len, ps.open_table(path, index="time").iter_chunks()))
 
+    def score_few_columns():
+        path = folder / "chunked.h5"
+        if not path.exists():
+            with h5py.File(path, "w") as file:
+                file.create_dataset("X", data=gaussian(200_000, 500), chunks=(1024, 500))
+        model = ps.condense(gaussian(5000, 3), k=5, theta=0.5)
+        return lambda: model.predict(ps.open_table(path, columns=[0, 1, 7]))
+
     def score_row_by_row():
         model = ps.condense(gaussian(20_000, 384), k=1, theta=0, prune=False)
         return lambda: [model.anomaly_score(row[None]) for row in gaussian(300, 384, 1)]
@@ -94,6 +103,7 @@ def list_jobs(ps, folder):
         "score a blend": score("fit", lambda: shuffled()[50_000:], lambda: shuffled()[:50_000]),
         "score balls": score("condense", lodgepole, shuffled, k=150, theta=390),
         "predict 10⁷ rows": score("condense", lodgepole, large, "predict", k=150, theta=390),
+        "predict 3 of 500 chunked columns": score_few_columns,
         "score row by row": score_row_by_row,
         "read Parquet": partial(read, "parquet"),
         "read CSV": partial(read, "csv"),
