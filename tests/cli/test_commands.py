@@ -337,7 +337,7 @@ def test_bad_input_gets_one_line_and_changes_nothing(line, cause):
 def test_a_scheduler_gives_the_local_model():
     from distributed import LocalCluster
 
-    options = {"host": "127.0.0.1", "dashboard_address": None, "protocol": "tcp"}
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "protocol": "tcp"}
     with LocalCluster(n_workers=1, processes=False, **options) as cluster:
         line = f"-k 4 --theta 1.5 --tolerance 0 --scheduler {cluster.scheduler_address}"
         assert run(f"condense rows.h5 -o m.h5 {line} --workdir work").status == 0
