@@ -102,13 +102,14 @@ class Run:
         each: Iterable[Any] | None = None,
         local: bool = False,
         bulky: bool = False,
+        max_stripes: int = MAX_STRIPES,
     ) -> Iterator[Any]:
         """Make one pass: yield `task(threads, source, stripe, block_rows, *arguments)` in order.
 
         `each` holds one more argument for every stripe. `local` keeps the pass off a cluster.
         A worker is sent several short stripes at once, unless their results are `bulky`.
         """
-        stripes = stripes_of(source.span, block_rows)
+        stripes = stripes_of(source.span, block_rows, max_stripes)
         extras = repeat(()) if each is None else zip(each)
         calls: Iterator[tuple[Any, ...]] = (
             (source, stripe, block_rows, *arguments, *extra)
@@ -172,10 +173,10 @@ def blocks_of(span: range, block_rows: int) -> list[range]:
     return [span[part] for part in slices(len(span), block_rows)]
 
 
-def stripes_of(span: range, block_rows: int) -> list[range]:
-    """Cut a range of rows into at most `MAX_STRIPES` ranges of whole blocks."""
+def stripes_of(span: range, block_rows: int, max_stripes: int = MAX_STRIPES) -> list[range]:
+    """Cut a range of rows into at most `max_stripes` ranges of whole blocks."""
     blocks = -(-len(span) // block_rows)
-    return blocks_of(span, -(-blocks // MAX_STRIPES) * block_rows)
+    return blocks_of(span, -(-blocks // max_stripes) * block_rows)
 
 
 def _run_batch(threads: Threads, task: Task, calls: list[tuple[Any, ...]]) -> list[Any]:

@@ -21,7 +21,7 @@ from pdd_stream.runtime.errors import InputError
 from pdd_stream.runtime.memory import format_size
 from pdd_stream.runtime.parallel import Threads, slices
 from pdd_stream.runtime.plan import Plan
-from pdd_stream.runtime.run import TASKS_AT_ONCE, Run, blocks_of
+from pdd_stream.runtime.run import MAX_STRIPES, TASKS_AT_ONCE, Run, blocks_of
 from pdd_stream.search.layouts import (
     Layout,
     can_defer_scaling,
@@ -53,6 +53,7 @@ from pdd_stream.search.transform import Transform
 from pdd_stream.search.trees import exact_rows, frozen
 
 MAX_CELLS, CELLS_FOLDER = 1024, "cells"
+LOCAL_STRIPES = 4 * TASKS_AT_ONCE
 # Cells aim at this share of a partition, and get enough of the sample to stay below a whole one.
 CELL_FILL, MIN_SAMPLE_PER_CELL = 0.8, 100
 CODE_BYTES_PER_VALUE = 2.4
@@ -230,7 +231,12 @@ class _Regrouper:
         value = plan.dtype if self.scaling.is_identity else np.float32
         record = np.dtype([("position", np.int64), ("point", value, (plan.width,))])
         arguments = (source, plan.block_rows, self.scaling, splits, record, folder, name)
-        written = list(self.run.scan("regrouping the rows", _scatter_stripe, *arguments))
+        # Each stripe makes a file for every cell, so only a cluster gains from many stripes.
+        stripes = MAX_STRIPES if self.run.cluster else LOCAL_STRIPES
+        scan = self.run.scan(
+            "regrouping the rows", _scatter_stripe, *arguments, max_stripes=stripes
+        )
+        written = list(scan)
         folders, sizes = [own for own, _ in written], np.array([counts for _, counts in written])
         return [
             Cell(f"{name}-{number}", folders, own_sizes, record)
