@@ -17,6 +17,8 @@ SEEDING_BATCHES, SEEDS_PER_REMOTE = 12, 20
 CANDIDATES_PER_PICK = 20
 # To find those, this many times as many get exact distances. So many points estimate which.
 TRIAL_MARGIN, TRIAL_POINTS = 1.5, 2000
+# With fewer points the trial saves milliseconds, and a first run must compile two kernels for it.
+MIN_POINTS_FOR_TRIAL = 100_000
 PICKS_PER_CALL = 64
 SKETCH_WIDTH, VALUES_AT_ONCE = 32, 2**16
 
@@ -207,7 +209,7 @@ def _measure_largest_distances(
     """Return each point's distance to the nearest centre. Only the `count` largest are exact."""
     index = Index(centres, "euclidean", threads, len(points))
     share = TRIAL_MARGIN * count / len(points)
-    if len(points) > 10 * TRIAL_POINTS and share < 0.5:
+    if len(points) >= MIN_POINTS_FOR_TRIAL and share < 0.5:
         # The first points show from what distance on a search must not stop early.
         enough = np.quantile(index.min_score(points[:TRIAL_POINTS], threads)[0], 1 - share)
         distances = index.min_score(points, threads, enough)[0]

@@ -170,5 +170,6 @@ def test_stopping_searches_early_changes_no_rare_row(rng, monkeypatch, margin):
     rows, options = rng.standard_t(3, (12_000, 3)), {"max_prototypes": 100}
     right = ps.fit(rows, **options)
     monkeypatch.setattr(kmeans, "TRIAL_POINTS", 500)
+    monkeypatch.setattr(kmeans, "MIN_POINTS_FOR_TRIAL", 5001)
     monkeypatch.setattr(kmeans, "TRIAL_MARGIN", margin)
     plain.assert_same_model(ps.fit(rows, **options), right)
